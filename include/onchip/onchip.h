@@ -1,0 +1,154 @@
+/* onchip: exact attention on Hopper GPUs and on CPUs.
+ *
+ * Every function is thread-safe and never prints, exits or throws. On a GPU a call only queues work on the caller's
+ * stream: once its kernels are loaded it allocates nothing and never synchronises, so a CUDA graph can capture it.
+ * Argument structs start with their own size and only ever grow at the end; fill them with their *_init function. */
+#ifndef ONCHIP_ONCHIP_H
+#define ONCHIP_ONCHIP_H
+
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define ONCHIP_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum onchip_status {
+  ONCHIP_OK = 0,
+  ONCHIP_INVALID_ARGUMENT = 1,   /* the arguments contradict each other or pass a limit */
+  ONCHIP_UNSUPPORTED = 2,        /* valid, but not on this device */
+  ONCHIP_UNREADABLE_LAYOUT = 3,  /* the GPU cannot address a tensor as it lies; see onchip_tensor_is_readable */
+  ONCHIP_MISSING_DEPENDENCY = 4, /* no CUDA driver, or no NVRTC */
+  ONCHIP_CUDA_ERROR = 5,
+  ONCHIP_OUT_OF_MEMORY = 6,
+  ONCHIP_INTERNAL_ERROR = 7
+} onchip_status;
+
+typedef enum onchip_dtype {
+  ONCHIP_FLOAT32 = 1,
+  ONCHIP_FLOAT16 = 2,
+  ONCHIP_BFLOAT16 = 3,
+  ONCHIP_INT32 = 4,
+  ONCHIP_INT64 = 5
+} onchip_dtype;
+
+#define ONCHIP_CPU (-1)   /* a tensor's device; GPUs are CUDA ordinals from 0 */
+#define ONCHIP_OPEN (-1)  /* a window side with no bound */
+#define ONCHIP_MAX_RANK 4
+#define ONCHIP_MAX_HEAD_DIM 256
+#define ONCHIP_MAX_MERGE_PARTS 32
+
+/* A view of memory that the caller owns. All zeros means that an optional tensor is absent. */
+typedef struct onchip_tensor {
+  void* data;
+  int32_t dtype; /* an onchip_dtype */
+  int32_t device;
+  int32_t rank;
+  int64_t shape[ONCHIP_MAX_RANK];
+  int64_t strides[ONCHIP_MAX_RANK]; /* in elements */
+} onchip_tensor;
+
+/* Row i stands at position p = i + kv_len - q_len. Its score for key j is scale * q.k, then capped, then less
+ * slope * |p - j|. A row that sees no key gives output 0 and LSE -inf. */
+typedef struct onchip_attention_args {
+  size_t struct_size;
+
+  /* [batch, seq, heads, dim], or [tokens, heads, dim] with cu_seqlens. K and V may have fewer heads than Q, and V a
+   * dim of its own. */
+  onchip_tensor q, k, v;
+  onchip_tensor out; /* Q's shape with V's dim; Q's type or float32 */
+  onchip_tensor lse; /* optional; float32 [batch, heads, q_len] or [heads, tokens]; natural log, sink included */
+
+  /* Optional, both or neither: int32 [sequences + 1]. Rows outside every sequence see no key. */
+  onchip_tensor cu_seqlens_q, cu_seqlens_k;
+  int64_t max_seqlen_q, max_seqlen_k; /* hints for planning packed batches, or 0; a wrong one costs only speed */
+
+  double scale;                      /* NaN: dim^-0.5 */
+  int32_t causal;                    /* keep j <= p */
+  int64_t window_left, window_right; /* keep p - left <= j <= p + right; ONCHIP_OPEN leaves a side open */
+  int64_t chunk;                     /* keep floor(j / chunk) == floor(p / chunk); 0: off */
+  double softcap;                    /* softcap * tanh(score / softcap); 0: off */
+  onchip_tensor alibi_slopes;        /* optional; float32 [heads] or [batch or sequences, heads] */
+  onchip_tensor sinks;               /* optional; float32 [heads]: one more logit a head, with no value */
+
+  double dropout; /* the share of probabilities to drop, in [0, 1) */
+  uint64_t dropout_seed;
+  onchip_tensor dropout_seed_tensor; /* optional; int64 [1] that replaces dropout_seed, read when the work runs */
+
+  int32_t deterministic; /* gradients with identical bits on every run; the forward pass always has them */
+} onchip_attention_args;
+
+typedef struct onchip_backward_args {
+  size_t struct_size;
+  /* The forward call, with `out` and `lse` as inputs. They may cover more keys than `k` holds, as in ring attention. */
+  const onchip_attention_args* forward;
+  onchip_tensor d_out;         /* out's shape; Q's type */
+  onchip_tensor d_lse;         /* optional; as lse */
+  onchip_tensor d_q, d_k, d_v; /* each optional; shaped as q, k and v; Q's type or float32 */
+  onchip_tensor d_sinks;       /* optional; as sinks */
+  int32_t accumulate;          /* add to the gradients, which must be float32, instead of overwriting them */
+} onchip_backward_args;
+
+/* Joins results over disjoint sets of keys. */
+typedef struct onchip_merge_args {
+  size_t struct_size;
+  int32_t parts;             /* 1 to ONCHIP_MAX_MERGE_PARTS */
+  const onchip_tensor* outs; /* `parts` outputs of one shape, each of any floating type */
+  const onchip_tensor* lses; /* their LSEs */
+  onchip_tensor out;         /* any floating type; may be one of `outs` */
+  onchip_tensor lse;         /* optional; may be one of `lses` */
+} onchip_merge_args;
+
+static inline void onchip_attention_args_init(onchip_attention_args* args) {
+  memset(args, 0, sizeof *args);
+  args->struct_size = sizeof *args;
+  args->scale = NAN;
+  args->window_left = args->window_right = ONCHIP_OPEN;
+}
+
+static inline void onchip_backward_args_init(onchip_backward_args* args) {
+  memset(args, 0, sizeof *args);
+  args->struct_size = sizeof *args;
+}
+
+static inline void onchip_merge_args_init(onchip_merge_args* args) {
+  memset(args, 0, sizeof *args);
+  args->struct_size = sizeof *args;
+}
+
+/* `workspace` is device memory of at least the size that the *_workspace function gives for the same arguments,
+ * aligned to 256 bytes, with any contents, and free for reuse once the call's work has run. The CPU needs none.
+ * `stream` is a cudaStream_t or CUstream of the tensors' device; the CPU ignores it and returns when done. */
+ONCHIP_API onchip_status onchip_attention_workspace(const onchip_attention_args* args, size_t* bytes);
+ONCHIP_API onchip_status onchip_attention(const onchip_attention_args* args, void* workspace, size_t workspace_bytes,
+                                          void* stream);
+
+ONCHIP_API onchip_status onchip_backward_workspace(const onchip_backward_args* args, size_t* bytes);
+ONCHIP_API onchip_status onchip_backward(const onchip_backward_args* args, void* workspace, size_t workspace_bytes,
+                                         void* stream);
+
+ONCHIP_API onchip_status onchip_merge(const onchip_merge_args* args, void* stream);
+
+/* Compile into the disk cache every GPU kernel that such a call can need, at any batch size, length and head count.
+ * They need NVRTC but no GPU; data pointers may be null. */
+ONCHIP_API onchip_status onchip_attention_precompile(const onchip_attention_args* args);
+ONCHIP_API onchip_status onchip_backward_precompile(const onchip_backward_args* args);
+
+/* Whether a tensor can serve as q, k, v or d_out where it lies. On the CPU any can. A GPU needs a last stride of 1,
+ * and an address and other strides that are multiples of 16 bytes and not negative; sides of length 1 do not count. */
+ONCHIP_API int32_t onchip_tensor_is_readable(const onchip_tensor* tensor);
+
+/* Why this thread's last call failed. Valid until its next call. */
+ONCHIP_API const char* onchip_last_error(void);
+
+ONCHIP_API const char* onchip_version(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* ONCHIP_ONCHIP_H */

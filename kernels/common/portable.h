@@ -1,0 +1,49 @@
+// Lets one header serve the host compiler and NVRTC, which has no standard library.
+#pragma once
+
+#ifdef __CUDACC__
+#define ONCHIP_INLINE __device__ __forceinline__
+#define ONCHIP_CONSTEXPR __device__ __forceinline__ constexpr
+#else
+// Always inlined: the CPU backend includes these headers once for each instruction set, and an out-of-line copy built
+// for a wide set could be the one that the linker keeps.
+#define ONCHIP_INLINE [[gnu::always_inline]] inline
+#define ONCHIP_CONSTEXPR [[gnu::always_inline]] constexpr
+#endif
+
+namespace onchip {
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+inline constexpr float kLog2e = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+template <typename T>
+ONCHIP_CONSTEXPR T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+ONCHIP_CONSTEXPR T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <typename T>
+ONCHIP_CONSTEXPR T clamped(T x, T low, T high) {
+  return lesser(greater(x, low), high);
+}
+
+template <typename T>
+ONCHIP_CONSTEXPR T ceil_div(T x, T step) {
+  return (x + step - 1) / step;
+}
+
+template <typename T>
+ONCHIP_CONSTEXPR T round_up(T x, T step) {
+  return ceil_div(x, step) * step;
+}
+
+}  // namespace onchip

@@ -1,0 +1,16 @@
+// The CPU backend. Each function returns when its result is written, and accepts empty problems.
+#pragma once
+
+#include "core/problem.hpp"
+
+namespace onchip::cpu {
+
+void forward(const Attention& problem);
+void backward(const Backward& problem);
+void merge(const Merge& problem);
+
+// The instruction set that was chosen for this processor.
+const char* instruction_set();
+int thread_count();
+
+}  // namespace onchip::cpu

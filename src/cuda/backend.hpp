@@ -1,0 +1,26 @@
+// The Hopper backend. Each function only queues work, and accepts empty problems.
+#pragma once
+
+#include <cstddef>
+
+#include "core/problem.hpp"
+
+namespace onchip::cuda {
+
+struct Queue {
+  void* stream = nullptr;
+  void* workspace = nullptr;
+  size_t workspace_bytes = 0;
+};
+
+size_t workspace_bytes(const Attention& problem);
+void forward(const Attention& problem, const Queue& queue);
+void precompile(const Attention& problem);
+
+size_t workspace_bytes(const Backward& problem);
+void backward(const Backward& problem, const Queue& queue);
+void precompile(const Backward& problem);
+
+void merge(const Merge& problem, void* stream);
+
+}  // namespace onchip::cuda
