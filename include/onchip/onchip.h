@@ -103,6 +103,29 @@ typedef struct onchip_merge_args {
   onchip_tensor lse;         /* optional; may be one of `lses` */
 } onchip_merge_args;
 
+typedef struct onchip_gpu_info {
+  const char* name;
+  int32_t compute_major, compute_minor;
+  int32_t multiprocessors;
+  int32_t supported; /* whether onchip has kernels for it */
+} onchip_gpu_info;
+
+/* What this machine offers. CUDA versions are 1000 * major + 10 * minor, or 0 when the part cannot be used. No string
+ * is null; one that does not apply is empty. */
+typedef struct onchip_info {
+  size_t struct_size;
+  const char* cpu_instruction_set;
+  int32_t cpu_threads;
+  int32_t driver_version;
+  const char* driver_problem; /* why the driver cannot be used */
+  int32_t gpu_count;
+  const onchip_gpu_info* gpus; /* by CUDA ordinal */
+  int32_t nvrtc_version;
+  const char* nvrtc_path;
+  const char* nvrtc_problem; /* why NVRTC cannot be used, and what to install */
+  const char* cache_directory;
+} onchip_info;
+
 static inline void onchip_attention_args_init(onchip_attention_args* args) {
   memset(args, 0, sizeof *args);
   args->struct_size = sizeof *args;
@@ -118,6 +141,11 @@ static inline void onchip_backward_args_init(onchip_backward_args* args) {
 static inline void onchip_merge_args_init(onchip_merge_args* args) {
   memset(args, 0, sizeof *args);
   args->struct_size = sizeof *args;
+}
+
+static inline void onchip_info_init(onchip_info* info) {
+  memset(info, 0, sizeof *info);
+  info->struct_size = sizeof *info;
 }
 
 /* `workspace` is device memory of at least the size that the *_workspace function gives for the same arguments,
@@ -141,6 +169,13 @@ ONCHIP_API onchip_status onchip_backward_precompile(const onchip_backward_args* 
 /* Whether a tensor can serve as q, k, v or d_out where it lies. On the CPU any can. A GPU needs a last stride of 1,
  * and an address and other strides that are multiples of 16 bytes and not negative; sides of length 1 do not count. */
 ONCHIP_API int32_t onchip_tensor_is_readable(const onchip_tensor* tensor);
+
+/* Succeeds without a driver or NVRTC too. What `info` points to is valid until this thread calls this again. */
+ONCHIP_API onchip_status onchip_get_info(onchip_info* info);
+
+/* Adds a folder to those searched for NVRTC, such as one of pip's nvidia/ folders. It loads nothing, and has no effect
+ * once NVRTC has been found. */
+ONCHIP_API onchip_status onchip_add_nvrtc_directory(const char* directory);
 
 /* Why this thread's last call failed. Valid until its next call. */
 ONCHIP_API const char* onchip_last_error(void);
