@@ -16,7 +16,7 @@ namespace onchip {
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
-using i64 = long long;
+using i64 = long;  // the type of int64_t on 64-bit Linux
 
 inline constexpr float kLog2e = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;

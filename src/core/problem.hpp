@@ -4,23 +4,13 @@
 #include <cstdint>
 #include <vector>
 
+#include "common/view.h"
 #include "common/visibility.h"
 #include "onchip/onchip.h"
 
 namespace onchip {
 
-// Any tensor as [batch, token, head, dim]; strides are in elements. A side that the tensor lacks (the batch of a packed
-// tensor, the dim of an LSE, the tokens of slopes), or has with length 1, has stride 0.
-struct View {
-  void* data = nullptr;
-  int dtype = 0;  // an onchip_dtype; 0 when the tensor is absent
-  int64_t batch_stride = 0;
-  int64_t token_stride = 0;
-  int64_t head_stride = 0;
-  int64_t dim_stride = 0;
-
-  [[nodiscard]] bool present() const { return dtype != 0; }
-};
+static_assert(kFloat32 == ONCHIP_FLOAT32 && kFloat16 == ONCHIP_FLOAT16 && kBFloat16 == ONCHIP_BFLOAT16);
 
 constexpr int element_bytes(int dtype) {
   if (dtype == ONCHIP_INT64) return 8;
