@@ -1,0 +1,189 @@
+#include <algorithm>
+
+#include "cpu/backend.hpp"
+#include "cpu/backward_plan.hpp"
+#include "cpu/instruction_sets.hpp"
+#include "cpu/operands.hpp"
+#include "cpu/parallel.hpp"
+#include "cpu/row_deltas.hpp"
+#include "cpu/scoring.hpp"
+
+namespace onchip::cpu {
+namespace {
+
+// Float32 sums for some rows of one gradient.
+class GradientSums {
+ public:
+  GradientSums(const View& tensor, int dim) : tensor_(tensor), dim_(dim), sums_(0, dim) {}
+
+  // Wants nothing unless the task asks for this gradient and the caller gave a tensor for it.
+  void start(bool asked, int64_t rows) {
+    wanted_ = asked && tensor_.present();
+    rows_ = wanted_ ? rows : 0;
+    if (rows_ > capacity_) {
+      sums_ = MatrixBuffer(rows_, dim_);
+      capacity_ = rows_;
+    }
+    sums_.zero(rows_);
+  }
+
+  [[nodiscard]] bool wanted() const { return wanted_; }
+  [[nodiscard]] Matrix from_row(int64_t row) const { return sums_.from_row(row); }
+
+  template <typename IndexOfRow>
+  void write(const TileOps& ops, float factor, bool accumulate, IndexOfRow index_of) const {
+    for (int row = 0; row < rows_; ++row) {
+      ops.store(sums_.row(row), factor, dim_, rows_at(tensor_, index_of(row)), accumulate);
+    }
+  }
+
+ private:
+  const View& tensor_;
+  int dim_;
+  MatrixBuffer sums_;
+  int64_t capacity_ = 0;
+  int64_t rows_ = 0;
+  bool wanted_ = false;
+};
+
+// One thread's recomputation of probabilities, tile by tile, and the gradients that follow from them.
+class BackwardWorker {
+ public:
+  BackwardWorker(const Backward& problem, const TileOps& ops, const RowDeltas& deltas, int block_rows)
+      : forward_(problem.forward),
+        ops_(ops),
+        deltas_(deltas),
+        accumulate_(problem.accumulate),
+        block_rows_(block_rows),
+        scoring_(forward_, ops),
+        q_(ops, forward_.q, forward_.head_dim, block_rows),
+        d_out_(ops, problem.d_out, forward_.v_head_dim, block_rows),
+        k_(ops, forward_.k, forward_.head_dim),
+        v_(ops, forward_.v, forward_.v_head_dim),
+        d_q_(problem.d_q, forward_.head_dim),
+        d_k_(problem.d_k, forward_.head_dim),
+        d_v_(problem.d_v, forward_.v_head_dim) {}
+
+  void run(const BackwardPlan::Task& task) {
+    const Work& work = task.work;
+    d_k_.start(task.key_gradients, work.keys.size());
+    d_v_.start(task.key_gradients, work.keys.size());
+    for (int64_t first = 0; first < work.rows; first += block_rows_) {
+      const Work block = work.slice(first, block_rows_);
+      d_q_.start(task.query_gradients, block.rows);
+      add_block(block);
+      d_q_.write(ops_, forward_.scale, accumulate_, [&](int row) { return block.query_index(row); });
+    }
+    const auto key_index = [&](int row) { return work.key_index(work.keys.begin + row); };
+    d_k_.write(ops_, forward_.scale, accumulate_, key_index);
+    d_v_.write(ops_, 1, accumulate_, key_index);
+  }
+
+ private:
+  void add_block(const Work& block) {
+    q_.load(block);
+    d_out_.load(block);
+    panels_.resize(ceil_div<int64_t>(block.rows, kPanelRows));
+    terms_.assign(panels_.size(), {});
+    for (int index = 0; index < std::ssize(panels_); ++index) {
+      start_panel(index, block.slice(index * kPanelRows, kPanelRows));
+    }
+    for (Range keys = visible_keys(forward_, block); keys.size() > 0;) {
+      const Range tile = first_tile(keys);
+      k_.load(block, tile);
+      v_.load(block, tile);
+      for (int index = 0; index < std::ssize(panels_); ++index) add_keys(index, tile, block.keys.begin);
+      keys.begin = tile.end;
+    }
+  }
+
+  void start_panel(int index, const Work& rows) {
+    Panel& panel = panels_[index];
+    scoring_.describe(rows, panel);
+    for (int row = 0; row < panel.rows; ++row) {
+      const RowIndex row_index = rows.query_index(row);
+      terms_[index].lse[row] = float_at(forward_.lse, row_index);
+      terms_[index].delta[row] = deltas_.at(row_index);
+      if (terms_[index].lse[row] != kMinusInfinity) continue;
+      // Such a row sees no key. It may stand between rows that do, where a sum over rows cannot leave it out.
+      panel.key_end[row] = panel.key_begin[row];
+      panel.keys_of_all = {};
+      std::fill_n(q_.panel(index).row(row), forward_.head_dim, 0.0F);
+      std::fill_n(d_out_.panel(index).row(row), forward_.v_head_dim, 0.0F);
+    }
+  }
+
+  void add_keys(int index, Range tile, int first_task_key) {
+    const Panel& panel = panels_[index];
+    const Range keys = intersect(tile, panel.keys_of_any);
+    if (keys.size() == 0) return;
+    const ScoreTile probabilities = {probabilities_.data(), keys};
+    const ScoreTile gradients = {gradients_.data(), keys};
+    float* cap_derivatives = forward_.softcap != 0 ? cap_derivatives_.data() : nullptr;
+
+    q_.dot(index, k_, forward_.scale, probabilities);
+    scoring_.modify(panel, probabilities, cap_derivatives);
+    d_out_.dot(index, v_, 1, gradients);
+    scoring_.apply_dropout(panel, gradients);
+    ops_.differentiate_softmax(panel, terms_[index], probabilities, gradients.data, cap_derivatives);
+    scoring_.fill_hidden(panel, gradients, 0);
+
+    const int key_row = keys.begin - first_task_key;
+    if (d_v_.wanted()) {
+      scoring_.fill_hidden(panel, probabilities, 0);
+      scoring_.apply_dropout(panel, probabilities);
+      scoring_.sum_over_rows(panel, probabilities, d_out_.panel(index), forward_.v_head_dim, d_v_.from_row(key_row));
+    }
+    if (d_k_.wanted()) {
+      scoring_.sum_over_rows(panel, gradients, q_.panel(index), forward_.head_dim, d_k_.from_row(key_row));
+    }
+    if (d_q_.wanted()) {
+      scoring_.sum_over_keys(panel, gradients, k_.from_key(keys.begin), forward_.head_dim, kOnes<kPanelRows>,
+                             d_q_.from_row(index * kPanelRows));
+    }
+  }
+
+  const Attention& forward_;
+  const TileOps& ops_;
+  const RowDeltas& deltas_;
+  bool accumulate_;
+  int block_rows_;
+  Scoring scoring_;
+  RowOperand q_, d_out_;
+  KeyOperand k_, v_;
+  GradientSums d_q_, d_k_, d_v_;
+  Buffer probabilities_{kTileKeys * kPanelRows};
+  Buffer gradients_{kTileKeys * kPanelRows};
+  Buffer cap_derivatives_{kTileKeys * kPanelRows};
+  std::vector<Panel> panels_;
+  std::vector<RowTerms> terms_;
+};
+
+void zero_unmatched_rows(const Backward& problem, const TileOps& ops) {
+  const Attention& forward = problem.forward;
+  const auto zero = [&](const View& gradient, int dim, RowIndex index) {
+    if (gradient.present()) ops.store(kZeroRow.data(), 1, dim, rows_at(gradient, index), false);
+  };
+  for (const RowIndex index : unmatched_rows(forward, forward.cu_seqlens_q, forward.q_tokens, forward.heads)) {
+    zero(problem.d_q, forward.head_dim, index);
+  }
+  for (const RowIndex index : unmatched_rows(forward, forward.cu_seqlens_k, forward.kv_tokens, forward.kv_heads)) {
+    zero(problem.d_k, forward.head_dim, index);
+    zero(problem.d_v, forward.v_head_dim, index);
+  }
+}
+
+}  // namespace
+
+void backward(const Backward& problem, const TileOps& ops) {
+  const RowDeltas deltas(problem, ops);
+  const BackwardPlan plan = plan_backward(problem, thread_count());
+  run_workers(std::ssize(plan.tasks), plan.cost, [&](TaskQueue& queue) {
+    BackwardWorker worker(problem, ops, deltas, plan.block_rows);
+    for (int64_t number = 0; queue.take(number);) worker.run(plan.tasks[number]);
+  });
+  if (!problem.accumulate) zero_unmatched_rows(problem, ops);
+  if (problem.d_sinks.present()) write_sink_gradients(problem, deltas);
+}
+
+}  // namespace onchip::cpu

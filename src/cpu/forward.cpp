@@ -1,0 +1,172 @@
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/backend.hpp"
+#include "cpu/forward_plan.hpp"
+#include "cpu/instruction_sets.hpp"
+#include "cpu/operands.hpp"
+#include "cpu/parallel.hpp"
+#include "cpu/scoring.hpp"
+
+namespace onchip::cpu {
+namespace {
+
+// A row before normalisation. Max and sum stay apart because a large LSE has no bits left for the sum.
+struct RowSums {
+  float max = kMinusInfinity;
+  float sum = 0;
+  const float* values = kZeroRow.data();
+};
+
+void finish_row(const Attention& problem, const TileOps& ops, RowIndex index, RowSums row) {
+  // Keys whose scores are all -inf count for nothing, whatever their values.
+  const float* values = row.sum == 0 ? kZeroRow.data() : row.values;
+  float weight = 1;
+  const float sink = problem.sinks.present() ? float_at(problem.sinks, {0, 0, index.head}) : kMinusInfinity;
+  if (sink != kMinusInfinity) {
+    const float max = std::max(row.max, sink);
+    weight = std::exp(row.max - max);
+    row = {max, row.sum * weight + std::exp(sink - max)};
+  }
+  ops.store(values, row.sum == 0 ? 0 : weight / row.sum, problem.v_head_dim, rows_at(problem.out, index), false);
+  if (problem.lse.present()) float_at(problem.lse, index) = row.max + std::log(row.sum);
+}
+
+// The rows of heads that are split along their keys, until all parts are done.
+class PartialResults {
+ public:
+  PartialResults(int64_t count, int dim) : dim_(dim), rows_(count), values_(count, dim) {}
+
+  void keep(int64_t index, const RowSums& row) {
+    std::copy_n(row.values, dim_, values_.row(index));
+    rows_[index] = {row.max, row.sum, values_.row(index)};
+  }
+
+  RowSums join(const ForwardPlan::Split& split, int64_t row, RowValues& values) const {
+    const auto part_at = [&](int part) { return rows_[split.first_partial + part * split.head.rows + row]; };
+    RowSums joined = {.values = values.data()};
+    values.fill(0);
+    for (int part = 0; part < split.parts; ++part) joined.max = std::max(joined.max, part_at(part).max);
+    for (int part = 0; part < split.parts; ++part) {
+      const RowSums sums = part_at(part);
+      const float weight = sums.max == kMinusInfinity ? 0 : std::exp(sums.max - joined.max);
+      joined.sum += weight * sums.sum;
+      for (int at = 0; at < dim_; ++at) values[at] += weight * sums.values[at];
+    }
+    return joined;
+  }
+
+ private:
+  int dim_;
+  std::vector<RowSums> rows_;
+  MatrixBuffer values_;
+};
+
+// One thread's online softmax over a block of rows.
+class ForwardWorker {
+ public:
+  ForwardWorker(const Attention& problem, const TileOps& ops, int max_rows)
+      : problem_(problem),
+        ops_(ops),
+        scoring_(problem, ops),
+        q_(ops, problem.q, problem.head_dim, max_rows),
+        k_(ops, problem.k, problem.head_dim),
+        v_(ops, problem.v, problem.v_head_dim),
+        out_(max_rows, problem.v_head_dim),
+        scores_(kTileKeys * kPanelRows) {}
+
+  void attend(const Work& work) {
+    start(work);
+    for (Range keys = visible_keys(problem_, work); keys.size() > 0;) {
+      const Range tile = first_tile(keys);
+      k_.load(work, tile);
+      v_.load(work, tile);
+      for (int index = 0; index < std::ssize(panels_); ++index) add_keys(index, tile);
+      keys.begin = tile.end;
+    }
+  }
+
+  [[nodiscard]] RowSums result(int row) const {
+    const RunningSoftmax& softmax = softmaxes_[row / kPanelRows];
+    return {softmax.max[row % kPanelRows], softmax.sum[row % kPanelRows], out_.row(row)};
+  }
+
+ private:
+  void start(const Work& work) {
+    q_.load(work);
+    out_.zero(work.rows);
+    panels_.resize(ceil_div<int64_t>(work.rows, kPanelRows));
+    softmaxes_.resize(panels_.size());
+    for (int index = 0; index < std::ssize(panels_); ++index) {
+      scoring_.describe(work.slice(index * kPanelRows, kPanelRows), panels_[index]);
+      softmaxes_[index].max.fill(kMinusInfinity);
+      softmaxes_[index].sum.fill(0);
+    }
+  }
+
+  void add_keys(int index, Range tile) {
+    const Panel& panel = panels_[index];
+    const ScoreTile scores = {scores_.data(), intersect(tile, panel.keys_of_any)};
+    if (scores.keys.size() == 0) return;
+    q_.dot(index, k_, problem_.scale, scores);
+    scoring_.modify(panel, scores, nullptr);
+    scoring_.fill_hidden(panel, scores, kMinusInfinity);
+    PerRow<float> rescale;
+    ops_.advance_softmax(panel, scores, softmaxes_[index], rescale);
+    scoring_.apply_dropout(panel, scores);
+    scoring_.sum_over_keys(panel, scores, v_.from_key(scores.keys.begin), problem_.v_head_dim, rescale,
+                           out_.from_row(index * kPanelRows));
+  }
+
+  const Attention& problem_;
+  const TileOps& ops_;
+  Scoring scoring_;
+  RowOperand q_;
+  KeyOperand k_, v_;
+  MatrixBuffer out_;
+  Buffer scores_;
+  std::vector<Panel> panels_;
+  std::vector<RunningSoftmax> softmaxes_;
+};
+
+void run_tasks(const Attention& problem, const TileOps& ops, const ForwardPlan& plan, PartialResults& partials) {
+  run_workers(std::ssize(plan.tasks), plan.cost, [&](TaskQueue& queue) {
+    ForwardWorker worker(problem, ops, plan.max_task_rows);
+    for (int64_t number = 0; queue.take(number);) {
+      const ForwardPlan::Task& task = plan.tasks[number];
+      worker.attend(task.work);
+      for (int row = 0; row < task.work.rows; ++row) {
+        if (task.first_partial == ForwardPlan::kUnsplit) {
+          finish_row(problem, ops, task.work.query_index(row), worker.result(row));
+        } else {
+          partials.keep(task.first_partial + row, worker.result(row));
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void forward(const Attention& problem, const TileOps& ops) {
+  const ForwardPlan plan = plan_forward(problem, thread_count());
+  PartialResults partials(plan.partials, problem.v_head_dim);
+  run_tasks(problem, ops, plan, partials);
+
+  const int64_t splits = std::ssize(plan.splits);
+  run_workers(splits, 4.0 * plan.partials * problem.v_head_dim, [&](TaskQueue& queue) {
+    RowValues values;
+    for (int64_t number = 0; queue.take(number);) {
+      const ForwardPlan::Split& split = plan.splits[number];
+      for (int64_t row = 0; row < split.head.rows; ++row) {
+        finish_row(problem, ops, split.head.query_index(row), partials.join(split, row, values));
+      }
+    }
+  });
+
+  for (const RowIndex index : unmatched_rows(problem, problem.cu_seqlens_q, problem.q_tokens, problem.heads)) {
+    finish_row(problem, ops, index, {});
+  }
+}
+
+}  // namespace onchip::cpu

@@ -1,0 +1,74 @@
+#include "cpu/forward_plan.hpp"
+
+#include <algorithm>
+
+namespace onchip::cpu {
+namespace {
+
+// The queries and outputs of a task stay in L2, and the more there are, the fewer times K and V are read.
+constexpr int kMaxTaskFloats = 128 * 1024;
+constexpr int kTasksPerThread = 4;
+// A sequence with fewer panels than this is split along its keys.
+constexpr int64_t kEnoughPanels = 64;
+constexpr int64_t kMinPartKeys = 8 * kTileKeys;
+// Keeps the partial results small beside K and V.
+constexpr int64_t kMinPartKeysPerRow = 8;
+
+// Splitting changes the order of sums, so it may depend on nothing but the sequence itself.
+int parts_of(const Attention& problem, const Work& head) {
+  const int64_t panels = ceil_div<int64_t>(head.rows, kPanelRows) * problem.kv_heads;
+  const int64_t most = head.keys.size() / std::max(kMinPartKeys, head.rows * kMinPartKeysPerRow);
+  return static_cast<int>(std::clamp<int64_t>(most, 1, ceil_div(kEnoughPanels, panels)));
+}
+
+void add_tasks(const Attention& problem, const Work& work, int64_t first_partial, double task_cost, ForwardPlan& plan) {
+  const int64_t panels = ceil_div<int64_t>(work.rows, kPanelRows);
+  const int64_t max_panels = kMaxTaskFloats / (kPanelRows * std::max(problem.head_dim + problem.v_head_dim, 128));
+  const auto for_balance = static_cast<int64_t>(cost_of(problem, work) / task_cost + 0.5);
+  const int64_t blocks = std::clamp(for_balance, ceil_div(panels, max_panels), panels);
+  // Last rows first: under a causal mask they take longest.
+  for (int64_t block = blocks - 1; block >= 0; --block) {
+    const int64_t row = panels * block / blocks * kPanelRows;
+    const Work rows = work.slice(row, panels * (block + 1) / blocks * kPanelRows - row);
+    plan.tasks.push_back({rows, first_partial == ForwardPlan::kUnsplit ? first_partial : first_partial + row});
+    plan.max_task_rows = std::max(plan.max_task_rows, static_cast<int>(rows.rows));
+  }
+}
+
+void add_head(const Attention& problem, Work head, double task_cost, ForwardPlan& plan) {
+  if (head.rows == 0) return;
+  head.keys = visible_keys(problem, head);
+  const int parts = parts_of(problem, head);
+  if (parts == 1) return add_tasks(problem, head, ForwardPlan::kUnsplit, task_cost, plan);
+
+  plan.splits.push_back({head, parts, plan.partials});
+  const auto boundary = [&](int64_t part) {
+    return head.keys.begin + static_cast<int>(head.keys.size() * part / parts);
+  };
+  for (int part = 0; part < parts; ++part) {
+    Work work = head;
+    work.keys = {boundary(part), boundary(part + 1)};
+    add_tasks(problem, work, plan.partials, task_cost, plan);
+    plan.partials += head.rows;
+  }
+}
+
+}  // namespace
+
+ForwardPlan plan_forward(const Attention& problem, int threads) {
+  ForwardPlan plan;
+  if (problem.heads == 0) return plan;
+  for (int index = 0; index < problem.batch; ++index) {
+    plan.cost += cost_of(problem, whole_head(problem, sequence_of(problem, index), 0)) * problem.kv_heads;
+  }
+  const double task_cost = std::max(plan.cost / (threads * kTasksPerThread), 1.0);
+  for (int index = 0; index < problem.batch; ++index) {
+    const Sequence sequence = sequence_of(problem, index);
+    for (int kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
+      add_head(problem, whole_head(problem, sequence, kv_head), task_cost, plan);
+    }
+  }
+  return plan;
+}
+
+}  // namespace onchip::cpu

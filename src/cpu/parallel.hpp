@@ -1,0 +1,32 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+namespace onchip::cpu {
+
+// Hands out 0, 1, 2 ... to whichever thread asks.
+class TaskQueue {
+ public:
+  explicit TaskQueue(int64_t count) : count_(count) {}
+
+  bool take(int64_t& task) {
+    task = next_.fetch_add(1, std::memory_order_relaxed);
+    return task < count_;
+  }
+
+  void cancel() { next_.store(count_, std::memory_order_relaxed); }
+
+ private:
+  int64_t count_;
+  std::atomic<int64_t> next_ = 0;
+};
+
+// Runs `worker` once on each thread that the work, in multiply-adds, is worth waking. Rethrows a worker's exception.
+void run_workers(int64_t tasks, double work, const std::function<void(TaskQueue&)>& worker);
+
+// Calls visit(index) for every index below `count`, each of which passes over `elements` elements of memory.
+void for_each_row(int64_t count, int64_t elements, const std::function<void(int64_t)>& visit);
+
+}  // namespace onchip::cpu

@@ -1,0 +1,63 @@
+// The sequences of a batch, packed or not, and the pieces of work that they are cut into.
+#pragma once
+
+#include <vector>
+
+#include "cpu/tensors.hpp"
+
+namespace onchip::cpu {
+
+struct Sequence {
+  int index = 0;
+  int batch = 0;  // its place on the tensors' batch side: 0 when packed
+  int first_query = 0;
+  int first_key = 0;
+  Lengths lengths;
+};
+
+Sequence sequence_of(const Attention& problem, int index);
+
+// Some of the rows that read one KV head of one sequence, against some of its keys. Rows are numbered token by token
+// with the query heads of the group side by side, so that grouped heads share each pass over K and V.
+struct Work {
+  Sequence sequence;
+  int kv_head = 0;
+  int group = 1;
+  int64_t first_row = 0;
+  int64_t rows = 0;
+  Range keys;
+
+  [[nodiscard]] int token_of(int64_t row) const { return static_cast<int>((first_row + row) / group); }
+  [[nodiscard]] Range tokens() const { return {token_of(0), token_of(rows - 1) + 1}; }
+
+  [[nodiscard]] RowIndex query_index(int64_t row) const {
+    return {sequence.batch, sequence.first_query + token_of(row),
+            kv_head * group + static_cast<int>((first_row + row) % group)};
+  }
+
+  [[nodiscard]] RowIndex key_index(int key) const { return {sequence.batch, sequence.first_key + key, kv_head}; }
+
+  // At most `count` of its rows, from `row` on.
+  [[nodiscard]] Work slice(int64_t row, int64_t count) const {
+    return {sequence, kv_head, group, first_row + row, lesser(count, rows - row), keys};
+  }
+};
+
+// All rows and keys of one KV head.
+Work whole_head(const Attention& problem, const Sequence& sequence, int kv_head);
+
+// The part of work.keys that some row of the work sees.
+Range visible_keys(const Attention& problem, const Work& work);
+
+// An estimate, in multiply-adds of the forward pass.
+double cost_of(const Attention& problem, const Work& work);
+
+// The rows of a packed tensor that lie before the first sequence or after the last.
+std::vector<RowIndex> unmatched_rows(const Attention& problem, const View& cu_seqlens, int tokens, int heads);
+
+inline Range intersect(Range a, Range b) { return {greater(a.begin, b.begin), lesser(a.end, b.end)}; }
+
+// The first tile of a range. Tiles end on multiples of kTileKeys, so a row's sums do not depend on its neighbours.
+inline Range first_tile(Range keys) { return {keys.begin, lesser(round_up(keys.begin + 1, kTileKeys), keys.end)}; }
+
+}  // namespace onchip::cpu

@@ -1,0 +1,112 @@
+// Moves rows between the caller's tensors and float32 tiles.
+#pragma once
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#include <type_traits>
+
+#include "cpu/simd/elements.hpp"
+#include "onchip/onchip.h"
+
+namespace onchip::cpu::ONCHIP_CPU_ISA {
+
+template <typename Element>
+ONCHIP_INLINE Floats load_widened(const typename Element::Stored* from) {
+  float widened[kLanes];
+#ifdef __F16C__
+  if constexpr (std::is_same_v<Element, Float16>) {
+#ifdef __AVX512F__
+    return std::bit_cast<Floats>(
+        _mm512_maskz_cvtph_ps(0xFFFF, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+#else
+    return std::bit_cast<Floats>(_mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+#endif
+  }
+#endif
+  if constexpr (std::is_same_v<Element, Float32>) return load(from);
+  if constexpr (std::is_same_v<Element, BFloat16>) return shifted_into_floats({from, stdx::element_aligned}, 16);
+  for (int lane = 0; lane < kLanes; ++lane) widened[lane] = Element::widen(from[lane]);
+  return load(widened);
+}
+
+template <typename Element>
+void load_rows_of(const TensorRows& from, int rows, int dim, Matrix to) {
+  const int64_t dim_stride = from.dim_stride;
+  const int vector_end = dim_stride == 1 ? dim - dim % kLanes : 0;
+  for (int row = 0; row < rows; ++row) {
+    const auto* source = static_cast<const typename Element::Stored*>(from.data) + row * from.row_stride;
+    float* target = to.row(row);
+    for (int at = 0; at < vector_end; at += kLanes) store(load_widened<Element>(source + at), target + at);
+    if (vector_end == dim) continue;
+    store(0.0F, target + round_up(dim, kLanes) - kLanes);
+    for (int at = vector_end; at < dim; ++at) target[at] = Element::widen(source[at * dim_stride]);
+  }
+}
+
+inline void load_rows(const TensorRows& from, int rows, int dim, Matrix to) {
+  if (from.dtype == ONCHIP_BFLOAT16) return load_rows_of<BFloat16>(from, rows, dim, to);
+  if (from.dtype == ONCHIP_FLOAT16) return load_rows_of<Float16>(from, rows, dim, to);
+  load_rows_of<Float32>(from, rows, dim, to);
+}
+
+template <typename Element>
+void store_row_of(const float* from, float factor, int dim, const TensorRows& to) {
+  auto* target = static_cast<typename Element::Stored*>(to.data);
+  const int64_t dim_stride = to.dim_stride;
+  for (int at = 0; at < dim; ++at) target[at * dim_stride] = Element::narrow(from[at] * factor);
+}
+
+inline void store_row(const float* from, float factor, int dim, const TensorRows& to, bool accumulate) {
+  if (to.dtype == ONCHIP_BFLOAT16) return store_row_of<BFloat16>(from, factor, dim, to);
+  if (to.dtype == ONCHIP_FLOAT16) return store_row_of<Float16>(from, factor, dim, to);
+  if (!accumulate) return store_row_of<Float32>(from, factor, dim, to);
+  auto* target = static_cast<float*>(to.data);
+  for (int at = 0; at < dim; ++at) target[at * to.dim_stride] += from[at] * factor;
+}
+
+template <int kFirstLane>
+ONCHIP_INLINE Floats interleave(Floats even, Floats odd) {
+  return Floats([&](auto lane) -> float { return (lane % 2 == 0 ? even : odd)[kFirstLane + lane / 2]; });
+}
+
+// Each round rotates the bits of an element's index (row, lane) by one, so log2(kLanes) rounds swap the two.
+ONCHIP_INLINE void transpose_square(Floats (&square)[kLanes]) {
+#pragma GCC unroll 4
+  for (int span = 1; span < kLanes; span *= 2) {
+    Floats shuffled[kLanes];
+#pragma GCC unroll 8
+    for (int row = 0; row < kLanes / 2; ++row) {
+      shuffled[2 * row] = interleave<0>(square[row], square[row + kLanes / 2]);
+      shuffled[2 * row + 1] = interleave<kLanes / 2>(square[row], square[row + kLanes / 2]);
+    }
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes; ++row) square[row] = shuffled[row];
+  }
+}
+
+inline void transpose(Matrix from, int rows, int dim, float* to) {
+  for (int first = 0; first < rows; first += kLanes) {
+    for (int at = 0; at < dim; at += kLanes) {
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int row = 0; row < kLanes; ++row) square[row] = load(from.row(lesser(first + row, rows - 1)) + at);
+      transpose_square(square);
+#pragma GCC unroll 16
+      for (int row = 0; row < kLanes; ++row) store(square[row], to + (at + row) * kPanelRows + first);
+    }
+  }
+}
+
+inline bool all_finite(Matrix matrix, int rows, int dim) {
+  Floats zeros = 0.0F;
+  for (int row = 0; row < rows; ++row) {
+    Floats row_zeros = 0.0F;
+    for (int at = 0; at < dim; at += kLanes) row_zeros += load(matrix.row(row) + at) * 0.0F;
+    zeros += row_zeros;
+  }
+  return all_of(zeros == 0.0F);
+}
+
+}  // namespace onchip::cpu::ONCHIP_CPU_ISA

@@ -1,0 +1,115 @@
+// Everything that happens to a tile of scores between two matrix products.
+#pragma once
+
+#include "cpu/simd/math.hpp"
+
+namespace onchip::cpu::ONCHIP_CPU_ISA {
+
+ONCHIP_INLINE int offset_of(ScoreTile tile, int key, int row) { return (key - tile.keys.begin) * kPanelRows + row; }
+
+inline void cap_scores(const Panel& panel, ScoreTile scores, float softcap, float* derivatives) {
+  // A finite inverse keeps a score of 0 from turning into NaN under the tiniest cap.
+  const float inverse = lesser(1 / softcap, std::numeric_limits<float>::max());
+  for (int row = 0; row < panel.rows; row += kLanes) {
+    for (int key = scores.keys.begin; key < scores.keys.end; ++key) {
+      const int at = offset_of(scores, key, row);
+      const Floats tangent = hyperbolic_tangent(load(scores.data + at) * inverse);
+      store(tangent * softcap, scores.data + at);
+      if (derivatives != nullptr) store(1.0F - tangent * tangent, derivatives + at);
+    }
+  }
+}
+
+inline void add_alibi(const Panel& panel, ScoreTile scores) {
+  for (int row = 0; row < panel.rows; row += kLanes) {
+    const Ints position = load(&panel.position[row]);
+    const Floats slope = load(&panel.alibi_slope[row]);
+    for (int key = scores.keys.begin; key < scores.keys.end; ++key) {
+      float* at = scores.data + offset_of(scores, key, row);
+      store(load(at) - slope * abs(stdx::static_simd_cast<Floats>(position - key)), at);
+    }
+  }
+}
+
+inline void fill_hidden(const Panel& panel, ScoreTile tile, float value) {
+  for (int row = 0; row < panel.rows; row += kLanes) {
+    const Ints first = load(&panel.key_begin[row]);
+    const Ints last = load(&panel.key_end[row]) - 1;
+    for (int key = tile.keys.begin; key < tile.keys.end; ++key) {
+      float* at = tile.data + offset_of(tile, key, row);
+      // Negative outside the range; its sign, as that of a float, selects without a cast between masks.
+      const Ints margins = (key - first) | (last - key);
+      store(select(stdx::static_simd_cast<Floats>(margins) < 0.0F, value, load(at)), at);
+    }
+  }
+}
+
+inline void drop(const Panel& panel, ScoreTile tile, u32 threshold, float kept_factor) {
+  for (int first = 0; first < panel.rows; first += kLanes) {
+    u32 starts[kLanes];
+    u32 flips[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      starts[lane] = panel.dropout[first + lane].start;
+      flips[lane] = panel.dropout[first + lane].flips;
+    }
+    for (int key = tile.keys.begin; key < tile.keys.end; ++key) {
+      float* values = tile.data + offset_of(tile, key, first);
+#pragma omp simd
+      for (int lane = 0; lane < kLanes; ++lane) {
+        values[lane] *= dropout_keeps({starts[lane], flips[lane]}, key, threshold) ? kept_factor : 0.0F;
+      }
+    }
+  }
+}
+
+// Passes over a NaN score, which shows in its exponential instead.
+ONCHIP_INLINE Floats highest_score(const float* scores, int keys, Floats so_far) {
+  constexpr int kChains = 4;
+  Floats highest[kChains] = {so_far, so_far, so_far, so_far};
+  for (int key = 0; key < keys; key += kChains) {
+    for (int chain = 0; chain < kChains; ++chain) {
+      highest[chain] = at_least(highest[chain], load(scores + lesser(key + chain, keys - 1) * kPanelRows));
+    }
+  }
+  return at_least(at_least(highest[0], highest[1]), at_least(highest[2], highest[3]));
+}
+
+inline void advance_softmax(const Panel& panel, ScoreTile scores, RunningSoftmax& softmax, PerRow<float>& rescale) {
+  const int keys = scores.keys.size();
+  for (int row = 0; row < panel.rows; row += kLanes) {
+    const Floats old_max = load(&softmax.max[row]);
+    const Floats new_max = highest_score(scores.data + row, keys, old_max);
+    // Until a row has met a score above -inf there is nothing to subtract: -inf - -inf is NaN.
+    const Floats shift = select(new_max == -kInfinity, 0.0F, new_max);
+    Floats sum = 0.0F;
+    for (int key = 0; key < keys; ++key) {
+      float* at = scores.data + key * kPanelRows + row;
+      const Floats weight = exponential(load(at) - shift);
+      store(weight, at);
+      sum += weight;
+    }
+    const Floats old_weight = exponential(old_max - shift);
+    store(old_weight, &rescale[row]);
+    store(new_max, &softmax.max[row]);
+    store(load(&softmax.sum[row]) * old_weight + sum, &softmax.sum[row]);
+  }
+}
+
+inline void differentiate_softmax(const Panel& panel, const RowTerms& terms, ScoreTile scores, float* gradients,
+                                  const float* cap_derivatives) {
+  for (int row = 0; row < panel.rows; row += kLanes) {
+    const Floats lse = load(&terms.lse[row]);
+    const Floats delta = load(&terms.delta[row]);
+    for (int key = scores.keys.begin; key < scores.keys.end; ++key) {
+      const int at = offset_of(scores, key, row);
+      // A score above the LSE is hidden, or was rounded otherwise by the device that gave the LSE.
+      const Floats probability = exponential(at_most(load(scores.data + at) - lse, 0.0F));
+      Floats gradient = probability * (load(gradients + at) - delta);
+      if (cap_derivatives != nullptr) gradient *= load(cap_derivatives + at);
+      store(probability, scores.data + at);
+      store(gradient, gradients + at);
+    }
+  }
+}
+
+}  // namespace onchip::cpu::ONCHIP_CPU_ISA

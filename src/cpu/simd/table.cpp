@@ -1,0 +1,25 @@
+// Compiled once for each instruction set.
+#include "cpu/simd/multiply.hpp"
+#include "cpu/simd/rows.hpp"
+#include "cpu/simd/scores.hpp"
+
+namespace onchip::cpu::ONCHIP_CPU_ISA {
+
+constinit const TileOps kTileOps = {
+    .name = ONCHIP_CPU_ISA_NAME,
+    .lanes = kLanes,
+    .load = load_rows,
+    .store = store_row,
+    .transpose = transpose,
+    .all_finite = all_finite,
+    .multiply = multiply,
+    .dot_rows = dot_rows,
+    .cap_scores = cap_scores,
+    .add_alibi = add_alibi,
+    .fill_hidden = fill_hidden,
+    .drop = drop,
+    .advance_softmax = advance_softmax,
+    .differentiate_softmax = differentiate_softmax,
+};
+
+}  // namespace onchip::cpu::ONCHIP_CPU_ISA

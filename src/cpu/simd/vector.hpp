@@ -1,0 +1,41 @@
+// The vector types of the instruction set that is being built.
+//
+// Everything in this folder lives in the namespace ONCHIP_CPU_ISA, so that the linker cannot hand wide code to a
+// baseline caller. For the same reason it may call nothing from outside that is not inlined; a test checks the symbols.
+#pragma once
+
+#include <bit>
+#include <experimental/simd>
+#include <limits>
+
+#include "cpu/tile_ops.hpp"
+
+namespace onchip::cpu::ONCHIP_CPU_ISA {
+
+namespace stdx = std::experimental;
+
+using Floats = stdx::native_simd<float>;
+using Ints = stdx::rebind_simd_t<int, Floats>;
+using Bits = stdx::rebind_simd_t<u32, Floats>;
+
+inline constexpr int kLanes = Floats::size();
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+static_assert(kMaxLanes % kLanes == 0 && kPanelRows % kMaxLanes == 0);
+
+ONCHIP_INLINE Floats load(const float* from) { return {from, stdx::element_aligned}; }
+ONCHIP_INLINE Ints load(const int* from) { return {from, stdx::element_aligned}; }
+ONCHIP_INLINE void store(Floats value, float* to) { value.copy_to(to, stdx::element_aligned); }
+
+ONCHIP_INLINE Floats select(Floats::mask_type condition, Floats chosen, Floats otherwise) {
+  where(condition, otherwise) = chosen;
+  return otherwise;
+}
+
+// A product, because GCC 12 warns about its own AVX-512 shift; the instruction is a shift all the same.
+ONCHIP_INLINE Floats shifted_into_floats(Bits bits, int shift) { return std::bit_cast<Floats>(bits * (1U << shift)); }
+
+// Both keep a NaN in `value`. stdx::min and stdx::max are compiled on the promise that there is none.
+ONCHIP_INLINE Floats at_least(Floats value, Floats low) { return select(value < low, low, value); }
+ONCHIP_INLINE Floats at_most(Floats value, Floats high) { return select(value > high, high, value); }
+
+}  // namespace onchip::cpu::ONCHIP_CPU_ISA

@@ -1,0 +1,118 @@
+// The operations on tiles that are built once for each instruction set. All other CPU code is built once, for the
+// baseline, and reaches SIMD only through this table.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "common/dropout.h"
+#include "common/visibility.h"
+
+namespace onchip::cpu {
+
+inline constexpr int kMaxLanes = 16;
+inline constexpr int kPanelRows = 48;
+inline constexpr int kTileKeys = 96;
+
+template <typename T>
+using PerRow = std::array<T, kPanelRows>;
+
+// Row-major float32. Rows are readable up to the next whole vector, and hold zeros there.
+struct Matrix {
+  float* data = nullptr;
+  int64_t stride = 0;
+
+  [[nodiscard]] ONCHIP_INLINE float* row(int64_t index) const { return data + index * stride; }
+  [[nodiscard]] ONCHIP_INLINE Matrix from_row(int64_t index) const { return {row(index), stride}; }
+};
+
+// Rows in a caller's tensor, of any floating type; strides are in elements.
+struct TensorRows {
+  void* data = nullptr;
+  int dtype = 0;
+  int64_t row_stride = 0;
+  int64_t dim_stride = 0;
+};
+
+// result[i][j] = factor * sum over k of left(i, k) * right[k][j], summed in the order of k.
+struct Product {
+  const float* left = nullptr;
+  int64_t left_row_stride = 0;
+  int64_t left_depth_stride = 0;
+  Matrix right;
+  Matrix result;
+  int rows = 0;
+  int columns = 0;
+  int depth = 0;
+  float factor = 1;
+  const float* old_weights =
+      nullptr;  // if given, old_weights[i] * result[i][j] takes the place of the factor: it is added
+};
+
+// Query rows that are computed together, one in each SIMD lane.
+struct Panel {
+  int rows = 0;
+  Range keys_of_any;
+  Range keys_of_all;
+  PerRow<int> key_begin;
+  PerRow<int> key_end;
+  PerRow<int> position;
+  PerRow<float> alibi_slope;
+  PerRow<DropoutRow> dropout;
+};
+
+// One value for each key of a range and each row of a panel, as [key][kPanelRows]: a softmax never crosses lanes.
+struct ScoreTile {
+  float* data = nullptr;
+  Range keys;
+};
+
+struct RunningSoftmax {
+  PerRow<float> max;
+  PerRow<float> sum;  // of exp(score - max)
+};
+
+// What the backward pass knows about each row before it sees a key.
+struct RowTerms {
+  PerRow<float> lse;
+  PerRow<float> delta;  // out . d_out - d_lse
+};
+
+struct TileOps {
+  const char* name;
+  int lanes;
+
+  void (*load)(const TensorRows& from, int rows, int dim, Matrix to);
+  // Writes one row.
+  void (*store)(const float* from, float factor, int dim, const TensorRows& to, bool accumulate);
+  // To [dim][kPanelRows]; it writes whole vectors both ways.
+  void (*transpose)(Matrix from, int rows, int dim, float* to);
+  bool (*all_finite)(Matrix matrix, int rows, int dim);
+
+  void (*multiply)(const Product& product);
+  // tile[key][row] = factor * keys[key] . rows[row], for panels too small to fill the lanes.
+  void (*dot_rows)(Matrix keys, Matrix rows, int row_count, int dim, float factor, ScoreTile tile);
+
+  // Also writes the cap's derivative, if given room for it.
+  void (*cap_scores)(const Panel& panel, ScoreTile scores, float softcap, float* derivatives);
+  void (*add_alibi)(const Panel& panel, ScoreTile scores);
+  void (*fill_hidden)(const Panel& panel, ScoreTile tile, float value);
+  void (*drop)(const Panel& panel, ScoreTile tile, u32 threshold, float kept_factor);
+  // Turns scores into exp(score - max), and gives the factor that brings earlier sums to the new max.
+  void (*advance_softmax)(const Panel& panel, ScoreTile scores, RunningSoftmax& softmax, PerRow<float>& rescale);
+  // Turns scores into probabilities, and the gradients of those into the gradients of the scores before any cap.
+  void (*differentiate_softmax)(const Panel& panel, const RowTerms& terms, ScoreTile scores, float* gradients,
+                                const float* cap_derivatives);
+};
+
+namespace baseline {
+extern const TileOps kTileOps;
+}
+namespace avx2 {
+extern const TileOps kTileOps;
+}
+namespace avx512 {
+extern const TileOps kTileOps;
+}
+
+}  // namespace onchip::cpu
