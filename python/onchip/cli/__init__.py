@@ -1,0 +1,30 @@
+"""The `onchip` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from onchip.cli.bench import command as bench_command
+from onchip.cli.errors import EXPECTED_ERRORS
+
+COMMANDS = {"bench": bench_command}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="onchip", description="Exact attention on Hopper GPUs and on CPUs.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        COMMANDS[args.command].execute(args)
+    except KeyboardInterrupt:
+        return 130
+    except EXPECTED_ERRORS as error:
+        print(f"onchip {args.command}: error: {str(error) or type(error).__name__}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,46 @@
+"""Parsers for option values that several commands share."""
+
+import argparse
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"expected a whole number of at least {minimum}, got {text!r}")
+        return int(text)
+
+    return parse
+
+
+positive = at_least(1)
+
+
+def one_of(names: Collection[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in names:
+            raise argparse.ArgumentTypeError(f"expected one of {', '.join(names)}, got {text!r}")
+        return text.lower()
+
+    return parse
+
+
+def dtype(text: str) -> str:
+    """The full name of an element type, given either of its names."""
+    full_names = {name: name for name in DTYPE_NAMES} | {short: name for name, short in DTYPE_NAMES.items()}
+    return full_names[one_of(full_names)(text)]
+
+
+def head_dims(text: str) -> tuple[int, int]:
+    """`128`, or `192/128` where V has a head dimension of its own."""
+    head_dim, slash, v_head_dim = text.partition("/")
+    return positive(head_dim), positive(v_head_dim if slash else head_dim)
+
+
+def list_of(parse_item: Callable[[str], Item]) -> Callable[[str], list[Item]]:
+    return lambda text: [parse_item(item.strip()) for item in text.split(",")]

@@ -1,0 +1,1 @@
+"""`onchip bench`: cases, entrants and timing, then results, table and plot."""

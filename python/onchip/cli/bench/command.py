@@ -1,0 +1,153 @@
+"""Time onchip beside PyTorch's attention backends."""
+
+import argparse
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from onchip.cli import arguments
+from onchip.cli.bench import custom, saved, table
+from onchip.cli.bench.cases import Case
+from onchip.cli.bench.results import CPU_PEERS, GPU_PEERS, Report
+from onchip.cli.bench.suites import CPU_SUITES, GPU_SUITES, SUITES
+from onchip.cli.devices import choose_device, device_name
+from onchip.cli.errors import CommandError, require
+
+STDOUT = Path("-")
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    suites_help = f"on a GPU: {', '.join(GPU_SUITES)}; on the CPU: {', '.join(CPU_SUITES)} (default: the first)"
+    add("suites", nargs="*", type=arguments.one_of(SUITES), metavar="SUITE", help=suites_help)
+    add("--device", type=device_name, help="cpu, cuda or cuda:N (default: a Hopper GPU if there is one)")
+    peers = arguments.list_of(arguments.one_of([*GPU_PEERS, *CPU_PEERS, "none"]))
+    add(
+        "--peers",
+        type=peers,
+        metavar="LIST",
+        help=f"of {','.join(GPU_PEERS)}; fused on the CPU; or none (default: all)",
+    )
+    add("--rounds", type=arguments.positive, default=5, metavar="N", help="report the median of N turns (default: 5)")
+    add(
+        "--json",
+        nargs="?",
+        const=STDOUT,
+        type=Path,
+        metavar="FILE",
+        help="write JSON to FILE, or in place of the table",
+    )
+    add("--plot", type=Path, metavar="FILE", help=f"draw a bar chart ({', '.join(PLOT_SUFFIXES)})")
+    add("--from", dest="saved", type=Path, metavar="FILE", help="time nothing: show the suites that --json saved")
+    custom.add_arguments(parser)
+
+
+def execute(args: argparse.Namespace) -> None:
+    _check_outputs(args)
+    console = Console(markup=False, highlight=False, quiet=args.json == STDOUT)
+    report = _replay(args, console) if args.saved else _run(args, console)
+    if args.plot:
+        from onchip.cli.bench.plot import save_plot
+
+        save_plot(report, args.plot)
+    failures = [result for results in report.suites.values() for result in results if result.failed]
+    if failures:
+        first = failures[0].case.label
+        raise CommandError(f"onchip failed or disagreed with a peer in {len(failures)} case(s), first in {first}")
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Finds before the run what would lose its results."""
+    if str(args.json) in SUITES:
+        raise CommandError(f"--json would take '{args.json}' for its file; name the suites first")
+    for path in (args.json, args.plot):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise CommandError(f"cannot write {path}: expected a file in a folder that exists")
+    if args.plot:
+        require("matplotlib", extra="plot", purpose="--plot")
+        if args.plot.suffix.lower() not in PLOT_SUFFIXES:
+            raise CommandError(f"--plot {args.plot}: expected a name that ends in {', '.join(PLOT_SUFFIXES)}")
+
+
+def _write_json(report: Report, path: Path | None) -> None:
+    if path == STDOUT:
+        sys.stdout.write(saved.to_json(report))
+    elif path:
+        path.write_text(saved.to_json(report))
+
+
+def _replay(args: argparse.Namespace, console: Console) -> Report:
+    report = saved.load(args.saved)
+    held = {suite: results for suite, results in report.suites.items() if results}
+    if not held or not held.keys() >= set(args.suites):
+        raise CommandError(f"{args.saved} holds only these suites: {', '.join(held) or 'none'}")
+    report.suites = {suite: held[suite] for suite in args.suites or held}
+    table.print_machine(console, report.machine)
+    for suite, results in report.suites.items():
+        table.print_suite(console, suite, results, report.machine)
+    _write_json(report, args.json)
+    return report
+
+
+def _choose_cases(args: argparse.Namespace) -> tuple[str, dict[str, list[Case]]]:
+    only_cpu_suites = args.suites and CPU_SUITES.keys() >= set(args.suites)
+    device = choose_device(args.device or ("cpu" if only_cpu_suites else None))
+    available = CPU_SUITES if device == "cpu" else GPU_SUITES
+    for suite in args.suites:
+        if suite not in available:
+            needs = "a Hopper GPU" if suite in GPU_SUITES else "the CPU"
+            raise CommandError(f"suite '{suite}' is for {needs}; on {device} there are: {', '.join(available)}")
+    suites = {suite: available[suite] for suite in args.suites}
+    if case := custom.case_from(args, device):
+        suites["custom"] = [case]
+    default = next(iter(available))
+    return device, suites or {default: available[default]}
+
+
+def _choose_peers(wanted: list[str] | None, device: str) -> list[str]:
+    available = CPU_PEERS if device == "cpu" else GPU_PEERS
+    for peer in wanted or ():
+        if peer not in (*available, "none"):
+            raise CommandError(f"peer '{peer}' does not run on {device}; there are: {', '.join(available)}")
+    return [peer for peer in available if wanted is None or peer in wanted]
+
+
+def _run(args: argparse.Namespace, console: Console) -> Report:
+    require("torch", extra="torch", purpose="timing")
+    device, suites = _choose_cases(args)
+    peers = _choose_peers(args.peers, device)
+
+    # These load PyTorch, which --help and --from should not wait for.
+    import torch
+
+    from onchip.cli.bench.machine import describe
+    from onchip.cli.bench.measure import measure
+
+    with nullcontext() if device == "cpu" else torch.cuda.device(device):
+        report = Report(describe(device))
+        table.print_machine(console, report.machine)
+        try:
+            for suite, cases in suites.items():
+                with _progress_bar() as progress:
+                    task = progress.add_task(suite, total=len(cases))
+                    for case in cases:
+                        progress.update(task, description=f"{suite}: {case.label:<28}", refresh=True)
+                        result = measure(case, peers, device, args.rounds)
+                        report.suites.setdefault(suite, []).append(result)
+                        progress.advance(task)
+                table.print_suite(console, suite, report.suites[suite], report.machine)
+        finally:
+            if report.suites:  # an interrupted run keeps what it measured
+                _write_json(report, args.json)
+    return report
+
+
+def _progress_bar() -> Progress:
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    # A refresh thread would compete with the calls that are being timed.
+    return Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)

@@ -1,0 +1,41 @@
+"""A report as JSON, and back."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from onchip.cli.bench.cases import Case
+from onchip.cli.bench.ratios import ratios, summarise
+from onchip.cli.bench.results import Machine, Report, Result
+from onchip.cli.errors import CommandError
+
+
+def to_json(report: Report) -> str:
+    suites = {}
+    for suite, results in report.suites.items():
+        rows = [ratios(suite, result, report.machine) for result in results]
+        cases = [
+            {"label": result.case.label, "flops": result.case.flops, **asdict(result), "ratios": row}
+            for result, row in zip(results, rows, strict=True)
+        ]
+        suites[suite] = {"summary": summarise(rows), "results": cases}
+    return json.dumps({"machine": asdict(report.machine), "suites": suites}, indent=1) + "\n"
+
+
+def load(path: Path) -> Report:
+    """Reads only what was measured; labels, FLOPs and ratios are derived again."""
+    try:
+        saved = json.loads(path.read_bytes())
+        suites = {name: [_result(entry) for entry in suite["results"]] for name, suite in saved["suites"].items()}
+        return Report(Machine(**saved["machine"]), suites)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CommandError(f"{path} is not a file that `onchip bench --json` wrote ({error!r})") from error
+
+
+def _result(entry: dict[str, Any]) -> Result:
+    case = Case(**entry["case"] | {"packed": tuple(entry["case"]["packed"])})
+    seconds = {name: float(value) for name, value in entry["seconds"].items()}
+    if not all(value > 0 for value in seconds.values()):
+        raise ValueError(f"a time of {case.label} is not positive")
+    return Result(case, seconds, dict(entry["skipped"]), dict(entry["differences"]))
