@@ -1,0 +1,67 @@
+#include <cmath>
+#include <limits>
+
+#include "api/checks.hpp"
+
+namespace onchip::api {
+namespace {
+
+using Float = std::numeric_limits<float>;
+
+float check_scale(double scale, int head_dim) {
+  if (std::isnan(scale)) return static_cast<float>(1 / std::sqrt(static_cast<double>(head_dim)));
+  if (std::abs(scale) > Float::max()) refuse({"scale is ", scale, "; it must be finite in float32"});
+  return static_cast<float>(scale);
+}
+
+float check_softcap(double softcap) {
+  const bool is_normal = softcap >= Float::min() && softcap <= Float::max();
+  if (softcap != 0 && !is_normal) {
+    refuse({"softcap is ", softcap, "; it must be positive and finite in float32, or 0 for none"});
+  }
+  return static_cast<float>(softcap);
+}
+
+float check_dropout(double dropout) {
+  if (std::isnan(dropout) || dropout < 0 || dropout >= 1) {
+    refuse({"dropout is ", dropout, "; it must be at least 0 and less than 1"});
+  }
+  constexpr float kJustBelowOne = 1 - Float::epsilon() / 2;
+  return lesser(static_cast<float>(dropout), kJustBelowOne);
+}
+
+int check_window_side(const char* name, int64_t side) {
+  if (side < ONCHIP_OPEN) refuse({name, " is ", side, "; it must be at least 0, or ONCHIP_OPEN (-1) for no bound"});
+  return side == ONCHIP_OPEN ? kOpenSide : static_cast<int>(lesser<int64_t>(side, kOpenSide));
+}
+
+// A chunk of kMaxTokens already holds every key, as any larger one does.
+int check_chunk(int64_t chunk) {
+  if (chunk < 0) refuse({"chunk is ", chunk, "; it must be positive, or 0 for none"});
+  return static_cast<int>(lesser<int64_t>(chunk, kMaxTokens));
+}
+
+int check_max_length(const char* name, int64_t hint, int tokens, bool packed) {
+  if (hint < 0) refuse({name, " is ", hint, "; it must be positive, or 0 if unknown"});
+  return packed && hint > 0 ? static_cast<int>(lesser<int64_t>(hint, tokens)) : tokens;
+}
+
+}  // namespace
+
+void check_options(const onchip_attention_args& args, Attention& problem) {
+  problem.max_q_len = check_max_length("max_seqlen_q", args.max_seqlen_q, problem.q_tokens, problem.packed());
+  problem.max_kv_len = check_max_length("max_seqlen_k", args.max_seqlen_k, problem.kv_tokens, problem.packed());
+  problem.scale = check_scale(args.scale, problem.head_dim);
+  problem.softcap = check_softcap(args.softcap);
+  problem.visibility = {
+      .left = check_window_side("window_left", args.window_left),
+      .right = check_window_side("window_right", args.window_right),
+      .chunk = check_chunk(args.chunk),
+  };
+  if (args.causal != 0) problem.visibility.right = 0;
+  problem.dropout = check_dropout(args.dropout);
+  problem.dropout_seed = args.dropout_seed;
+  problem.deterministic = args.deterministic != 0;
+}
+
+}  // namespace onchip::api

@@ -1,0 +1,132 @@
+#include "api/operands.hpp"
+
+namespace onchip::api {
+namespace {
+
+constexpr int64_t kTmaAlignment = 16;
+constexpr int64_t kTmaStrideLimit = int64_t{1} << 40;
+// More than any address space, and small enough that sums of offsets cannot overflow.
+constexpr int64_t kMaxSideElements = int64_t{1} << 54;
+
+bool is_empty(const onchip_tensor& tensor) {
+  bool empty = false;
+  for (const int64_t size : sizes_of(tensor)) empty |= size == 0;
+  return empty;
+}
+
+bool is_dtype(int dtype) { return dtype >= ONCHIP_FLOAT32 && dtype <= ONCHIP_INT64; }
+
+void check_type(Name name, const onchip_tensor& tensor, Types types) {
+  if (is_dtype(tensor.dtype) && (types.bits >> tensor.dtype & 1U) != 0) return;
+  std::string accepted;
+  for (int dtype = ONCHIP_FLOAT32; is_dtype(dtype); ++dtype) {
+    if ((types.bits >> dtype & 1U) != 0) accepted.append(accepted.empty() ? "" : " or ").append(dtype_name(dtype));
+  }
+  refuse({name, " has dtype ", dtype_name(tensor.dtype), "; it must be ", accepted, types.reason});
+}
+
+Extent check_extent(Name name, const onchip_tensor& tensor) {
+  const int bytes = element_bytes(tensor.dtype);
+  const auto address = reinterpret_cast<uintptr_t>(tensor.data);
+  if ((address & (bytes - 1)) != 0) {
+    refuse({name, " has address ", tensor.data, "; it must be a multiple of ", bytes, ", the size of an element"});
+  }
+  Extent extent{address, address + bytes - 1};
+  for (int side = 0; side < tensor.rank; ++side) {
+    int64_t offset = 0;
+    if (__builtin_mul_overflow(tensor.strides[side], tensor.shape[side] - 1, &offset) || offset > kMaxSideElements ||
+        offset < -kMaxSideElements) {
+      refuse({name, " has shape ", sizes_of(tensor), " and strides ", strides_of(tensor),
+              "; no side may span more than 2^54 elements"});
+    }
+    (offset < 0 ? extent.first : extent.last) += offset * bytes;
+  }
+  return extent;
+}
+
+bool same_elements(const onchip_tensor& a, const onchip_tensor& b) {
+  bool same = a.data == b.data && a.dtype == b.dtype && a.rank == b.rank;
+  for (int side = 0; same && side < a.rank; ++side) {
+    same = a.shape[side] == b.shape[side] && (a.shape[side] == 1 || a.strides[side] == b.strides[side]);
+  }
+  return same;
+}
+
+}  // namespace
+
+Operands::Operands(Purpose purpose, Name first, int device)
+    : purpose_(purpose), first_(first), device_(purpose == Purpose::kPrecompile ? 0 : device) {
+  if (device_ < ONCHIP_CPU) refuse({first, " has device ", device, "; it must be ONCHIP_CPU (-1) or a CUDA ordinal"});
+}
+
+View Operands::add(Name name, const onchip_tensor& tensor, Types types, const Shape& shape, Access access) {
+  check_shape(name, tensor, shape);
+  check_type(name, tensor, types);
+  if (purpose_ != Purpose::kPrecompile) {
+    if (tensor.device != device_) {
+      refuse({name, " is on ", device_name(tensor.device), "; it must be on ", device_name(device_), ", the device of ",
+              first_});
+    }
+    if (!is_empty(tensor)) add_memory(name, tensor, access);
+  }
+  View view{.data = tensor.data, .dtype = tensor.dtype};
+  for (int side = 0; side < shape.rank; ++side) {
+    if (tensor.shape[side] > 1) view.*shape.sides[side] = tensor.strides[side];
+  }
+  return view;
+}
+
+void Operands::add_memory(Name name, const onchip_tensor& tensor, Access access) {
+  if (tensor.data == nullptr && purpose_ == Purpose::kRun) {
+    refuse({name, " has shape ", sizes_of(tensor), " and null data; only an empty tensor may have none"});
+  }
+  const Extent extent = check_extent(name, tensor);
+  if (access != Access::kRead && overlaps_itself(tensor)) {
+    refuse({name, " has shape ", sizes_of(tensor), " and strides ", strides_of(tensor),
+            ", so it overlaps itself; each element of an output must have its own memory"});
+  }
+  if (tensor.data != nullptr) operands_[count_++] = {name.text, name.index, access, &tensor, extent};
+}
+
+void Operands::check_overlaps() const {
+  const std::span operands(operands_.data(), count_);
+  for (const Operand& output : operands) {
+    if (output.access == Access::kRead) continue;
+    for (const Operand& other : operands) {
+      const bool is_input = other.access == Access::kRead;
+      if ((!is_input && &other >= &output) || !output.extent.meets(other.extent)) continue;
+      const bool may_be_same = is_input && output.access == Access::kWriteInPlace;
+      if (may_be_same && same_elements(*output.tensor, *other.tensor)) continue;
+      if (overlap(*output.tensor, output.extent, *other.tensor, other.extent)) {
+        refuse({output.name, " at ", output.tensor->data, " overlaps ", Name{other.name, other.index}, " at ",
+                other.tensor->data, "; an output must have its own memory",
+                may_be_same ? ", or be exactly one of the inputs" : ""});
+      }
+    }
+  }
+}
+
+void Operands::check_readable(Name name, const onchip_tensor& tensor) const {
+  if (purpose_ == Purpose::kPrecompile || is_readable(tensor)) return;
+  refuse({name, " has address ", tensor.data, ", shape ", sizes_of(tensor), " and strides ", strides_of(tensor),
+          "; a GPU needs a last stride of 1, and an address and other strides that are multiples of 16 bytes and not "
+          "negative"},
+         ONCHIP_UNREADABLE_LAYOUT);
+}
+
+bool is_readable(const onchip_tensor& tensor) {
+  if (tensor.rank < 1 || tensor.rank > ONCHIP_MAX_RANK || !is_dtype(tensor.dtype)) return false;
+  if (tensor.device == ONCHIP_CPU || is_empty(tensor)) return true;
+  const int last = tensor.rank - 1;
+  if (tensor.shape[last] > 1 && tensor.strides[last] != 1) return false;
+  const int bytes = element_bytes(tensor.dtype);
+  for (int side = 0; side < last; ++side) {
+    if (tensor.shape[side] == 1) continue;
+    const int64_t stride = tensor.strides[side];
+    if (stride < 0 || stride >= kTmaStrideLimit || stride * bytes >= kTmaStrideLimit) return false;
+    if (stride * bytes % kTmaAlignment != 0) return false;
+  }
+  return reinterpret_cast<uintptr_t>(tensor.data) % kTmaAlignment == 0;
+}
+
+}  // namespace onchip::api

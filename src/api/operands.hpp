@@ -1,0 +1,74 @@
+// Checks the tensors of one call, each alone and then against each other.
+#pragma once
+
+#include <array>
+
+#include "api/overlap.hpp"
+#include "api/shape.hpp"
+
+namespace onchip::api {
+
+enum class Purpose {
+  kRun,
+  kWorkspace,   // data pointers may be null
+  kPrecompile,  // a GPU call of which only types, shapes and options count
+};
+
+struct Types {
+  unsigned bits;  // one for each accepted onchip_dtype
+  const char* reason = "";
+};
+
+inline constexpr Types kOnlyFloat32{1U << ONCHIP_FLOAT32};
+inline constexpr Types kAnyFloat{1U << ONCHIP_FLOAT32 | 1U << ONCHIP_FLOAT16 | 1U << ONCHIP_BFLOAT16};
+inline constexpr Types kOnlyInt32{1U << ONCHIP_INT32};
+inline constexpr Types kOnlyInt64{1U << ONCHIP_INT64};
+
+inline Types type_of_q(int dtype) { return {1U << dtype, ", the dtype of q"}; }
+inline Types type_of_q_or_float32(int dtype) {
+  return {1U << dtype | kOnlyFloat32.bits, dtype == ONCHIP_FLOAT32 ? ", the dtype of q" : " (the dtype of q)"};
+}
+
+enum class Access { kRead, kWrite, kWriteInPlace /* may be exactly one of the tensors that are read */ };
+
+class Operands {
+ public:
+  // Every tensor must lie on the device of the `first`.
+  Operands(Purpose purpose, Name first, int device);
+
+  View add(Name name, const onchip_tensor& tensor, Types types, const Shape& shape, Access access = Access::kRead);
+
+  View add_optional(Name name, const onchip_tensor& tensor, Types types, const Shape& shape,
+                    Access access = Access::kRead) {
+    return is_given(tensor) ? add(name, tensor, types, shape, access) : View{};
+  }
+
+  // No tensor that is written may share memory with any other.
+  void check_overlaps() const;
+
+  // For a tensor, already added, that a GPU reads with TMA.
+  void check_readable(Name name, const onchip_tensor& tensor) const;
+
+  [[nodiscard]] int device() const { return device_; }
+
+ private:
+  struct Operand {
+    const char* name;
+    int index;
+    Access access;
+    const onchip_tensor* tensor;
+    Extent extent;
+  };
+
+  void add_memory(Name name, const onchip_tensor& tensor, Access access);
+
+  Purpose purpose_;
+  Name first_;
+  int device_;
+  int count_ = 0;
+  std::array<Operand, 2 * ONCHIP_MAX_MERGE_PARTS + 2> operands_;  // those that occupy memory; a merge has the most
+};
+
+bool is_readable(const onchip_tensor& tensor);
+
+}  // namespace onchip::api

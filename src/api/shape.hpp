@@ -1,0 +1,65 @@
+// The shapes that tensors must have, and which side of a View each of their sides becomes.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "api/refusal.hpp"
+#include "core/problem.hpp"
+
+namespace onchip::api {
+
+using Side = i64 View::*;
+inline constexpr Side kBatch = &View::batch_stride;
+inline constexpr Side kToken = &View::token_stride;
+inline constexpr Side kHead = &View::head_stride;
+inline constexpr Side kDim = &View::dim_stride;
+
+struct Shape {
+  int rank;
+  std::array<int64_t, ONCHIP_MAX_RANK> sizes;
+  std::array<Side, ONCHIP_MAX_RANK> sides;
+  const char* reason;  // where the sizes come from, for a message
+};
+
+// The sizes of a [batch, seq, heads, dim] tensor, or of a packed [tokens, heads, dim] one with a batch of 1.
+struct Rows {
+  bool packed;
+  int batch;
+  int tokens;
+  int heads;
+  int dim;
+
+  [[nodiscard]] Shape shape(const char* reason) const {
+    if (packed) return {3, {tokens, heads, dim}, {kToken, kHead, kDim}, reason};
+    return {4, {batch, tokens, heads, dim}, {kBatch, kToken, kHead, kDim}, reason};
+  }
+
+  [[nodiscard]] Shape lse_shape() const {
+    if (packed) return {2, {heads, tokens}, {kHead, kToken}, "[heads, tokens]"};
+    return {3, {batch, heads, tokens}, {kBatch, kHead, kToken}, "[batch, heads, q_len]"};
+  }
+};
+
+inline Shape head_shape(int heads) { return {1, {heads}, {kHead}, "one value a query head"}; }
+
+// Valid once the rank has been checked.
+inline std::span<const int64_t> sizes_of(const onchip_tensor& tensor) {
+  return {tensor.shape, static_cast<size_t>(tensor.rank)};
+}
+
+inline std::span<const int64_t> strides_of(const onchip_tensor& tensor) {
+  return {tensor.strides, static_cast<size_t>(tensor.rank)};
+}
+
+inline bool is_given(const onchip_tensor& tensor) {
+  return tensor.dtype != 0 || tensor.rank != 0 || tensor.data != nullptr;
+}
+
+// Checks the rank, and each side against the library's limits.
+Rows check_rows(Name name, const onchip_tensor& tensor, bool packed);
+
+void check_shape(Name name, const onchip_tensor& tensor, const Shape& shape);
+
+}  // namespace onchip::api
