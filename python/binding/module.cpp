@@ -1,0 +1,151 @@
+// onchip._core: the C ABI for Python. Keep _core.pyi in step.
+#include <algorithm>
+#include <vector>
+
+#include "arguments.hpp"
+
+namespace onchip::python {
+namespace {
+
+PyObject* unreadable_layout_error = nullptr;
+
+PyObject* exception_for(onchip_status status) {
+  switch (status) {
+    case ONCHIP_INVALID_ARGUMENT:
+      return PyExc_ValueError;
+    case ONCHIP_UNSUPPORTED:
+      return PyExc_NotImplementedError;
+    case ONCHIP_UNREADABLE_LAYOUT:
+      return unreadable_layout_error;
+    case ONCHIP_OUT_OF_MEMORY:
+      return PyExc_MemoryError;
+    default:
+      return PyExc_RuntimeError;
+  }
+}
+
+// Any call into the library may compute or compile, so each runs without the GIL.
+template <class Function, class... Arguments>
+void call(Function function, Arguments... arguments) {
+  onchip_status status = ONCHIP_OK;
+  {
+    const nb::gil_scoped_release unlocked;
+    status = function(arguments...);
+  }
+  if (status == ONCHIP_OK) return;
+  PyErr_Format(exception_for(status), "%s", onchip_last_error());
+  throw nb::python_error();
+}
+
+void* as_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+template <auto kWorkspaceBytes, auto kRun, class Args>
+void run(const Args& args, int32_t device, nb::handle q, nb::handle allocate, uintptr_t stream) {
+  size_t bytes = 0;
+  if (device != ONCHIP_CPU) call(kWorkspaceBytes, &args, &bytes);
+  nb::object workspace;
+  void* address = nullptr;
+  if (bytes != 0) {
+    workspace = allocate(q, bytes);
+    address = as_pointer(nb::cast<uintptr_t>(workspace.attr("data_ptr")()));
+  }
+  call(kRun, &args, address, bytes, as_pointer(stream));
+}
+
+void attention(const nb::tuple& inputs, const nb::tuple& options, nb::handle out, nb::handle lse, nb::handle allocate,
+               uintptr_t stream) {
+  const onchip_attention_args args = read_attention(inputs, options, out, lse);
+  run<onchip_attention_workspace, onchip_attention>(args, args.q.device, inputs[0], allocate, stream);
+}
+
+void backward(const nb::tuple& inputs, const nb::tuple& options, nb::handle out, nb::handle lse,
+              const nb::tuple& gradients, bool accumulate, nb::handle allocate, uintptr_t stream) {
+  const onchip_attention_args forward = read_attention(inputs, options, out, lse);
+  const onchip_backward_args args = read_backward(forward, gradients, accumulate);
+  run<onchip_backward_workspace, onchip_backward>(args, forward.q.device, inputs[0], allocate, stream);
+}
+
+// Parts beyond one call's limit are joined in further rounds, each of which starts from the result so far.
+void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse, uintptr_t stream) {
+  onchip_merge_args args;
+  onchip_merge_args_init(&args);
+  args.out = read_tensor(out, "out");
+  args.lse = read_tensor(lse, "lse");
+  std::vector<onchip_tensor> round_outs, round_lses;
+  const size_t parts = std::min(outs.size(), lses.size());
+  for (size_t part = 0; part < parts; ++part) {
+    round_outs.push_back(read_tensor(outs[part], "outs"));
+    round_lses.push_back(read_tensor(lses[part], "lses"));
+    if (round_outs.size() < ONCHIP_MAX_MERGE_PARTS && part + 1 < parts) continue;
+    args.parts = static_cast<int32_t>(round_outs.size());
+    args.outs = round_outs.data();
+    args.lses = round_lses.data();
+    call(onchip_merge, &args, as_pointer(stream));
+    round_outs = {args.out};
+    round_lses = {args.lse};
+  }
+}
+
+void precompile(const nb::tuple& inputs, const nb::tuple& options, nb::handle out, nb::handle lse,
+                nb::handle gradients) {
+  const onchip_attention_args forward = read_attention(inputs, options, out, lse);
+  call(onchip_attention_precompile, &forward);
+  if (gradients.is_none()) return;
+  const onchip_backward_args args = read_backward(forward, nb::cast<nb::tuple>(gradients), false);
+  call(onchip_backward_precompile, &args);
+}
+
+bool is_readable(nb::handle source) {
+  const onchip_tensor tensor = read_tensor(source, "tensor");
+  return onchip_tensor_is_readable(&tensor) != 0;
+}
+
+// Paths need not be valid UTF-8.
+nb::object decoded(const char* text) { return nb::steal(PyUnicode_DecodeFSDefault(text)); }
+
+nb::dict info() {
+  onchip_info found;
+  onchip_info_init(&found);
+  call(onchip_get_info, &found);
+  nb::list gpus;
+  for (int ordinal = 0; ordinal < found.gpu_count; ++ordinal) {
+    const onchip_gpu_info& gpu = found.gpus[ordinal];
+    gpus.append(
+        nb::make_tuple(gpu.name, gpu.compute_major, gpu.compute_minor, gpu.multiprocessors, gpu.supported != 0));
+  }
+  nb::dict fields;
+  fields["cpu_instruction_set"] = found.cpu_instruction_set;
+  fields["cpu_threads"] = found.cpu_threads;
+  fields["driver_version"] = found.driver_version;
+  fields["driver_problem"] = decoded(found.driver_problem);
+  fields["gpus"] = gpus;
+  fields["nvrtc_version"] = found.nvrtc_version;
+  fields["nvrtc_path"] = decoded(found.nvrtc_path);
+  fields["nvrtc_problem"] = decoded(found.nvrtc_problem);
+  fields["cache_directory"] = decoded(found.cache_directory);
+  return fields;
+}
+
+void add_nvrtc_directory(const nb::bytes& directory) { call(onchip_add_nvrtc_directory, directory.c_str()); }
+
+}  // namespace
+}  // namespace onchip::python
+
+NB_MODULE(_core, module) {
+  using namespace onchip::python;
+  using namespace nb::literals;
+
+  unreadable_layout_error = PyErr_NewException("onchip._core.UnreadableLayoutError", PyExc_ValueError, nullptr);
+  module.attr("UnreadableLayoutError") = nb::handle(unreadable_layout_error);
+  module.attr("MAX_MERGE_PARTS") = ONCHIP_MAX_MERGE_PARTS;
+  module.attr("VERSION") = onchip_version();
+
+  module.def("attention", attention, "inputs"_a, "options"_a, "out"_a, "lse"_a.none(), "allocate"_a.none(), "stream"_a);
+  module.def("backward", backward, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a, "accumulate"_a,
+             "allocate"_a, "stream"_a);
+  module.def("merge", merge, "outs"_a, "lses"_a, "out"_a, "lse"_a, "stream"_a);
+  module.def("precompile", precompile, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a.none());
+  module.def("is_readable", is_readable, "tensor"_a);
+  module.def("info", info);
+  module.def("add_nvrtc_directory", add_nvrtc_directory, "directory"_a);
+}

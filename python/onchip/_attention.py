@@ -1,0 +1,135 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
+
+from numpy import integer, ndarray
+
+from onchip import _numpy
+from onchip._arguments import Inputs, Options
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+    from typing_extensions import TypedDict, Unpack
+
+    Array = TypeVar("Array", NDArray[Any], Tensor)
+
+    class Keywords(TypedDict, Generic[Array], total=False):
+        scale: float | None
+        causal: bool
+        window: tuple[int | None, int | None] | None
+        chunk: int | None
+        softcap: float | None
+        alibi_slopes: Array | None
+        sinks: Array | None
+        dropout: float
+        dropout_seed: int | Array | None
+        cu_seqlens_q: Array | None
+        cu_seqlens_k: Array | None
+        max_seqlen_q: int | None
+        max_seqlen_k: int | None
+        deterministic: bool
+        out: Array | None
+
+
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **keywords: Unpack[Keywords[Array]]
+) -> Array: ...
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **keywords: Unpack[Keywords[Array]]
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: bool, **keywords: Unpack[Keywords[Array]]
+) -> Array | tuple[Array, Array]: ...
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    dropout: float = 0.0,
+    dropout_seed: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out: Any = None,
+) -> Any:
+    """Exact attention, on the device of its inputs: all PyTorch tensors, or all NumPy arrays.
+
+    Row i stands at position p = i + kv_len - q_len. A row that sees no key gives output 0 and LSE -inf.
+
+    Args:
+        q: [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`; any strides.
+        k: As q, with a length of its own and a number of heads that divides q's.
+        v: As k, with a dim of its own.
+        scale: The factor on q.k; dim ** -0.5 by default.
+        causal: Keep keys j <= p.
+        window: (left, right) keeps p - left <= j <= p + right; None leaves a side open.
+        chunk: Keep keys with j // chunk == p // chunk.
+        softcap: Replace each scaled score s by softcap * tanh(s / softcap).
+        alibi_slopes: [heads] or [batch, heads]; subtracts slope * |p - j| after the cap.
+        sinks: [heads]; one more logit a head, with no value.
+        dropout: The share of probabilities to drop.
+        dropout_seed: An integer, or an int64 tensor of shape [1]; drawn from the framework's generator by default.
+        cu_seqlens_q: [sequences + 1]; where each sequence of a packed batch starts, and the last one ends.
+        cu_seqlens_k: The same for k and v.
+        max_seqlen_q: The longest packed sequence of queries, as a hint; a wrong one costs only speed.
+        max_seqlen_k: The same for keys.
+        deterministic: Give gradients with identical bits on every run, as the output always has.
+        return_lse: Also return the natural log of each row's softmax denominator.
+        out: Where to write the output, in q's type or float32.
+
+    Returns:
+        The output, shaped as q with v's dim. With `return_lse`, also a float32 [batch, heads, q_len] or
+        [heads, tokens].
+    """
+    left, right = (None, None) if window is None else _window_sides(window)
+    seed, seed_tensor = (0, None) if dropout_seed is None else _split_seed(dropout_seed)
+    draw_seed = dropout_seed is None and bool(dropout)
+    inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seed_tensor)
+    options = Options(
+        max_seqlen_q, max_seqlen_k, scale, causal, left, right, chunk, softcap, dropout, seed, deterministic
+    )
+    if isinstance(q, ndarray):
+        result = _numpy.attention(inputs, options, out, return_lse, draw_seed)
+    else:
+        require_tensor(q, "q")
+        # torch.compile runs an import for real, so this registers the operators even inside a first compiled call.
+        import onchip._torch.attention as on_torch
+
+        result = on_torch.attention(inputs, options, out, return_lse, draw_seed)
+    return result if return_lse else result[0]
+
+
+def require_tensor(value: object, name: str) -> None:
+    """Turns away foreign objects before PyTorch is imported on their account."""
+    if not hasattr(value, "requires_grad"):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a PyTorch tensor or a NumPy array")
+
+
+def _window_sides(window: tuple[int | None, int | None]) -> tuple[int | None, int | None]:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window is {window!r}; expected (left, right), each an integer or None")
+    return window
+
+
+def _split_seed(seed: Any) -> tuple[int, Any]:
+    """Gives the seed as a signed 64-bit number, which is what an operator can carry, or else as a tensor."""
+    if isinstance(seed, (int, integer)):
+        number = int(seed)
+        if not -(2**63) <= number < 2**64:
+            raise ValueError(f"dropout_seed is {number}; expected an integer that fits 64 bits")
+        return (number - 2**64 if number >= 2**63 else number), None
+    return 0, seed

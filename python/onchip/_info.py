@@ -1,0 +1,35 @@
+"""What this machine offers; the fields are those of onchip_info in onchip.h."""
+
+from dataclasses import dataclass
+
+from onchip import _core
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    compute_major: int
+    compute_minor: int
+    multiprocessors: int
+    supported: bool
+
+
+@dataclass(frozen=True)
+class Info:
+    """CUDA versions are 1000 * major + 10 * minor, or 0 when that part cannot be used; then its `problem` says why."""
+
+    cpu_instruction_set: str
+    cpu_threads: int
+    driver_version: int
+    driver_problem: str
+    gpus: tuple[Gpu, ...]
+    nvrtc_version: int
+    nvrtc_path: str
+    nvrtc_problem: str
+    cache_directory: str
+
+
+def info() -> Info:
+    fields = _core.info()
+    fields["gpus"] = tuple(Gpu(*gpu) for gpu in fields["gpus"])
+    return Info(**fields)

@@ -1,0 +1,30 @@
+"""Shapes of results, and a description of memory that needs no framework."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+CPU = -1
+
+
+class Layout(NamedTuple):
+    """An onchip_tensor. It does not keep its memory alive."""
+
+    address: int
+    dtype: str
+    device: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+
+
+# These two accept any rank, so that a wrong one reaches the library and gets its error message.
+def out_shape(q_shape: Sequence[int], v_shape: Sequence[int]) -> tuple[int, ...]:
+    return (*q_shape[:-1], *v_shape[-1:])
+
+
+def lse_shape(q_shape: Sequence[int]) -> tuple[int, ...]:
+    return (*q_shape[:-3], *q_shape[-2:-1], *q_shape[-3:-2])
+
+
+def readable_row_length(head_dim: int) -> int:
+    """The shortest row of 16-bit elements that holds `head_dim` and keeps the next row aligned for the GPU."""
+    return (head_dim + 7) // 8 * 8

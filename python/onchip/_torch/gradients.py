@@ -1,0 +1,56 @@
+"""Autograd formulas of the operators."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from onchip._arguments import Inputs
+
+_INPUTS = len(Inputs._fields)
+_DIFFERENTIABLE = 4  # q, k, v and sinks
+
+
+def spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """Puts None wherever a gradient was not wanted."""
+    remaining = iter(results)
+    return [next(remaining) if want else None for want in wanted]
+
+
+def save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:_INPUTS])
+    ctx.options = inputs[_INPUTS:]
+    ctx.set_materialize_grads(False)
+
+
+def of_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, *inputs = ctx.saved_tensors
+    wanted = list(ctx.needs_input_grad[:_DIFFERENTIABLE])
+    if d_out is None:
+        d_out = torch.zeros_like(out)
+    results = torch.ops.onchip.attention_backward.default(wanted, d_out, d_lse, out, lse, *inputs, *ctx.options)
+    return (*spread(results, wanted), *[None] * (len(ctx.needs_input_grad) - _DIFFERENTIABLE))
+
+
+def refuse_second_order(ctx: Any, *gradients: Any) -> NoReturn:
+    raise NotImplementedError("onchip.attention has no second derivative: its gradients cannot be differentiated again")
+
+
+def save_merge(ctx: Any, inputs: tuple[list[Tensor], list[Tensor]], output: tuple[Tensor, Tensor]) -> None:
+    outs, lses = inputs
+    ctx.save_for_backward(*outs, *lses)
+
+
+def of_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """With weights w = softmax(lses): d_outs = w * d_out, and d_lses = w * (d_lse + d_out . (outs - out))."""
+    saved = ctx.saved_tensors
+    outs, lses = saved[: len(saved) // 2], torch.stack(saved[len(saved) // 2 :])
+    keyless = lses == -torch.inf
+    # A row that has no key in any part would give 0 / 0.
+    weights = lses.masked_fill(keyless.all(0), 0).softmax(0).masked_fill(keyless, 0)
+    d_out = d_out.float()
+    dots = torch.stack([(d_out * part).sum(-1).mT for part in outs]).masked_fill(keyless, 0)
+    d_lses = (weights * (d_lse + dots - (weights * dots).sum(0))).masked_fill(keyless, 0)
+    d_outs = [(weight.mT.unsqueeze(-1) * d_out).to(part.dtype) for weight, part in zip(weights, outs, strict=True)]
+    return d_outs, list(d_lses)

@@ -1,0 +1,16 @@
+"""onchip.merge on PyTorch tensors."""
+
+from typing import Any
+
+from onchip._torch import launch, ops
+from onchip._torch.routing import can_launch_directly, require_tensor
+
+
+def merge(outs: list[Any], lses: list[Any]) -> tuple[Any, Any]:
+    for name, parts in (("outs", outs), ("lses", lses)):
+        for index, part in enumerate(parts):
+            require_tensor(part, f"{name}[{index}]")
+    if not outs[0].is_meta and can_launch_directly(outs + lses):
+        return launch.merge(outs, lses)
+    out, lse = ops.merge(outs, lses)
+    return out, lse

@@ -1,0 +1,1 @@
+"""Other libraries' interfaces, computed by onchip."""
