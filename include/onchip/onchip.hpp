@@ -1,0 +1,106 @@
+// A thin C++17 layer over onchip.h: structs that initialise themselves, and exceptions in place of status codes.
+#ifndef ONCHIP_ONCHIP_HPP
+#define ONCHIP_ONCHIP_HPP
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+#include "onchip/onchip.h"
+
+namespace onchip {
+
+class Error : public std::runtime_error {
+ public:
+  Error(onchip_status status, const std::string& message) : std::runtime_error(message), status_(status) {}
+  [[nodiscard]] onchip_status status() const noexcept { return status_; }
+
+ private:
+  onchip_status status_;
+};
+
+inline void throw_on_error(onchip_status status) {
+  if (status != ONCHIP_OK) throw Error(status, onchip_last_error());
+}
+
+// A dense view, last side fastest. Change its strides for any other layout.
+inline onchip_tensor tensor(const void* data, onchip_dtype dtype, std::initializer_list<int64_t> shape,
+                            int device = ONCHIP_CPU) {
+  if (shape.size() > ONCHIP_MAX_RANK) {
+    throw Error(ONCHIP_INVALID_ARGUMENT, "shape has " + std::to_string(shape.size()) + " sides; it may have up to " +
+                                             std::to_string(ONCHIP_MAX_RANK));
+  }
+  onchip_tensor view{const_cast<void*>(data), dtype, device, static_cast<int32_t>(shape.size()), {}, {}};
+  std::copy(shape.begin(), shape.end(), view.shape);
+  uint64_t stride = 1;  // unsigned, so that an absurd shape reaches the library's checks without overflowing here
+  for (int side = view.rank - 1; side >= 0; --side) {
+    view.strides[side] = static_cast<int64_t>(stride);
+    stride *= static_cast<uint64_t>(view.shape[side]);
+  }
+  return view;
+}
+
+struct AttentionArgs : onchip_attention_args {
+  AttentionArgs() noexcept { onchip_attention_args_init(this); }
+};
+
+struct BackwardArgs : onchip_backward_args {
+  // Keeps a pointer to `forward_args`.
+  explicit BackwardArgs(const onchip_attention_args& forward_args) noexcept {
+    onchip_backward_args_init(this);
+    forward = &forward_args;
+  }
+  explicit BackwardArgs(const onchip_attention_args&&) = delete;
+};
+
+struct MergeArgs : onchip_merge_args {
+  MergeArgs() noexcept { onchip_merge_args_init(this); }
+};
+
+// Device memory for one call. The CPU needs none.
+struct Workspace {
+  void* data = nullptr;
+  size_t bytes = 0;
+};
+
+inline size_t workspace_size(const onchip_attention_args& args) {
+  size_t bytes = 0;
+  throw_on_error(onchip_attention_workspace(&args, &bytes));
+  return bytes;
+}
+
+inline size_t workspace_size(const onchip_backward_args& args) {
+  size_t bytes = 0;
+  throw_on_error(onchip_backward_workspace(&args, &bytes));
+  return bytes;
+}
+
+inline void attention(const onchip_attention_args& args, Workspace workspace = {}, void* stream = nullptr) {
+  throw_on_error(onchip_attention(&args, workspace.data, workspace.bytes, stream));
+}
+
+inline void backward(const onchip_backward_args& args, Workspace workspace = {}, void* stream = nullptr) {
+  throw_on_error(onchip_backward(&args, workspace.data, workspace.bytes, stream));
+}
+
+inline void merge(const onchip_merge_args& args, void* stream = nullptr) {
+  throw_on_error(onchip_merge(&args, stream));
+}
+
+inline void precompile(const onchip_attention_args& args) { throw_on_error(onchip_attention_precompile(&args)); }
+inline void precompile(const onchip_backward_args& args) { throw_on_error(onchip_backward_precompile(&args)); }
+
+// What the result points to is valid until this thread calls this again.
+inline onchip_info info() {
+  onchip_info result;
+  onchip_info_init(&result);
+  throw_on_error(onchip_get_info(&result));
+  return result;
+}
+
+}  // namespace onchip
+
+#endif  // ONCHIP_ONCHIP_HPP
