@@ -1,8 +1,29 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Optional: with the CUDA toolkit, more tests run.
+find_path(ONCHIP_CUDA_INCLUDE cuda.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
+
+function(onchip_add_tests name)
+  add_executable(${name} ${ARGN})
+  target_compile_options(${name} PRIVATE ${ONCHIP_WARNINGS})
+  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  target_link_libraries(${name} PRIVATE onchip_core GTest::gmock GTest::gtest_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
+endfunction()
+
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(onchip_tests ${test_sources})
-target_compile_options(onchip_tests PRIVATE ${ONCHIP_WARNINGS})
-target_link_libraries(onchip_tests PRIVATE onchip_core GTest::gmock GTest::gtest_main)
-gtest_discover_tests(onchip_tests DISCOVERY_MODE PRE_TEST)
+onchip_add_tests(onchip_tests ${test_sources})
+
+add_executable(onchip_cache_probe cache_probe.cpp)
+target_link_libraries(onchip_cache_probe PRIVATE onchip_core)
+add_dependencies(onchip_tests onchip_cache_probe)
+set_property(SOURCE kernel_cache_test.cpp PROPERTY COMPILE_DEFINITIONS
+             ONCHIP_CACHE_PROBE="$<TARGET_FILE:onchip_cache_probe>" ONCHIP_KERNEL_SOURCES="${PROJECT_SOURCE_DIR}/kernels")
+
+add_subdirectory(package)
+if(ONCHIP_CUDA_INCLUDE)
+  add_subdirectory(fake_driver)
+else()
+  message(STATUS "No cuda.h: the tests of the CUDA driver calls are left out")
+endif()

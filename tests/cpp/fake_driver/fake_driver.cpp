@@ -1,0 +1,142 @@
+// Written against the real cuda.h, whose macros give these functions their versioned symbol names.
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+#include "fake_driver.hpp"
+
+#include <cstdio>
+#include <cstring>
+#include <utility>
+
+namespace {
+
+constexpr int kDevices = 3;
+int primary_contexts[kDevices];
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+// What a call that needs a context, and may allocate or wait, returns.
+CUresult blocking_call() {
+  if (fake_contexts().empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  const bool forbidden = fake_driver().capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+  return forbidden ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : CUDA_SUCCESS;
+}
+
+template <typename To, typename From>
+CUresult give(To* to, From value) {
+  *to = value;
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+FakeDriver& fake_driver() {
+  static FakeDriver state;
+  return state;
+}
+
+std::vector<int>& fake_contexts() {
+  thread_local std::vector<int> contexts;
+  return contexts;
+}
+
+CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return give(version, CUDA_VERSION); }
+CUresult cuGetErrorName(CUresult, const char** name) { return give(name, "FAKE_ERROR"); }
+CUresult cuGetErrorString(CUresult, const char** text) { return give(text, "refused"); }
+
+CUresult cuDeviceGetCount(int* count) { return give(count, kDevices); }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
+
+CUresult cuDeviceGetName(char* name, int capacity, CUdevice device) {
+  std::snprintf(name, capacity, "%s", device == 0 ? "A100" : "H100");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return give(value, device == 0 ? 8 : 9);
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return give(value, 0);
+  if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return give(value, 132);
+  if (attribute == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE) return give(value, 50 << 20);
+  return CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return give(context, reinterpret_cast<CUcontext>(&primary_contexts[device]));
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  return fake_contexts().empty() ? give(context, nullptr) : cuDevicePrimaryCtxRetain(context, fake_contexts().back());
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+  return fake_contexts().empty() ? CUDA_ERROR_INVALID_CONTEXT : give(device, fake_contexts().back());
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  fake_contexts().push_back(static_cast<int>(reinterpret_cast<int*>(context) - primary_contexts));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext*) {
+  fake_contexts().pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLibraryLoadData(CUlibrary*, const void* image, CUjit_option*, void**, unsigned, CUlibraryOption*, void**,
+                           unsigned) {
+  if (std::memcmp(image, "\177ELF", 4) != 0) return CUDA_ERROR_INVALID_IMAGE;
+  ++fake_driver().libraries;
+  return blocking_call();
+}
+
+CUresult cuLibraryUnload(CUlibrary) { return give(&fake_driver().libraries, fake_driver().libraries - 1); }
+
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary, const char* name) {
+  fake_driver().kernel = {.name = name};
+  return give(kernel, reinterpret_cast<CUkernel>(&fake_driver().kernel));
+}
+
+// With lazy loading, this is where a bad image shows.
+CUresult cuKernelGetFunction(CUfunction*, CUkernel kernel) {
+  if (fake_driver().images_to_reject-- > 0) return CUDA_ERROR_INVALID_IMAGE;
+  cuCtxGetDevice(&reinterpret_cast<FakeKernel*>(kernel)->loaded_on);
+  return blocking_call();
+}
+
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) {
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
+  reinterpret_cast<FakeKernel*>(kernel)->shared_limit = value;
+  reinterpret_cast<FakeKernel*>(kernel)->shared_limit_device = device;
+  return blocking_call();
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** arguments, void**) {
+  fake_driver().launch = {*config, {config->attrs, config->attrs + config->numAttrs}, kernel, arguments[0]};
+  return fake_contexts().empty() ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType type, cuuint32_t rank, void* data,
+                                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
+                                const cuuint32_t* steps, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion l2_promotion, CUtensorMapFloatOOBfill) {
+  fake_driver().map = {type, data, {}, swizzle, l2_promotion};
+  for (cuuint32_t side = 0; side < rank; ++side) {
+    if (sizes[side] == 0) return CUDA_ERROR_INVALID_VALUE;
+    fake_driver().map.sides.push_back({sizes[side], side == 0 ? 0 : strides[side - 1], box[side], steps[side]});
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return give(mode, std::exchange(capture_mode, *mode));
+}
+
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
+  return give(status, fake_driver().capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
+CUresult cuStreamSynchronize(CUstream) { return blocking_call(); }
+
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream) {
+  std::memcpy(to, reinterpret_cast<void*>(from), bytes);
+  return blocking_call();
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

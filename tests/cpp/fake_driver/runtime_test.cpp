@@ -1,0 +1,140 @@
+#include <gmock/gmock.h>
+
+#include <thread>
+
+#include "api/checks.hpp"
+#include "cache_fixture.hpp"
+#include "call_fixture.hpp"
+#include "core/error.hpp"
+#include "fake_driver.hpp"
+#include "sample_kernel.hpp"
+
+namespace onchip::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::ThrowsMessage;
+
+constexpr int kHopper = 1;
+constexpr int kOtherHopper = 2;
+
+TEST(Devices, AreListedAndOnlyHopperIsAccepted) {
+  const onchip_info machine = info();
+  EXPECT_EQ(machine.driver_version, CUDA_VERSION);
+  ASSERT_EQ(machine.gpu_count, 3);
+  EXPECT_EQ(machine.gpus[0].supported, 0);
+  EXPECT_EQ(machine.gpus[kHopper].supported, 1);
+  EXPECT_STREQ(machine.gpus[kHopper].name, "H100");
+  EXPECT_EQ(cuda::device_limits(kHopper).multiprocessors, 132);
+  EXPECT_EQ(cuda::device_limits(kHopper).l2_bytes, 50 << 20);
+  EXPECT_THAT([] { cuda::device_limits(0); }, ThrowsMessage<Failure>(HasSubstr("A100, of compute capability 8.0")));
+  EXPECT_THAT([] { cuda::device_limits(3); }, ThrowsMessage<Failure>(HasSubstr("device is 3")));
+}
+
+TEST(DeviceScope, PushesOnlyWhenNeededAndRestores) {
+  std::thread([] {
+    {
+      const cuda::DeviceScope without_context(kHopper);
+      {
+        const cuda::DeviceScope same(kHopper);
+        const cuda::DeviceScope other(kOtherHopper);
+        EXPECT_THAT(fake_contexts(), ElementsAre(kHopper, kOtherHopper));
+      }
+      EXPECT_THAT(fake_contexts(), ElementsAre(kHopper));
+    }
+    EXPECT_THAT(fake_contexts(), IsEmpty());
+  }).join();
+}
+
+class Loading : public WithEmptyCache {
+ protected:
+  Loading() { fake_driver() = {}; }
+
+  static cuda::Kernel load() {
+    const cuda::KernelSource sources[] = {sample_kernel()};
+    return cuda::load(kOtherHopper, sources).at(0);
+  }
+
+  const cuda::DeviceScope scope_{kOtherHopper};
+};
+
+TEST_F(Loading, FinishesDuringACaptureAndRestoresItsMode) {
+  fake_driver().capturing = true;
+  load();
+  const FakeKernel& kernel = fake_driver().kernel;
+  EXPECT_EQ(kernel.name, "sample");
+  EXPECT_EQ(kernel.loaded_on, kOtherHopper);
+  EXPECT_EQ(kernel.shared_limit, sample_kernel().shared_bytes);
+  EXPECT_EQ(kernel.shared_limit_device, kOtherHopper);
+  EXPECT_EQ(cuStreamSynchronize(nullptr), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+}
+
+TEST_F(Loading, RecompilesARejectedEntryOnce) {
+  load();
+  fake_driver().images_to_reject = 1;
+  EXPECT_EQ(load().handle, &fake_driver().kernel);
+  fake_driver().images_to_reject = 2;
+  EXPECT_THAT(load, ThrowsMessage<Failure>(HasSubstr("loading sample failed: refused (FAKE_ERROR)")));
+  EXPECT_EQ(fake_driver().libraries, 2);
+}
+
+TEST_F(Loading, LaunchesAsAProgrammaticDependent) {
+  const cuda::Kernel kernel = load();
+  int params = 0;
+  cuda::launch(kernel, 132, 384, &params, CU_STREAM_PER_THREAD);
+  const auto& [config, attributes, handle, argument] = fake_driver().launch;
+  EXPECT_THAT((std::array{config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.blockDimY,
+                          config.blockDimZ, config.sharedMemBytes}),
+              ElementsAre(132, 1, 1, 384, 1, 1, kernel.shared_bytes));
+  EXPECT_EQ(config.hStream, CU_STREAM_PER_THREAD);
+  EXPECT_EQ(handle, kernel.handle);
+  EXPECT_EQ(argument, &params);
+  ASSERT_EQ(attributes.size(), 1U);
+  EXPECT_EQ(attributes[0].id, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+  EXPECT_EQ(attributes[0].value.programmaticStreamSerializationAllowed, 1);
+}
+
+TEST(TensorMap, PassesSidesAndModes) {
+  CUtensorMap map;
+  cuda::TensorMapShape shape{&map, ONCHIP_BFLOAT16, 2, {128, 300}, {1024}, {64, 80}};
+  const auto& seen = fake_driver().map;
+  cuda::encode_tensor_map(&map, shape);
+  EXPECT_EQ(seen.type, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16);
+  EXPECT_EQ(seen.data, shape.data);
+  EXPECT_THAT(seen.sides, ElementsAre(ElementsAre(128, 0, 64, 1), ElementsAre(300, 1024, 80, 1)));
+
+  for (const auto& [bytes, swizzle] : {std::pair{0, CU_TENSOR_MAP_SWIZZLE_NONE},
+                                       {32, CU_TENSOR_MAP_SWIZZLE_32B},
+                                       {64, CU_TENSOR_MAP_SWIZZLE_64B},
+                                       {128, CU_TENSOR_MAP_SWIZZLE_128B}}) {
+    shape.swizzle_bytes = bytes;
+    cuda::encode_tensor_map(&map, shape);
+    EXPECT_EQ(seen.swizzle, swizzle);
+  }
+  EXPECT_EQ(seen.l2_promotion, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+
+  shape.sizes[1] = 0;
+  EXPECT_THAT([&] { cuda::encode_tensor_map(&map, shape); }, ThrowsMessage<Failure>(HasSubstr("(0, 1024, 80)")));
+}
+
+using GpuCall = WithValidCall;
+
+TEST_F(GpuCall, SequencesAreVerifiedOnlyOnRequestAndOutsideCaptures) {
+  pack({0, 2, 6}, {0, 99, 4, 99, 11});
+  args_.cu_seqlens_k.shape[0] = 3;
+  args_.cu_seqlens_k.strides[0] = 2;
+  move_to_gpu(kHopper);
+  const auto verify = [&] { api::check_sequences(api::check(&args_, api::Purpose::kRun), nullptr); };
+  fake_driver() = {};
+  const ScopedVariable off("ONCHIP_CHECK", "0");
+  EXPECT_NO_THROW(verify());
+  const ScopedVariable on("ONCHIP_CHECK", "1");
+  EXPECT_TRUE(refused(run(), "cu_seqlens_k[2] is 11; it must be at most 10"));
+  fake_driver().capturing = true;
+  EXPECT_NO_THROW(verify());
+}
+
+}  // namespace
+}  // namespace onchip::testing
