@@ -1,0 +1,52 @@
+import functools
+import os
+
+# Read when OpenMP loads. Threads that spin slow the tests several times over on a busy machine.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import pytest
+import torch
+
+from onchip._info import info
+from onchip._torch import launch
+
+pytest.register_assert_rewrite("checks")
+
+
+@functools.cache
+def why_no_gpu():
+    if not torch.cuda.is_available():
+        return "needs a GPU, and PyTorch finds none"
+    if not any(gpu.supported for gpu in info().gpus[:1]):
+        return f"needs a Hopper GPU, not {torch.cuda.get_device_name(0)}"
+    return None
+
+
+def pytest_configure(config):
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(why_no_gpu())
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def dirty_memory(monkeypatch):
+    """Results, workspaces and padded copies start as NaN."""
+
+    def new_dirty(like, *args, **kwargs):
+        tensor = like.new_empty(*args, **kwargs)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 0xFF)
+
+    monkeypatch.setattr(launch, "new_empty", new_dirty)
+    yield
+    # Test processes share one GPU.
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()
