@@ -5,8 +5,8 @@
 namespace onchip::cpu {
 namespace {
 
-// The queries, output gradients and query gradients of a block stay in L2.
-constexpr int kMaxBlockFloats = 64 * 1024;
+// Queries and output gradients of one block. The more there are, the fewer passes over K, V and their gradients.
+constexpr int kMaxBlockFloats = 192 * 1024;
 constexpr int kTasksPerThread = 4;
 // A whole head takes five matrix products. Separate tasks for its rows and its keys take seven, as both need scores
 // and the gradients of probabilities.

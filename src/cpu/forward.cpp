@@ -69,7 +69,7 @@ class ForwardWorker {
       : problem_(problem),
         ops_(ops),
         scoring_(problem, ops),
-        q_(ops, problem.q, problem.head_dim, max_rows),
+        q_(ops, problem.q, problem.head_dim, max_rows, RowOperand::Use::kDotOnly),
         k_(ops, problem.k, problem.head_dim),
         v_(ops, problem.v, problem.v_head_dim),
         out_(max_rows, problem.v_head_dim),

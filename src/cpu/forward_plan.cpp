@@ -5,8 +5,9 @@
 namespace onchip::cpu {
 namespace {
 
-// The queries and outputs of a task stay in L2, and the more there are, the fewer times K and V are read.
-constexpr int kMaxTaskFloats = 128 * 1024;
+// Queries and outputs of one task. The more there are, the fewer times K and V are gathered from their tensors, which
+// costs more than streaming these from beyond L2.
+constexpr int kMaxTaskFloats = 288 * 1024;
 constexpr int kTasksPerThread = 4;
 // A sequence with fewer panels than this is split along its keys.
 constexpr int64_t kEnoughPanels = 64;

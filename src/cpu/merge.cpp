@@ -33,8 +33,8 @@ void merge_row(const Merge& problem, const TileOps& ops, RowIndex index) {
 }  // namespace
 
 void merge(const Merge& problem, const TileOps& ops) {
-  for_each_row(int64_t{problem.batch} * problem.tokens * problem.heads, problem.dim * std::ssize(problem.parts),
-               [&](int64_t number) { merge_row(problem, ops, nth_row(number, problem.tokens, problem.heads)); });
+  for_each_row(problem.batch, problem.tokens, problem.heads, problem.dim * std::ssize(problem.parts),
+               [&](RowIndex index) { merge_row(problem, ops, index); });
 }
 
 }  // namespace onchip::cpu

@@ -26,10 +26,13 @@ class KeyOperand {
 // A block of Q or of the output's gradient: row by row, and again panel by panel with a row in each lane.
 class RowOperand {
  public:
-  RowOperand(const TileOps& ops, const View& tensor, int dim, int max_rows);
+  // For dot() alone it is enough to keep the last panel row by row, as no other can be too small to transpose.
+  enum class Use { kDotOnly, kDotAndPanels };
+
+  RowOperand(const TileOps& ops, const View& tensor, int dim, int max_rows, Use use);
 
   void load(const Work& work);
-  [[nodiscard]] Matrix panel(int index) const { return rows_.from_row(index * kPanelRows); }
+  [[nodiscard]] Matrix panel(int index) const { return rows_.from_row(index * panel_step_); }
   // tile[key][row] = factor * keys[key] . this[row], for the rows of one panel.
   void dot(int panel_index, const KeyOperand& keys, float factor, ScoreTile tile) const;
 
@@ -43,6 +46,7 @@ class RowOperand {
   const TileOps& ops_;
   const View& tensor_;
   int dim_;
+  int panel_step_;
   int row_count_ = 0;
   MatrixBuffer rows_;
   Buffer transposed_;

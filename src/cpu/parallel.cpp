@@ -40,11 +40,18 @@ void run_workers(int64_t tasks, double work, const std::function<void(TaskQueue&
   if (failure) std::rethrow_exception(failure);
 }
 
-void for_each_row(int64_t count, int64_t elements, const std::function<void(int64_t)>& visit) {
+void for_each_row(int batch, int tokens, int heads, int64_t elements, const std::function<void(RowIndex)>& visit) {
+  const int64_t count = int64_t{batch} * tokens * heads;
   run_workers(ceil_div(count, kRowsPerTask), kWorkOfMovingAnElement * count * elements, [&](TaskQueue& queue) {
     for (int64_t task = 0; queue.take(task);) {
-      const int64_t end = std::min((task + 1) * kRowsPerTask, count);
-      for (int64_t index = task * kRowsPerTask; index < end; ++index) visit(index);
+      const int64_t first = task * kRowsPerTask;
+      RowIndex index = {static_cast<int>(first / heads / tokens), static_cast<int>(first / heads % tokens),
+                        static_cast<int>(first % heads)};
+      for (int64_t left = std::min(kRowsPerTask, count - first); left > 0; --left) {
+        visit(index);
+        if (++index.head == heads) index = {index.batch, index.token + 1, 0};
+        if (index.token == tokens) index = {index.batch + 1, 0, 0};
+      }
     }
   });
 }

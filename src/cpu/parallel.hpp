@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "cpu/tensors.hpp"
+
 namespace onchip::cpu {
 
 // Hands out 0, 1, 2 ... to whichever thread asks.
@@ -26,7 +28,7 @@ class TaskQueue {
 // Runs `worker` once on each thread that the work, in multiply-adds, is worth waking. Rethrows a worker's exception.
 void run_workers(int64_t tasks, double work, const std::function<void(TaskQueue&)>& worker);
 
-// Calls visit(index) for every index below `count`, each of which passes over `elements` elements of memory.
-void for_each_row(int64_t count, int64_t elements, const std::function<void(int64_t)>& visit);
+// Visits every row of [batch, tokens, heads]. Each visit passes over about `elements` elements of memory.
+void for_each_row(int batch, int tokens, int heads, int64_t elements, const std::function<void(RowIndex)>& visit);
 
 }  // namespace onchip::cpu

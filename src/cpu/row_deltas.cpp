@@ -41,9 +41,8 @@ RowDeltas::RowDeltas(const Backward& problem, const TileOps& ops)
     : tokens_(problem.forward.q_tokens), heads_(problem.forward.heads), deltas_(row_count(problem.forward)) {
   const Attention& forward = problem.forward;
   const auto d_lse = [&](RowIndex index) { return problem.d_lse.present() ? float_at(problem.d_lse, index) : 0.0F; };
-  for_each_row(row_count(forward), 2 * forward.v_head_dim, [&](int64_t number) {
-    const RowIndex index = nth_row(number, tokens_, heads_);
-    deltas_.data()[number] = out_dot_gradient(problem, ops, index) - d_lse(index);
+  for_each_row(batch_side(forward), tokens_, heads_, 2 * forward.v_head_dim, [&](RowIndex index) {
+    deltas_.data()[number_of(index)] = out_dot_gradient(problem, ops, index) - d_lse(index);
   });
   // Padding has a constant output, whatever its d_out holds, but its LSE is the sink.
   for (const RowIndex index : unmatched_rows(forward, forward.cu_seqlens_q, tokens_, heads_)) {

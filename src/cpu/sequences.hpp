@@ -27,12 +27,17 @@ struct Work {
   int64_t rows = 0;
   Range keys;
 
-  [[nodiscard]] int token_of(int64_t row) const { return static_cast<int>((first_row + row) / group); }
+  [[nodiscard]] int token_of(int64_t row) const {
+    // A 64-bit division is slow enough to show in short sequences.
+    return static_cast<int>(group > 1 ? (first_row + row) / group : first_row + row);
+  }
+
   [[nodiscard]] Range tokens() const { return {token_of(0), token_of(rows - 1) + 1}; }
 
   [[nodiscard]] RowIndex query_index(int64_t row) const {
-    return {sequence.batch, sequence.first_query + token_of(row),
-            kv_head * group + static_cast<int>((first_row + row) % group)};
+    const int token = token_of(row);
+    const auto member = static_cast<int>(first_row + row - int64_t{token} * group);
+    return {sequence.batch, sequence.first_query + token, kv_head * group + member};
   }
 
   [[nodiscard]] RowIndex key_index(int key) const { return {sequence.batch, sequence.first_key + key, kv_head}; }

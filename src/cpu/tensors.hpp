@@ -20,12 +20,6 @@ struct RowIndex {
   int head = 0;
 };
 
-// The row with this number in [batch, tokens, heads].
-inline RowIndex nth_row(int64_t number, int tokens, int heads) {
-  return {static_cast<int>(number / heads / tokens), static_cast<int>(number / heads % tokens),
-          static_cast<int>(number % heads)};
-}
-
 inline int64_t offset_of(const View& view, RowIndex index) {
   return index.batch * view.batch_stride + index.token * view.token_stride + index.head * view.head_stride;
 }

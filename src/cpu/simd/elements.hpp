@@ -1,14 +1,30 @@
-// The element types of tensors. Conversions round to nearest even, and have no branches so that loops vectorise.
+// The element types of tensors. Conversions round to nearest even.
 #pragma once
 
 #include "cpu/simd/vector.hpp"
 
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
 namespace onchip::cpu::ONCHIP_CPU_ISA {
+
+template <typename Element>
+ONCHIP_INLINE void store_lane_by_lane(Floats values, u16* to) {
+  float lanes[kLanes];
+  store(values, lanes);
+  int narrowed[kLanes];
+#pragma omp simd
+  for (int lane = 0; lane < kLanes; ++lane) narrowed[lane] = Element::narrow(lanes[lane]);
+  load(narrowed).copy_to(to, stdx::element_aligned);
+}
 
 struct Float32 {
   using Stored = float;
   ONCHIP_INLINE static float widen(float stored) { return stored; }
   ONCHIP_INLINE static float narrow(float value) { return value; }
+  ONCHIP_INLINE static Floats load_vector(const float* from) { return load(from); }
+  ONCHIP_INLINE static void store_vector(Floats values, float* to) { store(values, to); }
 };
 
 struct BFloat16 {
@@ -16,11 +32,17 @@ struct BFloat16 {
 
   ONCHIP_INLINE static float widen(u16 stored) { return std::bit_cast<float>(u32{stored} << 16); }
 
-  ONCHIP_INLINE static u16 narrow(float value) {
+  ONCHIP_INLINE static u32 narrow(float value) {
     const u32 bits = std::bit_cast<u32>(value);
     const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
     return (is_nan ? 0x7FC00000U : bits + 0x7FFFU + (bits >> 16 & 1)) >> 16;
   }
+
+  ONCHIP_INLINE static Floats load_vector(const u16* from) {
+    return std::bit_cast<Floats>(Ints(from, stdx::element_aligned) << 16);
+  }
+
+  ONCHIP_INLINE static void store_vector(Floats values, u16* to) { store_lane_by_lane<BFloat16>(values, to); }
 };
 
 struct Float16 {
@@ -34,7 +56,7 @@ struct Float16 {
     return std::bit_cast<float>((magnitude < 0x400U ? subnormal : normal) | (stored & 0x8000U) << 16);
   }
 
-  ONCHIP_INLINE static u16 narrow(float value) {
+  ONCHIP_INLINE static u32 narrow(float value) {
     const u32 bits = std::bit_cast<u32>(value);
     const u32 magnitude = bits & 0x7FFFFFFFU;
     const u32 normal = lesser((magnitude - kBiasGap + 0xFFFU + (magnitude >> 13 & 1)) >> 13, 0x7C00U);
@@ -43,6 +65,18 @@ struct Float16 {
     const u32 number = magnitude < std::bit_cast<u32>(0x1p-14F) ? subnormal : normal;
     return (magnitude > 0x7F800000U ? 0x7E00U : number) | (bits >> 16 & 0x8000U);
   }
+
+  ONCHIP_INLINE static Floats load_vector(const u16* from) {
+#if defined(__AVX512F__)
+    return std::bit_cast<Floats>(_mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+#elif defined(__F16C__)
+    return std::bit_cast<Floats>(_mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+#else
+    return Floats([from](auto lane) { return widen(from[lane]); });
+#endif
+  }
+
+  ONCHIP_INLINE static void store_vector(Floats values, u16* to) { store_lane_by_lane<Float16>(values, to); }
 };
 
 }  // namespace onchip::cpu::ONCHIP_CPU_ISA

@@ -23,7 +23,7 @@ ONCHIP_INLINE SplitExponential split_exponential(Floats x) {
   series = series * fraction + 0.055503577F;
   series = series * fraction + 0.240226492F;
   series = series * fraction + kLn2;
-  return {shifted_into_floats(std::bit_cast<Bits>(rounded), 23), series * fraction};
+  return {std::bit_cast<Floats>(std::bit_cast<Ints>(rounded) << 23), series * fraction};
 }
 
 // For x up to 89. Exact at 0 and at -inf.

@@ -1,34 +1,21 @@
 // Moves rows between the caller's tensors and float32 tiles.
 #pragma once
 
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
-
-#include <type_traits>
-
 #include "cpu/simd/elements.hpp"
 #include "onchip/onchip.h"
 
 namespace onchip::cpu::ONCHIP_CPU_ISA {
 
-template <typename Element>
-ONCHIP_INLINE Floats load_widened(const typename Element::Stored* from) {
-  float widened[kLanes];
-#ifdef __F16C__
-  if constexpr (std::is_same_v<Element, Float16>) {
-#ifdef __AVX512F__
-    return std::bit_cast<Floats>(
-        _mm512_maskz_cvtph_ps(0xFFFF, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
-#else
-    return std::bit_cast<Floats>(_mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
-#endif
+// The rows of one head often lie a page apart, where the processor's own prefetcher does not follow. The row may be
+// past the tensor's end, which does a prefetch no harm.
+template <typename Stored>
+ONCHIP_INLINE void prefetch_later_row(const Stored* row, int64_t row_stride, int dim) {
+  constexpr int kRowsAhead = 4;
+  constexpr size_t kLineBytes = 64;
+  const uintptr_t later = reinterpret_cast<uintptr_t>(row) + kRowsAhead * sizeof(Stored) * row_stride;
+  for (size_t byte = 0; byte < dim * sizeof(Stored); byte += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(later + byte));
   }
-#endif
-  if constexpr (std::is_same_v<Element, Float32>) return load(from);
-  if constexpr (std::is_same_v<Element, BFloat16>) return shifted_into_floats({from, stdx::element_aligned}, 16);
-  for (int lane = 0; lane < kLanes; ++lane) widened[lane] = Element::widen(from[lane]);
-  return load(widened);
 }
 
 template <typename Element>
@@ -38,7 +25,8 @@ void load_rows_of(const TensorRows& from, int rows, int dim, Matrix to) {
   for (int row = 0; row < rows; ++row) {
     const auto* source = static_cast<const typename Element::Stored*>(from.data) + row * from.row_stride;
     float* target = to.row(row);
-    for (int at = 0; at < vector_end; at += kLanes) store(load_widened<Element>(source + at), target + at);
+    prefetch_later_row(source, from.row_stride, vector_end);
+    for (int at = 0; at < vector_end; at += kLanes) store(Element::load_vector(source + at), target + at);
     if (vector_end == dim) continue;
     store(0.0F, target + round_up(dim, kLanes) - kLanes);
     for (int at = vector_end; at < dim; ++at) target[at] = Element::widen(source[at * dim_stride]);
@@ -55,7 +43,10 @@ template <typename Element>
 void store_row_of(const float* from, float factor, int dim, const TensorRows& to) {
   auto* target = static_cast<typename Element::Stored*>(to.data);
   const int64_t dim_stride = to.dim_stride;
-  for (int at = 0; at < dim; ++at) target[at * dim_stride] = Element::narrow(from[at] * factor);
+  const int vector_end = dim_stride == 1 ? dim - dim % kLanes : 0;
+  prefetch_later_row(target, to.row_stride, vector_end);
+  for (int at = 0; at < vector_end; at += kLanes) Element::store_vector(load(from + at) * factor, target + at);
+  for (int at = vector_end; at < dim; ++at) target[at * dim_stride] = Element::narrow(from[at] * factor);
 }
 
 inline void store_row(const float* from, float factor, int dim, const TensorRows& to, bool accumulate) {

@@ -67,6 +67,7 @@ ONCHIP_INLINE Floats highest_score(const float* scores, int keys, Floats so_far)
   constexpr int kChains = 4;
   Floats highest[kChains] = {so_far, so_far, so_far, so_far};
   for (int key = 0; key < keys; key += kChains) {
+#pragma GCC unroll 4
     for (int chain = 0; chain < kChains; ++chain) {
       highest[chain] = at_least(highest[chain], load(scores + lesser(key + chain, keys - 1) * kPanelRows));
     }

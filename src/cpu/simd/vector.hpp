@@ -4,8 +4,15 @@
 // baseline caller. For the same reason it may call nothing from outside that is not inlined; a test checks the symbols.
 #pragma once
 
-#include <bit>
+// GCC 12 warns about the undefined operands in its own AVX-512 intrinsics.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <experimental/simd>
+#pragma GCC diagnostic pop
+
+#include <bit>
 #include <limits>
 
 #include "cpu/tile_ops.hpp"
@@ -16,7 +23,6 @@ namespace stdx = std::experimental;
 
 using Floats = stdx::native_simd<float>;
 using Ints = stdx::rebind_simd_t<int, Floats>;
-using Bits = stdx::rebind_simd_t<u32, Floats>;
 
 inline constexpr int kLanes = Floats::size();
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -30,9 +36,6 @@ ONCHIP_INLINE Floats select(Floats::mask_type condition, Floats chosen, Floats o
   where(condition, otherwise) = chosen;
   return otherwise;
 }
-
-// A product, because GCC 12 warns about its own AVX-512 shift; the instruction is a shift all the same.
-ONCHIP_INLINE Floats shifted_into_floats(Bits bits, int shift) { return std::bit_cast<Floats>(bits * (1U << shift)); }
 
 // Both keep a NaN in `value`. stdx::min and stdx::max are compiled on the promise that there is none.
 ONCHIP_INLINE Floats at_least(Floats value, Floats low) { return select(value < low, low, value); }
