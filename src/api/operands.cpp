@@ -109,8 +109,8 @@ void Operands::check_overlaps() const {
 void Operands::check_readable(Name name, const onchip_tensor& tensor) const {
   if (purpose_ == Purpose::kPrecompile || is_readable(tensor)) return;
   refuse({name, " has address ", tensor.data, ", shape ", sizes_of(tensor), " and strides ", strides_of(tensor),
-          "; a GPU needs a last stride of 1, and an address and other strides that are multiples of 16 bytes and not "
-          "negative"},
+          "; a GPU needs a last stride of 1, and an address and other strides that are multiples of ", kTmaAlignment,
+          " bytes and not negative"},
          ONCHIP_UNREADABLE_LAYOUT);
 }
 

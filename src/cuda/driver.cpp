@@ -42,7 +42,6 @@ void bind(void* library, abi::Functions& functions) {
   ONCHIP_BIND(cuStreamSynchronize);
   ONCHIP_BIND(cuMemcpyDtoHAsync_v2);
 #undef ONCHIP_BIND
-  find_symbol(library, "cuFuncLoad", functions.cuFuncLoad);
 }
 
 std::string describe(const abi::Functions& functions, abi::Result result) {

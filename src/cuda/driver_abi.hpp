@@ -67,7 +67,6 @@ struct Functions {
   Result (*cuLibraryGetKernel)(void** kernel, void* library, const char* name);
   Result (*cuKernelGetFunction)(void** function, void* kernel);
   Result (*cuKernelSetAttribute)(int attribute, int value, void* kernel, int device);
-  Result (*cuFuncLoad)(void* function);  // null before CUDA 12.4
   Result (*cuLaunchKernelEx)(const LaunchConfig* config, void* kernel, void** params, void** extra);
 
   Result (*cuTensorMapEncodeTiled)(void* map, int type, uint32_t rank, void* data, const uint64_t* sizes,

@@ -107,7 +107,8 @@ Nvrtc find(const std::vector<std::string>& added_directories) {
       preload_builtins(found);
       return found;
     } catch (const Failure& failure) {
-      refusals.append(" ").append(candidate.path).append(": ").append(failure.what()).append(".");
+      const bool is_new = refusals.find(failure.what()) == std::string::npos;  // many paths lead to one library
+      if (is_new) refusals.append(" ").append(candidate.path).append(": ").append(failure.what()).append(".");
       dlclose(library);
     }
   }

@@ -47,9 +47,6 @@ ONCHIP_SAME(Functions, cuLibraryUnload);
 ONCHIP_SAME(Functions, cuLibraryGetKernel);
 ONCHIP_SAME(Functions, cuKernelGetFunction);
 ONCHIP_SAME(Functions, cuKernelSetAttribute);
-#if CUDA_VERSION >= 12040
-ONCHIP_SAME(Functions, cuFuncLoad);
-#endif
 ONCHIP_SAME(Functions, cuLaunchKernelEx);
 ONCHIP_SAME(Functions, cuTensorMapEncodeTiled);
 ONCHIP_SAME(Functions, cuThreadExchangeStreamCaptureMode);

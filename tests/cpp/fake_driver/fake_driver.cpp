@@ -38,7 +38,7 @@ std::vector<int>& fake_contexts() {
 }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return give(version, CUDA_VERSION); }
+CUresult cuDriverGetVersion(int* version) { return give(version, fake_driver().version); }
 CUresult cuGetErrorName(CUresult, const char** name) { return give(name, "FAKE_ERROR"); }
 CUresult cuGetErrorString(CUresult, const char** text) { return give(text, "refused"); }
 

@@ -15,6 +15,7 @@ struct FakeKernel {
 };
 
 struct FakeDriver {
+  int version = CUDA_VERSION;
   bool capturing = false;  // in global mode
   int images_to_reject = 0;
   int libraries = 0;  // loaded and not unloaded

@@ -12,6 +12,7 @@
 namespace onchip::testing {
 namespace {
 
+using ::testing::ContainsRegex;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
@@ -76,7 +77,7 @@ TEST_F(Loading, RecompilesARejectedEntryOnce) {
   fake_driver().images_to_reject = 1;
   EXPECT_EQ(load().handle, &fake_driver().kernel);
   fake_driver().images_to_reject = 2;
-  EXPECT_THAT(load, ThrowsMessage<Failure>(HasSubstr("loading sample failed: refused (FAKE_ERROR)")));
+  EXPECT_THAT(load, ThrowsMessage<Failure>(ContainsRegex("loading sample .* failed: refused .FAKE_ERROR")));
   EXPECT_EQ(fake_driver().libraries, 2);
 }
 
@@ -94,6 +95,16 @@ TEST_F(Loading, LaunchesAsAProgrammaticDependent) {
   ASSERT_EQ(attributes.size(), 1U);
   EXPECT_EQ(attributes[0].id, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
   EXPECT_EQ(attributes[0].value.programmaticStreamSerializationAllowed, 1);
+}
+
+TEST(NvrtcDeathTest, IsRefusedWhenNewerThanTheDriver) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // a new process, which has not found NVRTC yet
+  const auto report = [] {
+    fake_driver().version = 11080;
+    std::fputs(info().nvrtc_problem, stderr);
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(report(), ::testing::ExitedWithCode(0), "no usable NVRTC.*pip install nvidia-cuda-nvrtc-cu12");
 }
 
 TEST(TensorMap, PassesSidesAndModes) {
