@@ -7,8 +7,8 @@
 #else
 // Always inlined: the CPU backend includes these headers once for each instruction set, and an out-of-line copy built
 // for a wide set could be the one that the linker keeps.
-#define ONCHIP_INLINE [[gnu::always_inline]] inline
-#define ONCHIP_CONSTEXPR [[gnu::always_inline]] constexpr
+#define ONCHIP_INLINE __attribute__((always_inline)) inline
+#define ONCHIP_CONSTEXPR __attribute__((always_inline)) constexpr
 #endif
 
 namespace onchip {

@@ -1,0 +1,76 @@
+// A ring of shared-memory buffers between one producer and the consumer warps.
+#pragma once
+
+#include "ptx/barrier.cuh"
+#include "ptx/control.cuh"
+
+namespace onchip {
+
+// A place in a ring. Each side keeps its own, in registers.
+template <int kStages>
+class Cursor {
+ public:
+  ONCHIP_INLINE u32 stage() const { return count_ % kStages; }
+  ONCHIP_INLINE u32 parity() const { return count_ / kStages % 2; }
+
+  ONCHIP_INLINE void advance() {
+    constexpr bool kWrapsByItself = (kStages & (kStages - 1)) == 0;
+    if (++count_ == 2 * kStages && !kWrapsByItself) count_ = 0;
+  }
+
+ private:
+  u32 count_ = 0;
+};
+
+// Lives in shared memory.
+template <int kStages>
+class Pipeline {
+ public:
+  ONCHIP_INLINE void init(int consumer_warps, int producer_arrivals = 1) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].init(producer_arrivals);
+      empty_[stage].init(consumer_warps);
+    }
+  }
+
+  // Waits until the stage is free, and returns the barrier on which to report it filled.
+  ONCHIP_INLINE ptx::Barrier& acquire(Cursor<kStages> at) {
+    empty_[at.stage()].wait(at.parity() ^ 1);
+    return full(at);
+  }
+
+  ONCHIP_INLINE ptx::Barrier& full(Cursor<kStages> at) { return full_[at.stage()]; }
+
+  ONCHIP_INLINE void wait(Cursor<kStages> at) { full_[at.stage()].wait(at.parity()); }
+
+  // Every consumer warp calls this, once it has finished reading the stage.
+  ONCHIP_INLINE void release(Cursor<kStages> at) { empty_[at.stage()].arrive_as_warp(); }
+  ONCHIP_INLINE void release_alone(Cursor<kStages> at) { empty_[at.stage()].arrive(); }
+
+ private:
+  ptx::Barrier full_[kStages];   // the producer and its copies arrive; consumers wait
+  ptx::Barrier empty_[kStages];  // one lane of each consumer warp arrives; the producer waits
+};
+
+// Makes warpgroups issue their products one after another, so that each does its other work under those of the rest.
+// Group g waits on numbered barrier 1 + g, and the group before it arrives there.
+template <int kGroups, bool kEnabled>
+class Turns {
+ public:
+  ONCHIP_INLINE explicit Turns(int group) : group_(group) {
+    if (group == kGroups - 1) pass();
+  }
+
+  ONCHIP_INLINE void take() const {
+    if constexpr (kEnabled) ptx::named_sync<256>(1 + group_);
+  }
+
+  ONCHIP_INLINE void pass() const {
+    if constexpr (kEnabled) ptx::named_arrive<256>(group_ == kGroups - 1 ? 1 : 2 + group_);
+  }
+
+ private:
+  int group_;
+};
+
+}  // namespace onchip

@@ -1,0 +1,59 @@
+// Where the sequences of a batch lie.
+#pragma once
+
+#include "common/visibility.h"
+
+namespace onchip {
+
+struct Sequence {
+  int index = 0;
+  // What stands for the batch coordinate in a tensor: the index or, when packed, the first token. Kernels address
+  // packed tensors with a batch stride equal to the token stride.
+  int q_origin = 0;
+  int kv_origin = 0;
+  Lengths lengths;
+};
+
+struct Sequences {
+  int count = 0;
+  Lengths tokens;                 // the token sides of Q and K
+  const int* q_starts = nullptr;  // null unless packed
+  const int* kv_starts = nullptr;
+  i64 q_starts_stride = 0;
+  i64 kv_starts_stride = 0;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR bool packed() const { return q_starts != nullptr; }
+
+  // A packed batch is cut into pieces: its sequences, then the queries before and after all of them, which see no keys,
+  // and likewise the keys, which no query sees. Offsets are clamped, so bad ones cannot lead outside the tensors.
+  [[nodiscard]] ONCHIP_CONSTEXPR int pieces() const { return count + 4; }
+
+  [[nodiscard]] ONCHIP_INLINE Sequence piece(int i) const {
+    const Range queries = span(q_starts, q_starts_stride, tokens.queries, i, count);
+    const Range keys = span(kv_starts, kv_starts_stride, tokens.keys, i, count + 2);
+    return {i < count ? i : 0, queries.begin, keys.begin, {queries.size(), keys.size()}};
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR Sequence unpacked(int i) const { return {i, i, i, tokens}; }
+
+  // The sequence of a packed batch that holds a query, or -1.
+  [[nodiscard]] ONCHIP_INLINE int holder_of(int token) const {
+    int low = -1, high = count + 1;  // the last entry at or before the token is from low to high - 1
+    while (high - low > 1) {
+      const int middle = low + (high - low) / 2;
+      (q_starts[middle * q_starts_stride] <= token ? low : high) = middle;
+    }
+    return low < count ? low : -1;
+  }
+
+ private:
+  [[nodiscard]] ONCHIP_INLINE Range span(const int* starts, i64 stride, int total, int i, int first_stray) const {
+    const auto start = [&](int entry) { return clamped(starts[entry * stride], 0, total); };
+    if (i < count) return {start(i), start(i + 1)};
+    if (i == first_stray) return {0, start(0)};
+    if (i == first_stray + 1) return {start(count), total};
+    return {};
+  }
+};
+
+}  // namespace onchip

@@ -1,0 +1,119 @@
+// A swizzled tile of 16-bit elements in shared memory, and the products that read it.
+#pragma once
+
+#include "common/tile_shape.h"
+#include "ptx/control.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace onchip {
+
+// The address of 16-byte piece `piece` of a row of a slab. The swizzle spreads a column of pieces over all banks.
+ONCHIP_INLINE u32 swizzled(u32 slab, int row, int piece) { return slab + row * kSlabRowBytes + (piece ^ row % 8) * 16; }
+
+// A tile, or its part from some row or slab on, as the tensor cores read it.
+template <int kSlabBytes>
+struct Operand {
+  u32 address16;
+
+  ONCHIP_INLINE Operand from_row(int row) const { return {address16 + row * (kSlabRowBytes / 16)}; }
+  ONCHIP_INLINE Operand from_slab(int slab) const { return {address16 + slab * (kSlabBytes / 16)}; }
+
+  // Descriptors of the 16 columns, or the 16 rows, that one step of a product sums over.
+  ONCHIP_INLINE u64 columns(int step) const {
+    return ptx::wgmma_descriptor(from_slab(step / 4).address16 + step % 4 * 2, 16);
+  }
+  ONCHIP_INLINE u64 rows(int step) const { return ptx::wgmma_descriptor(from_row(16 * step).address16, kSlabBytes); }
+};
+
+template <int kRows, int kColumns>
+class alignas(1024) SharedTile {
+ public:
+  static constexpr int kSlabs = ceil_div(kColumns, kSlabColumns);
+  static constexpr int kSlabBytes = kRows * kSlabRowBytes;
+
+  ONCHIP_INLINE u32 slab(int index) const { return ptx::shared_address(bytes_) + index * kSlabBytes; }
+  ONCHIP_INLINE Operand<kSlabBytes> operand() const { return {slab(0) / 16}; }
+
+  // One thread calls this. `rows` is the height of the map's box.
+  ONCHIP_INLINE void load(const TensorMap& map, ptx::Corner corner, ptx::Barrier& full, ptx::Eviction eviction,
+                          int rows = kRows) {
+    full.arrive_expecting(tile_bytes(rows, kColumns));
+#pragma unroll
+    for (int i = 0; i < kSlabs; ++i, corner.column += kSlabColumns) ptx::load_box(slab(i), map, corner, full, eviction);
+  }
+
+  static ONCHIP_INLINE void prefetch(const TensorMap& map, ptx::Corner corner) {
+#pragma unroll
+    for (int i = 0; i < kSlabs; ++i, corner.column += kSlabColumns) ptx::prefetch_box(map, corner);
+  }
+
+  // A warp reads its 16 rows as the left operand of a product.
+  ONCHIP_INLINE void read_fragment(u32 (&fragment)[kColumns / 4], int first_row) const {
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) {
+      const int piece = step % 4 * 2 + ptx::lane() / 16;
+      ptx::load_matrices(fragment + 4 * step, swizzled(slab(step / 4) + first_row * kSlabRowBytes, ptx::lane() % 16, piece));
+    }
+  }
+
+  // A warp writes its 16 rows of a result as 16 columns of the tile.
+  ONCHIP_INLINE void write_transposed(const u32 (&fragment)[kRows / 4], int first_column) {
+    const int lane = ptx::lane();
+    const u32 first = swizzled(slab(first_column / kSlabColumns), lane / 16 * 8 + lane % 8, first_column % kSlabColumns / 8 + lane / 8 % 2);
+#pragma unroll
+    for (int step = 0; step < kRows / 16; ++step) {
+      ptx::store_matrices_transposed(first + 16 * step * kSlabRowBytes, fragment + 4 * step);
+    }
+  }
+
+  // The whole block calls this.
+  ONCHIP_INLINE void clear_from_row(int row) {
+    for (int i = 0; i < kSlabs; ++i) {
+      auto* pieces = reinterpret_cast<uint4*>(bytes_ + i * kSlabBytes);
+      for (int piece = row * 8 + threadIdx.x; piece < kRows * 8; piece += blockDim.x) pieces[piece] = {};
+    }
+  }
+
+ private:
+  char bytes_[kSlabs * kSlabBytes];
+};
+
+// Each of these only issues its product. The caller fences before, and commits and waits after.
+
+// d = a b^T, over kDepth columns of both.
+template <int kDtype, int kDepth, int kCount, int kA, int kB>
+ONCHIP_INLINE void multiply_by_transpose(float (&d)[kCount], Operand<kA> a, Operand<kB> b) {
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    ptx::Wgmma<2 * kCount>::template run<kDtype, 0, 0>(d, a.columns(step), b.columns(step), step > 0);
+  }
+}
+
+template <int kDtype, int kDepth, int kCount, int kB>
+ONCHIP_INLINE void multiply_by_transpose(float (&d)[kCount], const u32* a, Operand<kB> b) {
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    ptx::Wgmma<2 * kCount>::template run<kDtype, 0>(d, a + 4 * step, b.columns(step), step > 0);
+  }
+}
+
+// d = a b, plus d if `add`.
+template <int kDtype, int kCount, int kPairs, int kB>
+ONCHIP_INLINE void multiply(float (&d)[kCount], const u32 (&a)[kPairs], Operand<kB> b, bool add) {
+#pragma unroll
+  for (int step = 0; step < kPairs / 4; ++step) {
+    ptx::Wgmma<2 * kCount>::template run<kDtype, 1>(d, a + 4 * step, b.rows(step), add || step > 0);
+  }
+}
+
+// d = a^T b^T, over kDepth rows of a's first slab and as many columns of b.
+template <int kDtype, int kDepth, int kCount, int kA, int kB>
+ONCHIP_INLINE void multiply_transposes(float (&d)[kCount], Operand<kA> a, Operand<kB> b) {
+#pragma unroll
+  for (int step = 0; step < kDepth / 16; ++step) {
+    ptx::Wgmma<2 * kCount>::template run<kDtype, 1, 0>(d, a.rows(step), b.columns(step), step > 0);
+  }
+}
+
+}  // namespace onchip

@@ -1,0 +1,45 @@
+// Roles of threads, their registers, and the order of kernels.
+#pragma once
+
+#include "common/portable.h"
+
+namespace onchip::ptx {
+
+inline constexpr u32 kAllLanes = ~0U;
+
+ONCHIP_INLINE int lane() { return threadIdx.x % 32; }
+
+// The same, but what is computed from it stays where it is used. Hoisted out of a loop, it would hold registers.
+ONCHIP_INLINE int lane_here() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < 32);
+  return lane;
+}
+
+// For a value that is the same in every lane: tells the compiler so, which then keeps it in a uniform register.
+ONCHIP_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// True in one lane of the warp.
+ONCHIP_INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+template <int kRegisters>
+ONCHIP_INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+ONCHIP_INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Kernels are launched to overlap the one ahead, so this goes before the first access to global memory.
+ONCHIP_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+ONCHIP_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace onchip::ptx

@@ -1,0 +1,66 @@
+// Accesses to global memory with a given width or order.
+#pragma once
+
+#include "common/portable.h"
+
+namespace onchip::ptx {
+
+ONCHIP_INLINE u64 load_acquire(const u64* from) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
+ONCHIP_INLINE u32 load_acquire(const u32* from) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+ONCHIP_INLINE void increment_release(u32* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+ONCHIP_INLINE void store_release(u64* to, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
+// These store, or with `add` add to what is there.
+ONCHIP_INLINE void put_floats(void* to, bool add, float x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p red.global.add.f32 [%0], %2; @!p st.global.f32 [%0], %2;}" ::"l"(to),
+               "r"(static_cast<int>(add)), "f"(x)
+               : "memory");
+}
+
+ONCHIP_INLINE void put_floats(void* to, bool add, float x, float y) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %1, 0;"
+      "@p red.global.add.v2.f32 [%0], {%2, %3}; @!p st.global.v2.f32 [%0], {%2, %3};}" ::"l"(to),
+      "r"(static_cast<int>(add)), "f"(x), "f"(y)
+      : "memory");
+}
+
+// Adds four floats, stores them, or does neither.
+ONCHIP_INLINE void put_quad(void* to, const float* x, bool add, bool store) {
+  asm volatile(
+      "{.reg .pred p, q; setp.ne.b32 p, %1, 0; setp.ne.b32 q, %2, 0;"
+      "@p red.global.add.v4.f32 [%0], {%3, %4, %5, %6}; @q st.global.v4.f32 [%0], {%3, %4, %5, %6};}" ::"l"(to),
+      "r"(static_cast<int>(add)), "r"(static_cast<int>(store)), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+      : "memory");
+}
+
+ONCHIP_INLINE void store_half(void* to, u16 x) { asm volatile("st.global.b16 [%0], %1;" ::"l"(to), "h"(x) : "memory"); }
+
+template <bool kStreaming>
+ONCHIP_INLINE void store_16_bytes(void* to, uint4 x, bool wanted) {
+  if constexpr (kStreaming)
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(to), "r"(x.x),
+               "r"(x.y), "r"(x.z), "r"(x.w), "r"(static_cast<int>(wanted))
+               : "memory");
+  else
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(to), "r"(x.x),
+               "r"(x.y), "r"(x.z), "r"(x.w), "r"(static_cast<int>(wanted))
+               : "memory");
+}
+
+}  // namespace onchip::ptx

@@ -1,0 +1,41 @@
+// Arithmetic that takes one instruction.
+#pragma once
+
+#include "common/portable.h"
+
+namespace onchip::ptx {
+
+ONCHIP_INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
+
+ONCHIP_INLINE float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+ONCHIP_INLINE float log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+ONCHIP_INLINE float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+ONCHIP_INLINE float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// A word with `count` bits set from bit `first` on. Neither may pass 32, but their sum may.
+ONCHIP_INLINE u32 bit_run(u32 first, u32 count) {
+  u32 bits;
+  asm("bmsk.clamp.b32 %0, %1, %2;" : "=r"(bits) : "r"(first), "r"(count));
+  return bits;
+}
+
+}  // namespace onchip::ptx

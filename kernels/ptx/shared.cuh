@@ -1,0 +1,47 @@
+// Shared-memory addresses, and moves of 8x8 matrices between shared memory and registers.
+#pragma once
+
+#include "common/portable.h"
+
+namespace onchip::ptx {
+
+ONCHIP_INLINE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// Four matrices of 16-bit elements. Lanes 8i to 8i + 7 give the addresses of matrix i's rows.
+ONCHIP_INLINE void load_matrices(u32* to, u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+ONCHIP_INLINE void store_matrices(u32 row_address, const u32* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(from[0]),
+               "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+ONCHIP_INLINE void store_matrices_transposed(u32 row_address, const u32* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+ONCHIP_INLINE void store_shared_floats(u32 address, const float* x) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+               : "memory");
+}
+
+ONCHIP_INLINE uint4 load_shared_16_bytes(u32 address) {
+  uint4 x;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(address)
+               : "memory");
+  return x;
+}
+
+// Lets the tensor cores and the copy engine see what this thread stored. Goes before the barrier that hands it over.
+ONCHIP_INLINE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace onchip::ptx

@@ -1,0 +1,54 @@
+// The copy engine (TMA).
+#pragma once
+
+#include "common/tensor_map.h"
+#include "ptx/barrier.cuh"
+
+namespace onchip::ptx {
+
+// The corner of a box, fastest side first. What lies outside the tensor, also below 0, reads as zero.
+struct Corner {
+  int column, head, token, origin;
+};
+
+enum class Eviction : u64 { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000, kLast = 0x14f0000000000000 };
+
+ONCHIP_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+ONCHIP_INLINE void load_box(u32 to, const TensorMap& map, Corner at, Barrier& done, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.column), "r"(at.head), "r"(at.token), "r"(at.origin), "r"(done.address()),
+      "l"(static_cast<u64>(eviction))
+      : "memory");
+}
+
+// Brings a box into L2.
+ONCHIP_INLINE void prefetch_box(const TensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.column),
+               "r"(at.head), "r"(at.token), "r"(at.origin));
+}
+
+// Copies, or adds as float32, a run of shared memory to global memory.
+ONCHIP_INLINE void send_floats(void* to, u32 from, u32 bytes, bool add) {
+  if (add) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to), "r"(from),
+                 "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
+                 : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Until the source of all that this thread sent may be overwritten.
+ONCHIP_INLINE void wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+ONCHIP_INLINE void wait_until_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Orders this thread's ordinary accesses to global memory with the copy engine's.
+ONCHIP_INLINE void fence_global_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+}  // namespace onchip::ptx

@@ -1,0 +1,113 @@
+// The tensor cores' warpgroup instructions: D (64 x N, float32) = A (64 x 16) B (16 x N), plus D when asked.
+#pragma once
+
+#include "common/view.h"
+
+namespace onchip::ptx {
+
+// Goes before the first product of a batch, after any other access to its registers.
+ONCHIP_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Ends a batch.
+ONCHIP_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until only the latest kPending batches may still be running.
+template <int kPending>
+ONCHIP_INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Stops the compiler from moving reads and writes of these registers across a fence or a wait.
+template <int kCount>
+ONCHIP_INLINE void pin(float (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+template <int kCount>
+ONCHIP_INLINE void pin(u32 (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+// Describes an operand in shared memory with the 128-byte swizzle and 1,024 bytes between groups of 8 rows.
+// `address16` is its address over 16. A transposed operand wider than 64 continues `slab_bytes` further on.
+ONCHIP_INLINE u64 wgmma_descriptor(u32 address16, u32 slab_bytes) {
+  constexpr u64 kSwizzleAndGroupStride = u64{1} << 62 | u64{1024 / 16} << 32;
+  return kSwizzleAndGroupStride | (address16 + (slab_bytes / 16 << 16));
+}
+
+// Wgmma<N>::run takes A from four registers or from a descriptor. An operand is "transposed" when its rows in shared
+// memory run along the summed side.
+template <int kN>
+struct Wgmma;
+
+// Inline PTX needs every register spelt out and numbered, hence the macros.
+// clang-format off
+#define ONCHIP_FIRST_NAMES(a, b, c, e) "%" #a ", %" #b ", %" #c ", %" #e
+#define ONCHIP_MORE_NAMES(a, b, c, e) ", " ONCHIP_FIRST_NAMES(a, b, c, e)
+#define ONCHIP_FIRST_OPERANDS(a, b, c, e) "+f"(d[a]), "+f"(d[b]), "+f"(d[c]), "+f"(d[e])
+#define ONCHIP_MORE_OPERANDS(a, b, c, e) , ONCHIP_FIRST_OPERANDS(a, b, c, e)
+
+#define ONCHIP_ISSUE(N, TYPE, ADD, REST, ...)                                                         \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                          \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                        \
+               " {" ONCHIP_D##N(ONCHIP_FIRST_NAMES, ONCHIP_MORE_NAMES) "}, " REST ";}"                \
+               : ONCHIP_D##N(ONCHIP_FIRST_OPERANDS, ONCHIP_MORE_OPERANDS) : __VA_ARGS__)
+
+#define ONCHIP_ISSUE_TYPED(N, ...)                                                                    \
+  if constexpr (kDtype == kBFloat16) ONCHIP_ISSUE(N, "bf16", __VA_ARGS__);                            \
+  else ONCHIP_ISSUE(N, "f16", __VA_ARGS__)
+
+// I0 to I6 are the operand numbers that follow those of D.
+#define ONCHIP_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                                   \
+  template <>                                                                                         \
+  struct Wgmma<N> {                                                                                   \
+    template <int kDtype, int kTransposeB>                                                            \
+    static ONCHIP_INLINE void run(float* d, const u32* a, u64 b, int add) {                           \
+      ONCHIP_ISSUE_TYPED(N, I0, "{" ONCHIP_FIRST_NAMES(I1, I2, I3, I4) "}, %" #I5 ", p, 1, 1, %" #I6, \
+                         "r"(add), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB)); \
+    }                                                                                                 \
+    template <int kDtype, int kTransposeA, int kTransposeB>                                           \
+    static ONCHIP_INLINE void run(float* d, u64 a, u64 b, int add) {                                  \
+      ONCHIP_ISSUE_TYPED(N, I0, "%" #I1 ", %" #I2 ", p, 1, 1, %" #I3 ", %" #I4,                       \
+                         "r"(add), "l"(a), "l"(b), "n"(kTransposeA), "n"(kTransposeB));               \
+    }                                                                                                 \
+  };
+
+#define ONCHIP_D16(F, M) F(0, 1, 2, 3) M(4, 5, 6, 7)
+#define ONCHIP_D32(F, M) ONCHIP_D16(F, M) M(8, 9, 10, 11) M(12, 13, 14, 15)
+#define ONCHIP_D48(F, M) ONCHIP_D32(F, M) M(16, 17, 18, 19) M(20, 21, 22, 23)
+#define ONCHIP_D64(F, M) ONCHIP_D48(F, M) M(24, 25, 26, 27) M(28, 29, 30, 31)
+#define ONCHIP_D80(F, M) ONCHIP_D64(F, M) M(32, 33, 34, 35) M(36, 37, 38, 39)
+#define ONCHIP_D96(F, M) ONCHIP_D80(F, M) M(40, 41, 42, 43) M(44, 45, 46, 47)
+#define ONCHIP_D112(F, M) ONCHIP_D96(F, M) M(48, 49, 50, 51) M(52, 53, 54, 55)
+#define ONCHIP_D128(F, M) ONCHIP_D112(F, M) M(56, 57, 58, 59) M(60, 61, 62, 63)
+#define ONCHIP_D144(F, M) ONCHIP_D128(F, M) M(64, 65, 66, 67) M(68, 69, 70, 71)
+#define ONCHIP_D160(F, M) ONCHIP_D144(F, M) M(72, 73, 74, 75) M(76, 77, 78, 79)
+#define ONCHIP_D176(F, M) ONCHIP_D160(F, M) M(80, 81, 82, 83) M(84, 85, 86, 87)
+#define ONCHIP_D192(F, M) ONCHIP_D176(F, M) M(88, 89, 90, 91) M(92, 93, 94, 95)
+#define ONCHIP_D208(F, M) ONCHIP_D192(F, M) M(96, 97, 98, 99) M(100, 101, 102, 103)
+#define ONCHIP_D224(F, M) ONCHIP_D208(F, M) M(104, 105, 106, 107) M(108, 109, 110, 111)
+#define ONCHIP_D240(F, M) ONCHIP_D224(F, M) M(112, 113, 114, 115) M(116, 117, 118, 119)
+#define ONCHIP_D256(F, M) ONCHIP_D240(F, M) M(120, 121, 122, 123) M(124, 125, 126, 127)
+
+ONCHIP_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
+ONCHIP_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+ONCHIP_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
+ONCHIP_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+ONCHIP_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+ONCHIP_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+ONCHIP_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
+ONCHIP_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+ONCHIP_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+ONCHIP_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+ONCHIP_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
+ONCHIP_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+ONCHIP_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
+ONCHIP_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
+ONCHIP_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
+ONCHIP_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+// clang-format on
+
+}  // namespace onchip::ptx

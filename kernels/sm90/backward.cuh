@@ -1,0 +1,58 @@
+// The backward kernel: persistent blocks of a scheduler, a loader and two sender warps, and two consumer warpgroups.
+#pragma once
+
+#include "sm90/backward_consumer.cuh"
+#include "sm90/backward_loader.cuh"
+#include "sm90/backward_sender.cuh"
+
+namespace onchip {
+
+ONCHIP_INLINE void prepare(BackwardShared& shared, const BackwardParams& params) {
+  if (threadIdx.x == 0) {
+    shared.tiles.init();
+    shared.k_pipeline.init(kConsumerWarps + (kForKeys ? kSenders : 0));
+    shared.v_pipeline.init(kConsumerWarps);
+    shared.q_pipeline.init(kConsumerWarps, 2);  // Q, and the facts of its rows
+    shared.d_out_pipeline.init(kConsumerWarps);
+    for (auto& barrier : shared.d_scores_written) barrier.init(kConsumerWarps);
+    for (auto& outbox : shared.outboxes) {
+      outbox.ready.init(1);
+      outbox.written.init(kConsumerWarps);
+    }
+    ptx::publish_barriers();
+  } else if (threadIdx.x == 32) {
+    ptx::prefetch_map(params.q);
+    ptx::prefetch_map(params.k);
+    ptx::prefetch_map(params.v);
+    ptx::prefetch_map(params.d_out);
+  }
+  __syncthreads();
+}
+
+ONCHIP_INLINE void produce(BackwardShared& shared, const BackwardParams& params) {
+  const int warp = ptx::uniform(threadIdx.x / 32);
+  if (warp == 0) return schedule<true>(shared.tiles, params.work, params.tickets);
+  if (warp == 1) return BackwardLoader(shared, params).run();
+  if constexpr (kForKeys) {
+    if (ptx::elect_one()) send_query_gradients(shared, params, warp - 2);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kBackwardThreads, 1)
+    onchip_backward(const __grid_constant__ BackwardParams params) {
+  extern __shared__ BackwardShared backward_shared[];
+  BackwardShared& shared = backward_shared[0];
+  prepare(shared, params);
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
+  if (warpgroup == 0) {
+    ptx::shrink_registers<504 - 2 * kConfig.tiling.registers>();
+    produce(shared, params);
+  } else {
+    ptx::grow_registers<kConfig.tiling.registers>();
+    BackwardConsumer(shared, params, warpgroup - 1).run();
+  }
+}
+
+}  // namespace onchip

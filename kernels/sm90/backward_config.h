@@ -1,0 +1,56 @@
+// What a backward kernel is specialised on.
+#pragma once
+
+#include "common/score.h"
+#include "common/tile_shape.h"
+
+namespace onchip {
+
+// Two consumer warpgroups own 64 keys each.
+inline constexpr int kBackwardKeys = 2 * kWarpgroupRows;
+inline constexpr int kBackwardThreads = 3 * kWarpgroupThreads;
+
+struct BackwardTiling {
+  int rows = 64;  // queries in a block
+  int q_stages = 2;
+  int d_out_stages = 2;
+  int d_q_buffers = 1;  // 0: dQ goes from registers straight to global memory
+  bool kv_in_registers = false;
+  bool own_staging = true;  // if not, dK and dV leave through V's buffer
+  bool take_turns = false;
+  int order = 0;
+  int registers = 232;
+
+  bool operator==(const BackwardTiling&) const = default;
+};
+
+struct BackwardConfig {
+  int dtype = kBFloat16;
+  int head_dim = 128;
+  int v_dim = 128;
+  bool aligned_out = true;
+  bool chunked = false;
+  // Wide heads take two passes, one for each, since both gradients of 128 keys do not fit in registers.
+  bool for_values = true;  // dV
+  bool for_keys = true;    // dK and dQ
+  ScoreKind score;
+  BackwardTiling tiling;
+
+  bool operator==(const BackwardConfig&) const = default;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int depth() const { return round_up(head_dim, 16); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int v_columns() const { return round_up(v_dim, 16); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int slabs() const { return ceil_div(head_dim, kSlabColumns); }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
+    const int rows = tiling.rows;
+    const int for_both = tile_bytes(kBackwardKeys, head_dim) + tiling.q_stages * tile_bytes(rows, head_dim) +
+                         tiling.d_out_stages * tile_bytes(rows, v_dim) + (tiling.own_staging ? 8 * kStagingBytes : 0);
+    const int d_scores = 2 * tile_bytes(rows, kBackwardKeys);
+    const int d_queries = tiling.d_q_buffers * 2 * tile_bytes(rows, head_dim);
+    const int row_facts = round_up(tiling.q_stages * (rows * (score.dropout ? 16 : 8) + 16), 1024);
+    return for_both + (for_keys ? tile_bytes(kBackwardKeys, v_dim) + d_scores + d_queries : 0) + row_facts + kControlBytes;
+  }
+};
+
+}  // namespace onchip

@@ -1,0 +1,102 @@
+// The backward kernel's loader warp: K and V once a tile; Q, dO and the facts of their rows once a step.
+#pragma once
+
+#include "common/score.cuh"
+#include "sm90/backward_shared.cuh"
+
+namespace onchip {
+
+class BackwardLoader {
+ public:
+  ONCHIP_INLINE BackwardLoader(BackwardShared& shared, const BackwardParams& params) : shared_(shared), params_(params) {}
+
+  ONCHIP_INLINE void run() {
+    for (TilePlace place;; place.advance()) {
+      const BackwardTile& tile = shared_.tiles.wait(place);
+      if (!tile.live) return;
+      // The buffers of K and V come free last, so these wait in L2 while the first rows go ahead.
+      if (ptx::elect_one()) {
+        shared_.k.prefetch(params_.k, key_corner(tile));
+        if constexpr (kForKeys) shared_.v[0].prefetch(params_.v, key_corner(tile));
+      }
+      const int steps = tile.blocks * params_.work.group_heads;
+      int left = steps;
+      for_each_step(tile, params_.work, [&](int block, int head) {
+        if (left == lesser(steps, params_.lookahead) && ptx::elect_one()) shared_.tiles.request_next();
+        load_rows(tile, params_.work.first_row(tile.sequence.lengths, block), head);
+        if (left-- == steps) load_keys(tile);
+      });
+      if (steps == 0) {
+        load_keys(tile);
+        if (ptx::elect_one()) shared_.tiles.request_next();
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRowsPerLane = ceil_div(kRows, 32);
+
+  static ONCHIP_INLINE ptx::Corner key_corner(const BackwardTile& tile) {
+    return {0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
+  }
+
+  template <typename Buffer, int kStages>
+  static ONCHIP_INLINE void load(Buffer& buffer, const TensorMap& map, ptx::Corner corner, Pipeline<kStages>& pipeline,
+                                 Cursor<kStages> at) {
+    ptx::Barrier& full = pipeline.acquire(at);
+    if (ptx::elect_one()) buffer.load(map, corner, full, ptx::Eviction::kNormal);
+  }
+
+  ONCHIP_INLINE void load_keys(const BackwardTile& tile) {
+    load(shared_.k, params_.k, key_corner(tile), shared_.k_pipeline, tile_at_);
+    if constexpr (kForKeys) load(shared_.v[0], params_.v, key_corner(tile), shared_.v_pipeline, tile_at_);
+    tile_at_.advance();
+  }
+
+  ONCHIP_INLINE void load_rows(const BackwardTile& tile, int first_row, int head) {
+    const int origin = tile.sequence.q_origin;
+    float lse[kRowsPerLane], delta[kRowsPerLane];
+    const float* lses = params_.lse.as<const float>() + params_.lse.offset(origin, first_row + ptx::lane(), head);
+    const float* deltas = params_.delta.as<const float>() + params_.delta.offset(origin, 0, head) + first_row + ptx::lane();
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const int row = 32 * i + ptx::lane();
+      const bool exists = row < kRows && first_row + row >= 0;
+      lse[i] = exists ? lses[32 * i * params_.lse.token_stride] : ptx::minus_infinity();
+      delta[i] = exists && kForKeys ? deltas[32 * i] : 0;
+    }
+
+    const ptx::Corner corner{0, head, first_row, origin};
+    load(shared_.q[q_at_.stage()], params_.q, corner, shared_.q_pipeline, q_at_);
+    load(shared_.d_out[d_out_at_.stage()], params_.d_out, corner, shared_.d_out_pipeline, d_out_at_);
+
+    RowFacts& facts = shared_.facts[q_at_.stage()];
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const int row = 32 * i + ptx::lane();
+      if (row >= kRows) continue;
+      const bool has_keys = lse[i] != ptx::minus_infinity();
+      facts.lse[row] = has_keys ? lse[i] * kLog2e : -ptx::minus_infinity();
+      facts.delta[row] = has_keys ? delta[i] : 0;
+    }
+    if constexpr (kConfig.score.dropout) {
+      const u64 head_key = dropout_head_key(params_.dropout.current_seed(), tile.sequence.index, head);
+      for (int row = ptx::lane(); row < kRows; row += 32) facts.dropout[row] = dropout_row(head_key, first_row + row);
+    }
+    if constexpr (kConfig.score.alibi) {
+      if (ptx::lane() == 0) facts.slope = alibi_slope(params_.score, tile.sequence.index, head);
+    }
+    __syncwarp();
+    shared_.q_pipeline.full(q_at_).arrive_as_warp();
+    q_at_.advance();
+    d_out_at_.advance();
+  }
+
+  BackwardShared& shared_;
+  const BackwardParams& params_;
+  Cursor<1> tile_at_;
+  Cursor<kQueryStages> q_at_;
+  Cursor<kGradientStages> d_out_at_;
+};
+
+}  // namespace onchip

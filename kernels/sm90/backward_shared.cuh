@@ -1,0 +1,103 @@
+// The backward kernel's shared memory. Like the other backward_*.cuh files, it expects a BackwardConfig named kConfig.
+#pragma once
+
+#include "common/dropout.h"
+#include "common/scheduler.cuh"
+#include "common/store.cuh"
+#include "sm90/backward_params.h"
+
+namespace onchip {
+
+inline constexpr int kDtype = kConfig.dtype;
+inline constexpr int kRows = kConfig.tiling.rows;
+inline constexpr int kKeys = kBackwardKeys;
+inline constexpr int kDepth = kConfig.depth();
+inline constexpr int kColumns = kConfig.v_columns();
+inline constexpr int kSlabs = kConfig.slabs();
+inline constexpr bool kForValues = kConfig.for_values;
+inline constexpr bool kForKeys = kConfig.for_keys;
+inline constexpr int kQueryStages = kConfig.tiling.q_stages;
+inline constexpr int kGradientStages = kConfig.tiling.d_out_stages;
+inline constexpr int kSumBuffers = kConfig.tiling.d_q_buffers;
+inline constexpr int kConsumerWarps = 8;
+inline constexpr int kSenders = 2;
+inline constexpr int kPairBytes = kSlabs * QuerySums::kSlabBytes;
+inline constexpr int kSumBytes = kRows / 2 * kPairBytes;
+
+// What the consumers need to know of a block's rows. It travels with Q.
+struct alignas(16) RowFacts {
+  float lse[kRows];  // base 2; +inf for a row that has no keys or does not exist, which makes its weights 0
+  float delta[kRows];
+  DropoutRow dropout[kConfig.score.dropout ? kRows : 1];
+  float slope;
+};
+
+// Hands one block's dQ from the consumers to a sender, or lets them write it themselves.
+struct Outbox {
+  ptx::Barrier ready;    // a sender arrives, once the buffer is free or the turn has come; consumers wait
+  ptx::Barrier written;  // the consumer warps arrive; the sender waits
+  char* pairs;           // without a buffer: the block's first pair,
+  int first_pair;        // the first that exists,
+  int add;               // and whether another tile was there first
+};
+
+// The buffers that a variant may lack.
+template <typename T, int kCount>
+struct Buffers {
+  T each[kCount];
+  ONCHIP_INLINE T& operator[](int i) { return each[i]; }
+};
+
+template <typename T>
+struct Buffers<T, 0> {
+  ONCHIP_INLINE T& operator[](int) { __builtin_unreachable(); }  // named only in discarded branches
+};
+
+struct alignas(1024) SumBuffer {
+  char bytes[kSumBytes];
+};
+
+struct BackwardShared {
+  SharedTile<kKeys, kDepth> k;
+  [[no_unique_address]] Buffers<SharedTile<kKeys, kColumns>, kForKeys ? 1 : 0> v;
+  SharedTile<kRows, kDepth> q[kQueryStages];
+  SharedTile<kRows, kColumns> d_out[kGradientStages];
+  // Two, so that a warpgroup can write the next while the other still reads this one.
+  [[no_unique_address]] Buffers<SharedTile<kRows, kKeys>, kForKeys ? 2 : 0> d_scores;
+  [[no_unique_address]] Buffers<SumBuffer, kForKeys ? kSumBuffers : 0> d_q;
+  [[no_unique_address]] Buffers<Staging, kConfig.tiling.own_staging ? kConsumerWarps : 0> staging;
+  RowFacts facts[kQueryStages];
+  TileQueue<BackwardTile> tiles;
+  Pipeline<1> k_pipeline;  // the senders release it too, which keeps them within reach of the tile queue
+  Pipeline<1> v_pipeline;
+  Pipeline<kQueryStages> q_pipeline;
+  Pipeline<kGradientStages> d_out_pipeline;
+  ptx::Barrier d_scores_written[2];  // the consumer warps arrive, and wait
+  Outbox outboxes[kSenders];
+};
+
+using TilePlace = TileQueue<BackwardTile>::Place;
+
+static_assert(sizeof(BackwardShared) <= kConfig.shared_bytes() && kConfig.shared_bytes() <= kMaxSharedBytes);
+static_assert(kConfig.tiling.own_staging || kForKeys);
+
+ONCHIP_INLINE int sum_buffer(Cursor<kSenders> step) { return kSumBuffers == 2 ? step.stage() : 0; }
+
+// Calls visit(block, head) in the order that all roles keep. Heads are the inner loop, so that a tile of later keys,
+// which visits fewer blocks, follows the one before it step by step and never waits for long.
+template <typename Visit>
+ONCHIP_INLINE void for_each_step(const BackwardTile& tile, const BackwardWork& work, Visit visit) {
+  int block = tile.first_block;
+  int head = 0;
+#pragma unroll 1
+  for (int left = tile.blocks; left > 0;) {
+    visit(block, tile.kv_head * work.group_heads + head);
+    if (++head == work.group_heads) {
+      head = 0;
+      block += work.splits.value();
+      --left;
+    }
+  }
+}
+
+}  // namespace onchip

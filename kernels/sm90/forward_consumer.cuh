@@ -1,0 +1,157 @@
+// A consumer warpgroup of the forward kernel. It issues each block's Q K^T together with the block before's P V, and
+// takes the softmax of the one while the tensor cores work on the other. That carries on from tile to tile.
+#pragma once
+
+#include "common/online_softmax.cuh"
+#include "sm90/forward_epilogue.cuh"
+
+namespace onchip {
+
+class ForwardConsumer {
+ public:
+  ONCHIP_INLINE ForwardConsumer(ForwardShared& shared, const ForwardParams& params, int group)
+      : shared_(shared), params_(params), turns_(group), group_(group), warp_(ptx::uniform(threadIdx.x / 32 - 4)) {}
+
+  ONCHIP_INLINE void run() {
+    if (!begin_tile()) return;
+    issue_scores();
+    turns_.pass();
+    ptx::wgmma_wait<0>();
+    first_softmax();
+    fragment::pack<kDtype>(weights_, scores_);
+    while (true) {
+      bool has_output = false;
+#pragma unroll 1
+      for (; key_ != last_key_; has_output = true) step(has_output);
+
+      const TilePlace finished = place_;
+      const float gain = params_.score.gain;
+      const RowSums sums{{softmax_.total(0), softmax_.total(1)}, {softmax_.offset(0, gain), softmax_.offset(1, gain)}};
+      place_.advance();
+      if (!begin_tile()) {
+        issue_output(has_output);
+        finish_output();
+        return finish_tile(shared_, params_, finished, warp_, out_, sums);
+      }
+      issue_scores();
+      issue_output(has_output);
+      turns_.pass();
+      ptx::wgmma_wait<1>();
+      first_softmax();
+      finish_output();
+      fragment::pack<kDtype>(weights_, scores_);
+      finish_tile(shared_, params_, finished, warp_, out_, sums);
+      __syncwarp();  // or the compiler takes the whole loop for divergent
+    }
+  }
+
+ private:
+  static constexpr bool kQueriesInRegisters = kConfig.tiling.q_in_registers;
+
+  ONCHIP_INLINE void step(bool has_output) {
+    key_ -= kKeys;
+    issue_scores();
+    issue_output(has_output);
+    turns_.pass();
+    ptx::wgmma_wait<1>();
+    finish_scores(false);
+    float correction[2];
+    const bool must_correct = softmax_.update(scores_, params_.score.gain, correction);
+    finish_weights();
+    finish_output();
+    fragment::pack<kDtype>(weights_, scores_);
+    if (must_correct) fragment::scale_rows(out_, correction);
+  }
+
+  ONCHIP_INLINE void first_softmax() {
+    finish_scores(true);
+    softmax_.start(scores_, params_.score.gain);
+    if constexpr (kConfig.score.dropout) rows().start_dropout(dropout_);
+    finish_weights();
+  }
+
+  ONCHIP_INLINE WarpRows rows() const { return {params_, shared_.tiles.slot(place_), 16 * warp_}; }
+
+  ONCHIP_INLINE bool begin_tile() {
+    const ForwardTile& tile = shared_.tiles.wait(place_);
+    const int blocks = ptx::uniform(tile.blocks);
+    if (blocks == 0) return false;
+    key_ = ptx::uniform(tile.first_key);
+    last_key_ = key_ - (blocks - 1) * kKeys;
+    unmasked_ = {ptx::uniform(tile.unmasked.begin), ptx::uniform(tile.unmasked.end - kKeys + 1)};
+    shared_.q_pipeline.wait(q_at_);
+    if constexpr (kQueriesInRegisters) shared_.q[q_at_.stage()].read_fragment(queries_, 16 * warp_);
+    return true;
+  }
+
+  ONCHIP_INLINE void issue_scores() {
+    const auto keys = shared_.k[k_at_.stage()].operand();
+    shared_.k_pipeline.wait(k_at_);
+    turns_.take();
+    ptx::wgmma_fence();
+    if constexpr (kQueriesInRegisters) {
+      multiply_by_transpose<kDtype, kDepth>(scores_, queries_, keys);
+    } else {
+      const auto queries = shared_.q[q_at_.stage()].operand().from_row(group_ * kWarpgroupRows);
+      multiply_by_transpose<kDtype, kDepth>(scores_, queries, keys);
+    }
+    ptx::wgmma_commit();
+  }
+
+  ONCHIP_INLINE void finish_scores(bool first) {
+    ptx::pin(scores_);
+    shared_.k_pipeline.release(k_at_);
+    k_at_.advance();
+    if (kQueriesInRegisters ? first : key_ == last_key_) {
+      shared_.q_pipeline.release(q_at_);
+      q_at_.advance();
+    }
+    rows().shape_scores(scores_, key_);
+    if (!unmasked_.contains(key_)) rows().mask(scores_, key_);
+  }
+
+  ONCHIP_INLINE void finish_weights() {
+    if constexpr (kConfig.score.dropout) rows().drop(scores_, dropout_, key_);
+    ptx::pin(scores_);
+  }
+
+  ONCHIP_INLINE void issue_output(bool add) {
+    const auto values = shared_.v[v_at_.stage()].operand();
+    shared_.v_pipeline.wait(v_at_);
+    ptx::pin(out_);
+    ptx::pin(weights_);
+    ptx::wgmma_fence();
+    multiply<kDtype>(out_, weights_, values, add);
+    ptx::wgmma_commit();
+  }
+
+  ONCHIP_INLINE void finish_output() {
+    if (kConfig.tiling.experiment & 1) shared_.v_pipeline.wait(v_at_);
+    ptx::wgmma_wait<0>();
+    ptx::pin(out_);
+    ptx::pin(weights_);
+    shared_.v_pipeline.release(v_at_);
+    v_at_.advance();
+  }
+
+  ForwardShared& shared_;
+  const ForwardParams& params_;
+  const Turns<kGroups, kConfig.tiling.take_turns> turns_;
+  const int group_;
+  const int warp_;
+
+  TilePlace place_;
+  Cursor<kQueryStages> q_at_;
+  Cursor<kStages> k_at_, v_at_;
+  int key_, last_key_;  // the first keys of the current block and of the tile's last
+  Range unmasked_;      // first keys of blocks that need no mask
+
+  u32 queries_[kDepth / 4];
+  float scores_[kKeys / 2];
+  u32 weights_[kKeys / 4];
+  float out_[kColumns / 2];
+  OnlineSoftmax<kConfig.tiling.share, kConfig.tiling.experiment> softmax_;
+  DropoutRow dropout_[2];
+};
+
+}  // namespace onchip

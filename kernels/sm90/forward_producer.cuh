@@ -1,0 +1,60 @@
+// The forward kernel's loaders: one thread each for Q, K and V, so that none waits behind another's full ring.
+#pragma once
+
+#include "sm90/forward_shared.cuh"
+
+namespace onchip {
+
+ONCHIP_INLINE Destination destination_of(const ForwardTile& tile, const ForwardParams& params, int rows) {
+  const auto offset = [&](const View& view, i64 split_stride) {
+    return view.offset(tile.sequence.q_origin, tile.first_token, tile.first_head) + tile.split * split_stride;
+  };
+  return {params.out.as<char>() + offset(params.out, params.out_split_stride) * out_bytes(params),
+          params.lse.as<char>() + offset(params.lse, params.lse_split_stride) * 4,
+          {greater(-tile.first_token, 0) * params.work.packed_heads, rows}};
+}
+
+ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& params) {
+  const int rows = params.work.tile_tokens() * params.work.packed_heads;
+  Cursor<kQueryStages> at;
+  for (TilePlace place;; place.advance(), at.advance()) {
+    const ForwardTile& tile = shared.tiles.wait(place);
+    if (tile.blocks == 0) return;
+    const ptx::Corner corner{0, tile.first_head, tile.first_token, tile.sequence.q_origin};
+    // Otherwise the only buffer comes free too late to hide a trip to HBM.
+    if constexpr (kQueryStages == 1 && (!kConfig.tiling.q_in_registers || (kConfig.tiling.hints & 8))) shared.q[0].prefetch(params.q, corner);
+    shared.destinations[place.stage()] = destination_of(tile, params, rows);
+    shared.q[at.stage()].load(params.q, corner, shared.q_pipeline.acquire(at), kConfig.tiling.hints & 1 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal, rows);
+  }
+}
+
+// With kRequests, asks for the next tile a few blocks before the end of this one: early enough to hide the scheduler,
+// late enough that the tile goes to the block that will be free first.
+template <bool kRequests, typename Buffer>
+ONCHIP_INLINE void load_blocks(ForwardShared& shared, const TensorMap& map, Buffer (&buffers)[kStages],
+                               Pipeline<kStages>& pipeline, int lookahead) {
+  Cursor<kStages> at;
+  for (TilePlace place;; place.advance()) {
+    const ForwardTile& tile = shared.tiles.wait(place);
+    if (tile.blocks == 0) return;
+    ptx::Corner corner{0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
+    const int request_at = lesser(tile.blocks, lookahead);
+#pragma unroll 1
+    for (int left = tile.blocks; left > 0; --left, corner.token -= kKeys, at.advance()) {
+      if (kRequests && left == request_at) shared.tiles.request_next();
+      buffers[at.stage()].load(map, corner, pipeline.acquire(at), kConfig.tiling.hints & 4 ? ptx::Eviction::kLast : ptx::Eviction::kNormal);
+    }
+  }
+}
+
+ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
+  const int warp = ptx::uniform(threadIdx.x / 32);
+  if (warp == 0) return schedule<false>(shared.tiles, params.work, params.tickets);
+  ptx::wait_for_previous_kernel();
+  if (!ptx::elect_one()) return;
+  if (warp == 1) return load_queries(shared, params);
+  if (warp == 2) return load_blocks<true>(shared, params.k, shared.k, shared.k_pipeline, params.lookahead);
+  load_blocks<false>(shared, params.v, shared.v, shared.v_pipeline, 0);
+}
+
+}  // namespace onchip

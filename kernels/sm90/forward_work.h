@@ -1,0 +1,57 @@
+// How the forward pass is cut into tiles.
+#pragma once
+
+#include "common/work_grid.h"
+
+namespace onchip {
+
+// Tiles and their blocks of keys are counted back from the end. What sticks out then lies before the sequence, at
+// negative coordinates, where the copy engine reads zeros and never a neighbour's tokens; and under a causal mask the
+// partial tile is the cheapest, not the dearest.
+struct alignas(16) ForwardTile {
+  int blocks = 0;     // 0 ends the stream
+  int first_key = 0;  // of the first block; later blocks lie before it
+  Range unmasked;     // keys that every row sees
+  int first_token = 0;
+  int first_head = 0;
+  int kv_head = 0;
+  int split = 0;
+  Sequence sequence;
+};
+
+// Row r of a tile is token r / packed_heads and head r % packed_heads: heads that share K and V share a tile, which
+// keeps tiles full for short queries and narrow under a window.
+struct ForwardWork {
+  WorkGrid grid;  // a track is a split of a pack of heads; rank 0 holds the last queries
+  Visibility visibility;
+  Divisor block_keys;
+  Divisor group_heads;  // query heads for each KV head
+  Divisor splits;
+  int packed_heads = 1;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int tile_tokens() const { return grid.tile_tokens.value(); }
+
+  ONCHIP_INLINE void describe(ForwardTile& tile, const WorkItem& item) const {
+    const Lengths lengths = item.sequence.lengths;
+    const int split = splits.remainder(item.track);
+    const int first_head = splits.floor(item.track) * packed_heads;
+    tile.sequence = item.sequence;
+    tile.split = split;
+    tile.first_head = first_head;
+    tile.kv_head = group_heads.floor(first_head);
+
+    const int end = lengths.queries - item.rank * tile_tokens();
+    tile.first_token = end - tile_tokens();
+    const Range rows{greater(end - tile_tokens(), 0), end};
+    tile.unmasked = visibility.keys_of_all(rows, lengths);
+
+    const Range keys = visibility.keys_of_any(rows, lengths);
+    const int all = block_keys.ceil(keys.size());
+    const Range own{splits.floor(all * split), splits.floor(all * (split + 1))};
+    // A tile without keys runs one block of masked zeros, so that the pipeline has no special case.
+    tile.blocks = greater(own.size(), 1);
+    tile.first_key = (own.size() > 0 ? keys.end - own.begin * block_keys.value() : 0) - block_keys.value();
+  }
+};
+
+}  // namespace onchip

@@ -1,0 +1,29 @@
+// The merge kernel's argument.
+#pragma once
+
+#include "common/view.h"
+
+namespace onchip {
+
+struct MergeParams {
+  static constexpr int kMaxViews = 32;
+  static constexpr int kRowsPerBlock = 4;
+  static constexpr int kThreads = 32 * kRowsPerBlock;
+
+  struct Part {
+    View out, lse;
+  };
+
+  int parts = 0;
+  int tokens = 0;
+  int heads = 0;
+  int dim = 0;
+  i64 rows = 0;
+  // When set, the parts follow views[0] at these distances, and there may be any number of them.
+  i64 out_part_stride = 0;
+  i64 lse_part_stride = 0;
+  Part result;
+  Part views[kMaxViews];
+};
+
+}  // namespace onchip

@@ -1,0 +1,64 @@
+#include "cuda/arguments.hpp"
+
+#include <atomic>
+#include <random>
+#include <string>
+
+#include "common/tile_shape.h"
+#include "core/error.hpp"
+#include "cuda/runtime.hpp"
+#include "plan/tuning.hpp"
+
+namespace onchip::cuda {
+
+plan::Machine machine_of(int device) {
+  const DeviceLimits& limits = device_limits(device);
+  return {limits.multiprocessors, limits.l2_bytes};
+}
+
+View by_origin(View view, const Attention& problem) {
+  if (problem.packed()) view.batch_stride = view.token_stride;
+  return view;
+}
+
+TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Box box) {
+  const auto side = [](int length) { return static_cast<uint64_t>(greater(length, 1)); };
+  const auto bytes = [&](int64_t stride) { return static_cast<uint64_t>(stride * element_bytes(view.dtype)); };
+  TensorMap map;
+  encode_tensor_map(
+      &map, {.data = view.data,
+             .dtype = view.dtype,
+             .rank = 4,
+             .sizes = {side(extent.dim), side(extent.heads), side(extent.tokens),
+                       side(problem.packed() ? extent.tokens : problem.batch)},
+             .stride_bytes = {bytes(view.head_stride), bytes(view.token_stride), bytes(by_origin(view, problem).batch_stride)},
+             .box = {kSlabColumns, static_cast<uint32_t>(box.heads), static_cast<uint32_t>(box.tokens), 1},
+             .l2_promotion_bytes = plan::tuned("promotion", 128)});
+  return map;
+}
+
+void check_workspace(const Queue& queue, size_t bytes) {
+  const size_t given = queue.workspace == nullptr ? 0 : queue.workspace_bytes;
+  if (given < bytes) {
+    throw Failure(ONCHIP_INVALID_ARGUMENT,
+                  "workspace has " + std::to_string(given) + " bytes; this call needs " + std::to_string(bytes));
+  }
+  if (reinterpret_cast<uintptr_t>(queue.workspace) % 256 != 0) {
+    throw Failure(ONCHIP_INVALID_ARGUMENT, "workspace must be aligned to 256 bytes");
+  }
+}
+
+View dense_floats(const Queue& queue, size_t offset, Extent extent) {
+  const i64 token = i64{extent.heads} * extent.dim;
+  return {in_workspace<float>(queue, offset), kFloat32, token * extent.tokens, token, extent.dim, 1};
+}
+
+Tickets new_tickets(const Queue& queue, size_t offset) {
+  static std::atomic<u64> stamps = [] {
+    std::random_device entropy;
+    return u64{entropy()} << 32 | entropy();
+  }();
+  return {in_workspace<Tickets::Counter>(queue, offset), ++stamps};
+}
+
+}  // namespace onchip::cuda

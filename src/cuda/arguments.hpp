@@ -1,0 +1,41 @@
+// Pieces of kernel arguments that several launchers build alike.
+#pragma once
+
+#include "common/tensor_map.h"
+#include "common/work_order.h"
+#include "core/problem.hpp"
+#include "cuda/backend.hpp"
+#include "plan/machine.hpp"
+
+namespace onchip::cuda {
+
+plan::Machine machine_of(int device);
+
+// The view as kernels address it: see Sequence.
+View by_origin(View view, const Attention& problem);
+
+struct Extent {
+  int tokens, heads, dim;
+};
+
+struct Box {
+  int tokens, heads;
+};
+
+// A map whose boxes are one slab of a tile.
+TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Box box);
+
+// Refuses a workspace that is too small or misaligned.
+void check_workspace(const Queue& queue, size_t bytes);
+
+template <typename T>
+T* in_workspace(const Queue& queue, size_t offset) {
+  return reinterpret_cast<T*>(static_cast<char*>(queue.workspace) + offset);
+}
+
+// A float32 tensor in the workspace, in the order of its sides.
+View dense_floats(const Queue& queue, size_t offset, Extent extent);
+
+Tickets new_tickets(const Queue& queue, size_t offset);
+
+}  // namespace onchip::cuda

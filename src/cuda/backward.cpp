@@ -1,0 +1,171 @@
+// Launches the backward pass: delta, then one or two passes over the keys, then the gathering of partial sums.
+#include "core/error.hpp"
+#include "cuda/arguments.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/kernel_table.hpp"
+#include "plan/backward_plan.hpp"
+#include "plan/common.hpp"
+#include "plan/tuning.hpp"
+#include "sm90/backward_params.h"
+
+namespace onchip::cuda {
+namespace {
+
+constexpr int kVectorWidth = 8;
+
+DeltaConfig delta_config(const Backward& problem) {
+  const int dim = problem.forward.v_head_dim;
+  const bool aligned = plan::has_aligned_rows(problem.forward.out, dim, kVectorWidth) && plan::has_aligned_rows(problem.d_out, dim, kVectorWidth);
+  return {aligned ? kVectorWidth : 1};
+}
+
+GatherConfig gather_config(const BackwardConfig& main) {
+  return {main.aligned_out ? kVectorWidth : 1, main.tiling.rows, main.slabs()};
+}
+
+KernelFamily family_of(const Backward& problem) {
+  const plan::BackwardPasses passes = plan::backward_passes(problem);
+  KernelFamily family{passes.main, delta_config(problem), gather_config(passes.main)};
+  if (passes.values) family.emplace_back(*passes.values);
+  return family;
+}
+
+int blocks_for(i64 items, int per_block) {
+  const i64 blocks = ceil_div<i64>(items, per_block);
+  if (blocks >= 1 << 29) throw Failure(ONCHIP_UNSUPPORTED, "the gradients have too many rows for one call on the GPU");
+  return static_cast<int>(blocks);
+}
+
+class Launcher {
+ public:
+  Launcher(const Backward& problem, const plan::BackwardPlan& plan, const Queue& queue)
+      : problem_(problem), forward_(problem.forward), plan_(plan), queue_(queue) {}
+
+  void run() const {
+    // Built first, since it can still refuse the call.
+    const GatherParams gather = gather_params();
+    const int gather_blocks = gather.sinks.blocks + gather.queries.blocks + gather.keys.blocks + gather.values.blocks;
+    launch_delta();
+    const auto& [main, values] = plan_.passes;
+    if (plan_.blocks > 0) {
+      if (values && problem_.d_v.present()) launch_pass(*values, plan_.values_counter_at);
+      if (problem_.d_q.present() || problem_.d_k.present() || (!values && problem_.d_v.present())) {
+        launch_pass(main, plan_.main_counter_at);
+      }
+    }
+    if (gather_blocks > 0) launch(kernel(gather_config(main)), gather_blocks, GatherParams::kThreads, &gather, queue_.stream);
+  }
+
+ private:
+  [[nodiscard]] Kernel kernel(const KernelConfig& config) const {
+    return kernel_for(forward_.device, config, [&] { return family_of(problem_); });
+  }
+
+  [[nodiscard]] int splits() const { return plan_.work.splits.value(); }
+
+  // [batch, head, token], so that a block's rows lie together.
+  [[nodiscard]] View delta() const {
+    const i64 tokens = forward_.q_tokens;
+    return {in_workspace<float>(queue_, plan_.delta_at), kFloat32, tokens * forward_.heads, 1, tokens, 0};
+  }
+
+  [[nodiscard]] QuerySums query_sums() const {
+    return {in_workspace<char>(queue_, plan_.pairs_at), in_workspace<u32>(queue_, plan_.turns_at), plan_.pairs_per_head,
+            plan_.turns_per_head};
+  }
+
+  void launch_delta() const {
+    const DeltaParams params{.out = forward_.out,
+                             .d_out = problem_.d_out,
+                             .d_lse = problem_.d_lse,
+                             .delta = delta(),
+                             .rows = plan::query_rows(forward_),
+                             .tokens = greater(forward_.q_tokens, 1),
+                             .heads = greater(forward_.heads, 1),
+                             .dim = forward_.v_head_dim,
+                             .counters = in_workspace<u32>(queue_, 0),
+                             .counter_count = static_cast<i64>(plan_.delta_at / sizeof(u32))};
+    const int blocks = blocks_for(greater<i64>(params.rows, 1), DeltaParams::kThreads / DeltaParams::kLanesPerRow);
+    launch(kernel(delta_config(problem_)), blocks, DeltaParams::kThreads, &params, queue_.stream);
+  }
+
+  // Where a pass writes dK or dV.
+  [[nodiscard]] View key_gradient(const View& result, size_t parts_at, int dim) const {
+    if (splits() == 1 || !result.present()) return by_origin(result, forward_);
+    return by_origin(dense_floats(queue_, parts_at, {forward_.kv_tokens, forward_.kv_heads, dim}), forward_);
+  }
+
+  void launch_pass(const BackwardConfig& config, size_t counter_at) const {
+    const auto key_map = [&](const View& view, int dim) {
+      return slab_map(view, forward_, {forward_.kv_tokens, forward_.kv_heads, dim}, {kBackwardKeys, 1});
+    };
+    // Without queries no block is read, but a map still needs an address.
+    const auto row_map = [&](const View& view, int dim) {
+      return slab_map(forward_.q_tokens > 0 ? view : forward_.k, forward_, {forward_.q_tokens, forward_.heads, dim}, {config.tiling.rows, 1});
+    };
+    BackwardParams params{.q = row_map(forward_.q, forward_.head_dim),
+                          .k = key_map(forward_.k, forward_.head_dim),
+                          .v = key_map(forward_.v, forward_.v_head_dim),
+                          .d_out = row_map(problem_.d_out, forward_.v_head_dim),
+                          .work = plan_.work,
+                          .tickets = {in_workspace<Tickets::Counter>(queue_, counter_at)},
+                          .d_q = query_sums(),
+                          .lse = by_origin(forward_.lse, forward_),
+                          .delta = by_origin(delta(), forward_),
+                          .d_k = key_gradient(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
+                          .d_v = key_gradient(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim),
+                          .d_k_split_stride = plan::key_rows(forward_) * forward_.head_dim,
+                          .d_v_split_stride = plan::key_rows(forward_) * forward_.v_head_dim,
+                          .accumulate = problem_.accumulate && splits() == 1,
+                          .deterministic = forward_.deterministic,
+                          .lookahead = plan::tuned("b_lookahead", 2),
+                          .scale = forward_.scale,
+                          .score = plan::score_params(forward_),
+                          .dropout = plan::dropout_params(forward_)};
+    params.work.block_rows = Divisor(config.tiling.rows);
+    launch(kernel(config), plan_.blocks, kBackwardThreads, &params, queue_.stream);
+  }
+
+  [[nodiscard]] GatherParams::Splits splits_job(const View& result, size_t parts_at, int dim) const {
+    if (splits() == 1 || !result.present()) return {};
+    const i64 elements = plan::key_rows(forward_) * dim;
+    return {in_workspace<float>(queue_, parts_at), result, elements, dim,
+            blocks_for(elements, GatherParams::kThreads * gather_config(plan_.passes.main).width)};
+  }
+
+  [[nodiscard]] GatherParams gather_params() const {
+    const i64 token_pairs = i64{forward_.packed() ? 1 : forward_.batch} * ceil_div(forward_.q_tokens, 2);
+    const i64 warps = problem_.d_q.present() ? token_pairs * ceil_div(forward_.heads, GatherParams::kHeadsPerWarp) : 0;
+    return {.sequences = plan::sequences_of(forward_),
+            .heads = forward_.heads,
+            .kv_heads = forward_.kv_heads,
+            .splits = splits(),
+            .accumulate = problem_.accumulate,
+            .sinks = {forward_.sinks, problem_.d_sinks, forward_.lse, delta(), problem_.d_sinks.present() ? forward_.heads : 0},
+            .queries = {query_sums(), problem_.d_q, forward_.scale, forward_.head_dim, warps, blocks_for(warps, GatherParams::kWarps)},
+            .keys = splits_job(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
+            .values = splits_job(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim)};
+  }
+
+  const Backward& problem_;
+  const Attention& forward_;
+  const plan::BackwardPlan& plan_;
+  const Queue& queue_;
+};
+
+}  // namespace
+
+size_t workspace_bytes(const Backward& problem) {
+  return plan::plan_backward(problem, machine_of(problem.forward.device)).workspace_bytes;
+}
+
+void backward(const Backward& problem, const Queue& queue) {
+  const plan::BackwardPlan plan = plan::plan_backward(problem, machine_of(problem.forward.device));
+  check_workspace(queue, plan.workspace_bytes);
+  const DeviceScope scope(problem.forward.device);
+  Launcher(problem, plan, queue).run();
+}
+
+void precompile(const Backward& problem) { precompile_family(family_of(problem)); }
+
+}  // namespace onchip::cuda

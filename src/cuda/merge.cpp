@@ -1,0 +1,37 @@
+#include "cuda/merge.hpp"
+
+#include "cuda/backend.hpp"
+#include "plan/common.hpp"
+
+namespace onchip::cuda {
+
+static_assert(MergeParams::kMaxViews == ONCHIP_MAX_MERGE_PARTS);
+
+KernelFamily merge_family() { return {MergeConfig{.width = 1}, MergeConfig{.width = 4}}; }
+
+void launch_merge(int device, const MergeConfig& config, const MergeParams& params, void* stream) {
+  const Kernel kernel = kernel_for(device, config, [&] { return config.stacked ? KernelFamily{config} : merge_family(); });
+  const i64 blocks = lesser<i64>(ceil_div<i64>(params.rows, MergeParams::kRowsPerBlock), 1 << 20);
+  launch(kernel, static_cast<int>(blocks), MergeParams::kThreads, &params, stream);
+}
+
+void merge(const Merge& problem, void* stream) {
+  device_limits(problem.device);
+  MergeParams params;
+  params.parts = static_cast<int>(problem.parts.size());
+  params.tokens = problem.tokens;
+  params.heads = problem.heads;
+  params.dim = problem.dim;
+  params.rows = i64{problem.batch} * problem.tokens * problem.heads;
+  if (params.rows == 0) return;
+  params.result = {problem.result.out, problem.result.lse};
+  bool aligned = plan::has_aligned_rows(problem.result.out, problem.dim, 4);
+  for (int i = 0; i < params.parts; ++i) {
+    params.views[i] = {problem.parts[i].out, problem.parts[i].lse};
+    aligned = aligned && plan::has_aligned_rows(problem.parts[i].out, problem.dim, 4);
+  }
+  const DeviceScope scope(problem.device);
+  launch_merge(problem.device, {.width = aligned ? 4 : 1}, params, stream);
+}
+
+}  // namespace onchip::cuda

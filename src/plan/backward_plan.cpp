@@ -1,0 +1,104 @@
+#include "plan/backward_plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "plan/common.hpp"
+#include "plan/tuning.hpp"
+
+namespace onchip::plan {
+namespace {
+
+constexpr int kMaxSplits = 128;
+
+// Rough costs on an H100, in steps of the main loop. They only rank one plan against another.
+constexpr double kTileSteps = 1.5;
+constexpr double kPartSteps = 0.06;  // writing one tile's float32 dK and dV, and reading them back, holds up the GPU
+
+int cheapest_splits(const Attention& problem, int block_rows, const Machine& machine) {
+  const Lengths lengths = typical_lengths(problem);
+  if (lengths.queries == 0) return 1;
+  const double tiles = double(ceil_div(lengths.keys, kBackwardKeys)) * greater(problem.batch, 1) * problem.kv_heads;
+  const auto blocks_from = [&](int key) {
+    const Range keys{key, lesser(key + kBackwardKeys, lengths.keys)};
+    return double(ceil_div(problem.visibility.rows_of_any(keys, lengths).size(), block_rows));
+  };
+  const double first = blocks_from(0);
+  const double middle = blocks_from(lengths.keys / 2);
+  const double last = blocks_from(greater(lengths.keys - kBackwardKeys, 0));
+  const double most = std::max({first, middle, last});
+  const double mean = (first + 2 * middle + last) / 4;
+  const int group = problem.heads / problem.kv_heads;
+
+  const auto steps = [&](int splits) {
+    const double waves = tiles * splits / machine.multiprocessors;
+    const double longest = std::ceil(most / splits) * group + kTileSteps;
+    const bool even = mean > 0.9 * most;
+    const double spread = even ? std::ceil(waves) * longest : waves * (mean / splits * group + kTileSteps);
+    return std::max(longest, spread) + (splits > 1 ? tiles * splits * kPartSteps : 0);
+  };
+  int best = 1;
+  double best_steps = 0.9 * steps(1);  // a close call is not worth the workspace
+  const double limit = std::min({double{kMaxSplits}, most, 4 * machine.multiprocessors / tiles});
+  for (int splits = 2; splits <= limit; ++splits) {
+    if (steps(splits) < best_steps) {
+      best = splits;
+      best_steps = steps(splits);
+    }
+  }
+  return tuned("b_splits", best);
+}
+
+BackwardWork divide_work(const Attention& problem, int block_rows, const Machine& machine) {
+  const int splits = cheapest_splits(problem, block_rows, machine);
+  const int group = problem.heads / problem.kv_heads;
+  const int64_t token_bytes = int64_t{group} * (6 * problem.head_dim + 2 * problem.v_head_dim);  // Q, dO and dQ's sums
+  const int64_t section_bytes = tuned("b_section_kb", machine.l2_bytes / 4 / 1024) * 1024;
+  const WorkGrid grid{.sequences = sequences_of(problem),
+                      .keeps_keys = true,
+                      .tile_tokens = Divisor(kBackwardKeys),
+                      .tracks = checked_tracks(int64_t{problem.kv_heads} * splits),
+                      .sharing_tracks = Divisor(splits),
+                      .section_tokens = static_cast<int>(section_bytes / token_bytes),
+                      .last_section_tiles = last_section_tiles(problem, machine),
+                      .order = {}};
+  return {.grid = grid,
+          .visibility = problem.visibility,
+          .block_rows = Divisor(block_rows),
+          .splits = Divisor(splits),
+          .group_heads = group};
+}
+
+}  // namespace
+
+BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
+  const Attention& forward = problem.forward;
+  BackwardPlan plan;
+  plan.passes = backward_passes(problem);
+  const BackwardConfig& config = plan.passes.main;
+  plan.work.grid.sequences = sequences_of(forward);
+  if (key_rows(forward) > 0 && forward.heads > 0) {
+    plan.work = divide_work(forward, config.tiling.rows, machine);
+    plan.blocks = order_work(plan.work.grid, machine);
+  }
+
+  // Every sequence may end in a partial pair and a partial block.
+  const int64_t tokens = int64_t{forward.packed() ? 1 : forward.batch} * forward.q_tokens;
+  plan.pairs_per_head = (tokens + forward.batch) / 2 + 1;
+  plan.turns_per_head = tokens / config.tiling.rows + forward.batch + 1;
+
+  Arena arena;
+  plan.main_counter_at = arena.take(sizeof(Tickets::Counter));
+  plan.values_counter_at = arena.take(sizeof(Tickets::Counter));
+  plan.turns_at = arena.take(sizeof(u32) * forward.heads * plan.turns_per_head);
+  plan.delta_at = arena.take(sizeof(float) * query_rows(forward));
+  plan.pairs_at = arena.take(plan.pairs_per_head * forward.heads * config.slabs() * QuerySums::kSlabBytes);
+  if (const int splits = plan.work.splits.value(); splits > 1) {
+    plan.d_k_parts_at = arena.take(sizeof(float) * splits * key_rows(forward) * forward.head_dim);
+    plan.d_v_parts_at = arena.take(sizeof(float) * splits * key_rows(forward) * forward.v_head_dim);
+  }
+  plan.workspace_bytes = arena.size();
+  return plan;
+}
+
+}  // namespace onchip::plan

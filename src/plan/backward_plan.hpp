@@ -1,0 +1,33 @@
+// Chooses the splits, the order of work and the workspace for a backward pass.
+#pragma once
+
+#include <cstddef>
+
+#include "core/problem.hpp"
+#include "plan/backward_tiles.hpp"
+#include "plan/machine.hpp"
+#include "sm90/backward_work.h"
+
+namespace onchip::plan {
+
+struct BackwardPlan {
+  BackwardPasses passes;
+  BackwardWork work;  // of the main pass; the other differs only in its rows
+  int blocks = 0;     // 0: no keys
+  int64_t pairs_per_head = 0;
+  int64_t turns_per_head = 0;
+
+  // Offsets in the workspace. All before `delta_at` must start as zero.
+  size_t main_counter_at = 0;
+  size_t values_counter_at = 0;
+  size_t turns_at = 0;
+  size_t delta_at = 0;
+  size_t pairs_at = 0;
+  size_t d_k_parts_at = 0;
+  size_t d_v_parts_at = 0;
+  size_t workspace_bytes = 0;
+};
+
+BackwardPlan plan_backward(const Backward& problem, const Machine& machine);
+
+}  // namespace onchip::plan

@@ -1,0 +1,19 @@
+// The table of backward tiles.
+#pragma once
+
+#include <optional>
+
+#include "core/problem.hpp"
+#include "sm90/backward_config.h"
+
+namespace onchip::plan {
+
+// The kernels that a call runs on, whatever its lengths and head counts.
+struct BackwardPasses {
+  BackwardConfig main;
+  std::optional<BackwardConfig> values;  // dV, where the main pass has no room for it
+};
+
+BackwardPasses backward_passes(const Backward& problem);
+
+}  // namespace onchip::plan

@@ -1,0 +1,27 @@
+// The table of forward tiles.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "core/problem.hpp"
+#include "sm90/forward_config.h"
+
+namespace onchip::plan {
+
+// The kernels that a call may run on, whatever its lengths and head counts. They are compiled together, so that a new
+// length never waits for the compiler.
+class ForwardFamily {
+ public:
+  explicit ForwardFamily(const Attention& problem);
+
+  [[nodiscard]] std::span<const ForwardConfig> members() const { return {members_.data(), size_}; }
+
+ private:
+  void add(ForwardConfig config, ForwardTiling tiling);
+
+  std::array<ForwardConfig, 2> members_;
+  size_t size_ = 0;
+};
+
+}  // namespace onchip::plan
