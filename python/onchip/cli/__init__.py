@@ -4,14 +4,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from onchip import __version__
+from onchip.cli import info, precompile, run
 from onchip.cli.bench import command as bench_command
 from onchip.cli.errors import EXPECTED_ERRORS
 
-COMMANDS = {"bench": bench_command}
+COMMANDS = {"info": info, "run": run, "bench": bench_command, "precompile": precompile}
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="onchip", description="Exact attention on Hopper GPUs and on CPUs.")
+    parser.add_argument("--version", action="version", version=f"onchip {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))

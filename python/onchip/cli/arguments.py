@@ -42,5 +42,9 @@ def head_dims(text: str) -> tuple[int, int]:
     return positive(head_dim), positive(v_head_dim if slash else head_dim)
 
 
+def head_dims_label(head_dim: int, v_head_dim: int) -> str:
+    return f"d{head_dim}" if v_head_dim == head_dim else f"d{head_dim}/{v_head_dim}"
+
+
 def list_of(parse_item: Callable[[str], Item]) -> Callable[[str], list[Item]]:
     return lambda text: [parse_item(item.strip()) for item in text.split(",")]

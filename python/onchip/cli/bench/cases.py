@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from onchip.cli.arguments import DTYPE_NAMES
+from onchip.cli.arguments import DTYPE_NAMES, head_dims_label
 
 Measure = Literal["forward", "backward", "host"]
 
@@ -51,7 +51,7 @@ class Case:
     @property
     def kind(self) -> str:
         """Names everything but the lengths."""
-        words = [f"d{self.head_dim}" + (f"/{self.v_head_dim}" if self.v_head_dim != self.head_dim else "")]
+        words = [head_dims_label(self.head_dim, self.v_head_dim)]
         if self.dtype != "bfloat16":
             words.append(DTYPE_NAMES[self.dtype])
         if self.kv_heads != self.heads:

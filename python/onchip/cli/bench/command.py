@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from onchip.cli import arguments
 from onchip.cli.bench import custom, saved, table
@@ -15,6 +14,7 @@ from onchip.cli.bench.results import CPU_PEERS, GPU_PEERS, Report
 from onchip.cli.bench.suites import CPU_SUITES, GPU_SUITES, SUITES
 from onchip.cli.devices import choose_device, device_name
 from onchip.cli.errors import CommandError, require
+from onchip.cli.terminal import plain_console, progress_bar
 
 STDOUT = Path("-")
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> None:
     _check_outputs(args)
-    console = Console(markup=False, highlight=False, quiet=args.json == STDOUT)
+    console = plain_console(quiet=args.json == STDOUT)
     report = _replay(args, console) if args.saved else _run(args, console)
     if args.plot:
         from onchip.cli.bench.plot import save_plot
@@ -132,7 +132,7 @@ def _run(args: argparse.Namespace, console: Console) -> Report:
         table.print_machine(console, report.machine)
         try:
             for suite, cases in suites.items():
-                with _progress_bar() as progress:
+                with progress_bar() as progress:
                     task = progress.add_task(suite, total=len(cases))
                     for case in cases:
                         progress.update(task, description=f"{suite}: {case.label:<28}", refresh=True)
@@ -144,10 +144,3 @@ def _run(args: argparse.Namespace, console: Console) -> Report:
             if report.suites:  # an interrupted run keeps what it measured
                 _write_json(report, args.json)
     return report
-
-
-def _progress_bar() -> Progress:
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    # A refresh thread would compete with the calls that are being timed.
-    return Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)

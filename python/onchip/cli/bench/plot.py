@@ -20,14 +20,16 @@ PEER_COLOUR = "#868e96"
 LEGEND = {DETERMINISTIC: "onchip, deterministic", ESTIMATED_FA3: "FlashAttention-3 (estimated from a recorded run)"}
 GROUP_GAP = 0.7
 BARS_WIDTH = 0.82
+UPRIGHT_LABELS = 16  # with more cases, a label is wider than its bar and would run into the next
 
 
 def save_plot(report: Report, path: Path) -> None:
     figure = Figure(figsize=(12, 0.3 + 3.5 * len(report.suites)), layout="constrained")
-    panels = figure.subplots(len(report.suites), squeeze=False)[:, 0]
+    panels = figure.subplots(len(report.suites), squeeze=False, gridspec_kw={"hspace": 0.08})[:, 0]
     for axes, (suite, results) in zip(panels, report.suites.items(), strict=True):
         _draw_suite(axes, suite, results, report.machine)
-    figure.supxlabel(f"{report.machine.name}; {report.machine.software}", fontsize=9, color="#555555")
+    caption = f"By sequence length, head dimension (d) and mask. {report.machine.name}; {report.machine.software}"
+    figure.supxlabel(caption, fontsize=9, color="#555555")
     figure.savefig(path, dpi=130)
 
 
@@ -52,12 +54,13 @@ def _draw_suite(axes: Axes, suite: str, results: list[Result], machine: Machine)
         label = LEGEND.get(name, title_of(name))
         drawn = axes.bar(list(bars), list(bars.values()), width, color=COLOURS.get(name, PEER_COLOUR), label=label)
         if name == OURS:
-            axes.bar_label(drawn, fmt="%.0f", fontsize=7.5, padding=2, color=COLOURS[OURS])
+            rotation = 90 if len(results) > UPRIGHT_LABELS else 0
+            axes.bar_label(drawn, fmt="%.0f", fontsize=8, padding=3, color=COLOURS[OURS], rotation=rotation)
 
     axes.set_title(suite, loc="left", fontweight="bold")
     axes.set_ylabel("host time of a call, µs" if results[0].case.measure == "host" else machine.unit)
     axes.set_xlim(-GROUP_GAP, places[-1] + GROUP_GAP)
-    axes.margins(y=0.08)
+    axes.margins(y=0.13)
     axes.grid(axis="y", color="#e6e6e6")
     axes.set_axisbelow(True)
     axes.spines[["top", "right", "left"]].set_visible(False)

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from onchip.cli.bench.ratios import BEST, ESTIMATED_BEST, ESTIMATED_FA3, RECORDED, ratios, summarise
 from onchip.cli.bench.results import DETERMINISTIC, OURS, Machine, Result, entrants_of, title_of
+from onchip.cli.terminal import format_time
 
 Column = tuple[str, Callable[[Result], str]]
 
@@ -54,15 +55,9 @@ def print_suite(console: Console, suite: str, results: list[Result], machine: Ma
         console.print(note, soft_wrap=True)
 
 
-def format_time(seconds: float | None) -> str:
-    if seconds is None:
-        return DASH
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
-
-
 def _measured_columns(results: list[Result], machine: Machine) -> list[Column]:
     def time(entrant: str, result: Result) -> str:
-        return format_time(result.seconds.get(entrant))
+        return format_time(result.seconds[entrant]) if entrant in result.seconds else DASH
 
     def speed(entrant: str, result: Result) -> str:
         rate = result.flops_per_second(entrant)
