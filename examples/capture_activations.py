@@ -3,6 +3,8 @@
 Needs `pip install transformers`, and downloads the model (270 MB) from Hugging Face.
 """
 
+# mypy: disable-error-code="import-not-found"
+
 import argparse
 from pathlib import Path
 from typing import Any

@@ -1,0 +1,56 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import onchip
+import reference
+from checks import check_forward
+from peers import cudnn_attention, error_ratio
+from processes import run_python
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SAMPLE = EXAMPLES / "data" / "smollm2.safetensors"
+
+
+def test_real_activations(device):
+    check_forward(**load_file(SAMPLE, device=device), causal=True)
+
+
+@pytest.mark.gpu
+def test_error_on_real_activations_is_close_to_cudnns():
+    q, k, v = (load_file(SAMPLE, device="cuda")[name] for name in "qkv")
+    exact, _ = reference.attention(q, k, v, causal=True)
+    theirs, _ = cudnn_attention(q, *(x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v)), True)
+    ratio = error_ratio(onchip.attention(q, k, v, causal=True), theirs, exact)
+    print(f"real activations: error {ratio:.3f} times cuDNN's")
+    assert ratio <= 1.15
+
+
+def test_demo_shows_less_error_and_memory_than_unfused_attention():
+    printed = run_python(EXAMPLES / "demo.py")
+    rows = re.findall(r"^(onchip|unfused) +(\S+) +\S+ \w+ +(\S+) MB$", printed, re.MULTILINE)
+    (_, our_error, our_memory), (_, unfused_error, unfused_memory) = rows
+    assert float(our_error) < float(unfused_error)
+    assert our_memory == "nan" or float(our_memory) < float(unfused_memory) / 4
+
+
+def train(monkeypatch, device):
+    monkeypatch.setattr("sys.argv", ["train.py", "--steps", "30", "--device", device])
+    runpy.run_path(str(EXAMPLES / "train.py"), run_name="__main__")
+
+
+def test_training_follows_pytorch(device, monkeypatch, capsys):
+    train(monkeypatch, device)
+    losses = [float(loss) for loss in re.findall(r"^ *\d+-\d+ +(\S+)", capsys.readouterr().out, re.MULTILINE)]
+    assert len(losses) == 10
+    assert losses[-1] < 0.7 * losses[0]
+
+
+def test_training_notices_wrong_attention(monkeypatch):
+    monkeypatch.setattr(onchip, "attention", lambda q, k, v, causal: torch.roll(v, -1, dims=1))
+    with pytest.raises(SystemExit, match="curves part"):
+        train(monkeypatch, "cpu")
