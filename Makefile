@@ -1,0 +1,92 @@
+# make demo | setup | test | lint | format | check-wheel | clean; docs/development.md explains each.
+# They set up .venv on first use. With PYTHON=..., they use that environment unchanged and download nothing.
+
+SHELL := bash
+.SHELLFLAGS := -eu -o pipefail -c
+.PHONY: demo setup test test-cpp test-python configure-tests lint format check-wheel clean
+.NOTPARALLEL:
+
+JOBS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+
+ifeq ($(origin PYTHON),command line)
+  BUILD := build/given-python
+  ENVIRONMENT :=
+  INSTALL := --upgrade --target $(BUILD)/site .
+  export PYTHONPATH := $(CURDIR)/$(BUILD)/site$(if $(PYTHONPATH),:$(PYTHONPATH))
+  # That environment may be where cmake and ninja are.
+  export PATH := $(if $(findstring /,$(PYTHON)),$(abspath $(dir $(PYTHON))):)$(PATH)
+else
+  BUILD := build/venv
+  ENVIRONMENT := .venv/.ready
+  INSTALL := --editable .
+  PYTHON := .venv/bin/python
+  export PATH := $(CURDIR)/.venv/bin:$(PATH)
+endif
+
+PIP := $(PYTHON) -m pip --disable-pip-version-check
+# The extension, the C++ tests and clang-tidy share one CMake build, so that nothing compiles twice.
+BUILD_FLAGS := --no-build-isolation --config-settings=build-dir=$(BUILD)/cmake
+OFFLINE_BUILD_FLAGS := $(BUILD_FLAGS) --no-deps --no-index --quiet
+GTEST := build/googletest
+HAS_GTEST = { [ -d $(GTEST)/usr ] || echo | $(CXX) -E -x c++ -include gmock/gmock.h - &> /dev/null; }
+C_FILES = $(shell find include src kernels python tests examples -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)')
+
+demo: setup
+	$(PYTHON) examples/demo.py
+
+.venv/.ready: pyproject.toml
+	[ -x $(PYTHON) ] && $(PIP) --version &> /dev/null || python3 -m venv .venv
+	$(PIP) install --quiet 'pip>=23.1' scikit-build-core 'nanobind<4' cmake ninja
+	$(PIP) install --no-compile $(BUILD_FLAGS) --editable '.[torch,plot,test,lint]'
+	touch $@
+
+setup: $(ENVIRONMENT)
+	$(PIP) install $(OFFLINE_BUILD_FLAGS) $(INSTALL)
+
+test: test-cpp test-python
+
+# Where GoogleTest is not installed, Debian's packages can be unpacked here without root. SKBUILD=OFF brings back the
+# install rules that a wheel leaves out, which the package tests use.
+configure-tests: setup
+ifdef ENVIRONMENT
+	-@$(HAS_GTEST) || { mkdir -p $(GTEST) && cd $(GTEST) && apt-get download libgtest-dev libgmock-dev && \
+	  for package in *.deb; do dpkg --extract "$$package" .; done; }
+endif
+	@if $(HAS_GTEST); then \
+	  cmake $(BUILD)/cmake --log-level=WARNING -DSKBUILD=OFF -DONCHIP_TESTS=ON -DGTest_ROOT="$(CURDIR)/$(GTEST)/usr"; \
+	else \
+	  echo "The C++ tests are left out: they need GoogleTest (Debian: apt-get install libgtest-dev libgmock-dev)." >&2; \
+	  [ "$${CI:-}" != true ]; \
+	fi
+
+test-cpp: configure-tests
+	@if $(HAS_GTEST); then \
+	  cmake --build $(BUILD)/cmake; \
+	  ctest --test-dir $(BUILD)/cmake --parallel $(JOBS) --output-on-failure --no-tests=error; \
+	fi
+
+test-python: setup
+	$(PYTHON) -m pytest -q -n $(JOBS) -m 'not timing'
+	$(PYTHON) -m pytest -q -m timing
+
+lint: configure-tests
+	@echo clang-format; clang-format --dry-run --Werror $(C_FILES)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy python/onchip examples/*.py
+	run-clang-tidy -quiet -p $(BUILD)/cmake -j $(JOBS) '^$(CURDIR)/(src|python|tests)/'
+	clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
+
+format: $(ENVIRONMENT)
+	@echo clang-format; clang-format -i $(C_FILES)
+	$(PYTHON) -m ruff check --fix-only --quiet
+	$(PYTHON) -m ruff format
+
+check-wheel: setup
+	rm -rf $(BUILD)/wheel
+	$(PIP) wheel $(OFFLINE_BUILD_FLAGS) --wheel-dir $(BUILD)/wheel .
+	.ci/check-wheel $(PYTHON) $(BUILD)/wheel/*.whl
+
+clean:
+	rm -rf build dist .mypy_cache .pytest_cache .ruff_cache
