@@ -18,4 +18,6 @@ void check_options(const onchip_attention_args& args, Attention& problem);
 // The contents of cu_seqlens: on the CPU always, on a GPU under ONCHIP_CHECK=1 unless the stream is being captured.
 void check_sequences(const Attention& problem, void* stream);
 
+void check_workspace(const void* workspace, size_t bytes, size_t needed);
+
 }  // namespace onchip::api

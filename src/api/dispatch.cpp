@@ -7,8 +7,6 @@
 namespace onchip::api {
 namespace {
 
-constexpr size_t kWorkspaceAlignment = 256;
-
 const Attention& forward_of(const Attention& problem) { return problem; }
 const Attention& forward_of(const Backward& problem) { return problem.forward; }
 
@@ -19,23 +17,13 @@ void measure_workspace(const Args* args, size_t* bytes) {
   *bytes = forward_of(problem).device == ONCHIP_CPU ? 0 : cuda::workspace_bytes(problem);
 }
 
-void check_workspace(const cuda::Queue& queue, size_t needed) {
-  if (needed == 0) return;
-  if (queue.workspace_bytes < needed) {
-    refuse({"workspace_bytes is ", queue.workspace_bytes, "; this call needs at least ", needed});
-  }
-  if (queue.workspace == nullptr || reinterpret_cast<uintptr_t>(queue.workspace) % kWorkspaceAlignment != 0) {
-    refuse({"workspace is ", queue.workspace, "; it must be device memory aligned to ", kWorkspaceAlignment, " bytes"});
-  }
-}
-
 template <typename Args, typename Problem>
 void run(const Args* args, const cuda::Queue& queue, void (*on_cpu)(const Problem&),
          void (*on_gpu)(const Problem&, const cuda::Queue&)) {
   const Problem problem = check(args, Purpose::kRun);
   check_sequences(forward_of(problem), queue.stream);
   if (forward_of(problem).device == ONCHIP_CPU) return on_cpu(problem);
-  check_workspace(queue, cuda::workspace_bytes(problem));
+  check_workspace(queue.workspace, queue.workspace_bytes, cuda::workspace_bytes(problem));
   on_gpu(problem, queue);
 }
 
