@@ -94,7 +94,7 @@ PACKED = [
     Problem(_RAGGED_Q, _RAGGED_K, dim=192, v_dim=128, causal=True),
     Problem(_RAGGED_Q, _RAGGED_K, dim=256, heads=7, kv_heads=1, causal=True),
     Problem(_RAGGED_Q, _RAGGED_K, dim=64, alibi="sequence", causal=True),
-    Problem(_RAGGED_Q, _RAGGED_K, sinks=True, causal=True),
+    Problem(_RAGGED_Q, _RAGGED_K, sinks=True, causal=True, margins=(2, 9)),
     Problem(_RAGGED_Q, _RAGGED_K, peak=3, softcap=4.0, alibi="head", sinks=True, window=(150, 20)),
     Problem((700,), causal=True),
     Problem((32,) * 70, heads=8, causal=True),
@@ -134,6 +134,9 @@ DROPOUT = [
     Problem((97, 0, 300, 1, 33), (97, 50, 411, 260, 0), dropout=0.25, dim=64, causal=True, margins=(3, 4)),
     Problem(300, 400, dropout=0.25, dim=256, window=(100, 30), softcap=4.0, alibi="head"),
 ]
+
+# For three sequences in 300 tokens.
+BAD_OFFSETS = [[0, 200, 100, 300], [0, 100, 200, 100_000], [-500, 100, 200, 300], [0, 2**31 - 1, -(2**31), 300]]
 
 
 def _random_problem(seed):

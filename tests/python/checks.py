@@ -48,6 +48,14 @@ def check_backward(q, k, v, *, d_out=None, through=("out",), wanted=("q", "k", "
     return actual
 
 
+def assert_gradients(found, q, k, v, seeds, **options):
+    """Checks gradients, by name, that the caller has computed."""
+    exact = gradients(reference.attention, q.double(), k.double(), v.double(), seeds, found, **options)
+    unfused = gradients(reference.attention, q, k, v, seeds, found, precision=q.dtype, **options)
+    for name, gradient in found.items():
+        assert_gradient(f"d_{name}", gradient, exact[name], unfused[name], q.dtype)
+
+
 def gradients(function, q, k, v, seeds, wanted=("q", "k", "v"), **options):
     """The gradients of `function`, which gives (out, lse), when those of its results are `seeds`."""
     arguments = {"q": q, "k": k, "v": v, **options}

@@ -11,6 +11,11 @@ def randn(*shape, seed, device="cpu", dtype=torch.bfloat16):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype).to(device)
 
 
+def random_parts(count, device, shape=(2, 37, 3, 72), dtype=torch.bfloat16):
+    outs = randn(count, *shape, seed=0, device=device, dtype=dtype)
+    return outs, 3 * randn(count, *shape[:-1], seed=1, device=device, dtype=torch.float32).mT
+
+
 def offsets(lengths, device, first=0):
     return torch.tensor(list(itertools.accumulate(lengths, initial=first)), dtype=torch.int32, device=device)
 

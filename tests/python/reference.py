@@ -14,12 +14,19 @@ def attention(q, k, v, *, precision=torch.float64, cu_seqlens_q=None, cu_seqlens
     return _packed(q, k, v, precision, cu_seqlens_q.tolist(), cu_seqlens_k.tolist(), **options)
 
 
+def merge(outs, lses):
+    lses = torch.stack(list(lses)).double()
+    weights = lses.softmax(0).mT[..., None]
+    return (weights * torch.stack([out.double() for out in outs])).sum(0), lses.logsumexp(0)
+
+
 def _packed(q, k, v, precision, q_offsets, k_offsets, *, alibi_slopes=None, keep=None, **options):
     before, *queries, after = _split(q, q_offsets)
     keys, values = _split(k, k_offsets)[1:-1], _split(v, k_offsets)[1:-1]
     heads = q.shape[1]
+    keyless_lse = q.new_full((heads,), -torch.inf) if options.get("sinks") is None else options["sinks"].to(q.dtype)
     outs = [q.new_zeros(len(before), heads, v.shape[-1])]
-    lses = [q.new_full((heads, len(before)), -torch.inf)]
+    lses = [keyless_lse[:, None].expand(-1, len(before))]
     for index, sequence in enumerate(zip(queries, keys, values, strict=True)):
         if alibi_slopes is not None:
             options["alibi_slopes"] = alibi_slopes[index] if alibi_slopes.dim() == 2 else alibi_slopes
@@ -29,7 +36,7 @@ def _packed(q, k, v, precision, q_offsets, k_offsets, *, alibi_slopes=None, keep
         outs.append(out[0])
         lses.append(lse[0])
     outs.append(q.new_zeros(len(after), heads, v.shape[-1]))
-    lses.append(q.new_full((heads, len(after)), -torch.inf))
+    lses.append(keyless_lse[:, None].expand(-1, len(after)))
     return torch.cat(outs), torch.cat(lses, dim=1)
 
 

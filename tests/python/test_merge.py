@@ -7,18 +7,7 @@ import torch
 import onchip
 import reference
 from checks import assert_attention, assert_lse, assert_same_bits
-from problems import Problem, amid_nan, randn
-
-
-def exact_merge(outs, lses):
-    lses = torch.stack(list(lses)).double()
-    weights = lses.softmax(0).mT[..., None]
-    return (weights * torch.stack([out.double() for out in outs])).sum(0), lses.logsumexp(0)
-
-
-def random_parts(count, device, shape=(2, 37, 3, 72), dtype=torch.bfloat16):
-    outs = randn(count, *shape, seed=0, device=device, dtype=dtype)
-    return outs, 3 * randn(count, *shape[:-1], seed=1, device=device, dtype=torch.float32).mT
+from problems import Problem, amid_nan, random_parts
 
 
 def test_blocks_of_keys_join_to_the_whole(device):
@@ -35,7 +24,7 @@ def test_blocks_of_keys_join_to_the_whole(device):
 def test_any_number_of_parts_is_rounded_once(count, dtype, device):
     outs, lses = random_parts(count, device, dtype=dtype)
     out, lse = onchip.merge(outs, lses)
-    exact_out, exact_lse = exact_merge(outs, lses)
+    exact_out, exact_lse = reference.merge(outs, lses)
     assert out.dtype == dtype
     torch.testing.assert_close(out.double(), exact_out, atol=2e-5, rtol=torch.finfo(dtype).eps / 2)
     torch.testing.assert_close(lse.double(), exact_lse, atol=2e-5, rtol=0)
@@ -47,7 +36,7 @@ def test_shapes_strides_and_mixed_types(shape, device):
     parts = [amid_nan(outs[0], heads=1, channels=1), outs[1].half(), outs[2].float()]
     out, lse = onchip.merge(parts, [lses[0].contiguous(), lses[1], lses[2]])
     assert out.dtype == torch.float32
-    for actual, exact in zip((out, lse), exact_merge(parts, lses), strict=True):
+    for actual, exact in zip((out, lse), reference.merge(parts, lses), strict=True):
         torch.testing.assert_close(actual.double(), exact, atol=2e-5, rtol=0)
 
 
@@ -66,7 +55,7 @@ def test_huge_lses_do_not_overflow_and_nan_shows(device):
     lses[:, 1] -= 1e4
     lses[1, 0, 0, 0] = torch.nan
     out, _ = onchip.merge(outs, lses)
-    torch.testing.assert_close(out.double(), exact_merge(outs, lses)[0], atol=5e-3, rtol=0, equal_nan=True)
+    torch.testing.assert_close(out.double(), reference.merge(outs, lses)[0], atol=5e-3, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("count", [2, 40])

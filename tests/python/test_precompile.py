@@ -1,0 +1,36 @@
+import pytest
+
+from onchip._info import info
+from onchip._precompile import precompile
+from processes import run_python
+
+
+def test_info_describes_the_machine():
+    found = info()
+    assert found.cpu_instruction_set
+    assert found.cpu_threads >= 1
+    assert bool(found.driver_version) != bool(found.driver_problem)
+    assert bool(found.nvrtc_version) != bool(found.nvrtc_problem)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_fills_the_cache_without_pytorch(backward, tmp_path):
+    if not info().nvrtc_version:
+        pytest.skip(info().nvrtc_problem)
+    script = f"""
+import sys
+sys.modules["torch"] = None
+from onchip._precompile import precompile
+precompile(dtype="float16", head_dim=46, window=(8, 0), backward={backward})
+"""
+    run_python("-c", script, ONCHIP_CACHE_DIR=str(tmp_path))
+    names = " ".join(path.name for path in tmp_path.rglob("*"))
+    assert "forward" in names
+    assert ("backward" in names) == backward
+
+
+def test_refuses_what_the_gpu_cannot_run():
+    with pytest.raises(ValueError, match="256"):
+        precompile(dtype="bfloat16", head_dim=512)
+    with pytest.raises(NotImplementedError, match="float32"):
+        precompile(dtype="float32", head_dim=64)
