@@ -66,8 +66,9 @@ test-cpp: configure-tests
 	  ctest --test-dir $(BUILD)/cmake --parallel $(JOBS) --output-on-failure --no-tests=error; \
 	fi
 
+# Idle OpenMP threads would spin on the cores that other tests need.
 test-python: setup
-	$(PYTHON) -m pytest -q -n $(JOBS) -m 'not timing'
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n $(JOBS) -m 'not timing'
 	$(PYTHON) -m pytest -q -m timing
 
 lint: configure-tests

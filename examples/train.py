@@ -20,7 +20,6 @@ import onchip
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 BYTE_VALUES = 256
-LEARNING_RATE = 2e-3
 WARM_UP_STEPS = 20
 CURVE_POINTS = 10
 # Rounding differs between the two, and training amplifies that a little.
@@ -34,11 +33,12 @@ class Size:
     head_dim: int
     context: int
     batch: int
+    learning_rate: float
 
 
 SIZES = {
-    "cuda": Size(layers=3, heads=4, head_dim=64, context=512, batch=16),
-    "cpu": Size(layers=2, heads=2, head_dim=32, context=128, batch=8),
+    "cuda": Size(layers=3, heads=4, head_dim=64, context=512, batch=16, learning_rate=1e-3),
+    "cpu": Size(layers=2, heads=2, head_dim=32, context=128, batch=8, learning_rate=2e-3),
 }
 
 
@@ -102,7 +102,7 @@ def train(attention: Attention, text: Tensor, size: Size, steps: int, device: st
     """The loss at each step."""
     torch.manual_seed(0)
     model = Transformer(size, attention).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), size.learning_rate, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / WARM_UP_STEPS, math.cos(math.pi / 2 * step / steps))
     )

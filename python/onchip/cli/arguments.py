@@ -6,13 +6,14 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
+LARGEST = 2**31 - 1
 DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.strip().isdecimal() or int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"expected a whole number of at least {minimum}, got {text!r}")
+        if not text.strip().isdecimal() or not minimum <= int(text) <= LARGEST:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {minimum} to {LARGEST}, got {text!r}")
         return int(text)
 
     return parse

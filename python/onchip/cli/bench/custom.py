@@ -34,6 +34,8 @@ def case_from(args: argparse.Namespace, device: str) -> Case | None:
     if packed and (args.batch or args.kv_seq):
         raise CommandError("several lengths in --seq make a packed batch, which takes neither --batch nor --kv-seq")
     heads = args.heads or 16
+    if args.kv_heads and heads % args.kv_heads:
+        raise CommandError(f"--heads {heads} is not a multiple of --kv-heads {args.kv_heads}")
     head_dim, v_head_dim = args.head_dim or (128, 128)
     return Case(
         batch=len(packed) or args.batch or 1,
