@@ -63,7 +63,7 @@ void Scoring::fill_hidden(const Panel& panel, ScoreTile tile, float value) const
 
 void Scoring::apply_dropout(const Panel& panel, ScoreTile tile) const {
   const float share = problem_.dropout;
-  if (share > 0) ops_.drop(panel, tile, dropout_threshold(share), share < 1 ? 1 / (1 - share) : 0);
+  if (share > 0) ops_.drop(panel, tile, dropout_threshold(share), 1 / (1 - share));
 }
 
 // A hidden pair has weight 0, which does not cancel NaN or infinity. Where one of those is near, both sums go row by

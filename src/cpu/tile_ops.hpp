@@ -34,7 +34,8 @@ struct TensorRows {
   int64_t dim_stride = 0;
 };
 
-// result[i][j] = factor * sum over k of left(i, k) * right[k][j], summed in the order of k.
+// With sum[i][j] = left(i, k) * right[k][j] added up in the order of k, result[i][j] becomes factor * sum[i][j] or,
+// given old_weights, old_weights[i] * result[i][j] + sum[i][j]. Columns are written up to the next whole vector.
 struct Product {
   const float* left = nullptr;
   int64_t left_row_stride = 0;
@@ -45,8 +46,7 @@ struct Product {
   int columns = 0;
   int depth = 0;
   float factor = 1;
-  const float* old_weights =
-      nullptr;  // if given, old_weights[i] * result[i][j] takes the place of the factor: it is added
+  const float* old_weights = nullptr;
 };
 
 // Query rows that are computed together, one in each SIMD lane.

@@ -37,6 +37,12 @@ TEST(CpuThreads, KeepPartialResultsSmallBesideTheKeys) {
   }
 }
 
+TEST(CpuThreads, LeaveTheCallersSubnormalsAlone) {
+  cpu::run_workers(1, 0, [](cpu::TaskQueue&) {});
+  const volatile float smallest_normal = std::numeric_limits<float>::min();
+  EXPECT_GT(smallest_normal / 3, 0);
+}
+
 TEST(CpuThreads, HandAnExceptionToTheCaller) {
   const auto worker = [](cpu::TaskQueue& queue) {
     for (int64_t task = 0; queue.take(task);) {
