@@ -1,6 +1,7 @@
 #include "cpu/forward_plan.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace onchip::cpu {
 namespace {
@@ -25,7 +26,7 @@ int parts_of(const Attention& problem, const Work& head) {
 void add_tasks(const Attention& problem, const Work& work, int64_t first_partial, double task_cost, ForwardPlan& plan) {
   const int64_t panels = ceil_div<int64_t>(work.rows, kPanelRows);
   const int64_t max_panels = kMaxTaskFloats / (kPanelRows * std::max(problem.head_dim + problem.v_head_dim, 128));
-  const auto for_balance = static_cast<int64_t>(cost_of(problem, work) / task_cost + 0.5);
+  const int64_t for_balance = std::lround(cost_of(problem, work) / task_cost);
   const int64_t blocks = std::clamp(for_balance, ceil_div(panels, max_panels), panels);
   // Last rows first: under a causal mask they take longest.
   for (int64_t block = blocks - 1; block >= 0; --block) {

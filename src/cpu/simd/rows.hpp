@@ -97,7 +97,7 @@ inline bool all_finite(Matrix matrix, int rows, int dim) {
     for (int at = 0; at < dim; at += kLanes) row_zeros += load(matrix.row(row) + at) * 0.0F;
     zeros += row_zeros;
   }
-  return all_of(zeros == 0.0F);
+  return reduce(zeros) == 0;
 }
 
 }  // namespace onchip::cpu::ONCHIP_CPU_ISA

@@ -1,6 +1,8 @@
 // Everything that happens to a tile of scores between two matrix products.
 #pragma once
 
+#include <limits>
+
 #include "cpu/simd/math.hpp"
 
 namespace onchip::cpu::ONCHIP_CPU_ISA {
@@ -37,9 +39,9 @@ inline void fill_hidden(const Panel& panel, ScoreTile tile, float value) {
     const Ints last = load(&panel.key_end[row]) - 1;
     for (int key = tile.keys.begin; key < tile.keys.end; ++key) {
       float* at = tile.data + offset_of(tile, key, row);
-      // Negative outside the range; its sign, as that of a float, selects without a cast between masks.
+      // Negative for a key outside the range.
       const Ints margins = (key - first) | (last - key);
-      store(select(stdx::static_simd_cast<Floats>(margins) < 0.0F, value, load(at)), at);
+      store(if_less(stdx::static_simd_cast<Floats>(margins), 0.0F, value, load(at)), at);
     }
   }
 }
@@ -80,8 +82,8 @@ inline void advance_softmax(const Panel& panel, ScoreTile scores, RunningSoftmax
   for (int row = 0; row < panel.rows; row += kLanes) {
     const Floats old_max = load(&softmax.max[row]);
     const Floats new_max = highest_score(scores.data + row, keys, old_max);
-    // Until a row has met a score above -inf there is nothing to subtract: -inf - -inf is NaN.
-    const Floats shift = select(new_max == -kInfinity, 0.0F, new_max);
+    // While all scores of a row are -inf, subtracting their max would give NaN.
+    const Floats shift = at_least(new_max, std::numeric_limits<float>::lowest());
     Floats sum = 0.0F;
     for (int key = 0; key < keys; ++key) {
       float* at = scores.data + key * kPanelRows + row;

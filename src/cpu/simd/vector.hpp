@@ -13,7 +13,6 @@
 #pragma GCC diagnostic pop
 
 #include <bit>
-#include <limits>
 
 #include "cpu/tile_ops.hpp"
 
@@ -25,20 +24,21 @@ using Floats = stdx::native_simd<float>;
 using Ints = stdx::rebind_simd_t<int, Floats>;
 
 inline constexpr int kLanes = Floats::size();
-inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 static_assert(kMaxLanes % kLanes == 0 && kPanelRows % kMaxLanes == 0);
 
 ONCHIP_INLINE Floats load(const float* from) { return {from, stdx::element_aligned}; }
 ONCHIP_INLINE Ints load(const int* from) { return {from, stdx::element_aligned}; }
 ONCHIP_INLINE void store(Floats value, float* to) { value.copy_to(to, stdx::element_aligned); }
 
-ONCHIP_INLINE Floats select(Floats::mask_type condition, Floats chosen, Floats otherwise) {
-  where(condition, otherwise) = chosen;
-  return otherwise;
+// On the compiler's own vectors, because under Clang libstdc++'s where() gives wrong lanes with AVX-512.
+ONCHIP_INLINE Floats if_less(Floats left, Floats right, Floats chosen, Floats otherwise) {
+  using Builtin [[gnu::vector_size(sizeof(Floats))]] = float;
+  const auto is_less = std::bit_cast<Builtin>(left) < std::bit_cast<Builtin>(right);
+  return std::bit_cast<Floats>(is_less ? std::bit_cast<Builtin>(chosen) : std::bit_cast<Builtin>(otherwise));
 }
 
 // Both keep a NaN in `value`. stdx::min and stdx::max are compiled on the promise that there is none.
-ONCHIP_INLINE Floats at_least(Floats value, Floats low) { return select(value < low, low, value); }
-ONCHIP_INLINE Floats at_most(Floats value, Floats high) { return select(value > high, high, value); }
+ONCHIP_INLINE Floats at_least(Floats value, Floats low) { return if_less(value, low, low, value); }
+ONCHIP_INLINE Floats at_most(Floats value, Floats high) { return if_less(high, value, high, value); }
 
 }  // namespace onchip::cpu::ONCHIP_CPU_ISA
