@@ -6,6 +6,8 @@ SHELL := bash
 .PHONY: demo setup test test-cpp test-python configure-tests lint format check-wheel clean
 .NOTPARALLEL:
 
+# The release whose cuDNN the recorded benchmark figures were taken with.
+TORCH ?= torch==2.11.*
 JOBS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
@@ -38,7 +40,7 @@ demo: setup
 .venv/.ready: pyproject.toml
 	[ -x $(PYTHON) ] && $(PIP) --version &> /dev/null || python3 -m venv .venv
 	$(PIP) install --quiet 'pip>=23.1' scikit-build-core 'nanobind<4' cmake ninja
-	$(PIP) install --no-compile $(BUILD_FLAGS) --editable '.[torch,plot,test,lint]'
+	$(PIP) install --no-compile $(BUILD_FLAGS) --editable '.[plot,test,lint]' '$(TORCH)'
 	touch $@
 
 setup: $(ENVIRONMENT)
