@@ -5,7 +5,8 @@ if(NOT SKBUILD AND NOT nanobind_DIR AND NOT nanobind_ROOT)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(onchip_python NB_SUPPRESS_WARNINGS binding/arguments.cpp binding/module.cpp binding/tensor.cpp)
+nanobind_add_module(onchip_python NB_SUPPRESS_WARNINGS
+                    binding/arguments.cpp binding/dlpack.cpp binding/module.cpp binding/tensor.cpp)
 target_compile_options(onchip_python PRIVATE ${ONCHIP_WARNINGS})
 target_link_libraries(onchip_python PRIVATE onchip)
 set_target_properties(onchip_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN")

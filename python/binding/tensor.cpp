@@ -1,4 +1,4 @@
-// PyTorch tensors are read through their Python attributes, so that one build serves every PyTorch version.
+// PyTorch tensors are read without PyTorch's headers, so that one build serves every PyTorch version.
 #include "tensor.hpp"
 
 #include <array>
@@ -6,6 +6,8 @@
 #include <string_view>
 #include <utility>
 #include <vector>
+
+#include "dlpack.hpp"
 
 namespace onchip::python {
 namespace {
@@ -86,22 +88,28 @@ onchip_tensor read_layout(nb::handle layout, const char* name) {
   return tensor;
 }
 
-onchip_tensor read_torch(nb::handle source, const char* name) {
+onchip_tensor read_attributes(nb::handle source, const char* name) {
   static const nb::handle data_ptr = interned("data_ptr");
   static const nb::handle dtype = interned("dtype");
-  static const nb::handle is_neg = interned("is_neg");
   static const nb::handle shape = interned("shape");
   static const nb::handle stride = interned("stride");
   onchip_tensor tensor{};
   tensor.dtype = torch_dtype(attribute(source, dtype), name);
   tensor.device = torch_device(source, name);
+  tensor.data = PyLong_AsVoidPtr(call_method(source, data_ptr).ptr());
+  read_sides(tensor, attribute(source, shape), call_method(source, stride), name);
+  return tensor;
+}
+
+onchip_tensor read_torch(nb::handle source, const char* name) {
+  static const nb::handle is_neg = interned("is_neg");
+  const std::optional<onchip_tensor> viewed = read_through_dlpack(source);
+  const onchip_tensor tensor = viewed ? *viewed : read_attributes(source, name);
   // Lazily negated views are imaginary parts of complex tensors, which have no bfloat16 form.
   if (tensor.dtype != ONCHIP_BFLOAT16 && call_method(source, is_neg).is(Py_True)) {
     PyErr_Format(PyExc_ValueError, "%s is a lazily negated view; pass %s.resolve_neg()", name, name);
     throw nb::python_error();
   }
-  tensor.data = PyLong_AsVoidPtr(call_method(source, data_ptr).ptr());
-  read_sides(tensor, attribute(source, shape), call_method(source, stride), name);
   return tensor;
 }
 

@@ -16,13 +16,15 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # in elements
 
 
-# These two accept any rank, so that a wrong one reaches the library and gets its error message.
+# These two accept any rank, so that a wrong one reaches the library and gets its error message. They slice
+# plain tuples, because slicing a torch.Size is slow.
 def out_shape(q_shape: Sequence[int], v_shape: Sequence[int]) -> tuple[int, ...]:
-    return (*q_shape[:-1], *v_shape[-1:])
+    return (*q_shape,)[:-1] + (*v_shape,)[-1:]
 
 
 def lse_shape(q_shape: Sequence[int]) -> tuple[int, ...]:
-    return (*q_shape[:-3], *q_shape[-2:-1], *q_shape[-3:-2])
+    sides = (*q_shape,)
+    return sides[:-3] + sides[-2:-1] + sides[-3:-2]
 
 
 def readable_row_length(head_dim: int) -> int:

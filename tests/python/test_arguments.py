@@ -87,6 +87,16 @@ def test_a_lazily_negated_view_is_not_misread():
         onchip.attention(q, q, q)
 
 
+def test_tensors_are_read_without_dlpack_too(device):
+    class FromOlderPyTorch(torch.Tensor):
+        __dlpack_c_exchange_api__ = None
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    q, k, v, _ = Problem(10, 12).make(device)
+    older = (tensor.as_subclass(FromOlderPyTorch) for tensor in (q, k, v))
+    assert_same_bits(onchip.attention(*older), onchip.attention(q, k, v))
+
+
 def test_meta_tensors_give_shapes():
     q, k, v, _ = Problem(10, 12, v_dim=32).make("meta")
     out, lse = onchip.attention(q, k, v, return_lse=True)

@@ -1,5 +1,6 @@
 """onchip.attention on PyTorch tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,15 +8,17 @@ from torch import Tensor
 
 from onchip._arguments import Inputs, Options
 from onchip._torch import launch, ops
-from onchip._torch.routing import can_launch_directly, needs_gradient, require_tensor
+from onchip._torch.gradients import EagerAttention
+from onchip._torch.routing import AUTOGRAD, DIRECT, needs_gradient, require_tensor, route
 
 _INT32_MAX = 2**31 - 1
 
 
 def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw_seed: bool) -> tuple[Any, Any]:
     inputs = prepared(inputs, draw_seed)
-    if inputs.q.is_meta or not can_launch_directly((*inputs, out)):
-        return _dispatch(inputs, options, out)
+    way = route(inputs if out is None else (*inputs, out))
+    if way != DIRECT:
+        return _recorded(EagerAttention.apply if way == AUTOGRAD else ops.attention, inputs, options, out)
     if out is None:
         out = launch.new_out(inputs.q, inputs.v)
     else:
@@ -34,6 +37,8 @@ def prepared(inputs: Inputs, draw_seed: bool) -> Inputs:
         require_tensor(v, "v")
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    elif sinks is slopes is cu_seqlens_q is cu_seqlens_k is seed is None and not draw_seed:
+        return inputs
     if sinks is not None:
         sinks = _as_float32(sinks, "sinks")
     if slopes is not None:
@@ -50,11 +55,11 @@ def prepared(inputs: Inputs, draw_seed: bool) -> Inputs:
     return Inputs(q, k, v, sinks, slopes, cu_seqlens_q, cu_seqlens_k, seed)
 
 
-def _dispatch(inputs: Inputs, options: Options, out: Any) -> tuple[Tensor, Tensor]:
+def _recorded(function: Callable[..., Any], inputs: Inputs, options: Options, out: Any) -> tuple[Tensor, Tensor]:
     if needs_gradient(inputs.alibi_slopes):
         raise NotImplementedError("alibi_slopes requires grad, but slopes have no gradient; pass alibi_slopes.detach()")
     if out is None:
-        out, lse = ops.attention(*inputs, *options)
+        out, lse = function(*inputs, *options)
         return out, lse
     require_tensor(out, "out")
     if any(needs_gradient(tensor) for tensor in (*inputs, out)):
@@ -70,7 +75,7 @@ def _autocast(tensor: Tensor) -> Tensor:
 
 def _as_float32(tensor: Tensor, name: str) -> Tensor:
     require_tensor(tensor, name)
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16, torch.float64) else tensor
+    return tensor.float() if tensor.dtype != torch.float32 and tensor.is_floating_point() else tensor
 
 
 def _as_int32(tensor: Tensor, name: str) -> Tensor:

@@ -6,21 +6,15 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from onchip._arguments import Inputs
+from onchip._torch import kernels
+from onchip._torch.routing import DIRECT, route
 
-_INPUTS = len(Inputs._fields)
 _DIFFERENTIABLE = 4  # q, k, v and sinks
 
 
-def spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    """Puts None wherever a gradient was not wanted."""
-    remaining = iter(results)
-    return [next(remaining) if want else None for want in wanted]
-
-
 def save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_INPUTS])
-    ctx.options = inputs[_INPUTS:]
+    ctx.save_for_backward(*output, *inputs[: kernels.INPUTS])
+    ctx.options = inputs[kernels.INPUTS :]
     ctx.set_materialize_grads(False)
 
 
@@ -29,8 +23,22 @@ def of_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[
     wanted = list(ctx.needs_input_grad[:_DIFFERENTIABLE])
     if d_out is None:
         d_out = torch.zeros_like(out)
-    results = torch.ops.onchip.attention_backward.default(wanted, d_out, d_lse, out, lse, *inputs, *ctx.options)
-    return (*spread(results, wanted), *[None] * (len(ctx.needs_input_grad) - _DIFFERENTIABLE))
+    direct = route((d_out, d_lse, out, *inputs)) == DIRECT
+    backward = kernels.attention_backward if direct else torch.ops.onchip.attention_backward.default
+    results = backward(wanted, d_out, d_lse, out, lse, *inputs, *ctx.options)
+    return (*kernels.spread(results, wanted), *[None] * (len(ctx.needs_input_grad) - _DIFFERENTIABLE))
+
+
+class EagerAttention(torch.autograd.Function):
+    """The operator's formula without the operator, whose generated wrapper takes hundreds of microseconds a call."""
+
+    @staticmethod
+    def forward(ctx: Any, *call: Any) -> tuple[Tensor, Tensor]:
+        results = kernels.attention(*call)
+        save_attention(ctx, call, results)
+        return results
+
+    backward = staticmethod(of_attention)
 
 
 def refuse_second_order(ctx: Any, *gradients: Any) -> NoReturn:

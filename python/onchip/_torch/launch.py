@@ -7,16 +7,17 @@ from onchip import _core
 from onchip._arguments import Gradients, Inputs, Options
 from onchip._layout import lse_shape, out_shape, readable_row_length
 
-# Every result and workspace comes from here, so that tests can hand out dirty memory.
+# Every result and workspace comes from here, so that tests can hand out dirty memory. Passing `size` by
+# keyword saves PyTorch's argument parser a microsecond or two.
 new_empty = Tensor.new_empty
 
 
 def new_out(q: Tensor, v: Tensor) -> Tensor:
-    return new_empty(q, out_shape(tuple(q.shape), tuple(v.shape)))
+    return new_empty(q, size=out_shape(q.shape, v.shape))
 
 
 def new_lse(q: Tensor) -> Tensor:
-    return new_empty(q, lse_shape(tuple(q.shape)), dtype=torch.float32)
+    return new_empty(q, size=lse_shape(q.shape), dtype=torch.float32)
 
 
 def merged_dtype(outs: list[Tensor]) -> torch.dtype:
@@ -47,7 +48,7 @@ def backward(
 def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     first, dtype = outs[0], merged_dtype(outs)
     # With more parts than one call takes, the result so far is read back, and must not be rounded in between.
-    out = new_empty(first, first.shape, dtype=torch.float32 if len(outs) > _core.MAX_MERGE_PARTS else dtype)
+    out = new_empty(first, size=first.shape, dtype=torch.float32 if len(outs) > _core.MAX_MERGE_PARTS else dtype)
     lse = new_lse(first)
     _core.merge(outs, lses, out, lse, _current_stream(first))
     return out.to(dtype), lse
@@ -55,7 +56,7 @@ def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 def _new_workspace(like: Tensor, size: int) -> Tensor:
     # The allocator aligns to 512 bytes, and reuses freed memory only in stream order.
-    return new_empty(like, size, dtype=torch.uint8)
+    return new_empty(like, size=(size,), dtype=torch.uint8)
 
 
 def _current_stream(tensor: Tensor) -> int:
@@ -71,4 +72,4 @@ def _readable(tensor: Tensor) -> Tensor:
     if _core.is_readable(tensor):
         return tensor
     *sides, dim = tensor.shape
-    return new_empty(tensor, (*sides, readable_row_length(dim)))[..., :dim].copy_(tensor)
+    return new_empty(tensor, size=(*sides, readable_row_length(dim)))[..., :dim].copy_(tensor)

@@ -1,34 +1,38 @@
 """Decides whether a call may skip PyTorch's dispatcher, which costs more host time than all the rest."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
+DIRECT = "direct"  # ordinary tensors that need no gradient
+AUTOGRAD = "autograd"  # ordinary tensors, some of which need a gradient
+DISPATCHER = "dispatcher"  # tensor subclasses, or something is tracing or intercepting operators
 
-def can_launch_directly(tensors: Iterable[Any]) -> bool:
-    """True for ordinary tensors (or None) that need no gradient, when nothing is tracing or intercepting operators."""
+
+def route(tensors: Sequence[Any]) -> str:
+    """The cheapest way for a call on these tensors, of which all but the first may be None."""
     if is_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
-        return False
+        return DISPATCHER
     if forward_ad._current_level >= 0:
         _refuse_tangents(tensors)
-    records_gradients = is_grad_enabled()
+    found = DIRECT
     for tensor in tensors:
         if tensor is None:
             continue
-        kind = type(tensor)
-        if (kind is not Tensor and kind is not Parameter) or (records_gradients and tensor.requires_grad):
-            return False
-    return True
+        if type(tensor) is not Tensor and type(tensor) is not Parameter:
+            return DISPATCHER
+        if tensor.requires_grad and is_grad_enabled():
+            found = AUTOGRAD
+    return DISPATCHER if tensors[0].is_meta else found
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+    return tensor is not None and tensor.requires_grad and is_grad_enabled()
 
 
 def require_tensor(value: object, name: str) -> None:
@@ -36,7 +40,7 @@ def require_tensor(value: object, name: str) -> None:
         raise TypeError(f"{name} is a {type(value).__name__}; expected a PyTorch tensor, as the first argument is")
 
 
-def _refuse_tangents(tensors: Iterable[Any]) -> None:
+def _refuse_tangents(tensors: Sequence[Any]) -> None:
     # PyTorch would drop them without a word.
     if any(isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise NotImplementedError("onchip has no forward-mode derivative; use reverse mode")
