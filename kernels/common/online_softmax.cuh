@@ -30,11 +30,17 @@ class OnlineSoftmax {
   ONCHIP_INLINE bool update(float (&scores)[kCount], float gain, float (&correction)[2]) {
     float offset[2], highest[2];
     bool steady = true;
+    if ((kExperiment & 2) && not_negative_) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) highest[r] = top_if_positive(scores, r);
+    } else {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) highest[r] = top(scores, r);
+    }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       offset[r] = reference_[r] * gain;
       const float headroom = clamped_headroom(ptx::log2(sum_[r]) + kShareLog2);
-      highest[r] = top(scores, r);
       // Without a branch, and false for NaN.
       steady &= (fmaf(highest[r], gain, -offset[r]) <= headroom) & (fabsf(offset[r]) < kExtreme);
     }
@@ -76,9 +82,23 @@ class OnlineSoftmax {
     return fmaxf(even, odd);
   }
 
+  // Positive floats order as their bits do, and integers have a maximum of three in one instruction.
+  template <int kCount>
+  static ONCHIP_INLINE float top_if_positive(const float (&scores)[kCount], int r) {
+    const auto bits = [&](int n) { return __float_as_int(scores[fragment::index(r, n)]); };
+    int even = bits(0), odd = bits(1);
+#pragma unroll
+    for (int n = 2; n + 2 < kCount / 2; n += 4) {
+      even = __vimax3_s32(even, bits(n), bits(n + 1));
+      odd = __vimax3_s32(odd, bits(n + 2), bits(n + 3));
+    }
+    return __int_as_float(__vimax3_s32(max(even, odd), bits(kCount / 2 - 2), bits(kCount / 2 - 1)));
+  }
+
   // The rare, exact way for huge or infinite references: subtract before scaling.
   template <int kCount>
-  ONCHIP_INLINE void subtract_if_extreme(float (&scores)[kCount], float (&offset)[2]) const {
+  ONCHIP_INLINE void subtract_if_extreme(float (&scores)[kCount], float (&offset)[2]) {
+    not_negative_ = (kExperiment & 2) && __all_sync(ptx::kAllLanes, (reference_[0] >= 0) & (reference_[1] >= 0));
     if (__all_sync(ptx::kAllLanes, (fabsf(offset[0]) < kExtreme) & (fabsf(offset[1]) < kExtreme))) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -99,6 +119,7 @@ class OnlineSoftmax {
     }
   }
 
+  bool not_negative_;
   float reference_[2];
   float sum_[2];  // over this thread's columns only
 };

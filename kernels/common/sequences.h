@@ -17,12 +17,13 @@ struct Sequence {
 struct Sequences {
   int count = 0;
   Lengths tokens;                 // the token sides of Q and K
-  const int* q_starts = nullptr;  // null unless packed
+  bool is_packed = false;
+  const int* q_starts = nullptr;
   const int* kv_starts = nullptr;
   i64 q_starts_stride = 0;
   i64 kv_starts_stride = 0;
 
-  [[nodiscard]] ONCHIP_CONSTEXPR bool packed() const { return q_starts != nullptr; }
+  [[nodiscard]] ONCHIP_CONSTEXPR bool packed() const { return is_packed; }
 
   // A packed batch is cut into pieces: its sequences, then the queries before and after all of them, which see no keys,
   // and likewise the keys, which no query sees. Offsets are clamped, so bad ones cannot lead outside the tensors.

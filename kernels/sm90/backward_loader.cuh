@@ -36,6 +36,12 @@ class BackwardLoader {
  private:
   static constexpr int kRowsPerLane = ceil_div(kRows, 32);
 
+  // A huge LSE is too coarse to give its weights back. Erring upwards keeps them finite.
+  static ONCHIP_INLINE float base_two(float lse) {
+    const float scaled = lse * kLog2e;
+    return fabsf(scaled) > 0x1p22F ? fmaf(fabsf(scaled), 0x1p-21F, scaled) : scaled;
+  }
+
   static ONCHIP_INLINE ptx::Corner key_corner(const BackwardTile& tile) {
     return {0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
   }
@@ -76,7 +82,7 @@ class BackwardLoader {
       const int row = 32 * i + ptx::lane();
       if (row >= kRows) continue;
       const bool has_keys = lse[i] != ptx::minus_infinity();
-      facts.lse[row] = has_keys ? lse[i] * kLog2e : -ptx::minus_infinity();
+      facts.lse[row] = has_keys ? base_two(lse[i]) : -ptx::minus_infinity();
       facts.delta[row] = has_keys ? delta[i] : 0;
     }
     if constexpr (kConfig.score.dropout) {

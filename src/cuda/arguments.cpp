@@ -2,10 +2,8 @@
 
 #include <atomic>
 #include <random>
-#include <string>
 
 #include "common/tile_shape.h"
-#include "core/error.hpp"
 #include "cuda/runtime.hpp"
 #include "plan/tuning.hpp"
 
@@ -35,17 +33,6 @@ TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Bo
              .box = {kSlabColumns, static_cast<uint32_t>(box.heads), static_cast<uint32_t>(box.tokens), 1},
              .l2_promotion_bytes = plan::tuned("promotion", 128)});
   return map;
-}
-
-void check_workspace(const Queue& queue, size_t bytes) {
-  const size_t given = queue.workspace == nullptr ? 0 : queue.workspace_bytes;
-  if (given < bytes) {
-    throw Failure(ONCHIP_INVALID_ARGUMENT,
-                  "workspace has " + std::to_string(given) + " bytes; this call needs " + std::to_string(bytes));
-  }
-  if (reinterpret_cast<uintptr_t>(queue.workspace) % 256 != 0) {
-    throw Failure(ONCHIP_INVALID_ARGUMENT, "workspace must be aligned to 256 bytes");
-  }
 }
 
 View dense_floats(const Queue& queue, size_t offset, Extent extent) {

@@ -25,9 +25,6 @@ struct Box {
 // A map whose boxes are one slab of a tile.
 TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Box box);
 
-// Refuses a workspace that is too small or misaligned.
-void check_workspace(const Queue& queue, size_t bytes);
-
 template <typename T>
 T* in_workspace(const Queue& queue, size_t offset) {
   return reinterpret_cast<T*>(static_cast<char*>(queue.workspace) + offset);

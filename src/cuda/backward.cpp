@@ -161,7 +161,6 @@ size_t workspace_bytes(const Backward& problem) {
 
 void backward(const Backward& problem, const Queue& queue) {
   const plan::BackwardPlan plan = plan::plan_backward(problem, machine_of(problem.forward.device));
-  check_workspace(queue, plan.workspace_bytes);
   const DeviceScope scope(problem.forward.device);
   Launcher(problem, plan, queue).run();
 }

@@ -69,7 +69,6 @@ size_t workspace_bytes(const Attention& problem) {
 void forward(const Attention& problem, const Queue& queue) {
   const plan::ForwardPlan plan = plan::plan_forward(problem, machine_of(problem.device));
   if (plan.blocks == 0) return;
-  check_workspace(queue, plan.workspace_bytes);
   const DeviceScope scope(problem.device);
   const Kernel kernel = kernel_for(problem.device, plan.config, [&] { return family_of(problem); });
   ForwardParams params = params_of(problem, plan, queue);

@@ -11,7 +11,10 @@ std::string literal(int value) { return std::to_string(value); }
 
 template <typename First, typename... Rest>
 std::string braced(const First& first, const Rest&... rest) {
-  return "{" + (literal(first) + ... + (", " + literal(rest))) + "}";
+  std::string text = "{";
+  text += literal(first);
+  (text.append(", ").append(literal(rest)), ...);
+  return text + "}";
 }
 
 // The structured bindings stop compiling when a struct gains a field that is not written out here.

@@ -24,7 +24,7 @@ ScoreKind score_kind(const Attention& problem) {
   // Beyond these bounds a slope over the scale, or the scale times a product, could leave the range of float32.
   const bool serves_as_gain = problem.scale >= 0x1p-40F && problem.scale <= 0x1p40F;
   return {.softcap = softcap,
-          .alibi = problem.alibi_slopes.present(),
+          .alibi = problem.alibi_slopes.present() && problem.batch > 0,  // else there may be no slope to read
           .odd_scale = !softcap && !serves_as_gain,
           .dropout = problem.dropout > 0};
 }
@@ -47,6 +47,7 @@ DropoutParams dropout_params(const Attention& problem) {
 Sequences sequences_of(const Attention& problem) {
   return {.count = problem.batch,
           .tokens = {problem.q_tokens, problem.kv_tokens},
+          .is_packed = problem.packed(),
           .q_starts = problem.cu_seqlens_q.as<const int>(),
           .kv_starts = problem.cu_seqlens_k.as<const int>(),
           .q_starts_stride = problem.cu_seqlens_q.batch_stride,
