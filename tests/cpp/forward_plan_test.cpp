@@ -1,0 +1,118 @@
+#include "plan/forward_plan.hpp"
+
+#include <gmock/gmock.h>
+
+#include "core/error.hpp"
+#include "plan/common.hpp"
+#include "plan/forward_tiles.hpp"
+#include "plan_random.hpp"
+
+namespace onchip::plan_test {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::Property;
+using ::testing::Throws;
+
+int splits_of(const Attention& problem) { return plan::plan_forward(problem, {}).work.splits.value(); }
+
+TEST(ForwardPlan, SplitsWorkThatCannotFillTheGpu) {
+  EXPECT_GT(splits_of(dense_problem(1, {1, 131'072}, 32, 8)), 1);
+  EXPECT_GT(splits_of(dense_problem(1, {128, 65'536}, 8, 8)), 1);
+  EXPECT_GT(splits_of(dense_problem(1, {4096, 4096}, 1, 1)), 1);
+}
+
+TEST(ForwardPlan, DoesNotSplitAFullGridOrAFewKeys) {
+  EXPECT_EQ(splits_of(dense_problem(4, {4096, 4096}, 16, 16)), 1);
+  EXPECT_EQ(splits_of(dense_problem(1, {16'384, 16'384}, 32, 8)), 1);
+  EXPECT_EQ(splits_of(dense_problem(1, {1, 64}, 1, 1)), 1);
+  Attention windowed = dense_problem(1, {1, 131'072}, 1, 1);
+  windowed.visibility = {.left = 63, .right = 0};
+  EXPECT_EQ(splits_of(windowed), 1);
+}
+
+TEST(ForwardPlan, LaunchesNothingWithoutRows) {
+  EXPECT_EQ(plan::plan_forward(dense_problem(0, {5, 5}, 2, 2), {}).blocks, 0);
+  EXPECT_EQ(plan::plan_forward(dense_problem(2, {0, 5}, 2, 2), {}).blocks, 0);
+}
+
+TEST(ForwardPlan, NeedsAtMostLinearWorkspace) {
+  for (const int heads : {1, 32}) {
+    for (int tokens = 1 << 16; tokens <= 1 << 20; tokens *= 2) {
+      Attention problem = dense_problem(1, {tokens, tokens}, heads, 1);
+      problem.visibility.right = 0;
+      EXPECT_LE(plan::plan_forward(problem, {}).workspace_bytes, sizeof(float) * tokens * heads) << tokens;
+    }
+  }
+}
+
+TEST(ForwardPlan, GivesEachSplitItsOwnWorkspace) {
+  for (int seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    const RandomProblem random(seed);
+    const plan::ForwardPlan plan = plan::plan_forward(random.attention, random.machine);
+    if (plan.work.splits.value() == 1) continue;
+    const size_t lse_bytes = sizeof(float) * plan.work.splits.value() * plan::query_rows(random.attention);
+    ASSERT_LE(plan.counter_at + sizeof(Tickets::Counter), plan.outs_at);
+    ASSERT_EQ(plan.outs_at % 16, 0);
+    ASSERT_LE(plan.outs_at + lse_bytes * random.attention.v_head_dim, plan.lses_at);
+    ASSERT_LE(plan.lses_at + lse_bytes, plan.workspace_bytes);
+  }
+}
+
+TEST(ForwardPlan, CompilesNothingNewForOtherLengthsHeadsOrWindows) {
+  for (int seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    const RandomProblem random(seed);
+    const Attention& problem = random.attention;
+    Attention tiny =
+        with_score(dense_problem(1, {1, 1}, 1, 1, problem.head_dim, problem.v_head_dim), plan::score_kind(problem));
+    tiny.visibility.chunk = std::min(problem.visibility.chunk, 1);
+    const plan::ForwardFamily family(tiny);
+    ASSERT_TRUE(std::ranges::equal(plan::ForwardFamily(problem).members(), family.members()));
+    const plan::ForwardPlan plan = plan::plan_forward(problem, random.machine);
+    ASSERT_TRUE(plan.blocks == 0 || std::ranges::count(family.members(), plan.config) == 1);
+  }
+}
+
+TEST(ForwardPlan, FitsSharedMemoryForEveryPairOfHeadDims) {
+  for (int bits = 0; bits < kScoreKinds; ++bits) {
+    for (int dim = 1; dim <= 256; ++dim) {
+      for (int v_dim = 1; v_dim <= 256; ++v_dim) {
+        const plan::ForwardFamily family(with_score(dense_problem(1, {1, 1}, 1, 1, dim, v_dim), score_numbered(bits)));
+        ASSERT_FALSE(family.members().empty());
+        for (const ForwardConfig& config : family.members()) {
+          ASSERT_LE(config.shared_bytes(), kMaxSharedBytes) << dim << "/" << v_dim << ", score kind " << bits;
+          ASSERT_TRUE(config.tiling.keys > 0 && config.tiling.keys % 16 == 0)
+              << dim << "/" << v_dim << ", score kind " << bits;
+        }
+      }
+    }
+  }
+}
+
+// The kernel finds a row's token by this multiplication, which is exact only while tiles are short.
+TEST(ForwardPlan, HasTilesShortEnoughToDivideRowsInSixteenBits) {
+  for (const int dim : {64, 128, 256}) {
+    const plan::ForwardFamily family(dense_problem(1, {1, 1}, 1, 1, dim, dim));
+    for (const ForwardConfig& config : family.members()) {
+      for (int heads = 1; heads <= config.tiling.rows(); ++heads) {
+        for (int row = 0; row < config.tiling.rows(); ++row) ASSERT_EQ((65'536 / heads + 1) * row >> 16, row / heads);
+      }
+    }
+  }
+}
+
+TEST(ForwardPlan, RefusesMoreTilesThanAKernelCanNumber) {
+  for (const Attention& problem :
+       {dense_problem(1 << 20, {1, 1}, 1 << 12, 1 << 12), dense_problem(1, {kMaxTokens, 1}, 1024, 1024),
+        dense_problem(kMaxTokens, {kMaxTokens, kMaxTokens}, 16, 1)}) {
+    EXPECT_THAT([&] { plan::plan_forward(problem, {}); },
+                Throws<Failure>(AllOf(Property(&Failure::status, ONCHIP_UNSUPPORTED),
+                                      Property(&Failure::what, HasSubstr("tiles")))));
+  }
+}
+
+}  // namespace
+}  // namespace onchip::plan_test
