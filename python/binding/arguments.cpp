@@ -28,6 +28,9 @@ class Fields {
   double real(const char* name, double if_none) {
     const nb::handle value = next();
     if (value.is_none()) return if_none;
+    if (!PyFloat_Check(value.ptr()) && nb::getattr(value, "requires_grad", nb::none()).is(Py_True)) {
+      refuse(PyExc_TypeError, name, value, "a number, as it gets no gradient");
+    }
     const double number = PyFloat_AsDouble(value.ptr());
     if (PyErr_Occurred() != nullptr) refuse(PyExc_TypeError, name, value, "a number");
     if (std::isnan(number)) refuse(PyExc_ValueError, name, value, "a finite number");

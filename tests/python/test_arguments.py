@@ -34,6 +34,7 @@ MISTAKES = {
     "scale NaN": (lambda q: {"scale": float("nan")}, ValueError, "scale is nan"),
     "scale inf": (lambda q: {"scale": float("inf")}, ValueError, "scale.*inf"),
     "scale text": (lambda q: {"scale": "1"}, TypeError, "scale is '1'"),
+    "scale learnt": (lambda q: {"scale": torch.ones((), requires_grad=True)}, TypeError, "scale.*no gradient"),
     "window number": (lambda q: {"window": 128}, TypeError, "window is 128"),
     "window -1": (lambda q: {"window": (-1, 0)}, ValueError, r"window\[0\] is -1"),
     "window float": (lambda q: {"window": (1, 0.5)}, TypeError, r"window\[1\] is 0.5"),
