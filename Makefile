@@ -3,7 +3,7 @@
 
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: demo setup test test-cpp test-python configure-tests lint format check-wheel clean
+.PHONY: demo setup test test-cpp test-python configure-tests lint lint-format lint-python lint-tidy format check-wheel clean
 .NOTPARALLEL:
 
 # The release whose cuDNN the recorded benchmark figures were taken with.
@@ -73,11 +73,17 @@ test-python: setup
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n $(JOBS) -m 'not timing'
 	$(PYTHON) -m pytest -q -m timing
 
-lint: configure-tests
+lint: lint-format lint-python lint-tidy
+
+lint-format:
 	@echo clang-format; clang-format --dry-run --Werror $(C_FILES)
+
+lint-python: setup
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy python/onchip examples/*.py
+
+lint-tidy: configure-tests
 	run-clang-tidy -quiet -p $(BUILD)/cmake -j $(JOBS) '^$(CURDIR)/(src|python|tests)/'
 	clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
 
