@@ -3,7 +3,7 @@
 
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: demo setup test test-cpp test-python configure-tests lint lint-format lint-python lint-tidy format check-wheel clean
+.PHONY: demo setup test test-cpp test-python tools lint lint-format lint-python lint-tidy format check-wheel clean
 .NOTPARALLEL:
 
 # The release whose cuDNN the recorded benchmark figures were taken with.
@@ -13,6 +13,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
 ifeq ($(origin PYTHON),command line)
   BUILD := build/given-python
+  TOOLS :=
   ENVIRONMENT :=
   INSTALL := --upgrade --target $(BUILD)/site .
   export PYTHONPATH := $(CURDIR)/$(BUILD)/site$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -20,6 +21,7 @@ ifeq ($(origin PYTHON),command line)
   export PATH := $(if $(findstring /,$(PYTHON)),$(abspath $(dir $(PYTHON))):)$(PATH)
 else
   BUILD := build/venv
+  TOOLS := .venv/.tools
   ENVIRONMENT := .venv/.ready
   INSTALL := --editable .
   PYTHON := .venv/bin/python
@@ -27,45 +29,47 @@ else
 endif
 
 PIP := $(PYTHON) -m pip --disable-pip-version-check
-# The extension, the C++ tests and clang-tidy share one CMake build, so that nothing compiles twice.
+# The extension and the C++ tests share one CMake build, so that nothing compiles twice.
 BUILD_FLAGS := --no-build-isolation --config-settings=build-dir=$(BUILD)/cmake
 OFFLINE_BUILD_FLAGS := $(BUILD_FLAGS) --no-deps --no-index --quiet
 GTEST := build/googletest
+TEST_FLAGS := --log-level=WARNING -DONCHIP_TESTS=ON -DGTest_ROOT="$(CURDIR)/$(GTEST)/usr"
 HAS_GTEST = { [ -d $(GTEST)/usr ] || echo | $(CXX) -E -x c++ -include gmock/gmock.h - &> /dev/null; }
 C_FILES = $(shell find include src kernels python tests examples -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)')
 
 demo: setup
 	$(PYTHON) examples/demo.py
 
-.venv/.ready: pyproject.toml
+.venv/.tools:
 	[ -x $(PYTHON) ] && $(PIP) --version &> /dev/null || python3 -m venv .venv
 	$(PIP) install --quiet 'pip>=23.1' scikit-build-core 'nanobind<4' cmake ninja
+	touch $@
+
+.venv/.ready: pyproject.toml | .venv/.tools
 	$(PIP) install --no-compile $(BUILD_FLAGS) --editable '.[plot,test,lint]' '$(TORCH)'
 	touch $@
 
 setup: $(ENVIRONMENT)
 	$(PIP) install $(OFFLINE_BUILD_FLAGS) $(INSTALL)
 
-test: test-cpp test-python
-
-# Where GoogleTest is not installed, Debian's packages can be unpacked here without root. SKBUILD=OFF brings back the
-# install rules that a wheel leaves out, which the package tests use.
-configure-tests: setup
+# Where GoogleTest is not installed, Debian's packages can be unpacked here without root.
+tools: $(TOOLS)
 ifdef ENVIRONMENT
 	-@$(HAS_GTEST) || { mkdir -p $(GTEST) && cd $(GTEST) && apt-get download libgtest-dev libgmock-dev && \
 	  for package in *.deb; do dpkg --extract "$$package" .; done; }
 endif
+
+test: test-cpp test-python
+
+# SKBUILD=OFF brings back the install rules that a wheel leaves out, which the package tests use.
+test-cpp: tools setup
 	@if $(HAS_GTEST); then \
-	  cmake $(BUILD)/cmake --log-level=WARNING -DSKBUILD=OFF -DONCHIP_TESTS=ON -DGTest_ROOT="$(CURDIR)/$(GTEST)/usr"; \
+	  cmake $(BUILD)/cmake $(TEST_FLAGS) -DSKBUILD=OFF; \
+	  cmake --build $(BUILD)/cmake; \
+	  ctest --test-dir $(BUILD)/cmake --parallel $(JOBS) --output-on-failure --no-tests=error; \
 	else \
 	  echo "The C++ tests are left out: they need GoogleTest (Debian: apt-get install libgtest-dev libgmock-dev)." >&2; \
 	  [ "$${CI:-}" != true ]; \
-	fi
-
-test-cpp: configure-tests
-	@if $(HAS_GTEST); then \
-	  cmake --build $(BUILD)/cmake; \
-	  ctest --test-dir $(BUILD)/cmake --parallel $(JOBS) --output-on-failure --no-tests=error; \
 	fi
 
 # Idle OpenMP threads would spin on the cores that other tests need.
@@ -83,8 +87,11 @@ lint-python: setup
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m mypy python/onchip examples/*.py
 
-lint-tidy: configure-tests
-	run-clang-tidy -quiet -p $(BUILD)/cmake -j $(JOBS) '^$(CURDIR)/(src|python|tests)/'
+# It needs only compile commands, and with a folder of its own it can run beside the other targets.
+lint-tidy: tools
+	cmake -S . -B $(BUILD)/tidy $(TEST_FLAGS) -DONCHIP_PYTHON=ON \
+	  -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+	run-clang-tidy -quiet -p $(BUILD)/tidy -j $(JOBS) '^$(CURDIR)/(src|python|tests)/'
 	clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
 
 format: $(ENVIRONMENT)

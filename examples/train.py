@@ -67,8 +67,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
         q, k, v = self.to_qkv(x).unbind(2)  # each [batch, seq, heads, dim]
         x = x + self.from_heads(self.attention(rotate(q, turns), rotate(k, turns), v).flatten(2))
-        update: Tensor = self.mlp(x)
-        return x + update
+        out: Tensor = x + self.mlp(x)
+        return out
 
 
 def rotary_turns(size: Size, device: str) -> Tensor:
