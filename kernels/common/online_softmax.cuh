@@ -9,7 +9,6 @@ namespace onchip {
 // Weights are taken relative to a reference score. Moving it costs a pass over the output, so it moves only when a new
 // maximum would carry a noticeable share of its row. Such a key then has weight 1, which rounding to 16 bits leaves
 // exact; a lesser one gains nothing from that.
-template <int kShareLog2, int kExperiment>
 class OnlineSoftmax {
  public:
   // Turns a tile's first scores into weights.
@@ -30,7 +29,7 @@ class OnlineSoftmax {
   ONCHIP_INLINE bool update(float (&scores)[kCount], float gain, float (&correction)[2]) {
     float offset[2], highest[2];
     bool steady = true;
-    if ((kExperiment & 2) && not_negative_) {
+    if (not_negative_) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) highest[r] = top_if_positive(scores, r);
     } else {
@@ -40,9 +39,8 @@ class OnlineSoftmax {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       offset[r] = reference_[r] * gain;
-      const float headroom = clamped_headroom(ptx::log2(sum_[r]) + kShareLog2);
       // Without a branch, and false for NaN.
-      steady &= (fmaf(highest[r], gain, -offset[r]) <= headroom) & (fabsf(offset[r]) < kExtreme);
+      steady &= (fmaf(highest[r], gain, -offset[r]) <= headroom(r)) & (fabsf(offset[r]) < kExtreme);
     }
     const bool moved = !__all_sync(ptx::kAllLanes, steady);
     if (moved) {
@@ -68,8 +66,8 @@ class OnlineSoftmax {
   // Past this offset its rounding error, which a fused multiply-add exposes, would show in the weights.
   static constexpr float kExtreme = 4096.F;
 
-  // The upper bound keeps weights inside the range of float16.
-  static ONCHIP_INLINE float clamped_headroom(float wanted) { return fminf(fmaxf(wanted, 0.F), 8.F); }
+  // A weight may reach twice the thread's sum so far, which is about half of its row's, within the range of float16.
+  ONCHIP_INLINE float headroom(int r) const { return fminf(fmaxf(ptx::log2(sum_[r]) + 1, 0.F), 8.F); }
 
   template <int kCount>
   static ONCHIP_INLINE float top(const float (&scores)[kCount], int r) {
@@ -98,7 +96,7 @@ class OnlineSoftmax {
   // The rare, exact way for huge or infinite references: subtract before scaling.
   template <int kCount>
   ONCHIP_INLINE void subtract_if_extreme(float (&scores)[kCount], float (&offset)[2]) {
-    not_negative_ = (kExperiment & 2) && __all_sync(ptx::kAllLanes, (reference_[0] >= 0) & (reference_[1] >= 0));
+    not_negative_ = __all_sync(ptx::kAllLanes, (reference_[0] >= 0) & (reference_[1] >= 0));
     if (__all_sync(ptx::kAllLanes, (fabsf(offset[0]) < kExtreme) & (fabsf(offset[1]) < kExtreme))) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -119,7 +117,7 @@ class OnlineSoftmax {
     }
   }
 
-  bool not_negative_;
+  bool not_negative_;  // all references in the warp, so that negative scores cannot move them
   float reference_[2];
   float sum_[2];  // over this thread's columns only
 };

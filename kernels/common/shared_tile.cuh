@@ -43,15 +43,16 @@ class alignas(1024) SharedTile {
     for (int i = 0; i < kSlabs; ++i, corner.column += kSlabColumns) ptx::load_box(slab(i), map, corner, full, eviction);
   }
 
-  static ONCHIP_INLINE void prefetch(const TensorMap& map, ptx::Corner corner) {
+  static ONCHIP_INLINE void prefetch(const TensorMap& map, ptx::Corner corner, ptx::Eviction eviction) {
 #pragma unroll
-    for (int i = 0; i < kSlabs; ++i, corner.column += kSlabColumns) ptx::prefetch_box(map, corner);
+    for (int i = 0; i < kSlabs; ++i, corner.column += kSlabColumns) ptx::prefetch_box(map, corner, eviction);
   }
 
-  // A warp reads its 16 rows as the left operand of a product.
-  ONCHIP_INLINE void read_fragment(u32 (&fragment)[kColumns / 4], int first_row) const {
+  // A warp reads the first kHeld columns of its 16 rows, as the left operand of a product.
+  template <int kHeld>
+  ONCHIP_INLINE void read_fragment(u32* fragment, int first_row) const {
 #pragma unroll
-    for (int step = 0; step < kColumns / 16; ++step) {
+    for (int step = 0; step < kHeld / 16; ++step) {
       const int piece = step % 4 * 2 + ptx::lane() / 16;
       ptx::load_matrices(fragment + 4 * step, swizzled(slab(step / 4) + first_row * kSlabRowBytes, ptx::lane() % 16, piece));
     }
@@ -81,28 +82,25 @@ class alignas(1024) SharedTile {
 
 // Each of these only issues its product. The caller fences before, and commits and waits after.
 
-// d = a b^T, over kDepth columns of both.
-template <int kDtype, int kDepth, int kCount, int kA, int kB>
-ONCHIP_INLINE void multiply_by_transpose(float (&d)[kCount], Operand<kA> a, Operand<kB> b) {
+// d = a b^T, over kDepth columns of both, plus d if `add`. The first kHeld columns of a come from registers, which
+// spares shared memory.
+template <int kDtype, int kDepth, int kHeld, int kCount, int kA, int kB>
+ONCHIP_INLINE void multiply_by_transpose(float (&d)[kCount], const u32* held, Operand<kA> a, Operand<kB> b, bool add) {
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
-    ptx::Wgmma<2 * kCount>::template run<kDtype, 0, 0>(d, a.columns(step), b.columns(step), step > 0);
+    if (step < kHeld / 16) {
+      ptx::Wgmma<2 * kCount>::template run<kDtype, 0>(d, held + 4 * step, b.columns(step), add || step > 0);
+    } else {
+      ptx::Wgmma<2 * kCount>::template run<kDtype, 0, 0>(d, a.columns(step), b.columns(step), add || step > 0);
+    }
   }
 }
 
+// d = a b, over kDepth rows of b, plus d if `add`.
 template <int kDtype, int kDepth, int kCount, int kB>
-ONCHIP_INLINE void multiply_by_transpose(float (&d)[kCount], const u32* a, Operand<kB> b) {
+ONCHIP_INLINE void multiply(float (&d)[kCount], const u32* a, Operand<kB> b, bool add) {
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
-    ptx::Wgmma<2 * kCount>::template run<kDtype, 0>(d, a + 4 * step, b.columns(step), step > 0);
-  }
-}
-
-// d = a b, plus d if `add`.
-template <int kDtype, int kCount, int kPairs, int kB>
-ONCHIP_INLINE void multiply(float (&d)[kCount], const u32 (&a)[kPairs], Operand<kB> b, bool add) {
-#pragma unroll
-  for (int step = 0; step < kPairs / 4; ++step) {
     ptx::Wgmma<2 * kCount>::template run<kDtype, 1>(d, a + 4 * step, b.rows(step), add || step > 0);
   }
 }

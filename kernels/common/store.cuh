@@ -17,7 +17,7 @@ struct alignas(128) Staging {
 };
 
 // Aligned 16-bit rows pass through the warp's staging buffer and leave as whole lines.
-template <int kDtype, int kColumns, bool kStreaming, int kCount, typename Locate>
+template <int kDtype, int kColumns, int kCount, typename Locate>
 ONCHIP_INLINE void store_lines(const float (&x)[kCount], const float (&factors)[2], Staging& staging, Locate locate) {
   const u32 slab = ptx::shared_address(&staging);
   const int lane = ptx::lane_here();
@@ -46,7 +46,7 @@ ONCHIP_INLINE void store_lines(const float (&x)[kCount], const float (&factors)[
     const bool in_row = first + kSlabColumns <= kColumns || first + 8 * piece < kColumns;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      ptx::store_16_bytes<kStreaming>(places[i].start + 16 * piece + 2 * first, pieces[i], places[i].exists && in_row);
+      ptx::stream_16_bytes(places[i].start + 16 * piece + 2 * first, pieces[i], places[i].exists && in_row);
     }
   }
 }
@@ -72,12 +72,12 @@ ONCHIP_INLINE void for_each_pair(const float (&x)[kCount], const float (&factors
 
 // Stores the first kColumns columns of x, each row times its factor, as `like` has them. `locate` takes a row from 0
 // to 15. kAligned promises dense rows that start and end on multiples of 8 elements. Only float32 can `add`.
-template <int kDtype, int kColumns, bool kAligned, bool kStreaming, int kCount, typename Locate>
+template <int kDtype, int kColumns, bool kAligned, int kCount, typename Locate>
 ONCHIP_INLINE void store_rows(const float (&x)[kCount], const float (&factors)[2], const View& like, bool add, Staging& staging,
                               Locate locate) {
   const bool wide = like.dtype == kFloat32;
   if constexpr (kAligned) {
-    if (!wide) return store_lines<kDtype, kColumns, kStreaming>(x, factors, staging, locate);
+    if (!wide) return store_lines<kDtype, kColumns>(x, factors, staging, locate);
     for_each_pair<kColumns>(x, factors, sizeof(float), locate,
                             [&](char* to, float left, float right, bool) { ptx::put_floats(to, add, left, right); });
   } else {

@@ -22,6 +22,8 @@ struct WorkGrid {
   Divisor sharing_tracks;      // neighbours that belong in one section, because they share a KV head
   int section_tokens = 0;      // streamed tokens, summed over KV heads, that a section should stay within
   int last_section_tiles = 0;  // the least that the last section should have
+  int bands_log2 = 2;
+  int least_band = 4;
   WorkOrder order;             // of an unpacked batch; a packed one orders each sequence by itself
 
   [[nodiscard]] ONCHIP_CONSTEXPR int ranks(Lengths lengths) const {
@@ -36,8 +38,10 @@ struct WorkGrid {
     const u32 streamed = greater(keeps_keys ? lengths.queries : lengths.keys, 1);
     const int kv_heads = clamped(static_cast<int>(section_tokens / streamed), 1, sharing_tracks.floor(all));
     const int section = kv_heads * sharing_tracks.value();
-    const int wide = last ? greater<int>(section, ceil_div<u32>(last_section_tiles, ranks(lengths))) : 0;
-    return {all, ranks(lengths), section, lesser(wide, all)};
+    const int wanted = last ? static_cast<int>(ceil_div<u32>(last_section_tiles, ranks(lengths))) : 0;
+    const int wide = lesser(sharing_tracks.ceil(wanted) * sharing_tracks.value(), all);
+    const int band = lesser(greater(ranks(lengths) >> bands_log2, least_band), ranks(lengths));
+    return {all, ranks(lengths), section, wide, band, sharing_tracks.value()};
   }
 
   // `index` counts from the start of the piece, or of the batch if that is not packed.

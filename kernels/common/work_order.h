@@ -6,8 +6,10 @@
 namespace onchip {
 
 // Work is a grid of tracks (a head of a sequence, say) by ranks (its tiles, the dearest first). Tracks are taken a
-// section at a time, so that what they stream stays in L2, and within a section rank by rank. The last section may be
-// wider: the more cheap tiles come last, the closer together the multiprocessors finish.
+// section at a time, so that what they stream stays in L2, and within a section rank by rank.
+//
+// The last section is wider, since the more cheap tiles come last, the closer together the multiprocessors finish. It
+// would not fit L2, so it goes in bands of ranks, and within a band a track's tiles start together and share reads.
 struct WorkOrder {
   struct Item {
     int track, rank;
@@ -17,20 +19,30 @@ struct WorkOrder {
   int ranks = 0;
   int section = 1;       // tracks in a section
   int last_section = 0;  // at most `tracks`
+  int band = 1;          // ranks in a band
+  int sharing = 1;       // neighbouring tracks that stay together in a band; it divides the three counts of tracks
 
   [[nodiscard]] ONCHIP_CONSTEXPR int size() const { return tracks * ranks; }
 
   [[nodiscard]] ONCHIP_CONSTEXPR Item at(int index) const {
+    // A patch is some tracks by some ranks, taken rank by rank.
     const int before_last = tracks - last_section;
-    int first = before_last;
-    int width = last_section;
-    if (index < before_last * ranks) {
-      first = quotient(index, section * ranks) * section;
-      width = lesser(section, before_last - first);
+    Item corner{0, 0};
+    int end = before_last, width = section, height = ranks;
+    if (index >= before_last * ranks) {
+      index -= before_last * ranks;
+      corner = {before_last, quotient(index, last_section * band) * band};
+      index -= corner.rank * last_section;
+      end = tracks;
+      width = sharing;
+      height = lesser(band, ranks - corner.rank);
     }
-    const int rest = index - first * ranks;
-    const int rank = quotient(rest, width);
-    return {first + rest - rank * width, rank};
+    const int skipped = quotient(index, width * height) * width;
+    index -= skipped * height;
+    corner.track += skipped;
+    width = lesser(width, end - corner.track);
+    const int rank = quotient(index, width);
+    return {corner.track + index - rank * width, corner.rank + rank};
   }
 
  private:

@@ -5,11 +5,16 @@
 
 namespace onchip::ptx {
 
-template <int kDtype>
+// With kRectify, negative values become 0.
+template <int kDtype, bool kRectify = false>
 ONCHIP_INLINE u32 pack(float low, float high) {
   u32 pair;
-  if constexpr (kDtype == kBFloat16) {
+  if constexpr (kDtype == kBFloat16 && kRectify) {
+    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else if constexpr (kDtype == kBFloat16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else if constexpr (kRectify) {
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }

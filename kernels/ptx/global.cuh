@@ -51,14 +51,9 @@ ONCHIP_INLINE void put_quad(void* to, const float* x, bool add, bool store) {
 
 ONCHIP_INLINE void store_half(void* to, u16 x) { asm volatile("st.global.b16 [%0], %1;" ::"l"(to), "h"(x) : "memory"); }
 
-template <bool kStreaming>
-ONCHIP_INLINE void store_16_bytes(void* to, uint4 x, bool wanted) {
-  if constexpr (kStreaming)
+// Marked as not to be read again, so that L2 gives it up first.
+ONCHIP_INLINE void stream_16_bytes(void* to, uint4 x, bool wanted) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(to), "r"(x.x),
-               "r"(x.y), "r"(x.z), "r"(x.w), "r"(static_cast<int>(wanted))
-               : "memory");
-  else
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(to), "r"(x.x),
                "r"(x.y), "r"(x.z), "r"(x.w), "r"(static_cast<int>(wanted))
                : "memory");
 }

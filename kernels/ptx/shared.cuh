@@ -41,7 +41,7 @@ ONCHIP_INLINE uint4 load_shared_16_bytes(u32 address) {
   return x;
 }
 
-// Lets the tensor cores and the copy engine see what this thread stored. Goes before the barrier that hands it over.
+// Lets the tensor cores and the copy engine see what this thread stored, or has learnt of through a barrier.
 ONCHIP_INLINE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace onchip::ptx

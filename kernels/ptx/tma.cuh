@@ -11,7 +11,8 @@ struct Corner {
   int column, head, token, origin;
 };
 
-enum class Eviction : u64 { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000, kLast = 0x14f0000000000000 };
+// What L2 should do with the lines, encoded as createpolicy would. kFirst is for data that is read once.
+enum class Eviction : u64 { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
 
 ONCHIP_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
@@ -25,9 +26,9 @@ ONCHIP_INLINE void load_box(u32 to, const TensorMap& map, Corner at, Barrier& do
 }
 
 // Brings a box into L2.
-ONCHIP_INLINE void prefetch_box(const TensorMap& map, Corner at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.column),
-               "r"(at.head), "r"(at.token), "r"(at.origin));
+ONCHIP_INLINE void prefetch_box(const TensorMap& map, Corner at, Eviction eviction) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
+               "r"(at.column), "r"(at.head), "r"(at.token), "r"(at.origin), "l"(static_cast<u64>(eviction)));
 }
 
 // Copies, or adds as float32, a run of shared memory to global memory.

@@ -25,7 +25,7 @@ ONCHIP_INLINE void pin(float (&registers)[kCount]) {
 }
 
 template <int kCount>
-ONCHIP_INLINE void pin(u32 (&registers)[kCount]) {
+ONCHIP_INLINE void pin(u32* registers) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }

@@ -19,9 +19,12 @@ class BackwardConsumer {
       const Range unmasked{ptx::uniform(tile.unmasked.begin), ptx::uniform(tile.unmasked.end - kRows + 1)};
       int first_row = ptx::uniform(params_.work.first_row(tile.sequence.lengths, tile.first_block));
       int head = 0;
+      int left = ptx::uniform(tile.blocks) * params_.work.group_heads;
+      if (left > 0) wait_for_rows(q_at_, d_out_at_);
+      start_next_scores();
 #pragma unroll 1
-      for (int left = ptx::uniform(tile.blocks) * params_.work.group_heads; left > 0; --left) {
-        step({params_, tile, shared_.facts[q_at_.stage()], first_row, 16 * warp_}, !unmasked.contains(first_row));
+      for (; left > 0; --left) {
+        step({params_, tile, shared_.facts[q_at_.stage()], shifts_, first_row, 16 * warp_}, !unmasked.contains(first_row), left > 1);
         if (++head == params_.work.group_heads) {
           head = 0;
           first_row -= kRows * params_.work.splits.value();
@@ -33,7 +36,9 @@ class BackwardConsumer {
   }
 
  private:
-  static constexpr bool kInRegisters = kConfig.tiling.kv_in_registers;
+  static constexpr int kHeldKeys = kConfig.tiling.held_keys;
+  static constexpr int kHeldValues = kConfig.tiling.held_values;
+  static constexpr int kValueParts = kForValues ? kConfig.tiling.value_parts : 1;
   static constexpr int kOrder = kConfig.tiling.order;
   // The warpgroups share out the slabs of dQ or, when there is only one, its rows.
   static constexpr int kOwnSlabs = ceil_div(kSlabs, 2);
@@ -45,98 +50,108 @@ class BackwardConsumer {
     for (int i = 0; i < kDepth / 2; ++i) d_k_[i] = 0;
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) d_v_[i] = 0;
+    if constexpr (kForKeys) ptx::pin(d_k_);
+    if constexpr (kForValues) ptx::pin(d_v_);
     shared_.k_pipeline.wait(tile_at_);
-    if constexpr (kInRegisters) shared_.k.read_fragment(keys_, 16 * warp_);
+    shared_.k.read_fragment<kHeldKeys>(keys_, 16 * warp_);
     if constexpr (kForKeys) shared_.v_pipeline.wait(tile_at_);
-    if constexpr (kForKeys && kInRegisters) shared_.v[0].read_fragment(values_, 16 * warp_);
+    if constexpr (kForKeys) shared_.v[0].read_fragment<kHeldValues>(values_, 16 * warp_);
   }
 
-  ONCHIP_INLINE void step(const StepScores& block, bool masked) {
-    Scores scores, d_weights;
+  ONCHIP_INLINE void wait_for_rows(Cursor<kQueryStages> q_at, Cursor<kGradientStages> d_out_at) {
+    shared_.q_pipeline.wait(q_at);
+    shared_.d_out_pipeline.wait(d_out_at);
+  }
+
+  // After a tile's last step this reads leftovers, which nothing uses.
+  ONCHIP_INLINE void start_next_scores() {
+    read_shifts(shifts_, scores_, shared_.facts[q_at_.stage()]);
+  }
+
+  // Each stretch of other work runs under a product: the exponentials under dP, dS under dV, and sending under dK.
+  ONCHIP_INLINE void step(const StepScores& block, bool masked, bool has_next) {
+    const Cursor<kQueryStages> q_at = q_at_;
+    const Cursor<kGradientStages> d_out_at = d_out_at_;
+    const auto queries = shared_.q[q_at.stage()].operand();
+    const auto d_out = shared_.d_out[d_out_at.stage()].operand();
+    q_at_.advance();
+    d_out_at_.advance();
+
+    Scores fresh, d_weights;
+    Scores& scores = kShiftsFirst ? scores_ : fresh;
     PackedScores weights, d_scores;
-    shared_.q_pipeline.wait(q_at_);
+    if constexpr (kShiftsFirst) ptx::pin(scores_);
     turns_.take();
-    issue_first<kDepth>(scores, keys_, shared_.k, shared_.q[q_at_.stage()]);
-    shared_.d_out_pipeline.wait(d_out_at_);
-    if constexpr (kForKeys) issue_first<kColumns>(d_weights, values_, shared_.v[0], shared_.d_out[d_out_at_.stage()]);
+    issue_first<kDepth, kHeldKeys>(scores, keys_, shared_.k, queries, kShiftsFirst);
+    if constexpr (kForKeys) issue_first<kColumns, kHeldValues>(d_weights, values_, shared_.v[0], d_out, false);
     turns_.pass();
     ptx::wgmma_wait<kForKeys ? 1 : 0>();
     ptx::pin(scores);
     block.to_weights(scores, weights, masked);
-    constexpr bool kEarly = kForValues && (!kForKeys || (kOrder & 1));
-    if constexpr (kEarly) {
-      block.pack_weights(weights, scores);
-      issue_gradient(d_v_, weights, shared_.d_out[d_out_at_.stage()]);
-    }
-    if constexpr (kForKeys) {
-      if (kOrder & 4) shared_.d_out_pipeline.wait(d_out_at_);
-      ptx::wgmma_wait<kEarly ? 1 : 0>();
-      ptx::pin(d_weights);
-      if constexpr (!kForValues) shared_.d_out_pipeline.release(d_out_at_);
-      block.to_gradients(d_scores, scores, d_weights);
-      if constexpr (kForValues && !kEarly) block.pack_weights(weights, scores);
-      if constexpr (kForValues && !kEarly && (kOrder & 8)) issue_gradient(d_v_, weights, shared_.d_out[d_out_at_.stage()]);
-      share(d_scores);
-      if constexpr (kForValues && !kEarly && !(kOrder & 8)) issue_gradient(d_v_, weights, shared_.d_out[d_out_at_.stage()]);
-      QueryGradients d_q;
-      if constexpr (kOrder & 2) {
-        issue_query_gradient(d_q);
-        issue_gradient(d_k_, d_scores, shared_.q[q_at_.stage()]);
-        ptx::wgmma_wait<1>();
-        if constexpr (kForValues) release_d_out(weights);
-        send(d_q);
-        ptx::wgmma_wait<0>();
-        release_q(d_scores);
-      } else {
-        issue_gradient(d_k_, d_scores, shared_.q[q_at_.stage()]);
-        issue_query_gradient(d_q);
-        ptx::wgmma_wait<1>();
-        if constexpr (kForValues) release_d_out(weights);
-        release_q(d_scores);
-        ptx::wgmma_wait<0>();
-        send(d_q);
+
+    constexpr int kPartRows = kRows / kValueParts;
+#pragma unroll
+    for (int row = 0; row < kRows; row += kPartRows) {
+      if constexpr (kForValues) {
+        block.pack_weights(weights, scores, row / 2, (row + kPartRows) / 2);
+        issue_gradient<kPartRows>(d_v_, weights + row / 4, d_out.from_row(row));
       }
-    } else {
-      ptx::wgmma_wait<0>();
-      release_d_out(weights);
-      shared_.q_pipeline.release(q_at_);
+      if constexpr (kForKeys) {
+        if (row == 0) {
+          if (kOrder & 4) shared_.q_pipeline.wait(q_at);
+          ptx::wgmma_wait<kForValues ? 1 : 0>();
+          ptx::pin(d_weights);
+          if constexpr (!kForValues) shared_.d_out_pipeline.release(d_out_at);
+        }
+        block.to_gradients(d_scores, scores, d_weights, row / 2, (row + kPartRows) / 2);
+      }
     }
-    q_at_.advance();
-    d_out_at_.advance();
-    step_at_.advance();
-  }
 
-  ONCHIP_INLINE void release_d_out(PackedScores& weights) {
-    ptx::pin(weights);
-    ptx::pin(d_v_);
-    shared_.d_out_pipeline.release(d_out_at_);
-  }
-
-  ONCHIP_INLINE void release_q(PackedScores& d_scores) {
-    ptx::pin(d_scores);
-    ptx::pin(d_k_);
-    shared_.q_pipeline.release(q_at_);
+    if constexpr (kForKeys) {
+      QueryGradients d_q;
+      share(d_scores);
+      issue_query_gradient(d_q);
+      issue_gradient<kRows>(d_k_, d_scores, queries);
+      if (has_next && !(kOrder & 1)) wait_for_rows(q_at_, d_out_at_);
+      shared_.outboxes[step_at_.stage()].ready.wait(step_at_.parity());
+      ptx::wgmma_wait<kOwnSlabs>();
+      if constexpr (kForValues) {
+        ptx::pin<kRows / 4>(weights);
+        shared_.d_out_pipeline.release(d_out_at);
+      }
+      send(d_q[0], 0);
+      if constexpr (kOwnSlabs == 2) {
+        ptx::wgmma_wait<1>();
+        send(d_q[kOwnSlabs - 1], 1);
+      }
+      __syncwarp();
+      shared_.outboxes[step_at_.stage()].written.arrive_as_warp();
+      step_at_.advance();
+    }
+    if (has_next && (!kForKeys || (kOrder & 1))) wait_for_rows(q_at_, d_out_at_);
+    start_next_scores();
+    ptx::wgmma_wait<0>();
+    ptx::pin<kRows / 4>(kForKeys ? d_scores : weights);
+    if constexpr (kForKeys) ptx::pin(d_k_);
+    if constexpr (kForValues) ptx::pin(d_v_);
+    if constexpr (!kForKeys) shared_.d_out_pipeline.release(d_out_at);
+    shared_.q_pipeline.release(q_at);
   }
 
   // S = K Q^T, or dP = V dO^T.
-  template <int kWidth, typename Kept, typename Streamed>
-  ONCHIP_INLINE void issue_first(Scores& result, const u32* fragment, const Kept& kept, const Streamed& streamed) const {
+  template <int kWidth, int kHeld, typename Kept, typename Streamed>
+  ONCHIP_INLINE void issue_first(Scores& result, const u32* held, const Kept& kept, Streamed streamed, bool add) const {
     ptx::wgmma_fence();
-    if constexpr (kInRegisters) {
-      multiply_by_transpose<kDtype, kWidth>(result, fragment, streamed.operand());
-    } else {
-      multiply_by_transpose<kDtype, kWidth>(result, kept.operand().from_row(group_ * kWarpgroupRows), streamed.operand());
-    }
+    multiply_by_transpose<kDtype, kWidth, kHeld>(result, held, kept.operand().from_row(group_ * kWarpgroupRows), streamed, add);
     ptx::wgmma_commit();
   }
 
-  // dV += P dO, or dK += dS Q.
-  template <int kCount, typename Streamed>
-  static ONCHIP_INLINE void issue_gradient(float (&sum)[kCount], PackedScores& left, const Streamed& right) {
-    ptx::pin(sum);
-    ptx::pin(left);
+  // dV += P dO, or dK += dS Q, over kSummed rows.
+  template <int kSummed, int kCount, typename Streamed>
+  static ONCHIP_INLINE void issue_gradient(float (&sum)[kCount], u32* left, Streamed right) {
+    ptx::pin<kSummed / 4>(left);
     ptx::wgmma_fence();
-    multiply<kDtype>(sum, left, right.operand(), true);
+    multiply<kDtype, kSummed>(sum, left, right, true);
     ptx::wgmma_commit();
   }
 
@@ -159,38 +174,31 @@ class BackwardConsumer {
     for (int i = 0; i < kOwnSlabs; ++i) {
       // With three slabs the second warpgroup repeats one: a product under a branch would be serialised.
       multiply_transposes<kDtype, kKeys>(d_q[i], shared_.k.operand().from_slab(lesser(own_slab(i), kSlabs - 1)), d_scores);
+      ptx::wgmma_commit();
     }
-    ptx::wgmma_commit();
   }
 
-  ONCHIP_INLINE void send(QueryGradients& d_q) {
-    Outbox& outbox = shared_.outboxes[step_at_.stage()];
+  ONCHIP_INLINE void send(float (&d_q)[kOwnRows / 2], int i) {
+    const Outbox& outbox = shared_.outboxes[step_at_.stage()];
     const int lane = ptx::lane();
     const int first_pair = first_own_row() / 2 + lane % 4;
     const int quad = warp_ % 4 * 8 + (lane / 4 ^ QuerySums::swizzle(lane));
-    outbox.ready.wait(step_at_.parity());
+    const int offset = first_pair * kPairBytes + own_slab(i) * QuerySums::kSlabBytes + quad * 16;
+    ptx::pin(d_q);
+    if (kSlabs == 3 && own_slab(i) == kSlabs) return;
+    if constexpr (kSumBuffers > 0) {
+      const u32 to = ptx::shared_address(&shared_.d_q[sum_buffer(step_at_)]) + offset;
 #pragma unroll
-    for (int i = 0; i < kOwnSlabs; ++i) {
-      ptx::pin(d_q[i]);
-      if (kSlabs == 3 && own_slab(i) == kSlabs) continue;
-      const int offset = first_pair * kPairBytes + own_slab(i) * QuerySums::kSlabBytes + quad * 16;
-      if constexpr (kSumBuffers > 0) {
-        const u32 to = ptx::shared_address(&shared_.d_q[sum_buffer(step_at_)]) + offset;
+      for (int n = 0; n < kOwnRows / 2; n += 4) ptx::store_shared_floats(to + n * kPairBytes, d_q + n);
+    } else {
+      char* const to = outbox.pairs + offset;
+      const int skipped = outbox.first_pair - first_pair;
+      const bool add = outbox.add;
 #pragma unroll
-        for (int n = 0; n < kOwnRows / 2; n += 4) ptx::store_shared_floats(to + n * kPairBytes, d_q[i] + n);
-      } else {
-        char* const to = outbox.pairs + offset;
-        const int skipped = outbox.first_pair - first_pair;
-        const bool add = outbox.add;
-#pragma unroll
-        for (int n = 0; n < kOwnRows / 2; n += 4) {
-          ptx::put_quad(to + n * kPairBytes, d_q[i] + n, add && n >= skipped, !add && n >= skipped);
-        }
+      for (int n = 0; n < kOwnRows / 2; n += 4) {
+        ptx::put_quad(to + n * kPairBytes, d_q + n, add && n >= skipped, !add && n >= skipped);
       }
     }
-    if constexpr (kSumBuffers > 0) ptx::publish_shared_writes();
-    __syncwarp();
-    outbox.written.arrive_as_warp();
   }
 
   ONCHIP_INLINE void finish_tile(const BackwardTile& tile) {
@@ -214,7 +222,7 @@ class BackwardConsumer {
     const int bytes = to.dtype == kFloat32 ? 4 : 2;
     const int first_key = tile.first_key + 16 * warp_;
     char* const first = to.as<char>() + (to.offset(tile.sequence.kv_origin, first_key, tile.kv_head) + tile.split * split_stride) * bytes;
-    store_rows<kDtype, kDim, kConfig.aligned_out, false>(sum, {factor, factor}, to, params_.accumulate, staging(), [&](int row) {
+    store_rows<kDtype, kDim, kConfig.aligned_out>(sum, {factor, factor}, to, params_.accumulate, staging(), [&](int row) {
       return RowPlace{first + row * (to.token_stride * bytes), first_key + row >= 0};
     });
   }
@@ -239,6 +247,8 @@ class BackwardConsumer {
   Cursor<kGradientStages> d_out_at_;
   Cursor<2> step_at_;
 
+  Scores scores_;
+  Shifts shifts_;
   u32 keys_[kDepth / 4];
   u32 values_[kColumns / 4];
   float d_k_[kDepth / 2];

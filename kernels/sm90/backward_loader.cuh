@@ -16,8 +16,8 @@ class BackwardLoader {
       if (!tile.live) return;
       // The buffers of K and V come free last, so these wait in L2 while the first rows go ahead.
       if (ptx::elect_one()) {
-        shared_.k.prefetch(params_.k, key_corner(tile));
-        if constexpr (kForKeys) shared_.v[0].prefetch(params_.v, key_corner(tile));
+        shared_.k.prefetch(params_.k, key_corner(tile), kOnce);
+        if constexpr (kForKeys) shared_.v[0].prefetch(params_.v, key_corner(tile), kOnce);
       }
       const int steps = tile.blocks * params_.work.group_heads;
       int left = steps;
@@ -34,6 +34,7 @@ class BackwardLoader {
   }
 
  private:
+  static constexpr ptx::Eviction kOnce = ptx::Eviction::kFirst;
   static constexpr int kRowsPerLane = ceil_div(kRows, 32);
 
   // A huge LSE is too coarse to give its weights back. Erring upwards keeps them finite.
@@ -48,14 +49,14 @@ class BackwardLoader {
 
   template <typename Buffer, int kStages>
   static ONCHIP_INLINE void load(Buffer& buffer, const TensorMap& map, ptx::Corner corner, Pipeline<kStages>& pipeline,
-                                 Cursor<kStages> at) {
+                                 Cursor<kStages> at, ptx::Eviction eviction = ptx::Eviction::kNormal) {
     ptx::Barrier& full = pipeline.acquire(at);
-    if (ptx::elect_one()) buffer.load(map, corner, full, ptx::Eviction::kNormal);
+    if (ptx::elect_one()) buffer.load(map, corner, full, eviction);
   }
 
   ONCHIP_INLINE void load_keys(const BackwardTile& tile) {
-    load(shared_.k, params_.k, key_corner(tile), shared_.k_pipeline, tile_at_);
-    if constexpr (kForKeys) load(shared_.v[0], params_.v, key_corner(tile), shared_.v_pipeline, tile_at_);
+    load(shared_.k, params_.k, key_corner(tile), shared_.k_pipeline, tile_at_, kOnce);
+    if constexpr (kForKeys) load(shared_.v[0], params_.v, key_corner(tile), shared_.v_pipeline, tile_at_, kOnce);
     tile_at_.advance();
   }
 
@@ -73,16 +74,20 @@ class BackwardLoader {
     }
 
     const ptx::Corner corner{0, head, first_row, origin};
+    const auto load_d_out = [&] { load(shared_.d_out[d_out_at_.stage()], params_.d_out, corner, shared_.d_out_pipeline, d_out_at_); };
+    // In the order in which their buffers come free.
+    if constexpr (kGradientStages >= kQueryStages) load_d_out();
     load(shared_.q[q_at_.stage()], params_.q, corner, shared_.q_pipeline, q_at_);
-    load(shared_.d_out[d_out_at_.stage()], params_.d_out, corner, shared_.d_out_pipeline, d_out_at_);
+    if constexpr (kGradientStages < kQueryStages) load_d_out();
 
+    const float unit = kShiftsFirst ? -params_.inverse_gain : -1.F;
     RowFacts& facts = shared_.facts[q_at_.stage()];
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int row = 32 * i + ptx::lane();
       if (row >= kRows) continue;
       const bool has_keys = lse[i] != ptx::minus_infinity();
-      facts.lse[row] = has_keys ? base_two(lse[i]) : -ptx::minus_infinity();
+      facts.shift[row] = has_keys ? base_two(lse[i]) * unit : ptx::minus_infinity();
       facts.delta[row] = has_keys ? delta[i] : 0;
     }
     if constexpr (kConfig.score.dropout) {

@@ -33,7 +33,9 @@ struct BackwardParams {
   bool accumulate = false;
   bool deterministic = false;
   int lookahead = 0;
+  int debug = 0;
   float scale = 1;
+  float inverse_gain = 1;
   ScoreParams score;
   DropoutParams dropout;
 };

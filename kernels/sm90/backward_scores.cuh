@@ -9,75 +9,99 @@ namespace onchip {
 using Scores = float[kRows / 2];
 using PackedScores = u32[kRows / 4];
 
+// The facts of the two neighbouring rows that registers i and i + 1 hold.
+ONCHIP_INLINE float2 row_pair(const float (&facts)[kRows], int i) {
+  return *reinterpret_cast<const float2*>(facts + fragment::first_column() + fragment::column(i));
+}
+
+using Shifts = float2[kRows / 8];
+
+ONCHIP_INLINE void read_shifts(Shifts& shifts, Scores& scores, const RowFacts& facts) {
+#pragma unroll
+  for (int i = 0; i < kRows / 2; i += 4) {
+    const float2 shift = shifts[i / 4] = row_pair(facts.shift, i);
+    if constexpr (kShiftsFirst) {
+      scores[i] = scores[i + 2] = shift.x;
+      scores[i + 1] = scores[i + 3] = shift.y;
+    }
+  }
+}
+
 // One consumer warp's 16 keys against a block of rows.
 struct StepScores {
-  // These variants leave something other than P in the scores, and must round P on the way.
-  static constexpr bool kPacksAtOnce = kConfig.score.softcap || kConfig.score.dropout;
-
   const BackwardParams& params;
   const BackwardTile& tile;
   const RowFacts& facts;
+  const Shifts& shifts;
   int first_row;
   int key_in_tile;
 
-  ONCHIP_INLINE int own_key(int half) const { return tile.first_key + key_in_tile + fragment::row_in_warp(half); }
-
-  // Turns products into P, times the slope of the softcap, and negated where dropout strikes.
+  // Turns products into P, negated where dropout strikes. Under a softcap it leaves P times the cap's slope instead,
+  // and so must round P itself on the way.
   ONCHIP_INLINE void to_weights(Scores& scores, PackedScores& weights, bool masked) const {
-    u32 visible[2][kWords];
-    if constexpr (kPacksAtOnce) find_visible(visible, masked);
-    constexpr bool kMaskFirst = (kConfig.tiling.order & 16) != 0;
-    if (kMaskFirst && masked) {
+    constexpr bool kMasksFirst = kLinearScore && !(kConfig.tiling.order & 16);
+    if (kMasksFirst && masked) hide(scores, ptx::minus_infinity());
+    u32 visible[2][ceil_div(kRows / 4, 32)];
+    if constexpr (!kLinearScore) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) fragment::keep_columns(scores, r, visible_rows(r), ptx::minus_infinity());
+      for (int r = 0; r < 2; ++r) fragment::column_bits(visible[r], masked ? visible_rows(r) : Range{0, kRows});
     }
 #pragma unroll
     for (int i = 0; i < kRows / 2; i += 2) {
-      const int r = fragment::half(i);
-      const int row = fragment::first_column() + fragment::column(i);
-      const float2 lse = *reinterpret_cast<const float2*>(facts.lse + row);
-      float kept[2];
+      float slopes[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const float shaped = shaped_score<kConfig.score.softcap, kConfig.score.odd_scale>(scores[i + j], params.score);
-        float score = shaped;
-        if constexpr (kConfig.score.alibi) {
-          const float distance = tile.sequence.lengths.position(first_row) + fragment::first_column() - own_key(r);
-          score = with_alibi(score, facts.slope, distance + (fragment::column(i) + j));
-        }
-        float weight = ptx::exp2(fmaf(score, params.score.gain, -(j == 0 ? lse.x : lse.y)));
-        if constexpr (kPacksAtOnce) {
-          if (!fragment::has_bit(visible[r], i / 4 * 2 + j)) weight = 0;
-          const bool keeps = !kConfig.score.dropout || dropout_keeps(facts.dropout[kConfig.score.dropout ? row + j : 0], own_key(r), params.dropout.threshold);
-          kept[j] = keeps ? weight : 0;
-          if constexpr (kConfig.score.softcap) weight *= softcap_slope(shaped);
-          if (!keeps) weight = -weight;
-        }
-        scores[i + j] = weight;
+        slopes[j] = softcap_slope(shaped);
+        float weight = ptx::exp2(exponent(shaped, i + j));
+        if (!kLinearScore && !fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + j)) weight = 0;
+        scores[i + j] = is_dropped(i + j) ? -weight : weight;
       }
-      if constexpr (kPacksAtOnce) weights[i / 2] = ptx::pack<kDtype>(kept[0], kept[1]);
+      if constexpr (kConfig.score.softcap) {
+        weights[i / 2] = rounded(scores, i);
+        scores[i] *= slopes[0];
+        scores[i + 1] *= slopes[1];
+      }
     }
-    if (!kPacksAtOnce && !kMaskFirst && masked) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) fragment::keep_columns(scores, r, visible_rows(r), 0.F);
-    }
+    if (kLinearScore && !kMasksFirst && masked) hide(scores, 0);
   }
 
-  ONCHIP_INLINE void pack_weights(PackedScores& weights, const Scores& scores) const {
-    if constexpr (!kPacksAtOnce) fragment::pack<kDtype>(weights, scores);
+  // The next two work on registers `begin` to `end`.
+  ONCHIP_INLINE void pack_weights(PackedScores& weights, const Scores& scores, int begin, int end) const {
+#pragma unroll
+    for (int i = begin; i < end && !kConfig.score.softcap; i += 2) weights[i / 2] = rounded(scores, i);
   }
 
   // dS = P (dP - delta), short of the scale, which goes on dK and dQ instead.
-  ONCHIP_INLINE void to_gradients(PackedScores& d_scores, const Scores& weights, const Scores& d_weights) const {
+  ONCHIP_INLINE void to_gradients(PackedScores& d_scores, const Scores& weights, const Scores& d_weights, int begin, int end) const {
 #pragma unroll
-    for (int i = 0; i < kRows / 2; i += 2) {
-      const float2 delta = *reinterpret_cast<const float2*>(facts.delta + fragment::first_column() + fragment::column(i));
+    for (int i = begin; i < end; i += 2) {
+      const float2 delta = row_pair(facts.delta, i);
       d_scores[i / 2] = ptx::pack<kDtype>(gradient(weights[i], d_weights[i], delta.x), gradient(weights[i + 1], d_weights[i + 1], delta.y));
     }
   }
 
  private:
-  static constexpr int kWords = ceil_div(kRows / 4, 32);
+  ONCHIP_INLINE int own_key(int half) const { return tile.first_key + key_in_tile + fragment::row_in_warp(half); }
+
+  ONCHIP_INLINE float exponent(float score, int i) const {
+    if constexpr (kConfig.score.alibi) {
+      const float distance = tile.sequence.lengths.position(first_row) + fragment::first_column() - own_key(fragment::half(i));
+      score = with_alibi(score, facts.slope, distance + fragment::column(i));
+    }
+    if constexpr (kShiftsFirst) return score * params.score.gain;
+    const float2 shift = shifts[i / 4];
+    return fmaf(score, params.score.gain, i % 2 == 0 ? shift.x : shift.y);
+  }
+
+  ONCHIP_INLINE bool is_dropped(int i) const {
+    if constexpr (!kConfig.score.dropout) return false;
+    return !dropout_keeps(facts.dropout[fragment::first_column() + fragment::column(i)], own_key(fragment::half(i)), params.dropout.threshold);
+  }
+
+  static ONCHIP_INLINE u32 rounded(const Scores& weights, int i) {
+    return ptx::pack<kDtype, kConfig.score.dropout>(weights[i], weights[i + 1]);
+  }
 
   ONCHIP_INLINE float gradient(float weight, float d_weight, float delta) const {
     if constexpr (!kConfig.score.dropout) return weight * (d_weight - delta);
@@ -93,9 +117,9 @@ struct StepScores {
     return {rows.begin - first_row, key < 0 ? 0 : rows.end - first_row};
   }
 
-  ONCHIP_INLINE void find_visible(u32 (&visible)[2][kWords], bool masked) const {
+  ONCHIP_INLINE void hide(Scores& scores, float hidden) const {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) fragment::column_bits(visible[r], masked ? visible_rows(r) : Range{0, kRows});
+    for (int r = 0; r < 2; ++r) fragment::keep_columns(scores, r, visible_rows(r), hidden);
   }
 };
 

@@ -16,7 +16,7 @@ ONCHIP_INLINE void send_step(BackwardShared& shared, const BackwardParams& param
   u32* const announced = params.d_q.turns + params.d_q.first_turn<kRows>(sequences, tile.sequence, head) + block;
   const int turn = work.turn(tile, block);
   const u32 awaited = params.deterministic ? turn : lesser(turn, 1);
-  if (awaited > 0) {
+  if (awaited > 0 && !(params.debug & 2)) {
     while (ptx::load_acquire(announced) < awaited) {
     }
   }
@@ -27,7 +27,7 @@ ONCHIP_INLINE void send_step(BackwardShared& shared, const BackwardParams& param
   Outbox& outbox = shared.outboxes[at.stage()];
   if constexpr (kSumBuffers == 0) {
     outbox.pairs = pairs;
-    outbox.first_pair = first_pair;
+    outbox.first_pair = params.debug & 1 ? 1000 : first_pair;
     outbox.add = turn > 0;
     outbox.ready.arrive();
     outbox.written.wait(at.parity());
@@ -35,7 +35,8 @@ ONCHIP_INLINE void send_step(BackwardShared& shared, const BackwardParams& param
     const int skipped = first_pair * kPairBytes;
     ptx::fence_global_copies();
     outbox.written.wait(at.parity());
-    ptx::send_floats(pairs + skipped, ptx::shared_address(&shared.d_q[sum_buffer(at)]) + skipped, kSumBytes - skipped, turn > 0);
+    ptx::publish_shared_writes();  // for the consumers, who would stall until their stores had drained
+    if (!(params.debug & 1)) ptx::send_floats(pairs + skipped, ptx::shared_address(&shared.d_q[sum_buffer(at)]) + skipped, kSumBytes - skipped, turn > 0 && !(params.debug & 4));
     ptx::wait_until_read();
     shared.outboxes[(at.stage() + kSumBuffers) % kSenders].ready.arrive();
     if (announces) {

@@ -16,6 +16,11 @@ inline constexpr int kColumns = kConfig.v_columns();
 inline constexpr int kSlabs = kConfig.slabs();
 inline constexpr bool kForValues = kConfig.for_values;
 inline constexpr bool kForKeys = kConfig.for_keys;
+inline constexpr bool kLinearScore = !kConfig.score.softcap && !kConfig.score.odd_scale;
+// Loads from shared memory starve while S and dP saturate it, so the LSE is read a step ahead. Tall blocks have no
+// registers to spare for it, and start the sum of S from it instead.
+inline constexpr bool kShiftsFirst = kRows > 80 && !(kConfig.tiling.order & 8);
+static_assert(kLinearScore || !kShiftsFirst);
 inline constexpr int kQueryStages = kConfig.tiling.q_stages;
 inline constexpr int kGradientStages = kConfig.tiling.d_out_stages;
 inline constexpr int kSumBuffers = kConfig.tiling.d_q_buffers;
@@ -26,7 +31,9 @@ inline constexpr int kSumBytes = kRows / 2 * kPairBytes;
 
 // What the consumers need to know of a block's rows. It travels with Q.
 struct alignas(16) RowFacts {
-  float lse[kRows];  // base 2; +inf for a row that has no keys or does not exist, which makes its weights 0
+  // Minus the LSE, in steps of q.k under kShiftsFirst and else in base 2. -inf for a row that has no keys or does not
+  // exist, which makes its weights 0.
+  float shift[kRows];
   float delta[kRows];
   DropoutRow dropout[kConfig.score.dropout ? kRows : 1];
   float slope;
@@ -80,6 +87,8 @@ using TilePlace = TileQueue<BackwardTile>::Place;
 
 static_assert(sizeof(BackwardShared) <= kConfig.shared_bytes() && kConfig.shared_bytes() <= kMaxSharedBytes);
 static_assert(kConfig.tiling.own_staging || kForKeys);
+// Consumers wait for the next rows before they release these.
+static_assert(kQueryStages >= 2 && (kGradientStages >= 2 || !kForValues));
 
 ONCHIP_INLINE int sum_buffer(Cursor<kSenders> step) { return kSumBuffers == 2 ? step.stage() : 0; }
 

@@ -19,7 +19,7 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
     ptx::prefetch_map(params.v);
   }
   if (const int row = threadIdx.x - 64; row >= 0 && row < kRows) {
-    const Row step = row_from_first(row, params);
+    const Row step = params.work.row_from_first(row);
     shared.row_offsets[row] = {params.out.offset(0, step.token, step.head) * out_bytes(params),
                                params.lse.offset(0, step.token, step.head) * 4};
   }

@@ -13,11 +13,8 @@ struct ForwardTiling {
   int keys = 128;      // in a block
   int q_stages = 1;
   int kv_stages = 2;
-  bool q_in_registers = false;
-  bool take_turns = false;
-  int share = -1;
-  int hints = 0;
-  int experiment = 0;
+  int held_columns = 0;  // of Q, kept in registers
+  bool take_turns = true;
 
   bool operator==(const ForwardTiling&) const = default;
 

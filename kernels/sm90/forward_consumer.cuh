@@ -46,15 +46,15 @@ class ForwardConsumer {
   }
 
  private:
-  static constexpr bool kQueriesInRegisters = kConfig.tiling.q_in_registers;
+  static constexpr int kHeld = kConfig.tiling.held_columns;
 
   ONCHIP_INLINE void step(bool has_output) {
-    key_ -= kKeys;
+    key_ += kKeys;
     issue_scores();
     issue_output(has_output);
     turns_.pass();
     ptx::wgmma_wait<1>();
-    finish_scores(false);
+    finish_scores();
     float correction[2];
     const bool must_correct = softmax_.update(scores_, params_.score.gain, correction);
     finish_weights();
@@ -64,7 +64,7 @@ class ForwardConsumer {
   }
 
   ONCHIP_INLINE void first_softmax() {
-    finish_scores(true);
+    finish_scores();
     softmax_.start(scores_, params_.score.gain);
     if constexpr (kConfig.score.dropout) rows().start_dropout(dropout_);
     finish_weights();
@@ -77,10 +77,10 @@ class ForwardConsumer {
     const int blocks = ptx::uniform(tile.blocks);
     if (blocks == 0) return false;
     key_ = ptx::uniform(tile.first_key);
-    last_key_ = key_ - (blocks - 1) * kKeys;
+    last_key_ = key_ + (blocks - 1) * kKeys;
     unmasked_ = {ptx::uniform(tile.unmasked.begin), ptx::uniform(tile.unmasked.end - kKeys + 1)};
     shared_.q_pipeline.wait(q_at_);
-    if constexpr (kQueriesInRegisters) shared_.q[q_at_.stage()].read_fragment(queries_, 16 * warp_);
+    shared_.q[q_at_.stage()].read_fragment<kHeld>(queries_, 16 * warp_);
     return true;
   }
 
@@ -89,20 +89,16 @@ class ForwardConsumer {
     shared_.k_pipeline.wait(k_at_);
     turns_.take();
     ptx::wgmma_fence();
-    if constexpr (kQueriesInRegisters) {
-      multiply_by_transpose<kDtype, kDepth>(scores_, queries_, keys);
-    } else {
-      const auto queries = shared_.q[q_at_.stage()].operand().from_row(group_ * kWarpgroupRows);
-      multiply_by_transpose<kDtype, kDepth>(scores_, queries, keys);
-    }
+    const auto queries = shared_.q[q_at_.stage()].operand().from_row(group_ * kWarpgroupRows);
+    multiply_by_transpose<kDtype, kDepth, kHeld>(scores_, queries_, queries, keys, false);
     ptx::wgmma_commit();
   }
 
-  ONCHIP_INLINE void finish_scores(bool first) {
+  ONCHIP_INLINE void finish_scores() {
     ptx::pin(scores_);
     shared_.k_pipeline.release(k_at_);
     k_at_.advance();
-    if (kQueriesInRegisters ? first : key_ == last_key_) {
+    if (key_ == last_key_) {
       shared_.q_pipeline.release(q_at_);
       q_at_.advance();
     }
@@ -119,17 +115,16 @@ class ForwardConsumer {
     const auto values = shared_.v[v_at_.stage()].operand();
     shared_.v_pipeline.wait(v_at_);
     ptx::pin(out_);
-    ptx::pin(weights_);
+    ptx::pin<kKeys / 4>(weights_);
     ptx::wgmma_fence();
-    multiply<kDtype>(out_, weights_, values, add);
+    multiply<kDtype, kKeys>(out_, weights_, values, add);
     ptx::wgmma_commit();
   }
 
   ONCHIP_INLINE void finish_output() {
-    if (kConfig.tiling.experiment & 1) shared_.v_pipeline.wait(v_at_);
     ptx::wgmma_wait<0>();
     ptx::pin(out_);
-    ptx::pin(weights_);
+    ptx::pin<kKeys / 4>(weights_);
     shared_.v_pipeline.release(v_at_);
     v_at_.advance();
   }
@@ -150,7 +145,7 @@ class ForwardConsumer {
   float scores_[kKeys / 2];
   u32 weights_[kKeys / 4];
   float out_[kColumns / 2];
-  OnlineSoftmax<kConfig.tiling.share, kConfig.tiling.experiment> softmax_;
+  OnlineSoftmax softmax_;
   DropoutRow dropout_[2];
 };
 

@@ -14,8 +14,6 @@ struct ForwardParams {
   View out, lse, sinks;
   i64 out_split_stride = 0;  // each split writes a result of its own
   i64 lse_split_stride = 0;
-  u32 row_to_token = 0;  // row * row_to_token >> 16 is row / packed_heads
-  int lookahead = 0;
   ScoreParams score;
   DropoutParams dropout;
 };

@@ -22,27 +22,26 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
     if (tile.blocks == 0) return;
     const ptx::Corner corner{0, tile.first_head, tile.first_token, tile.sequence.q_origin};
     // Otherwise the only buffer comes free too late to hide a trip to HBM.
-    if constexpr (kQueryStages == 1 && (!kConfig.tiling.q_in_registers || (kConfig.tiling.hints & 8))) shared.q[0].prefetch(params.q, corner);
+    if constexpr (kQueryStages == 1) shared.q[0].prefetch(params.q, corner, ptx::Eviction::kFirst);
     shared.destinations[place.stage()] = destination_of(tile, params, rows);
-    shared.q[at.stage()].load(params.q, corner, shared.q_pipeline.acquire(at), kConfig.tiling.hints & 1 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal, rows);
+    shared.q[at.stage()].load(params.q, corner, shared.q_pipeline.acquire(at), ptx::Eviction::kFirst, rows);
   }
 }
 
-// With kRequests, asks for the next tile a few blocks before the end of this one: early enough to hide the scheduler,
+// With kRequests, asks for the next tile on reaching the last block of this one: early enough to hide the scheduler,
 // late enough that the tile goes to the block that will be free first.
 template <bool kRequests, typename Buffer>
 ONCHIP_INLINE void load_blocks(ForwardShared& shared, const TensorMap& map, Buffer (&buffers)[kStages],
-                               Pipeline<kStages>& pipeline, int lookahead) {
+                               Pipeline<kStages>& pipeline) {
   Cursor<kStages> at;
   for (TilePlace place;; place.advance()) {
     const ForwardTile& tile = shared.tiles.wait(place);
     if (tile.blocks == 0) return;
     ptx::Corner corner{0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
-    const int request_at = lesser(tile.blocks, lookahead);
 #pragma unroll 1
-    for (int left = tile.blocks; left > 0; --left, corner.token -= kKeys, at.advance()) {
-      if (kRequests && left == request_at) shared.tiles.request_next();
-      buffers[at.stage()].load(map, corner, pipeline.acquire(at), kConfig.tiling.hints & 4 ? ptx::Eviction::kLast : ptx::Eviction::kNormal);
+    for (int left = tile.blocks; left > 0; --left, corner.token += kKeys, at.advance()) {
+      if (kRequests && left == 1) shared.tiles.request_next();
+      buffers[at.stage()].load(map, corner, pipeline.acquire(at), ptx::Eviction::kNormal);
     }
   }
 }
@@ -53,8 +52,8 @@ ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
   ptx::wait_for_previous_kernel();
   if (!ptx::elect_one()) return;
   if (warp == 1) return load_queries(shared, params);
-  if (warp == 2) return load_blocks<true>(shared, params.k, shared.k, shared.k_pipeline, params.lookahead);
-  load_blocks<false>(shared, params.v, shared.v, shared.v_pipeline, 0);
+  if (warp == 2) return load_blocks<true>(shared, params.k, shared.k, shared.k_pipeline);
+  load_blocks<false>(shared, params.v, shared.v, shared.v_pipeline);
 }
 
 }  // namespace onchip

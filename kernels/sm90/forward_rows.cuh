@@ -7,16 +7,6 @@
 
 namespace onchip {
 
-struct Row {
-  int token, head;
-};
-
-// Counted from the tile's first token and head.
-ONCHIP_INLINE Row row_from_first(int row, const ForwardParams& params) {
-  const int token = row * params.row_to_token >> 16;
-  return {token, row - token * params.work.packed_heads};
-}
-
 // The 16 rows of a tile that one consumer warp owns.
 struct WarpRows {
   const ForwardParams& params;
@@ -24,7 +14,7 @@ struct WarpRows {
   int first;
 
   ONCHIP_INLINE Row own_row(int half) const {
-    const Row step = row_from_first(first + fragment::row_in_warp(half), params);
+    const Row step = params.work.row_from_first(first + fragment::row_in_warp(half));
     return {tile.first_token + step.token, tile.first_head + step.head};
   }
 

@@ -10,13 +10,17 @@ namespace onchip {
 // partial tile is the cheapest, not the dearest.
 struct alignas(16) ForwardTile {
   int blocks = 0;     // 0 ends the stream
-  int first_key = 0;  // of the first block; later blocks lie before it
+  int first_key = 0;  // of the first block
   Range unmasked;     // keys that every row sees
   int first_token = 0;
   int first_head = 0;
   int kv_head = 0;
   int split = 0;
   Sequence sequence;
+};
+
+struct Row {
+  int token, head;
 };
 
 // Row r of a tile is token r / packed_heads and head r % packed_heads: heads that share K and V share a tile, which
@@ -28,6 +32,18 @@ struct ForwardWork {
   Divisor group_heads;  // query heads for each KV head
   Divisor splits;
   int packed_heads = 1;
+  u32 row_to_token = 0;  // set by pack_heads
+
+  ONCHIP_CONSTEXPR void pack_heads(int heads) {
+    packed_heads = heads;
+    row_to_token = (1U << 16) / heads + 1;
+  }
+
+  // Counted from the tile's first token and head. Cheaper than a Divisor, and exact for the few rows of a tile.
+  [[nodiscard]] ONCHIP_CONSTEXPR Row row_from_first(int row) const {
+    const int token = static_cast<int>(row * row_to_token >> 16);
+    return {token, row - token * packed_heads};
+  }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int tile_tokens() const { return grid.tile_tokens.value(); }
 
@@ -50,7 +66,7 @@ struct ForwardWork {
     const Range own{splits.floor(all * split), splits.floor(all * (split + 1))};
     // A tile without keys runs one block of masked zeros, so that the pipeline has no special case.
     tile.blocks = greater(own.size(), 1);
-    tile.first_key = (own.size() > 0 ? keys.end - own.begin * block_keys.value() : 0) - block_keys.value();
+    tile.first_key = own.size() > 0 ? keys.end - own.end * block_keys.value() : -block_keys.value();
   }
 };
 

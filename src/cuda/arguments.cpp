@@ -5,7 +5,6 @@
 
 #include "common/tile_shape.h"
 #include "cuda/runtime.hpp"
-#include "plan/tuning.hpp"
 
 namespace onchip::cuda {
 
@@ -30,8 +29,7 @@ TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Bo
              .sizes = {side(extent.dim), side(extent.heads), side(extent.tokens),
                        side(problem.packed() ? extent.tokens : problem.batch)},
              .stride_bytes = {bytes(view.head_stride), bytes(view.token_stride), bytes(by_origin(view, problem).batch_stride)},
-             .box = {kSlabColumns, static_cast<uint32_t>(box.heads), static_cast<uint32_t>(box.tokens), 1},
-             .l2_promotion_bytes = plan::tuned("promotion", 128)});
+             .box = {kSlabColumns, static_cast<uint32_t>(box.heads), static_cast<uint32_t>(box.tokens), 1}});
   return map;
 }
 

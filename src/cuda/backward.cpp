@@ -119,7 +119,9 @@ class Launcher {
                           .accumulate = problem_.accumulate && splits() == 1,
                           .deterministic = forward_.deterministic,
                           .lookahead = plan::tuned("b_lookahead", 2),
+                          .debug = plan::tuned("b_debug", 0),
                           .scale = forward_.scale,
+                          .inverse_gain = 1 / plan::score_params(forward_).gain,
                           .score = plan::score_params(forward_),
                           .dropout = plan::dropout_params(forward_)};
     params.work.block_rows = Divisor(config.tiling.rows);

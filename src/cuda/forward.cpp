@@ -5,7 +5,6 @@
 #include "plan/common.hpp"
 #include "plan/forward_plan.hpp"
 #include "plan/forward_tiles.hpp"
-#include "plan/tuning.hpp"
 #include "sm90/forward_params.h"
 
 namespace onchip::cuda {
@@ -15,8 +14,9 @@ MergeConfig split_merger(const ForwardConfig& config) { return {.stacked = true,
 
 KernelFamily family_of(const Attention& problem) {
   const plan::ForwardFamily tiles(problem);
-  KernelFamily family(tiles.members().begin(), tiles.members().end());
-  family.emplace_back(split_merger(tiles.members().front()));
+  KernelFamily family;
+  for (const plan::ForwardChoice& choice : tiles.members()) family.emplace_back(choice.config);
+  family.emplace_back(split_merger(tiles.members().front().config));
   return family;
 }
 
@@ -35,8 +35,6 @@ ForwardParams params_of(const Attention& problem, const plan::ForwardPlan& plan,
   params.out = by_origin(problem.out, problem);
   params.lse = by_origin(problem.lse, problem);
   params.sinks = problem.sinks;
-  params.row_to_token = (1U << 16) / work.packed_heads + 1;
-  params.lookahead = plan::tuned("lookahead", 2);
   params.score = plan::score_params(problem);
   params.dropout = plan::dropout_params(problem);
   return params;

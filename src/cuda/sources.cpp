@@ -24,8 +24,8 @@ std::string initialiser(const ScoreKind& score) {
 }
 
 std::string initialiser(const ForwardTiling& tiling) {
-  const auto& [warpgroups, keys, q_stages, kv_stages, q_in_registers, take_turns, share, hints, experiment] = tiling;
-  return braced(warpgroups, keys, q_stages, kv_stages, q_in_registers, take_turns, share, hints, experiment);
+  const auto& [warpgroups, keys, q_stages, kv_stages, held_columns, take_turns] = tiling;
+  return braced(warpgroups, keys, q_stages, kv_stages, held_columns, take_turns);
 }
 
 std::string initialiser(const ForwardConfig& config) {
@@ -34,8 +34,8 @@ std::string initialiser(const ForwardConfig& config) {
 }
 
 std::string initialiser(const BackwardTiling& tiling) {
-  const auto& [rows, q_stages, d_out_stages, d_q_buffers, kv_in_registers, own_staging, take_turns, order, registers] = tiling;
-  return braced(rows, q_stages, d_out_stages, d_q_buffers, kv_in_registers, own_staging, take_turns, order, registers);
+  const auto& [rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging, take_turns, order, registers] = tiling;
+  return braced(rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging, take_turns, order, registers);
 }
 
 std::string initialiser(const BackwardConfig& config) {

@@ -53,7 +53,7 @@ BackwardWork divide_work(const Attention& problem, int block_rows, const Machine
   const int splits = cheapest_splits(problem, block_rows, machine);
   const int group = problem.heads / problem.kv_heads;
   const int64_t token_bytes = int64_t{group} * (6 * problem.head_dim + 2 * problem.v_head_dim);  // Q, dO and dQ's sums
-  const int64_t section_bytes = tuned("b_section_kb", machine.l2_bytes / 4 / 1024) * 1024;
+  const int64_t section_bytes = tuned("b_section_kb", machine.l2_bytes / 12 / 1024) * 1024;
   const WorkGrid grid{.sequences = sequences_of(problem),
                       .keeps_keys = true,
                       .tile_tokens = Divisor(kBackwardKeys),

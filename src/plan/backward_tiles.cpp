@@ -11,26 +11,28 @@ bool fits(const BackwardConfig& config) { return config.shared_bytes() <= kMaxSh
 // Gives up buffers, the least useful first, until the rest fit.
 BackwardTiling fitted(BackwardConfig config) {
   BackwardTiling& tiling = config.tiling;
-  if (!fits(config)) tiling.d_q_buffers = 1;
   if (!fits(config)) tiling.own_staging = false;
+  if (!fits(config)) tiling.d_q_buffers = 1;
   if (!fits(config)) tiling.d_out_stages = 1;
   if (!fits(config)) tiling.d_q_buffers = 0;
   return tiling;
 }
 
 BackwardTiling main_tiling(BackwardConfig config) {
-  const bool plain = !config.score.softcap && !config.score.dropout && !config.score.alibi;
+  const bool plain = !config.score.softcap && !config.score.dropout && !config.score.alibi && !config.score.odd_scale;
   const int sums = (config.depth() + (config.for_values ? config.v_columns() : 0)) / 2;
   int rows = 64;
   if (sums <= 64 && config.slabs() == 1 && config.v_dim <= 64 && plain) rows = 128;
   if (config.slabs() == 4 || (config.slabs() == 3 && config.v_dim > 128)) rows = 48;
-  config.tiling = {.rows = tuned("b_rows", rows), .d_q_buffers = 2};
+  config.tiling = {.rows = tuned("b_rows", rows), .d_q_buffers = 2, .value_parts = tuned("b_rows", rows) == 128 ? 4 : 2};
   const BackwardTiling tiling = fitted(config);
   return {.rows = tiling.rows,
           .q_stages = tuned("b_q_stages", tiling.q_stages),
           .d_out_stages = tuned("b_d_out_stages", tiling.d_out_stages),
           .d_q_buffers = tuned("b_buffers", tiling.d_q_buffers),
-          .kv_in_registers = tuned("b_in_registers", tiling.kv_in_registers),
+          .held_keys = tuned("b_k", tiling.held_keys),
+          .held_values = tuned("b_v", tiling.held_values),
+          .value_parts = tuned("b_parts", tiling.value_parts),
           .own_staging = tuned("b_staging", tiling.own_staging),
           .take_turns = tuned("b_turns", tiling.take_turns),
           .order = tuned("b_order", tiling.order),
@@ -54,7 +56,7 @@ BackwardPasses backward_passes(const Backward& problem) {
   if (config.depth() + config.v_columns() > 256 || config.slabs() > 2) {
     passes.values = config;
     passes.values->for_keys = false;
-    passes.values->tiling = {.rows = tuned("v_rows", 64), .d_q_buffers = 0, .kv_in_registers = tuned("v_in_registers", false), .take_turns = tuned("v_turns", false)};
+    passes.values->tiling = {.rows = tuned("v_rows", 64), .d_q_buffers = 0, .held_keys = tuned("v_k", 64), .take_turns = tuned("v_turns", false)};
     config.for_values = false;
   }
   config.tiling = main_tiling(config);

@@ -14,64 +14,70 @@ constexpr int kMaxSplits = 128;
 
 // Rough costs on an H100. They only rank one plan against another.
 constexpr double kFlopsPerSecond = 6e12;  // of one multiprocessor
-constexpr double kTileSeconds = 0.7e-6;
+constexpr double kRowSeconds = 6e-9;  // to start and finish a tile, for each of its rows
 constexpr double kMergeSeconds = 3e-6;
 constexpr double kMergeBytesPerSecond = 2e12;
 
 struct Estimate {
-  ForwardConfig config;
+  ForwardChoice choice;
   int packed_heads = 1;
   double tiles = 0;
   double blocks = 0;  // in an average tile
 
-  [[nodiscard]] double tile_seconds(int splits) const {
-    const double width = std::max(config.depth + config.v_columns(), 160);  // narrower heads wait for the softmax
-    const double block = 2 * width * config.tiling.rows() * config.tiling.keys / kFlopsPerSecond;
-    const double gain = config.tiling.warpgroups == 3 ? 1.1 : 1;
-    return std::max(blocks / splits, 1.0) * block / gain + kTileSeconds;
+  [[nodiscard]] double tile_seconds(double tile_blocks) const {
+    const ForwardConfig& config = choice.config;
+    const double width = std::max(config.depth + config.v_columns(), 176);  // narrower heads wait for the softmax
+    const double block = 2 * width * config.tiling.keys / kFlopsPerSecond / choice.speed;
+    return config.tiling.rows() * (std::max(tile_blocks, 1.0) * block + kRowSeconds);
   }
 
   [[nodiscard]] double seconds(int splits, const Machine& machine) const {
     const double waves = tiles * splits / machine.multiprocessors;
     // After a few waves, uneven tiles have blurred their edges.
-    return (waves < 4 ? std::ceil(waves) : waves + 0.5) * tile_seconds(splits);
+    return (waves < 4 ? std::ceil(waves) : waves + 0.5) * tile_seconds(blocks / splits);
   }
 };
 
-Estimate estimate(const Attention& problem, const ForwardConfig& config, int packed_heads) {
-  const Lengths lengths = typical_lengths(problem);
-  const int tokens = config.tiling.rows() / packed_heads;
-  const double ranks = problem.packed() ? std::max(1.0, double(lengths.queries) / tokens + 0.5)
-                                        : ceil_div(lengths.queries, tokens);
-  // A few tiles, evenly spread, stand for all.
-  const int whole_ranks = ceil_div(lengths.queries, tokens);
-  const int samples = std::min(whole_ranks, 4);
-  double blocks = 0;
-  for (int sample = 0; sample < samples; ++sample) {
-    const int end = lengths.queries - static_cast<int>((sample + 0.5) * whole_ranks / samples) * tokens;
-    const Range keys = problem.visibility.keys_of_any({greater(end - tokens, 0), end}, lengths);
-    blocks += ceil_div(keys.size(), config.tiling.keys);
+// A few rows stand for all. They are unevenly spaced, or they could all fall on the starts of chunks.
+double mean_visible_keys(const Visibility& visibility, Lengths lengths) {
+  double keys = 0;
+  for (const double share : {0.113, 0.379, 0.621, 0.887}) {
+    keys += visibility.keys_of(static_cast<int>(share * lengths.queries), lengths).size();
   }
-  if (whole_ranks > 2 * samples && problem.visibility.left + int64_t{problem.visibility.right} >= kOpenSide) {
-    // Here the samples' own rounding would be noise, so the middle row speaks instead.
-    const int middle = problem.visibility.keys_of(lengths.queries / 2, lengths).size();
-    blocks = samples * (double(middle) / config.tiling.keys + 0.5);
+  return keys / 4;
+}
+
+Estimate estimate(const Attention& problem, const ForwardChoice& choice, int packed_heads, double keys) {
+  const Lengths lengths = typical_lengths(problem);
+  const ForwardTiling& tiling = choice.config.tiling;
+  const int tokens = tiling.rows() / packed_heads;
+  const double ranks = problem.packed() ? std::max(1.0, double(lengths.queries) / tokens + 0.5) : ceil_div(lengths.queries, tokens);
+  // A tile spans more keys than one of its rows sees, and its blocks overhang them.
+  const Visibility& visibility = problem.visibility;
+  const double spread = std::min(tokens, lengths.queries) - 1;
+  double blocks = std::ceil(keys / tiling.keys);
+  if (visibility.left < kOpenSide) {
+    blocks = std::ceil(std::min<double>(keys + spread, lengths.keys) / tiling.keys);
+  } else if (keys < lengths.keys) {
+    blocks = keys / tiling.keys + 0.5;
   }
   const int packs = problem.heads / packed_heads;
-  return {config, packed_heads, ranks * greater(problem.batch, 1) * packs, blocks / samples};
+  return {choice, packed_heads, ranks * greater(problem.batch, 1) * packs, blocks};
 }
 
 Estimate cheapest_tiling(const Attention& problem, const Machine& machine) {
   const int group = problem.heads / problem.kv_heads;
+  const double keys = mean_visible_keys(problem.visibility, typical_lengths(problem));
   const ForwardFamily family(problem);
   Estimate best;
   double best_seconds = INFINITY;
-  for (const ForwardConfig& config : family.members()) {
-    for (int heads = std::min(group, config.tiling.rows()); heads >= 1; --heads) {
-      if (group % heads != 0 || heads != tuned("packed_heads", heads)) continue;
-      const Estimate candidate = estimate(problem, config, heads);
+  for (const ForwardChoice& choice : family.members()) {
+    if (keys < choice.fewest_keys) continue;
+    for (int heads = std::min(group, choice.config.tiling.rows()); heads >= 1; --heads) {
+      if (group % heads != 0) continue;
+      const Estimate candidate = estimate(problem, choice, heads, keys);
       // Splits can fill a thin wave, so total work decides. On a tie, more packing means fewer reads of K and V.
-      const double seconds = (candidate.tiles + 0.25 * machine.multiprocessors) * candidate.tile_seconds(1);
+      const double seconds = (candidate.tiles + 0.25 * machine.multiprocessors) * candidate.tile_seconds(candidate.blocks);
       if (seconds < 0.995 * best_seconds) {
         best = candidate;
         best_seconds = seconds;
@@ -81,21 +87,24 @@ Estimate cheapest_tiling(const Attention& problem, const Machine& machine) {
   return best;
 }
 
-int cheapest_splits(const Attention& problem, Estimate tiling, const Machine& machine) {
-  if (problem.packed() && tiling.tiles < machine.multiprocessors && problem.max_kv_len < problem.kv_tokens) {
-    // One wave lasts as long as its longest sequence.
-    const int longest = problem.visibility.keys_of(0, {1, problem.max_kv_len}).size();
-    tiling.blocks = std::max(tiling.blocks, double(longest) / tiling.config.tiling.keys);
+int cheapest_splits(const Attention& problem, const Estimate& tiling, const Machine& machine) {
+  const ForwardTiling& tile = tiling.choice.config.tiling;
+  double longest = tiling.blocks;
+  if (problem.packed() && problem.max_kv_len < problem.kv_tokens) {
+    longest = std::max(longest, double(problem.visibility.keys_of(0, {1, problem.max_kv_len}).size()) / tile.keys);
   }
-  const double most = std::min({double{kMaxSplits}, tiling.blocks / 2, 4 * machine.multiprocessors / tiling.tiles});
-  const double split_bytes = 2.0 * sizeof(float) * double(query_rows(problem)) * problem.v_head_dim;
+  const auto seconds = [&](int splits) { return std::max(tiling.seconds(splits, machine), tiling.tile_seconds(longest / splits)); };
+  // The workspace holds no more rows than a few waves of tiles do.
+  const double rows = double(query_rows(problem));
+  const double most = std::min({double{kMaxSplits}, longest / 2, 4.0 * machine.multiprocessors * tile.rows() / rows});
+  const double split_bytes = 2 * sizeof(float) * rows * problem.v_head_dim;
   int best = 1;
-  double best_seconds = 0.9 * tiling.seconds(1, machine);  // a close call is not worth the workspace
+  double best_seconds = 0.9 * seconds(1);  // a close call is not worth the workspace
   for (int splits = 2; splits <= most; ++splits) {
-    const double seconds = tiling.seconds(splits, machine) + kMergeSeconds + splits * split_bytes / kMergeBytesPerSecond;
-    if (seconds < best_seconds) {
+    const double total = seconds(splits) + kMergeSeconds + splits * split_bytes / kMergeBytesPerSecond;
+    if (total < best_seconds) {
       best = splits;
-      best_seconds = seconds;
+      best_seconds = total;
     }
   }
   return tuned("splits", best);
@@ -103,21 +112,22 @@ int cheapest_splits(const Attention& problem, Estimate tiling, const Machine& ma
 
 ForwardWork divide_work(const Attention& problem, const Estimate& tiling, int splits, const Machine& machine) {
   const int group = problem.heads / problem.kv_heads;
-  const int64_t section_bytes = tuned("section_kb", machine.l2_bytes / 6 / 1024) * 1024;
+  const int64_t section_bytes = tuned("section_kb", machine.l2_bytes / 24 / 1024) * 1024;
   const WorkGrid grid{.sequences = sequences_of(problem),
                       .keeps_keys = false,
-                      .tile_tokens = Divisor(tiling.config.tiling.rows() / tiling.packed_heads),
+                      .tile_tokens = Divisor(tiling.choice.config.tiling.rows() / tiling.packed_heads),
                       .tracks = checked_tracks(int64_t{problem.heads} / tiling.packed_heads * splits),
                       .sharing_tracks = Divisor(group / tiling.packed_heads * splits),
                       .section_tokens = static_cast<int>(section_bytes / 2 / (problem.head_dim + problem.v_head_dim)),
                       .last_section_tiles = last_section_tiles(problem, machine),
                       .order = {}};
-  return {.grid = grid,
+  ForwardWork work{.grid = grid,
           .visibility = problem.visibility,
-          .block_keys = Divisor(tiling.config.tiling.keys),
+          .block_keys = Divisor(tiling.choice.config.tiling.keys),
           .group_heads = Divisor(group),
-          .splits = Divisor(splits),
-          .packed_heads = tiling.packed_heads};
+          .splits = Divisor(splits)};
+  work.pack_heads(tiling.packed_heads);
+  return work;
 }
 
 }  // namespace
@@ -129,7 +139,7 @@ ForwardPlan plan_forward(const Attention& problem, const Machine& machine) {
 
   const Estimate tiling = cheapest_tiling(problem, machine);
   const int splits = cheapest_splits(problem, tiling, machine);
-  plan.config = tiling.config;
+  plan.config = tiling.choice.config;
   plan.work = divide_work(problem, tiling, splits, machine);
   plan.blocks = order_work(plan.work.grid, machine);
 

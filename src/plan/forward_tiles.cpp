@@ -6,25 +6,25 @@
 namespace onchip::plan {
 namespace {
 
-// Of a consumer's 232 registers, these may hold fragments before the rest spills.
-int fragment_budget(const ScoreKind& score) { return score.alibi || score.dropout ? 180 : 196; }
-
-int fragment_registers(const ForwardConfig& config) {
-  const ForwardTiling& tiling = config.tiling;
-  return config.v_columns() / 2 + tiling.keys * 3 / 4 + (tiling.q_in_registers ? config.depth / 4 : 0);
-}
-
-// Two warpgroups, with the widest block of keys that fits; what room is left goes to Q.
-ForwardTiling general_tiling(ForwardConfig config) {
+// Two warpgroups, with the widest block of keys that fits.
+ForwardTiling general_tiling(ForwardConfig config, bool banded) {
+  // Of a consumer's 232 registers, these may hold fragments before the rest spills.
+  const int budget = config.score.alibi || config.score.dropout ? 180 : 200;
+  const bool narrow = config.depth <= 64 && config.v_dim <= 64;
   ForwardTiling& tiling = config.tiling;
   const auto fits = [&] {
-    return config.shared_bytes() <= kMaxSharedBytes && fragment_registers(config) <= fragment_budget(config.score);
+    const int registers = config.v_columns() / 2 + tiling.keys * 3 / 4 + tiling.held_columns / 4;
+    return config.shared_bytes() <= kMaxSharedBytes && registers <= budget;
   };
-  while (!fits()) tiling.keys -= 32;
-  tiling.q_in_registers = true;
-  if (!fits()) tiling.q_in_registers = false;
-  tiling.q_stages = 2;
-  if (!fits()) tiling.q_stages = 1;
+  const auto grow = [&](int& amount, int step, int most) {  // to the most that fits
+    amount = most;
+    while (!fits()) amount -= step;
+  };
+  tiling = {.keys = 32, .take_turns = !narrow};
+  grow(tiling.keys, 32, banded ? 96 : 128);  // narrower blocks overhang a window by less
+  grow(tiling.q_stages, 1, 2);
+  grow(tiling.kv_stages, 2, narrow ? 4 : 2);
+  grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? lesser(config.depth, 96) : 0);
   return tiling;
 }
 
@@ -38,24 +38,28 @@ ForwardFamily::ForwardFamily(const Attention& problem) {
                              .chunked = problem.visibility.chunk > 0,
                              .score = score_kind(problem),
                              .tiling = {}};
-  add(config, general_tiling(config));
-  // Small heads are bound by the exponentials, and a third warpgroup keeps that unit busier.
-  if (config.depth <= 64 && config.v_dim <= 64 && !config.score.alibi && !config.score.dropout && tuned("warpgroups", 0) == 0) {
-    add(config, {.warpgroups = 3, .keys = 128, .q_stages = 2, .take_turns = true});
+  add(config, general_tiling(config, problem.visibility.left < kOpenSide), 1, 0);
+
+  // A third warpgroup keeps the exponential unit busier and reads K and V less often, but has only 160 registers.
+  const int width = greater(config.depth, config.v_columns());
+  if (config.score.alibi || config.score.dropout || width > 128 || tuned("warpgroups", 0) != 0) return;
+  if (width <= 64) {
+    add(config, {.warpgroups = 3, .keys = 128, .q_stages = 2}, 1.25, 384);
+  } else if (width <= 96) {
+    add(config, {.warpgroups = 3, .keys = 96, .q_stages = 2}, 1.15, 768);
+  } else {
+    add(config, {.warpgroups = 3, .keys = 80, .q_stages = 2}, 1.06, 1536);
   }
 }
 
-void ForwardFamily::add(ForwardConfig config, ForwardTiling tiling) {
+void ForwardFamily::add(ForwardConfig config, ForwardTiling tiling, double speed, int fewest_keys) {
   config.tiling = {.warpgroups = tuned("warpgroups", tiling.warpgroups),
                    .keys = tuned("keys", tiling.keys),
                    .q_stages = tuned("q_stages", tiling.q_stages),
                    .kv_stages = tuned("kv_stages", tiling.kv_stages),
-                   .q_in_registers = tuned("q_in_registers", tiling.q_in_registers),
-                   .take_turns = tuned("take_turns", tiling.take_turns),
-                   .share = tuned("share", tiling.share),
-                   .hints = tuned("hints", tiling.hints),
-                   .experiment = tuned("experiment", tiling.experiment)};
-  members_.at(size_++) = config;
+                   .held_columns = tuned("held", tiling.held_columns),
+                   .take_turns = tuned("turns", tiling.take_turns)};
+  members_.at(size_++) = {config, speed, fewest_keys};
 }
 
 }  // namespace onchip::plan

@@ -9,18 +9,24 @@
 
 namespace onchip::plan {
 
+struct ForwardChoice {
+  ForwardConfig config;
+  double speed = 1;     // on long tiles, relative to the family's first member
+  int fewest_keys = 0;  // that an average row must see for it to pay
+};
+
 // The kernels that a call may run on, whatever its lengths and head counts. They are compiled together, so that a new
 // length never waits for the compiler.
 class ForwardFamily {
  public:
   explicit ForwardFamily(const Attention& problem);
 
-  [[nodiscard]] std::span<const ForwardConfig> members() const { return {members_.data(), size_}; }
+  [[nodiscard]] std::span<const ForwardChoice> members() const { return {members_.data(), size_}; }
 
  private:
-  void add(ForwardConfig config, ForwardTiling tiling);
+  void add(ForwardConfig config, ForwardTiling tiling, double speed, int fewest_keys);
 
-  std::array<ForwardConfig, 2> members_;
+  std::array<ForwardChoice, 2> members_;
   size_t size_ = 0;
 };
 
