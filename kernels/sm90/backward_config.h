@@ -18,7 +18,7 @@ struct BackwardTiling {
   int held_keys = 0;  // columns of K, and of V, kept in registers
   int held_values = 0;
   int value_parts = 1;      // the product for dV goes out in this many parts; more need fewer registers
-  bool own_staging = true;  // if not, dK and dV leave through V's buffer
+  bool own_staging = true;  // if not, dK and dV leave through a buffer of dS or of V
   bool take_turns = false;
   int order = 0;
   int registers = 232;

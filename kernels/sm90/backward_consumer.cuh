@@ -39,6 +39,8 @@ class BackwardConsumer {
   static constexpr int kHeldKeys = kConfig.tiling.held_keys;
   static constexpr int kHeldValues = kConfig.tiling.held_values;
   static constexpr int kValueParts = kForValues ? kConfig.tiling.value_parts : 1;
+  static constexpr bool kStagesInScores = !kConfig.tiling.own_staging && kRows >= 64 && !(kConfig.tiling.order & 32);
+  static constexpr bool kStagesInValues = !kConfig.tiling.own_staging && !kStagesInScores;
   static constexpr int kOrder = kConfig.tiling.order;
   // The warpgroups share out the slabs of dQ or, when there is only one, its rows.
   static constexpr int kOwnSlabs = ceil_div(kSlabs, 2);
@@ -202,14 +204,15 @@ class BackwardConsumer {
   }
 
   ONCHIP_INLINE void finish_tile(const BackwardTile& tile) {
-    constexpr bool kOwnStaging = kConfig.tiling.own_staging;
     shared_.k_pipeline.release(tile_at_);
-    if constexpr (kForKeys && kOwnStaging) shared_.v_pipeline.release(tile_at_);
+    if constexpr (kForKeys && !kStagesInValues) shared_.v_pipeline.release(tile_at_);
     if constexpr (kForValues) {
       store<kConfig.v_dim>(tile, d_v_, kConfig.score.dropout ? params_.dropout.kept_scale : 1.F, params_.d_v, params_.d_v_split_stride);
     }
     if constexpr (kForKeys) store<kConfig.head_dim>(tile, d_k_, params_.scale, params_.d_k, params_.d_k_split_stride);
-    if constexpr (!kOwnStaging) {
+    // The warps of a group meet, since the next dS crosses all their parts of the buffer.
+    if constexpr (kStagesInScores) ptx::named_sync<kWarpgroupThreads>(3 + group_);
+    if constexpr (kStagesInValues) {
       ptx::publish_shared_writes();
       __syncwarp();
       shared_.v_pipeline.release(tile_at_);
@@ -227,13 +230,12 @@ class BackwardConsumer {
     });
   }
 
-  // Only this warp reads its 16 rows of V.
   ONCHIP_INLINE Staging& staging() {
-    if constexpr (kConfig.tiling.own_staging) {
-      return shared_.staging[warp_];
-    } else {
-      return reinterpret_cast<Staging*>(&shared_.v[0])[warp_];
+    // Both groups have finished with the dS before last, and only this warp reads its 16 rows of V.
+    if constexpr (kStagesInScores) {
+      return reinterpret_cast<Staging*>(&shared_.d_scores[step_at_.stage()])[group_ * kRows / 16 + warp_ % 4];
     }
+    return kStagesInValues ? reinterpret_cast<Staging*>(&shared_.v[0])[warp_] : shared_.staging[warp_];
   }
 
   BackwardShared& shared_;

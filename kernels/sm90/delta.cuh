@@ -16,7 +16,8 @@ ONCHIP_INLINE void write_delta(const DeltaParams& params, i64 row) {
   for (int column = threadIdx.x % kLanes * kWidth; exists && column < params.dim; column += kLanes * kWidth) {
     const auto out = Elements<kWidth>::read(params.out, at.in(params.out, column));
     const auto d_out = Elements<kWidth>::read(params.d_out, at.in(params.d_out, column));
-    for (int i = 0; i < kWidth; ++i) sum = fmaf(out.x[i], d_out.x[i], sum);
+    // Rows that are only padding have output 0, and their d_out may be anything.
+    for (int i = 0; i < kWidth; ++i) sum = out.x[i] == 0 ? sum : fmaf(out.x[i], d_out.x[i], sum);
   }
   for (int mask = kLanes / 2; mask > 0; mask /= 2) sum += __shfl_xor_sync(ptx::kAllLanes, sum, mask);
   if (!exists || threadIdx.x % kLanes != 0) return;

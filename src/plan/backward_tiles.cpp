@@ -23,8 +23,9 @@ BackwardTiling main_tiling(BackwardConfig config) {
   const int sums = (config.depth() + (config.for_values ? config.v_columns() : 0)) / 2;
   int rows = 64;
   if (sums <= 64 && config.slabs() == 1 && config.v_dim <= 64 && plain) rows = 128;
-  if (config.slabs() == 4 || (config.slabs() == 3 && config.v_dim > 128)) rows = 48;
-  config.tiling = {.rows = tuned("b_rows", rows), .d_q_buffers = 2, .value_parts = tuned("b_rows", rows) == 128 ? 4 : 2};
+  if (config.slabs() > 2 || (config.score.dropout && sums > 96 && config.slabs() == 2)) rows = 48;
+  if (config.score.dropout && sums > 96 && config.for_values && (config.slabs() == 1 || config.score.softcap)) rows = 32;
+  config.tiling = {.rows = tuned("b_rows", rows), .d_q_buffers = 2, .value_parts = tuned("b_rows", rows) == 48 ? 1 : tuned("b_rows", rows) / 32};
   const BackwardTiling tiling = fitted(config);
   return {.rows = tiling.rows,
           .q_stages = tuned("b_q_stages", tiling.q_stages),

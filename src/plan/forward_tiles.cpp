@@ -9,7 +9,7 @@ namespace {
 // Two warpgroups, with the widest block of keys that fits.
 ForwardTiling general_tiling(ForwardConfig config, bool banded) {
   // Of a consumer's 232 registers, these may hold fragments before the rest spills.
-  const int budget = config.score.alibi || config.score.dropout ? 180 : 200;
+  const int budget = config.score.alibi || config.score.dropout ? 168 : config.score.softcap ? 180 : 200;
   const bool narrow = config.depth <= 64 && config.v_dim <= 64;
   ForwardTiling& tiling = config.tiling;
   const auto fits = [&] {
@@ -21,7 +21,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded) {
     while (!fits()) amount -= step;
   };
   tiling = {.keys = 32, .take_turns = !narrow};
-  grow(tiling.keys, 32, banded ? 96 : 128);  // narrower blocks overhang a window by less
+  grow(tiling.keys, 16, banded ? 96 : 128);  // narrower blocks overhang a window by less
   grow(tiling.q_stages, 1, 2);
   grow(tiling.kv_stages, 2, narrow ? 4 : 2);
   grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? lesser(config.depth, 96) : 0);
