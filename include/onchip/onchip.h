@@ -36,8 +36,8 @@ typedef enum onchip_dtype {
   ONCHIP_INT64 = 5
 } onchip_dtype;
 
-#define ONCHIP_CPU (-1)   /* a tensor's device; GPUs are CUDA ordinals from 0 */
-#define ONCHIP_OPEN (-1)  /* a window side with no bound */
+#define ONCHIP_CPU (-1)  /* a tensor's device; GPUs are CUDA ordinals from 0 */
+#define ONCHIP_OPEN (-1) /* a window side with no bound */
 #define ONCHIP_MAX_RANK 4
 #define ONCHIP_MAX_HEAD_DIM 256
 #define ONCHIP_MAX_MERGE_PARTS 32

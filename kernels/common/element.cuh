@@ -16,7 +16,9 @@ struct RowIndex {
     return {static_cast<i64>(batch), static_cast<int>(token - batch * tokens), static_cast<int>(row - token * heads)};
   }
 
-  ONCHIP_INLINE i64 in(const View& view, int column = 0) const { return view.offset(batch, token, head) + column * view.dim_stride; }
+  ONCHIP_INLINE i64 in(const View& view, int column = 0) const {
+    return view.offset(batch, token, head) + column * view.dim_stride;
+  }
 };
 
 ONCHIP_INLINE float2 unpack(int dtype, u32 pair) {

@@ -19,6 +19,8 @@ ONCHIP_INLINE float alibi_slope(const ScoreParams& params, int sequence, int hea
   return params.slopes.as<const float>()[params.slopes.offset(sequence, 0, head)] * params.slope_unit;
 }
 
-ONCHIP_INLINE float with_alibi(float score, float slope, float distance) { return fmaf(-slope, fabsf(distance), score); }
+ONCHIP_INLINE float with_alibi(float score, float slope, float distance) {
+  return fmaf(-slope, fabsf(distance), score);
+}
 
 }  // namespace onchip

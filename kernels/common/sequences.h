@@ -16,7 +16,7 @@ struct Sequence {
 
 struct Sequences {
   int count = 0;
-  Lengths tokens;                 // the token sides of Q and K
+  Lengths tokens;  // the token sides of Q and K
   bool is_packed = false;
   const int* q_starts = nullptr;
   const int* kv_starts = nullptr;

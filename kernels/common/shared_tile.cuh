@@ -54,14 +54,16 @@ class alignas(1024) SharedTile {
 #pragma unroll
     for (int step = 0; step < kHeld / 16; ++step) {
       const int piece = step % 4 * 2 + ptx::lane() / 16;
-      ptx::load_matrices(fragment + 4 * step, swizzled(slab(step / 4) + first_row * kSlabRowBytes, ptx::lane() % 16, piece));
+      ptx::load_matrices(fragment + 4 * step,
+                         swizzled(slab(step / 4) + first_row * kSlabRowBytes, ptx::lane() % 16, piece));
     }
   }
 
   // A warp writes its 16 rows of a result as 16 columns of the tile.
   ONCHIP_INLINE void write_transposed(const u32 (&fragment)[kRows / 4], int first_column) {
     const int lane = ptx::lane();
-    const u32 first = swizzled(slab(first_column / kSlabColumns), lane / 16 * 8 + lane % 8, first_column % kSlabColumns / 8 + lane / 8 % 2);
+    const u32 first = swizzled(slab(first_column / kSlabColumns), lane / 16 * 8 + lane % 8,
+                               first_column % kSlabColumns / 8 + lane / 8 % 2);
 #pragma unroll
     for (int step = 0; step < kRows / 16; ++step) {
       ptx::store_matrices_transposed(first + 16 * step * kSlabRowBytes, fragment + 4 * step);

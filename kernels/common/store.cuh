@@ -73,8 +73,8 @@ ONCHIP_INLINE void for_each_pair(const float (&x)[kCount], const float (&factors
 // Stores the first kColumns columns of x, each row times its factor, as `like` has them. `locate` takes a row from 0
 // to 15. kAligned promises dense rows that start and end on multiples of 8 elements. Only float32 can `add`.
 template <int kDtype, int kColumns, bool kAligned, int kCount, typename Locate>
-ONCHIP_INLINE void store_rows(const float (&x)[kCount], const float (&factors)[2], const View& like, bool add, Staging& staging,
-                              Locate locate) {
+ONCHIP_INLINE void store_rows(const float (&x)[kCount], const float (&factors)[2], const View& like, bool add,
+                              Staging& staging, Locate locate) {
   const bool wide = like.dtype == kFloat32;
   if constexpr (kAligned) {
     if (!wide) return store_lines<kDtype, kColumns>(x, factors, staging, locate);

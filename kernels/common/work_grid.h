@@ -22,8 +22,6 @@ struct WorkGrid {
   Divisor sharing_tracks;      // neighbours that belong in one section, because they share a KV head
   int section_tokens = 0;      // streamed tokens, summed over KV heads, that a section should stay within
   int last_section_tiles = 0;  // the least that the last section should have
-  int bands_log2 = 2;
-  int least_band = 4;
   WorkOrder order;             // of an unpacked batch; a packed one orders each sequence by itself
 
   [[nodiscard]] ONCHIP_CONSTEXPR int ranks(Lengths lengths) const {
@@ -40,7 +38,8 @@ struct WorkGrid {
     const int section = kv_heads * sharing_tracks.value();
     const int wanted = last ? static_cast<int>(ceil_div<u32>(last_section_tiles, ranks(lengths))) : 0;
     const int wide = lesser(sharing_tracks.ceil(wanted) * sharing_tracks.value(), all);
-    const int band = lesser(greater(ranks(lengths) >> bands_log2, least_band), ranks(lengths));
+    // About four bands; tiles so short that fewer than four would share a read are bound by memory.
+    const int band = lesser(greater(ranks(lengths) / 4, 4), ranks(lengths));
     return {all, ranks(lengths), section, wide, band, sharing_tracks.value()};
   }
 

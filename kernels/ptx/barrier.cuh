@@ -12,14 +12,13 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  ONCHIP_INLINE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
+  ONCHIP_INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
   // One arrival for a whole warp. A branch around arrive() would cost the caller its uniform registers.
   ONCHIP_INLINE void arrive_as_warp() {
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address())
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address())
+        : "memory");
   }
 
   ONCHIP_INLINE void arrive_expecting(u32 bytes) {
@@ -33,8 +32,8 @@ class Barrier {
     asm volatile(
         "{.reg .pred p; .reg .u64 start, now; mov.u64 start, %%clock64;"
         "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
-        "mov.u64 now, %%clock64; sub.u64 now, now, start; setp.lt.u64 p, now, 0x100000000; @p bra again; trap; done:}" ::
-            "r"(address()),
+        "mov.u64 now, %%clock64; sub.u64 now, now, start; setp.lt.u64 p, now, 0x100000000; @p bra again; trap; "
+        "done:}" ::"r"(address()),
         "r"(parity)
         : "memory");
 #else

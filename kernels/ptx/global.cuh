@@ -27,9 +27,10 @@ ONCHIP_INLINE void store_release(u64* to, u64 value) {
 
 // These store, or with `add` add to what is there.
 ONCHIP_INLINE void put_floats(void* to, bool add, float x) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p red.global.add.f32 [%0], %2; @!p st.global.f32 [%0], %2;}" ::"l"(to),
-               "r"(static_cast<int>(add)), "f"(x)
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %1, 0; @p red.global.add.f32 [%0], %2; @!p st.global.f32 [%0], %2;}" ::"l"(to),
+      "r"(static_cast<int>(add)), "f"(x)
+      : "memory");
 }
 
 ONCHIP_INLINE void put_floats(void* to, bool add, float x, float y) {
@@ -53,8 +54,8 @@ ONCHIP_INLINE void store_half(void* to, u16 x) { asm volatile("st.global.b16 [%0
 
 // Marked as not to be read again, so that L2 gives it up first.
 ONCHIP_INLINE void stream_16_bytes(void* to, uint4 x, bool wanted) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(to), "r"(x.x),
-               "r"(x.y), "r"(x.z), "r"(x.w), "r"(static_cast<int>(wanted))
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};}" ::"l"(to),
+               "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(static_cast<int>(wanted))
                : "memory");
 }
 

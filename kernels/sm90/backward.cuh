@@ -47,10 +47,10 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads, 1)
   ptx::wait_for_previous_kernel();
   const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) {
-    ptx::shrink_registers<504 - 2 * kConfig.tiling.registers>();
+    ptx::shrink_registers<40>();
     produce(shared, params);
   } else {
-    ptx::grow_registers<kConfig.tiling.registers>();
+    ptx::grow_registers<232>();
     BackwardConsumer(shared, params, warpgroup - 1).run();
   }
 }

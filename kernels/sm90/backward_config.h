@@ -15,13 +15,11 @@ struct BackwardTiling {
   int q_stages = 2;
   int d_out_stages = 2;
   int d_q_buffers = 1;  // 0: dQ goes from registers straight to global memory
-  int held_keys = 0;  // columns of K, and of V, kept in registers
+  int held_keys = 0;    // columns of K, and of V, kept in registers
   int held_values = 0;
   int value_parts = 1;      // the product for dV goes out in this many parts; more need fewer registers
   bool own_staging = true;  // if not, dK and dV leave through a buffer of dS or of V
   bool take_turns = false;
-  int order = 0;
-  int registers = 232;
 
   bool operator==(const BackwardTiling&) const = default;
 };
@@ -51,7 +49,8 @@ struct BackwardConfig {
     const int d_scores = 2 * tile_bytes(rows, kBackwardKeys);
     const int d_queries = tiling.d_q_buffers * 2 * tile_bytes(rows, head_dim);
     const int row_facts = tiling.q_stages * (rows * (score.dropout ? 16 : 8) + 16);
-    return for_both + (for_keys ? tile_bytes(kBackwardKeys, v_dim) + d_scores + d_queries : 0) + round_up(row_facts + kControlBytes - 128, 1024);
+    return for_both + (for_keys ? tile_bytes(kBackwardKeys, v_dim) + d_scores + d_queries : 0) +
+           round_up(row_facts + kControlBytes - 128, 1024);
   }
 };
 

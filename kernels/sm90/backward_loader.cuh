@@ -8,7 +8,8 @@ namespace onchip {
 
 class BackwardLoader {
  public:
-  ONCHIP_INLINE BackwardLoader(BackwardShared& shared, const BackwardParams& params) : shared_(shared), params_(params) {}
+  ONCHIP_INLINE BackwardLoader(BackwardShared& shared, const BackwardParams& params)
+      : shared_(shared), params_(params) {}
 
   ONCHIP_INLINE void run() {
     for (TilePlace place;; place.advance()) {
@@ -22,7 +23,7 @@ class BackwardLoader {
       const int steps = tile.blocks * params_.work.group_heads;
       int left = steps;
       for_each_step(tile, params_.work, [&](int block, int head) {
-        if (left == lesser(steps, params_.lookahead) && ptx::elect_one()) shared_.tiles.request_next();
+        if (left == lesser(steps, kLookahead) && ptx::elect_one()) shared_.tiles.request_next();
         load_rows(tile, params_.work.first_row(tile.sequence.lengths, block), head);
         if (left-- == steps) load_keys(tile);
       });
@@ -35,6 +36,7 @@ class BackwardLoader {
 
  private:
   static constexpr ptx::Eviction kOnce = ptx::Eviction::kFirst;
+  static constexpr int kLookahead = 2;  // steps left to load when the next tile is requested
   static constexpr int kRowsPerLane = ceil_div(kRows, 32);
 
   // A huge LSE is too coarse to give its weights back. Erring upwards keeps them finite.
@@ -64,7 +66,8 @@ class BackwardLoader {
     const int origin = tile.sequence.q_origin;
     float lse[kRowsPerLane], delta[kRowsPerLane];
     const float* lses = params_.lse.as<const float>() + params_.lse.offset(origin, first_row + ptx::lane(), head);
-    const float* deltas = params_.delta.as<const float>() + params_.delta.offset(origin, 0, head) + first_row + ptx::lane();
+    const float* deltas =
+        params_.delta.as<const float>() + params_.delta.offset(origin, 0, head) + first_row + ptx::lane();
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int row = 32 * i + ptx::lane();
@@ -74,7 +77,9 @@ class BackwardLoader {
     }
 
     const ptx::Corner corner{0, head, first_row, origin};
-    const auto load_d_out = [&] { load(shared_.d_out[d_out_at_.stage()], params_.d_out, corner, shared_.d_out_pipeline, d_out_at_); };
+    const auto load_d_out = [&] {
+      load(shared_.d_out[d_out_at_.stage()], params_.d_out, corner, shared_.d_out_pipeline, d_out_at_);
+    };
     // In the order in which their buffers come free.
     if constexpr (kGradientStages >= kQueryStages) load_d_out();
     load(shared_.q[q_at_.stage()], params_.q, corner, shared_.q_pipeline, q_at_);

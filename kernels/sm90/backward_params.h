@@ -32,8 +32,6 @@ struct BackwardParams {
   i64 d_v_split_stride = 0;
   bool accumulate = false;
   bool deterministic = false;
-  int lookahead = 0;
-  int debug = 0;
   float scale = 1;
   float inverse_gain = 1;
   ScoreParams score;

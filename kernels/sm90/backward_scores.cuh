@@ -39,8 +39,11 @@ struct StepScores {
   // Turns products into P, negated where dropout strikes. Under a softcap it leaves P times the cap's slope instead,
   // and so must round P itself on the way.
   ONCHIP_INLINE void to_weights(Scores& scores, PackedScores& weights, bool masked) const {
-    constexpr bool kMasksFirst = kLinearScore && !(kConfig.tiling.order & 16);
-    if (kMasksFirst && masked) hide(scores, ptx::minus_infinity());
+    // Other scores would not stay -inf, and are masked as weights instead.
+    if (kLinearScore && masked) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) fragment::keep_columns(scores, r, visible_rows(r), ptx::minus_infinity());
+    }
     u32 visible[2][ceil_div(kRows / 4, 32)];
     if constexpr (!kLinearScore) {
 #pragma unroll
@@ -63,7 +66,6 @@ struct StepScores {
         scores[i + 1] *= slopes[1];
       }
     }
-    if (kLinearScore && !kMasksFirst && masked) hide(scores, 0);
   }
 
   // The next two work on registers `begin` to `end`.
@@ -73,11 +75,13 @@ struct StepScores {
   }
 
   // dS = P (dP - delta), short of the scale, which goes on dK and dQ instead.
-  ONCHIP_INLINE void to_gradients(PackedScores& d_scores, const Scores& weights, const Scores& d_weights, int begin, int end) const {
+  ONCHIP_INLINE void to_gradients(PackedScores& d_scores, const Scores& weights, const Scores& d_weights, int begin,
+                                  int end) const {
 #pragma unroll
     for (int i = begin; i < end; i += 2) {
       const float2 delta = row_pair(facts.delta, i);
-      d_scores[i / 2] = ptx::pack<kDtype>(gradient(weights[i], d_weights[i], delta.x), gradient(weights[i + 1], d_weights[i + 1], delta.y));
+      d_scores[i / 2] = ptx::pack<kDtype>(gradient(weights[i], d_weights[i], delta.x),
+                                          gradient(weights[i + 1], d_weights[i + 1], delta.y));
     }
   }
 
@@ -86,7 +90,8 @@ struct StepScores {
 
   ONCHIP_INLINE float exponent(float score, int i) const {
     if constexpr (kConfig.score.alibi) {
-      const float distance = tile.sequence.lengths.position(first_row) + fragment::first_column() - own_key(fragment::half(i));
+      const float distance =
+          tile.sequence.lengths.position(first_row) + fragment::first_column() - own_key(fragment::half(i));
       score = with_alibi(score, facts.slope, distance + fragment::column(i));
     }
     if constexpr (kShiftsFirst) return score * params.score.gain;
@@ -96,7 +101,8 @@ struct StepScores {
 
   ONCHIP_INLINE bool is_dropped(int i) const {
     if constexpr (!kConfig.score.dropout) return false;
-    return !dropout_keeps(facts.dropout[fragment::first_column() + fragment::column(i)], own_key(fragment::half(i)), params.dropout.threshold);
+    return !dropout_keeps(facts.dropout[fragment::first_column() + fragment::column(i)], own_key(fragment::half(i)),
+                          params.dropout.threshold);
   }
 
   static ONCHIP_INLINE u32 rounded(const Scores& weights, int i) {
@@ -115,11 +121,6 @@ struct StepScores {
     const int key = own_key(half);
     const Range rows = visibility.rows_of(key, tile.sequence.lengths);
     return {rows.begin - first_row, key < 0 ? 0 : rows.end - first_row};
-  }
-
-  ONCHIP_INLINE void hide(Scores& scores, float hidden) const {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) fragment::keep_columns(scores, r, visible_rows(r), hidden);
   }
 };
 

@@ -16,18 +16,19 @@ ONCHIP_INLINE void send_step(BackwardShared& shared, const BackwardParams& param
   u32* const announced = params.d_q.turns + params.d_q.first_turn<kRows>(sequences, tile.sequence, head) + block;
   const int turn = work.turn(tile, block);
   const u32 awaited = params.deterministic ? turn : lesser(turn, 1);
-  if (awaited > 0 && !(params.debug & 2)) {
+  if (awaited > 0) {
     while (ptx::load_acquire(announced) < awaited) {
     }
   }
 
-  char* const pairs = params.d_q.pairs + (params.d_q.end_pair(sequences, tile.sequence, head) - (block + 1) * (kRows / 2)) * kPairBytes;
+  char* const pairs =
+      params.d_q.pairs + (params.d_q.end_pair(sequences, tile.sequence, head) - (block + 1) * (kRows / 2)) * kPairBytes;
   const int first_pair = greater(-work.first_row(tile.sequence.lengths, block), 0) / 2;
   const bool announces = params.deterministic || turn == 0;
   Outbox& outbox = shared.outboxes[at.stage()];
   if constexpr (kSumBuffers == 0) {
     outbox.pairs = pairs;
-    outbox.first_pair = params.debug & 1 ? 1000 : first_pair;
+    outbox.first_pair = first_pair;
     outbox.add = turn > 0;
     outbox.ready.arrive();
     outbox.written.wait(at.parity());
@@ -36,7 +37,8 @@ ONCHIP_INLINE void send_step(BackwardShared& shared, const BackwardParams& param
     ptx::fence_global_copies();
     outbox.written.wait(at.parity());
     ptx::publish_shared_writes();  // for the consumers, who would stall until their stores had drained
-    if (!(params.debug & 1)) ptx::send_floats(pairs + skipped, ptx::shared_address(&shared.d_q[sum_buffer(at)]) + skipped, kSumBytes - skipped, turn > 0 && !(params.debug & 4));
+    ptx::send_floats(pairs + skipped, ptx::shared_address(&shared.d_q[sum_buffer(at)]) + skipped, kSumBytes - skipped,
+                     turn > 0);
     ptx::wait_until_read();
     shared.outboxes[(at.stage() + kSumBuffers) % kSenders].ready.arrive();
     if (announces) {

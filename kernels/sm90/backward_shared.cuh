@@ -19,7 +19,7 @@ inline constexpr bool kForKeys = kConfig.for_keys;
 inline constexpr bool kLinearScore = !kConfig.score.softcap && !kConfig.score.odd_scale;
 // Loads from shared memory starve while S and dP saturate it, so the LSE is read a step ahead. Tall blocks have no
 // registers to spare for it, and start the sum of S from it instead.
-inline constexpr bool kShiftsFirst = kRows > 80 && !(kConfig.tiling.order & 8);
+inline constexpr bool kShiftsFirst = kRows > 80;
 static_assert(kLinearScore || !kShiftsFirst);
 inline constexpr int kQueryStages = kConfig.tiling.q_stages;
 inline constexpr int kGradientStages = kConfig.tiling.d_out_stages;

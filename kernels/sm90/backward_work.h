@@ -42,7 +42,8 @@ struct BackwardWork {
 
     const Range rows = visibility.rows_of_any(keys, lengths);
     Range blocks;
-    if (rows.size() > 0) blocks = {block_rows.floor(lengths.queries - rows.end), block_rows.ceil(lengths.queries - rows.begin)};
+    if (rows.size() > 0)
+      blocks = {block_rows.floor(lengths.queries - rows.end), block_rows.ceil(lengths.queries - rows.begin)};
     const int first = splits.ceil(blocks.begin - split);
     tile.first_block = first * splits.value() + split;
     tile.blocks = splits.ceil(blocks.end - split) - first;
@@ -82,12 +83,14 @@ struct QuerySums {
 
   // Just past the sequence's last pair.
   [[nodiscard]] ONCHIP_CONSTEXPR i64 end_pair(const Sequences& all, const Sequence& sequence, int head) const {
-    return head * pairs_per_head + ((tokens_before(all, sequence) + sequence.index) >> 1) + ((sequence.lengths.queries + 1) >> 1);
+    return head * pairs_per_head + ((tokens_before(all, sequence) + sequence.index) >> 1) +
+           ((sequence.lengths.queries + 1) >> 1);
   }
 
   template <int kRows>
   [[nodiscard]] ONCHIP_CONSTEXPR i64 first_turn(const Sequences& all, const Sequence& sequence, int head) const {
-    return head * turns_per_head + static_cast<i64>(static_cast<u64>(tokens_before(all, sequence)) / kRows) + sequence.index;
+    return head * turns_per_head + static_cast<i64>(static_cast<u64>(tokens_before(all, sequence)) / kRows) +
+           sequence.index;
   }
 };
 

@@ -25,7 +25,8 @@ ONCHIP_INLINE void write_delta(const DeltaParams& params, i64 row) {
   params.delta.as<float>()[at.in(params.delta)] = sum;
 }
 
-extern "C" __global__ void __launch_bounds__(DeltaParams::kThreads) onchip_delta(const __grid_constant__ DeltaParams params) {
+extern "C" __global__ void __launch_bounds__(DeltaParams::kThreads)
+    onchip_delta(const __grid_constant__ DeltaParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   const i64 thread = i64{blockIdx.x} * DeltaParams::kThreads + threadIdx.x;

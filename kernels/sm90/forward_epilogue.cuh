@@ -53,10 +53,11 @@ ONCHIP_INLINE void finish_tile(ForwardShared& shared, const ForwardParams& param
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) out[i] = sums.total[fragment::half(i)] == 0 ? 0 : out[i];
   }
-  store_rows<kDtype, kConfig.v_dim, kConfig.aligned_out>(out, factors, params.out, false, shared.staging[warp], [&](int in_warp) {
-    const int row = rows.first + in_warp;
-    return RowPlace{to.out + shared.row_offsets[row].out, to.rows.contains(row)};
-  });
+  store_rows<kDtype, kConfig.v_dim, kConfig.aligned_out>(
+      out, factors, params.out, false, shared.staging[warp], [&](int in_warp) {
+        const int row = rows.first + in_warp;
+        return RowPlace{to.out + shared.row_offsets[row].out, to.rows.contains(row)};
+      });
 }
 
 }  // namespace onchip

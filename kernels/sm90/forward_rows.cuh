@@ -52,7 +52,8 @@ struct WarpRows {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Row own = own_row(r);
-      streams[r] = dropout_row(dropout_head_key(params.dropout.current_seed(), tile.sequence.index, own.head), own.token);
+      streams[r] =
+          dropout_row(dropout_head_key(params.dropout.current_seed(), tile.sequence.index, own.head), own.token);
     }
   }
 

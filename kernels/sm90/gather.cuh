@@ -111,7 +111,8 @@ ONCHIP_INLINE void gather_splits(const GatherParams& params, const GatherParams:
   sum.put(job.result, at.in(job.result, static_cast<int>(first - row * job.dim)), params.accumulate);
 }
 
-extern "C" __global__ void __launch_bounds__(GatherParams::kThreads) onchip_gather(const __grid_constant__ GatherParams params) {
+extern "C" __global__ void __launch_bounds__(GatherParams::kThreads)
+    onchip_gather(const __grid_constant__ GatherParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   int block = blockIdx.x;

@@ -22,14 +22,15 @@ TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Bo
   const auto side = [](int length) { return static_cast<uint64_t>(greater(length, 1)); };
   const auto bytes = [&](int64_t stride) { return static_cast<uint64_t>(stride * element_bytes(view.dtype)); };
   TensorMap map;
-  encode_tensor_map(
-      &map, {.data = view.data,
-             .dtype = view.dtype,
-             .rank = 4,
-             .sizes = {side(extent.dim), side(extent.heads), side(extent.tokens),
-                       side(problem.packed() ? extent.tokens : problem.batch)},
-             .stride_bytes = {bytes(view.head_stride), bytes(view.token_stride), bytes(by_origin(view, problem).batch_stride)},
-             .box = {kSlabColumns, static_cast<uint32_t>(box.heads), static_cast<uint32_t>(box.tokens), 1}});
+  encode_tensor_map(&map,
+                    {.data = view.data,
+                     .dtype = view.dtype,
+                     .rank = 4,
+                     .sizes = {side(extent.dim), side(extent.heads), side(extent.tokens),
+                               side(problem.packed() ? extent.tokens : problem.batch)},
+                     .stride_bytes = {bytes(view.head_stride), bytes(view.token_stride),
+                                      bytes(by_origin(view, problem).batch_stride)},
+                     .box = {kSlabColumns, static_cast<uint32_t>(box.heads), static_cast<uint32_t>(box.tokens), 1}});
   return map;
 }
 

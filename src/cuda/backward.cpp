@@ -5,7 +5,6 @@
 #include "cuda/kernel_table.hpp"
 #include "plan/backward_plan.hpp"
 #include "plan/common.hpp"
-#include "plan/tuning.hpp"
 #include "sm90/backward_params.h"
 
 namespace onchip::cuda {
@@ -15,7 +14,8 @@ constexpr int kVectorWidth = 8;
 
 DeltaConfig delta_config(const Backward& problem) {
   const int dim = problem.forward.v_head_dim;
-  const bool aligned = plan::has_aligned_rows(problem.forward.out, dim, kVectorWidth) && plan::has_aligned_rows(problem.d_out, dim, kVectorWidth);
+  const bool aligned = plan::has_aligned_rows(problem.forward.out, dim, kVectorWidth) &&
+                       plan::has_aligned_rows(problem.d_out, dim, kVectorWidth);
   return {aligned ? kVectorWidth : 1};
 }
 
@@ -53,7 +53,8 @@ class Launcher {
         launch_pass(main, plan_.main_counter_at);
       }
     }
-    if (gather_blocks > 0) launch(kernel(gather_config(main)), gather_blocks, GatherParams::kThreads, &gather, queue_.stream);
+    if (gather_blocks > 0)
+      launch(kernel(gather_config(main)), gather_blocks, GatherParams::kThreads, &gather, queue_.stream);
   }
 
  private:
@@ -101,8 +102,10 @@ class Launcher {
     };
     // Without queries no block is read, but a map still needs an address.
     const auto row_map = [&](const View& view, int dim) {
-      return slab_map(forward_.q_tokens > 0 ? view : forward_.k, forward_, {forward_.q_tokens, forward_.heads, dim}, {config.tiling.rows, 1});
+      return slab_map(forward_.q_tokens > 0 ? view : forward_.k, forward_, {forward_.q_tokens, forward_.heads, dim},
+                      {config.tiling.rows, 1});
     };
+    const ScoreParams score = plan::score_params(forward_);
     BackwardParams params{.q = row_map(forward_.q, forward_.head_dim),
                           .k = key_map(forward_.k, forward_.head_dim),
                           .v = key_map(forward_.v, forward_.v_head_dim),
@@ -118,11 +121,9 @@ class Launcher {
                           .d_v_split_stride = plan::key_rows(forward_) * forward_.v_head_dim,
                           .accumulate = problem_.accumulate && splits() == 1,
                           .deterministic = forward_.deterministic,
-                          .lookahead = plan::tuned("b_lookahead", 2),
-                          .debug = plan::tuned("b_debug", 0),
                           .scale = forward_.scale,
-                          .inverse_gain = 1 / plan::score_params(forward_).gain,
-                          .score = plan::score_params(forward_),
+                          .inverse_gain = 1 / score.gain,
+                          .score = score,
                           .dropout = plan::dropout_params(forward_)};
     params.work.block_rows = Divisor(config.tiling.rows);
     launch(kernel(config), plan_.blocks, kBackwardThreads, &params, queue_.stream);
@@ -143,8 +144,10 @@ class Launcher {
             .kv_heads = forward_.kv_heads,
             .splits = splits(),
             .accumulate = problem_.accumulate,
-            .sinks = {forward_.sinks, problem_.d_sinks, forward_.lse, delta(), problem_.d_sinks.present() ? forward_.heads : 0},
-            .queries = {query_sums(), problem_.d_q, forward_.scale, forward_.head_dim, warps, blocks_for(warps, GatherParams::kWarps)},
+            .sinks = {forward_.sinks, problem_.d_sinks, forward_.lse, delta(),
+                      problem_.d_sinks.present() ? forward_.heads : 0},
+            .queries = {query_sums(), problem_.d_q, forward_.scale, forward_.head_dim, warps,
+                        blocks_for(warps, GatherParams::kWarps)},
             .keys = splits_job(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
             .values = splits_job(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim)};
   }

@@ -23,10 +23,12 @@ KernelFamily family_of(const Attention& problem) {
 ForwardParams params_of(const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue) {
   const ForwardWork& work = plan.work;
   ForwardParams params;
-  params.q = slab_map(problem.q, problem, {problem.q_tokens, problem.heads, problem.head_dim}, {work.tile_tokens(), work.packed_heads});
+  params.q = slab_map(problem.q, problem, {problem.q_tokens, problem.heads, problem.head_dim},
+                      {work.tile_tokens(), work.packed_heads});
   // Without keys every block lies out of bounds, but a map still needs an address.
   const auto key_map = [&](const View& view, int dim) {
-    return slab_map(problem.kv_tokens > 0 ? view : problem.q, problem, {problem.kv_tokens, problem.kv_heads, dim}, {work.block_keys.value(), 1});
+    return slab_map(problem.kv_tokens > 0 ? view : problem.q, problem, {problem.kv_tokens, problem.kv_heads, dim},
+                    {work.block_keys.value(), 1});
   };
   params.k = key_map(problem.k, problem.head_dim);
   params.v = key_map(problem.v, problem.v_head_dim);
@@ -41,8 +43,11 @@ ForwardParams params_of(const Attention& problem, const plan::ForwardPlan& plan,
 }
 
 // Sends each split's result to the workspace, and returns what joins them.
-MergeParams divert_to_splits(ForwardParams& params, const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue) {
-  const auto dense = [&](size_t at, int dim) { return dense_floats(queue, at, {problem.q_tokens, problem.heads, dim}); };
+MergeParams divert_to_splits(ForwardParams& params, const Attention& problem, const plan::ForwardPlan& plan,
+                             const Queue& queue) {
+  const auto dense = [&](size_t at, int dim) {
+    return dense_floats(queue, at, {problem.q_tokens, problem.heads, dim});
+  };
   MergeParams merge;
   merge.parts = plan.work.splits.value();
   merge.tokens = problem.q_tokens;

@@ -10,7 +10,8 @@ static_assert(MergeParams::kMaxViews == ONCHIP_MAX_MERGE_PARTS);
 KernelFamily merge_family() { return {MergeConfig{.width = 1}, MergeConfig{.width = 4}}; }
 
 void launch_merge(int device, const MergeConfig& config, const MergeParams& params, void* stream) {
-  const Kernel kernel = kernel_for(device, config, [&] { return config.stacked ? KernelFamily{config} : merge_family(); });
+  const Kernel kernel =
+      kernel_for(device, config, [&] { return config.stacked ? KernelFamily{config} : merge_family(); });
   const i64 blocks = lesser<i64>(ceil_div<i64>(params.rows, MergeParams::kRowsPerBlock), 1 << 20);
   launch(kernel, static_cast<int>(blocks), MergeParams::kThreads, &params, stream);
 }

@@ -34,13 +34,16 @@ std::string initialiser(const ForwardConfig& config) {
 }
 
 std::string initialiser(const BackwardTiling& tiling) {
-  const auto& [rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging, take_turns, order, registers] = tiling;
-  return braced(rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging, take_turns, order, registers);
+  const auto& [rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging,
+               take_turns] = tiling;
+  return braced(rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging,
+                take_turns);
 }
 
 std::string initialiser(const BackwardConfig& config) {
   const auto& [dtype, head_dim, v_dim, aligned_out, chunked, for_values, for_keys, score, tiling] = config;
-  return braced(dtype, head_dim, v_dim, aligned_out, chunked, for_values, for_keys, initialiser(score), initialiser(tiling));
+  return braced(dtype, head_dim, v_dim, aligned_out, chunked, for_values, for_keys, initialiser(score),
+                initialiser(tiling));
 }
 
 std::string include(const std::string& file) { return "#include \"sm90/" + file + "\"\n"; }
@@ -73,7 +76,8 @@ KernelSource source_of(const MergeConfig& config) {
 KernelSource source_of(const DeltaConfig& config) { return kernel("delta", constant("kWidth", config.width)); }
 
 KernelSource source_of(const GatherConfig& config) {
-  return kernel("gather", constant("kWidth", config.width) + constant("kRows", config.rows) + constant("kSlabs", config.slabs));
+  return kernel("gather",
+                constant("kWidth", config.width) + constant("kRows", config.rows) + constant("kSlabs", config.slabs));
 }
 
 }  // namespace onchip::cuda

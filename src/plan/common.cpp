@@ -89,10 +89,9 @@ int order_work(WorkGrid& grid, const Machine& machine) {
   const Sequences& sequences = grid.sequences;
   const double ranks = grid.ranks(sequences.tokens);
   // Each piece of a packed batch may end in a partial tile.
-  const double most_tiles = (sequences.packed() ? ranks + sequences.count + 1 : ranks * sequences.count) * grid.tracks.value();
+  const double most_tiles =
+      (sequences.packed() ? ranks + sequences.count + 1 : ranks * sequences.count) * grid.tracks.value();
   check_tile_count(most_tiles);
-  grid.bands_log2 = tuned("bands", 2);
-  grid.least_band = tuned("band", 4);
   if (!sequences.packed()) grid.order = grid.order_of(sequences.count, sequences.tokens, true);
   return static_cast<int>(lesser<double>(most_tiles, machine.multiprocessors));
 }

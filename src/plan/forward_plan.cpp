@@ -14,7 +14,7 @@ constexpr int kMaxSplits = 128;
 
 // Rough costs on an H100. They only rank one plan against another.
 constexpr double kFlopsPerSecond = 6e12;  // of one multiprocessor
-constexpr double kRowSeconds = 6e-9;  // to start and finish a tile, for each of its rows
+constexpr double kRowSeconds = 6e-9;      // to start and finish a tile, for each of its rows
 constexpr double kMergeSeconds = 3e-6;
 constexpr double kMergeBytesPerSecond = 2e12;
 
@@ -51,7 +51,8 @@ Estimate estimate(const Attention& problem, const ForwardChoice& choice, int pac
   const Lengths lengths = typical_lengths(problem);
   const ForwardTiling& tiling = choice.config.tiling;
   const int tokens = tiling.rows() / packed_heads;
-  const double ranks = problem.packed() ? std::max(1.0, double(lengths.queries) / tokens + 0.5) : ceil_div(lengths.queries, tokens);
+  const double ranks =
+      problem.packed() ? std::max(1.0, double(lengths.queries) / tokens + 0.5) : ceil_div(lengths.queries, tokens);
   // A tile spans more keys than one of its rows sees, and its blocks overhang them.
   const Visibility& visibility = problem.visibility;
   const double spread = std::min(tokens, lengths.queries) - 1;
@@ -77,7 +78,8 @@ Estimate cheapest_tiling(const Attention& problem, const Machine& machine) {
       if (group % heads != 0) continue;
       const Estimate candidate = estimate(problem, choice, heads, keys);
       // Splits can fill a thin wave, so total work decides. On a tie, more packing means fewer reads of K and V.
-      const double seconds = (candidate.tiles + 0.25 * machine.multiprocessors) * candidate.tile_seconds(candidate.blocks);
+      const double seconds =
+          (candidate.tiles + 0.25 * machine.multiprocessors) * candidate.tile_seconds(candidate.blocks);
       if (seconds < 0.995 * best_seconds) {
         best = candidate;
         best_seconds = seconds;
@@ -93,7 +95,9 @@ int cheapest_splits(const Attention& problem, const Estimate& tiling, const Mach
   if (problem.packed() && problem.max_kv_len < problem.kv_tokens) {
     longest = std::max(longest, double(problem.visibility.keys_of(0, {1, problem.max_kv_len}).size()) / tile.keys);
   }
-  const auto seconds = [&](int splits) { return std::max(tiling.seconds(splits, machine), tiling.tile_seconds(longest / splits)); };
+  const auto seconds = [&](int splits) {
+    return std::max(tiling.seconds(splits, machine), tiling.tile_seconds(longest / splits));
+  };
   // The workspace holds no more rows than a few waves of tiles do.
   const double rows = double(query_rows(problem));
   const double most = std::min({double{kMaxSplits}, longest / 2, 4.0 * machine.multiprocessors * tile.rows() / rows});
@@ -122,10 +126,10 @@ ForwardWork divide_work(const Attention& problem, const Estimate& tiling, int sp
                       .last_section_tiles = last_section_tiles(problem, machine),
                       .order = {}};
   ForwardWork work{.grid = grid,
-          .visibility = problem.visibility,
-          .block_keys = Divisor(tiling.choice.config.tiling.keys),
-          .group_heads = Divisor(group),
-          .splits = Divisor(splits)};
+                   .visibility = problem.visibility,
+                   .block_keys = Divisor(tiling.choice.config.tiling.keys),
+                   .group_heads = Divisor(group),
+                   .splits = Divisor(splits)};
   work.pack_heads(tiling.packed_heads);
   return work;
 }
