@@ -85,7 +85,7 @@ lint-format:
 lint-python: setup
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m ruff format --check
-	$(PYTHON) -m mypy python/onchip examples/*.py
+	$(PYTHON) -m mypy python/onchip examples/*.py tools/*.py
 
 # It needs only compile commands, and with a folder of its own it can run beside the other targets.
 lint-tidy: tools
