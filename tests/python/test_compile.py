@@ -1,5 +1,6 @@
 """torch.compile, and the operators behind it."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,7 +10,7 @@ from catalogue import each
 from checks import assert_same_bits
 from onchip._arguments import Inputs, Options
 from onchip._torch import ops
-from onchip.compat.fa3 import flash_attn_func
+from onchip.compat.fa3 import flash_attn_func, flash_attn_varlen_func
 from problems import Problem
 from processes import run_python
 
@@ -80,6 +81,22 @@ def test_merge_autocast_and_the_flash_attention_interface(device):
     q, k, v, _ = Problem(40, 60, dtype=torch.float32).make(device)
     compiled = torch.compile(blocks, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(with_gradients(compiled, q, k, v), with_gradients(blocks, q, k, v))
+
+
+def test_options_may_be_numpy_scalars():
+    q, k, v, _ = Problem(40).make("cpu")
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for size in (8, 20):
+        options = {"scale": 1 / np.sqrt(size), "window": (np.int64(size), 0)}
+        assert_all_same_bits(with_gradients(compiled, q, k, v, **options), with_gradients(layer, q, k, v, **options))
+
+
+def test_length_hints_may_be_tensors():
+    q, k, v, options = Problem((30, 7)).make("cpu")
+    offsets = options["cu_seqlens_q"]
+    call = (q, k, v, offsets, offsets, offsets.diff().max(), offsets.diff().max())
+    compiled = torch.compile(flash_attn_varlen_func, fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(*call), flash_attn_varlen_func(*call))
 
 
 def test_out(device):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from onchip._arguments import Inputs, Options
@@ -18,7 +19,9 @@ def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw
     inputs = prepared(inputs, draw_seed)
     way = route(inputs if out is None else (*inputs, out))
     if way != DIRECT:
-        return _recorded(EagerAttention.apply if way == AUTOGRAD else ops.attention, inputs, options, out)
+        if way == AUTOGRAD:
+            return _recorded(EagerAttention.apply, inputs, options, out)
+        return _recorded(ops.attention, inputs, _for_operator(options), out)
     if out is None:
         out = launch.new_out(inputs.q, inputs.v)
     else:
@@ -65,6 +68,14 @@ def _recorded(function: Callable[..., Any], inputs: Inputs, options: Options, ou
     if any(needs_gradient(tensor) for tensor in (*inputs, out)):
         raise ValueError("out= cannot be differentiated, but a tensor requires grad; omit it or use torch.no_grad()")
     return out, ops.attention_into(out, *inputs, *options)
+
+
+def _for_operator(options: Options) -> Options:
+    """An operator takes only Python's numbers, and torch.compile presents a NumPy scalar as an array."""
+    # Reading a hint from a tensor would synchronise and break the graph, which costs more than the hint saves.
+    hints = [None if isinstance(hint, Tensor) else hint for hint in (options.max_seqlen_q, options.max_seqlen_k)]
+    values: tuple[Any, ...] = (*hints, *options[len(hints) :])
+    return Options(*[value.item() if isinstance(value, ndarray) else value for value in values])
 
 
 def _autocast(tensor: Tensor) -> Tensor:
