@@ -48,7 +48,7 @@ struct BackwardWalk {
 enum class Passes { kMain, kBoth };
 
 inline void for_random_passes(Offsets offsets, Passes passes, void (*check)(const BackwardWalk&)) {
-  int split = 0;
+  int split = 0, banded = 0;
   for (int seed = 0; seed < 400; ++seed) {
     SCOPED_TRACE(seed);
     const RandomProblem random(seed, offsets);
@@ -59,8 +59,14 @@ inline void for_random_passes(Offsets offsets, Passes passes, void (*check)(cons
       ASSERT_NO_FATAL_FAILURE(check({random.attention, plan, *plan.passes.values}));
     }
     split += plan.work.splits.value() > 1;
+    const WorkGrid& grid = plan.work.grid;
+    if (plan.blocks == 0 || grid.sequences.packed()) continue;
+    banded += grid.order.band < grid.order.ranks && grid.order.sharing < grid.order.last_section;
   }
   EXPECT_GE(split, 10) << "the random problems no longer test splits";
+  if (offsets == Offsets::kSound) {
+    EXPECT_GE(banded, 10) << "the random problems no longer test bands";
+  }
 }
 
 }  // namespace onchip::plan_test

@@ -2,6 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include <algorithm>
+#include <vector>
+
 #include "core/error.hpp"
 #include "plan/common.hpp"
 #include "plan/forward_tiles.hpp"
@@ -21,6 +24,32 @@ TEST(ForwardPlan, SplitsWorkThatCannotFillTheGpu) {
   EXPECT_GT(splits_of(dense_problem(1, {1, 131'072}, 32, 8)), 1);
   EXPECT_GT(splits_of(dense_problem(1, {128, 65'536}, 8, 8)), 1);
   EXPECT_GT(splits_of(dense_problem(1, {4096, 4096}, 1, 1)), 1);
+}
+
+// Rows sampled at even steps would all lie at the starts of chunks, where they see next to nothing.
+TEST(ForwardPlan, SplitsOneHeadOfCausalChunks) {
+  Attention problem = dense_problem(1, {4096, 4096}, 1, 1);
+  problem.visibility = {.right = 0, .chunk = 2048};
+  EXPECT_GT(splits_of(problem), 1);
+}
+
+TEST(ForwardPlan, SplitsAPackedBatchForItsOneLongSequence) {
+  constexpr int kBatch = 64, kLong = 131'072, kShort = 128;
+  std::vector<int> q_starts{0}, kv_starts{0};
+  for (int i = 0; i < kBatch; ++i) {
+    q_starts.push_back(i + 1);
+    kv_starts.push_back(kv_starts.back() + (i == 20 ? kLong : kShort));
+  }
+  Attention problem = dense_problem(kBatch, {kBatch, kv_starts.back()}, 32, 8);
+  problem.cu_seqlens_q = {.data = q_starts.data(), .dtype = ONCHIP_INT32, .batch_stride = 1};
+  problem.cu_seqlens_k = {.data = kv_starts.data(), .dtype = ONCHIP_INT32, .batch_stride = 1};
+  problem.max_q_len = 1;
+  problem.max_kv_len = kLong;
+  EXPECT_GT(splits_of(problem), 1);
+
+  // The planner cannot read the offsets, and as many keys spread evenly would fill the GPU.
+  problem.max_kv_len = ceil_div(problem.kv_tokens, kBatch);
+  EXPECT_EQ(splits_of(problem), 1);
 }
 
 TEST(ForwardPlan, DoesNotSplitAFullGridOrAFewKeys) {
@@ -61,7 +90,7 @@ TEST(ForwardPlan, GivesEachSplitItsOwnWorkspace) {
   }
 }
 
-TEST(ForwardPlan, CompilesNothingNewForOtherLengthsHeadsOrWindows) {
+TEST(ForwardPlan, CompilesNothingNewForOtherLengthsHeadsOrWindowSizes) {
   for (int seed = 0; seed < 2000; ++seed) {
     SCOPED_TRACE(seed);
     const RandomProblem random(seed);
@@ -69,10 +98,12 @@ TEST(ForwardPlan, CompilesNothingNewForOtherLengthsHeadsOrWindows) {
     Attention tiny =
         with_score(dense_problem(1, {1, 1}, 1, 1, problem.head_dim, problem.v_head_dim), plan::score_kind(problem));
     tiny.visibility.chunk = std::min(problem.visibility.chunk, 1);
+    if (problem.visibility.left != kOpenSide) tiny.visibility.left = 0;  // a left edge is a kind of mask
     const plan::ForwardFamily family(tiny);
-    ASSERT_TRUE(std::ranges::equal(plan::ForwardFamily(problem).members(), family.members()));
+    constexpr auto kConfig = &plan::ForwardChoice::config;
+    ASSERT_TRUE(std::ranges::equal(plan::ForwardFamily(problem).members(), family.members(), {}, kConfig, kConfig));
     const plan::ForwardPlan plan = plan::plan_forward(problem, random.machine);
-    ASSERT_TRUE(plan.blocks == 0 || std::ranges::count(family.members(), plan.config) == 1);
+    ASSERT_TRUE(plan.blocks == 0 || std::ranges::count(family.members(), plan.config, kConfig) == 1);
   }
 }
 
@@ -82,7 +113,8 @@ TEST(ForwardPlan, FitsSharedMemoryForEveryPairOfHeadDims) {
       for (int v_dim = 1; v_dim <= 256; ++v_dim) {
         const plan::ForwardFamily family(with_score(dense_problem(1, {1, 1}, 1, 1, dim, v_dim), score_numbered(bits)));
         ASSERT_FALSE(family.members().empty());
-        for (const ForwardConfig& config : family.members()) {
+        for (const plan::ForwardChoice& choice : family.members()) {
+          const ForwardConfig& config = choice.config;
           ASSERT_LE(config.shared_bytes(), kMaxSharedBytes) << dim << "/" << v_dim << ", score kind " << bits;
           ASSERT_TRUE(config.tiling.keys > 0 && config.tiling.keys % 16 == 0)
               << dim << "/" << v_dim << ", score kind " << bits;
@@ -92,13 +124,19 @@ TEST(ForwardPlan, FitsSharedMemoryForEveryPairOfHeadDims) {
   }
 }
 
-// The kernel finds a row's token by this multiplication, which is exact only while tiles are short.
+// The kernel finds a row's token by a multiplication, which is exact only while tiles are short.
 TEST(ForwardPlan, HasTilesShortEnoughToDivideRowsInSixteenBits) {
-  for (const int dim : {64, 128, 256}) {
+  for (const int dim : {64, 96, 128, 256}) {
     const plan::ForwardFamily family(dense_problem(1, {1, 1}, 1, 1, dim, dim));
-    for (const ForwardConfig& config : family.members()) {
-      for (int heads = 1; heads <= config.tiling.rows(); ++heads) {
-        for (int row = 0; row < config.tiling.rows(); ++row) ASSERT_EQ((65'536 / heads + 1) * row >> 16, row / heads);
+    for (const plan::ForwardChoice& choice : family.members()) {
+      const int rows = choice.config.tiling.rows();
+      for (int heads = 1; heads <= rows; ++heads) {
+        ForwardWork work;
+        work.pack_heads(heads);
+        for (int row = 0; row < rows; ++row) {
+          ASSERT_EQ(work.row_from_first(row).token, row / heads) << "row " << row << ", " << heads << " heads";
+          ASSERT_EQ(work.row_from_first(row).head, row % heads) << "row " << row << ", " << heads << " heads";
+        }
       }
     }
   }

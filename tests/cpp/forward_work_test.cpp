@@ -29,11 +29,11 @@ struct Walk {
   // Within the sequence.
   [[nodiscard]] Range block(const ForwardTile& tile, int index) const {
     const int keys = plan.config.tiling.keys;
-    return shifted({0, keys}, tile.first_key - index * keys);
+    return shifted({0, keys}, tile.first_key + index * keys);
   }
 
   [[nodiscard]] Range keys(const ForwardTile& tile) const {
-    return {std::max(block(tile, tile.blocks - 1).begin, 0), block(tile, 0).end};
+    return {std::max(block(tile, 0).begin, 0), block(tile, tile.blocks - 1).end};
   }
 
   const Attention& problem;
@@ -45,12 +45,14 @@ void check_bounds(const Walk& walk) {
   const Attention& problem = walk.problem;
   const ForwardWork& work = walk.plan.work;
   ASSERT_LE(work.tile_tokens() * work.packed_heads, walk.plan.config.tiling.rows());
+  for (int row = 0; walk.plan.blocks > 0 && row < walk.plan.config.tiling.rows(); ++row)
+    ASSERT_EQ(work.row_from_first(row).token, row / work.packed_heads) << "row " << row;
   for (const ForwardTile& tile : walk.tiles) {
     ASSERT_TRUE(in_tensors(problem, tile.sequence));
     ASSERT_GT(tile.blocks, 0);
     ASSERT_GT(walk.queries(tile).size(), 0);
     ASSERT_LE(tile.first_token + work.tile_tokens(), tile.sequence.lengths.queries);
-    ASSERT_LE(walk.block(tile, 0).end, tile.sequence.lengths.keys);
+    ASSERT_LE(walk.block(tile, tile.blocks - 1).end, tile.sequence.lengths.keys);
     ASSERT_TRUE(tile.split >= 0 && tile.split < walk.splits());
     ASSERT_TRUE(tile.kv_head >= 0 && tile.kv_head < problem.kv_heads);
     const int group = problem.heads / problem.kv_heads;

@@ -89,8 +89,8 @@ std::vector<Job> representative_kernels() {
       jobs.push_back({role + ": " + variant.name, cuda::source_of(config)});
     };
     const plan::ForwardFamily family(variant.problem());
-    for (const ForwardConfig& config : family.members())
-      add("forward, " + std::to_string(config.tiling.rows()) + " rows", config);
+    for (const plan::ForwardChoice& choice : family.members())
+      add("forward, " + std::to_string(choice.config.tiling.rows()) + " rows", choice.config);
     const auto [main, values] = plan::backward_passes(backward_of(variant.problem()));
     add("backward", main);
     if (values) add("backward for dV", *values);

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -19,35 +20,76 @@ Items items_of(const WorkOrder& order) {
   return items;
 }
 
-// Plainly each tile once, and the ranks of a track in ascending order.
-Items section_by_section(const WorkOrder& order) {
+WorkOrder random_order(int seed) {
+  Random random(seed);
+  const int sharing = random.pick({1, 1, 2, 3, 8});
+  const int groups = random.between(1, 40);
+  const int ranks = random.between(1, 20);
+  return {.tracks = groups * sharing,
+          .ranks = ranks,
+          .section = random.between(1, groups) * sharing,
+          .last_section = random.length(groups) * sharing,
+          .band = random.between(1, ranks),
+          .sharing = sharing};
+}
+
+Items patch_by_patch(const WorkOrder& order) {
   Items items;
-  const auto add_section = [&](int begin, int end) {
-    for (int rank = 0; rank < order.ranks; ++rank) {
-      for (int track = begin; track < end; ++track) items.emplace_back(track, rank);
+  const auto add_patch = [&](Range tracks, Range ranks) {
+    for (int rank = ranks.begin; rank < ranks.end; ++rank) {
+      for (int track = tracks.begin; track < tracks.end; ++track) items.emplace_back(track, rank);
     }
   };
   const int before_last = order.tracks - order.last_section;
-  for (int first = 0; first < before_last; first += order.section)
-    add_section(first, std::min(first + order.section, before_last));
-  add_section(before_last, order.tracks);
+  for (int track = 0; track < before_last; track += order.section)
+    add_patch({track, std::min(track + order.section, before_last)}, {0, order.ranks});
+  for (int rank = 0; rank < order.ranks; rank += order.band) {
+    for (int track = before_last; track < order.tracks; track += order.sharing)
+      add_patch({track, track + order.sharing}, {rank, std::min(rank + order.band, order.ranks)});
+  }
   return items;
 }
 
-TEST(WorkOrder, TakesEachTileOnceBySectionAndThenByRank) {
+TEST(WorkOrder, TakesEachTileOnceAndTheRanksOfATrackInAscendingOrder) {
   for (int seed = 0; seed < 3000; ++seed) {
-    Random random(seed);
-    const int tracks = random.between(1, 40);
-    const WorkOrder order{tracks, random.between(1, 9), random.between(1, tracks), random.length(tracks)};
-    ASSERT_EQ(items_of(order), section_by_section(order)) << "seed " << seed;
+    const WorkOrder order = random_order(seed);
+    std::vector<int> next_rank(order.tracks);
+    for (const auto& [track, rank] : items_of(order)) ASSERT_EQ(rank, next_rank.at(track)++) << "seed " << seed;
+    ASSERT_EQ(std::ranges::count(next_rank, order.ranks), order.tracks) << "seed " << seed;
+  }
+}
+
+// A backward tile waits for lower ranks of its KV head, whichever split they belong to.
+TEST(WorkOrder, GivesLowerRanksLowerTicketsAmongSharingTracks) {
+  for (int seed = 0; seed < 3000; ++seed) {
+    const WorkOrder order = random_order(seed);
+    std::vector<int> latest_rank(order.tracks / order.sharing);
+    for (const auto& [track, rank] : items_of(order))
+      ASSERT_LE(std::exchange(latest_rank.at(track / order.sharing), rank), rank) << "seed " << seed;
+  }
+}
+
+TEST(WorkOrder, TakesSectionsByRankAndTheLastOneInBands) {
+  const WorkOrder small{.tracks = 6, .ranks = 3, .section = 2, .last_section = 4, .band = 2, .sharing = 2};
+  const Items expected{{0, 0}, {1, 0}, {0, 1}, {1, 1}, {0, 2}, {1, 2},                  // a section
+                       {2, 0}, {3, 0}, {2, 1}, {3, 1}, {4, 0}, {5, 0}, {4, 1}, {5, 1},  // a whole band
+                       {2, 2}, {3, 2}, {4, 2}, {5, 2}};                                 // a partial one
+  EXPECT_EQ(items_of(small), expected);
+  for (int seed = 0; seed < 3000; ++seed) {
+    const WorkOrder order = random_order(seed);
+    ASSERT_EQ(items_of(order), patch_by_patch(order)) << "seed " << seed;
   }
 }
 
 TEST(WorkOrder, ReachesTheLastOfABillionTiles) {
-  for (const int last_section : {0, 5, 32'768}) {
-    const WorkOrder order{32'768, 32'767, 1000, last_section};
-    EXPECT_EQ(order.at(order.size() - 1).track, 32'767);
-    EXPECT_EQ(order.at(order.size() - 1).rank, 32'766);
+  for (const int sharing : {1, 8}) {
+    for (const int last_section : {0, 5 * sharing, 32'768}) {
+      for (const int band : {1, 8191, 32'767}) {
+        const WorkOrder order{32'768, 32'767, 1000, last_section, band, sharing};
+        EXPECT_EQ(order.at(order.size() - 1).track, 32'767);
+        EXPECT_EQ(order.at(order.size() - 1).rank, 32'766);
+      }
+    }
   }
 }
 
@@ -73,6 +115,10 @@ TEST(WorkOrder, HasTheWidestSectionsOfWholeKvHeadsThatFit) {
     ASSERT_TRUE(order.section == order.tracks || (kv_heads + 1) * streamed > grid.section_tokens);
     ASSERT_LE(order.last_section, order.tracks);
     ASSERT_GE(order.last_section * order.ranks, std::min(grid.last_section_tiles, order.size()));
+    ASSERT_EQ(order.sharing, sharing);
+    ASSERT_EQ(order.last_section % sharing, 0);
+    ASSERT_LT((order.last_section - sharing) * order.ranks, grid.last_section_tiles);
+    ASSERT_TRUE(order.band >= 1 && order.band <= order.ranks);
   }
 }
 
