@@ -97,7 +97,7 @@ def attention(
     """
     left, right = (None, None) if window is None else _window_sides(window)
     seed, seed_tensor = (0, None) if dropout_seed is None else _split_seed(dropout_seed)
-    draw_seed = dropout_seed is None and dropout != 0
+    draw_seed = dropout_seed is None and dropout is not None and dropout != 0
     inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seed_tensor)
     options = Options(
         max_seqlen_q, max_seqlen_k, scale, causal, left, right, chunk, softcap, dropout, seed, deterministic

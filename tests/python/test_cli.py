@@ -41,7 +41,7 @@ def test_runs_as_a_module():
         ("bench --from other.json", "is not a file that `onchip bench --json` wrote"),
         ("precompile --mask diagonal", "expected one of full, causal"),
         ("precompile --head-dim 192/", "whole number"),
-        pytest.param("precompile --head-dim 512", "256", marks=needs_nvrtc),
+        ("precompile --head-dim 512", "256"),
         pytest.param("precompile --dtype fp32", "float32", marks=needs_nvrtc),
     ],
 )

@@ -7,13 +7,14 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 LARGEST = 2**31 - 1
+LARGEST_HEAD_DIM = 256
 DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
-def at_least(minimum: int) -> Callable[[str], int]:
+def at_least(minimum: int, maximum: int = LARGEST) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.strip().isdecimal() or not minimum <= int(text) <= LARGEST:
-            raise argparse.ArgumentTypeError(f"expected a whole number from {minimum} to {LARGEST}, got {text!r}")
+        if not text.strip().isdecimal() or not minimum <= int(text) <= maximum:
+            raise argparse.ArgumentTypeError(f"expected a whole number from {minimum} to {maximum}, got {text!r}")
         return int(text)
 
     return parse
@@ -40,7 +41,8 @@ def dtype(text: str) -> str:
 def head_dims(text: str) -> tuple[int, int]:
     """`128`, or `192/128` where V has a head dimension of its own."""
     head_dim, slash, v_head_dim = text.partition("/")
-    return positive(head_dim), positive(v_head_dim if slash else head_dim)
+    parse = at_least(1, LARGEST_HEAD_DIM)
+    return parse(head_dim), parse(v_head_dim if slash else head_dim)
 
 
 def head_dims_label(head_dim: int, v_head_dim: int) -> str:
