@@ -91,10 +91,11 @@ Estimate cheapest_tiling(const Attention& problem, const Machine& machine) {
 
 int cheapest_splits(const Attention& problem, const Estimate& tiling, const Machine& machine) {
   const ForwardTiling& tile = tiling.choice.config.tiling;
-  double longest = tiling.blocks;
-  if (problem.packed() && problem.max_kv_len < problem.kv_tokens) {
-    longest = std::max(longest, double(problem.visibility.keys_of(0, {1, problem.max_kv_len}).size()) / tile.keys);
-  }
+  // The last row stands for the longest tile; of a packed batch, only the caller's hint can tell.
+  const bool hinted = problem.packed() && problem.max_kv_len < problem.kv_tokens;
+  const int longest_keys = hinted ? problem.max_kv_len : typical_lengths(problem).keys;
+  const double longest =
+      std::max(tiling.blocks, double(problem.visibility.keys_of(0, {1, longest_keys}).size()) / tile.keys);
   const auto seconds = [&](int splits) {
     return std::max(tiling.seconds(splits, machine), tiling.tile_seconds(longest / splits));
   };
