@@ -39,7 +39,7 @@ class BackwardLoader {
   static constexpr int kLookahead = 2;  // steps left to load when the next tile is requested
   static constexpr int kRowsPerLane = ceil_div(kRows, 32);
 
-  // A huge LSE is too coarse to give its weights back. Erring upwards keeps them finite.
+  // A huge LSE is too coarse to give its weights back. Erring upwards makes them 0 rather than infinite.
   static ONCHIP_INLINE float base_two(float lse) {
     const float scaled = lse * kLog2e;
     return fabsf(scaled) > 0x1p22F ? fmaf(fabsf(scaled), 0x1p-21F, scaled) : scaled;
