@@ -89,7 +89,7 @@ lint-python: setup
 
 # It needs only compile commands, and with a folder of its own it can run beside the other targets.
 lint-tidy: tools
-	cmake -S . -B $(BUILD)/tidy $(TEST_FLAGS) -DONCHIP_PYTHON=ON \
+	cmake -S . -B $(BUILD)/tidy $(TEST_FLAGS) -DONCHIP_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
 	  -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 	run-clang-tidy -quiet -p $(BUILD)/tidy -j $(JOBS) '^$(CURDIR)/(src|python|tests)/'
 	clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude

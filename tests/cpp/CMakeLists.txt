@@ -6,7 +6,8 @@ find_path(ONCHIP_CUDA_INCLUDE cuda.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SU
 
 function(onchip_add_tests name)
   add_executable(${name} ${ARGN})
-  target_compile_options(${name} PRIVATE ${ONCHIP_WARNINGS})
+  # The tests take longer to compile than to run. The library keeps its own optimisation level.
+  target_compile_options(${name} PRIVATE ${ONCHIP_WARNINGS} $<$<CONFIG:Release>:-O1>)
   target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   target_link_libraries(${name} PRIVATE onchip_core GTest::gmock GTest::gtest_main)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
@@ -14,6 +15,7 @@ endfunction()
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 onchip_add_tests(onchip_tests ${test_sources})
+target_precompile_headers(onchip_tests PRIVATE <gmock/gmock.h>)
 
 add_executable(onchip_cache_probe cache_probe.cpp)
 target_link_libraries(onchip_cache_probe PRIVATE onchip_core)
