@@ -60,8 +60,7 @@ class alignas(1024) SharedTile {
   }
 
   // A warp writes its 16 rows of a result as 16 columns of the tile.
-  ONCHIP_INLINE void write_transposed(const u32 (&fragment)[kRows / 4], int first_column) {
-    const int lane = ptx::lane();
+  ONCHIP_INLINE void write_transposed(const u32 (&fragment)[kRows / 4], int first_column, int lane) {
     const u32 first = swizzled(slab(first_column / kSlabColumns), lane / 16 * 8 + lane % 8,
                                first_column % kSlabColumns / 8 + lane / 8 % 2);
 #pragma unroll

@@ -15,9 +15,10 @@ ONCHIP_INLINE void prepare(BackwardShared& shared, const BackwardParams& params)
     shared.q_pipeline.init(kConsumerWarps, 2);  // Q, and the facts of its rows
     shared.d_out_pipeline.init(kConsumerWarps);
     for (auto& barrier : shared.d_scores_written) barrier.init(kConsumerWarps);
+    for (auto& barrier : shared.d_scores_read) barrier.init(kSummingWarps);
     for (auto& outbox : shared.outboxes) {
       outbox.ready.init(1);
-      outbox.written.init(kConsumerWarps);
+      outbox.written.init(kSummingWarps);
     }
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {
@@ -51,7 +52,10 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads, 1)
     produce(shared, params);
   } else {
     ptx::grow_registers<232>();
-    BackwardConsumer(shared, params, warpgroup - 1).run();
+    if constexpr (kLoneSums) {
+      if (warpgroup == 1) return BackwardConsumer<!kLoneSums>(shared, params, 0).run();
+    }
+    BackwardConsumer<true>(shared, params, warpgroup - 1).run();
   }
 }
 

@@ -7,6 +7,8 @@
 
 namespace onchip {
 
+// kSums: whether it has a share in dQ.
+template <bool kSums>
 class BackwardConsumer {
  public:
   ONCHIP_INLINE BackwardConsumer(BackwardShared& shared, const BackwardParams& params, int group)
@@ -37,6 +39,7 @@ class BackwardConsumer {
           first_row -= kRows * params_.work.splits.value();
         }
       }
+      if constexpr (!kSums) d_q_.wait_for_idle_buffer();
       KeyEpilogue{shared_, params_, tile, warp_, d_q_.idle_buffer()}.run(d_k_, d_v_, tile_at_);
       __syncwarp();  // or the compiler takes the whole loop for divergent
     }
@@ -55,9 +58,9 @@ class BackwardConsumer {
     if constexpr (kForKeys) ptx::pin(d_k_);
     if constexpr (kForValues) ptx::pin(d_v_);
     shared_.k_pipeline.wait(tile_at_);
-    shared_.k.read_fragment<kHeldKeys>(keys_, 16 * warp_);
+    shared_.k.template read_fragment<kHeldKeys>(keys_, 16 * warp_);
     if constexpr (kForKeys) shared_.v_pipeline.wait(tile_at_);
-    if constexpr (kForKeys) shared_.v[0].read_fragment<kHeldValues>(values_, 16 * warp_);
+    if constexpr (kForKeys) shared_.v[0].template read_fragment<kHeldValues>(values_, 16 * warp_);
   }
 
   ONCHIP_INLINE void wait_for_rows() {
@@ -106,7 +109,12 @@ class BackwardConsumer {
       }
     }
 
-    if constexpr (kForKeys) {
+    if constexpr (!kSums) {
+      d_q_.wait_for_idle_buffer();
+      d_q_.share(d_scores);
+      d_q_.skip();
+      issue_gradient<kRows>(d_k_, d_scores, queries);
+    } else if constexpr (kForKeys) {
       constexpr int kOwnSlabs = QueryGradients::kOwnSlabs;
       QueryGradients::Slab d_q[kOwnSlabs];
       d_q_.share(d_scores);
@@ -114,27 +122,35 @@ class BackwardConsumer {
       issue_gradient<kRows>(d_k_, d_scores, queries);
       // Waits go ahead of the stores, or they would queue behind them.
       if (has_next) wait_for_rows();
-      d_q_.open_outbox();
+      const Outbox::Target target = d_q_.open_outbox();
       ptx::wgmma_wait<kOwnSlabs>();
       if constexpr (kForValues) {
         ptx::pin<kRows / 4>(weights);
         shared_.d_out_pipeline.release(d_out_at);
       }
-      d_q_.write(d_q[0], 0);
+      d_q_.write(d_q[0], 0, target);
       if constexpr (kOwnSlabs == 2) {
         ptx::wgmma_wait<1>();
-        d_q_.write(d_q[kOwnSlabs - 1], 1);
+        d_q_.write(d_q[kOwnSlabs - 1], 1, target);
       }
       d_q_.close_outbox();
     }
-    if (has_next && !kForKeys) wait_for_rows();
-    start_next_scores();
+    constexpr bool kSentQueries = kSums && kForKeys;
+    // A warpgroup that is ahead must not hold its rows while it waits, and a lone dQ has taken the scores' registers.
+    if constexpr (!kLoneSums) {
+      if (has_next && !kSentQueries) wait_for_rows();
+      start_next_scores();
+    }
     ptx::wgmma_wait<0>();
     ptx::pin<kRows / 4>(kForKeys ? d_scores : weights);
     if constexpr (kForKeys) ptx::pin(d_k_);
     if constexpr (kForValues) ptx::pin(d_v_);
-    if constexpr (!kForKeys) shared_.d_out_pipeline.release(d_out_at);
+    if constexpr (!kSentQueries) shared_.d_out_pipeline.release(d_out_at);
     shared_.q_pipeline.release(q_at);
+    if constexpr (kLoneSums) {
+      if (has_next && !kSentQueries) wait_for_rows();
+      start_next_scores();
+    }
   }
 
   // S = K Q^T, or dP = V dO^T.

@@ -39,11 +39,9 @@ struct StepScores {
   // Turns products into P, negated where dropout strikes. Under a softcap it leaves P times the cap's slope instead,
   // and so must round P itself on the way.
   ONCHIP_INLINE void to_weights(Scores& scores, PackedScores& weights, bool masked) const {
-    // Other scores would not stay -inf, and are masked as weights instead.
-    if (kLinearScore && masked) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) fragment::keep_columns(scores, r, visible_rows(r), ptx::minus_infinity());
-    }
+    // Without dV's products to hold it back, the compiler would lift the wait for dP above the exponentials; a mask
+    // after them keeps it below. Scores that are not linear would not stay -inf, and are masked one by one.
+    if (kLinearScore && kForValues && masked) hide(scores, ptx::minus_infinity());
     u32 visible[2][ceil_div(kRows / 4, 32)];
     if constexpr (!kLinearScore) {
 #pragma unroll
@@ -66,6 +64,7 @@ struct StepScores {
         scores[i + 1] *= slopes[1];
       }
     }
+    if (kLinearScore && !kForValues && masked) hide(scores, 0);
   }
 
   // The next two work on registers `begin` to `end`.
@@ -112,6 +111,11 @@ struct StepScores {
   ONCHIP_INLINE float gradient(float weight, float d_weight, float delta) const {
     if constexpr (!kConfig.score.dropout) return weight * (d_weight - delta);
     return weight * (weight > 0 ? fmaf(d_weight, params.dropout.kept_scale, -delta) : delta);
+  }
+
+  ONCHIP_INLINE void hide(Scores& scores, float hidden) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) fragment::keep_columns(scores, r, visible_rows(r), hidden);
   }
 
   // Within the block.

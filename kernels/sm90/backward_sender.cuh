@@ -27,9 +27,7 @@ ONCHIP_INLINE void send_step(BackwardShared& shared, const BackwardParams& param
   const bool announces = params.deterministic || turn == 0;
   Outbox& outbox = shared.outboxes[at.stage()];
   if constexpr (kSumBuffers == 0) {
-    outbox.pairs = pairs;
-    outbox.first_pair = first_pair;
-    outbox.add = turn > 0;
+    outbox.target = {pairs, first_pair, turn > 0};
     outbox.ready.arrive();
     outbox.written.wait(at.parity());
   } else {

@@ -25,6 +25,8 @@ inline constexpr int kQueryStages = kConfig.tiling.q_stages;
 inline constexpr int kGradientStages = kConfig.tiling.d_out_stages;
 inline constexpr int kSumBuffers = kConfig.tiling.d_q_buffers;
 inline constexpr int kConsumerWarps = 8;
+inline constexpr bool kLoneSums = kConfig.tiling.lone_d_q;
+inline constexpr int kSummingWarps = kLoneSums ? 4 : 8;
 inline constexpr int kSenders = 2;
 inline constexpr int kPairBytes = kSlabs * QuerySums::kSlabBytes;
 inline constexpr int kSumBytes = kRows / 2 * kPairBytes;
@@ -42,10 +44,14 @@ struct alignas(16) RowFacts {
 // Hands one block's dQ from the consumers to a sender, or lets them write it themselves.
 struct Outbox {
   ptx::Barrier ready;    // a sender arrives, once the buffer is free or the turn has come; consumers wait
-  ptx::Barrier written;  // the consumer warps arrive; the sender waits
-  char* pairs;           // without a buffer: the block's first pair,
-  int first_pair;        // the first that exists,
-  int add;               // and whether another tile was there first
+  ptx::Barrier written;  // the summing warps arrive; the sender waits
+
+  // Where consumers without a buffer write.
+  struct alignas(16) Target {
+    char* pairs;     // the block's first pair
+    int first_pair;  // the first that exists
+    int add;         // whether another tile was there first
+  } target;
 };
 
 // The buffers that a variant may lack.
@@ -79,7 +85,8 @@ struct BackwardShared {
   Pipeline<1> v_pipeline;
   Pipeline<kQueryStages> q_pipeline;
   Pipeline<kGradientStages> d_out_pipeline;
-  ptx::Barrier d_scores_written[2];  // the consumer warps arrive, and wait
+  ptx::Barrier d_scores_written[2];  // the consumer warps arrive; the summing ones wait
+  ptx::Barrier d_scores_read[2];     // under kLoneSums, the summing warps arrive and the others wait
   Outbox outboxes[kSenders];
 };
 
@@ -87,6 +94,7 @@ using TilePlace = TileQueue<BackwardTile>::Place;
 
 static_assert(sizeof(BackwardShared) <= kConfig.shared_bytes() && kConfig.shared_bytes() <= kMaxSharedBytes);
 static_assert(kConfig.tiling.own_staging || kForKeys);
+static_assert(!kLoneSums || (kSlabs == 1 && kForKeys && kForValues));
 // Consumers wait for the next rows before they release these.
 static_assert(kQueryStages >= 2 && (kGradientStages >= 2 || !kForValues));
 

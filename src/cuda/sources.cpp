@@ -34,10 +34,10 @@ std::string initialiser(const ForwardConfig& config) {
 }
 
 std::string initialiser(const BackwardTiling& tiling) {
-  const auto& [rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging,
-               take_turns] = tiling;
-  return braced(rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging,
-                take_turns);
+  const auto& [rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging, take_turns,
+               lone_d_q] = tiling;
+  return braced(rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging, take_turns,
+                lone_d_q);
 }
 
 std::string initialiser(const BackwardConfig& config) {

@@ -49,19 +49,27 @@ int cheapest_splits(const Attention& problem, int block_rows, const Machine& mac
   return tuned("b_splits", best);
 }
 
+// Deterministic tiles of a head wait for one another, so they should start apart, with other heads' in between.
+int64_t section_bytes(const Attention& problem, int64_t token_bytes, const Machine& machine) {
+  if (!problem.deterministic) return machine.l2_bytes / 12;
+  const double eight_heads = 8.0 * double(token_bytes) * typical_lengths(problem).queries;
+  return static_cast<int64_t>(std::clamp(eight_heads, 0.25 * double(machine.l2_bytes), 0.6 * double(machine.l2_bytes)));
+}
+
 BackwardWork divide_work(const Attention& problem, int block_rows, const Machine& machine) {
   const int splits = cheapest_splits(problem, block_rows, machine);
   const int group = problem.heads / problem.kv_heads;
   const int64_t token_bytes = int64_t{group} * (6 * problem.head_dim + 2 * problem.v_head_dim);  // Q, dO and dQ's sums
-  const int64_t section_bytes = tuned("b_section_kb", machine.l2_bytes / 12 / 1024) * 1024;
-  const WorkGrid grid{.sequences = sequences_of(problem),
-                      .keeps_keys = true,
-                      .tile_tokens = Divisor(kBackwardKeys),
-                      .tracks = checked_tracks(int64_t{problem.kv_heads} * splits),
-                      .sharing_tracks = Divisor(splits),
-                      .section_tokens = static_cast<int>(section_bytes / token_bytes),
-                      .last_section_tiles = last_section_tiles(problem, machine),
-                      .order = {}};
+  const int64_t section = tuned("b_section_kb", section_bytes(problem, token_bytes, machine) / 1024) * 1024;
+  const WorkGrid grid{
+      .sequences = sequences_of(problem),
+      .keeps_keys = true,
+      .tile_tokens = Divisor(kBackwardKeys),
+      .tracks = checked_tracks(int64_t{problem.kv_heads} * splits),
+      .sharing_tracks = Divisor(splits),
+      .section_tokens = static_cast<int>(section / token_bytes),
+      .last_section_tiles = problem.deterministic && problem.packed() ? 0 : last_section_tiles(problem, machine),
+      .order = {}};
   return {.grid = grid,
           .visibility = problem.visibility,
           .block_rows = Divisor(block_rows),
@@ -80,6 +88,7 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   if (key_rows(forward) > 0 && forward.heads > 0) {
     plan.work = divide_work(forward, config.tiling.rows, machine);
     plan.blocks = order_work(plan.work.grid, machine);
+    if (forward.deterministic) plan.work.grid.order.band = tuned("b_band", 1);  // bands would start them together
   }
 
   // Every sequence may end in a partial pair and a partial block.

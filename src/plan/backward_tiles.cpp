@@ -36,14 +36,15 @@ BackwardTiling main_tiling(BackwardConfig config) {
           .held_values = tuned("b_v", tiling.held_values),
           .value_parts = tuned("b_parts", tiling.value_parts),
           .own_staging = tuned("b_staging", tiling.own_staging),
-          .take_turns = tuned("b_turns", tiling.take_turns)};
+          .take_turns = tuned("b_turns", tiling.take_turns),
+          .lone_d_q = tuned("b_lone", rows == 128)};
 }
 
 BackwardTiling values_tiling(const BackwardConfig& config) {
   return {.rows = 64,
           .d_q_buffers = 0,
           .held_keys = tuned("v_k", lesser(config.depth(), 64)),
-          .take_turns = tuned("v_turns", false)};
+          .take_turns = tuned("v_turns", true)};
 }
 
 }  // namespace
