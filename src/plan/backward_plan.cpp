@@ -88,7 +88,10 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   if (key_rows(forward) > 0 && forward.heads > 0) {
     plan.work = divide_work(forward, config.tiling.rows, machine);
     plan.blocks = order_work(plan.work.grid, machine);
-    if (forward.deterministic) plan.work.grid.order.band = tuned("b_band", 1);  // bands would start them together
+    // Bands would start a head's tiles together. That only pays where two heads' streams would overflow L2.
+    WorkOrder& order = plan.work.grid.order;
+    const bool heads_fit = plan.work.grid.section_tokens / 2 >= forward.q_tokens;
+    if (forward.deterministic) order.band = tuned("b_band", heads_fit ? 1 : order.band);
   }
 
   // Every sequence may end in a partial pair and a partial block.
