@@ -33,8 +33,19 @@ typedef enum onchip_dtype {
   ONCHIP_FLOAT16 = 2,
   ONCHIP_BFLOAT16 = 3,
   ONCHIP_INT32 = 4,
-  ONCHIP_INT64 = 5
+  ONCHIP_INT64 = 5,
+  ONCHIP_FLOAT8_E4M3 = 6, /* for KV caches */
+  ONCHIP_BOOL = 7,        /* one byte; any but 0 is true */
+  /* A tensor of these has the shape that it was made from, its strides are ignored, and its data is opaque: valid on
+   * its device and for this release only. */
+  ONCHIP_QUANTIZED = 8,    /* from onchip_quantize */
+  ONCHIP_PREPARED_MASK = 9 /* from onchip_prepare_mask */
 } onchip_dtype;
+
+typedef enum onchip_precision {
+  ONCHIP_PRECISION_OF_INPUTS = 0,
+  ONCHIP_PRECISION_FP8 = 1 /* as onchip_quantize into the workspace, then attention on that */
+} onchip_precision;
 
 #define ONCHIP_CPU (-1)  /* a tensor's device; GPUs are CUDA ordinals from 0 */
 #define ONCHIP_OPEN (-1) /* a window side with no bound */
@@ -52,8 +63,8 @@ typedef struct onchip_tensor {
   int64_t strides[ONCHIP_MAX_RANK]; /* in elements */
 } onchip_tensor;
 
-/* Row i stands at position p = i + kv_len - q_len. Its score for key j is scale * q.k, then capped, then less
- * slope * |p - j|. A row that sees no key gives output 0 and LSE -inf. */
+/* Row i stands at position p = i + kv_len - q_len. Its score for key j is scale * q.k, then capped, then plus the
+ * bias and less slope * |p - j|. A row that sees no key gives output 0 and LSE -inf. */
 typedef struct onchip_attention_args {
   size_t struct_size;
 
@@ -80,6 +91,13 @@ typedef struct onchip_attention_args {
   onchip_tensor dropout_seed_tensor; /* optional; int64 [1] that replaces dropout_seed, read when the work runs */
 
   int32_t deterministic; /* gradients with identical bits on every run; the forward pass always has them */
+
+  /* The alignment keeps these out of the padding that ended the struct before it had them. */
+  int64_t max_multiprocessors; /* that the attention kernels may take, to leave room for others; 0: all */
+  int32_t precision;           /* an onchip_precision */
+  /* Optional, and not for packed batches: [batch, heads, q_len, kv_len], where any side may be 1 to stand for all. */
+  onchip_tensor mask; /* bool or prepared: false hides a key */
+  onchip_tensor bias; /* Q's type or float32; -inf hides a key */
 } onchip_attention_args;
 
 typedef struct onchip_backward_args {
@@ -91,7 +109,47 @@ typedef struct onchip_backward_args {
   onchip_tensor d_q, d_k, d_v; /* each optional; shaped as q, k and v; Q's type or float32 */
   onchip_tensor d_sinks;       /* optional; as sinks */
   int32_t accumulate;          /* add to the gradients, which must be float32, instead of overwriting them */
+  onchip_tensor d_bias;        /* optional; bias's shape; Q's type or float32 */
 } onchip_backward_args;
+
+/* Makes the three block-scaled FP8 operands of one attention call. They work only together, with the same cu_seqlens,
+ * and not with dropout, a mask, a bias or the backward pass. */
+typedef struct onchip_quantize_args {
+  size_t struct_size;
+  onchip_tensor q, k, v;                    /* as for onchip_attention */
+  onchip_tensor cu_seqlens_q, cu_seqlens_k; /* likewise */
+  void *q_out, *k_out, *v_out;              /* aligned to 256 bytes, and as large as onchip_quantize_bytes says */
+} onchip_quantize_args;
+
+/* Keys and values in pages. */
+typedef struct onchip_paged_args {
+  size_t struct_size;
+  /* Its `k` and `v` are the caches, [pages, page_size, kv_heads, dim], of Q's type or both E4M3. `cu_seqlens_q` stands
+   * alone, if at all; `max_seqlen_k` is a hint for kv_lens. There is no dropout, mask, bias or precision. With
+   * `deterministic`, a sequence's bits do not depend on the rest of the batch. */
+  const onchip_attention_args* attention;
+  onchip_tensor page_table; /* int32 [sequences, most pages]; absent: sequence i has page i alone */
+  onchip_tensor kv_lens;    /* int32 [sequences]; the queries are the last of these tokens */
+  /* Both or neither, for E4M3; float32; a value is its stored number times this. Static: [kv_heads] or
+   * [sequences, kv_heads], where a side may be 1. Dynamic: [pages, page_size, kv_heads]. */
+  onchip_tensor k_scale, v_scale;
+  int32_t share_prefixes; /* look for sequences that begin with the same pages, and read those once */
+} onchip_paged_args;
+
+/* Rotates new tokens, quantises them if the cache is E4M3, and writes them into their pages. */
+typedef struct onchip_append_args {
+  size_t struct_size;
+  onchip_tensor k, v;       /* [sequences, new tokens, kv_heads, dim], or [tokens, kv_heads, dim] with cu_seqlens */
+  onchip_tensor cu_seqlens; /* optional; int32 [sequences + 1] */
+  /* As for onchip_paged_attention, so kv_lens counts the new tokens already. Dynamic scales are written. */
+  onchip_tensor k_cache, v_cache, page_table, kv_lens, k_scale, v_scale;
+
+  /* Optional, both or neither: [positions, pairs], of K's type or float32. They turn the first 2 * pairs channels. */
+  onchip_tensor rotary_cos, rotary_sin;
+  int32_t rotary_interleaved; /* pair channel 2i with 2i + 1, rather than i with i + pairs */
+  onchip_tensor positions; /* optional; int32 [sequences, new tokens] or [tokens]; else a token's place in the cache */
+  onchip_tensor q, q_out;  /* optional, both or neither: queries of the new tokens, turned alike; q_out may be q */
+} onchip_append_args;
 
 /* Joins results over disjoint sets of keys. */
 typedef struct onchip_merge_args {
@@ -138,6 +196,21 @@ static inline void onchip_backward_args_init(onchip_backward_args* args) {
   args->struct_size = sizeof *args;
 }
 
+static inline void onchip_quantize_args_init(onchip_quantize_args* args) {
+  memset(args, 0, sizeof *args);
+  args->struct_size = sizeof *args;
+}
+
+static inline void onchip_paged_args_init(onchip_paged_args* args) {
+  memset(args, 0, sizeof *args);
+  args->struct_size = sizeof *args;
+}
+
+static inline void onchip_append_args_init(onchip_append_args* args) {
+  memset(args, 0, sizeof *args);
+  args->struct_size = sizeof *args;
+}
+
 static inline void onchip_merge_args_init(onchip_merge_args* args) {
   memset(args, 0, sizeof *args);
   args->struct_size = sizeof *args;
@@ -161,10 +234,26 @@ ONCHIP_API onchip_status onchip_backward(const onchip_backward_args* args, void*
 
 ONCHIP_API onchip_status onchip_merge(const onchip_merge_args* args, void* stream);
 
+/* The bytes of q_out, k_out and v_out; data pointers may be null. */
+ONCHIP_API onchip_status onchip_quantize_bytes(const onchip_quantize_args* args, size_t bytes[3]);
+ONCHIP_API onchip_status onchip_quantize(const onchip_quantize_args* args, void* stream);
+
+/* The workspace depends on shapes and options, never on what kv_lens, cu_seqlens_q or the page table hold. */
+ONCHIP_API onchip_status onchip_paged_attention_workspace(const onchip_paged_args* args, size_t* bytes);
+ONCHIP_API onchip_status onchip_paged_attention(const onchip_paged_args* args, void* workspace, size_t workspace_bytes,
+                                                void* stream);
+
+ONCHIP_API onchip_status onchip_append_kv(const onchip_append_args* args, void* stream);
+
+/* Does once what each call with this bool mask would do again. `prepared` is aligned to 256 bytes. */
+ONCHIP_API onchip_status onchip_prepared_mask_bytes(const onchip_tensor* mask, size_t* bytes);
+ONCHIP_API onchip_status onchip_prepare_mask(const onchip_tensor* mask, void* prepared, void* stream);
+
 /* Compile into the disk cache every GPU kernel that such a call can need, at any batch size, length and head count.
  * They need NVRTC but no GPU; data pointers may be null. */
 ONCHIP_API onchip_status onchip_attention_precompile(const onchip_attention_args* args);
 ONCHIP_API onchip_status onchip_backward_precompile(const onchip_backward_args* args);
+ONCHIP_API onchip_status onchip_paged_attention_precompile(const onchip_paged_args* args);
 
 /* Whether a tensor can serve as q, k, v or d_out where it lies. On the CPU any can. A GPU needs a last stride of 1,
  * and an address and other strides that are multiples of 16 bytes and not negative; sides of length 1 do not count. */

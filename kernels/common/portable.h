@@ -13,6 +13,7 @@
 
 namespace onchip {
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;

@@ -9,6 +9,7 @@ namespace onchip {
 inline constexpr int kFloat32 = 1;
 inline constexpr int kFloat16 = 2;
 inline constexpr int kBFloat16 = 3;
+inline constexpr int kE4M3 = 6;
 
 // Any tensor as [batch, token, head, dim]; strides are in elements. A side that the tensor lacks (the batch of a packed
 // tensor, the dim of an LSE, the tokens of slopes), or has with length 1, has stride 0.

@@ -22,12 +22,22 @@ struct ForwardTiling {
   [[nodiscard]] ONCHIP_CONSTEXPR int threads() const { return (warpgroups + 1) * kWarpgroupThreads; }
 };
 
+// Where K and V come from, if not from 16-bit tensors.
+struct KeySource {
+  int scale_keys = 0;  // block-scaled FP8 operands, Q too, with this many keys to a scale
+  bool paged = false;
+  bool fp8_cache = false;  // pages of E4M3, which the loaders widen
+
+  bool operator==(const KeySource&) const = default;
+};
+
 struct ForwardConfig {
   int dtype = kBFloat16;
   int depth = 128;  // the head dimension of Q and K, rounded up to 16
   int v_dim = 128;
   bool aligned_out = true;
   bool chunked = false;
+  KeySource source;
   ScoreKind score;
   ForwardTiling tiling;
 

@@ -4,17 +4,20 @@
 #include <cstdint>
 #include <vector>
 
+#include "common/pages.h"
 #include "common/view.h"
 #include "common/visibility.h"
 #include "onchip/onchip.h"
 
 namespace onchip {
 
-static_assert(kFloat32 == ONCHIP_FLOAT32 && kFloat16 == ONCHIP_FLOAT16 && kBFloat16 == ONCHIP_BFLOAT16);
+static_assert(kFloat32 == ONCHIP_FLOAT32 && kFloat16 == ONCHIP_FLOAT16 && kBFloat16 == ONCHIP_BFLOAT16 &&
+              kE4M3 == ONCHIP_FLOAT8_E4M3);
 
 constexpr int element_bytes(int dtype) {
   if (dtype == ONCHIP_INT64) return 8;
-  return dtype == ONCHIP_FLOAT16 || dtype == ONCHIP_BFLOAT16 ? 2 : 4;
+  if (dtype == ONCHIP_FLOAT32 || dtype == ONCHIP_INT32) return 4;
+  return dtype == ONCHIP_FLOAT16 || dtype == ONCHIP_BFLOAT16 ? 2 : 1;
 }
 
 struct Attention {
@@ -33,6 +36,7 @@ struct Attention {
   View cu_seqlens_q, cu_seqlens_k;  // batch + 1 entries, batch_stride apart; verified only for the CPU
   View alibi_slopes;                // batch_stride steps over sequences, also when packed
   View sinks;
+  View mask, bias;  // tokens are queries and dims keys; a prepared mask has stride 1 on each side that is not broadcast
 
   float scale = 0;
   float softcap = 0;  // 0: off
@@ -42,14 +46,63 @@ struct Attention {
   uint64_t dropout_seed = 0;
   View dropout_seed_tensor;
   bool deterministic = false;
+  bool quantizes = false;       // ONCHIP_PRECISION_FP8, on inputs that are not quantised yet
+  int max_multiprocessors = 0;  // 0: all
 
   [[nodiscard]] bool packed() const { return cu_seqlens_q.present(); }
+  [[nodiscard]] bool fp8() const { return quantizes || q.dtype == ONCHIP_QUANTIZED; }
 };
 
 struct Backward {
   Attention forward;
-  View d_out, d_lse, d_q, d_k, d_v, d_sinks;
+  View d_out, d_lse, d_q, d_k, d_v, d_sinks, d_bias;
   bool accumulate = false;
+};
+
+struct Quantize {
+  Attention inputs;  // the sizes, q, k, v and cu_seqlens alone
+  void* q_out = nullptr;
+  void* k_out = nullptr;
+  void* v_out = nullptr;
+};
+
+struct Paged {
+  Attention attention;  // the batch of k and v is the page; kv_tokens is the most that the table gives a sequence
+  Pages pages;
+  CacheScales scales;
+  bool share_prefixes = false;
+};
+
+struct Append {
+  int device = ONCHIP_CPU;
+  int batch = 0;   // sequences
+  int tokens = 0;  // new ones: of one sequence, or of all when packed
+  int heads = 0;   // of q; 0 without it
+  int kv_heads = 0;
+  int head_dim = 0;
+  int v_head_dim = 0;
+
+  View k, v, q, q_out;
+  View cu_seqlens;
+  View k_cache, v_cache;
+  Pages pages;
+  CacheScales scales;
+
+  View cos, sin;  // tokens are positions
+  View positions;
+  int rotary_positions = 0;
+  int rotary_pairs = 0;  // 0: no rotation
+  bool interleaved = false;
+};
+
+struct PrepareMask {
+  int device = ONCHIP_CPU;
+  int batch = 0;  // the mask's own sides, which are 1 where it is broadcast
+  int heads = 0;
+  int queries = 0;
+  int keys = 0;
+  View mask;
+  void* prepared = nullptr;
 };
 
 struct Merge {

@@ -8,9 +8,10 @@
 
 namespace onchip::cuda {
 
-plan::Machine machine_of(int device) {
-  const DeviceLimits& limits = device_limits(device);
-  return {limits.multiprocessors, limits.l2_bytes};
+plan::Machine machine_of(const Attention& problem) {
+  const DeviceLimits& limits = device_limits(problem.device);
+  const int most = problem.max_multiprocessors;
+  return {most > 0 ? lesser(most, limits.multiprocessors) : limits.multiprocessors, limits.l2_bytes};
 }
 
 View by_origin(View view, const Attention& problem) {

@@ -9,7 +9,8 @@
 
 namespace onchip::cuda {
 
-plan::Machine machine_of(int device);
+// The part of its GPU that the call may use.
+plan::Machine machine_of(const Attention& problem);
 
 // The view as kernels address it: see Sequence.
 View by_origin(View view, const Attention& problem);

@@ -12,15 +12,17 @@ namespace {
 
 constexpr int kVectorWidth = 8;
 
-DeltaConfig delta_config(const Backward& problem) {
+Specialised delta_config(const Backward& problem) {
   const int dim = problem.forward.v_head_dim;
   const bool aligned = plan::has_aligned_rows(problem.forward.out, dim, kVectorWidth) &&
                        plan::has_aligned_rows(problem.d_out, dim, kVectorWidth);
-  return {aligned ? kVectorWidth : 1};
+  return {"delta", {{{"kWidth", aligned ? kVectorWidth : 1}}}};
 }
 
-GatherConfig gather_config(const BackwardConfig& main) {
-  return {main.aligned_out ? kVectorWidth : 1, main.tiling.rows, main.slabs()};
+int gather_width(const BackwardConfig& main) { return main.aligned_out ? kVectorWidth : 1; }
+
+Specialised gather_config(const BackwardConfig& main) {
+  return {"gather", {{{"kWidth", gather_width(main)}, {"kRows", main.tiling.rows}, {"kSlabs", main.slabs()}}}};
 }
 
 KernelFamily family_of(const Backward& problem) {
@@ -133,7 +135,7 @@ class Launcher {
     if (splits() == 1 || !result.present()) return {};
     const i64 elements = plan::key_rows(forward_) * dim;
     return {in_workspace<float>(queue_, parts_at), result, elements, dim,
-            blocks_for(elements, GatherParams::kThreads * gather_config(plan_.passes.main).width)};
+            blocks_for(elements, GatherParams::kThreads * gather_width(plan_.passes.main))};
   }
 
   [[nodiscard]] GatherParams gather_params() const {
@@ -161,11 +163,11 @@ class Launcher {
 }  // namespace
 
 size_t workspace_bytes(const Backward& problem) {
-  return plan::plan_backward(problem, machine_of(problem.forward.device)).workspace_bytes;
+  return plan::plan_backward(problem, machine_of(problem.forward)).workspace_bytes;
 }
 
 void backward(const Backward& problem, const Queue& queue) {
-  const plan::BackwardPlan plan = plan::plan_backward(problem, machine_of(problem.forward.device));
+  const plan::BackwardPlan plan = plan::plan_backward(problem, machine_of(problem.forward));
   const DeviceScope scope(problem.forward.device);
   Launcher(problem, plan, queue).run();
 }

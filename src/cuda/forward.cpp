@@ -10,7 +10,7 @@
 namespace onchip::cuda {
 namespace {
 
-MergeConfig split_merger(const ForwardConfig& config) { return {.stacked = true, .width = config.aligned_out ? 4 : 1}; }
+Specialised split_merger(const ForwardConfig& config) { return merge_kernel(true, config.aligned_out ? 4 : 1); }
 
 KernelFamily family_of(const Attention& problem) {
   const plan::ForwardFamily tiles(problem);
@@ -66,11 +66,11 @@ MergeParams divert_to_splits(ForwardParams& params, const Attention& problem, co
 }  // namespace
 
 size_t workspace_bytes(const Attention& problem) {
-  return plan::plan_forward(problem, machine_of(problem.device)).workspace_bytes;
+  return plan::plan_forward(problem, machine_of(problem)).workspace_bytes;
 }
 
 void forward(const Attention& problem, const Queue& queue) {
-  const plan::ForwardPlan plan = plan::plan_forward(problem, machine_of(problem.device));
+  const plan::ForwardPlan plan = plan::plan_forward(problem, machine_of(problem));
   if (plan.blocks == 0) return;
   const DeviceScope scope(problem.device);
   const Kernel kernel = kernel_for(problem.device, plan.config, [&] { return family_of(problem); });

@@ -10,7 +10,7 @@
 
 namespace onchip::cuda {
 
-using KernelConfig = std::variant<ForwardConfig, MergeConfig, BackwardConfig, DeltaConfig, GatherConfig>;
+using KernelConfig = std::variant<ForwardConfig, BackwardConfig, Specialised>;
 using KernelFamily = std::vector<KernelConfig>;
 
 std::optional<Kernel> find_kernel(int device, const KernelConfig& config);

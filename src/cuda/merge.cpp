@@ -7,11 +7,12 @@ namespace onchip::cuda {
 
 static_assert(MergeParams::kMaxViews == ONCHIP_MAX_MERGE_PARTS);
 
-KernelFamily merge_family() { return {MergeConfig{.width = 1}, MergeConfig{.width = 4}}; }
+Specialised merge_kernel(bool stacked, int width) { return {"merge", {{{"kStacked", stacked}, {"kWidth", width}}}}; }
 
-void launch_merge(int device, const MergeConfig& config, const MergeParams& params, void* stream) {
-  const Kernel kernel =
-      kernel_for(device, config, [&] { return config.stacked ? KernelFamily{config} : merge_family(); });
+KernelFamily merge_family() { return {merge_kernel(false, 1), merge_kernel(false, 4)}; }
+
+void launch_merge(int device, const Specialised& config, const MergeParams& params, void* stream) {
+  const Kernel kernel = kernel_for(device, config, [&] { return KernelFamily{config}; });
   const i64 blocks = lesser<i64>(ceil_div<i64>(params.rows, MergeParams::kRowsPerBlock), 1 << 20);
   launch(kernel, static_cast<int>(blocks), MergeParams::kThreads, &params, stream);
 }
@@ -32,7 +33,7 @@ void merge(const Merge& problem, void* stream) {
     aligned = aligned && plan::has_aligned_rows(problem.parts[i].out, problem.dim, 4);
   }
   const DeviceScope scope(problem.device);
-  launch_merge(problem.device, {.width = aligned ? 4 : 1}, params, stream);
+  launch_merge(problem.device, merge_kernel(false, aligned ? 4 : 1), params, stream);
 }
 
 }  // namespace onchip::cuda

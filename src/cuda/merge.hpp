@@ -10,6 +10,9 @@ namespace onchip::cuda {
 KernelFamily merge_family();
 
 // Needs a DeviceScope.
-void launch_merge(int device, const MergeConfig& config, const MergeParams& params, void* stream);
+// With `stacked`, the parts are the float32 splits of a forward pass. A lane moves `width` elements at once.
+Specialised merge_kernel(bool stacked, int width);
+
+void launch_merge(int device, const Specialised& config, const MergeParams& params, void* stream);
 
 }  // namespace onchip::cuda

@@ -23,14 +23,20 @@ std::string initialiser(const ScoreKind& score) {
   return braced(softcap, alibi, odd_scale, dropout);
 }
 
+std::string initialiser(const KeySource& source) {
+  const auto& [scale_keys, paged, fp8_cache] = source;
+  return braced(scale_keys, paged, fp8_cache);
+}
+
 std::string initialiser(const ForwardTiling& tiling) {
   const auto& [warpgroups, keys, q_stages, kv_stages, held_columns, take_turns] = tiling;
   return braced(warpgroups, keys, q_stages, kv_stages, held_columns, take_turns);
 }
 
 std::string initialiser(const ForwardConfig& config) {
-  const auto& [dtype, depth, v_dim, aligned_out, chunked, score, tiling] = config;
-  return braced(dtype, depth, v_dim, aligned_out, chunked, initialiser(score), initialiser(tiling));
+  const auto& [dtype, depth, v_dim, aligned_out, chunked, source, score, tiling] = config;
+  return braced(dtype, depth, v_dim, aligned_out, chunked, initialiser(source), initialiser(score),
+                initialiser(tiling));
 }
 
 std::string initialiser(const BackwardTiling& tiling) {
@@ -69,15 +75,12 @@ KernelSource source_of(const BackwardConfig& config) {
   return kernel("backward", include("backward_config.h") + constant("kConfig", value), config.shared_bytes());
 }
 
-KernelSource source_of(const MergeConfig& config) {
-  return kernel("merge", constant("kStacked", config.stacked) + constant("kWidth", config.width));
-}
-
-KernelSource source_of(const DeltaConfig& config) { return kernel("delta", constant("kWidth", config.width)); }
-
-KernelSource source_of(const GatherConfig& config) {
-  return kernel("gather",
-                constant("kWidth", config.width) + constant("kRows", config.rows) + constant("kSlabs", config.slabs));
+KernelSource source_of(const Specialised& config) {
+  std::string constants;
+  for (const auto& [name, value] : config.constants) {
+    if (!name.empty()) constants += constant(std::string(name), value);
+  }
+  return kernel(std::string(config.name), constants, config.shared_bytes);
 }
 
 }  // namespace onchip::cuda

@@ -1,37 +1,33 @@
 // The few lines that specialise each kernel.
 #pragma once
 
+#include <array>
+#include <string_view>
+
 #include "cuda/runtime.hpp"
 #include "sm90/backward_config.h"
 #include "sm90/forward_config.h"
 
 namespace onchip::cuda {
 
-struct MergeConfig {
-  bool stacked = false;
-  int width = 1;
+// The kernel of sm90/<name>.cuh, for those that a few named constants specialise. The names are literals.
+struct Specialised {
+  struct Constant {
+    std::string_view name;
+    int value = 0;
 
-  bool operator==(const MergeConfig&) const = default;
-};
+    bool operator==(const Constant&) const = default;
+  };
 
-struct DeltaConfig {
-  int width = 1;
+  std::string_view name;
+  std::array<Constant, 12> constants{};
+  int shared_bytes = 0;
 
-  bool operator==(const DeltaConfig&) const = default;
-};
-
-struct GatherConfig {
-  int width = 1;
-  int rows = 0;
-  int slabs = 0;
-
-  bool operator==(const GatherConfig&) const = default;
+  bool operator==(const Specialised&) const = default;
 };
 
 KernelSource source_of(const BackwardConfig& config);
-KernelSource source_of(const DeltaConfig& config);
-KernelSource source_of(const GatherConfig& config);
 KernelSource source_of(const ForwardConfig& config);
-KernelSource source_of(const MergeConfig& config);
+KernelSource source_of(const Specialised& config);
 
 }  // namespace onchip::cuda

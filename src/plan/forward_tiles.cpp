@@ -36,6 +36,7 @@ ForwardFamily::ForwardFamily(const Attention& problem) {
                              .v_dim = problem.v_head_dim,
                              .aligned_out = has_aligned_rows(problem.out, problem.v_head_dim, 8),
                              .chunked = problem.visibility.chunk > 0,
+                             .source = {},
                              .score = score_kind(problem),
                              .tiling = {}};
   add(config, general_tiling(config, problem.visibility.left < kOpenSide), 1, 0);

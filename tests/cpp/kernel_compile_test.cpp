@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/error.hpp"
+#include "cuda/merge.hpp"
 #include "cuda/sources.hpp"
 #include "onchip/onchip.hpp"
 #include "plan/backward_tiles.hpp"
@@ -97,12 +98,13 @@ std::vector<Job> representative_kernels() {
     // The narrowest stores, and the most registers.
     if (!main.aligned_out || main.slabs() == 4) {
       const int width = main.aligned_out ? 8 : 1;
-      add("delta", cuda::DeltaConfig{width});
-      add("gather", cuda::GatherConfig{width, main.tiling.rows, main.slabs()});
+      add("delta", cuda::Specialised{"delta", {{{"kWidth", width}}}});
+      add("gather",
+          cuda::Specialised{"gather", {{{"kWidth", width}, {"kRows", main.tiling.rows}, {"kSlabs", main.slabs()}}}});
     }
   }
-  jobs.push_back({"merge of splits", cuda::source_of(cuda::MergeConfig{.stacked = true, .width = 4})});
-  jobs.push_back({"merge of tensors", cuda::source_of(cuda::MergeConfig{.stacked = false, .width = 1})});
+  jobs.push_back({"merge of splits", cuda::source_of(cuda::merge_kernel(true, 4))});
+  jobs.push_back({"merge of tensors", cuda::source_of(cuda::merge_kernel(false, 1))});
   return jobs;
 }
 

@@ -1,0 +1,37 @@
+// Where the tokens of a paged cache lie.
+#pragma once
+
+#include "common/divisor.h"
+#include "common/view.h"
+
+namespace onchip {
+
+// What the device holds is not trusted: lengths are clamped, and a bad page number becomes -1.
+struct Pages {
+  const int* table = nullptr;  // null: sequence i has page i alone
+  const int* lengths = nullptr;
+  i64 table_stride = 0;  // from one sequence to the next
+  i64 entry_stride = 0;
+  i64 lengths_stride = 0;
+  int count = 0;     // pages in the cache
+  int capacity = 0;  // the most tokens that the table can give a sequence
+  Divisor size;      // tokens in a page
+
+  [[nodiscard]] ONCHIP_INLINE int stated_length(int sequence) const { return lengths[sequence * lengths_stride]; }
+  [[nodiscard]] ONCHIP_INLINE int length(int sequence) const { return clamped(stated_length(sequence), 0, capacity); }
+
+  // `index` must be that of a token below the capacity.
+  [[nodiscard]] ONCHIP_INLINE int entry(int sequence, int index) const {
+    return table == nullptr ? sequence : table[sequence * table_stride + index * entry_stride];
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int checked(int page) const { return page >= 0 && page < count ? page : -1; }
+};
+
+// What the numbers of an E4M3 cache are multiplied by. Both are absent, and stand for 1, or neither is.
+struct CacheScales {
+  View k, v;  // the batch is the page if `dynamic`, and else the sequence
+  bool dynamic = false;
+};
+
+}  // namespace onchip
