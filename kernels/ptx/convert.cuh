@@ -1,4 +1,4 @@
-// Conversions between float32 and the 16-bit types.
+// Conversions between float32 and the narrower types.
 #pragma once
 
 #include "common/view.h"
@@ -32,6 +32,23 @@ ONCHIP_INLINE float2 unpack(u32 pair) {
         : "r"(pair));
     return x;
   }
+}
+
+// `a` goes to the lowest byte. What is too large becomes 448, also if infinite; NaN stays NaN.
+ONCHIP_INLINE u32 pack_e4m3(float a, float b, float c, float d) {
+  u32 four;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high};}"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
+// Exact. The low byte becomes the low half.
+ONCHIP_INLINE u32 e4m3_to_halves(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
 }
 
 }  // namespace onchip::ptx
