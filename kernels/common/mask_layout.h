@@ -1,0 +1,100 @@
+// The layout of a prepared mask, for whatever writes or reads one on either backend.
+#pragma once
+
+#include "common/view.h"
+#include "common/visibility.h"
+
+namespace onchip {
+
+// What a part of a mask holds. Neither: it has no elements.
+struct MaskContent {
+  bool kept = false;
+  bool hidden = false;
+};
+
+// The contents of 32 neighbouring cells, a bit for each.
+struct alignas(8) MaskCells {
+  u32 kept = 0;
+  u32 hidden = 0;
+};
+
+// A plane is the mask of one sequence and head. There are two arrays:
+//   words  u32       [planes, queries, words]  bit i of word w keeps key 32 w + i
+//   cells  MaskCells [planes, bands, spans]    a cell is one word of a band of 32 queries; a span is 32 cells
+// Bits past the last key repeat it, and cells past the last word are 0. Readers clamp each index into its side, so a
+// side of 1 stands for all, and what lies outside the mask reads as something harmless.
+struct MaskLayout {
+  static constexpr int kCellSide = 32;
+
+  int batch = 1;
+  int heads = 1;
+  int queries = 1;
+  int keys = 1;
+
+  // The layout of a call's mask, dense or prepared: the sides of the call, but 1 where the mask has stride 0.
+  static ONCHIP_CONSTEXPR MaskLayout of(const View& mask, int batch, int heads, Lengths lengths) {
+    const auto side = [](i64 stride, int length) { return stride == 0 ? lesser(length, 1) : length; };
+    return {side(mask.batch_stride, batch), side(mask.head_stride, heads), side(mask.token_stride, lengths.queries),
+            side(mask.dim_stride, lengths.keys)};
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 planes() const { return i64{batch} * heads; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int words() const { return (keys + 31) >> 5; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int bands() const { return (queries + 31) >> 5; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int spans() const { return (words() + 31) >> 5; }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 cells_at() const { return round_up<i64>(planes() * queries * words() * 4, 256); }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 bytes() const { return cells_at() + planes() * bands() * spans() * 8; }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 plane(int sequence, int head) const {
+    return i64{lesser(sequence, batch - 1)} * heads + lesser(head, heads - 1);
+  }
+  [[nodiscard]] ONCHIP_CONSTEXPR int row_of(int query) const { return clamped(query, 0, queries - 1); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int band_of(int query) const { return row_of(query) >> 5; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int word_of(int key) const { return clamped(key, 0, keys - 1) >> 5; }
+};
+
+// Only a mask with elements may be read.
+struct PreparedMask {
+  MaskLayout layout;
+  u32* words = nullptr;
+  MaskCells* cells = nullptr;
+
+  static ONCHIP_INLINE PreparedMask at(void* data, MaskLayout layout) {
+    return {layout, static_cast<u32*>(data),
+            reinterpret_cast<MaskCells*>(static_cast<char*>(data) + layout.cells_at())};
+  }
+
+  [[nodiscard]] ONCHIP_INLINE u32* row(i64 plane, int query) const {
+    return words + (plane * layout.queries + layout.row_of(query)) * layout.words();
+  }
+
+  [[nodiscard]] ONCHIP_INLINE MaskCells* band(i64 plane, int index) const {
+    return cells + (plane * layout.bands() + index) * layout.spans();
+  }
+
+  // Bit i keeps key `first_key + i` of a row().
+  [[nodiscard]] ONCHIP_INLINE u32 bits_from(const u32* row, int first_key) const {
+    const u64 both = u64{row[layout.word_of((first_key | 31) + 1)]} << 32 | row[layout.word_of(first_key)];
+    return static_cast<u32>(both >> (first_key & 31));
+  }
+
+  // Of the cells that a tile touches, so it may report more than the tile holds. The tile must have rows, and from 1
+  // to 992 keys.
+  [[nodiscard]] ONCHIP_INLINE MaskContent content(i64 plane, Range rows, Range keys) const {
+    const int first = layout.word_of(keys.begin);
+    const int last = layout.word_of(keys.end - 1);
+    u64 kept = 0;
+    u64 hidden = 0;
+    for (int index = layout.band_of(rows.begin); index <= layout.band_of(rows.end - 1); ++index) {
+      const MaskCells low = band(plane, index)[first >> 5];
+      const MaskCells high = band(plane, index)[last >> 5];
+      kept |= u64{high.kept} << 32 | low.kept;
+      hidden |= u64{high.hidden} << 32 | low.hidden;
+    }
+    const u64 touched = ((u64{2} << (last - first)) - 1) << (first & 31);
+    return {(kept & touched) != 0, (hidden & touched) != 0};
+  }
+};
+
+}  // namespace onchip
