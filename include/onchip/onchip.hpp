@@ -3,6 +3,7 @@
 #define ONCHIP_ONCHIP_HPP
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -56,6 +57,23 @@ struct BackwardArgs : onchip_backward_args {
   explicit BackwardArgs(const onchip_attention_args&&) = delete;
 };
 
+struct QuantizeArgs : onchip_quantize_args {
+  QuantizeArgs() noexcept { onchip_quantize_args_init(this); }
+};
+
+struct PagedArgs : onchip_paged_args {
+  // Keeps a pointer to `attention_args`.
+  explicit PagedArgs(const onchip_attention_args& attention_args) noexcept {
+    onchip_paged_args_init(this);
+    attention = &attention_args;
+  }
+  explicit PagedArgs(const onchip_attention_args&&) = delete;
+};
+
+struct AppendArgs : onchip_append_args {
+  AppendArgs() noexcept { onchip_append_args_init(this); }
+};
+
 struct MergeArgs : onchip_merge_args {
   MergeArgs() noexcept { onchip_merge_args_init(this); }
 };
@@ -78,6 +96,12 @@ inline size_t workspace_size(const onchip_backward_args& args) {
   return bytes;
 }
 
+inline size_t workspace_size(const onchip_paged_args& args) {
+  size_t bytes = 0;
+  throw_on_error(onchip_paged_attention_workspace(&args, &bytes));
+  return bytes;
+}
+
 inline void attention(const onchip_attention_args& args, Workspace workspace = {}, void* stream = nullptr) {
   throw_on_error(onchip_attention(&args, workspace.data, workspace.bytes, stream));
 }
@@ -90,8 +114,49 @@ inline void merge(const onchip_merge_args& args, void* stream = nullptr) {
   throw_on_error(onchip_merge(&args, stream));
 }
 
+inline void paged_attention(const onchip_paged_args& args, Workspace workspace = {}, void* stream = nullptr) {
+  throw_on_error(onchip_paged_attention(&args, workspace.data, workspace.bytes, stream));
+}
+
+inline void append_kv(const onchip_append_args& args, void* stream = nullptr) {
+  throw_on_error(onchip_append_kv(&args, stream));
+}
+
+// The bytes of q_out, k_out and v_out.
+inline std::array<size_t, 3> quantized_sizes(const onchip_quantize_args& args) {
+  std::array<size_t, 3> bytes{};
+  throw_on_error(onchip_quantize_bytes(&args, bytes.data()));
+  return bytes;
+}
+
+// Returns the q, k and v to pass to attention.
+inline std::array<onchip_tensor, 3> quantize(const onchip_quantize_args& args, void* stream = nullptr) {
+  throw_on_error(onchip_quantize(&args, stream));
+  std::array<onchip_tensor, 3> operands{args.q, args.k, args.v};
+  operands[0].data = args.q_out;
+  operands[1].data = args.k_out;
+  operands[2].data = args.v_out;
+  for (onchip_tensor& operand : operands) operand.dtype = ONCHIP_QUANTIZED;
+  return operands;
+}
+
+inline size_t prepared_mask_size(const onchip_tensor& mask) {
+  size_t bytes = 0;
+  throw_on_error(onchip_prepared_mask_bytes(&mask, &bytes));
+  return bytes;
+}
+
+// Returns the mask to pass to attention.
+inline onchip_tensor prepare_mask(onchip_tensor mask, void* prepared, void* stream = nullptr) {
+  throw_on_error(onchip_prepare_mask(&mask, prepared, stream));
+  mask.data = prepared;
+  mask.dtype = ONCHIP_PREPARED_MASK;
+  return mask;
+}
+
 inline void precompile(const onchip_attention_args& args) { throw_on_error(onchip_attention_precompile(&args)); }
 inline void precompile(const onchip_backward_args& args) { throw_on_error(onchip_backward_precompile(&args)); }
+inline void precompile(const onchip_paged_args& args) { throw_on_error(onchip_paged_attention_precompile(&args)); }
 
 // What the result points to is valid until this thread calls this again.
 inline onchip_info info() {

@@ -3,8 +3,8 @@
 
 namespace onchip::api {
 
-void check(const onchip_merge_args* args, Merge& problem) {
-  check_arguments("args", args, "onchip_merge_args_init");
+void check(const onchip_merge_args* given, Merge& problem) {
+  const Arguments args("args", given, "onchip_merge_args_init");
   if (args->parts < 1 || args->parts > ONCHIP_MAX_MERGE_PARTS) {
     refuse({"parts is ", args->parts, "; it must be from 1 to ", ONCHIP_MAX_MERGE_PARTS});
   }

@@ -46,6 +46,18 @@ int check_max_length(const char* name, int64_t hint, int tokens, bool packed) {
   return packed && hint > 0 ? static_cast<int>(lesser<int64_t>(hint, tokens)) : tokens;
 }
 
+int check_multiprocessors(int64_t most) {
+  if (most < 0) refuse({"max_multiprocessors is ", most, "; it must be positive, or 0 for all"});
+  return static_cast<int>(lesser<int64_t>(most, std::numeric_limits<int>::max()));
+}
+
+bool check_precision(int precision) {
+  if (precision != ONCHIP_PRECISION_OF_INPUTS && precision != ONCHIP_PRECISION_FP8) {
+    refuse({"precision is ", precision, "; it must be ONCHIP_PRECISION_OF_INPUTS (0) or ONCHIP_PRECISION_FP8 (1)"});
+  }
+  return precision == ONCHIP_PRECISION_FP8;
+}
+
 }  // namespace
 
 void check_options(const onchip_attention_args& args, Attention& problem) {
@@ -62,6 +74,14 @@ void check_options(const onchip_attention_args& args, Attention& problem) {
   problem.dropout = check_dropout(args.dropout);
   problem.dropout_seed = args.dropout_seed;
   problem.deterministic = args.deterministic != 0;
+  problem.max_multiprocessors = check_multiprocessors(args.max_multiprocessors);
+  problem.quantizes = check_precision(args.precision) && args.q.dtype != ONCHIP_QUANTIZED;
+}
+
+void check_no_extras(const onchip_attention_args& args, const char* kind) {
+  if (args.dropout != 0) refuse({"dropout is ", args.dropout, "; ", kind, " has no dropout"});
+  if (is_given(args.mask)) refuse({"mask is given; ", kind, " takes no mask"});
+  if (is_given(args.bias)) refuse({"bias is given; ", kind, " takes no bias"});
 }
 
 }  // namespace onchip::api

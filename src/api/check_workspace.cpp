@@ -3,11 +3,10 @@
 namespace onchip::api {
 
 void check_workspace(const void* workspace, size_t bytes, size_t needed) {
-  constexpr size_t kAlignment = 256;
   if (needed == 0) return;
   if (bytes < needed) refuse({"workspace_bytes is ", bytes, "; this call needs at least ", needed});
-  if (workspace == nullptr || reinterpret_cast<uintptr_t>(workspace) % kAlignment != 0) {
-    refuse({"workspace is ", workspace, "; it must be device memory aligned to ", kAlignment, " bytes"});
+  if (workspace == nullptr || reinterpret_cast<uintptr_t>(workspace) % kBlockAlignment != 0) {
+    refuse({"workspace is ", workspace, "; it must be device memory aligned to ", kBlockAlignment, " bytes"});
   }
 }
 

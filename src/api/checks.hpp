@@ -6,18 +6,33 @@
 
 namespace onchip::api {
 
-Attention check(const onchip_attention_args* args, Purpose purpose);
-Backward check(const onchip_backward_args* args, Purpose purpose);
+Attention check(const onchip_attention_args* given, Purpose purpose);
+Backward check(const onchip_backward_args* given, Purpose purpose);
+Quantize check(const onchip_quantize_args* given, Purpose purpose);
+Paged check(const onchip_paged_args* given, Purpose purpose);
+Append check(const onchip_append_args* given);
+PrepareMask check(const onchip_tensor* mask, void* prepared, Purpose purpose);
 
 // Fills `problem`, so that its list of parts can be reused from call to call.
-void check(const onchip_merge_args* args, Merge& problem);
+void check(const onchip_merge_args* given, Merge& problem);
 
 // Everything of an attention call but its tensors; needs the problem's sizes.
 void check_options(const onchip_attention_args& args, Attention& problem);
 
-// The contents of cu_seqlens: on the CPU always, on a GPU under ONCHIP_CHECK=1 unless the stream is being captured.
-void check_sequences(const Attention& problem, void* stream);
+// For the kinds of attention that have no dropout, mask or bias.
+void check_no_extras(const onchip_attention_args& args, const char* kind);
+
+// What offsets, lengths, page tables, positions and static scales hold: on the CPU always, on a GPU under
+// ONCHIP_CHECK=1 unless the stream is being captured.
+void check_contents(const Attention& problem, void* stream);
+inline void check_contents(const Backward& problem, void* stream) { check_contents(problem.forward, stream); }
+void check_contents(const Paged& problem, void* stream);
+void check_contents(const Append& problem, void* stream);
 
 void check_workspace(const void* workspace, size_t bytes, size_t needed);
+
+// The sizes of opaque data. They refuse sizes that no memory could hold.
+std::array<int64_t, 3> quantized_bytes(const Attention& problem);
+int64_t prepared_bytes(const PrepareMask& problem);
 
 }  // namespace onchip::api

@@ -9,10 +9,15 @@ namespace {
 
 const Attention& forward_of(const Attention& problem) { return problem; }
 const Attention& forward_of(const Backward& problem) { return problem.forward; }
+const Attention& forward_of(const Paged& problem) { return problem.attention; }
+
+void check_answer(const size_t* bytes) {
+  if (bytes == nullptr) refuse({"bytes is null; it must point to the size_t that receives the answer"});
+}
 
 template <typename Args>
 void measure_workspace(const Args* args, size_t* bytes) {
-  if (bytes == nullptr) refuse({"bytes is null; it must point to the size_t that receives the answer"});
+  check_answer(bytes);
   const auto problem = check(args, Purpose::kWorkspace);
   *bytes = forward_of(problem).device == ONCHIP_CPU ? 0 : cuda::workspace_bytes(problem);
 }
@@ -21,7 +26,7 @@ template <typename Args, typename Problem>
 void run(const Args* args, const cuda::Queue& queue, void (*on_cpu)(const Problem&),
          void (*on_gpu)(const Problem&, const cuda::Queue&)) {
   const Problem problem = check(args, Purpose::kRun);
-  check_sequences(forward_of(problem), queue.stream);
+  check_contents(problem, queue.stream);
   if (forward_of(problem).device == ONCHIP_CPU) return on_cpu(problem);
   check_workspace(queue.workspace, queue.workspace_bytes, cuda::workspace_bytes(problem));
   on_gpu(problem, queue);
@@ -32,6 +37,37 @@ void merge(const onchip_merge_args* args, void* stream) {
   check(args, problem);
   if (problem.device == ONCHIP_CPU) return cpu::merge(problem);
   cuda::merge(problem, stream);
+}
+
+void measure_quantized(const onchip_quantize_args* args, size_t* bytes) {
+  check_answer(bytes);
+  for (const int64_t size : quantized_bytes(check(args, Purpose::kWorkspace).inputs)) *bytes++ = size;
+}
+
+void quantize(const onchip_quantize_args* args, void* stream) {
+  const Quantize problem = check(args, Purpose::kRun);
+  check_contents(problem.inputs, stream);
+  if (problem.inputs.device == ONCHIP_CPU) return cpu::quantize(problem);
+  cuda::quantize(problem, stream);
+}
+
+void append(const onchip_append_args* args, void* stream) {
+  const Append problem = check(args);
+  check_contents(problem, stream);
+  if (problem.device == ONCHIP_CPU) return cpu::append(problem);
+  cuda::append(problem, stream);
+}
+
+void measure_mask(const onchip_tensor* mask, size_t* bytes) {
+  check_answer(bytes);
+  *bytes = prepared_bytes(check(mask, nullptr, Purpose::kWorkspace));
+}
+
+void prepare_mask(const onchip_tensor* mask, void* prepared, void* stream) {
+  const PrepareMask problem = check(mask, prepared, Purpose::kRun);
+  if (is_empty(*mask)) return;
+  if (problem.device == ONCHIP_CPU) return cpu::prepare_mask(problem);
+  cuda::prepare_mask(problem, stream);
 }
 
 }  // namespace
@@ -67,6 +103,39 @@ onchip_status onchip_backward_precompile(const onchip_backward_args* args) {
 
 onchip_status onchip_merge(const onchip_merge_args* args, void* stream) {
   return guarded([&] { api::merge(args, stream); });
+}
+
+onchip_status onchip_quantize_bytes(const onchip_quantize_args* args, size_t bytes[3]) {
+  return guarded([&] { api::measure_quantized(args, bytes); });
+}
+
+onchip_status onchip_quantize(const onchip_quantize_args* args, void* stream) {
+  return guarded([&] { api::quantize(args, stream); });
+}
+
+onchip_status onchip_paged_attention_workspace(const onchip_paged_args* args, size_t* bytes) {
+  return guarded([&] { api::measure_workspace(args, bytes); });
+}
+
+onchip_status onchip_paged_attention(const onchip_paged_args* args, void* workspace, size_t workspace_bytes,
+                                     void* stream) {
+  return guarded([&] { api::run(args, {stream, workspace, workspace_bytes}, cpu::paged, cuda::paged); });
+}
+
+onchip_status onchip_paged_attention_precompile(const onchip_paged_args* args) {
+  return guarded([&] { cuda::precompile(api::check(args, api::Purpose::kPrecompile)); });
+}
+
+onchip_status onchip_append_kv(const onchip_append_args* args, void* stream) {
+  return guarded([&] { api::append(args, stream); });
+}
+
+onchip_status onchip_prepared_mask_bytes(const onchip_tensor* mask, size_t* bytes) {
+  return guarded([&] { api::measure_mask(mask, bytes); });
+}
+
+onchip_status onchip_prepare_mask(const onchip_tensor* mask, void* prepared, void* stream) {
+  return guarded([&] { api::prepare_mask(mask, prepared, stream); });
 }
 
 int32_t onchip_tensor_is_readable(const onchip_tensor* tensor) {

@@ -8,13 +8,7 @@ constexpr int64_t kTmaStrideLimit = int64_t{1} << 40;
 // More than any address space, and small enough that sums of offsets cannot overflow.
 constexpr int64_t kMaxSideElements = int64_t{1} << 54;
 
-bool is_empty(const onchip_tensor& tensor) {
-  bool empty = false;
-  for (const int64_t size : sizes_of(tensor)) empty |= size == 0;
-  return empty;
-}
-
-bool is_dtype(int dtype) { return dtype >= ONCHIP_FLOAT32 && dtype <= ONCHIP_INT64; }
+bool is_dtype(int dtype) { return dtype >= ONCHIP_FLOAT32 && dtype <= ONCHIP_PREPARED_MASK; }
 
 void check_type(Name name, const onchip_tensor& tensor, Types types) {
   if (is_dtype(tensor.dtype) && (types.bits >> tensor.dtype & 1U) != 0) return;
@@ -44,14 +38,6 @@ Extent check_extent(Name name, const onchip_tensor& tensor) {
   return extent;
 }
 
-bool same_elements(const onchip_tensor& a, const onchip_tensor& b) {
-  bool same = a.data == b.data && a.dtype == b.dtype && a.rank == b.rank;
-  for (int side = 0; same && side < a.rank; ++side) {
-    same = a.shape[side] == b.shape[side] && (a.shape[side] == 1 || a.strides[side] == b.strides[side]);
-  }
-  return same;
-}
-
 }  // namespace
 
 Operands::Operands(Purpose purpose, Name first, int device)
@@ -67,13 +53,21 @@ View Operands::add(Name name, const onchip_tensor& tensor, Types types, const Sh
       refuse({name, " is on ", device_name(tensor.device), "; it must be on ", device_name(device_), ", the device of ",
               first_});
     }
-    if (!is_empty(tensor)) add_memory(name, tensor, access);
+    if (!is_empty(tensor) && !is_opaque(tensor.dtype)) add_memory(name, tensor, access);
   }
   View view{.data = tensor.data, .dtype = tensor.dtype};
   for (int side = 0; side < shape.rank; ++side) {
-    if (tensor.shape[side] > 1) view.*shape.sides[side] = tensor.strides[side];
+    if (tensor.shape[side] > 1) view.*shape.sides[side] = is_opaque(tensor.dtype) ? 1 : tensor.strides[side];
   }
   return view;
+}
+
+void Operands::add_block(Name name, void* data, int64_t bytes, Access access) {
+  if (purpose_ == Purpose::kPrecompile || bytes == 0) return;
+  if ((data == nullptr && purpose_ == Purpose::kRun) || reinterpret_cast<uintptr_t>(data) % kBlockAlignment != 0) {
+    refuse({name, " has address ", data, "; it must point to ", bytes, " bytes, aligned to ", kBlockAlignment});
+  }
+  add_memory(name, blocks_.at(block_count_++) = {data, ONCHIP_BOOL, device_, 1, {bytes}, {1}}, access);
 }
 
 void Operands::add_memory(Name name, const onchip_tensor& tensor, Access access) {
@@ -114,8 +108,16 @@ void Operands::check_readable(Name name, const onchip_tensor& tensor) const {
          ONCHIP_UNREADABLE_LAYOUT);
 }
 
+void Operands::check_gpu_type(Name name, const onchip_tensor& tensor) const {
+  if (device_ != ONCHIP_CPU && tensor.dtype == ONCHIP_FLOAT32) {
+    refuse({name, " has dtype float32; on a GPU it must be float16 or bfloat16"}, ONCHIP_UNSUPPORTED);
+  }
+}
+
 bool is_readable(const onchip_tensor& tensor) {
   if (tensor.rank < 1 || tensor.rank > ONCHIP_MAX_RANK || !is_dtype(tensor.dtype)) return false;
+  if (is_opaque(tensor.dtype))
+    return is_empty(tensor) || reinterpret_cast<uintptr_t>(tensor.data) % kBlockAlignment == 0;
   if (tensor.device == ONCHIP_CPU || is_empty(tensor)) return true;
   const int last = tensor.rank - 1;
   if (tensor.shape[last] > 1 && tensor.strides[last] != 1) return false;

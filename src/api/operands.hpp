@@ -23,6 +23,11 @@ inline constexpr Types kOnlyFloat32{1U << ONCHIP_FLOAT32};
 inline constexpr Types kAnyFloat{1U << ONCHIP_FLOAT32 | 1U << ONCHIP_FLOAT16 | 1U << ONCHIP_BFLOAT16};
 inline constexpr Types kOnlyInt32{1U << ONCHIP_INT32};
 inline constexpr Types kOnlyInt64{1U << ONCHIP_INT64};
+inline constexpr Types kOnlyBool{1U << ONCHIP_BOOL};
+
+inline constexpr size_t kBlockAlignment = 256;  // of workspaces and of opaque data
+
+inline bool is_opaque(int dtype) { return dtype == ONCHIP_QUANTIZED || dtype == ONCHIP_PREPARED_MASK; }
 
 inline Types type_of_q(int dtype) { return {1U << dtype, ", the dtype of q"}; }
 inline Types type_of_q_or_float32(int dtype) {
@@ -36,6 +41,7 @@ class Operands {
   // Every tensor must lie on the device of the `first`.
   Operands(Purpose purpose, Name first, int device);
 
+  // The memory of an opaque tensor is left to add_block.
   View add(Name name, const onchip_tensor& tensor, Types types, const Shape& shape, Access access = Access::kRead);
 
   View add_optional(Name name, const onchip_tensor& tensor, Types types, const Shape& shape,
@@ -43,13 +49,19 @@ class Operands {
     return is_given(tensor) ? add(name, tensor, types, shape, access) : View{};
   }
 
+  void add_block(Name name, void* data, int64_t bytes, Access access);
+
   // No tensor that is written may share memory with any other.
   void check_overlaps() const;
 
   // For a tensor, already added, that a GPU reads with TMA.
   void check_readable(Name name, const onchip_tensor& tensor) const;
 
+  // For the tensor whose type the others follow.
+  void check_gpu_type(Name name, const onchip_tensor& tensor) const;
+
   [[nodiscard]] int device() const { return device_; }
+  [[nodiscard]] Purpose purpose() const { return purpose_; }
 
  private:
   struct Operand {
@@ -67,6 +79,8 @@ class Operands {
   int device_;
   int count_ = 0;
   std::array<Operand, 2 * ONCHIP_MAX_MERGE_PARTS + 2> operands_;  // those that occupy memory; a merge has the most
+  int block_count_ = 0;
+  std::array<onchip_tensor, 3> blocks_;  // as rows of bytes; quantised q, k and v are the most
 };
 
 bool is_readable(const onchip_tensor& tensor);

@@ -81,6 +81,14 @@ bool inner_sides_undo(const onchip_tensor& tensor, int side) {
 
 }  // namespace
 
+bool same_elements(const onchip_tensor& a, const onchip_tensor& b) {
+  bool same = a.data == b.data && a.dtype == b.dtype && a.rank == b.rank;
+  for (int side = 0; same && side < a.rank; ++side) {
+    same = a.shape[side] == b.shape[side] && (a.shape[side] == 1 || a.strides[side] == b.strides[side]);
+  }
+  return same;
+}
+
 bool overlaps_itself(const onchip_tensor& tensor) {
   for (int side = 0; side < tensor.rank; ++side) {
     if (tensor.shape[side] > 1 && inner_sides_undo(tensor, side)) return true;

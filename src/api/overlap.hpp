@@ -15,6 +15,9 @@ struct Extent {
   [[nodiscard]] bool meets(const Extent& other) const { return first <= other.last && other.first <= last; }
 };
 
+// The rank of `a` must have been checked.
+bool same_elements(const onchip_tensor& a, const onchip_tensor& b);
+
 // The general question is NP-hard. These are exact for what slicing and transposing make; on strides that would take a
 // long search they answer false, so that no valid call is ever refused. The tensors must not be empty.
 bool overlaps_itself(const onchip_tensor& tensor);

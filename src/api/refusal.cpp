@@ -45,6 +45,14 @@ std::string dtype_name(int dtype) {
       return "int32";
     case ONCHIP_INT64:
       return "int64";
+    case ONCHIP_FLOAT8_E4M3:
+      return "float8_e4m3";
+    case ONCHIP_BOOL:
+      return "bool";
+    case ONCHIP_QUANTIZED:
+      return "quantized";
+    case ONCHIP_PREPARED_MASK:
+      return "prepared_mask";
     default:
       return digits(dtype);
   }

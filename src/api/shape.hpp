@@ -44,6 +44,15 @@ struct Rows {
 
 inline Shape head_shape(int heads) { return {1, {heads}, {kHead}, "one value a query head"}; }
 
+inline Shape offsets_shape(int sequences) { return {1, {sequences + 1}, {kBatch}, "the shape of cu_seqlens_q"}; }
+
+inline Shape scores_shape(int batch, int heads, int queries, int keys) {
+  return {4,
+          {batch, heads, queries, keys},
+          {kBatch, kHead, kToken, kDim},
+          "[batch, heads, q_len, kv_len], where any side may be 1"};
+}
+
 // Valid once the rank has been checked.
 inline std::span<const int64_t> sizes_of(const onchip_tensor& tensor) {
   return {tensor.shape, static_cast<size_t>(tensor.rank)};
@@ -57,8 +66,33 @@ inline bool is_given(const onchip_tensor& tensor) {
   return tensor.dtype != 0 || tensor.rank != 0 || tensor.data != nullptr;
 }
 
-// Checks the rank, and each side against the library's limits.
-Rows check_rows(Name name, const onchip_tensor& tensor, bool packed);
+inline bool is_empty(const onchip_tensor& tensor) {
+  bool empty = false;
+  for (const int64_t size : sizes_of(tensor)) empty |= size == 0;
+  return empty;
+}
+
+// `shape`, with 1 wherever the tensor has it.
+inline Shape broadcast(Shape shape, const onchip_tensor& tensor) {
+  for (int side = 0; tensor.rank == shape.rank && side < shape.rank; ++side) {
+    if (tensor.shape[side] == 1) shape.sizes[side] = 1;
+  }
+  return shape;
+}
+
+// Whether two tensors that come together or not at all are given.
+bool check_pair(const char* first_name, const onchip_tensor& first, const char* second_name,
+                const onchip_tensor& second);
+
+void check_rank(Name name, const onchip_tensor& tensor, int rank, const char* sides);
+int check_side(Name name, const onchip_tensor& tensor, int side, const char* meaning, int least, int most = kMaxTokens);
+
+// Checks the rank, and each side against the library's limits. `offsets` names what makes the call a packed one.
+Rows check_rows(Name name, const onchip_tensor& tensor, bool packed,
+                const char* offsets = "cu_seqlens_q and cu_seqlens_k");
+
+// The number of sequences that a cu_seqlens describes.
+int check_sequence_count(Name name, const onchip_tensor& offsets);
 
 void check_shape(Name name, const onchip_tensor& tensor, const Shape& shape);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 
 #include "api/refusal.hpp"
 
@@ -10,28 +11,52 @@ namespace onchip::api {
 // Far above any real struct; a larger size is uninitialised memory.
 inline constexpr size_t kMaxStructSize = 4096;
 
-// No struct has grown yet, so every version is at least as large as this one.
+// The size of a struct's first release. A struct grows by a field that begins past the padding which ended it.
+template <typename Struct>
+inline constexpr size_t kFirstSize = sizeof(Struct);
+template <>
+inline constexpr size_t kFirstSize<onchip_attention_args> = offsetof(onchip_attention_args, max_multiprocessors);
+template <>
+inline constexpr size_t kFirstSize<onchip_backward_args> = offsetof(onchip_backward_args, d_bias);
+
 template <typename Struct>
 void check_struct_size(const char* name, const Struct* value, const char* initializer) {
   if (value == nullptr) refuse({name, " is null; it must point to a struct filled by ", initializer});
-  if (value->struct_size < sizeof(Struct) || value->struct_size > kMaxStructSize) {
+  if (value->struct_size < kFirstSize<Struct> || value->struct_size > kMaxStructSize) {
     refuse(
         {name, "->struct_size is ", value->struct_size, "; it must be ", sizeof(Struct), ", as set by ", initializer});
   }
 }
 
-// A newer caller's struct is accepted while the fields that this version lacks are zero, that is, unused.
+// The caller's struct as this version declares it. Fields that an older caller lacks are zero, that is, unused; those
+// that only a newer caller has must be.
 template <typename Struct>
-const Struct& check_arguments(const char* name, const Struct* args, const char* initializer) {
-  check_struct_size(name, args, initializer);
-  const auto* bytes = reinterpret_cast<const unsigned char*>(args);
-  for (size_t at = sizeof(Struct); at < args->struct_size; ++at) {
-    if (bytes[at] != 0) {
-      refuse({name, "->struct_size is ", args->struct_size, " and a field past byte ", sizeof(Struct),
-              " is set; that needs a newer onchip than this one, ", onchip_version()});
+class Arguments {
+ public:
+  Arguments(const char* name, const Struct* args, const char* initializer) : args_(args) {
+    check_struct_size(name, args, initializer);
+    const auto* bytes = reinterpret_cast<const unsigned char*>(args);
+    for (size_t at = sizeof(Struct); at < args->struct_size; ++at) {
+      if (bytes[at] != 0) {
+        refuse({name, "->struct_size is ", args->struct_size, " and a field past byte ", sizeof(Struct),
+                " is set; that needs a newer onchip than this one, ", onchip_version()});
+      }
+    }
+    if (args->struct_size < sizeof(Struct)) {
+      extended_ = {};
+      std::memcpy(&extended_, bytes, args->struct_size);
+      args_ = &extended_;
     }
   }
-  return *args;
-}
+  Arguments(const Arguments&) = delete;
+  Arguments& operator=(const Arguments&) = delete;
+
+  const Struct& operator*() const { return *args_; }
+  const Struct* operator->() const { return args_; }
+
+ private:
+  const Struct* args_;
+  Struct extended_;  // set for an older caller only
+};
 
 }  // namespace onchip::api

@@ -137,7 +137,7 @@ TEST_F(GpuCall, SequencesAreVerifiedOnlyOnRequestAndOutsideCaptures) {
   args_.cu_seqlens_k.shape[0] = 3;
   args_.cu_seqlens_k.strides[0] = 2;
   move_to_gpu(kHopper);
-  const auto verify = [&] { api::check_sequences(api::check(&args_, api::Purpose::kRun), nullptr); };
+  const auto verify = [&] { api::check_contents(api::check(&args_, api::Purpose::kRun), nullptr); };
   fake_driver() = {};
   const ScopedVariable off("ONCHIP_CHECK", "0");
   EXPECT_NO_THROW(verify());

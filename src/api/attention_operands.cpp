@@ -1,0 +1,73 @@
+#include "api/attention_operands.hpp"
+
+#include "api/checks.hpp"
+
+namespace onchip::api {
+namespace {
+
+Shape slopes_shape(const onchip_tensor& slopes, const Attention& problem) {
+  constexpr const char* kReason = "[heads] or [batch, heads]";
+  if (slopes.rank == 2) return {2, {problem.batch, problem.heads}, {kBatch, kHead}, kReason};
+  return {1, {problem.heads}, {kHead}, kReason};
+}
+
+}  // namespace
+
+void check_groups(const Rows& q, Name name, const Rows& k) {
+  if (q.heads % k.heads != 0) {
+    refuse({"q has ", q.heads, " heads; that must be a multiple of the ", k.heads, " heads of ", name});
+  }
+}
+
+Sizes check_sizes(const Inputs& inputs) {
+  const bool packed = check_pair("cu_seqlens_q", inputs.cu_seqlens_q, "cu_seqlens_k", inputs.cu_seqlens_k);
+  const Rows q = check_rows({"q"}, inputs.q, packed);
+  const Rows k = check_rows({"k"}, inputs.k, packed);
+  const Rows v = check_rows({"v"}, inputs.v, packed);
+  check_groups(q, {"k"}, k);
+  return {.q = q, .k = {packed, q.batch, k.tokens, k.heads, q.dim}, .v = {packed, q.batch, k.tokens, k.heads, v.dim}};
+}
+
+void add_queries(const Inputs& inputs, const Sizes& sizes, Types types, Operands& operands, Attention& problem) {
+  problem.device = operands.device();
+  problem.batch = sizes.q.packed ? check_sequence_count({"cu_seqlens_q"}, inputs.cu_seqlens_q) : sizes.q.batch;
+  problem.q_tokens = sizes.q.tokens;
+  problem.kv_tokens = sizes.k.tokens;
+  problem.heads = sizes.q.heads;
+  problem.kv_heads = sizes.k.heads;
+  problem.head_dim = sizes.q.dim;
+  problem.v_head_dim = sizes.v.dim;
+  problem.q = operands.add({"q"}, inputs.q, types, sizes.q.shape(""));
+  problem.cu_seqlens_q =
+      operands.add_optional({"cu_seqlens_q"}, inputs.cu_seqlens_q, kOnlyInt32, offsets_shape(problem.batch));
+}
+
+void add_keys(const Inputs& inputs, const Sizes& sizes, Operands& operands, Attention& problem) {
+  const Types types = type_of_q(problem.q.dtype);
+  problem.k = operands.add({"k"}, inputs.k, types, sizes.k.shape("its batch and head dim are those of q"));
+  problem.v = operands.add({"v"}, inputs.v, types, sizes.v.shape("only its head dim may differ from k"));
+  problem.cu_seqlens_k =
+      operands.add_optional({"cu_seqlens_k"}, inputs.cu_seqlens_k, kOnlyInt32, offsets_shape(problem.batch));
+}
+
+void add_results_and_options(const onchip_attention_args& args, const Sizes& sizes, Access results, Operands& operands,
+                             Attention& problem) {
+  const Types out_types = problem.q.dtype == ONCHIP_QUANTIZED ? kAnyFloat : type_of_q_or_float32(problem.q.dtype);
+  problem.out = operands.add({"out"}, args.out, out_types, sizes.out_shape(), results);
+  problem.lse = operands.add_optional({"lse"}, args.lse, kOnlyFloat32, sizes.q.lse_shape(), results);
+  problem.alibi_slopes = operands.add_optional({"alibi_slopes"}, args.alibi_slopes, kOnlyFloat32,
+                                               slopes_shape(args.alibi_slopes, problem));
+  problem.sinks = operands.add_optional({"sinks"}, args.sinks, kOnlyFloat32, head_shape(problem.heads));
+  problem.dropout_seed_tensor = operands.add_optional({"dropout_seed_tensor"}, args.dropout_seed_tensor, kOnlyInt64,
+                                                      {1, {1}, {kDim}, "one seed"});
+  check_options(args, problem);
+}
+
+void check_gpu_inputs(const Inputs& inputs, const Operands& operands) {
+  operands.check_gpu_type({"q"}, inputs.q);
+  operands.check_readable({"q"}, inputs.q);
+  operands.check_readable({"k"}, inputs.k);
+  operands.check_readable({"v"}, inputs.v);
+}
+
+}  // namespace onchip::api

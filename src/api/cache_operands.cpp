@@ -1,0 +1,98 @@
+#include "api/cache_operands.hpp"
+
+namespace onchip::api {
+namespace {
+
+// Stands for a table whose data is null because the call only plans: to a backend, a null table is an absent one.
+constexpr int kUnreadTable = -1;
+
+Pages add_pages(const CacheTensors& tensors, const Rows& cache, int sequences, Operands& operands) {
+  Pages pages;
+  int width = 1;
+  if (is_given(tensors.page_table)) {
+    check_rank({"page_table"}, tensors.page_table, 2, "[sequences, most pages]");
+    width = check_side({"page_table"}, tensors.page_table, 1, "number of pages a sequence", 0);
+    const View table = operands.add({"page_table"}, tensors.page_table, kOnlyInt32,
+                                    {2, {sequences, width}, {kBatch, kToken}, "one row a sequence"});
+    if (!is_empty(tensors.page_table)) pages.table = table.data == nullptr ? &kUnreadTable : table.as<const int>();
+    pages.table_stride = table.batch_stride;
+    pages.entry_stride = table.token_stride;
+  } else if (cache.batch < sequences) {
+    refuse({"k_cache has ", cache.batch, " pages; without a page_table it needs one for each of the ", sequences,
+            " sequences"});
+  }
+  const View lengths =
+      operands.add({"kv_lens"}, tensors.kv_lens, kOnlyInt32, {1, {sequences}, {kBatch}, "one length a sequence"});
+  pages.lengths = lengths.as<const int>();
+  pages.lengths_stride = lengths.batch_stride;
+  pages.count = cache.batch;
+  pages.capacity = static_cast<int>(lesser<int64_t>(int64_t{width} * cache.tokens, kMaxTokens));
+  pages.size = Divisor(cache.tokens);
+  return pages;
+}
+
+Shape cache_scale_shape(const onchip_tensor& scale, bool dynamic, const Rows& cache, int sequences) {
+  if (dynamic) {
+    return {3,
+            {cache.batch, cache.tokens, cache.heads},
+            {kBatch, kToken, kHead},
+            "dynamic scales are [pages, page_size, kv_heads]"};
+  }
+  constexpr const char* kReason = "static scales are [kv_heads] or [sequences, kv_heads], where a side may be 1";
+  if (scale.rank == 2) return broadcast({2, {sequences, cache.heads}, {kBatch, kHead}, kReason}, scale);
+  return broadcast({1, {cache.heads}, {kHead}, kReason}, scale);
+}
+
+CacheScales add_scales(const CacheTensors& tensors, const Rows& cache, int sequences, Access access,
+                       Operands& operands) {
+  if (!check_pair("k_scale", tensors.k_scale, "v_scale", tensors.v_scale)) return {};
+  if (tensors.k.dtype != ONCHIP_FLOAT8_E4M3) {
+    refuse({"k_scale is given, but k_cache has dtype ", dtype_name(tensors.k.dtype), "; only float8_e4m3 has scales"});
+  }
+  const bool dynamic = tensors.k_scale.rank == 3;
+  const auto add = [&](Name name, const onchip_tensor& scale) {
+    return operands.add(name, scale, kOnlyFloat32, cache_scale_shape(scale, dynamic, cache, sequences),
+                        dynamic ? access : Access::kRead);
+  };
+  return {add({"k_scale"}, tensors.k_scale), add({"v_scale"}, tensors.v_scale), dynamic};
+}
+
+void check_gpu_head_dim(Name name, const onchip_tensor& cache) {
+  const int step = 16 / element_bytes(cache.dtype);
+  if (cache.shape[3] % step != 0) {
+    refuse({name, " has head dim ", cache.shape[3], "; on a GPU, that of a ", dtype_name(cache.dtype),
+            " cache must be a multiple of ", step},
+           ONCHIP_UNSUPPORTED);
+  }
+}
+
+}  // namespace
+
+Rows check_cache_rows(Name name, const onchip_tensor& cache) {
+  check_rank(name, cache, 4, "[pages, page_size, kv_heads, dim]");
+  check_side(name, cache, 0, "number of pages", 0);
+  check_side(name, cache, 1, "page size", 1);
+  return check_rows(name, cache, false);
+}
+
+Cache add_cache(const CacheTensors& tensors, const Rows& k, const Rows& v, int sequences, int dtype, Access access,
+                Operands& operands) {
+  Cache cache;
+  cache.k = operands.add({"k_cache"}, tensors.k, {1U << dtype | 1U << ONCHIP_FLOAT8_E4M3},
+                         k.shape("its heads and head dim must fit the new tokens"), access);
+  cache.v = operands.add({"v_cache"}, tensors.v, {1U << cache.k.dtype, ", the dtype of k_cache"},
+                         v.shape("the shape of k_cache with the head dim of the values"), access);
+  cache.pages = add_pages(tensors, k, sequences, operands);
+  cache.scales = add_scales(tensors, k, sequences, access, operands);
+  return cache;
+}
+
+void check_gpu_cache(const CacheTensors& tensors, const Operands& operands) {
+  if (operands.device() == ONCHIP_CPU) return;
+  check_gpu_head_dim({"k_cache"}, tensors.k);
+  check_gpu_head_dim({"v_cache"}, tensors.v);
+  operands.check_readable({"k_cache"}, tensors.k);
+  operands.check_readable({"v_cache"}, tensors.v);
+}
+
+}  // namespace onchip::api

@@ -1,0 +1,87 @@
+#include "api/cache_operands.hpp"
+#include "api/checks.hpp"
+#include "api/struct_size.hpp"
+
+namespace onchip::api {
+namespace {
+
+Types type_of_k(const Append& problem) { return {1U << problem.k.dtype, ", the dtype of k"}; }
+
+void add_rotation(const onchip_append_args& args, const Rows& k, Operands& operands, Append& problem) {
+  if (!check_pair("rotary_cos", args.rotary_cos, "rotary_sin", args.rotary_sin)) {
+    if (is_given(args.positions)) refuse({"positions is given without rotary_cos and rotary_sin, which it indexes"});
+    return;
+  }
+  check_rank({"rotary_cos"}, args.rotary_cos, 2, "[positions, pairs]");
+  problem.rotary_positions = check_side({"rotary_cos"}, args.rotary_cos, 0, "number of positions", 1);
+  problem.rotary_pairs = check_side({"rotary_cos"}, args.rotary_cos, 1, "number of channel pairs", 1, k.dim / 2);
+  problem.interleaved = args.rotary_interleaved != 0;
+  const Shape shape{2, {problem.rotary_positions, problem.rotary_pairs}, {kToken, kDim}, "the shape of rotary_cos"};
+  problem.cos = operands.add({"rotary_cos"}, args.rotary_cos, {type_of_k(problem).bits | kOnlyFloat32.bits}, shape);
+  problem.sin =
+      operands.add({"rotary_sin"}, args.rotary_sin, {1U << problem.cos.dtype, ", the dtype of rotary_cos"}, shape);
+
+  constexpr const char* kReason = "one position a new token";
+  problem.positions = operands.add_optional(
+      {"positions"}, args.positions, kOnlyInt32,
+      k.packed ? Shape{1, {k.tokens}, {kToken}, kReason} : Shape{2, {k.batch, k.tokens}, {kBatch, kToken}, kReason});
+}
+
+void add_new_queries(const onchip_append_args& args, const Rows& k, Operands& operands, Append& problem) {
+  if (!check_pair("q", args.q, "q_out", args.q_out)) return;
+  problem.heads = check_rows({"q"}, args.q, k.packed, "cu_seqlens").heads;
+  const Rows q{k.packed, k.batch, k.tokens, problem.heads, k.dim};
+  const bool in_place = same_elements(args.q, args.q_out) && args.q.device == args.q_out.device;
+  problem.q = operands.add({"q"}, args.q, type_of_k(problem), q.shape("only its number of heads may differ from k"),
+                           in_place ? Access::kWrite : Access::kRead);
+  problem.q_out =
+      in_place ? problem.q
+               : operands.add({"q_out"}, args.q_out, type_of_k(problem), q.shape("the shape of q"), Access::kWrite);
+}
+
+}  // namespace
+
+Append check(const onchip_append_args* given) {
+  const Arguments args("args", given, "onchip_append_args_init");
+  const bool packed = is_given(args->cu_seqlens);
+  const Rows k = check_rows({"k"}, args->k, packed, "cu_seqlens");
+  const Rows v{packed, k.batch, k.tokens, k.heads, check_rows({"v"}, args->v, packed, "cu_seqlens").dim};
+  Operands operands(Purpose::kRun, {"k"}, args->k.device);
+  Append problem;
+  problem.device = operands.device();
+  problem.batch = packed ? check_sequence_count({"cu_seqlens"}, args->cu_seqlens) : k.batch;
+  problem.tokens = k.tokens;
+  problem.kv_heads = k.heads;
+  problem.head_dim = k.dim;
+  problem.v_head_dim = v.dim;
+  problem.k = operands.add({"k"}, args->k, kAnyFloat, k.shape(""));
+  problem.v = operands.add({"v"}, args->v, type_of_k(problem), v.shape("only its head dim may differ from k"));
+  problem.cu_seqlens =
+      operands.add_optional({"cu_seqlens"}, args->cu_seqlens, kOnlyInt32, offsets_shape(problem.batch));
+
+  const Rows pages = check_cache_rows({"k_cache"}, args->k_cache);
+  const auto in_pages = [&](int dim) { return Rows{false, pages.batch, pages.tokens, k.heads, dim}; };
+  const CacheTensors tensors{args->k_cache, args->v_cache, args->page_table,
+                             args->kv_lens, args->k_scale, args->v_scale};
+  const Cache cache =
+      add_cache(tensors, in_pages(k.dim), in_pages(v.dim), problem.batch, problem.k.dtype, Access::kWrite, operands);
+  problem.k_cache = cache.k;
+  problem.v_cache = cache.v;
+  problem.pages = cache.pages;
+  problem.scales = cache.scales;
+
+  add_rotation(*args, k, operands, problem);
+  add_new_queries(*args, k, operands, problem);
+  operands.check_overlaps();
+  operands.check_gpu_type({"k"}, args->k);
+  check_gpu_cache(tensors, operands);
+  operands.check_readable({"k"}, args->k);
+  operands.check_readable({"v"}, args->v);
+  if (problem.q.present()) {
+    operands.check_readable({"q"}, args->q);
+    operands.check_readable({"q_out"}, args->q_out);
+  }
+  return problem;
+}
+
+}  // namespace onchip::api

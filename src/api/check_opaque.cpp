@@ -1,0 +1,64 @@
+// The calls that make opaque operands: quantised inputs and prepared masks.
+#include "api/attention_operands.hpp"
+#include "api/checks.hpp"
+#include "api/struct_size.hpp"
+#include "common/mask_layout.h"
+#include "plan/quantized_layout.hpp"
+
+namespace onchip::api {
+
+std::array<int64_t, 3> quantized_bytes(const Attention& problem) {
+  constexpr double kMostPadding = 256;  // the keys that a sequence's first block may add
+  const double longest = greater(problem.q_tokens, problem.kv_tokens);
+  const double tokens = (problem.packed() ? 1 : problem.batch) * longest + kMostPadding * (problem.batch + 1);
+  if (tokens * problem.heads > 0x1p44) {
+    refuse({"batch, heads and length together make ", tokens * problem.heads, " rows; FP8 takes at most 2^44"});
+  }
+  const QuantizedLayout layout = plan::quantized_layout(problem);
+  return {layout.q_bytes(), layout.k_bytes(), layout.v_bytes()};
+}
+
+Quantize check(const onchip_quantize_args* given, Purpose purpose) {
+  const Arguments args("args", given, "onchip_quantize_args_init");
+  const Inputs inputs(*args);
+  const Sizes sizes = check_sizes(inputs);
+  Operands operands(purpose, {"q"}, args->q.device);
+  Quantize problem{{}, args->q_out, args->k_out, args->v_out};
+  add_queries(inputs, sizes, kAnyFloat, operands, problem.inputs);
+  add_keys(inputs, sizes, operands, problem.inputs);
+  problem.inputs.max_q_len = problem.inputs.q_tokens;
+  problem.inputs.max_kv_len = problem.inputs.kv_tokens;
+  const auto bytes = quantized_bytes(problem.inputs);
+  operands.add_block({"q_out"}, args->q_out, bytes[0], Access::kWrite);
+  operands.add_block({"k_out"}, args->k_out, bytes[1], Access::kWrite);
+  operands.add_block({"v_out"}, args->v_out, bytes[2], Access::kWrite);
+  operands.check_overlaps();
+  check_gpu_inputs(inputs, operands);
+  return problem;
+}
+
+int64_t prepared_bytes(const PrepareMask& problem) {
+  const double elements = 1.0 * problem.batch * problem.heads * problem.queries * problem.keys;
+  if (elements > 0x1p44) refuse({"mask has ", elements, " elements; a prepared mask may have at most 2^44"});
+  return elements == 0 ? 0 : MaskLayout{problem.batch, problem.heads, problem.queries, problem.keys}.bytes();
+}
+
+PrepareMask check(const onchip_tensor* mask, void* prepared, Purpose purpose) {
+  if (mask == nullptr) refuse({"mask is null; it must point to a tensor"});
+  check_rank({"mask"}, *mask, 4, "[batch, heads, q_len, kv_len]");
+  Operands operands(purpose, {"mask"}, mask->device);
+  PrepareMask problem;
+  problem.device = operands.device();
+  problem.batch = check_side({"mask"}, *mask, 0, "batch size", 0);
+  problem.heads = check_side({"mask"}, *mask, 1, "number of heads", 1);
+  problem.queries = check_side({"mask"}, *mask, 2, "number of queries", 0);
+  problem.keys = check_side({"mask"}, *mask, 3, "number of keys", 0);
+  problem.mask = operands.add({"mask"}, *mask, kOnlyBool,
+                              scores_shape(problem.batch, problem.heads, problem.queries, problem.keys));
+  problem.prepared = prepared;
+  operands.add_block({"prepared"}, prepared, prepared_bytes(problem), Access::kWrite);
+  operands.check_overlaps();
+  return problem;
+}
+
+}  // namespace onchip::api

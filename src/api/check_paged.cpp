@@ -1,0 +1,53 @@
+#include "api/attention_operands.hpp"
+#include "api/cache_operands.hpp"
+#include "api/checks.hpp"
+#include "api/struct_size.hpp"
+
+namespace onchip::api {
+namespace {
+
+Sizes check_paged_sizes(const onchip_attention_args& args) {
+  if (is_given(args.cu_seqlens_k)) refuse({"cu_seqlens_k is given; paged attention takes kv_lens in its place"});
+  const Rows q = check_rows({"q"}, args.q, is_given(args.cu_seqlens_q), "cu_seqlens_q");
+  const Rows k = check_cache_rows({"k_cache"}, args.k);
+  const Rows v = check_cache_rows({"v_cache"}, args.v);
+  check_groups(q, {"k_cache"}, k);
+  return {.q = q, .k = {false, k.batch, k.tokens, k.heads, q.dim}, .v = {false, k.batch, k.tokens, k.heads, v.dim}};
+}
+
+}  // namespace
+
+Paged check(const onchip_paged_args* given, Purpose purpose) {
+  const Arguments args("args", given, "onchip_paged_args_init");
+  const Arguments call("attention", args->attention, "onchip_attention_args_init");
+  check_no_extras(*call, "paged attention");
+  if (call->precision != ONCHIP_PRECISION_OF_INPUTS) {
+    refuse({"precision is ", call->precision, "; paged attention has none, but its caches may be float8_e4m3"});
+  }
+  const Sizes sizes = check_paged_sizes(*call);
+  Operands operands(purpose, {"q"}, call->q.device);
+  Paged problem;
+  Attention& attention = problem.attention;
+  add_queries(Inputs(*call), sizes, kAnyFloat, operands, attention);
+
+  const CacheTensors tensors{call->k, call->v, args->page_table, args->kv_lens, args->k_scale, args->v_scale};
+  const Cache cache = add_cache(tensors, sizes.k, sizes.v, attention.batch, call->q.dtype, Access::kRead, operands);
+  attention.k = cache.k;
+  attention.v = cache.v;
+  attention.kv_tokens = cache.pages.capacity;
+  problem.pages = cache.pages;
+  problem.scales = cache.scales;
+  problem.share_prefixes = args->share_prefixes != 0;
+
+  add_results_and_options(*call, sizes, Access::kWrite, operands, attention);
+  if (call->max_seqlen_k > 0) {  // a hint here for any batch, not only a packed one
+    attention.max_kv_len = static_cast<int>(lesser<int64_t>(call->max_seqlen_k, attention.kv_tokens));
+  }
+  operands.check_overlaps();
+  operands.check_gpu_type({"q"}, call->q);
+  check_gpu_cache(tensors, operands);
+  operands.check_readable({"q"}, call->q);
+  return problem;
+}
+
+}  // namespace onchip::api
