@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <cmath>
 
 #include "cpu/backend.hpp"
 #include "cpu/backward_plan.hpp"
+#include "cpu/bias_gradient.hpp"
 #include "cpu/instruction_sets.hpp"
 #include "cpu/operands.hpp"
 #include "cpu/parallel.hpp"
@@ -10,6 +12,9 @@
 
 namespace onchip::cpu {
 namespace {
+
+// Whether it has too few bits left for the logarithm of its row's sum.
+bool is_huge(float lse) { return std::isfinite(lse) && std::abs(lse) >= 0x1p16F; }
 
 // Float32 sums for some rows of one gradient.
 class GradientSums {
@@ -71,7 +76,7 @@ class BackwardWorker {
     for (int64_t first = 0; first < work.rows; first += block_rows_) {
       const Work block = work.slice(first, block_rows_);
       d_q_.start(task.query_gradients, block.rows);
-      add_block(block);
+      for_each_tile(block, [&](int index, Range keys) { add_keys(index, keys, work.keys.begin); });
       d_q_.write(ops_, forward_.scale, accumulate_, [&](int row) { return block.query_index(row); });
     }
     const auto key_index = [&](int row) { return work.key_index(work.keys.begin + row); };
@@ -79,8 +84,20 @@ class BackwardWorker {
     d_v_.write(ops_, 1, accumulate_, key_index);
   }
 
+  void run(const BiasRegion& region, BiasSums& sums) {
+    sums.start(region);
+    for (const Work& work : region.work(forward_)) {
+      for (int64_t first = 0; first < work.rows; first += block_rows_) {
+        for_each_tile(work.slice(first, block_rows_),
+                      [&](int index, Range keys) { sums.add(panels_[index], differentiate(index, keys, nullptr)); });
+      }
+    }
+    sums.write(ops_, accumulate_);
+  }
+
  private:
-  void add_block(const Work& block) {
+  template <typename Visit>
+  void for_each_tile(const Work& block, Visit visit) {
     q_.load(block);
     d_out_.load(block);
     panels_.resize(ceil_div<int64_t>(block.rows, kPanelRows));
@@ -88,20 +105,18 @@ class BackwardWorker {
     for (int index = 0; index < std::ssize(panels_); ++index) {
       start_panel(index, block.slice(index * kPanelRows, kPanelRows));
     }
-    for (Range keys = visible_keys(forward_, block); keys.size() > 0;) {
-      const Range tile = first_tile(keys);
+    const auto load = [&](Range tile) {
       k_.load(block, tile);
       v_.load(block, tile);
-      for (int index = 0; index < std::ssize(panels_); ++index) add_keys(index, tile, block.keys.begin);
-      keys.begin = tile.end;
-    }
+    };
+    scoring_.for_each_tile(visible_keys(forward_, block), panels_, load, visit);
   }
 
   void start_panel(int index, const Work& rows) {
     Panel& panel = panels_[index];
     scoring_.describe(rows, panel);
     for (int row = 0; row < panel.rows; ++row) {
-      const RowIndex row_index = rows.query_index(row);
+      const RowIndex row_index = panel.index[row];
       terms_[index].lse[row] = float_at(forward_.lse, row_index);
       terms_[index].delta[row] = deltas_.at(row_index);
       if (terms_[index].lse[row] != kMinusInfinity) continue;
@@ -111,23 +126,55 @@ class BackwardWorker {
       std::fill_n(q_.panel(index).row(row), forward_.head_dim, 0.0F);
       std::fill_n(d_out_.panel(index).row(row), forward_.v_head_dim, 0.0F);
     }
+    if (forward_.bias.present() && std::ranges::any_of(terms_[index].lse, is_huge)) restore_lse(index, rows);
   }
 
-  void add_keys(int index, Range tile, int first_task_key) {
+  // A bias like -3e38 on all keys of a row swallows the logarithm in its LSE, and each key would get probability 1. So
+  // the row's softmax runs again.
+  void restore_lse(int index, Work rows) {
+    rows.keys = {0, rows.sequence.lengths.keys};
+    Panel panel;
+    scoring_.describe(rows, panel);
+    RunningSoftmax softmax;
+    softmax.reset();
+    const auto advance = [&](int /*only_panel*/, Range keys) {
+      const ScoreTile scores = {probabilities_.data(), keys};
+      PerRow<float> rescale;
+      q_.dot(index, k_, forward_.scale, scores);
+      scoring_.modify(panel, scores, nullptr);
+      scoring_.fill_hidden(panel, scores, kMinusInfinity);
+      ops_.advance_softmax(panel, scores, softmax, rescale);
+    };
+    scoring_.for_each_tile(
+        panel.keys_of_any, {&panel, 1}, [&](Range tile) { k_.load(rows, tile); }, advance);
+    for (int row = 0; row < panel.rows; ++row) {
+      const float lse = terms_[index].lse[row];
+      const float log_sum = std::log(softmax.sum[row]);
+      // An LSE that also covers a sink, or keys that this call lacks, stays as it is.
+      if (is_huge(lse) && softmax.max[row] + log_sum == lse)
+        terms_[index].lse_rest[row] = softmax.max[row] - lse + log_sum;
+    }
+  }
+
+  // Leaves the probabilities in their buffer. Returns the gradients of the scores: before the cap, if given room for
+  // its derivatives.
+  ScoreTile differentiate(int index, Range keys, float* cap_derivatives) {
     const Panel& panel = panels_[index];
-    const Range keys = intersect(tile, panel.keys_of_any);
-    if (keys.size() == 0) return;
     const ScoreTile probabilities = {probabilities_.data(), keys};
     const ScoreTile gradients = {gradients_.data(), keys};
-    float* cap_derivatives = forward_.softcap != 0 ? cap_derivatives_.data() : nullptr;
-
     q_.dot(index, k_, forward_.scale, probabilities);
     scoring_.modify(panel, probabilities, cap_derivatives);
     d_out_.dot(index, v_, 1, gradients);
     scoring_.apply_dropout(panel, gradients);
     ops_.differentiate_softmax(panel, terms_[index], probabilities, gradients.data, cap_derivatives);
     scoring_.fill_hidden(panel, gradients, 0);
+    return gradients;
+  }
 
+  void add_keys(int index, Range keys, int first_task_key) {
+    const Panel& panel = panels_[index];
+    const ScoreTile gradients = differentiate(index, keys, forward_.softcap != 0 ? cap_derivatives_.data() : nullptr);
+    const ScoreTile probabilities = {probabilities_.data(), keys};
     const int key_row = keys.begin - first_task_key;
     if (d_v_.wanted()) {
       scoring_.fill_hidden(panel, probabilities, 0);
@@ -173,6 +220,16 @@ void zero_unmatched_rows(const Backward& problem, const TileOps& ops) {
   }
 }
 
+void write_bias_gradient(const Backward& problem, const TileOps& ops, const RowDeltas& deltas,
+                         const BackwardPlan& plan) {
+  const std::vector<BiasRegion> regions = bias_regions(problem);
+  run_workers(std::ssize(regions), plan.cost, [&](TaskQueue& queue) {
+    BackwardWorker worker(problem, ops, deltas, plan.block_rows);
+    BiasSums sums(problem.d_bias);
+    for (int64_t number = 0; queue.take(number);) worker.run(regions[number], sums);
+  });
+}
+
 }  // namespace
 
 void backward(const Backward& problem, const TileOps& ops) {
@@ -183,6 +240,7 @@ void backward(const Backward& problem, const TileOps& ops) {
     for (int64_t number = 0; queue.take(number);) worker.run(plan.tasks[number]);
   });
   if (!problem.accumulate) zero_unmatched_rows(problem, ops);
+  if (problem.d_bias.present()) write_bias_gradient(problem, ops, deltas, plan);
   if (problem.d_sinks.present()) write_sink_gradients(problem, deltas);
 }
 

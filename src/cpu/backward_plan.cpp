@@ -41,7 +41,7 @@ BackwardPlan plan_backward(const Backward& problem, int threads) {
   const bool query_gradients = problem.d_q.present();
   const bool key_gradients = problem.d_k.present() || problem.d_v.present();
   BackwardPlan plan;
-  if (forward.kv_heads == 0 || !(query_gradients || key_gradients)) return plan;
+  if (forward.kv_heads == 0) return plan;
 
   std::vector<Work> heads;
   double total = 0;
@@ -57,6 +57,7 @@ BackwardPlan plan_backward(const Backward& problem, int threads) {
   plan.cost = total * kCostOverForward;
   const int block_panels = kMaxBlockFloats / (kPanelRows * std::max(forward.head_dim + forward.v_head_dim, 128));
   plan.block_rows = static_cast<int>(std::min<int64_t>(max_rows, block_panels * kPanelRows));
+  if (!query_gradients && !key_gradients) return plan;
 
   const double share = total / threads;
   const double largest_whole = query_gradients && key_gradients ? share * kCostOfSeparating : share / kTasksPerThread;

@@ -77,13 +77,12 @@ class ForwardWorker {
 
   void attend(const Work& work) {
     start(work);
-    for (Range keys = visible_keys(problem_, work); keys.size() > 0;) {
-      const Range tile = first_tile(keys);
+    const auto load = [&](Range tile) {
       k_.load(work, tile);
       v_.load(work, tile);
-      for (int index = 0; index < std::ssize(panels_); ++index) add_keys(index, tile);
-      keys.begin = tile.end;
-    }
+    };
+    scoring_.for_each_tile(visible_keys(problem_, work), panels_, load,
+                           [&](int index, Range keys) { add_keys(index, keys); });
   }
 
   [[nodiscard]] RowSums result(int row) const {
@@ -99,15 +98,13 @@ class ForwardWorker {
     softmaxes_.resize(panels_.size());
     for (int index = 0; index < std::ssize(panels_); ++index) {
       scoring_.describe(work.slice(index * kPanelRows, kPanelRows), panels_[index]);
-      softmaxes_[index].max.fill(kMinusInfinity);
-      softmaxes_[index].sum.fill(0);
+      softmaxes_[index].reset();
     }
   }
 
-  void add_keys(int index, Range tile) {
+  void add_keys(int index, Range keys) {
     const Panel& panel = panels_[index];
-    const ScoreTile scores = {scores_.data(), intersect(tile, panel.keys_of_any)};
-    if (scores.keys.size() == 0) return;
+    const ScoreTile scores = {scores_.data(), keys};
     q_.dot(index, k_, problem_.scale, scores);
     scoring_.modify(panel, scores, nullptr);
     scoring_.fill_hidden(panel, scores, kMinusInfinity);

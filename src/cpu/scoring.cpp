@@ -8,27 +8,34 @@ u64 seed_of(const Attention& problem) {
   return tensor.present() ? *static_cast<const uint64_t*>(tensor.data) : problem.dropout_seed;
 }
 
-bool hides_some(const Panel& panel, Range keys) {
+bool leaves_some_range(const Panel& panel, Range keys) {
   return keys.begin < panel.keys_of_all.begin || keys.end > panel.keys_of_all.end;
 }
 
-Range keys_of(const Panel& panel, int row) { return {panel.key_begin[row], panel.key_end[row]}; }
-
-// One row of a sum, over part of its depth.
-Product part_of(Product product, int row, Range depth) {
-  product.left += row * product.left_row_stride + depth.begin * product.left_depth_stride;
-  product.right = product.right.from_row(depth.begin);
-  product.result = product.result.from_row(row);
-  product.old_weights += row;
-  product.rows = 1;
-  product.depth = depth.size();
-  return product;
+// A hidden pair has weight 0, which does not cancel NaN or infinity. So this goes row by row, with zeros for the terms
+// that the row does not count; the others keep their order, and so the result keeps its bits.
+template <typename Counts>
+void multiply_counted_terms(const TileOps& ops, Product product, Counts counts) {
+  const Matrix right = product.right;
+  const MatrixBuffer counted(product.depth, product.columns);
+  const int rows = std::exchange(product.rows, 1);
+  product.right = counted.from_row(0);
+  for (int row = 0; row < rows; ++row) {
+    for (int term = 0; term < product.depth; ++term) {
+      const float* values = counts(row, term) ? right.row(term) : kZeroRow.data();
+      std::copy_n(values, round_up(product.columns, ops.lanes), counted.row(term));
+    }
+    ops.multiply(product);
+    product.left += product.left_row_stride;
+    product.result = product.result.from_row(1);
+    ++product.old_weights;
+  }
 }
 
 }  // namespace
 
 Scoring::Scoring(const Attention& problem, const TileOps& ops)
-    : problem_(problem), ops_(ops), dropout_seed_(seed_of(problem)) {}
+    : problem_(problem), ops_(ops), dropout_seed_(seed_of(problem)), mask_(problem, ops) {}
 
 void Scoring::describe(const Work& rows, Panel& panel) const {
   const Sequence& sequence = rows.sequence;
@@ -40,6 +47,7 @@ void Scoring::describe(const Work& rows, Panel& panel) const {
     const RowIndex index = rows.query_index(row);
     const int token = index.token - sequence.first_query;
     const Range keys = problem_.visibility.keys_of(token, sequence.lengths);
+    panel.index[row] = index;
     panel.key_begin[row] = keys.begin;
     panel.key_end[row] = keys.end;
     panel.position[row] = sequence.lengths.position(token);
@@ -54,11 +62,13 @@ void Scoring::describe(const Work& rows, Panel& panel) const {
 
 void Scoring::modify(const Panel& panel, ScoreTile scores, float* cap_derivatives) const {
   if (problem_.softcap != 0) ops_.cap_scores(panel, scores, problem_.softcap, cap_derivatives);
+  mask_.add_bias(panel, scores);
   if (problem_.alibi_slopes.present()) ops_.add_alibi(panel, scores);
 }
 
 void Scoring::fill_hidden(const Panel& panel, ScoreTile tile, float value) const {
-  if (hides_some(panel, tile.keys)) ops_.fill_hidden(panel, tile, value);
+  if (leaves_some_range(panel, tile.keys)) ops_.fill_hidden(panel, tile, value);
+  mask_.fill_hidden(panel, tile, value);
 }
 
 void Scoring::apply_dropout(const Panel& panel, ScoreTile tile) const {
@@ -66,8 +76,13 @@ void Scoring::apply_dropout(const Panel& panel, ScoreTile tile) const {
   if (share > 0) ops_.drop(panel, tile, dropout_threshold(share), 1 / (1 - share));
 }
 
-// A hidden pair has weight 0, which does not cancel NaN or infinity. Where one of those is near, both sums go row by
-// row and leave the hidden terms out; the other terms keep their order, and so the result keeps its bits.
+bool Scoring::hides_some(const Panel& panel, Range keys) const {
+  return leaves_some_range(panel, keys) || mask_.hides_some();
+}
+
+bool Scoring::sees(const Panel& panel, int row, int key) const {
+  return Range{panel.key_begin[row], panel.key_end[row]}.contains(key) && !mask_.hides(row, key);
+}
 
 void Scoring::sum_over_keys(const Panel& panel, ScoreTile weights, Matrix by_key, int dim,
                             const PerRow<float>& old_weights, Matrix by_row) const {
@@ -82,10 +97,7 @@ void Scoring::sum_over_keys(const Panel& panel, ScoreTile weights, Matrix by_key
                            .depth = keys.size(),
                            .old_weights = old_weights.data()};
   if (!hides_some(panel, keys) || ops_.all_finite(by_key, keys.size(), dim)) return ops_.multiply(product);
-  for (int row = 0; row < panel.rows; ++row) {
-    const Range seen = intersect(keys_of(panel, row), keys);
-    if (seen.size() > 0) ops_.multiply(part_of(product, row, {seen.begin - keys.begin, seen.end - keys.begin}));
-  }
+  multiply_counted_terms(ops_, product, [&](int row, int key) { return sees(panel, row, keys.begin + key); });
 }
 
 void Scoring::sum_over_rows(const Panel& panel, ScoreTile weights, Matrix by_row, int dim, Matrix by_key) const {
@@ -100,12 +112,7 @@ void Scoring::sum_over_rows(const Panel& panel, ScoreTile weights, Matrix by_row
                            .depth = panel.rows,
                            .old_weights = kOnes<kTileKeys>.data()};
   if (!hides_some(panel, keys) || ops_.all_finite(by_row, panel.rows, dim)) return ops_.multiply(product);
-  for (int key = keys.begin; key < keys.end; ++key) {
-    Range seeing = {0, panel.rows};
-    while (seeing.size() > 0 && !keys_of(panel, seeing.begin).contains(key)) ++seeing.begin;
-    while (seeing.size() > 0 && !keys_of(panel, seeing.end - 1).contains(key)) --seeing.end;
-    if (seeing.size() > 0) ops_.multiply(part_of(product, key - keys.begin, seeing));
-  }
+  multiply_counted_terms(ops_, product, [&](int key, int row) { return sees(panel, row, keys.begin + key); });
 }
 
 }  // namespace onchip::cpu

@@ -1,6 +1,10 @@
 // What both passes do alike: which keys a panel sees, how a score is changed, and what dropout keeps.
 #pragma once
 
+#include <span>
+#include <utility>
+
+#include "cpu/masks.hpp"
 #include "cpu/sequences.hpp"
 
 namespace onchip::cpu {
@@ -12,7 +16,24 @@ class Scoring {
   // `rows` has at most kPanelRows.
   void describe(const Work& rows, Panel& panel) const;
 
-  // Softcap, then ALiBi. `cap_derivatives` may be null.
+  // Tile by tile, calls visit(index, keys) for each panel that sees some of the tile's keys, and before the first such
+  // call load(tile). The functions below may be called during a visit, for that panel and those keys.
+  template <typename Load, typename Visit>
+  void for_each_tile(Range keys, std::span<const Panel> panels, Load load, Visit visit) {
+    while (keys.size() > 0) {
+      const Range tile = first_tile(keys);
+      bool loaded = false;
+      for (int index = 0; index < std::ssize(panels); ++index) {
+        const Range seen = mask_.load(panels[index], intersect(tile, panels[index].keys_of_any));
+        if (seen.size() == 0) continue;
+        if (!std::exchange(loaded, true)) load(tile);
+        visit(index, seen);
+      }
+      keys.begin = tile.end;
+    }
+  }
+
+  // Softcap, then bias and ALiBi. `cap_derivatives` may be null.
   void modify(const Panel& panel, ScoreTile scores, float* cap_derivatives) const;
   void fill_hidden(const Panel& panel, ScoreTile tile, float value) const;
   void apply_dropout(const Panel& panel, ScoreTile tile) const;
@@ -24,9 +45,13 @@ class Scoring {
   void sum_over_rows(const Panel& panel, ScoreTile weights, Matrix by_row, int dim, Matrix by_key) const;
 
  private:
+  [[nodiscard]] bool hides_some(const Panel& panel, Range keys) const;
+  [[nodiscard]] bool sees(const Panel& panel, int row, int key) const;
+
   const Attention& problem_;
   const TileOps& ops_;
   u64 dropout_seed_;
+  MaskTile mask_;
 };
 
 template <size_t kCount>

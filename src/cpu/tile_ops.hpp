@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <limits>
 
 #include "common/dropout.h"
 #include "common/visibility.h"
@@ -13,9 +14,19 @@ namespace onchip::cpu {
 inline constexpr int kMaxLanes = 16;
 inline constexpr int kPanelRows = 48;
 inline constexpr int kTileKeys = 96;
+inline constexpr int kWordKeys = 32;
+inline constexpr int kTileWords = kTileKeys / kWordKeys;
+
+inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 template <typename T>
 using PerRow = std::array<T, kPanelRows>;
+
+struct RowIndex {
+  int batch = 0;
+  int token = 0;
+  int head = 0;
+};
 
 // Row-major float32. Rows are readable up to the next whole vector, and hold zeros there.
 struct Matrix {
@@ -32,6 +43,8 @@ struct TensorRows {
   int dtype = 0;
   int64_t row_stride = 0;
   int64_t dim_stride = 0;
+  const float* scales = nullptr;  // optional: what each row of E4M3 numbers is multiplied by as it is loaded
+  int64_t scale_stride = 0;
 };
 
 // With sum[i][j] = left(i, k) * right[k][j] added up in the order of k, result[i][j] becomes factor * sum[i][j] or,
@@ -54,6 +67,7 @@ struct Panel {
   int rows = 0;
   Range keys_of_any;
   Range keys_of_all;
+  PerRow<RowIndex> index;
   PerRow<int> key_begin;
   PerRow<int> key_end;
   PerRow<int> position;
@@ -67,15 +81,27 @@ struct ScoreTile {
   Range keys;
 };
 
+// Bit i of words[w][row] keeps key keys.begin + kWordKeys * w + i.
+struct KeptKeys {
+  Range keys;
+  std::array<PerRow<u32>, kTileWords> words;
+};
+
 struct RunningSoftmax {
   PerRow<float> max;
   PerRow<float> sum;  // of exp(score - max)
+
+  void reset() {
+    max.fill(kMinusInfinity);
+    sum.fill(0);
+  }
 };
 
 // What the backward pass knows about each row before it sees a key.
 struct RowTerms {
   PerRow<float> lse;
-  PerRow<float> delta;  // out . d_out - d_lse
+  PerRow<float> lse_rest;  // what rounding took from a huge LSE
+  PerRow<float> delta;     // out . d_out - d_lse
 };
 
 struct TileOps {
@@ -96,7 +122,11 @@ struct TileOps {
   // Also writes the cap's derivative, if given room for it.
   void (*cap_scores)(const Panel& panel, ScoreTile scores, float softcap, float* derivatives);
   void (*add_alibi)(const Panel& panel, ScoreTile scores);
+  void (*add_bias)(const Panel& panel, ScoreTile bias, ScoreTile scores);
+  void (*hide_minus_infinity)(const Panel& panel, ScoreTile bias, KeptKeys& kept);
+  // Fill the pairs outside a row's range of keys, and those whose bit is 0.
   void (*fill_hidden)(const Panel& panel, ScoreTile tile, float value);
+  void (*fill_unkept)(const Panel& panel, const KeptKeys& kept, ScoreTile tile, float value);
   void (*drop)(const Panel& panel, ScoreTile tile, u32 threshold, float kept_factor);
   // Turns scores into exp(score - max), and gives the factor that brings earlier sums to the new max.
   void (*advance_softmax)(const Panel& panel, ScoreTile scores, RunningSoftmax& softmax, PerRow<float>& rescale);

@@ -10,7 +10,7 @@
 namespace onchip::cpu::ONCHIP_CPU_ISA {
 
 template <typename Element>
-ONCHIP_INLINE void store_lane_by_lane(Floats values, u16* to) {
+ONCHIP_INLINE void store_lane_by_lane(Floats values, typename Element::Stored* to) {
   float lanes[kLanes];
   store(values, lanes);
   int narrowed[kLanes];
@@ -77,6 +77,39 @@ struct Float16 {
   }
 
   ONCHIP_INLINE static void store_vector(Floats values, u16* to) { store_lane_by_lane<Float16>(values, to); }
+};
+
+// It has no infinities: what is too large becomes 448.
+struct E4M3 {
+  using Stored = u8;
+  static constexpr u32 kBiasGap = (127U - 7U) << 23;
+  static constexpr u32 kNaN = 0x7FU;
+
+  ONCHIP_INLINE static float widen(u8 stored) { return widen_vector(Ints(int{stored}))[0]; }
+
+  ONCHIP_INLINE static u32 narrow(float value) {
+    const u32 bits = std::bit_cast<u32>(value);
+    const u32 magnitude = bits & 0x7FFFFFFFU;
+    const u32 normal = lesser((magnitude - kBiasGap + 0x7FFFFU + (magnitude >> 20 & 1)) >> 20, kNaN - 1);
+    // The last bit of a float near 2^14 is worth 2^-9, as is that of a subnormal E4M3.
+    const u32 subnormal = std::bit_cast<u32>(std::bit_cast<float>(magnitude) + 0x1p14F) - std::bit_cast<u32>(0x1p14F);
+    const u32 number = magnitude < std::bit_cast<u32>(0x1p-6F) ? subnormal : normal;
+    return (magnitude > 0x7F800000U ? kNaN : number) | (bits >> 24 & 0x80U);
+  }
+
+  ONCHIP_INLINE static Floats load_vector(const u8* from) { return widen_vector(Ints(from, stdx::element_aligned)); }
+  ONCHIP_INLINE static void store_vector(Floats values, u8* to) { store_lane_by_lane<E4M3>(values, to); }
+
+ private:
+  ONCHIP_INLINE static Floats widen_vector(Ints stored) {
+    const Ints magnitude = stored & 0x7F;
+    // Adding 1 to NaN's code, and to no other, carries into a bit that then fills the exponent.
+    const Ints if_nan = (magnitude + 1) << 24 >> 31 & 0x7FC00000;
+    const Floats normal = std::bit_cast<Floats>(((magnitude << 20) + int{kBiasGap}) | if_nan);
+    // A subnormal was given a leading 1 and half the weight that it has.
+    const Floats number = at_most(normal, normal + normal - 0x1p-6F);
+    return std::bit_cast<Floats>(std::bit_cast<Ints>(number) | (stored ^ magnitude) << 24);
+  }
 };
 
 }  // namespace onchip::cpu::ONCHIP_CPU_ISA

@@ -26,16 +26,25 @@ void load_rows_of(const TensorRows& from, int rows, int dim, Matrix to) {
     const auto* source = static_cast<const typename Element::Stored*>(from.data) + row * from.row_stride;
     float* target = to.row(row);
     prefetch_later_row(source, from.row_stride, vector_end);
-    for (int at = 0; at < vector_end; at += kLanes) store(Element::load_vector(source + at), target + at);
+    const bool is_scaled = std::is_same_v<Element, E4M3> && from.scales != nullptr;
+    const float scale = is_scaled ? from.scales[row * from.scale_stride] : 1;
+    for (int at = 0; at < vector_end; at += kLanes) {
+      const Floats values = Element::load_vector(source + at);
+      store(is_scaled ? values * scale : values, target + at);
+    }
     if (vector_end == dim) continue;
     store(0.0F, target + round_up(dim, kLanes) - kLanes);
-    for (int at = vector_end; at < dim; ++at) target[at] = Element::widen(source[at * dim_stride]);
+    for (int at = vector_end; at < dim; ++at) {
+      const float value = Element::widen(source[at * dim_stride]);
+      target[at] = is_scaled ? value * scale : value;
+    }
   }
 }
 
 inline void load_rows(const TensorRows& from, int rows, int dim, Matrix to) {
   if (from.dtype == ONCHIP_BFLOAT16) return load_rows_of<BFloat16>(from, rows, dim, to);
   if (from.dtype == ONCHIP_FLOAT16) return load_rows_of<Float16>(from, rows, dim, to);
+  if (from.dtype == ONCHIP_FLOAT8_E4M3) return load_rows_of<E4M3>(from, rows, dim, to);
   load_rows_of<Float32>(from, rows, dim, to);
 }
 
@@ -52,6 +61,7 @@ void store_row_of(const float* from, float factor, int dim, const TensorRows& to
 inline void store_row(const float* from, float factor, int dim, const TensorRows& to, bool accumulate) {
   if (to.dtype == ONCHIP_BFLOAT16) return store_row_of<BFloat16>(from, factor, dim, to);
   if (to.dtype == ONCHIP_FLOAT16) return store_row_of<Float16>(from, factor, dim, to);
+  if (to.dtype == ONCHIP_FLOAT8_E4M3) return store_row_of<E4M3>(from, factor, dim, to);
   if (!accumulate) return store_row_of<Float32>(from, factor, dim, to);
   auto* target = static_cast<float*>(to.data);
   for (int at = 0; at < dim; ++at) target[at * to.dim_stride] += from[at] * factor;

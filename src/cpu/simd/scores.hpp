@@ -33,6 +33,28 @@ inline void add_alibi(const Panel& panel, ScoreTile scores) {
   }
 }
 
+inline void add_bias(const Panel& panel, ScoreTile bias, ScoreTile scores) {
+  for (int row = 0; row < panel.rows; row += kLanes) {
+    for (int key = scores.keys.begin; key < scores.keys.end; ++key) {
+      float* at = scores.data + offset_of(scores, key, row);
+      store(load(at) + load(bias.data + offset_of(bias, key, row)), at);
+    }
+  }
+}
+
+inline void hide_minus_infinity(const Panel& panel, ScoreTile bias, KeptKeys& kept) {
+  for (int key = bias.keys.begin; key < bias.keys.end; ++key) {
+    const int bit = key - kept.keys.begin;
+    const Floats hidden = std::bit_cast<Floats>(Ints(static_cast<int>(1U << bit % kWordKeys)));
+    for (int row = 0; row < panel.rows; row += kLanes) {
+      const Floats values = load(bias.data + offset_of(bias, key, row));
+      const Floats cleared = if_less(values, std::numeric_limits<float>::lowest(), hidden, 0.0F);
+      u32* words = &kept.words[bit / kWordKeys][row];
+      store(load(words) & ~std::bit_cast<Ints>(cleared), words);
+    }
+  }
+}
+
 inline void fill_hidden(const Panel& panel, ScoreTile tile, float value) {
   for (int row = 0; row < panel.rows; row += kLanes) {
     const Ints first = load(&panel.key_begin[row]);
@@ -42,6 +64,17 @@ inline void fill_hidden(const Panel& panel, ScoreTile tile, float value) {
       // Negative for a key outside the range.
       const Ints margins = (key - first) | (last - key);
       store(if_less(stdx::static_simd_cast<Floats>(margins), 0.0F, value, load(at)), at);
+    }
+  }
+}
+
+inline void fill_unkept(const Panel& panel, const KeptKeys& kept, ScoreTile tile, float value) {
+  for (int key = tile.keys.begin; key < tile.keys.end; ++key) {
+    const int bit = key - kept.keys.begin;
+    for (int row = 0; row < panel.rows; row += kLanes) {
+      float* at = tile.data + offset_of(tile, key, row);
+      const Ints is_kept = load(&kept.words[bit / kWordKeys][row]) >> bit % kWordKeys & 1;
+      store(if_less(0.0F, stdx::static_simd_cast<Floats>(is_kept), load(at), value), at);
     }
   }
 }
@@ -102,11 +135,12 @@ inline void differentiate_softmax(const Panel& panel, const RowTerms& terms, Sco
                                   const float* cap_derivatives) {
   for (int row = 0; row < panel.rows; row += kLanes) {
     const Floats lse = load(&terms.lse[row]);
+    const Floats lse_rest = load(&terms.lse_rest[row]);
     const Floats delta = load(&terms.delta[row]);
     for (int key = scores.keys.begin; key < scores.keys.end; ++key) {
       const int at = offset_of(scores, key, row);
       // A score above the LSE is hidden, or was rounded otherwise by the device that gave the LSE.
-      const Floats probability = exponential(at_most(load(scores.data + at) - lse, 0.0F));
+      const Floats probability = exponential(at_most(load(scores.data + at) - lse - lse_rest, 0.0F));
       Floats gradient = probability * (load(gradients + at) - delta);
       if (cap_derivatives != nullptr) gradient *= load(cap_derivatives + at);
       store(probability, scores.data + at);

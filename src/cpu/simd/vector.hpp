@@ -28,6 +28,8 @@ static_assert(kMaxLanes % kLanes == 0 && kPanelRows % kMaxLanes == 0);
 
 ONCHIP_INLINE Floats load(const float* from) { return {from, stdx::element_aligned}; }
 ONCHIP_INLINE Ints load(const int* from) { return {from, stdx::element_aligned}; }
+ONCHIP_INLINE Ints load(const u32* from) { return load(reinterpret_cast<const int*>(from)); }
+ONCHIP_INLINE void store(Ints value, u32* to) { value.copy_to(reinterpret_cast<int*>(to), stdx::element_aligned); }
 ONCHIP_INLINE void store(Floats value, float* to) { value.copy_to(to, stdx::element_aligned); }
 
 // On the compiler's own vectors, because under Clang libstdc++'s where() gives wrong lanes with AVX-512.
