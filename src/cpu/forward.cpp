@@ -1,10 +1,11 @@
+#include "cpu/forward.hpp"
+
 #include <algorithm>
 #include <cmath>
 
 #include "cpu/backend.hpp"
 #include "cpu/forward_plan.hpp"
 #include "cpu/instruction_sets.hpp"
-#include "cpu/operands.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/scoring.hpp"
 
@@ -65,13 +66,13 @@ class PartialResults {
 // One thread's online softmax over a block of rows.
 class ForwardWorker {
  public:
-  ForwardWorker(const Attention& problem, const TileOps& ops, int max_rows)
+  ForwardWorker(const Attention& problem, const ForwardInputs& inputs, const TileOps& ops, int max_rows)
       : problem_(problem),
         ops_(ops),
         scoring_(problem, ops),
-        q_(ops, problem.q, problem.head_dim, max_rows, RowOperand::Use::kDotOnly),
-        k_(ops, problem.k, problem.head_dim),
-        v_(ops, problem.v, problem.v_head_dim),
+        q_(ops, inputs.q, max_rows, RowOperand::Use::kDotOnly),
+        k_(ops, inputs.k),
+        v_(ops, inputs.v),
         out_(max_rows, problem.v_head_dim),
         scores_(kTileKeys * kPanelRows) {}
 
@@ -126,9 +127,10 @@ class ForwardWorker {
   std::vector<RunningSoftmax> softmaxes_;
 };
 
-void run_tasks(const Attention& problem, const TileOps& ops, const ForwardPlan& plan, PartialResults& partials) {
+void run_tasks(const Attention& problem, const ForwardInputs& inputs, const TileOps& ops, const ForwardPlan& plan,
+               PartialResults& partials) {
   run_workers(std::ssize(plan.tasks), plan.cost, [&](TaskQueue& queue) {
-    ForwardWorker worker(problem, ops, plan.max_task_rows);
+    ForwardWorker worker(problem, inputs, ops, plan.max_task_rows);
     for (int64_t number = 0; queue.take(number);) {
       const ForwardPlan::Task& task = plan.tasks[number];
       worker.attend(task.work);
@@ -145,10 +147,10 @@ void run_tasks(const Attention& problem, const TileOps& ops, const ForwardPlan& 
 
 }  // namespace
 
-void forward(const Attention& problem, const TileOps& ops) {
-  const ForwardPlan plan = plan_forward(problem, thread_count());
+void attend(const Attention& problem, const ForwardInputs& inputs, const TileOps& ops) {
+  const ForwardPlan plan = plan_forward(problem, thread_count(), inputs.pages);
   PartialResults partials(plan.partials, problem.v_head_dim);
-  run_tasks(problem, ops, plan, partials);
+  run_tasks(problem, inputs, ops, plan, partials);
 
   const int64_t splits = std::ssize(plan.splits);
   run_workers(splits, 4.0 * plan.partials * problem.v_head_dim, [&](TaskQueue& queue) {
@@ -164,6 +166,10 @@ void forward(const Attention& problem, const TileOps& ops) {
   for (const RowIndex index : unmatched_rows(problem, problem.cu_seqlens_q, problem.q_tokens, problem.heads)) {
     finish_row(problem, ops, index, {});
   }
+}
+
+void forward(const Attention& problem, const TileOps& ops) {
+  attend(problem, {{problem.q, problem.head_dim}, {problem.k, problem.head_dim}, {problem.v, problem.v_head_dim}}, ops);
 }
 
 }  // namespace onchip::cpu

@@ -29,6 +29,6 @@ struct ForwardPlan {
   double cost = 0;
 };
 
-ForwardPlan plan_forward(const Attention& problem, int threads);
+ForwardPlan plan_forward(const Attention& problem, int threads, const Pages* pages = nullptr);
 
 }  // namespace onchip::cpu

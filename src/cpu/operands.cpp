@@ -7,29 +7,30 @@ constexpr int kMaxRowsWithoutCopy = 2;
 
 }  // namespace
 
-KeyOperand::KeyOperand(const TileOps& ops, const View& tensor, int dim)
-    : ops_(ops), tensor_(tensor), dim_(dim), copy_(kTileKeys, dim) {}
+KeyOperand::KeyOperand(const TileOps& ops, const RowSource& source)
+    : ops_(ops), source_(source), copy_(kTileKeys, source.dim()) {}
 
 void KeyOperand::load(const Work& work, Range keys) {
-  const TensorRows rows = rows_at(tensor_, work.key_index(keys.begin));
+  const View& tensor = source_.tensor();
+  const RowIndex first = work.key_index(keys.begin);
   first_key_ = keys.begin;
   // A copy is aligned, and its rows do not evict each other from the cache. That pays unless few rows will read it.
-  const bool dense = rows.dtype == ONCHIP_FLOAT32 && rows.dim_stride == 1 && rows.row_stride == dim_;
-  if (dense && dim_ % ops_.lanes == 0 && work.rows <= kMaxRowsWithoutCopy) {
-    matrix_ = {static_cast<float*>(rows.data), rows.row_stride};
+  const bool dense = tensor.dtype == ONCHIP_FLOAT32 && tensor.dim_stride == 1 && tensor.token_stride == source_.dim();
+  if (dense && source_.dim() % ops_.lanes == 0 && work.rows <= kMaxRowsWithoutCopy) {
+    matrix_ = {&float_at(tensor, first), tensor.token_stride};
     return;
   }
   matrix_ = copy_.from_row(0);
-  ops_.load(rows, keys.size(), dim_, matrix_);
+  source_.read(ops_, work.sequence, first, keys.size(), matrix_);
 }
 
-RowOperand::RowOperand(const TileOps& ops, const View& tensor, int dim, int max_rows, Use use)
+RowOperand::RowOperand(const TileOps& ops, const RowSource& source, int max_rows, Use use)
     : ops_(ops),
-      tensor_(tensor),
-      dim_(dim),
+      source_(source),
+      dim_(source.dim()),
       panel_step_(use == Use::kDotOnly ? 0 : kPanelRows),
-      rows_(use == Use::kDotOnly ? kPanelRows : max_rows, dim),
-      transposed_(round_up(max_rows, kPanelRows) * round_up(dim, kMaxLanes)) {}
+      rows_(use == Use::kDotOnly ? kPanelRows : max_rows, dim_),
+      transposed_(round_up(max_rows, kPanelRows) * round_up(dim_, kMaxLanes)) {}
 
 void RowOperand::load(const Work& work) {
   row_count_ = static_cast<int>(work.rows);
@@ -38,8 +39,8 @@ void RowOperand::load(const Work& work) {
     // The rows of one query head are evenly spaced on both sides.
     for (int first = 0; first < lesser(work.group, rows); ++first) {
       const Matrix target = panel(index).from_row(first);
-      ops_.load(rows_at(tensor_, work.query_index(index * kPanelRows + first)), (rows - first - 1) / work.group + 1,
-                dim_, {target.data, target.stride * work.group});
+      source_.read(ops_, work.sequence, work.query_index(index * kPanelRows + first),
+                   (rows - first - 1) / work.group + 1, {target.data, target.stride * work.group});
     }
     if (fills_lanes(index)) ops_.transpose(panel(index), rows, dim_, transposed(index));
   }

@@ -1,23 +1,48 @@
 // Float32 copies of the rows and keys that a thread is working on.
 #pragma once
 
+#include <functional>
+#include <utility>
+
 #include "cpu/buffer.hpp"
 #include "cpu/sequences.hpp"
 
 namespace onchip::cpu {
 
+// Where the rows of an operand come from: a plain tensor, or a function for any other layout.
+class RowSource {
+ public:
+  // Writes the row at `first` and those of the following tokens, which are all of one sequence.
+  using Reader = std::function<void(const Sequence& sequence, RowIndex first, int count, Matrix to)>;
+
+  RowSource(const View& tensor, int dim) : tensor_(tensor), dim_(dim) {}
+  RowSource(Reader reader, int dim) : reader_(std::move(reader)), dim_(dim) {}
+
+  [[nodiscard]] const View& tensor() const { return tensor_; }  // absent under a reader
+  [[nodiscard]] int dim() const { return dim_; }
+
+  void read(const TileOps& ops, const Sequence& sequence, RowIndex first, int count, Matrix to) const {
+    if (reader_) return reader_(sequence, first, count, to);
+    ops.load(rows_at(tensor_, first), count, dim_, to);
+  }
+
+ private:
+  View tensor_;
+  Reader reader_;
+  int dim_;
+};
+
 // A tile of K or V.
 class KeyOperand {
  public:
-  KeyOperand(const TileOps& ops, const View& tensor, int dim);
+  KeyOperand(const TileOps& ops, const RowSource& source);
 
   void load(const Work& work, Range keys);
   [[nodiscard]] Matrix from_key(int key) const { return matrix_.from_row(key - first_key_); }
 
  private:
   const TileOps& ops_;
-  const View& tensor_;
-  int dim_;
+  RowSource source_;
   MatrixBuffer copy_;
   Matrix matrix_;
   int first_key_ = 0;
@@ -29,7 +54,7 @@ class RowOperand {
   // For dot() alone it is enough to keep the last panel row by row, as no other can be too small to transpose.
   enum class Use { kDotOnly, kDotAndPanels };
 
-  RowOperand(const TileOps& ops, const View& tensor, int dim, int max_rows, Use use);
+  RowOperand(const TileOps& ops, const RowSource& source, int max_rows, Use use);
 
   void load(const Work& work);
   [[nodiscard]] Matrix panel(int index) const { return rows_.from_row(index * panel_step_); }
@@ -44,7 +69,7 @@ class RowOperand {
   }
 
   const TileOps& ops_;
-  const View& tensor_;
+  RowSource source_;
   int dim_;
   int panel_step_;
   int row_count_ = 0;

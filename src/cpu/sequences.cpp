@@ -7,15 +7,16 @@ int boundary(const View& cu_seqlens, int index) {
   return static_cast<const int32_t*>(cu_seqlens.data)[index * cu_seqlens.batch_stride];
 }
 
+Range span_of(const View& cu_seqlens, int index, int tokens) {
+  return cu_seqlens.present() ? Range{boundary(cu_seqlens, index), boundary(cu_seqlens, index + 1)} : Range{0, tokens};
+}
+
 }  // namespace
 
-Sequence sequence_of(const Attention& problem, int index) {
-  if (!problem.packed()) return {index, index, 0, 0, {problem.q_tokens, problem.kv_tokens}};
-  const int first_query = boundary(problem.cu_seqlens_q, index);
-  const int first_key = boundary(problem.cu_seqlens_k, index);
-  const Lengths lengths = {boundary(problem.cu_seqlens_q, index + 1) - first_query,
-                           boundary(problem.cu_seqlens_k, index + 1) - first_key};
-  return {index, 0, first_query, first_key, lengths};
+Sequence sequence_of(const Attention& problem, int index, const Pages* pages) {
+  const Range queries = span_of(problem.cu_seqlens_q, index, problem.q_tokens);
+  const Range keys = span_of(problem.cu_seqlens_k, index, pages != nullptr ? pages->length(index) : problem.kv_tokens);
+  return {index, problem.packed() ? 0 : index, queries.begin, keys.begin, {queries.size(), keys.size()}};
 }
 
 Work whole_head(const Attention& problem, const Sequence& sequence, int kv_head) {

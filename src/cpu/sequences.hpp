@@ -15,7 +15,8 @@ struct Sequence {
   Lengths lengths;
 };
 
-Sequence sequence_of(const Attention& problem, int index);
+// With `pages`, its keys are those that it has in the cache, counted from 0.
+Sequence sequence_of(const Attention& problem, int index, const Pages* pages = nullptr);
 
 // Some of the rows that read one KV head of one sequence, against some of its keys. Rows are numbered token by token
 // with the query heads of the group side by side, so that grouped heads share each pass over K and V.
