@@ -46,7 +46,10 @@ class NewToken {
  private:
   void find_place() {
     const View& offsets = problem_.cu_seqlens;
-    const Sequences packed = {problem_.batch, {}, true, offsets.as<int>(), nullptr, offsets.batch_stride, 0};
+    Sequences packed;
+    packed.count = problem_.batch;
+    packed.q_starts = offsets.as<int>();
+    packed.q_starts_stride = offsets.batch_stride;
     sequence_ = offsets.present() ? packed.holder_of(index_.token) : index_.batch;
     if (sequence_ < 0) return;
     const int end = offsets.present() ? packed.q_starts[(sequence_ + 1) * offsets.batch_stride] : problem_.tokens;
