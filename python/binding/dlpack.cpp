@@ -10,6 +10,8 @@ namespace {
 
 namespace nb = nanobind;
 
+constexpr uint8_t kFloat8E4M3Code = 10;  // kDLFloat8_e4m3fn, which older nanobind does not name
+
 // DLPackExchangeAPI of DLPack 1, up to the one entry that is used here.
 struct ExchangeTable {
   uint32_t major_version;
@@ -42,6 +44,8 @@ int32_t dtype_of(nb::dlpack::dtype dtype) {
   if (dtype == nb::dlpack::dtype{static_cast<uint8_t>(nb::dlpack::dtype_code::Float), 16, 1}) return ONCHIP_FLOAT16;
   if (dtype == nb::dtype<float>()) return ONCHIP_FLOAT32;
   if (dtype == nb::dtype<int32_t>()) return ONCHIP_INT32;
+  if (dtype == nb::dtype<bool>()) return ONCHIP_BOOL;
+  if (dtype == nb::dlpack::dtype{kFloat8E4M3Code, 8, 1}) return ONCHIP_FLOAT8_E4M3;
   return 0;
 }
 

@@ -1,5 +1,6 @@
 // onchip._core: the C ABI for Python. Keep _core.pyi in step.
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "arguments.hpp"
@@ -47,7 +48,7 @@ void run(const Args& args, int32_t device, nb::handle q, nb::handle allocate, ui
   void* address = nullptr;
   if (bytes != 0) {
     workspace = allocate(q, bytes);
-    address = as_pointer(nb::cast<uintptr_t>(workspace.attr("data_ptr")()));
+    address = address_of(workspace);
   }
   call(kRun, &args, address, bytes, as_pointer(stream));
 }
@@ -63,6 +64,46 @@ void backward(const nb::tuple& inputs, const nb::tuple& options, nb::handle out,
   const onchip_attention_args forward = read_attention(inputs, options, out, lse);
   const onchip_backward_args args = read_backward(forward, gradients, accumulate);
   run<onchip_backward_workspace, onchip_backward>(args, forward.q.device, inputs[0], allocate, stream);
+}
+
+nb::tuple quantized_bytes(const nb::tuple& inputs) {
+  const onchip_quantize_args args = read_quantize(inputs);
+  std::array<size_t, 3> bytes{};
+  call(onchip_quantize_bytes, &args, bytes.data());
+  return nb::make_tuple(bytes[0], bytes[1], bytes[2]);
+}
+
+void quantize(const nb::tuple& inputs, nb::handle q_out, nb::handle k_out, nb::handle v_out, uintptr_t stream) {
+  onchip_quantize_args args = read_quantize(inputs);
+  args.q_out = address_of(q_out);
+  args.k_out = address_of(k_out);
+  args.v_out = address_of(v_out);
+  call(onchip_quantize, &args, as_pointer(stream));
+}
+
+size_t prepared_mask_bytes(nb::handle source) {
+  const onchip_tensor mask = read_mask(source);
+  size_t bytes = 0;
+  call(onchip_prepared_mask_bytes, &mask, &bytes);
+  return bytes;
+}
+
+void prepare_mask(nb::handle source, nb::handle prepared, uintptr_t stream) {
+  const onchip_tensor mask = read_mask(source);
+  call(onchip_prepare_mask, &mask, address_of(prepared), as_pointer(stream));
+}
+
+void paged_attention(const nb::tuple& inputs, const nb::tuple& options, const nb::tuple& pages, bool share_prefixes,
+                     nb::handle out, nb::handle lse, nb::handle allocate, uintptr_t stream) {
+  const onchip_attention_args cached = read_cached_attention(inputs, options, out, lse);
+  const onchip_paged_args args = read_paged(cached, pages, share_prefixes);
+  run<onchip_paged_attention_workspace, onchip_paged_attention>(args, cached.q.device, inputs[0], allocate, stream);
+}
+
+void append_kv(const nb::tuple& tokens, nb::handle k_cache, nb::handle v_cache, const nb::tuple& pages,
+               nb::handle q_out, bool interleaved, uintptr_t stream) {
+  const onchip_append_args args = read_append(tokens, k_cache, v_cache, pages, q_out, interleaved);
+  call(onchip_append_kv, &args, as_pointer(stream));
 }
 
 // Parts beyond one call's limit are joined in further rounds, each of which starts from the result so far.
@@ -93,6 +134,13 @@ void precompile(const nb::tuple& inputs, const nb::tuple& options, nb::handle ou
   if (gradients.is_none()) return;
   const onchip_backward_args args = read_backward(forward, nb::cast<nb::tuple>(gradients), false);
   call(onchip_backward_precompile, &args);
+}
+
+void precompile_paged(const nb::tuple& inputs, const nb::tuple& options, const nb::tuple& pages, bool share_prefixes,
+                      nb::handle out, nb::handle lse) {
+  const onchip_attention_args cached = read_cached_attention(inputs, options, out, lse);
+  const onchip_paged_args args = read_paged(cached, pages, share_prefixes);
+  call(onchip_paged_attention_precompile, &args);
 }
 
 bool is_readable(nb::handle source) {
@@ -143,8 +191,18 @@ NB_MODULE(_core, module) {
   module.def("attention", attention, "inputs"_a, "options"_a, "out"_a, "lse"_a.none(), "allocate"_a.none(), "stream"_a);
   module.def("backward", backward, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a, "accumulate"_a,
              "allocate"_a, "stream"_a);
+  module.def("quantized_bytes", quantized_bytes, "inputs"_a);
+  module.def("quantize", quantize, "inputs"_a, "q_out"_a, "k_out"_a, "v_out"_a, "stream"_a);
+  module.def("prepared_mask_bytes", prepared_mask_bytes, "mask"_a);
+  module.def("prepare_mask", prepare_mask, "mask"_a, "prepared"_a, "stream"_a);
+  module.def("paged_attention", paged_attention, "inputs"_a, "options"_a, "pages"_a, "share_prefixes"_a, "out"_a,
+             "lse"_a.none(), "allocate"_a.none(), "stream"_a);
+  module.def("append_kv", append_kv, "tokens"_a, "k_cache"_a, "v_cache"_a, "pages"_a, "q_out"_a.none(), "interleaved"_a,
+             "stream"_a);
   module.def("merge", merge, "outs"_a, "lses"_a, "out"_a, "lse"_a, "stream"_a);
   module.def("precompile", precompile, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a.none());
+  module.def("precompile_paged", precompile_paged, "inputs"_a, "options"_a, "pages"_a, "share_prefixes"_a, "out"_a,
+             "lse"_a);
   module.def("is_readable", is_readable, "tensor"_a);
   module.def("info", info);
   module.def("add_nvrtc_directory", add_nvrtc_directory, "directory"_a);

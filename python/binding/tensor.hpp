@@ -11,4 +11,13 @@ namespace nb = nanobind;
 // Views a PyTorch tensor or an onchip._layout.Layout; None gives an absent tensor. `name` is for error messages.
 onchip_tensor read_tensor(nb::handle source, const char* name);
 
+// Views an array of bytes that the library has filled, or is to fill, as a tensor of `dtype` and `shape`.
+onchip_tensor read_opaque(nb::handle bytes, const char* name, onchip_dtype dtype, nb::handle shape);
+
+// Where a PyTorch tensor or a Layout begins.
+void* address_of(nb::handle source);
+
+// Puts sides of length 1 in front of a tensor that is present, as broadcasting does, until it has `rank`.
+onchip_tensor with_rank(onchip_tensor tensor, int32_t rank);
+
 }  // namespace onchip::python

@@ -3,8 +3,21 @@
 from onchip import _core, _nvrtc
 from onchip._attention import attention
 from onchip._merge import merge
+from onchip._operands import prepare_mask, quantize
+from onchip._paged import append_kv, paged_attention
+from onchip._sdpa import override_sdpa, scaled_dot_product_attention
 
-__all__ = ["__version__", "attention", "merge"]
+__all__ = [
+    "__version__",
+    "append_kv",
+    "attention",
+    "merge",
+    "override_sdpa",
+    "paged_attention",
+    "prepare_mask",
+    "quantize",
+    "scaled_dot_product_attention",
+]
 __version__: str = _core.VERSION
 
 _nvrtc.announce_pip_directories()

@@ -4,11 +4,12 @@ The extension and the PyTorch operators take these fields by position: keep bind
 in the same order.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
 class Inputs(NamedTuple):
-    """PyTorch tensors, NumPy arrays or Layouts; those that can have a gradient come first."""
+    """PyTorch tensors, NumPy arrays or Layouts. In a paged call, k and v are the caches."""
 
     q: Any
     k: Any
@@ -18,6 +19,8 @@ class Inputs(NamedTuple):
     cu_seqlens_q: Any = None
     cu_seqlens_k: Any = None
     dropout_seed: Any = None
+    mask: Any = None
+    bias: Any = None
 
 
 class Options(NamedTuple):
@@ -32,6 +35,11 @@ class Options(NamedTuple):
     dropout: float = 0.0
     dropout_seed: int = 0
     deterministic: bool = False
+    max_multiprocessors: int | None = None
+    precision: str | None = None
+    # With one of these, the inputs that it describes are arrays of opaque bytes.
+    quantized_shapes: Sequence[int] | None = None  # those of q, k and v, end to end
+    prepared_mask_shape: Sequence[int] | None = None
 
 
 class Gradients(NamedTuple):
@@ -43,3 +51,25 @@ class Gradients(NamedTuple):
     d_k: Any = None
     d_v: Any = None
     d_sinks: Any = None
+    d_bias: Any = None
+
+
+class Pages(NamedTuple):
+    """Where the tokens of two caches lie, and what their numbers are multiplied by."""
+
+    page_table: Any
+    kv_lens: Any
+    k_scale: Any = None
+    v_scale: Any = None
+
+
+class NewTokens(NamedTuple):
+    """What append_kv reads."""
+
+    k: Any
+    v: Any
+    q: Any = None
+    cu_seqlens: Any = None
+    positions: Any = None
+    rotary_cos: Any = None
+    rotary_sin: Any = None

@@ -1,11 +1,13 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, overload
 
-from numpy import integer, ndarray
+from numpy import empty, integer, ndarray
 
 from onchip import _numpy
 from onchip._arguments import Inputs, Options
+from onchip._layout import out_shape
+from onchip._opaque import PreparedMask, QuantizedOperand, open_mask, open_operands
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -14,7 +16,9 @@ if TYPE_CHECKING:
 
     Array = TypeVar("Array", NDArray[Any], Tensor)
 
-    class Keywords(TypedDict, Generic[Array], total=False):
+    class SharedKeywords(TypedDict, Generic[Array], total=False):
+        """Those that paged_attention has too."""
+
         scale: float | None
         causal: bool
         window: tuple[int | None, int | None] | None
@@ -22,27 +26,45 @@ if TYPE_CHECKING:
         softcap: float | None
         alibi_slopes: Array | None
         sinks: Array | None
-        dropout: float
-        dropout_seed: int | Array | None
         cu_seqlens_q: Array | None
-        cu_seqlens_k: Array | None
         max_seqlen_q: int | None
         max_seqlen_k: int | None
         deterministic: bool
+        max_multiprocessors: int | None
         out: Array | None
+
+    class Keywords(SharedKeywords[Array], total=False):
+        mask: Array | PreparedMask[Array] | None
+        bias: Array | None
+        dropout: float
+        dropout_seed: int | Array | None
+        cu_seqlens_k: Array | None
+        precision: Literal["fp8"] | None
+
+    Operand: TypeAlias = Array | QuantizedOperand[Array]
 
 
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **keywords: Unpack[Keywords[Array]]
+    q: Operand[Array],
+    k: Operand[Array],
+    v: Operand[Array],
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[Keywords[Array]],
 ) -> Array: ...
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **keywords: Unpack[Keywords[Array]]
+    q: Operand[Array],
+    k: Operand[Array],
+    v: Operand[Array],
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[Keywords[Array]],
 ) -> tuple[Array, Array]: ...
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: bool, **keywords: Unpack[Keywords[Array]]
+    q: Operand[Array], k: Operand[Array], v: Operand[Array], *, return_lse: bool, **keywords: Unpack[Keywords[Array]]
 ) -> Array | tuple[Array, Array]: ...
 def attention(
     q: Any,
@@ -56,17 +78,23 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    mask: Any = None,
+    bias: Any = None,
     dropout: float = 0.0,
     dropout_seed: Any = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    precision: str | None = None,
     deterministic: bool = False,
+    max_multiprocessors: int | None = None,
     return_lse: bool = False,
     out: Any = None,
 ) -> Any:
     """Exact attention, on the device of its inputs: all PyTorch tensors, or all NumPy arrays.
+
+    q, k and v may also be the three results of `quantize`.
 
     Row i stands at position p = i + kv_len - q_len. A row that sees no key gives output 0 and LSE -inf.
 
@@ -81,13 +109,17 @@ def attention(
         softcap: Replace each scaled score s by softcap * tanh(s / softcap).
         alibi_slopes: [heads] or [batch, heads]; subtracts slope * |p - j| after the cap.
         sinks: [heads]; one more logit a head, with no value.
+        mask: Bool, broadcast against [batch, heads, q_len, kv_len], or from `prepare_mask`; False hides a key.
+        bias: Broadcast likewise; added to the scores after the cap.
         dropout: The share of probabilities to drop.
         dropout_seed: An integer, or an int64 tensor of shape [1]; drawn from the framework's generator by default.
         cu_seqlens_q: [sequences + 1]; where each sequence of a packed batch starts, and the last one ends.
         cu_seqlens_k: The same for k and v.
         max_seqlen_q: The longest packed sequence of queries, as a hint; a wrong one costs only speed.
         max_seqlen_k: The same for keys.
+        precision: "fp8" quantises q, k and v first, as `quantize` does.
         deterministic: Give gradients with identical bits on every run, as the output always has.
+        max_multiprocessors: How many of the GPU's the kernels may take, in both passes; all by default.
         return_lse: Also return the natural log of each row's softmax denominator.
         out: Where to write the output, in q's type or float32.
 
@@ -95,17 +127,35 @@ def attention(
         The output, shaped as q with v's dim. With `return_lse`, also a float32 [batch, heads, q_len] or
         [heads, tokens].
     """
-    left, right = (None, None) if window is None else _window_sides(window)
+    left, right = (None, None) if window is None else window_sides(window)
     seed, seed_tensor = (0, None) if dropout_seed is None else _split_seed(dropout_seed)
     draw_seed = dropout_seed is None and dropout is not None and dropout != 0
-    inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seed_tensor)
+    inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seed_tensor, mask, bias)
     options = Options(
-        max_seqlen_q, max_seqlen_k, scale, causal, left, right, chunk, softcap, dropout, seed, deterministic
+        max_seqlen_q,
+        max_seqlen_k,
+        scale,
+        causal,
+        left,
+        right,
+        chunk,
+        softcap,
+        dropout,
+        seed,
+        deterministic,
+        max_multiprocessors,
+        precision,
     )
-    if isinstance(q, ndarray):
+    if isinstance(mask, PreparedMask):
+        inputs, options = open_mask(inputs, options)
+    if isinstance(q, QuantizedOperand):
+        inputs, options = open_operands(inputs, options)
+        if out is None:
+            out = _new_out(inputs.q, out_shape(q.shape, v.shape), q.dtype)
+    if isinstance(inputs.q, ndarray):
         result = _numpy.attention(inputs, options, out, return_lse, draw_seed)
     else:
-        require_tensor(q, "q")
+        require_tensor(inputs.q, "q")
         # torch.compile runs an import for real, so this registers the operators even inside a first compiled call.
         import onchip._torch.attention as on_torch
 
@@ -119,10 +169,18 @@ def require_tensor(value: object, name: str) -> None:
         raise TypeError(f"{name} is a {type(value).__name__}; expected a PyTorch tensor or a NumPy array")
 
 
-def _window_sides(window: tuple[int | None, int | None]) -> tuple[int | None, int | None]:
+def window_sides(window: tuple[int | None, int | None]) -> tuple[int | None, int | None]:
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window is {window!r}; expected (left, right), each an integer or None")
     return window
+
+
+def _new_out(like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    if isinstance(like, ndarray):
+        return empty(shape, dtype)
+    import onchip._torch.launch as launch
+
+    return launch.new_empty(like, size=shape, dtype=dtype)
 
 
 def _split_seed(seed: Any) -> tuple[int, Any]:

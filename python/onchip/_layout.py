@@ -1,5 +1,6 @@
 """Shapes of results, and a description of memory that needs no framework."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,18 @@ def out_shape(q_shape: Sequence[int], v_shape: Sequence[int]) -> tuple[int, ...]
 def lse_shape(q_shape: Sequence[int]) -> tuple[int, ...]:
     sides = (*q_shape,)
     return sides[:-3] + sides[-2:-1] + sides[-3:-2]
+
+
+def without_repeats(strides: Sequence[int]) -> tuple[slice, ...]:
+    """The index that cuts each expanded side back to length 1."""
+    return tuple([slice(1) if stride == 0 else slice(None) for stride in strides])
+
+
+def imagined(dtype: str, device: int, shape: Sequence[int], row_length: int | None = None) -> Layout:
+    """A tensor without memory, for questions that depend on shapes alone; contiguous but for its `row_length`."""
+    extents = (*shape[:-1], row_length) if row_length else shape
+    strides = tuple(math.prod(extents[side + 1 :]) for side in range(len(shape)))
+    return Layout(0, dtype, device, tuple(shape), strides)
 
 
 def readable_row_length(head_dim: int) -> int:

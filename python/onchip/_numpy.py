@@ -6,87 +6,109 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onchip import _core
-from onchip._arguments import Inputs, Options
-from onchip._layout import CPU, Layout, lse_shape, out_shape
-
-_INT32_MAX = 2**31 - 1
+from onchip._arguments import Inputs, NewTokens, Options, Pages
+from onchip._arrays import addressable, as_float32, as_int32, in_place, layout, layouts, optional, unexpanded
+from onchip._layout import lse_shape, out_shape
+from onchip._opaque import PreparedMask, Quantized
 
 
 def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw_seed: bool) -> tuple[Any, Any]:
-    for name, array in zip(Inputs._fields, inputs, strict=True):
-        if array is not None or name in ("q", "k", "v"):
-            _require_array(array, name)
-    # `arrays` keeps the converted copies alive until the library has returned.
-    arrays = Inputs(
-        q=_addressable(inputs.q),
-        k=_addressable(inputs.k),
-        v=_addressable(inputs.v),
-        sinks=_as_float32(inputs.sinks),
-        alibi_slopes=_as_float32(inputs.alibi_slopes),
-        cu_seqlens_q=_as_int32(inputs.cu_seqlens_q),
-        cu_seqlens_k=_as_int32(inputs.cu_seqlens_k),
-        dropout_seed=None if inputs.dropout_seed is None else _addressable(inputs.dropout_seed),
-    )
+    inputs = _prepared(inputs)
     if draw_seed:
         options = options._replace(dropout_seed=int(np.random.randint(2**62)))
-    if out is None:
-        out = np.empty(out_shape(arrays.q.shape, arrays.v.shape), arrays.q.dtype)
-    else:
-        _require_writable(out)
-    lse = np.empty(lse_shape(arrays.q.shape), np.float32) if return_lse else None
-    layouts = Inputs(*(None if array is None else _layout(array) for array in arrays))
-    _core.attention(layouts, options, _layout(out), None if lse is None else _layout(lse), None, 0)
+    out, lse = _results(inputs, out, return_lse)
+    _core.attention(Inputs(*layouts(inputs)), options, layout(out), layout(lse), None, 0)
     return out, lse
 
 
+def quantize(given: Inputs) -> Quantized:
+    inputs = _prepared(given)
+    described = Inputs(*layouts(inputs))
+    q, k, v = (np.empty(size, np.uint8) for size in _core.quantized_bytes(described))
+    _core.quantize(described, layout(q), layout(k), layout(v), 0)
+    return Quantized((q, k, v), inputs.q.dtype, given.cu_seqlens_q, given.cu_seqlens_k)
+
+
+def prepare_mask(mask: NDArray[Any]) -> PreparedMask[NDArray[Any]]:
+    mask = unexpanded(mask)
+    prepared = np.empty(_core.prepared_mask_bytes(layout(mask)), np.uint8)
+    _core.prepare_mask(layout(mask), layout(prepared), 0)
+    return PreparedMask(prepared, mask.shape)
+
+
+def paged_attention(
+    inputs: Inputs, options: Options, pages: Pages, share_prefixes: bool, out: Any, return_lse: bool
+) -> tuple[Any, Any]:
+    pages = _prepared_pages(inputs.k, inputs.v, pages, written=False)
+    inputs = _prepared(inputs)
+    out, lse = _results(inputs, out, return_lse)
+    described = Inputs(*layouts(inputs)), options, Pages(*layouts(pages))
+    _core.paged_attention(*described, share_prefixes, layout(out), layout(lse), None, 0)
+    return out, lse
+
+
+def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, interleaved: bool) -> Any:
+    pages = _prepared_pages(k_cache, v_cache, pages, written=True)
+    tokens = NewTokens(
+        k=addressable(tokens.k, "k"),
+        v=addressable(tokens.v, "v"),
+        q=optional(tokens.q, "q"),
+        cu_seqlens=as_int32(tokens.cu_seqlens, "cu_seqlens"),
+        positions=as_int32(tokens.positions, "positions"),
+        rotary_cos=optional(tokens.rotary_cos, "rotary_cos"),
+        rotary_sin=optional(tokens.rotary_sin, "rotary_sin"),
+    )
+    q_out = None if tokens.q is None else np.empty(tokens.q.shape, tokens.q.dtype)
+    described = NewTokens(*layouts(tokens)), layout(k_cache), layout(v_cache), Pages(*layouts(pages))
+    _core.append_kv(*described, layout(q_out), interleaved, 0)
+    return q_out
+
+
 def merge(outs: list[Any], lses: list[Any]) -> tuple[Any, Any]:
-    for name, parts in (("outs", outs), ("lses", lses)):
-        for index, part in enumerate(parts):
-            _require_array(part, f"{name}[{index}]")
-    outs = [_addressable(part) for part in outs]
-    lses = [_addressable(part) for part in lses]
+    outs = [addressable(part, f"outs[{index}]") for index, part in enumerate(outs)]
+    lses = [addressable(part, f"lses[{index}]") for index, part in enumerate(lses)]
     dtype = outs[0].dtype if all(part.dtype == outs[0].dtype for part in outs) else np.float32
     # With more parts than one call takes, the result so far is read back, and must not be rounded in between.
     out = np.empty(outs[0].shape, np.float32 if len(outs) > _core.MAX_MERGE_PARTS else dtype)
     lse = np.empty(lse_shape(out.shape), np.float32)
-    _core.merge([_layout(part) for part in outs], [_layout(part) for part in lses], _layout(out), _layout(lse), 0)
+    _core.merge(layouts(outs), layouts(lses), layout(out), layout(lse), 0)
     return out.astype(dtype, copy=False), lse
 
 
-def _require_array(value: object, name: str) -> None:
-    if not isinstance(value, np.ndarray):
-        raise TypeError(f"{name} is a {type(value).__name__}; expected a NumPy array, as the first argument is")
+def _prepared(inputs: Inputs) -> Inputs:
+    q = addressable(inputs.q, "q")
+    return Inputs(
+        q=q,
+        k=addressable(inputs.k, "k"),
+        v=addressable(inputs.v, "v"),
+        sinks=as_float32(inputs.sinks, "sinks"),
+        alibi_slopes=as_float32(inputs.alibi_slopes, "alibi_slopes"),
+        cu_seqlens_q=as_int32(inputs.cu_seqlens_q, "cu_seqlens_q"),
+        cu_seqlens_k=as_int32(inputs.cu_seqlens_k, "cu_seqlens_k"),
+        dropout_seed=optional(inputs.dropout_seed, "dropout_seed"),
+        mask=optional(inputs.mask, "mask"),
+        bias=as_float32(inputs.bias, "bias", unless=q.dtype),
+    )
 
 
-def _require_writable(out: Any) -> None:
-    _require_array(out, "out")
-    if not out.flags.writeable:
-        raise ValueError("out is read-only; expected a writable array")
-    if not _is_addressable(out):
-        raise ValueError("out is misaligned or byte-swapped; expected an aligned array in native byte order")
+def _prepared_pages(k_cache: Any, v_cache: Any, pages: Pages, *, written: bool) -> Pages:
+    def scale(array: Any, name: str) -> Any:
+        dynamic = isinstance(array, np.ndarray) and array.ndim == 3
+        return in_place(array, name, written=written) if dynamic else as_float32(array, name)
+
+    in_place(k_cache, "k_cache", written=written)
+    in_place(v_cache, "v_cache", written=written)
+    return Pages(
+        page_table=as_int32(pages.page_table, "page_table"),
+        kv_lens=as_int32(addressable(pages.kv_lens, "kv_lens"), "kv_lens"),
+        k_scale=scale(pages.k_scale, "k_scale"),
+        v_scale=scale(pages.v_scale, "v_scale"),
+    )
 
 
-def _is_addressable(array: NDArray[Any]) -> bool:
-    return array.flags.aligned and array.dtype.isnative
-
-
-def _addressable(array: NDArray[Any]) -> NDArray[Any]:
-    return array if _is_addressable(array) else array.astype(array.dtype.newbyteorder("="))
-
-
-def _as_float32(array: NDArray[Any] | None) -> NDArray[Any] | None:
-    if array is None or not (array.dtype.kind == "f" or array.dtype.name == "bfloat16"):
-        return array
-    return array.astype(np.float32)
-
-
-def _as_int32(array: NDArray[Any] | None) -> NDArray[Any] | None:
-    if array is None or array.dtype.kind not in "iu":
-        return array
-    # An offset that is out of range must stay so, not wrap around into a valid one.
-    return np.asarray(array.astype(np.int64).clip(-1, _INT32_MAX), np.int32)
-
-
-def _layout(array: NDArray[Any]) -> Layout:
-    strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
-    return Layout(array.ctypes.data, array.dtype.name, CPU, array.shape, strides)
+def _results(inputs: Inputs, out: Any, return_lse: bool) -> tuple[Any, Any]:
+    if out is None:
+        out = np.empty(out_shape(inputs.q.shape, inputs.v.shape), inputs.q.dtype)
+    else:
+        in_place(out, "out", written=True)
+    return out, np.empty(lse_shape(out.shape), np.float32) if return_lse else None

@@ -8,7 +8,7 @@ from problems import randn
 
 # The relative error that is always allowed. Float32's covers a long sum and an approximate exp, not one rounding.
 RESOLUTION = {torch.bfloat16: 2.0**-7, torch.float16: 2.0**-10, torch.float32: 2.0**-18}
-HINTS = ("max_seqlen_q", "max_seqlen_k", "deterministic", "dropout_seed")
+HINTS = ("max_seqlen_q", "max_seqlen_k", "deterministic", "dropout_seed", "max_multiprocessors")
 
 
 def check_forward(q, k, v, **options):
@@ -31,7 +31,7 @@ def assert_attention(out, q, k, v, **options):
     assert_out(out, exact, unfused, q.dtype)
 
 
-def check_backward(q, k, v, *, d_out=None, through=("out",), wanted=("q", "k", "v", "sinks"), **options):
+def check_backward(q, k, v, *, d_out=None, through=("out",), wanted=("q", "k", "v", "sinks", "bias"), **options):
     """Checks the gradients of a random linear loss on the results named in `through`, and returns them by name."""
     if d_out is None:
         d_out = randn(*q.shape[:-1], v.shape[-1], seed=1, device=q.device, dtype=q.dtype)
@@ -44,7 +44,9 @@ def check_backward(q, k, v, *, d_out=None, through=("out",), wanted=("q", "k", "
         actual = gradients(onchip.attention, *inputs, seeds, wanted, return_lse=True, **options)
         unfused = gradients(reference.attention, *inputs, seeds, wanted, precision=dtype, **described)
         for name in actual:
-            assert_gradient(f"d_{name}", actual[name], exact[name], unfused[name], dtype)
+            # A narrow bias has a narrow gradient, whatever the type of the rest.
+            resolution = max(dtype, actual[name].dtype, key=lambda dtype: RESOLUTION.get(dtype, 0))
+            assert_gradient(f"d_{name}", actual[name], exact[name], unfused[name], resolution)
     return actual
 
 
@@ -120,14 +122,15 @@ def assert_gradient(name, actual, exact, unfused, dtype):
         _assert_within(name, error, 4 * unfused_error.max() + 2 * RESOLUTION[dtype] * (size.max() + 1), ("head",))
         return
     allowed = 3 * unfused_error.max() + RESOLUTION[dtype] * size.max() + 10 * cancellation
-    _assert_within(name, error, allowed, _sides(actual))
+    sides = ("batch", "head", "row", "key")[4 - actual.dim() :] if name == "d_bias" else _sides(actual)
+    _assert_within(name, error, allowed, sides)
     allowed = 2 * _rms(unfused_error) + RESOLUTION[dtype] * _rms(size) / 2 + cancellation
     _assert_within(f"{name} (root mean square)", _rms(error), allowed)
 
 
 def assert_same_bits(actual, expected, name="result"):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    integer = {2: torch.int16, 4: torch.int32}[actual.element_size()]
+    integer = {1: torch.int8, 2: torch.int16, 4: torch.int32}[actual.element_size()]
     different = actual.detach().view(integer) != expected.detach().view(integer)
     assert not different.any(), f"{name} differs in {_where(different, _sides(actual))}"
 

@@ -45,7 +45,20 @@ def _split(tokens, offsets):
 
 
 def _dense(
-    q, k, v, precision, *, scale=None, softcap=None, alibi_slopes=None, sinks=None, dropout=0.0, keep=None, **mask
+    q,
+    k,
+    v,
+    precision,
+    *,
+    scale=None,
+    softcap=None,
+    alibi_slopes=None,
+    sinks=None,
+    mask=None,
+    bias=None,
+    dropout=0.0,
+    keep=None,
+    **bounds,
 ):
     def rounded(tensor):
         return tensor.to(precision).to(q.dtype)
@@ -60,9 +73,13 @@ def _dense(
     scores = rounded(q @ k.mT * (dim**-0.5 if scale is None else scale))
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias.to(q.dtype)
     if alibi_slopes is not None:
         scores = scores - alibi_slopes.to(q.dtype)[..., None, None] * (positions - keys).abs()
-    scores = scores.masked_fill(~_visible(positions, keys, **mask), -torch.inf)
+    scores = scores.masked_fill(~_visible(positions, keys, **bounds), -torch.inf)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
     sink = q.new_full((heads,), -torch.inf) if sinks is None else sinks.to(q.dtype)
     logits = torch.cat([scores, sink[:, None, None].expand(batch, heads, q_len, 1)], dim=-1)
 

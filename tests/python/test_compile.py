@@ -9,7 +9,7 @@ import onchip
 from catalogue import each
 from checks import assert_same_bits
 from onchip._arguments import Inputs, Options
-from onchip._torch import ops
+from onchip._torch import kernels, ops
 from onchip.compat.fa3 import flash_attn_func, flash_attn_varlen_func
 from problems import Problem
 from processes import run_python
@@ -43,7 +43,9 @@ def test_opcheck(problem, device):
     *qkv, options = problem.make(device)
     qkv = [tensor.contiguous() for tensor in qkv]
     side = {name: options.get(name) for name in ("sinks", "cu_seqlens_q", "cu_seqlens_k")}
-    call = (*Inputs(*qkv, **side), *Options(causal=problem.causal, dropout=problem.dropout, deterministic=True))
+    call = kernels.pack(
+        Inputs(*qkv, **side), Options(causal=problem.causal, dropout=problem.dropout, deterministic=True)
+    )
     out, lse = ops.attention(*call)
     torch.library.opcheck(ops.attention_into, (torch.zeros_like(out), *call))
     torch.library.opcheck(ops.attention_backward, ([True, False, True, problem.sinks], out, None, out, lse, *call))

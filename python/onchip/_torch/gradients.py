@@ -9,24 +9,28 @@ from torch import Tensor
 from onchip._torch import kernels
 from onchip._torch.routing import DIRECT, route
 
-_DIFFERENTIABLE = 4  # q, k, v and sinks
-
 
 def save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[: kernels.INPUTS])
-    ctx.options = inputs[kernels.INPUTS :]
+    tensors, ctx.options = kernels.unpack(inputs)
+    ctx.save_for_backward(*output, *tensors)
     ctx.set_materialize_grads(False)
 
 
 def of_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *inputs = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[:_DIFFERENTIABLE])
+    # PyTorch leaves out the last arguments where they have their defaults.
+    needed = ctx.needs_input_grad
+    places = [place for place in kernels.DIFFERENTIABLE if place < len(needed)]
+    wanted = [needed[place] for place in places]
     if d_out is None:
         d_out = torch.zeros_like(out)
     direct = route((d_out, d_lse, out, *inputs)) == DIRECT
     backward = kernels.attention_backward if direct else torch.ops.onchip.attention_backward.default
-    results = backward(wanted, d_out, d_lse, out, lse, *inputs, *ctx.options)
-    return (*kernels.spread(results, wanted), *[None] * (len(ctx.needs_input_grad) - _DIFFERENTIABLE))
+    results = backward(wanted, d_out, d_lse, out, lse, *kernels.pack(inputs, ctx.options))
+    gradients: list[Tensor | None] = [None] * len(needed)
+    for place, gradient in zip(places, kernels.spread(results, wanted), strict=True):
+        gradients[place] = gradient
+    return tuple(gradients)
 
 
 class EagerAttention(torch.autograd.Function):

@@ -1,18 +1,29 @@
-"""The bodies of the operators, and their fakes (new_*). `call` is the fields of Inputs, then those of Options."""
+"""The bodies of the operators, and their fakes (new_*). `call` is what `pack` gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from onchip._arguments import Gradients, Inputs, Options
+from onchip import _core
+from onchip._arguments import Gradients, Inputs, NewTokens, Options, Pages
+from onchip._layout import CPU, Layout, imagined, readable_row_length
 from onchip._torch import launch
 
-INPUTS = len(Inputs._fields)
+# A schema may only grow at its end, so the options stand between the inputs: before the mask and the bias.
+_OPTIONS_BEGIN = Inputs._fields.index("mask")
+_OPTIONS_END = _OPTIONS_BEGIN + len(Options._fields)
+_BIAS = _OPTIONS_END + 1
+DIFFERENTIABLE = (0, 1, 2, 3, _BIAS)  # the places in a call of q, k, v, sinks and bias
 
 
-def _unpack(call: Sequence[Any]) -> tuple[Inputs, Options]:
-    return Inputs(*call[:INPUTS]), Options(*call[INPUTS:])
+def pack(inputs: Sequence[Any], options: Options) -> tuple[Any, ...]:
+    return (*inputs[:_OPTIONS_BEGIN], *options, *inputs[_OPTIONS_BEGIN:])
+
+
+def unpack(call: Sequence[Any]) -> tuple[Inputs, Options]:
+    return Inputs(*call[:_OPTIONS_BEGIN], *call[_OPTIONS_END:]), Options(*call[_OPTIONS_BEGIN:_OPTIONS_END])
 
 
 def new_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -21,32 +32,40 @@ def new_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Te
 
 def attention(*call: Any) -> tuple[Tensor, Tensor]:
     out, lse = new_results(*call)
-    launch.attention(*_unpack(call), out, lse)
+    launch.attention(*unpack(call), out, lse)
     return out, lse
 
 
-def new_lse(out: Tensor, q: Tensor, *rest: Any) -> Tensor:
-    return launch.new_lse(q)
+def new_lse(out: Tensor, *rest: Any) -> Tensor:
+    return launch.new_lse(out)
 
 
 def attention_into(out: Tensor, *call: Any) -> Tensor:
     lse = new_lse(out, *call)
-    launch.attention(*_unpack(call), out, lse)
+    launch.attention(*unpack(call), out, lse)
     return lse
 
 
 def new_gradients(
     wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *call: Any
 ) -> list[Tensor]:
-    """One for each of q, k, v and sinks that is wanted."""
-    return [launch.new_empty(tensor, size=tensor.shape) for tensor, want in zip(call, wanted, strict=False) if want]
+    """One for each of q, k, v, sinks and bias that is wanted."""
+    tensors = [call[place] for place, want in zip(DIFFERENTIABLE, wanted, strict=False) if want]
+    return [launch.new_empty(tensor, size=tensor.shape) for tensor in tensors]
 
 
 def attention_backward(
     wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *call: Any
 ) -> list[Tensor]:
     results = new_gradients(wanted, d_out, d_lse, out, lse, *call)
-    launch.backward(*_unpack(call), out, lse, Gradients(d_out, d_lse, *spread(results, wanted)))
+    inputs, options = unpack(call)
+    gradients = Gradients(d_out, d_lse, *spread(results, wanted))
+    d_bias = gradients.d_bias
+    if d_bias is not None and d_bias.dtype != launch.bias_dtype(d_bias, inputs.q):
+        gradients = gradients._replace(d_bias=launch.new_empty(d_bias, size=d_bias.shape, dtype=torch.float32))
+    launch.backward(inputs, options, out, lse, gradients)
+    if gradients.d_bias is not d_bias:
+        d_bias.copy_(gradients.d_bias)
     return results
 
 
@@ -54,7 +73,70 @@ def new_merged(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     return outs[0].new_empty(outs[0].shape, dtype=launch.merged_dtype(outs)), launch.new_lse(outs[0])
 
 
+def quantize(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    return launch.quantize(Inputs(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k))
+
+
+def new_quantized(*tensors: Any) -> tuple[Tensor, ...]:
+    def sizes(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any) -> Sequence[int]:
+        return _core.quantized_bytes(Inputs(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k))
+
+    return _new_opaque(3, sizes, tensors)
+
+
+def new_prepared_mask(mask: Tensor) -> Tensor:
+    return _new_opaque(1, lambda layout: [_core.prepared_mask_bytes(layout)], [mask])[0]
+
+
+def paged_attention(
+    out: Tensor,
+    lse: Tensor | None,
+    page_table: Tensor | None,
+    kv_lens: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    share_prefixes: bool,
+    *call: Any,
+) -> None:
+    launch.paged_attention(*unpack(call), Pages(page_table, kv_lens, k_scale, v_scale), share_prefixes, out, lse)
+
+
+def append_kv(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    dynamic_k_scale: Tensor | None,
+    dynamic_v_scale: Tensor | None,
+    q_out: Tensor | None,
+    interleaved: bool,
+    *rest: Any,
+) -> None:
+    pages, tokens = Pages(*rest[: len(Pages._fields)]), NewTokens(*rest[len(Pages._fields) :])
+    if dynamic_k_scale is not None:
+        pages = pages._replace(k_scale=dynamic_k_scale, v_scale=dynamic_v_scale)
+    launch.append_kv(tokens, k_cache, v_cache, pages, q_out, interleaved)
+
+
+def no_results(*arguments: Any) -> None:
+    """The fake of an operator that only writes into its arguments."""
+
+
 def spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     """Puts None wherever a gradient was not wanted."""
     remaining = iter(results)
     return [next(remaining) if want else None for want in wanted]
+
+
+def _new_opaque(count: int, sizes_of: Callable[..., Sequence[int]], tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+    """Only the library knows these sizes. Asking it would fix symbolic shapes, so with those they stay unknown."""
+    if all(isinstance(side, int) for tensor in tensors if tensor is not None for side in tensor.shape):
+        sizes: Sequence[Any] = sizes_of(*(None if tensor is None else _imagined(tensor) for tensor in tensors))
+    else:
+        sizes = [torch.library.get_ctx().new_dynamic_size() for _ in range(count)]
+    return tuple(launch.new_bytes(tensors[0], size) for size in sizes)
+
+
+def _imagined(tensor: Tensor) -> Layout:
+    row_length = readable_row_length(tensor.shape[-1]) if tensor.dim() else None
+    return imagined(str(tensor.dtype), tensor.device.index or 0 if tensor.is_cuda else CPU, tensor.shape, row_length)

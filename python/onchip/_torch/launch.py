@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from onchip import _core
-from onchip._arguments import Gradients, Inputs, Options
-from onchip._layout import lse_shape, out_shape, readable_row_length
+from onchip._arguments import Gradients, Inputs, NewTokens, Options, Pages
+from onchip._layout import lse_shape, out_shape, readable_row_length, without_repeats
 
 # Every result and workspace comes from here, so that tests can hand out dirty memory. Passing `size` by
 # keyword saves PyTorch's argument parser a microsecond or two.
@@ -20,16 +20,28 @@ def new_lse(q: Tensor) -> Tensor:
     return new_empty(q, size=lse_shape(q.shape), dtype=torch.float32)
 
 
+def new_bytes(like: Tensor, size: int) -> Tensor:
+    # The GPU's allocator aligns to 512 bytes, and reuses freed memory only in stream order.
+    return new_empty(like, size=(size,), dtype=torch.uint8)
+
+
+def bias_dtype(bias: Tensor, q: Tensor) -> torch.dtype:
+    """The type in which the library reads this bias, and writes its gradient."""
+    return torch.float32 if bias.dtype != q.dtype and bias.is_floating_point() else bias.dtype
+
+
 def merged_dtype(outs: list[Tensor]) -> torch.dtype:
     return outs[0].dtype if all(part.dtype == outs[0].dtype for part in outs) else torch.float32
 
 
 def attention(inputs: Inputs, options: Options, out: Tensor, lse: Tensor | None) -> None:
+    if inputs.bias is not None:
+        inputs = _with_readable_bias(inputs)
     stream = _current_stream(inputs.q)
     try:
-        _core.attention(inputs, options, out, lse, _new_workspace, stream)
+        _core.attention(inputs, options, out, lse, new_bytes, stream)
     except _core.UnreadableLayoutError:
-        _core.attention(_with_readable_qkv(inputs), options, out, lse, _new_workspace, stream)
+        _core.attention(_with_readable_qkv(inputs), options, out, lse, new_bytes, stream)
 
 
 def backward(
@@ -37,12 +49,51 @@ def backward(
 ) -> None:
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
+    if inputs.bias is not None:
+        inputs = _with_readable_bias(inputs)
     stream = _current_stream(inputs.q)
     try:
-        _core.backward(inputs, options, out, lse, gradients, accumulate, _new_workspace, stream)
+        _core.backward(inputs, options, out, lse, gradients, accumulate, new_bytes, stream)
     except _core.UnreadableLayoutError:
         gradients = gradients._replace(d_out=_readable(gradients.d_out))
-        _core.backward(_with_readable_qkv(inputs), options, out, lse, gradients, accumulate, _new_workspace, stream)
+        _core.backward(_with_readable_qkv(inputs), options, out, lse, gradients, accumulate, new_bytes, stream)
+
+
+def quantize(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    try:
+        return _quantize(inputs)
+    except _core.UnreadableLayoutError:
+        return _quantize(_with_readable_qkv(inputs))
+
+
+def prepare_mask(mask: Tensor) -> Tensor:
+    prepared = new_bytes(mask, _core.prepared_mask_bytes(mask))
+    _core.prepare_mask(mask, prepared, _current_stream(mask))
+    return prepared
+
+
+def paged_attention(
+    inputs: Inputs, options: Options, pages: Pages, share_prefixes: bool, out: Tensor, lse: Tensor | None
+) -> None:
+    stream = _current_stream(inputs.q)
+    try:
+        _core.paged_attention(inputs, options, pages, share_prefixes, out, lse, new_bytes, stream)
+    except _core.UnreadableLayoutError:
+        # A copy of the caches would cost more than the call, so an unreadable one stays an error.
+        inputs = inputs._replace(q=_readable(inputs.q))
+        _core.paged_attention(inputs, options, pages, share_prefixes, out, lse, new_bytes, stream)
+
+
+def append_kv(
+    tokens: NewTokens, k_cache: Tensor, v_cache: Tensor, pages: Pages, q_out: Tensor | None, interleaved: bool
+) -> None:
+    stream = _current_stream(tokens.k)
+    try:
+        _core.append_kv(tokens, k_cache, v_cache, pages, q_out, interleaved, stream)
+    except _core.UnreadableLayoutError:
+        q = None if tokens.q is None else _readable(tokens.q)
+        tokens = tokens._replace(k=_readable(tokens.k), v=_readable(tokens.v), q=q)
+        _core.append_kv(tokens, k_cache, v_cache, pages, q_out, interleaved, stream)
 
 
 def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -54,9 +105,10 @@ def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     return out.to(dtype), lse
 
 
-def _new_workspace(like: Tensor, size: int) -> Tensor:
-    # The allocator aligns to 512 bytes, and reuses freed memory only in stream order.
-    return new_empty(like, size=(size,), dtype=torch.uint8)
+def _quantize(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = (new_bytes(inputs.q, size) for size in _core.quantized_bytes(inputs))
+    _core.quantize(inputs, q, k, v, _current_stream(inputs.q))
+    return q, k, v
 
 
 def _current_stream(tensor: Tensor) -> int:
@@ -66,6 +118,14 @@ def _current_stream(tensor: Tensor) -> int:
 
 def _with_readable_qkv(inputs: Inputs) -> Inputs:
     return inputs._replace(q=_readable(inputs.q), k=_readable(inputs.k), v=_readable(inputs.v))
+
+
+def _with_readable_bias(inputs: Inputs) -> Inputs:
+    """Converts here, below autograd and the compiler, where the strides show which sides are expanded."""
+    bias, dtype = inputs.bias, bias_dtype(inputs.bias, inputs.q)
+    if bias.dtype == dtype:
+        return inputs
+    return inputs._replace(bias=bias.detach()[without_repeats(bias.stride())].to(dtype).expand(bias.shape))
 
 
 def _readable(tensor: Tensor) -> Tensor:

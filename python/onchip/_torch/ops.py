@@ -11,12 +11,17 @@ import torch
 
 from onchip._torch import gradients, kernels, launch
 
-# The fields of Inputs, then those of Options.
+# As kernels.pack orders them.
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? alibi_slopes, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
     "Tensor? dropout_seed_tensor, SymInt? max_seqlen_q, SymInt? max_seqlen_k, float? scale, bool causal, "
     "SymInt? window_left, SymInt? window_right, SymInt? chunk, float? softcap, float dropout, SymInt dropout_seed, "
-    "bool deterministic"
+    "bool deterministic, SymInt? max_multiprocessors=None, str? precision=None, SymInt[]? quantized_shapes=None, "
+    "SymInt[]? prepared_mask_shape=None, Tensor? mask=None, Tensor? bias=None"
+)
+_PAGES = "Tensor? page_table, Tensor kv_lens, Tensor? k_scale, Tensor? v_scale"
+_NEW_TOKENS = (
+    "Tensor k, Tensor v, Tensor? q, Tensor? cu_seqlens, Tensor? positions, Tensor? rotary_cos, Tensor? rotary_sin"
 )
 
 _library = torch.library.Library("onchip", "DEF")
@@ -40,6 +45,27 @@ attention_backward = _define(
     kernels.new_gradients,
 )
 merge = _define("merge", "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", launch.merge, kernels.new_merged)
+quantize = _define(
+    "quantize",
+    "(Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k) -> (Tensor, Tensor, Tensor)",
+    kernels.quantize,
+    kernels.new_quantized,
+)
+prepare_mask = _define("prepare_mask", "(Tensor mask) -> Tensor", launch.prepare_mask, kernels.new_prepared_mask)
+paged_attention = _define(
+    "paged_attention",
+    f"(Tensor(a!) out, Tensor(b!)? lse, {_PAGES}, bool share_prefixes, {_CALL}) -> ()",
+    kernels.paged_attention,
+    kernels.no_results,
+)
+# Dynamic scales, which are written, have arguments of their own, so that static ones may be shared or expanded.
+append_kv = _define(
+    "append_kv",
+    "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!)? dynamic_k_scale, Tensor(d!)? dynamic_v_scale, "
+    f"Tensor(e!)? q_out, bool interleaved, {_PAGES}, {_NEW_TOKENS}) -> ()",
+    kernels.append_kv,
+    kernels.no_results,
+)
 
 torch.library.register_autograd(attention, gradients.of_attention, setup_context=gradients.save_attention, lib=_library)
 torch.library.register_autograd(attention_backward, gradients.refuse_second_order, lib=_library)

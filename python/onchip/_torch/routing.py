@@ -35,6 +35,13 @@ def needs_gradient(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and is_grad_enabled()
 
 
+def refuse_gradients(tensors: Sequence[Any], what: str) -> None:
+    if any(isinstance(tensor, Tensor) and needs_gradient(tensor) for tensor in tensors):
+        raise NotImplementedError(
+            f"{what} has no gradients, but a tensor requires grad; detach it, or use torch.no_grad()"
+        )
+
+
 def require_tensor(value: object, name: str) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; expected a PyTorch tensor, as the first argument is")

@@ -1,0 +1,74 @@
+"""Brings NumPy arrays into the types and layouts that the library takes. Absent ones stay None."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onchip._layout import CPU, Layout, without_repeats
+
+_INT32_MAX = 2**31 - 1
+
+
+def require_array(value: object, name: str) -> None:
+    if not isinstance(value, np.ndarray):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a NumPy array, as the first argument is")
+
+
+def in_place(array: Any, name: str, *, written: bool) -> Any:
+    """Checks an array for which no copy can stand in."""
+    require_array(array, name)
+    if written and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only; expected a writable array")
+    if not _is_addressable(array):
+        raise ValueError(f"{name} is misaligned or byte-swapped; expected an aligned array in native byte order")
+    return array
+
+
+def addressable(array: Any, name: str) -> Any:
+    require_array(array, name)
+    return array if _is_addressable(array) else _converted(array, array.dtype.newbyteorder("="))
+
+
+def optional(array: Any, name: str) -> Any:
+    return None if array is None else addressable(array, name)
+
+
+def as_float32(array: Any, name: str, unless: Any = np.float32) -> Any:
+    array = optional(array, name)
+    if array is None or array.dtype in (unless, np.float32) or "float" not in array.dtype.name:
+        return array
+    return _converted(array, np.float32)
+
+
+def as_int32(array: Any, name: str) -> Any:
+    array = optional(array, name)
+    if array is None or array.dtype == np.int32 or array.dtype.kind not in "iu":
+        return array
+    # An index that is out of range must stay so, not wrap around into a valid one.
+    return np.asarray(array.astype(np.int64).clip(-1, _INT32_MAX), np.int32)
+
+
+def unexpanded(array: NDArray[Any]) -> NDArray[Any]:
+    return array[(*without_repeats(array.strides), ...)]
+
+
+def layout(array: NDArray[Any] | None) -> Any:
+    """The caller keeps the array alive until the library has returned."""
+    if array is None:
+        return None
+    strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
+    return Layout(array.ctypes.data, array.dtype.name, CPU, array.shape, strides)
+
+
+def layouts(arrays: Iterable[Any]) -> list[Any]:
+    return [layout(array) for array in arrays]
+
+
+def _is_addressable(array: NDArray[Any]) -> bool:
+    return array.flags.aligned and array.dtype.isnative
+
+
+def _converted(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    return np.broadcast_to(unexpanded(array).astype(dtype), array.shape)

@@ -1,0 +1,57 @@
+"""The functions that put an operand of attention into another form ahead of the call."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from numpy import ndarray
+
+from onchip import _numpy
+from onchip._arguments import Inputs
+from onchip._attention import require_tensor
+from onchip._opaque import PreparedMask, QuantizedOperand
+
+if TYPE_CHECKING:
+    from onchip._attention import Array
+
+
+def quantize(
+    q: Array, k: Array, v: Array, *, cu_seqlens_q: Array | None = None, cu_seqlens_k: Array | None = None
+) -> tuple[QuantizedOperand[Array], QuantizedOperand[Array], QuantizedOperand[Array]]:
+    """Makes block-scaled FP8 operands for `attention(*quantize(q, k, v), ...)`, which has no gradients.
+
+    The three work only together, on this device and in this release: they are not a storage format.
+
+    Args:
+        q: As for `attention`, whose output takes its type.
+        k: Likewise.
+        v: Likewise.
+        cu_seqlens_q: For a packed batch. The operands keep it for `attention`, so leave it unchanged until then.
+        cu_seqlens_k: The same for k and v.
+    """
+    inputs = Inputs(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    if isinstance(q, ndarray):
+        whole = _numpy.quantize(inputs)
+    else:
+        require_tensor(q, "q")
+        import onchip._torch.operands as on_torch
+
+        whole = on_torch.quantize(inputs)
+    return (
+        QuantizedOperand(whole, "q", tuple(q.shape)),
+        QuantizedOperand(whole, "k", tuple(k.shape)),
+        QuantizedOperand(whole, "v", tuple(v.shape)),
+    )
+
+
+def prepare_mask(mask: Array) -> PreparedMask[Array]:
+    """Does once what each call of `attention` with this bool mask would do again; pass the result as its `mask`.
+
+    The result is a copy, valid on this device and in this release: it is not a storage format.
+    """
+    if isinstance(mask, ndarray):
+        return _numpy.prepare_mask(mask)
+    require_tensor(mask, "mask")
+    import onchip._torch.operands as on_torch
+
+    return on_torch.prepare_mask(mask)

@@ -1,0 +1,203 @@
+"""Attention over a paged cache of keys and values, and the way into that cache."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Generic, Literal, overload
+
+from numpy import ndarray
+
+from onchip import _numpy
+from onchip._arguments import Inputs, NewTokens, Options, Pages
+from onchip._attention import require_tensor, window_sides
+
+if TYPE_CHECKING:
+    from typing_extensions import TypedDict, Unpack
+
+    from onchip._attention import Array, SharedKeywords
+
+    class PagedKeywords(SharedKeywords[Array], total=False):
+        k_scale: Array | None
+        v_scale: Array | None
+        share_prefixes: bool
+
+    class AppendKeywords(TypedDict, Generic[Array], total=False):
+        cu_seqlens: Array | None
+        k_scale: Array | None
+        v_scale: Array | None
+        rotary_cos: Array | None
+        rotary_sin: Array | None
+        rotary_interleaved: bool
+        positions: Array | None
+
+
+@overload
+def paged_attention(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Array | None,
+    kv_lens: Array,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[PagedKeywords[Array]],
+) -> Array: ...
+@overload
+def paged_attention(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Array | None,
+    kv_lens: Array,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[PagedKeywords[Array]],
+) -> tuple[Array, Array]: ...
+@overload
+def paged_attention(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Array | None,
+    kv_lens: Array,
+    *,
+    return_lse: bool,
+    **keywords: Unpack[PagedKeywords[Array]],
+) -> Array | tuple[Array, Array]: ...
+def paged_attention(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    page_table: Any,
+    kv_lens: Any,
+    *,
+    cu_seqlens_q: Any = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    share_prefixes: bool = False,
+    deterministic: bool = False,
+    max_multiprocessors: int | None = None,
+    return_lse: bool = False,
+    out: Any = None,
+) -> Any:
+    """One step of continuous batching: attention of new tokens over cached keys and values. It has no gradients.
+
+    The keywords that are not listed here, and the results, are those of `attention`, but `causal` is the default.
+
+    Args:
+        q: [sequences, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`: each sequence's last tokens.
+        k_cache: [pages, page_size, kv_heads, dim], of q's type or float8_e4m3fn. It is never copied.
+        v_cache: As k_cache, with a dim of its own.
+        page_table: [sequences, most pages]: the pages of each sequence, in order. None gives sequence i page i alone.
+        kv_lens: [sequences]: the tokens in the cache, including the new ones.
+        k_scale: What the numbers of an FP8 cache are multiplied by. Static: one number, [kv_heads] or
+            [sequences, kv_heads]. Dynamic: [pages, page_size, kv_heads], in float32.
+        v_scale: The same for v_cache.
+        share_prefixes: Look for sequences that begin with the same pages, and read those pages once.
+        deterministic: Make each sequence's bits independent of the rest of the batch.
+    """
+    left, right = (None, None) if window is None else window_sides(window)
+    inputs = Inputs(q, k_cache, v_cache, sinks, alibi_slopes, cu_seqlens_q)
+    options = Options(
+        max_seqlen_q,
+        max_seqlen_k,
+        scale,
+        causal,
+        left,
+        right,
+        chunk,
+        softcap,
+        0.0,
+        0,
+        deterministic,
+        max_multiprocessors,
+    )
+    pages = Pages(page_table, kv_lens, k_scale, v_scale)
+    if isinstance(q, ndarray):
+        result = _numpy.paged_attention(inputs, options, pages, bool(share_prefixes), out, return_lse)
+    else:
+        require_tensor(q, "q")
+        import onchip._torch.paged as on_torch
+
+        result = on_torch.paged_attention(inputs, options, pages, bool(share_prefixes), out, return_lse)
+    return result if return_lse else result[0]
+
+
+@overload
+def append_kv(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Array | None,
+    kv_lens: Array,
+    *,
+    q: None = None,
+    **keywords: Unpack[AppendKeywords[Array]],
+) -> None: ...
+@overload
+def append_kv(
+    k: Array,
+    v: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Array | None,
+    kv_lens: Array,
+    *,
+    q: Array,
+    **keywords: Unpack[AppendKeywords[Array]],
+) -> Array: ...
+def append_kv(
+    k: Any,
+    v: Any,
+    k_cache: Any,
+    v_cache: Any,
+    page_table: Any,
+    kv_lens: Any,
+    *,
+    cu_seqlens: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    q: Any = None,
+    rotary_cos: Any = None,
+    rotary_sin: Any = None,
+    rotary_interleaved: bool = False,
+    positions: Any = None,
+) -> Any:
+    """Rotates new tokens, quantises them if the cache is FP8, and writes them into their pages, in one pass.
+
+    Args:
+        k: [sequences, new tokens, kv_heads, dim], or [tokens, kv_heads, dim] with `cu_seqlens`.
+        v: As k, with a dim of its own.
+        k_cache: As for `paged_attention`; written in place.
+        v_cache: Likewise.
+        page_table: Likewise.
+        kv_lens: [sequences]: the lengths with the new tokens counted, which become the last of each sequence.
+        cu_seqlens: [sequences + 1]; where each sequence's new tokens start, and the last one's end.
+        k_scale: As for `paged_attention`. Static scales are read, and dynamic ones written.
+        v_scale: Likewise.
+        q: The queries of the new tokens, to be rotated as k is.
+        rotary_cos: [positions, pairs], of k's type or float32; turns the first 2 * pairs channels of k and q.
+        rotary_sin: Likewise.
+        rotary_interleaved: Pair channel 2i with 2i + 1, rather than i with i + pairs.
+        positions: [sequences, new tokens] or [tokens]: rows of the rotary tables; by default, places in the cache.
+
+    Returns:
+        The rotated q in a new tensor, or None without q.
+    """
+    tokens = NewTokens(k, v, q, cu_seqlens, positions, rotary_cos, rotary_sin)
+    pages = Pages(page_table, kv_lens, k_scale, v_scale)
+    if isinstance(k, ndarray):
+        return _numpy.append_kv(tokens, k_cache, v_cache, pages, bool(rotary_interleaved))
+    require_tensor(k, "k")
+    import onchip._torch.paged as on_torch
+
+    return on_torch.append_kv(tokens, k_cache, v_cache, pages, bool(rotary_interleaved))

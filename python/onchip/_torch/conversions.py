@@ -1,0 +1,41 @@
+"""Brings arguments into the types that the library takes, with operators that autograd and the compiler see."""
+
+from typing import Any
+
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from onchip._arguments import Options
+from onchip._torch.routing import require_tensor
+
+_INT32_MAX = 2**31 - 1
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    eligible = device in ("cpu", "cuda") and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    return tensor.to(torch.get_autocast_dtype(device)) if eligible and torch.is_autocast_enabled(device) else tensor
+
+
+def as_float32(tensor: Tensor | None, name: str) -> Tensor | None:
+    if tensor is None:
+        return None
+    require_tensor(tensor, name)
+    return tensor.float() if tensor.dtype != torch.float32 and tensor.is_floating_point() else tensor
+
+
+def as_int32(tensor: Tensor | None, name: str) -> Tensor | None:
+    if tensor is None:
+        return None
+    require_tensor(tensor, name)
+    # An index that is out of range must stay so, not wrap around into a valid one.
+    return tensor.clamp(-1, _INT32_MAX).int() if tensor.dtype == torch.int64 else tensor
+
+
+def for_operator(options: Options) -> Options:
+    """An operator takes only Python's numbers, and torch.compile presents a NumPy scalar as an array."""
+    # Reading a hint from a tensor would synchronise and break the graph, which costs more than the hint saves.
+    hints = [None if isinstance(hint, Tensor) else hint for hint in (options.max_seqlen_q, options.max_seqlen_k)]
+    values: tuple[Any, ...] = (*hints, *options[len(hints) :])
+    return Options(*[value.item() if isinstance(value, ndarray) else value for value in values])
