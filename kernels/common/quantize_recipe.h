@@ -1,0 +1,119 @@
+// How both backends choose the centres, the rotation and the scales of the operands in quantized.h. They follow the
+// same steps in different arithmetic, so their operands are equally close to the inputs, but not equal.
+#pragma once
+
+#include "common/quantized.h"
+
+namespace onchip::recipe {
+
+inline constexpr float kLargestE4M3 = 448;
+
+ONCHIP_CONSTEXPR bool is_finite(float x) { return x - x == 0; }
+
+ONCHIP_CONSTEXPR float power_of_two(int exponent) { return __builtin_bit_cast(float, (exponent + 127) << 23); }
+
+// Centres. Any vector gives exact attention, so a sample of the keys will do, and the tensors are read only once.
+// Each channel is averaged over groups of samples, leaving out what is not finite; a mean of nothing is 0.
+
+inline constexpr int kSampleGroups = 8;
+inline constexpr int kMostSamplesPerGroup = 32;
+
+struct Samples {
+  int keys = 0;  // at least 1; a short sequence has its keys taken several times
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int per_group() const { return 1 << log2_per_group(); }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int key(int group, int sample) const {
+    return static_cast<int>(i64{2 * (group * per_group() + sample) + 1} * keys / kSampleGroups >>
+                            (log2_per_group() + 1));
+  }
+
+ private:
+  [[nodiscard]] ONCHIP_CONSTEXPR int log2_per_group() const { return keys < 2048 ? 3 : keys < 4096 ? 4 : 5; }
+};
+
+// The median of the groups' means and 0, which one huge value cannot move. Sorts `means`.
+ONCHIP_CONSTEXPR float centre_of(float* means) {
+  for (int sorted = 1; sorted < kSampleGroups; ++sorted) {
+    for (int i = sorted; i > 0; --i) {
+      const float low = lesser(means[i - 1], means[i]);
+      means[i] = greater(means[i - 1], means[i]);
+      means[i - 1] = low;
+    }
+  }
+  return clamped(0.0F, means[kSampleGroups / 2 - 1], means[kSampleGroups / 2]);
+}
+
+// The rotation flips some signs, then multiplies each run of rotation_width() channels by Sylvester's Hadamard matrix
+// and by rotation_gain(). K's centres are stored rotated.
+
+ONCHIP_CONSTEXPR int rotation_width(int depth) { return depth & -depth; }
+
+ONCHIP_CONSTEXPR float rotation_gain(int depth) {
+  float gain = 1;
+  int width = rotation_width(depth);
+  for (; width >= 4; width /= 4) gain /= 2;
+  return width == 2 ? gain * 0.70710678F : gain;
+}
+
+// The sign bits to flip in the two 16-bit numbers at channel 8 * octet + 2 * pair.
+ONCHIP_CONSTEXPR u32 sign_flips(int octet, int pair) {
+  u32 bits = static_cast<u32>(octet / 16 * 4 + pair + 1) * 0x9e3779b9U;
+  bits = (bits ^ bits >> 15) * 0x85ebca6bU;
+  return (bits ^ bits >> 13) << octet % 16 & 0x80008000U;
+}
+
+ONCHIP_CONSTEXPR bool flips_sign(int channel) {
+  return (sign_flips(channel / 8, channel % 8 / 2) >> channel % 2 * 16 & 0x8000U) != 0;
+}
+
+// The least exponent, from `least` on, for which `magnitude` is at most 448 * 2^exponent.
+ONCHIP_CONSTEXPR int exponent_for(float magnitude, int least) {
+  return greater(((__builtin_bit_cast(int, magnitude) + 0x1fffff) >> 23) - 127 - 8, least);
+}
+
+// Scales of Q and K. A power of two does not change how a number rounds, but the rest of a scale does. So each row
+// tries a few phases, and keeps the one with which it rounds with the least squared error. A block of K takes the
+// phase of the row that holds its largest magnitude, since long keys draw the most weight.
+
+inline constexpr int kPhases = 3;
+inline constexpr int kLeastRowExponent = -39;  // leaves room above kLeastQuantizedScale for the phase and the excess
+
+ONCHIP_CONSTEXPR float phase(int index) { return index == 0 ? 1.0F : index == 1 ? 1.25F : 1.5625F; }
+
+// A row's largest magnitude with its phase in the lowest bits. A block's peak is the one with the largest `bits`. A row
+// that is not all finite has a peak of 0, and is stored as NaN.
+struct Peak {
+  u32 bits = 0;
+
+  static ONCHIP_CONSTEXPR Peak of(float magnitude, int phase_index) {
+    return {(__builtin_bit_cast(u32, magnitude) & ~3U) | static_cast<u32>(phase_index)};
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR float magnitude() const { return __builtin_bit_cast(float, bits & ~3U); }
+
+  // What values are multiplied by before they are rounded: the inverse of the scale.
+  [[nodiscard]] ONCHIP_CONSTEXPR float gain() const {
+    const float chosen = phase(static_cast<int>(bits & 3));
+    return chosen * power_of_two(-exponent_for(magnitude() * chosen, kLeastRowExponent));
+  }
+};
+
+// The error that lies along a row itself matters most, because a large score comes from a query and a key that point
+// the same way. With x a row times its gain, `drift` is the sum of (rounded x - x) * x, and `squares` that of x * x.
+//   Q: both sums take every channel, and the scale is 1 / (gain * (1 + excess)).
+//   K: a row has no scale of its own, so some channels make up for the others. `drift` sums over the others, `squares`
+//      over those that compensate, and those are multiplied by 1 - excess before they are rounded.
+ONCHIP_CONSTEXPR float excess(float drift, float squares) {
+  return squares > 0 && is_finite(drift) ? clamped(drift / squares, -0.0625F, 0.0625F) : 0;
+}
+
+ONCHIP_CONSTEXPR bool compensates(int channel) { return channel % 8 >= 6; }
+
+// V. A value that is further than this from its centre, or is not finite, is stored as NaN and does not count towards
+// its block's largest magnitude.
+inline constexpr float kLargestValue = kLargestE4M3 * (i64{1} << kMostValueExponent);
+
+ONCHIP_CONSTEXPR int value_exponent(float magnitude) { return exponent_for(magnitude, kLeastValueExponent); }
+
+}  // namespace onchip::recipe
