@@ -2,7 +2,10 @@
 
 Each argument is one experiment, SUITE:PATTERN:VARIANT;VARIANT;... PATTERN is a regular expression that picks cases of
 that `onchip bench` suite by label. A variant is a list such as keys=96,kv_stages=3 of the names that the planner passes
-to tuned(). The planner's own choice and cuDNN always run too. A "!" marks a result that differs from the planner's.
+to tuned(). SUITE/ENTRANT, as in fp8/quantizer, times another of that suite's calls.
+
+Figures are microseconds where `onchip bench` shows times, and else TFLOP/s, with cuDNN's beside them. The planner's own
+choice always runs too, and a "!" marks a result that differs from it.
 """
 
 import os
@@ -11,19 +14,22 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 from multiprocessing import get_context
 from typing import TYPE_CHECKING
 
-from onchip._precompile import precompile
+from onchip._precompile import precompile, precompile_paged
 from onchip.cli.bench.cases import Case
-from onchip.cli.bench.suites import GPU_SUITES
+from onchip.cli.bench.results import DETERMINISTIC, MAX_FP8_DIFFERENCE, OURS, QUANTIZER
+from onchip.cli.bench.suites import GPU_SUITES, matching
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from onchip.cli.bench.entrants import Call
+
 PREFIX = "ONCHIP_TUNE_"
 PLANNED = ""
-Call = Callable[[], Sequence["Tensor"]]
 chosen: dict[str, str] = {}
 
 
@@ -37,13 +43,37 @@ def choose(variant: str) -> None:
         chosen.update(wanted)
 
 
-def compile_variant(variant: str, dtype: str, head_dim: int, v_head_dim: int, backward: bool) -> None:
+def kernels_of(case: Case) -> "partial[None]":
+    """What compiles the kernels of a case."""
+    if case.page_size:
+        return partial(
+            precompile_paged,
+            dtype=case.dtype,
+            head_dim=case.head_dim,
+            page_size=case.page_size,
+            fp8_scales=case.cache_scales,
+            share_prefixes=case.shared_keys > 0,
+            deterministic=case.deterministic,
+        )
+    return partial(
+        precompile,
+        dtype=case.dtype,
+        head_dim=case.head_dim,
+        v_head_dim=case.v_head_dim,
+        backward=case.measure == "backward",
+        fp8=case.fp8,
+        dense_mask=case.is_masked,
+        bias=case.dtype if case.pattern and not case.is_masked else None,
+    )
+
+
+def compile_variant(variant: str, compile_kernels: Callable[[], None]) -> None:
     choose(variant)
-    with suppress(RuntimeError):  # it fails again in the race, which shows a dash
-        precompile(dtype=dtype, head_dim=head_dim, v_head_dim=v_head_dim, backward=backward)
+    with suppress(RuntimeError, ValueError):  # it fails again in the race, which says why
+        compile_kernels()
 
 
-def as_variant(variant: str, call: Call) -> Call:
+def as_variant(variant: str, call: "Call") -> "Call":
     def run() -> Sequence["Tensor"]:
         choose(variant)
         return call()
@@ -51,57 +81,64 @@ def as_variant(variant: str, call: Call) -> Call:
     return run
 
 
-def race_case(case: Case, variants: Sequence[str], broken: set[str]) -> dict[str, str]:
-    """TFLOP/s of each entrant that runs."""
+def race_case(case: Case, entrant: str, variants: Sequence[str]) -> dict[str, str]:
+    """The figure of each variant that runs."""
     # Imported late, so that the compiling processes start without PyTorch.
-    from onchip.cli.bench.entrants import bind, random_inputs
-    from onchip.cli.bench.results import DETERMINISTIC, OURS
+    from onchip.cli.bench.measure import difference, lineup
     from onchip.cli.bench.timing import race
 
-    choose(PLANNED)
-    inputs = random_inputs(case, "cuda")
-    expected = bind(OURS, case, inputs)()
+    entrants = lineup(case, "cuda")
     calls: dict[str, Call] = {}
     marks = {}
-    with suppress(NotImplementedError):
-        calls["cuDNN"] = bind("cudnn", case, inputs)
-    for variant in set(variants) - broken:
-        choose(PLANNED)
-        call = as_variant(variant, bind(DETERMINISTIC if "deterministic=1" in variant else OURS, case, inputs))
+    expected: Sequence[Tensor] = ()
+    if "cudnn" in entrants and not case.is_shown_as_time:
+        with suppress(NotImplementedError):
+            calls["cuDNN"] = entrants["cudnn"]()
+    for variant in variants:
+        choose(variant)  # before its operands are quantised, since it may lay them out otherwise
         try:
-            same = all((got - want).norm() <= 0.01 * want.norm() for got, want in zip(call(), expected, strict=True))
-        except RuntimeError as error:
-            print(f"{variant}: {str(error)[:200]}", file=sys.stderr)
-            broken.add(variant)
+            call = entrants[DETERMINISTIC if "deterministic=1" in variant else entrant]()
+            got = call()
+            expected = expected or got
+            same = not got or difference(got, expected) <= (MAX_FP8_DIFFERENCE if case.fp8 else 0.01)
+        except (RuntimeError, ValueError) as error:
+            print(f"{case.label}, {variant or 'planned'}: {str(error)[:200]}", file=sys.stderr)
         else:
-            calls[variant] = call
+            calls[variant] = as_variant(variant, call)
             marks[variant] = "" if same else "!"
-    seconds = race(calls, rounds=3)
-    return {name: f"{marks.get(name, '')}{case.flops / seconds[name] / 1e12:.4g}" for name in calls}
+    as_time = case.is_shown_as_time or entrant == QUANTIZER
+    return {
+        name: f"{marks.get(name, '')}{seconds * 1e6 if as_time else case.flops / seconds / 1e12:.4g}"
+        for name, seconds in race(calls, rounds=3).items()
+    }
 
 
-def parse(experiment: str) -> tuple[list[Case], list[str]]:
-    suite, pattern, variants = experiment.split(":")
-    cases = [case for case in GPU_SUITES[suite] if re.search(pattern, case.label)]
-    return cases, [PLANNED, *filter(None, variants.split(";"))]
+def parse(experiment: str) -> tuple[list[Case], str, list[str]]:
+    head, _, rest = experiment.partition(":")
+    suite, _, entrant = head.partition("/")
+    pattern, _, variants = rest.rpartition(":")
+    cases = matching(GPU_SUITES[suite], re.compile(pattern))
+    if not cases:
+        sys.exit(f"no case of {suite} matches {pattern}")
+    return cases, entrant or OURS, list(dict.fromkeys([PLANNED, *variants.split(";")]))
 
 
 def main() -> None:
     experiments = [parse(argument) for argument in sys.argv[1:]]
-    kernels = {
-        (variant, case.dtype, case.head_dim, case.v_head_dim, case.measure == "backward")
-        for cases, variants in experiments
-        for case in cases
+    jobs = {
+        (variant, repr(kernels)): (variant, kernels)
+        for cases, _, variants in experiments
+        for kernels in map(kernels_of, cases)
         for variant in variants
     }
     with ProcessPoolExecutor(mp_context=get_context("fork")) as pool:
-        list(pool.map(compile_variant, *zip(*kernels, strict=True)))
-    for cases, variants in experiments:
-        broken: set[str] = set()
-        columns = [race_case(case, variants, broken) for case in cases]
+        list(pool.map(compile_variant, *zip(*jobs.values(), strict=True)))
+    for cases, entrant, variants in experiments:
+        columns = [race_case(case, entrant, variants) for case in cases]
         print(" | ".join(case.label for case in cases))
         for name in ("cuDNN", *variants):
-            print("".join(f"{column.get(name, '-'):>7}" for column in columns), name or "planned", flush=True)
+            if name in variants or any(name in column for column in columns):
+                print("".join(f"{column.get(name, '-'):>7}" for column in columns), name or "planned", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest.mock import create_autospec
 
 import pytest
 
@@ -32,6 +33,8 @@ def test_runs_as_a_module():
         ("bench forward --device cpu", "is for a Hopper GPU"),
         ("bench --device cuda:99", "--device cuda:99"),
         ("bench cpu --peers cudnn", "does not run on cpu"),
+        ("bench cpu --match (", "expected a regular expression"),
+        ("bench cpu --match d999", "no case of cpu"),
         ("bench --causal", "needs --seq"),
         ("bench --seq 8,8 --batch 2", "packed batch"),
         ("bench --json forward", "name the suites first"),
@@ -42,6 +45,8 @@ def test_runs_as_a_module():
         ("precompile --mask diagonal", "expected one of full, causal"),
         ("precompile --head-dim 192/", "whole number"),
         ("precompile --head-dim 512", "256"),
+        ("precompile --share-prefixes", "--share-prefixes needs --page-size"),
+        ("precompile --page-size 16 --backward", "--backward does not go with --page-size"),
         pytest.param("precompile --dtype fp32", "float32", marks=needs_nvrtc),
     ],
 )
@@ -87,6 +92,17 @@ def test_precompile_takes_every_combination_once(monkeypatch):
         for window in (False, True)
     ]
     assert all(x["backward"] and x["deterministic"] and not x["softcap"] for x in asked)
+
+
+@needs_nvrtc
+def test_precompile_takes_each_page_size(monkeypatch):
+    asked = []
+    monkeypatch.setattr(precompile, "precompile_paged", create_autospec(precompile.precompile_paged))
+    precompile.precompile_paged.side_effect = lambda **keywords: asked.append(keywords)
+    flags = "--head-dim 128 --page-size 1,16 --mask full,causal --fp8-scales dynamic --deterministic"
+    assert main(["precompile", *flags.split()]) == 0
+    assert sorted((x["page_size"], x["causal"]) for x in asked) == [(1, False), (1, True), (16, False), (16, True)]
+    assert all(x["fp8_scales"] == "dynamic" and x["deterministic"] and not x["share_prefixes"] for x in asked)
 
 
 @needs_nvrtc

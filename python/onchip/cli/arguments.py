@@ -1,6 +1,7 @@
 """Parsers for option values that several commands share."""
 
 import argparse
+import re
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
@@ -47,6 +48,13 @@ def head_dims(text: str) -> tuple[int, int]:
 
 def head_dims_label(head_dim: int, v_head_dim: int) -> str:
     return f"d{head_dim}" if v_head_dim == head_dim else f"d{head_dim}/{v_head_dim}"
+
+
+def regex(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"expected a regular expression, got {text!r}: {error}") from error
 
 
 def list_of(parse_item: Callable[[str], Item]) -> Callable[[str], list[Item]]:

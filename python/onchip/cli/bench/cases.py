@@ -5,10 +5,16 @@ from typing import Literal
 
 from onchip.cli.arguments import DTYPE_NAMES, head_dims_label
 
-Measure = Literal["forward", "backward", "host"]
+Measure = Literal["forward", "backward", "host", "append"]
+Pattern = Literal["prepared mask", "dense mask", "bias", "learned bias"]
+Scales = Literal["static", "dynamic"]
 
 # The backward pass has five matrix products to the forward's two.
 BACKWARD_FLOPS = 2.5
+# The mask of the "mask" patterns keeps the keys of a row's own document, and the first keys of all.
+DOCUMENT_TOKENS, GLOBAL_KEYS = 1000, 500
+# With no more queries a sequence than this, reading the cache takes longer than the products.
+DECODE_QUERIES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,28 +31,65 @@ class Case:
     window: int | None = None  # of a causal case: how many keys before its own a row sees
     packed: tuple[int, ...] = ()  # sequence lengths; batch is then their count, and q_len and kv_len the longest
     measure: Measure = "forward"
+    fp8: bool = False  # on quantised operands
+    pattern: Pattern | None = None
+    ranks: int = 0  # of a ring, whose ranks all run on one device
+    page_size: int = 0  # of a paged cache, which the remaining fields describe
+    mix: tuple[tuple[int, int, int], ...] = ()  # (sequences, queries, keys) of each part of an uneven batch
+    cache_scales: Scales | None = None  # of an FP8 cache
+    shared_keys: int = 0  # how many of its keys each sequence has in common with all others
+    deterministic: bool = False
 
     @property
     def is_sparse(self) -> bool:
         return bool(self.packed) or self.window is not None
 
     @property
+    def is_masked(self) -> bool:
+        return self.pattern in ("prepared mask", "dense mask")
+
+    @property
+    def is_bound_by_memory(self) -> bool:
+        return bool(self.page_size) and (self.measure == "append" or self.q_len <= DECODE_QUERIES)
+
+    @property
+    def is_shown_as_time(self) -> bool:
+        """Whether to report each entrant's time rather than its FLOP/s."""
+        return bool(self.measure == "host" or self.page_size or self.pattern or self.ranks)
+
+    @property
+    def parts(self) -> tuple[tuple[int, int, int], ...]:
+        """As `mix`, for any batch."""
+        return self.mix or tuple((1, n, n) for n in self.packed) or ((self.batch, self.q_len, self.kv_len),)
+
+    @property
     def lengths(self) -> list[tuple[int, int]]:
         """Queries and keys of each sequence."""
-        return [(length, length) for length in self.packed] or [(self.q_len, self.kv_len)] * self.batch
+        return [(queries, keys) for count, queries, keys in self.parts for _ in range(count)]
 
     @property
     def flops(self) -> float:
-        scores = sum(self._scores(queries, keys) for queries, keys in self.lengths)
+        if self.measure == "append":
+            return 0
+        scores = sum(count * self._scores(queries, keys) for count, queries, keys in self.parts)
         forward = 2 * scores * self.heads * (self.head_dim + self.v_head_dim)
         return forward * (BACKWARD_FLOPS if self.measure == "backward" else 1)
 
     @property
     def bytes_moved(self) -> int:
-        """The least traffic: Q, K, V and the output once each, and in the backward pass their gradients too."""
-        rows = sum(queries * self.heads + keys * self.kv_heads for queries, keys in self.lengths)
-        element_bytes = 4 if self.dtype == "float32" else 2
-        return rows * (self.head_dim + self.v_head_dim) * element_bytes * (2 if self.measure == "backward" else 1)
+        """The least traffic: each input and result once. Of attention over pages, only the cache counts."""
+        q_tokens, kv_tokens = map(sum, zip(*self.lengths, strict=True))
+        if self.measure == "append":
+            return q_tokens * ((self.heads + self.kv_heads) * self._row_bytes + self._cached_token_bytes)
+        if self.page_size:
+            return self.cache_bytes
+        rows = q_tokens * self.heads + kv_tokens * self.kv_heads
+        return rows * self._row_bytes * (2 if self.measure == "backward" else 1)
+
+    @property
+    def cache_bytes(self) -> int:
+        """Of the keys, values and dynamic scales in use; shared ones count once."""
+        return (self.shared_keys + sum(keys - self.shared_keys for _, keys in self.lengths)) * self._cached_token_bytes
 
     @property
     def kind(self) -> str:
@@ -54,9 +97,18 @@ class Case:
         words = [head_dims_label(self.head_dim, self.v_head_dim)]
         if self.dtype != "bfloat16":
             words.append(DTYPE_NAMES[self.dtype])
-        if self.kv_heads != self.heads:
+        if self.kv_heads != self.heads or self.page_size:
             words.append(f"h{self.heads}/{self.kv_heads}")
-        words.append(f"window {self.window}" if self.window is not None else "causal" if self.causal else "full")
+        if self.page_size:
+            words += self._cache_words
+        elif self.pattern:
+            words.append(self.pattern)
+        else:
+            words.append(f"window {self.window}" if self.window is not None else "causal" if self.causal else "full")
+        if self.ranks:
+            words.append(f"{self.ranks} ranks")
+        if self.is_shown_as_time and self.measure in ("backward", "append"):
+            words.append(self.measure)
         return " ".join(words)
 
     @property
@@ -65,13 +117,36 @@ class Case:
         if self.packed:
             shortest = f"{min(self.packed)}.." if min(self.packed) != self.q_len else ""
             return f"packed {self.batch}x{shortest}{self.q_len}"
-        return f"{self.batch}x{self.q_len}" + (f":{self.kv_len}" if self.kv_len != self.q_len else "")
+        return "+".join(f"{count}x{rows}" + (f":{keys}" if keys != rows else "") for count, rows, keys in self.parts)
 
     @property
     def label(self) -> str:
         return f"{self.kind} {self.size}"
 
+    @property
+    def _cache_words(self) -> list[str]:
+        optional = {
+            f"fp8 {self.cache_scales}": self.cache_scales,
+            f"shared {self.shared_keys}": self.shared_keys,
+            "det.": self.deterministic,
+        }
+        return [f"page{self.page_size}", *(word for word, applies in optional.items() if applies)]
+
+    @property
+    def _row_bytes(self) -> int:
+        """Of a key and its value, or of a query and its output."""
+        return (self.head_dim + self.v_head_dim) * (4 if self.dtype == "float32" else 2)
+
+    @property
+    def _cached_token_bytes(self) -> int:
+        if self.cache_scales is None:
+            return self.kv_heads * self._row_bytes
+        return self.kv_heads * (self.head_dim + self.v_head_dim + (2 * 4 if self.cache_scales == "dynamic" else 0))
+
     def _scores(self, queries: int, keys: int) -> float:
+        if self.is_masked:
+            documents = [min(DOCUMENT_TOKENS, keys - start) for start in range(0, keys, DOCUMENT_TOKENS)]
+            return sum(tokens**2 for tokens in documents) + sum(documents[1:]) * GLOBAL_KEYS
         if not self.causal:
             return queries * keys
         if queries == keys and not self.is_sparse:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
@@ -11,7 +12,7 @@ from onchip.cli import arguments
 from onchip.cli.bench import custom, saved, table
 from onchip.cli.bench.cases import Case
 from onchip.cli.bench.results import CPU_PEERS, GPU_PEERS, Report
-from onchip.cli.bench.suites import CPU_SUITES, GPU_SUITES, SUITES
+from onchip.cli.bench.suites import CPU_SUITES, GPU_SUITES, SUITES, matching
 from onchip.cli.devices import choose_device, device_name
 from onchip.cli.errors import CommandError, require
 from onchip.cli.terminal import plain_console, progress_bar
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     suites_help = f"on a GPU: {', '.join(GPU_SUITES)}; on the CPU: {', '.join(CPU_SUITES)} (default: the first)"
     add("suites", nargs="*", type=arguments.one_of(SUITES), metavar="SUITE", help=suites_help)
+    add("--match", type=arguments.regex, default="", metavar="REGEX", help="time only the cases whose names match")
     add("--device", type=device_name, help="cpu, cuda or cuda:N (default: a Hopper GPU if there is one)")
     peers = arguments.list_of(arguments.one_of([*GPU_PEERS, *CPU_PEERS, "none"]))
     add(
@@ -101,11 +103,14 @@ def _choose_cases(args: argparse.Namespace) -> tuple[str, dict[str, list[Case]]]
         if suite not in available:
             needs = "a Hopper GPU" if suite in GPU_SUITES else "the CPU"
             raise CommandError(f"suite '{suite}' is for {needs}; on {device} there are: {', '.join(available)}")
-    suites = {suite: available[suite] for suite in args.suites}
-    if case := custom.case_from(args, device):
-        suites["custom"] = [case]
-    default = next(iter(available))
-    return device, suites or {default: available[default]}
+    own = custom.case_from(args, device)
+    named = args.suites or ([] if own else [next(iter(available))])
+    suites = {suite: cases for suite in named if (cases := matching(available[suite], args.match))}
+    if own:
+        suites["custom"] = [own]
+    if not suites:
+        raise CommandError(f"--match {args.match.pattern}: no case of {', '.join(named)} has such a name")
+    return device, suites
 
 
 def _choose_peers(wanted: list[str] | None, device: str) -> list[str]:
@@ -124,11 +129,13 @@ def _run(args: argparse.Namespace, console: Console) -> Report:
     # These load PyTorch, which --help and --from should not wait for.
     import torch
 
-    from onchip.cli.bench.machine import describe
+    from onchip.cli.bench.machine import describe, read_bandwidth
     from onchip.cli.bench.measure import measure
 
     with nullcontext() if device == "cpu" else torch.cuda.device(device):
         report = Report(describe(device))
+        if any(case.is_bound_by_memory for cases in suites.values() for case in cases):
+            report.machine = replace(report.machine, read_bandwidth=read_bandwidth(device))
         table.print_machine(console, report.machine)
         try:
             for suite, cases in suites.items():
@@ -138,9 +145,11 @@ def _run(args: argparse.Namespace, console: Console) -> Report:
                         progress.update(task, description=f"{suite}: {case.label:<28}", refresh=True)
                         result = measure(case, peers, device, args.rounds)
                         report.suites.setdefault(suite, []).append(result)
+                        if args.json != STDOUT:  # a run that is killed keeps what it measured
+                            _write_json(report, args.json)
                         progress.advance(task)
                 table.print_suite(console, suite, report.suites[suite], report.machine)
         finally:
-            if report.suites:  # an interrupted run keeps what it measured
+            if report.suites and args.json == STDOUT:
                 _write_json(report, args.json)
     return report

@@ -1,9 +1,10 @@
-"""The implementations that race, each bound to the inputs of a case."""
+"""The implementations that race on contiguous tensors, each bound to the inputs of a case."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -11,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import onchip
 from onchip.cli.bench.cases import Case
-from onchip.cli.bench.results import DETERMINISTIC, OURS
+from onchip.cli.bench.results import DEFAULT_SDPA, DETERMINISTIC, OURS, QUANTIZER, QUANTIZING, UNQUANTIZED
 
 BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -21,6 +22,10 @@ BACKENDS = {
 }
 
 Forward = Callable[[], torch.Tensor]
+# Does only the timed work. Returns the output or the gradients in onchip's order of elements, or nothing to compare.
+Call = Callable[[], Sequence[torch.Tensor]]
+# By entrant, what prepares its call. Preparing may fail, which costs only that entrant.
+Lineup = dict[str, Callable[[], Call]]
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Inputs:
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
-    d_out: torch.Tensor | None
+    d_out: torch.Tensor | None = None
 
 
 def random_inputs(case: Case, device: str) -> Inputs:
@@ -47,68 +52,89 @@ def random_inputs(case: Case, device: str) -> Inputs:
     )
 
 
-def bind(name: str, case: Case, inputs: Inputs) -> Callable[[], Sequence[torch.Tensor]]:
-    """A call that does only the timed work, and returns the output or the gradients in onchip's order of elements."""
-    if name in (OURS, DETERMINISTIC):
-        forward = _ours(case, inputs, deterministic=name == DETERMINISTIC)
-    elif name == "flash" and case.is_sparse:
-        forward = _flash_varlen(case, inputs)
-    else:
-        forward = _sdpa(name, case, inputs)
+def lineup(case: Case, device: str) -> Lineup:
+    inputs = random_inputs(case, device)
+
+    def entrant(make: Callable[..., Forward], **keywords: Any) -> Callable[[], Call]:
+        return lambda: timed_pass(make(case, inputs, **keywords), inputs)
+
+    if case.measure == "host":
+        return {OURS: entrant(ours), DEFAULT_SDPA: entrant(sdpa, backend=None)}
+    if case.fp8:
+        return {
+            OURS: entrant(_ours_on_quantized),
+            QUANTIZING: entrant(ours, precision="fp8"),
+            QUANTIZER: lambda: partial(_quantize, inputs),
+            UNQUANTIZED: entrant(ours),
+            "cudnn": entrant(sdpa, backend="cudnn"),
+        }
+    found = {OURS: entrant(ours)}
+    if case.measure == "backward" and device != "cpu":
+        found[DETERMINISTIC] = entrant(ours, deterministic=True)
+    found |= {name: entrant(sdpa, backend=name) for name in BACKENDS}
+    if case.is_sparse:
+        found["flash"] = entrant(_flash_varlen)
+    return found
+
+
+def timed_pass(forward: Forward, inputs: Inputs, *more_leaves: torch.Tensor) -> Call:
+    """The backward pass if the inputs hold an output gradient, else the forward one."""
     if inputs.d_out is None:
         return lambda: (forward(),)
     out = forward()
-    leaves = (inputs.q, inputs.k, inputs.v)
+    leaves = (inputs.q, inputs.k, inputs.v, *more_leaves)
     return partial(torch.autograd.grad, out, leaves, inputs.d_out.view(out.shape), retain_graph=True)
 
 
-def _offsets(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
+def offsets(lengths: Sequence[int], device: torch.device | str) -> torch.Tensor:
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
 
-def _ours(case: Case, inputs: Inputs, *, deterministic: bool) -> Forward:
-    q, k, v, causal = inputs.q, inputs.k, inputs.v, case.causal
-    window = None if case.window is None else (case.window, 0)
-    offsets = _offsets(case.packed, q.device) if case.packed else None
-    longest = max(case.packed, default=None)
-    return lambda: onchip.attention(
-        q,
-        k,
-        v,
-        causal=causal,
-        window=window,
-        cu_seqlens_q=offsets,
-        cu_seqlens_k=offsets,
-        max_seqlen_q=longest,
-        max_seqlen_k=longest,
-        deterministic=deterministic,
-    )
+def ours(case: Case, inputs: Inputs, **keywords: Any) -> Forward:
+    if case.window is not None:
+        keywords["window"] = (case.window, 0)
+    if case.packed:
+        keywords |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), offsets(case.packed, inputs.q.device))
+        keywords |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(case.packed))
+    return partial(onchip.attention, inputs.q, inputs.k, inputs.v, causal=case.causal, **keywords)
 
 
-def _sdpa(name: str, case: Case, inputs: Inputs) -> Forward:
+def sdpa(case: Case, inputs: Inputs, backend: str | None, attn_mask: torch.Tensor | None = None) -> Forward:
+    """Without a backend, the bare call for timing the host: choosing one, or a view, would add time of its own."""
+    causal = case.causal and case.q_len > 1
     if case.window is not None:
         raise NotImplementedError("PyTorch has no sliding window for this backend")
     if len(set(case.packed)) > 1:
         raise NotImplementedError("PyTorch has no packed batch of unequal lengths for this backend")
-    if case.causal and case.q_len != case.kv_len:
+    if causal and case.q_len != case.kv_len:
         raise NotImplementedError("PyTorch aligns a causal mask with the first key, not the last")
     q, k, v = (x.view(case.batch, -1, *x.shape[-2:]).transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
-    attend = partial(scaled_dot_product_attention, q, k, v, is_causal=case.causal, enable_gqa=k.shape[1] != case.heads)
-    if case.measure == "host":
-        return attend  # choosing a backend or a view would add host time of its own
+    grouped = case.kv_heads != case.heads
+    attend = partial(scaled_dot_product_attention, q, k, v, attn_mask, is_causal=causal, enable_gqa=grouped)
+    if backend is None:
+        return attend
 
     def forward() -> torch.Tensor:
-        with sdpa_kernel(BACKENDS[name]):
+        with sdpa_kernel(BACKENDS[backend]):
             return attend().transpose(1, 2)
 
     return forward
+
+
+def _ours_on_quantized(case: Case, inputs: Inputs) -> Forward:
+    return partial(onchip.attention, *onchip.quantize(inputs.q, inputs.k, inputs.v), causal=case.causal)
+
+
+def _quantize(inputs: Inputs) -> Sequence[torch.Tensor]:
+    onchip.quantize(inputs.q, inputs.k, inputs.v)
+    return ()
 
 
 def _flash_varlen(case: Case, inputs: Inputs) -> Forward:
     from torch.nn.attention.varlen import varlen_attn  # older PyTorch lacks it, which must only cost this entrant
 
     q, k, v = (x.flatten(0, -3) for x in (inputs.q, inputs.k, inputs.v))
-    q_offsets, k_offsets = (_offsets(lengths, q.device) for lengths in zip(*case.lengths, strict=True))
+    q_offsets, k_offsets = (offsets(lengths, q.device) for lengths in zip(*case.lengths, strict=True))
     window = (-1 if case.window is None else case.window, 0 if case.causal else -1)
 
     def forward() -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import platform
 import re
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from onchip.cli.bench.results import Machine
 
 # Dense BF16 and FP16 TFLOP/s. The first name that a GPU's name contains counts.
 DATASHEET_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
+READ_BYTES = 2 << 30
 
 
 def describe(device: str) -> Machine:
@@ -27,6 +29,18 @@ def describe(device: str) -> Machine:
     return Machine(name, True, software, _matmul_flops(device, 8192, torch.bfloat16), "measured BF16 matmul")
 
 
+def read_bandwidth(device: str, size: int = READ_BYTES) -> float:
+    """Bytes a second of the fastest of several ways to read a buffer, since a slow one would flatter us."""
+    floats = torch.randn(size // 4, device=device)
+    halves = floats.chunk(2)
+    readers: dict[str, timing.Call] = {"sum": floats.sum, "max": floats.max, "dot": partial(torch.dot, *halves)}
+    for width in (1 << 10, 1 << 13, 1 << 16):
+        readers[f"rows of {width}"] = partial(torch.sum, floats.view(-1, width), 1)
+    rows = floats.view(-1, 1 << 12)
+    readers["matrix by vector"] = partial(torch.mv, rows, rows[0])
+    return size / min(timing.race_on(device)(readers, 3).values())
+
+
 def _cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     match = re.search(r"model name\s*: (.+)", cpuinfo.read_text() if cpuinfo.exists() else "")
@@ -35,5 +49,5 @@ def _cpu_name() -> str:
 
 def _matmul_flops(device: str, side: int, dtype: torch.dtype) -> float:
     a, b, product = torch.randn(3, side, side, device=device, dtype=dtype)
-    race = timing.race_on_cpu if device == "cpu" else timing.race
-    return 2 * side**3 / race({"matmul": lambda: torch.mm(a, b, out=product)})["matmul"]
+    seconds = timing.race_on(device)({"matmul": lambda: torch.mm(a, b, out=product)}, timing.ROUNDS)
+    return 2 * side**3 / seconds["matmul"]

@@ -5,41 +5,60 @@ from collections.abc import Sequence
 
 import torch
 
-from onchip.cli.bench import timing
+from onchip.cli.bench import entrants, masked, paged, ring, timing
 from onchip.cli.bench.cases import Case
-from onchip.cli.bench.entrants import bind, random_inputs
-from onchip.cli.bench.results import DEFAULT_SDPA, DETERMINISTIC, OURS, Result
-from onchip.cli.errors import EXPECTED_ERRORS
+from onchip.cli.bench.results import CPU_PEERS, GPU_PEERS, OURS, PEERS, RANK, Result
+
+
+def lineup(case: Case, device: str) -> entrants.Lineup:
+    """Every entrant of the case, on new inputs."""
+    module = paged if case.page_size else masked if case.pattern else ring if case.ranks else entrants
+    found: entrants.Lineup = module.lineup(case, device)
+    return found
 
 
 def measure(case: Case, peers: Sequence[str], device: str, rounds: int = timing.ROUNDS) -> Result:
-    """On a GPU, `device` must be the current one."""
-    inputs = random_inputs(case, device)
+    """On a GPU, `device` must be the current one. A failure goes into the result, so that other cases still run."""
     result = Result(case)
-    calls, outputs = {}, {}
-    for name in _entrants(case, peers, device):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                call = bind(name, case, inputs)
-                outputs[name] = call()
-                calls[name] = call
-            except (*EXPECTED_ERRORS, ImportError) as error:
-                result.skipped[name] = repr(error) if name in (OURS, DETERMINISTIC) else _reason(error, caught)
-    if OURS in outputs and case.measure != "host":
-        ours = outputs.pop(OURS)
-        result.differences = {name: _difference(ours, theirs) for name, theirs in outputs.items()}
-    race = timing.race_on_cpu if device == "cpu" else timing.race_on_host if case.measure == "host" else timing.race
-    result.seconds = race(calls, rounds)
+    try:
+        calls = _first_calls(result, peers, device)
+        race = timing.race_on_host if case.measure == "host" and device != "cpu" else timing.race_on(device)
+        # Ranks race apart: one that always followed a whole ring's long burst would find a lower clock.
+        for of_ranks in (False, True):
+            result.seconds |= race({name: calls[name] for name in calls if name.startswith(RANK) == of_ranks}, rounds)
+    except Exception as error:
+        result.skipped.setdefault(OURS, repr(error))
     return result
 
 
-def _entrants(case: Case, peers: Sequence[str], device: str) -> list[str]:
-    if case.measure == "host":
-        return [OURS, DEFAULT_SDPA]
-    if case.measure == "backward" and device != "cpu":
-        return [OURS, DETERMINISTIC, *peers]
-    return [OURS, *peers]
+def difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> float:
+    """The largest relative distance between matching tensors; NaN if one holds NaN."""
+    pairs = ((a.float(), b.reshape(a.shape).float()) for a, b in zip(ours, theirs, strict=True))
+    # Inputs have unit scale, so the floor only matters for gradients that are zero but for rounding.
+    return float(torch.stack([(a - b).norm() / b.norm().clamp(min=1.0) for a, b in pairs]).max())
+
+
+def _first_calls(result: Result, peers: Sequence[str], device: str) -> dict[str, entrants.Call]:
+    """Returns the entrants that ran; why others did not, and how far each is from ours, goes into `result`."""
+    left_out = {*GPU_PEERS, *CPU_PEERS} - set(peers)
+    calls, outputs = {}, {}
+    for name, prepare in lineup(result.case, device).items():
+        if name in left_out:
+            continue
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                call = prepare()
+                outputs[name] = call()
+                if device != "cpu":
+                    torch.cuda.synchronize()  # so that a fault is laid to the entrant that caused it
+                calls[name] = call
+            except Exception as error:
+                result.skipped[name] = _reason(error, caught) if name in PEERS else repr(error)
+    if OURS in calls and result.case.measure != "host":
+        ours = outputs.pop(OURS)
+        result.differences = {name: difference(ours, theirs) for name, theirs in outputs.items() if theirs}
+    return calls
 
 
 def _reason(error: BaseException, caught: Sequence[warnings.WarningMessage]) -> str:
@@ -48,10 +67,3 @@ def _reason(error: BaseException, caught: Sequence[warnings.WarningMessage]) -> 
     causes = [text for text in messages if "not used because" not in text and "runtime disabled" not in text]
     reason = causes[0] if causes and "available kernel" in str(error) else str(error)
     return reason.partition("\n")[0].partition(". ")[0]
-
-
-def _difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> float:
-    """The largest relative distance between matching tensors; NaN if one holds NaN."""
-    pairs = [(a.float(), b.reshape(a.shape).float()) for a, b in zip(ours, theirs, strict=True)]
-    # Inputs have unit scale, so the floor only matters for gradients that are zero but for rounding.
-    return float(torch.stack([(a - b).norm() / b.norm().clamp(min=1.0) for a, b in pairs]).max())

@@ -8,30 +8,64 @@ import json
 import statistics
 from importlib import resources
 
-from onchip.cli.bench.results import DETERMINISTIC, OURS, Machine, Result
+from onchip.cli.bench.results import (
+    APART,
+    CONTIGUOUS,
+    DETERMINISTIC,
+    OURS,
+    PEERS,
+    QUANTIZING,
+    RANK,
+    SINGLE,
+    UNQUANTIZED,
+    UNSHARED,
+    Machine,
+    Result,
+)
 
-RECORDED = json.loads(resources.files("onchip.cli.bench").joinpath("recorded_h100.json").read_text())
+RECORDED = json.loads(resources.files("onchip.cli.bench").joinpath("recorded.json").read_text())
 
 BEST = "best"
 ESTIMATED_FA3 = "estimated_fa3"
 ESTIMATED_BEST = "estimated_best"
+RANK_SPREAD = "rank_spread"  # the slowest rank's time over the fastest's
+
+# Among our own calls: the one entrant's time over the other's.
+QUOTIENTS = {
+    DETERMINISTIC: (OURS, DETERMINISTIC),
+    UNQUANTIZED: (UNQUANTIZED, OURS),
+    QUANTIZING: (UNQUANTIZED, QUANTIZING),
+    UNSHARED: (UNSHARED, OURS),
+    CONTIGUOUS: (CONTIGUOUS, OURS),
+    APART: (APART, OURS),
+    SINGLE: (OURS, SINGLE),
+}
+
+
+def recorded_seconds(suite: str, result: Result, machine: Machine) -> dict[str, float]:
+    """Of "fa3", and of "cudnn" if it ran beside it; empty unless this case was recorded on this GPU model."""
+    case, tables = result.case, RECORDED["gpus"].get(machine.name, {})
+    rates, times = (tables.get(unit, {}).get(suite, {}).get(case.label, {}) for unit in ("tflops", "microseconds"))
+    from_rates = {name: case.flops / rate / 1e12 for name, rate in rates.items()}
+    return from_rates or {name: time / 1e6 for name, time in times.items()}
 
 
 def ratios(suite: str, result: Result, machine: Machine) -> dict[str, float]:
-    """By peer. Under DETERMINISTIC stands that mode's speed over our ordinary one."""
-    if OURS not in result.seconds:
+    """By peer, and by the names above."""
+    times = result.seconds
+    if OURS not in times:
         return {}
-    ours = result.seconds[OURS]
-    found = {name: seconds / ours for name, seconds in result.seconds.items() if name not in (OURS, DETERMINISTIC)}
+    found = {name: seconds / times[OURS] for name, seconds in times.items() if name in PEERS}
     if found:
         found[BEST] = min(found.values())
-    if DETERMINISTIC in result.seconds:
-        found[DETERMINISTIC] = ours / result.seconds[DETERMINISTIC]
-    recorded = RECORDED["tflops"].get(suite, {}).get(result.case.label) if machine.name == RECORDED["gpu"] else None
+    found |= {name: times[a] / times[b] for name, (a, b) in QUOTIENTS.items() if a in times and b in times}
+    if ranks := [seconds for name, seconds in times.items() if name.startswith(RANK)]:
+        found[RANK_SPREAD] = max(ranks) / min(ranks)
+    recorded = recorded_seconds(suite, result, machine)
     if recorded and "cudnn" not in recorded:
-        found[ESTIMATED_FA3] = result.case.flops / ours / 1e12 / recorded["fa3"]
+        found[ESTIMATED_FA3] = recorded["fa3"] / times[OURS]
     elif recorded and "cudnn" in found:
-        found[ESTIMATED_FA3] = found["cudnn"] * recorded["cudnn"] / recorded["fa3"]
+        found[ESTIMATED_FA3] = found["cudnn"] * recorded["fa3"] / recorded["cudnn"]
         found[ESTIMATED_BEST] = min(found[ESTIMATED_FA3], found["cudnn"])
     return found
 

@@ -5,17 +5,38 @@ from dataclasses import dataclass, field
 from onchip.cli.bench.cases import Case
 
 OURS = "onchip"
+# Other calls of our own that a case may race.
 DETERMINISTIC = "deterministic"
-DEFAULT_SDPA = "sdpa"
-GPU_PEERS = ("cudnn", "flash", "efficient")
-CPU_PEERS = ("fused",)
+QUANTIZING = "quantizing"  # FP8 attention with the quantiser's time included
+QUANTIZER = "quantizer"  # that time alone
+UNQUANTIZED = "unquantized"
+UNSHARED = "unshared"  # without share_prefixes
+CONTIGUOUS = "contiguous"  # the same keys, not in pages
+APART = "apart"  # a call for each part of a mixed batch
+SINGLE = "single"  # the whole sequence of a ring in one call
+RANK = "rank "  # followed by its number: that rank's share of a ring
 
-# Several times what BF16 rounding explains.
-MAX_DIFFERENCE = 0.03
+DEFAULT_SDPA = "sdpa"
+GPU_PEERS = ("cudnn", "flash", "efficient", "flex")
+CPU_PEERS = ("fused",)
+PEERS = (*GPU_PEERS, *CPU_PEERS, DEFAULT_SDPA)
+
+TITLES = {
+    DETERMINISTIC: "det.",
+    QUANTIZING: "with quant.",
+    QUANTIZER: "quantiser",
+    UNQUANTIZED: "16-bit",
+    "cudnn": "cuDNN",
+    DEFAULT_SDPA: "PyTorch",
+    "fused": "PyTorch",
+}
+
+# Several times what BF16 rounding explains, and twice what FP8 rounding does.
+MAX_DIFFERENCE, MAX_FP8_DIFFERENCE = 0.03, 0.1
 
 
 def title_of(entrant: str) -> str:
-    return {"cudnn": "cuDNN", DEFAULT_SDPA: "PyTorch", "fused": "PyTorch"}.get(entrant, entrant)
+    return TITLES.get(entrant, entrant)
 
 
 @dataclass(frozen=True)
@@ -25,6 +46,7 @@ class Machine:
     software: str
     peak_flops: float
     peak_source: str
+    read_bandwidth: float | None = None  # bytes a second; measured only for cases that memory bounds
 
     @property
     def unit(self) -> str:
@@ -49,14 +71,12 @@ class Result:
 
     @property
     def disagreeing(self) -> list[str]:
-        return [name for name, difference in self.differences.items() if not difference <= MAX_DIFFERENCE]
+        limit = MAX_FP8_DIFFERENCE if self.case.fp8 or self.case.cache_scales else MAX_DIFFERENCE
+        return [name for name, difference in self.differences.items() if not difference <= limit]
 
     @property
     def failed(self) -> bool:
-        return OURS in self.skipped or DETERMINISTIC in self.skipped or bool(self.disagreeing)
-
-    def flops_per_second(self, entrant: str) -> float | None:
-        return self.case.flops / self.seconds[entrant] if entrant in self.seconds else None
+        return any(name not in PEERS for name in self.skipped) or bool(self.disagreeing)
 
 
 @dataclass
@@ -67,5 +87,6 @@ class Report:
 
 def entrants_of(results: list[Result]) -> list[str]:
     """Ours first, then the peers in a fixed order."""
-    present = {name for result in results for name in result.entrants}
-    return [name for name in (OURS, DETERMINISTIC, *GPU_PEERS, *CPU_PEERS, DEFAULT_SDPA) if name in present]
+    present = dict.fromkeys(name for result in results for name in result.entrants)
+    order = dict.fromkeys([OURS, *(name for name in present if name not in PEERS), *PEERS])
+    return [name for name in order if name in present]

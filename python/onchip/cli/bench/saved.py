@@ -34,7 +34,8 @@ def load(path: Path) -> Report:
 
 
 def _result(entry: dict[str, Any]) -> Result:
-    case = Case(**entry["case"] | {"packed": tuple(entry["case"]["packed"])})
+    fields = entry["case"]
+    case = Case(**fields | {"packed": tuple(fields["packed"]), "mix": tuple(map(tuple, fields.get("mix", ())))})
     seconds = {name: float(value) for name, value in entry["seconds"].items()}
     if not all(value > 0 for value in seconds.values()):
         raise ValueError(f"a time of {case.label} is not positive")

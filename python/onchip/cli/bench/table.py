@@ -1,21 +1,40 @@
 """A report as text."""
 
 from collections.abc import Callable
-from functools import partial
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from onchip.cli.bench.ratios import BEST, ESTIMATED_BEST, ESTIMATED_FA3, RECORDED, ratios, summarise
-from onchip.cli.bench.results import DETERMINISTIC, OURS, Machine, Result, entrants_of, title_of
+from onchip.cli.bench import results as names
+from onchip.cli.bench.cases import Case
+from onchip.cli.bench.ratios import (
+    BEST,
+    ESTIMATED_BEST,
+    ESTIMATED_FA3,
+    RANK_SPREAD,
+    RECORDED,
+    ratios,
+    recorded_seconds,
+    summarise,
+)
+from onchip.cli.bench.results import OURS, PEERS, QUANTIZER, Machine, Result, entrants_of, title_of
 from onchip.cli.terminal import format_time
 
 Column = tuple[str, Callable[[Result], str]]
+Seconds = Callable[[Result], float | None]
 
 DASH = "-"
 RATIO_TITLES = {
-    DETERMINISTIC: "det. /\nonchip",
+    names.DETERMINISTIC: "det. /\nonchip",
+    names.UNQUANTIZED: "vs\n16-bit",
+    names.QUANTIZING: "with quant.\nvs 16-bit",
+    names.UNSHARED: "vs\nunshared",
+    names.CONTIGUOUS: "vs\ncontiguous",
+    names.APART: "vs\napart",
+    names.SINGLE: "time /\nsingle",
+    RANK_SPREAD: "slowest /\nfastest",
+    "flex": "vs\nflex",
     "cudnn": "vs\ncuDNN",
     BEST: "vs best\nin run",
     ESTIMATED_FA3: "est. vs\nFA3",
@@ -25,11 +44,12 @@ RATIO_TITLES = {
 
 def print_machine(console: Console, machine: Machine) -> None:
     peak = f"{machine.in_unit(machine.peak_flops):.0f} {machine.unit} ({machine.peak_source})"
-    console.print(f"{machine.name}; {machine.software}; peak {peak}", soft_wrap=True)
+    read = f"; reads {machine.read_bandwidth / 1e9:.0f} GB/s (measured)" if machine.read_bandwidth else ""
+    console.print(f"{machine.name}; {machine.software}; peak {peak}{read}", soft_wrap=True)
 
 
 def print_suite(console: Console, suite: str, results: list[Result], machine: Machine) -> None:
-    columns = _measured_columns(results, machine)
+    columns = _measured_columns(suite, results, machine)
     rows = [ratios(suite, result, machine) for result in results]
     ratio_titles = _ratio_titles(rows, entrants_of(results))
 
@@ -55,37 +75,63 @@ def print_suite(console: Console, suite: str, results: list[Result], machine: Ma
         console.print(note, soft_wrap=True)
 
 
-def _measured_columns(results: list[Result], machine: Machine) -> list[Column]:
-    def time(entrant: str, result: Result) -> str:
-        return format_time(result.seconds[entrant]) if entrant in result.seconds else DASH
+def _measured_columns(suite: str, results: list[Result], machine: Machine) -> list[Column]:
+    def column(title: str, seconds_of: Seconds, show: Callable[[Case, float], str]) -> Column:
+        return title, lambda result: show(result.case, seconds) if (seconds := seconds_of(result)) else DASH
 
-    def speed(entrant: str, result: Result) -> str:
-        rate = result.flops_per_second(entrant)
-        return DASH if rate is None else f"{machine.in_unit(rate):.{0 if machine.in_unit(rate) >= 100 else 1}f}"
+    def of(entrant: str, applies: Callable[[Case], bool] = lambda _: True) -> Seconds:
+        return lambda result: result.seconds.get(entrant) if applies(result.case) else None
 
-    def share_of_peak(result: Result) -> str:
-        rate = result.flops_per_second(OURS)
-        return DASH if rate is None else f"{rate / machine.peak_flops:.0%}"
+    def of_fa3(result: Result) -> float | None:
+        return recorded_seconds(suite, result, machine).get("fa3")
 
-    def bandwidth(result: Result) -> str:
-        return f"{result.case.bytes_moved / result.seconds[OURS] / 1e9:.0f}" if OURS in result.seconds else DASH
+    def speed(case: Case, seconds: float) -> str:
+        rate = machine.in_unit(case.flops / seconds)
+        return f"{rate:.{0 if rate >= 100 else 1}f}"
 
-    entrants = entrants_of(results)
-    if all(result.case.measure == "host" for result in results):
-        return [(f"{title_of(name)}\nhost time", partial(time, name)) for name in entrants]
-    columns: list[Column] = [("onchip\ntime", partial(time, OURS)), ("of\npeak", share_of_peak)]
-    if any(result.case.is_sparse or result.case.q_len < result.case.kv_len for result in results):
-        columns.append(("GB/s", bandwidth))
-    for name in entrants:
-        columns.append((f"{'det.' if name == DETERMINISTIC else title_of(name)}\n{machine.unit}", partial(speed, name)))
-    return columns
+    def bandwidth(case: Case, seconds: float) -> str:
+        return f"{case.bytes_moved / seconds / 1e9:.0f}"
+
+    cases = [result.case for result in results]
+    entrants = {title_of(name): of(name) for name in entrants_of(results) if name != QUANTIZER}
+    if any(map(of_fa3, results)):
+        entrants["FA3 rec."] = of_fa3
+
+    def filled(*columns: Column) -> list[Column]:
+        return [(title, cell) for title, cell in columns if any(cell(result) != DASH for result in results)]
+
+    if cases[0].is_shown_as_time:
+        unit = "host us" if cases[0].measure == "host" else "us"
+        computing = of(OURS, lambda case: case.measure != "host" and not case.is_bound_by_memory)
+        reading = of(OURS, lambda case: case.is_bound_by_memory)
+        read = machine.read_bandwidth
+        return [
+            column(f"{title}\n{unit}", seconds_of, _microseconds) for title, seconds_of in entrants.items()
+        ] + filled(
+            column(f"onchip\n{machine.unit}", computing, speed),
+            column("MiB", reading, lambda case, _: f"{case.bytes_moved / 2**20:.0f}"),
+            column("GB/s", reading, bandwidth),
+            column("of\nread", reading, lambda case, time: f"{case.bytes_moved / time / read:.1%}" if read else DASH),
+        )
+    has_peak = of(OURS, lambda case: not case.fp8)
+    is_lean = any(case.is_sparse or case.q_len < case.kv_len for case in cases)
+    return filled(
+        column("onchip\ntime", of(OURS), lambda _, time: format_time(time)),
+        column("quantiser\ntime", of(QUANTIZER), lambda _, time: format_time(time)),
+        column("of\npeak", has_peak, lambda case, time: f"{case.flops / time / machine.peak_flops:.0%}"),
+        column("GB/s", of(OURS, lambda _: is_lean), bandwidth),
+    ) + [column(f"{title}\n{machine.unit}", seconds_of, speed) for title, seconds_of in entrants.items()]
+
+
+def _microseconds(_: Case, seconds: float) -> str:
+    return f"{seconds * 1e6:.{1 if seconds < 1e-3 else 0}f}"
 
 
 def _ratio_titles(rows: list[dict[str, float]], entrants: list[str]) -> dict[str, str]:
     titles = {name: title for name, title in RATIO_TITLES.items() if any(name in row for row in rows)}
-    peers = [name for name in entrants if name not in (OURS, DETERMINISTIC)]
+    peers = [name for name in entrants if name in PEERS]
     if BEST in titles and len(peers) == 1:
-        titles.pop("cudnn", None)
+        titles.pop(peers[0], None)
         titles[BEST] = f"vs\n{title_of(peers[0])}"
     return titles
 

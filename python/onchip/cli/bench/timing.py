@@ -44,6 +44,10 @@ def race_on_host(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, f
     return _take_turns({name: partial(burst, call) for name, call in calls.items()}, rounds)
 
 
+def race_on(device: str) -> Callable[[Mapping[str, Call], int], dict[str, float]]:
+    return race_on_cpu if device == "cpu" else race
+
+
 def _take_turns(bursts: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     turns = [{name: burst() for name, burst in bursts.items()} for _ in range(rounds)]
     return {name: statistics.median(turn[name] for turn in turns) for name in bursts}
