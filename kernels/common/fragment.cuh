@@ -1,6 +1,7 @@
 // A thread's part of a product: a warp holds 16 rows, and each quad of lanes two of them, 8 apart.
 #pragma once
 
+#include "common/score.cuh"
 #include "common/visibility.h"
 #include "ptx/control.cuh"
 #include "ptx/convert.cuh"
@@ -27,6 +28,31 @@ ONCHIP_INLINE float quad_sum(float x) {
   return x + __shfl_xor_sync(ptx::kAllLanes, x, 2);
 }
 
+// Of the thread's own elements in a row.
+template <int kCount>
+ONCHIP_INLINE float row_max(const float (&x)[kCount], int half) {
+  float even = x[index(half, 0)], odd = x[index(half, 1)];
+#pragma unroll
+  for (int n = 2; n < kCount / 2; n += 2) {
+    even = fmaxf(even, x[index(half, n)]);
+    odd = fmaxf(odd, x[index(half, n + 1)]);
+  }
+  return fmaxf(even, odd);
+}
+
+// Positive floats order as their bits do, and integers have a maximum of three in one instruction.
+template <int kCount>
+ONCHIP_INLINE float row_max_if_positive(const float (&x)[kCount], int half) {
+  const auto bits = [&](int n) { return __float_as_int(x[index(half, n)]); };
+  int even = bits(0), odd = bits(1);
+#pragma unroll
+  for (int n = 2; n + 2 < kCount / 2; n += 4) {
+    even = __vimax3_s32(even, bits(n), bits(n + 1));
+    odd = __vimax3_s32(odd, bits(n + 2), bits(n + 3));
+  }
+  return __int_as_float(__vimax3_s32(max(even, odd), bits(kCount / 2 - 2), bits(kCount / 2 - 1)));
+}
+
 template <int kCount>
 ONCHIP_INLINE void scale_rows(float (&x)[kCount], const float (&factors)[2]) {
 #pragma unroll
@@ -38,6 +64,17 @@ template <int kDtype, int kCount>
 ONCHIP_INLINE void pack(u32 (&to)[kCount / 2], const float (&from)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount / 2; ++i) to[i] = ptx::pack<kDtype>(from[2 * i], from[2 * i + 1]);
+}
+
+// For E4M3 they do not: a thread's four keys of a row stand side by side there. V's keys are ordered to match.
+template <int kDtype, int kCount>
+ONCHIP_INLINE void pack(u32 (&to)[kCount / 4], const float (&from)[kCount]) {
+  static_assert(kDtype == kE4M3);
+#pragma unroll
+  for (int i = 0; i < kCount / 4; ++i) {
+    const float* x = from + i / 2 * 8 + i % 2 * 2;
+    to[i] = ptx::pack_e4m3(x[0], x[1], x[4], x[5]);
+  }
 }
 
 // How many of the thread's elements in a row lie before `column`; negative when that lies before the row.
@@ -60,6 +97,17 @@ ONCHIP_INLINE void column_bits(u32 (&bits)[kWords], Range columns) {
 }
 
 ONCHIP_INLINE bool has_bit(const u32* bits, int n) { return (bits[n / 32] & 1U << n % 32) != 0; }
+
+// For a row that stands at column `position`.
+template <int kCount>
+ONCHIP_INLINE void add_alibi(float (&scores)[kCount], int half, float slope, int position) {
+  const float distance = position - first_column();
+#pragma unroll
+  for (int n = 0; n < kCount / 2; ++n) {
+    const int i = index(half, n);
+    scores[i] = with_alibi(scores[i], slope, distance - column(i));
+  }
+}
 
 // Overwrites one row's elements outside the columns `kept`.
 template <int kCount>

@@ -11,13 +11,20 @@ namespace onchip {
 // exact; a lesser one gains nothing from that.
 class OnlineSoftmax {
  public:
+  // Lets update() take the first scores too, where code size counts for more than speed.
+  ONCHIP_INLINE void reset() {
+    not_negative_ = false;
+    reference_[0] = reference_[1] = ptx::minus_infinity();
+    sum_[0] = sum_[1] = 0;
+  }
+
   // Turns a tile's first scores into weights.
   template <int kCount>
   ONCHIP_INLINE void start(float (&scores)[kCount], float gain) {
     float offset[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      reference_[r] = fmaxf(fragment::quad_max(top(scores, r)), ptx::minus_infinity());
+      reference_[r] = fmaxf(fragment::quad_max(fragment::row_max(scores, r)), ptx::minus_infinity());
       offset[r] = reference_[r] * gain;
     }
     subtract_if_extreme(scores, offset);
@@ -31,10 +38,10 @@ class OnlineSoftmax {
     bool steady = true;
     if (not_negative_) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) highest[r] = top_if_positive(scores, r);
+      for (int r = 0; r < 2; ++r) highest[r] = fragment::row_max_if_positive(scores, r);
     } else {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) highest[r] = top(scores, r);
+      for (int r = 0; r < 2; ++r) highest[r] = fragment::row_max(scores, r);
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -68,30 +75,6 @@ class OnlineSoftmax {
 
   // A weight may reach twice the thread's sum so far, which is about half of its row's, within the range of float16.
   ONCHIP_INLINE float headroom(int r) const { return fminf(fmaxf(ptx::log2(sum_[r]) + 1, 0.F), 8.F); }
-
-  template <int kCount>
-  static ONCHIP_INLINE float top(const float (&scores)[kCount], int r) {
-    float even = scores[fragment::index(r, 0)], odd = scores[fragment::index(r, 1)];
-#pragma unroll
-    for (int n = 2; n < kCount / 2; n += 2) {
-      even = fmaxf(even, scores[fragment::index(r, n)]);
-      odd = fmaxf(odd, scores[fragment::index(r, n + 1)]);
-    }
-    return fmaxf(even, odd);
-  }
-
-  // Positive floats order as their bits do, and integers have a maximum of three in one instruction.
-  template <int kCount>
-  static ONCHIP_INLINE float top_if_positive(const float (&scores)[kCount], int r) {
-    const auto bits = [&](int n) { return __float_as_int(scores[fragment::index(r, n)]); };
-    int even = bits(0), odd = bits(1);
-#pragma unroll
-    for (int n = 2; n + 2 < kCount / 2; n += 4) {
-      even = __vimax3_s32(even, bits(n), bits(n + 1));
-      odd = __vimax3_s32(odd, bits(n + 2), bits(n + 3));
-    }
-    return __int_as_float(__vimax3_s32(max(even, odd), bits(kCount / 2 - 2), bits(kCount / 2 - 1)));
-  }
 
   // The rare, exact way for huge or infinite references: subtract before scaling.
   template <int kCount>

@@ -59,7 +59,7 @@ class PieceFinder {
 
  private:
   ONCHIP_INLINE void slide(const WorkGrid& grid) {
-    const int own = grid.tiles_of(grid.sequences.piece(next_piece_ + ptx::lane()).lengths);
+    const int own = grid.tiles_of_piece(next_piece_ + ptx::lane());
     // Saturates, since offsets that fall can count the same tokens many times over.
     constexpr u32 kMost = 1U << 30;
     u32 sum = own;

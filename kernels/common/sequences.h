@@ -18,6 +18,7 @@ struct Sequences {
   int count = 0;
   Lengths tokens;  // the token sides of Q and K
   bool is_packed = false;
+  bool is_paged = false;  // then kv_starts holds lengths, and tokens.keys is the most that one may be
   const int* q_starts = nullptr;
   const int* kv_starts = nullptr;
   i64 q_starts_stride = 0;
@@ -31,11 +32,16 @@ struct Sequences {
 
   [[nodiscard]] ONCHIP_INLINE Sequence piece(int i) const {
     const Range queries = span(q_starts, q_starts_stride, tokens.queries, i, count);
-    const Range keys = span(kv_starts, kv_starts_stride, tokens.keys, i, count + 2);
+    const Range keys = is_paged ? Range{0, i < count ? paged_keys(i) : 0}
+                                : span(kv_starts, kv_starts_stride, tokens.keys, i, count + 2);
     return {i < count ? i : 0, queries.begin, keys.begin, {queries.size(), keys.size()}};
   }
 
-  [[nodiscard]] ONCHIP_CONSTEXPR Sequence unpacked(int i) const { return {i, i, i, tokens}; }
+  [[nodiscard]] ONCHIP_INLINE Sequence unpacked(int i) const {
+    return {i, i, i, {tokens.queries, is_paged ? paged_keys(i) : tokens.keys}};
+  }
+
+  [[nodiscard]] ONCHIP_INLINE Sequence at(int i) const { return packed() ? piece(i) : unpacked(i); }
 
   // The sequence of a packed batch that holds a query, or -1.
   [[nodiscard]] ONCHIP_INLINE int holder_of(int token) const {
@@ -48,6 +54,10 @@ struct Sequences {
   }
 
  private:
+  [[nodiscard]] ONCHIP_INLINE int paged_keys(int i) const {
+    return clamped(kv_starts[i * kv_starts_stride], 0, tokens.keys);
+  }
+
   [[nodiscard]] ONCHIP_INLINE Range span(const int* starts, i64 stride, int total, int i, int first_stray) const {
     const auto start = [&](int entry) { return clamped(starts[entry * stride], 0, total); };
     if (i < count) return {start(i), start(i + 1)};

@@ -1,4 +1,4 @@
-// A swizzled tile of 16-bit elements in shared memory, and the products that read it.
+// Tiles in shared memory, and the products that read them. Where a tile is of E4M3, its columns count pairs.
 #pragma once
 
 #include "common/tile_shape.h"
@@ -81,6 +81,30 @@ class alignas(1024) SharedTile {
   char bytes_[kSlabs * kSlabBytes];
 };
 
+// E4M3 values as the quantiser laid them out: each 16 keys of a column are a row.
+template <int kKeys, int kColumns>
+class alignas(1024) TransposedTile {
+ public:
+  struct Steps {
+    u32 address16;
+
+    ONCHIP_INLINE u64 keys(int step) const {
+      return ptx::wgmma_plain_descriptor(address16 + 2 * kColumns * step, 16 * kColumns);
+    }
+  };
+
+  ONCHIP_INLINE Steps operand() const { return {ptx::shared_address(bytes_) / 16}; }
+
+  // One thread calls this.
+  ONCHIP_INLINE void load(const char* from, ptx::Barrier& full) {
+    full.arrive_expecting(sizeof bytes_);
+    ptx::load_bytes(ptx::shared_address(bytes_), from, sizeof bytes_, full);
+  }
+
+ private:
+  char bytes_[kKeys * kColumns];
+};
+
 // Each of these only issues its product. The caller fences before, and commits and waits after.
 
 // d = a b^T, over kDepth columns of both, plus d if `add`. The first kHeld columns of a come from registers, which
@@ -97,12 +121,21 @@ ONCHIP_INLINE void multiply_by_transpose(float (&d)[kCount], const u32* held, Op
   }
 }
 
-// d = a b, over kDepth rows of b, plus d if `add`.
-template <int kDtype, int kDepth, int kCount, int kB>
-ONCHIP_INLINE void multiply(float (&d)[kCount], const u32* a, Operand<kB> b, bool add) {
+// d = a b, over kDepth rows of b, plus d if `add`. One instruction cannot name more registers than a thread starts
+// with, so with kInParts the columns past 128 get their own.
+template <int kDtype, int kDepth, bool kInParts = false, int kCount, typename B>
+ONCHIP_INLINE void multiply(float (&d)[kCount], const u32* a, B b, bool add) {
 #pragma unroll
-  for (int step = 0; step < kDepth / 16; ++step) {
-    ptx::Wgmma<2 * kCount>::template run<kDtype, 1>(d, a + 4 * step, b.rows(step), add || step > 0);
+  for (int step = 0; step < kDepth / (kDtype == kE4M3 ? 32 : 16); ++step) {
+    const bool adds = add || step > 0;
+    if constexpr (kDtype == kE4M3) {
+      ptx::Wgmma<2 * kCount>::template run<kDtype, 0>(d, a + 4 * step, b.keys(step), adds);
+    } else if constexpr (kInParts && kCount > 64) {
+      ptx::Wgmma<128>::template run<kDtype, 1>(d, a + 4 * step, b.rows(step), adds);
+      ptx::Wgmma<2 * kCount - 128>::template run<kDtype, 1>(d + 64, a + 4 * step, b.from_slab(2).rows(step), adds);
+    } else {
+      ptx::Wgmma<2 * kCount>::template run<kDtype, 1>(d, a + 4 * step, b.rows(step), adds);
+    }
   }
 }
 

@@ -23,12 +23,20 @@ struct WorkGrid {
   int section_tokens = 0;      // streamed tokens, summed over KV heads, that a section should stay within
   int last_section_tiles = 0;  // the least that the last section should have
   WorkOrder order;             // of an unpacked batch; a packed one orders each sequence by itself
+  // What another kernel takes, or nothing needs, of a packed batch.
+  int skipped_queries = -1;  // sequences with at most this many
+  bool skips_strays = false;
 
   [[nodiscard]] ONCHIP_CONSTEXPR int ranks(Lengths lengths) const {
     return tile_tokens.ceil(keeps_keys ? lengths.keys : lengths.queries);
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int tiles_of(Lengths lengths) const { return ranks(lengths) * tracks.value(); }
+
+  [[nodiscard]] ONCHIP_INLINE int tiles_of_piece(int i) const {
+    const Lengths lengths = sequences.piece(i).lengths;
+    return (i < sequences.count ? lengths.queries <= skipped_queries : skips_strays) ? 0 : tiles_of(lengths);
+  }
 
   // For `count` sequences of these lengths, which must have tiles.
   [[nodiscard]] ONCHIP_CONSTEXPR WorkOrder order_of(int count, Lengths lengths, bool last) const {

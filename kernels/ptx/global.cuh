@@ -17,6 +17,23 @@ ONCHIP_INLINE u32 load_acquire(const u32* from) {
   return value;
 }
 
+// Issued where it stands, however much later its result is used.
+ONCHIP_INLINE float load_early(const float* from) {
+  float value;
+  asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(from) : "memory");
+  return value;
+}
+
+// Zeros unless wanted.
+ONCHIP_INLINE uint4 load_16_bytes(const void* from, bool wanted) {
+  uint4 x = {};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(x.x), "+r"(x.y), "+r"(x.z), "+r"(x.w)
+               : "l"(from), "r"(static_cast<int>(wanted))
+               : "memory");
+  return x;
+}
+
 ONCHIP_INLINE void increment_release(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }

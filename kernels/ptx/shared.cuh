@@ -15,6 +15,13 @@ ONCHIP_INLINE void load_matrices(u32* to, u32 row_address) {
                : "memory");
 }
 
+ONCHIP_INLINE void load_matrices_transposed(u32* to, u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row_address)
+               : "memory");
+}
+
 ONCHIP_INLINE void store_matrices(u32 row_address, const u32* from) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(from[0]),
                "r"(from[1]), "r"(from[2]), "r"(from[3])
@@ -29,6 +36,11 @@ ONCHIP_INLINE void store_matrices_transposed(u32 row_address, const u32* from) {
 
 ONCHIP_INLINE void store_shared_floats(u32 address, const float* x) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+               : "memory");
+}
+
+ONCHIP_INLINE void store_shared_16_bytes(u32 address, const u32 (&x)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
                : "memory");
 }
 

@@ -1,4 +1,5 @@
-// The tensor cores' warpgroup instructions: D (64 x N, float32) = A (64 x 16) B (16 x N), plus D when asked.
+// The tensor cores' warpgroup instructions: D (64 x N, float32) = A (64 x K) B (K x N), plus D when asked. K is 32
+// bytes: 16 elements, or 32 of E4M3.
 #pragma once
 
 #include "common/view.h"
@@ -37,8 +38,13 @@ ONCHIP_INLINE u64 wgmma_descriptor(u32 address16, u32 slab_bytes) {
   return kSwizzleAndGroupStride | (address16 + (slab_bytes / 16 << 16));
 }
 
+// Likewise without a swizzle: rows of 16 bytes follow each other, and their next 16 bytes lie `step_bytes` further on.
+ONCHIP_INLINE u64 wgmma_plain_descriptor(u32 address16, u32 step_bytes) {
+  return u64{128 / 16} << 32 | (address16 + (step_bytes / 16 << 16));
+}
+
 // Wgmma<N>::run takes A from four registers or from a descriptor. An operand is "transposed" when its rows in shared
-// memory run along the summed side.
+// memory run along the summed side, which E4M3 does not allow.
 template <int kN>
 struct Wgmma;
 
@@ -49,15 +55,16 @@ struct Wgmma;
 #define ONCHIP_FIRST_OPERANDS(a, b, c, e) "+f"(d[a]), "+f"(d[b]), "+f"(d[c]), "+f"(d[e])
 #define ONCHIP_MORE_OPERANDS(a, b, c, e) , ONCHIP_FIRST_OPERANDS(a, b, c, e)
 
-#define ONCHIP_ISSUE(N, TYPE, ADD, REST, ...)                                                         \
+#define ONCHIP_ISSUE(N, KIND, ADD, REST, ...)                                                         \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                          \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                        \
+               "wgmma.mma_async.sync.aligned.m64n" #N KIND                                            \
                " {" ONCHIP_D##N(ONCHIP_FIRST_NAMES, ONCHIP_MORE_NAMES) "}, " REST ";}"                \
                : ONCHIP_D##N(ONCHIP_FIRST_OPERANDS, ONCHIP_MORE_OPERANDS) : __VA_ARGS__)
 
-#define ONCHIP_ISSUE_TYPED(N, ...)                                                                    \
-  if constexpr (kDtype == kBFloat16) ONCHIP_ISSUE(N, "bf16", __VA_ARGS__);                            \
-  else ONCHIP_ISSUE(N, "f16", __VA_ARGS__)
+#define ONCHIP_ISSUE_TYPED(N, ADD, REST, TRANSPOSES, ...)                                             \
+  if constexpr (kDtype == kE4M3) ONCHIP_ISSUE(N, "k32.f32.e4m3.e4m3", ADD, REST, __VA_ARGS__);        \
+  else if constexpr (kDtype == kBFloat16) ONCHIP_ISSUE(N, "k16.f32.bf16.bf16", ADD, REST TRANSPOSES, __VA_ARGS__); \
+  else ONCHIP_ISSUE(N, "k16.f32.f16.f16", ADD, REST TRANSPOSES, __VA_ARGS__)
 
 // I0 to I6 are the operand numbers that follow those of D.
 #define ONCHIP_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                                   \
@@ -65,12 +72,12 @@ struct Wgmma;
   struct Wgmma<N> {                                                                                   \
     template <int kDtype, int kTransposeB>                                                            \
     static ONCHIP_INLINE void run(float* d, const u32* a, u64 b, int add) {                           \
-      ONCHIP_ISSUE_TYPED(N, I0, "{" ONCHIP_FIRST_NAMES(I1, I2, I3, I4) "}, %" #I5 ", p, 1, 1, %" #I6, \
+      ONCHIP_ISSUE_TYPED(N, I0, "{" ONCHIP_FIRST_NAMES(I1, I2, I3, I4) "}, %" #I5 ", p, 1, 1", ", %" #I6, \
                          "r"(add), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransposeB)); \
     }                                                                                                 \
     template <int kDtype, int kTransposeA, int kTransposeB>                                           \
     static ONCHIP_INLINE void run(float* d, u64 a, u64 b, int add) {                                  \
-      ONCHIP_ISSUE_TYPED(N, I0, "%" #I1 ", %" #I2 ", p, 1, 1, %" #I3 ", %" #I4,                       \
+      ONCHIP_ISSUE_TYPED(N, I0, "%" #I1 ", %" #I2 ", p, 1, 1", ", %" #I3 ", %" #I4,                   \
                          "r"(add), "l"(a), "l"(b), "n"(kTransposeA), "n"(kTransposeB));               \
     }                                                                                                 \
   };

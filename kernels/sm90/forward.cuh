@@ -3,6 +3,7 @@
 
 #include "sm90/forward_consumer.cuh"
 #include "sm90/forward_producer.cuh"
+#include "sm90/forward_widener.cuh"
 
 namespace onchip {
 
@@ -10,13 +11,13 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
   if (threadIdx.x == 0) {
     shared.tiles.init();
     shared.q_pipeline.init(4 * kGroups);
-    shared.k_pipeline.init(4 * kGroups);
-    shared.v_pipeline.init(4 * kGroups);
+    shared.k_pipeline.init(4 * kGroups, kConfig.source.fp8_cache ? 4 : 1);
+    shared.v_pipeline.init(4 * kGroups, kConfig.source.fp8_cache ? 4 : 1);
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(params.q);
-    ptx::prefetch_map(params.k);
-    ptx::prefetch_map(params.v);
+    if constexpr (!kConfig.source.fp8_cache) ptx::prefetch_map(params.k);
+    if constexpr (!kConfig.source.fp8_cache && !kFp8) ptx::prefetch_map(params.v);
   }
   if (const int row = threadIdx.x - 64; row >= 0 && row < kRows) {
     const Row step = params.work.row_from_first(row);
@@ -29,20 +30,25 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
   __syncthreads();
 }
 
-extern "C" __global__ void __launch_bounds__(kConfig.tiling.threads(), 1)
+extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
     onchip_forward(const __grid_constant__ ForwardParams params) {
   extern __shared__ ForwardShared forward_shared[];
   ForwardShared& shared = forward_shared[0];
   prepare(shared, params);
+  // The scheduler reads lengths at once; and the decode kernel, which may follow, relies on this wait for its own.
+  if constexpr (kConfig.source.paged) ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) {
-    ptx::shrink_registers<kGroups == 3 ? 32 : 40>();
+    ptx::shrink_registers<kConfig.threads() == 512 ? 32 : 40>();
     produce(shared, params);
+  } else if (kConfig.source.fp8_cache && warpgroup == 1) {
+    ptx::shrink_registers<64>();
+    widen_pages(shared, params, shared.k, shared.v);
   } else {
-    ptx::grow_registers<kGroups == 3 ? 160 : 232>();
+    ptx::grow_registers<kConfig.consumer_registers()>();
     ptx::wait_for_previous_kernel();
-    ForwardConsumer(shared, params, warpgroup - 1).run();
+    ForwardConsumer(shared, params, warpgroup - kConfig.producers()).run();
   }
 }
 

@@ -19,7 +19,6 @@ struct ForwardTiling {
   bool operator==(const ForwardTiling&) const = default;
 
   [[nodiscard]] ONCHIP_CONSTEXPR int rows() const { return warpgroups * kWarpgroupRows; }
-  [[nodiscard]] ONCHIP_CONSTEXPR int threads() const { return (warpgroups + 1) * kWarpgroupThreads; }
 };
 
 // Where K and V come from, if not from 16-bit tensors.
@@ -32,8 +31,8 @@ struct KeySource {
 };
 
 struct ForwardConfig {
-  int dtype = kBFloat16;
-  int depth = 128;  // the head dimension of Q and K, rounded up to 16
+  int dtype = kBFloat16;  // of Q, unless that is quantised, and of a 16-bit output
+  int depth = 128;        // the head dimension of Q and K, rounded up to 32 bytes
   int v_dim = 128;
   bool aligned_out = true;
   bool chunked = false;
@@ -45,10 +44,26 @@ struct ForwardConfig {
 
   [[nodiscard]] ONCHIP_CONSTEXPR int v_columns() const { return round_up(v_dim, 16); }
 
+  [[nodiscard]] ONCHIP_CONSTEXPR bool fp8() const { return source.scale_keys > 0; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int tile_columns() const { return fp8() ? depth / 2 : depth; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int weight_registers() const { return tiling.keys / (fp8() ? 8 : 4); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int producers() const { return source.fp8_cache ? 2 : 1; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int threads() const { return (producers() + tiling.warpgroups) * kWarpgroupThreads; }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int consumer_registers() const {
+    if (source.fp8_cache) return 208;
+    return tiling.warpgroups == 3 ? 160 : 232;
+  }
+
+  // Of a consumer warp. In FP8 they also hold its 16 rows of output as BF16.
+  [[nodiscard]] ONCHIP_CONSTEXPR int staging_buffers() const { return fp8() ? ceil_div(v_dim, kSlabColumns) : 1; }
+
   [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
-    return tiling.q_stages * tile_bytes(tiling.rows(), depth) +
-           tiling.kv_stages * (tile_bytes(tiling.keys, depth) + tile_bytes(tiling.keys, v_dim)) +
-           4 * tiling.warpgroups * kStagingBytes + round_up(tiling.rows() * kRowOffsetBytes, 1024) + kControlBytes;
+    const int v_bytes = fp8() ? round_up(tiling.keys * v_columns(), 1024) : tile_bytes(tiling.keys, v_dim);
+    return tiling.q_stages * tile_bytes(tiling.rows(), tile_columns()) +
+           tiling.kv_stages * (tile_bytes(tiling.keys, tile_columns()) + v_bytes) +
+           4 * tiling.warpgroups * staging_buffers() * kStagingBytes + round_up(tiling.rows() * kRowOffsetBytes, 1024) +
+           kControlBytes;
   }
 };
 

@@ -2,15 +2,18 @@
 // takes the softmax of the one while the tensor cores work on the other. That carries on from tile to tile.
 #pragma once
 
-#include "common/online_softmax.cuh"
-#include "sm90/forward_epilogue.cuh"
+#include "sm90/forward_weights.cuh"
 
 namespace onchip {
 
 class ForwardConsumer {
  public:
   ONCHIP_INLINE ForwardConsumer(ForwardShared& shared, const ForwardParams& params, int group)
-      : shared_(shared), params_(params), turns_(group), group_(group), warp_(ptx::uniform(threadIdx.x / 32 - 4)) {}
+      : shared_(shared),
+        params_(params),
+        turns_(group),
+        group_(group),
+        warp_(ptx::uniform(threadIdx.x / 32 - 4 * kConfig.producers())) {}
 
   ONCHIP_INLINE void run() {
     if (!begin_tile()) return;
@@ -18,20 +21,19 @@ class ForwardConsumer {
     turns_.pass();
     ptx::wgmma_wait<0>();
     first_softmax();
-    fragment::pack<kDtype>(weights_, scores_);
+    fragment::pack<kOperandType>(weights_, scores_);
     while (true) {
       bool has_output = false;
 #pragma unroll 1
       for (; key_ != last_key_; has_output = true) step(has_output);
 
       const TilePlace finished = place_;
-      const float gain = params_.score.gain;
-      const RowSums sums{{softmax_.total(0), softmax_.total(1)}, {softmax_.offset(0, gain), softmax_.offset(1, gain)}};
+      const Weigher::Sums sums = weigher_.sums(params_);
       place_.advance();
       if (!begin_tile()) {
         issue_output(has_output);
         finish_output();
-        return finish_tile(shared_, params_, finished, warp_, out_, sums);
+        return finish(finished, sums);
       }
       issue_scores();
       issue_output(has_output);
@@ -39,35 +41,42 @@ class ForwardConsumer {
       ptx::wgmma_wait<1>();
       first_softmax();
       finish_output();
-      fragment::pack<kDtype>(weights_, scores_);
-      finish_tile(shared_, params_, finished, warp_, out_, sums);
+      fragment::pack<kOperandType>(weights_, scores_);
+      finish(finished, sums);
       __syncwarp();  // or the compiler takes the whole loop for divergent
     }
   }
 
  private:
   static constexpr int kHeld = kConfig.tiling.held_columns;
+  static constexpr int kWeights = kConfig.weight_registers();
 
   ONCHIP_INLINE void step(bool has_output) {
     key_ += kKeys;
+    weigher_.next_block(params_);
     issue_scores();
     issue_output(has_output);
     turns_.pass();
     ptx::wgmma_wait<1>();
     finish_scores();
     float correction[2];
-    const bool must_correct = softmax_.update(scores_, params_.score.gain, correction);
+    const bool must_correct = weigher_.update(scores_, params_, correction);
     finish_weights();
     finish_output();
-    fragment::pack<kDtype>(weights_, scores_);
-    if (must_correct) fragment::scale_rows(out_, correction);
+    fragment::pack<kOperandType>(weights_, scores_);
+    if (must_correct) weigher_.correct(out_, correction, params_, shared_.staging[warp_]);
   }
 
   ONCHIP_INLINE void first_softmax() {
     finish_scores();
-    softmax_.start(scores_, params_.score.gain);
+    weigher_.start(scores_, params_);
     if constexpr (kConfig.score.dropout) rows().start_dropout(dropout_);
     finish_weights();
+  }
+
+  ONCHIP_INLINE void finish(TilePlace finished, Weigher::Sums sums) {
+    Weigher::complete(out_, sums, {params_, shared_.tiles.slot(finished), 16 * warp_}, shared_.staging[warp_]);
+    finish_tile(shared_, params_, finished, warp_, out_, sums);
   }
 
   ONCHIP_INLINE WarpRows rows() const { return {params_, shared_.tiles.slot(place_), 16 * warp_}; }
@@ -79,6 +88,7 @@ class ForwardConsumer {
     key_ = ptx::uniform(tile.first_key);
     last_key_ = key_ + (blocks - 1) * kKeys;
     unmasked_ = {ptx::uniform(tile.unmasked.begin), ptx::uniform(tile.unmasked.end - kKeys + 1)};
+    weigher_.begin_tile(rows());
     shared_.q_pipeline.wait(q_at_);
     shared_.q[q_at_.stage()].read_fragment<kHeld>(queries_, 16 * warp_);
     return true;
@@ -90,7 +100,7 @@ class ForwardConsumer {
     turns_.take();
     ptx::wgmma_fence();
     const auto queries = shared_.q[q_at_.stage()].operand().from_row(group_ * kWarpgroupRows);
-    multiply_by_transpose<kDtype, kDepth, kHeld>(scores_, queries_, queries, keys, false);
+    multiply_by_transpose<kOperandType, kDepth, kHeld>(scores_, queries_, queries, keys, false);
     ptx::wgmma_commit();
   }
 
@@ -102,6 +112,7 @@ class ForwardConsumer {
       shared_.q_pipeline.release(q_at_);
       q_at_.advance();
     }
+    weigher_.unscale(scores_);
     rows().shape_scores(scores_, key_);
     if (!unmasked_.contains(key_)) rows().mask(scores_, key_);
   }
@@ -115,16 +126,16 @@ class ForwardConsumer {
     const auto values = shared_.v[v_at_.stage()].operand();
     shared_.v_pipeline.wait(v_at_);
     ptx::pin(out_);
-    ptx::pin<kKeys / 4>(weights_);
+    ptx::pin<kWeights>(weights_);
     ptx::wgmma_fence();
-    multiply<kDtype, kKeys>(out_, weights_, values, add);
+    multiply<kOperandType, kKeys, kConfig.source.fp8_cache>(out_, weights_, values, add);
     ptx::wgmma_commit();
   }
 
   ONCHIP_INLINE void finish_output() {
     ptx::wgmma_wait<0>();
     ptx::pin(out_);
-    ptx::pin<kKeys / 4>(weights_);
+    ptx::pin<kWeights>(weights_);
     shared_.v_pipeline.release(v_at_);
     v_at_.advance();
   }
@@ -143,9 +154,9 @@ class ForwardConsumer {
 
   u32 queries_[kDepth / 4];
   float scores_[kKeys / 2];
-  u32 weights_[kKeys / 4];
+  u32 weights_[kWeights];
   float out_[kColumns / 2];
-  OnlineSoftmax softmax_;
+  Weigher weigher_;
   DropoutRow dropout_[2];
 };
 

@@ -1,6 +1,7 @@
 // Normalises a finished forward tile and writes its output and LSE.
 #pragma once
 
+#include "common/sink.cuh"
 #include "sm90/forward_rows.cuh"
 
 namespace onchip {
@@ -10,13 +11,6 @@ struct RowSums {
   float total[2];
   float offset[2];
 };
-
-// Adds a sink to a row's base-2 LSE and to its total.
-ONCHIP_INLINE void add_sink(float sink, float offset, float& lse, float& total) {
-  if (sink == ptx::minus_infinity()) return;
-  total += ptx::exp2(sink - offset);
-  lse = fmaxf(lse, sink) + ptx::log2(1 + ptx::exp2(-fabsf(lse - sink)));
-}
 
 ONCHIP_INLINE void finish_tile(ForwardShared& shared, const ForwardParams& params, TilePlace place, int warp,
                                float (&out)[kColumns / 2], const RowSums& sums) {
@@ -54,7 +48,7 @@ ONCHIP_INLINE void finish_tile(ForwardShared& shared, const ForwardParams& param
     for (int i = 0; i < kColumns / 2; ++i) out[i] = sums.total[fragment::half(i)] == 0 ? 0 : out[i];
   }
   store_rows<kDtype, kConfig.v_dim, kConfig.aligned_out>(
-      out, factors, params.out, false, shared.staging[warp], [&](int in_warp) {
+      out, factors, params.out, false, shared.staging[warp][0], [&](int in_warp) {
         const int row = rows.first + in_warp;
         return RowPlace{to.out + shared.row_offsets[row].out, to.rows.contains(row)};
       });

@@ -1,11 +1,31 @@
 // The forward kernel's argument.
 #pragma once
 
+#include "common/pages.h"
+#include "common/quantized.h"
 #include "common/score.h"
 #include "common/tensor_map.h"
 #include "sm90/forward_work.h"
 
 namespace onchip {
+
+// What the maps of Q and K leave out of block-scaled operands.
+struct QuantizedInputs {
+  QuantizedLayout layout;
+  View q_scales;  // of QueryScale
+  const float* k_scales = nullptr;
+  const char* values = nullptr;
+  const float* v_exponents = nullptr;
+  const float* v_centres = nullptr;
+  int run_blocks = 0;  // that the tensor cores add up before their sums are set aside
+};
+
+struct PagedInputs {
+  Pages pages;
+  const int* table_rows = nullptr;  // the row of the page table for each sequence, if not its own
+  View k, v;                        // E4M3 caches, which have no maps
+  CacheScales scales;
+};
 
 struct ForwardParams {
   TensorMap q, k, v;
@@ -16,6 +36,8 @@ struct ForwardParams {
   i64 lse_split_stride = 0;
   ScoreParams score;
   DropoutParams dropout;
+  QuantizedInputs quantized;
+  PagedInputs paged;
 };
 
 }  // namespace onchip

@@ -1,7 +1,7 @@
 // The forward kernel's loaders: one thread each for Q, K and V, so that none waits behind another's full ring.
 #pragma once
 
-#include "sm90/forward_shared.cuh"
+#include "sm90/forward_pages.cuh"
 
 namespace onchip {
 
@@ -28,32 +28,43 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
   }
 }
 
-// With kRequests, asks for the next tile on reaching the last block of this one: early enough to hide the scheduler,
-// late enough that the tile goes to the block that will be free first.
-template <bool kRequests, typename Buffer>
-ONCHIP_INLINE void load_blocks(ForwardShared& shared, const TensorMap& map, Buffer (&buffers)[kStages],
-                               Pipeline<kStages>& pipeline) {
-  Cursor<kStages> at;
-  for (TilePlace place;; place.advance()) {
-    const ForwardTile& tile = shared.tiles.wait(place);
-    if (tile.blocks == 0) return;
-    ptx::Corner corner{0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
-#pragma unroll 1
-    for (int left = tile.blocks; left > 0; --left, corner.token += kKeys, at.advance()) {
-      if (kRequests && left == 1) shared.tiles.request_next();
-      buffers[at.stage()].load(map, corner, pipeline.acquire(at), ptx::Eviction::kNormal);
-    }
-  }
+template <bool kRequests, int kWidth>
+ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap& map,
+                               SharedTile<kKeys, kWidth> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
+  if constexpr (kConfig.source.paged) return load_pages<kRequests>(shared, params, map, buffers, pipeline);
+  if (!ptx::elect_one()) return;
+  ptx::Corner corner;
+  for_each_block<kRequests>(
+      shared,
+      [&](const ForwardTile& tile) {
+        corner = {0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
+      },
+      [&](Cursor<kStages> at) {
+        buffers[at.stage()].load(map, corner, pipeline.acquire(at), ptx::Eviction::kNormal);
+        corner.token += kKeys;
+      });
+}
+
+template <bool kRequests>
+ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap&,
+                               TransposedTile<kKeys, kColumns> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
+  if (!ptx::elect_one()) return;
+  u64 block;
+  for_each_block<kRequests>(
+      shared, [&](const ForwardTile& tile) { block = first_quantized_block(tile, params); },
+      [&](Cursor<kStages> at) {
+        buffers[at.stage()].load(params.quantized.values + block++ * (kKeys * kColumns), pipeline.acquire(at));
+      });
 }
 
 ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
   if (warp == 0) return schedule<false>(shared.tiles, params.work, params.tickets);
   ptx::wait_for_previous_kernel();
-  if (!ptx::elect_one()) return;
-  if (warp == 1) return load_queries(shared, params);
-  if (warp == 2) return load_blocks<true>(shared, params.k, shared.k, shared.k_pipeline);
-  load_blocks<false>(shared, params.v, shared.v, shared.v_pipeline);
+  if (warp == 1 && ptx::elect_one()) load_queries(shared, params);
+  if constexpr (kConfig.source.fp8_cache) return;
+  if (warp == 2) load_blocks<true>(shared, params, params.k, shared.k, shared.k_pipeline);
+  if (warp == 3) load_blocks<false>(shared, params, params.v, shared.v, shared.v_pipeline);
 }
 
 }  // namespace onchip

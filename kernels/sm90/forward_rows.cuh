@@ -27,13 +27,8 @@ struct WarpRows {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const Row own = own_row(r);
-        const float slope = alibi_slope(params.score, tile.sequence.index, own.head);
-        const float distance = tile.sequence.lengths.position(own.token) - first_key - fragment::first_column();
-#pragma unroll
-        for (int n = 0; n < kKeys / 4; ++n) {
-          const int i = fragment::index(r, n);
-          scores[i] = with_alibi(scores[i], slope, distance - fragment::column(i));
-        }
+        fragment::add_alibi(scores, r, alibi_slope(params.score, tile.sequence.index, own.head),
+                            tile.sequence.lengths.position(own.token) - first_key);
       }
     }
   }

@@ -8,13 +8,28 @@
 namespace onchip {
 
 inline constexpr int kDtype = kConfig.dtype;
+inline constexpr bool kFp8 = kConfig.fp8();
+inline constexpr int kOperandType = kFp8 ? kE4M3 : kDtype;
 inline constexpr int kGroups = kConfig.tiling.warpgroups;
 inline constexpr int kRows = kConfig.tiling.rows();
 inline constexpr int kKeys = kConfig.tiling.keys;
-inline constexpr int kDepth = kConfig.depth;
+inline constexpr int kDepth = kConfig.tile_columns();
 inline constexpr int kColumns = kConfig.v_columns();
 inline constexpr int kQueryStages = kConfig.tiling.q_stages;
 inline constexpr int kStages = kConfig.tiling.kv_stages;
+
+template <bool kFirst, typename First, typename Second>
+struct Either {
+  using Type = First;
+};
+
+template <typename First, typename Second>
+struct Either<false, First, Second> {
+  using Type = Second;
+};
+
+template <typename Fp8, typename Other>
+using IfFp8 = typename Either<kFp8, Fp8, Other>::Type;
 
 // Bytes from a tile's first row to one of its rows. The same for every tile.
 struct RowOffsets {
@@ -33,8 +48,8 @@ ONCHIP_INLINE int out_bytes(const ForwardParams& params) { return params.out.dty
 struct ForwardShared {
   SharedTile<kRows, kDepth> q[kQueryStages];
   SharedTile<kKeys, kDepth> k[kStages];
-  SharedTile<kKeys, kColumns> v[kStages];
-  Staging staging[4 * kGroups];
+  IfFp8<TransposedTile<kKeys, kColumns>, SharedTile<kKeys, kColumns>> v[kStages];
+  Staging staging[4 * kGroups][kConfig.staging_buffers()];
   RowOffsets row_offsets[round_up(kRows, 1024 / kRowOffsetBytes)];
   TileQueue<ForwardTile> tiles;
   Destination destinations[TileQueue<ForwardTile>::kSlots];  // handed over with Q
@@ -43,7 +58,35 @@ struct ForwardShared {
   Pipeline<kStages> v_pipeline;
 };
 
+// The number of a tile's first block among all the blocks of quantised operands.
+ONCHIP_INLINE u32 first_quantized_block(const ForwardTile& tile, const ForwardParams& params) {
+  QuantizedLayout layout = params.quantized.layout;
+  layout.block_keys = greater(kConfig.source.scale_keys, kKeys);  // as a constant, it divides quickly
+  if (tile.first_key + kKeys <= 0) return 0;
+  const u32 slot = tile.kv_head * layout.slots + layout.first_slot(tile.sequence, params.work.grid.sequences.packed());
+  const u32 keys_before = tile.first_key - layout.first_key(tile.sequence.lengths.keys);
+  return slot * (layout.block_keys / kKeys) + keys_before / kKeys;
+}
+
 using TilePlace = TileQueue<ForwardTile>::Place;
+
+// A loader's walk: begin(tile) for each tile, then load(stage) for each of its blocks. With kRequests, it asks for the
+// next tile on reaching the last block of this one: early enough to hide the scheduler, late enough that the tile goes
+// to the block that will be free first. Several threads may walk together if `speaks` is true in one alone.
+template <bool kRequests, typename Begin, typename Load>
+ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load, bool speaks = true) {
+  Cursor<kStages> at;
+  for (TilePlace place;; place.advance()) {
+    const ForwardTile& tile = shared.tiles.wait(place);
+    if (tile.blocks == 0) return;
+    begin(tile);
+#pragma unroll 1
+    for (int left = tile.blocks; left > 0; --left, at.advance()) {
+      if (kRequests && left == 1 && speaks) shared.tiles.request_next();
+      load(at);
+    }
+  }
+}
 
 static_assert(sizeof(ForwardShared) == kConfig.shared_bytes() && sizeof(ForwardShared) <= kMaxSharedBytes);
 // Alive at once: the tile being stored, the one running, one for each stage of K, the one loading and the one posted.

@@ -16,6 +16,7 @@ struct alignas(16) ForwardTile {
   int first_head = 0;
   int kv_head = 0;
   int split = 0;
+  int first_seen = 0;  // no row sees an earlier key
   Sequence sequence;
 };
 
@@ -31,6 +32,8 @@ struct ForwardWork {
   Divisor block_keys;
   Divisor group_heads;  // query heads for each KV head
   Divisor splits;
+  // Blocks end on multiples of this, counted from the sequence's start in pages and else from its end.
+  Divisor key_grain;
   int packed_heads = 1;
   u32 row_to_token = 0;  // set by pack_heads
 
@@ -62,11 +65,19 @@ struct ForwardWork {
     tile.unmasked = visibility.keys_of_all(rows, lengths);
 
     const Range keys = visibility.keys_of_any(rows, lengths);
-    const int all = block_keys.ceil(keys.size());
+    tile.first_seen = keys.begin;
+    const int keys_end = keys.size() > 0 ? on_grain(keys.end, lengths) : keys.begin;
+    const int all = block_keys.ceil(keys_end - keys.begin);
     const Range own{splits.floor(all * split), splits.floor(all * (split + 1))};
     // A tile without keys runs one block of masked zeros, so that the pipeline has no special case.
     tile.blocks = greater(own.size(), 1);
-    tile.first_key = own.size() > 0 ? keys.end - own.end * block_keys.value() : -block_keys.value();
+    tile.first_key = own.size() > 0 ? keys_end - own.end * block_keys.value() : -block_keys.value();
+  }
+
+ private:
+  [[nodiscard]] ONCHIP_CONSTEXPR int on_grain(int key, Lengths lengths) const {
+    if (grid.sequences.is_paged) return key_grain.ceil(key) * key_grain.value();
+    return key + key_grain.remainder(lengths.keys - key);
   }
 };
 

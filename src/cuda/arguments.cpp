@@ -35,9 +35,13 @@ TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Bo
   return map;
 }
 
-View dense_floats(const Queue& queue, size_t offset, Extent extent) {
+View dense_view(void* data, int dtype, Extent extent) {
   const i64 token = i64{extent.heads} * extent.dim;
-  return {in_workspace<float>(queue, offset), kFloat32, token * extent.tokens, token, extent.dim, 1};
+  return {data, dtype, token * extent.tokens, token, extent.dim, 1};
+}
+
+View dense_floats(const Queue& queue, size_t offset, Extent extent) {
+  return dense_view(in_workspace<float>(queue, offset), kFloat32, extent);
 }
 
 Tickets new_tickets(const Queue& queue, size_t offset) {

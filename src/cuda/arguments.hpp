@@ -31,7 +31,8 @@ T* in_workspace(const Queue& queue, size_t offset) {
   return reinterpret_cast<T*>(static_cast<char*>(queue.workspace) + offset);
 }
 
-// A float32 tensor in the workspace, in the order of its sides.
+// A tensor without gaps, in the order of its sides.
+View dense_view(void* data, int dtype, Extent extent);
 View dense_floats(const Queue& queue, size_t offset, Extent extent);
 
 Tickets new_tickets(const Queue& queue, size_t offset);

@@ -1,45 +1,52 @@
 // Launches the forward pass.
+#include "cuda/forward.hpp"
+
 #include "cuda/arguments.hpp"
-#include "cuda/backend.hpp"
 #include "cuda/merge.hpp"
-#include "plan/common.hpp"
-#include "plan/forward_plan.hpp"
+#include "cuda/quantize.hpp"
 #include "plan/forward_tiles.hpp"
-#include "sm90/forward_params.h"
+#include "plan/quantized_layout.hpp"
+#include "plan/tuning.hpp"
 
 namespace onchip::cuda {
 namespace {
 
+// Longer runs are a little faster; but over this many keys, what the tensor cores drop stays under E4M3's own rounding.
+constexpr int kRunKeys = 2048;
+
 Specialised split_merger(const ForwardConfig& config) { return merge_kernel(true, config.aligned_out ? 4 : 1); }
 
-KernelFamily family_of(const Attention& problem) {
-  const plan::ForwardFamily tiles(problem);
-  KernelFamily family;
-  for (const plan::ForwardChoice& choice : tiles.members()) family.emplace_back(choice.config);
-  family.emplace_back(split_merger(tiles.members().front().config));
-  return family;
+// Without keys every block lies out of bounds, but a map still needs an address.
+TensorMap key_map(const View& view, int dim, const View& fallback, const Attention& problem, const ForwardWork& work) {
+  return slab_map(problem.kv_tokens > 0 ? view : fallback, problem, {problem.kv_tokens, problem.kv_heads, dim},
+                  {work.block_keys.value(), 1});
 }
 
-ForwardParams params_of(const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue) {
-  const ForwardWork& work = plan.work;
-  ForwardParams params;
-  params.q = slab_map(problem.q, problem, {problem.q_tokens, problem.heads, problem.head_dim},
-                      {work.tile_tokens(), work.packed_heads});
-  // Without keys every block lies out of bounds, but a map still needs an address.
-  const auto key_map = [&](const View& view, int dim) {
-    return slab_map(problem.kv_tokens > 0 ? view : problem.q, problem, {problem.kv_tokens, problem.kv_heads, dim},
-                    {work.block_keys.value(), 1});
-  };
-  params.k = key_map(problem.k, problem.head_dim);
-  params.v = key_map(problem.v, problem.v_head_dim);
-  params.work = work;
-  params.tickets = new_tickets(queue, plan.counter_at);
-  params.out = by_origin(problem.out, problem);
-  params.lse = by_origin(problem.lse, problem);
-  params.sinks = problem.sinks;
-  params.score = plan::score_params(problem);
-  params.dropout = plan::dropout_params(problem);
-  return params;
+void read_tensors(ForwardParams& params, const Attention& problem) {
+  params.q = query_map(problem.q, problem.head_dim, problem, params.work);
+  params.k = key_map(problem.k, problem.head_dim, problem.q, problem, params.work);
+  params.v = key_map(problem.v, problem.v_head_dim, problem.q, problem, params.work);
+}
+
+void read_quantized(ForwardParams& params, const Attention& problem, const std::array<void*, 3>& operands) {
+  const QuantizedLayout layout = plan::quantized_layout(problem);
+  const auto& [q, k, v] = operands;
+  const auto at = [](void* operand, i64 bytes) { return static_cast<char*>(operand) + bytes; };
+  const auto floats = [&](void* operand, i64 bytes) { return reinterpret_cast<const float*>(at(operand, bytes)); };
+  // The copy engine takes two E4M3 numbers for one element.
+  const int pairs = layout.depth / 2;
+  const View queries = dense_view(q, kFloat16, {problem.q_tokens, problem.heads, pairs});
+  params.q = query_map(queries, pairs, problem, params.work);
+  params.k = key_map(dense_view(k, kFloat16, {problem.kv_tokens, problem.kv_heads, pairs}), pairs, queries, problem,
+                     params.work);
+  const View q_scales = dense_view(at(q, layout.q_scales_at()), kFloat32, {problem.q_tokens, problem.heads, 1});
+  params.quantized = {.layout = layout,
+                      .q_scales = by_origin(q_scales, problem),
+                      .k_scales = floats(k, layout.k_scales_at()),
+                      .values = at(v, 0),
+                      .v_exponents = floats(v, layout.v_exponents_at()),
+                      .v_centres = floats(v, layout.v_centres_at()),
+                      .run_blocks = params.work.block_keys.ceil(plan::tuned("run_keys", kRunKeys))};
 }
 
 // Sends each split's result to the workspace, and returns what joins them.
@@ -65,6 +72,39 @@ MergeParams divert_to_splits(ForwardParams& params, const Attention& problem, co
 
 }  // namespace
 
+KernelFamily forward_family(const Attention& problem, KeySource source) {
+  const plan::ForwardFamily tiles(problem, source);
+  KernelFamily family = problem.quantizes ? quantize_family(problem) : KernelFamily{};
+  for (const plan::ForwardChoice& choice : tiles.members()) family.emplace_back(choice.config);
+  family.emplace_back(split_merger(tiles.members().front().config));
+  return family;
+}
+
+TensorMap query_map(const View& view, int dim, const Attention& problem, const ForwardWork& work) {
+  return slab_map(view, problem, {problem.q_tokens, problem.heads, dim}, {work.tile_tokens(), work.packed_heads});
+}
+
+ForwardParams forward_params(const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue) {
+  ForwardParams params;
+  params.work = plan.work;
+  params.tickets = new_tickets(queue, plan.counter_at);
+  params.out = by_origin(problem.out, problem);
+  params.lse = by_origin(problem.lse, problem);
+  params.sinks = problem.sinks;
+  params.score = plan::score_params(problem);
+  params.dropout = plan::dropout_params(problem);
+  return params;
+}
+
+void launch_forward(const Kernel& kernel, ForwardParams& params, const Attention& problem,
+                    const plan::ForwardPlan& plan, const Queue& queue) {
+  const auto run = [&] { launch(kernel, plan.blocks, plan.config.threads(), &params, queue.stream); };
+  if (plan.work.splits.value() == 1) return run();
+  const MergeParams merge = divert_to_splits(params, problem, plan, queue);
+  run();
+  launch_merge(problem.device, split_merger(plan.config), merge, queue.stream);
+}
+
 size_t workspace_bytes(const Attention& problem) {
   return plan::plan_forward(problem, machine_of(problem)).workspace_bytes;
 }
@@ -73,17 +113,19 @@ void forward(const Attention& problem, const Queue& queue) {
   const plan::ForwardPlan plan = plan::plan_forward(problem, machine_of(problem));
   if (plan.blocks == 0) return;
   const DeviceScope scope(problem.device);
-  const Kernel kernel = kernel_for(problem.device, plan.config, [&] { return family_of(problem); });
-  ForwardParams params = params_of(problem, plan, queue);
-  const auto run = [&] { launch(kernel, plan.blocks, plan.config.tiling.threads(), &params, queue.stream); };
-  if (plan.work.splits.value() == 1) return run();
-  const MergeParams merge = divert_to_splits(params, problem, plan, queue);
-  run();
-  launch_merge(problem.device, split_merger(plan.config), merge, queue.stream);
+  const Kernel kernel = kernel_for(problem.device, plan.config, [&] { return forward_family(problem); });
+  ForwardParams params = forward_params(problem, plan, queue);
+  std::array<void*, 3> operands{problem.q.data, problem.k.data, problem.v.data};
+  if (problem.quantizes) {
+    for (size_t i = 0; i < operands.size(); ++i) operands[i] = in_workspace<char>(queue, plan.quantized_at[i]);
+    quantize({problem, operands[0], operands[1], operands[2]}, queue.stream);
+  }
+  problem.fp8() ? read_quantized(params, problem, operands) : read_tensors(params, problem);
+  launch_forward(kernel, params, problem, plan, queue);
 }
 
 void precompile(const Attention& problem) {
-  KernelFamily family = family_of(problem);
+  KernelFamily family = forward_family(problem);
   for (const KernelConfig& config : merge_family()) family.push_back(config);
   precompile_family(family);
 }

@@ -5,6 +5,7 @@
 
 #include "plan/common.hpp"
 #include "plan/forward_tiles.hpp"
+#include "plan/quantized_layout.hpp"
 #include "plan/tuning.hpp"
 
 namespace onchip::plan {
@@ -66,10 +67,10 @@ Estimate estimate(const Attention& problem, const ForwardChoice& choice, int pac
   return {choice, packed_heads, ranks * greater(problem.batch, 1) * packs, blocks};
 }
 
-Estimate cheapest_tiling(const Attention& problem, const Machine& machine) {
+Estimate cheapest_tiling(const Attention& problem, KeySource source, const Machine& machine) {
   const int group = problem.heads / problem.kv_heads;
   const double keys = mean_visible_keys(problem.visibility, typical_lengths(problem));
-  const ForwardFamily family(problem);
+  const ForwardFamily family(problem, source);
   Estimate best;
   double best_seconds = INFINITY;
   for (const ForwardChoice& choice : family.members()) {
@@ -115,47 +116,58 @@ int cheapest_splits(const Attention& problem, const Estimate& tiling, const Mach
   return tuned("splits", best);
 }
 
-ForwardWork divide_work(const Attention& problem, const Estimate& tiling, int splits, const Machine& machine) {
+ForwardWork divide_work(const Attention& problem, const Sequences& sequences, const ForwardCut& cut,
+                        const Machine& machine) {
+  const auto& [config, packed_heads, splits] = cut;
   const int group = problem.heads / problem.kv_heads;
   const int64_t section_bytes = tuned("section_kb", machine.l2_bytes / 24 / 1024) * 1024;
-  const WorkGrid grid{.sequences = sequences_of(problem),
+  const int token_bytes = (problem.head_dim + problem.v_head_dim) * (config.fp8() || config.source.fp8_cache ? 1 : 2);
+  const WorkGrid grid{.sequences = sequences,
                       .keeps_keys = false,
-                      .tile_tokens = Divisor(tiling.choice.config.tiling.rows() / tiling.packed_heads),
-                      .tracks = checked_tracks(int64_t{problem.heads} / tiling.packed_heads * splits),
-                      .sharing_tracks = Divisor(group / tiling.packed_heads * splits),
-                      .section_tokens = static_cast<int>(section_bytes / 2 / (problem.head_dim + problem.v_head_dim)),
+                      .tile_tokens = Divisor(config.tiling.rows() / packed_heads),
+                      .tracks = checked_tracks(int64_t{problem.heads} / packed_heads * splits),
+                      .sharing_tracks = Divisor(group / packed_heads * splits),
+                      .section_tokens = static_cast<int>(section_bytes / token_bytes),
                       .last_section_tiles = last_section_tiles(problem, machine),
                       .order = {}};
   ForwardWork work{.grid = grid,
                    .visibility = problem.visibility,
-                   .block_keys = Divisor(tiling.choice.config.tiling.keys),
+                   .block_keys = Divisor(config.tiling.keys),
                    .group_heads = Divisor(group),
-                   .splits = Divisor(splits)};
-  work.pack_heads(tiling.packed_heads);
+                   .splits = Divisor(splits),
+                   .key_grain = Divisor(config.fp8() ? config.tiling.keys : 1)};
+  work.pack_heads(packed_heads);
   return work;
 }
 
 }  // namespace
 
-ForwardPlan plan_forward(const Attention& problem, const Machine& machine) {
-  ForwardPlan plan;
-  const int64_t rows = query_rows(problem);
-  if (rows == 0) return plan;
+ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine& machine) {
+  const Estimate tiling = cheapest_tiling(problem, source, machine);
+  return {tiling.choice.config, tiling.packed_heads, cheapest_splits(problem, tiling, machine)};
+}
 
-  const Estimate tiling = cheapest_tiling(problem, machine);
-  const int splits = cheapest_splits(problem, tiling, machine);
-  plan.config = tiling.choice.config;
-  plan.work = divide_work(problem, tiling, splits, machine);
+ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const ForwardCut& cut, const Machine& machine,
+                    Arena& arena) {
+  ForwardPlan plan{.config = cut.config, .work = divide_work(problem, sequences, cut, machine)};
   plan.blocks = order_work(plan.work.grid, machine);
-
-  Arena arena;
   plan.counter_at = arena.take(sizeof(Tickets::Counter));
-  if (splits > 1) {
-    plan.outs_at = arena.take(sizeof(float) * splits * rows * problem.v_head_dim);
-    plan.lses_at = arena.take(sizeof(float) * splits * rows);
+  if (cut.splits > 1) {
+    plan.outs_at = arena.take(sizeof(float) * cut.splits * query_rows(problem) * problem.v_head_dim);
+    plan.lses_at = arena.take(sizeof(float) * cut.splits * query_rows(problem));
+  }
+  if (problem.quantizes) {
+    const QuantizedLayout layout = quantized_layout(problem);
+    plan.quantized_at = {arena.take(layout.q_bytes()), arena.take(layout.k_bytes()), arena.take(layout.v_bytes())};
   }
   plan.workspace_bytes = arena.size();
   return plan;
+}
+
+ForwardPlan plan_forward(const Attention& problem, const Machine& machine) {
+  if (query_rows(problem) == 0) return ForwardPlan();
+  Arena arena;
+  return lay_out(problem, sequences_of(problem), choose_cut(problem, {}, machine), machine, arena);
 }
 
 }  // namespace onchip::plan

@@ -1,14 +1,21 @@
 // Chooses the tile, the packing of heads, the splits and the order of work for a forward pass.
 #pragma once
 
+#include <array>
 #include <cstddef>
 
 #include "core/problem.hpp"
-#include "plan/machine.hpp"
+#include "plan/common.hpp"
 #include "sm90/forward_config.h"
 #include "sm90/forward_work.h"
 
 namespace onchip::plan {
+
+struct ForwardCut {
+  ForwardConfig config;
+  int packed_heads = 1;
+  int splits = 1;
+};
 
 struct ForwardPlan {
   ForwardConfig config;
@@ -19,9 +26,15 @@ struct ForwardPlan {
   size_t counter_at = 0;
   size_t outs_at = 0;
   size_t lses_at = 0;
+  std::array<size_t, 3> quantized_at{};  // Q, K and V, if the call quantises them
   size_t workspace_bytes = 0;
 };
 
 ForwardPlan plan_forward(const Attention& problem, const Machine& machine);
+
+// Its two steps, for calls whose lengths only the device knows. The cut can come from a stand-in with likely lengths.
+ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine& machine);
+ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const ForwardCut& cut, const Machine& machine,
+                    Arena& arena);
 
 }  // namespace onchip::plan

@@ -1,6 +1,7 @@
 #include "plan/forward_tiles.hpp"
 
 #include "plan/common.hpp"
+#include "plan/quantized_layout.hpp"
 #include "plan/tuning.hpp"
 
 namespace onchip::plan {
@@ -8,45 +9,55 @@ namespace {
 
 // Two warpgroups, with the widest block of keys that fits.
 ForwardTiling general_tiling(ForwardConfig config, bool banded) {
-  // Of a consumer's 232 registers, these may hold fragments before the rest spills.
-  const int budget = config.score.alibi || config.score.dropout ? 168 : config.score.softcap ? 180 : 200;
+  // Of a consumer's registers, these may hold fragments before the rest spills.
+  const int others = config.score.alibi || config.score.dropout ? 64 : config.score.softcap ? 52 : 32;
+  const int budget = config.consumer_registers() - (config.fp8() ? 44 : others) - (config.source.fp8_cache ? 12 : 0);
   const bool narrow = config.depth <= 64 && config.v_dim <= 64;
   ForwardTiling& tiling = config.tiling;
   const auto fits = [&] {
-    const int registers = config.v_columns() / 2 + tiling.keys * 3 / 4 + tiling.held_columns / 4;
+    const int registers = (config.v_columns() + tiling.keys) / 2 + config.weight_registers() + tiling.held_columns / 4;
     return config.shared_bytes() <= kMaxSharedBytes && registers <= budget;
   };
   const auto grow = [&](int& amount, int step, int most) {  // to the most that fits
+    const int least = amount;
     amount = most;
-    while (!fits()) amount -= step;
+    while (amount > least && !fits()) amount -= step;
   };
   tiling = {.keys = 32, .take_turns = !narrow};
-  grow(tiling.keys, 16, banded ? 96 : 128);  // narrower blocks overhang a window by less
+  // Narrower blocks overhang a window by less, and fit the registers of the warps that widen an E4M3 cache.
+  if (const int scale_keys = config.source.scale_keys; scale_keys > 0) {
+    tiling.keys = banded && scale_keys % 64 == 0 ? scale_keys / 2 : scale_keys;
+  } else {
+    grow(tiling.keys, 16, banded || config.source.fp8_cache ? 96 : 128);
+  }
   grow(tiling.q_stages, 1, 2);
   grow(tiling.kv_stages, 2, narrow ? 4 : 2);
-  grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? lesser(config.depth, 96) : 0);
+  grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? lesser(config.tile_columns(), 96) : 0);
   return tiling;
 }
 
 }  // namespace
 
-ForwardFamily::ForwardFamily(const Attention& problem) {
-  const ForwardConfig config{.dtype = problem.q.dtype,
-                             .depth = round_up(problem.head_dim, 16),
+ForwardFamily::ForwardFamily(const Attention& problem, KeySource source) {
+  if (problem.fp8()) source.scale_keys = quantized_layout(problem).block_keys;
+  const int out_type = problem.out.dtype == kFloat16 ? kFloat16 : kBFloat16;
+  const ForwardConfig config{.dtype = problem.fp8() ? out_type : problem.q.dtype,
+                             .depth = round_up(problem.head_dim, problem.fp8() ? 32 : 16),
                              .v_dim = problem.v_head_dim,
                              .aligned_out = has_aligned_rows(problem.out, problem.v_head_dim, 8),
                              .chunked = problem.visibility.chunk > 0,
-                             .source = {},
+                             .source = source,
                              .score = score_kind(problem),
                              .tiling = {}};
   add(config, general_tiling(config, problem.visibility.left < kOpenSide), 1, 0);
 
   // A third warpgroup keeps the exponential unit busier and reads K and V less often, but has only 160 registers.
   const int width = greater(config.depth, config.v_columns());
-  if (config.score.alibi || config.score.dropout || width > 128 || tuned("warpgroups", 0) != 0) return;
+  if (config.score.alibi || config.score.dropout || width > 128 || source.fp8_cache) return;
+  if ((config.fp8() && config.score.softcap) || tuned("warpgroups", 0) != 0) return;
   if (width <= 64) {
     add(config, {.warpgroups = 3, .keys = 128, .q_stages = 2}, 1.25, 384);
-  } else if (width <= 96) {
+  } else if (width <= 96 || config.fp8()) {
     add(config, {.warpgroups = 3, .keys = 96, .q_stages = 2}, 1.15, 768);
   } else {
     add(config, {.warpgroups = 3, .keys = 80, .q_stages = 2}, 1.06, 1536);

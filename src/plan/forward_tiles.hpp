@@ -19,7 +19,7 @@ struct ForwardChoice {
 // length never waits for the compiler.
 class ForwardFamily {
  public:
-  explicit ForwardFamily(const Attention& problem);
+  explicit ForwardFamily(const Attention& problem, KeySource source = {});  // it finds out about FP8 operands itself
 
   [[nodiscard]] std::span<const ForwardChoice> members() const { return {members_.data(), size_}; }
 

@@ -1,0 +1,36 @@
+// Finds a key in a paged cache.
+#pragma once
+
+#include "common/pages.h"
+#include "common/visibility.h"
+#include "ptx/control.cuh"
+
+namespace onchip {
+
+struct CacheSlot {
+  int page;  // as the table has it
+  int token;
+
+  // Keys outside `wanted`, which must lie within the sequence, get page -1 and leave the table unread.
+  static ONCHIP_INLINE CacheSlot of(const Pages& pages, int sequence, int key, Range wanted) {
+    if (!wanted.contains(key)) return {-1, 0};
+    const int index = pages.size.floor(key);
+    return {pages.entry(sequence, index), key - index * pages.size.value()};
+  }
+
+  // Null if the page does not exist.
+  template <typename T>
+  ONCHIP_INLINE const T* in(const View& view, const Pages& pages, int head) const {
+    return pages.checked(page) < 0 ? nullptr : view.as<const T>() + view.offset(page, token, head);
+  }
+};
+
+ONCHIP_INLINE float static_scale(const View& scales, int sequence, int head) {
+  return scales.present() ? scales.as<const float>()[scales.offset(sequence, 0, head)] : 1;
+}
+
+ONCHIP_INLINE const char* address_from_lane(const void* address, int lane) {
+  return reinterpret_cast<const char*>(__shfl_sync(ptx::kAllLanes, reinterpret_cast<u64>(address), lane));
+}
+
+}  // namespace onchip

@@ -1,0 +1,121 @@
+// Softmax over blocks of keys for a product with E4M3 values, for a thread's two rows.
+#pragma once
+
+#include "common/fragment.cuh"
+
+namespace onchip {
+
+// The weight of score s is 2^(gain * s), and the block's values are their stored numbers times 2^exponent.
+struct BlockScales {
+  float gain[2];
+  float exponent;
+};
+
+// What it makes of scores is their weights times the values' scale, relative to a reference that gives the largest of
+// those 2^kTop: high in the range of E4M3, so that small ones survive. As in OnlineSoftmax, the reference rises lazily.
+// It can also fall, or one heavy key would flush all that follow it to zero.
+//
+// kCentred says that most rows have a positive score in each block, which makes their maximum cheaper to find.
+template <bool kCentred>
+class ScaledSoftmax {
+ public:
+  template <int kCount>
+  ONCHIP_INLINE void start(float (&scores)[kCount], BlockScales scales) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      reference_[r] = fmaxf(level(fragment::quad_max(fragment::row_max(scores, r)), scales, r), ptx::minus_infinity());
+      sum_[r] = 0;
+    }
+    float offset[2];
+    settle(scores, scales, offset);
+    exponentiate(scores, scales, offset);
+  }
+
+  // If it returns true, as it does when the reference `may_fall`, the output so far must be multiplied by `correction`.
+  template <int kCount>
+  ONCHIP_INLINE bool update(float (&scores)[kCount], BlockScales scales, bool may_fall, float (&correction)[2]) {
+    float offset[2], highest[2];
+    bool steady = !may_fall;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      highest[r] = kCentred ? fmaxf(fragment::row_max_if_positive(scores, r), 0) : fragment::row_max(scores, r);
+      offset[r] = scales.exponent + kTop - reference_[r];
+      steady &= (fmaf(highest[r], scales.gain[r], offset[r]) <= kCeiling) & (fabsf(reference_[r]) < kExtreme);
+    }
+    const bool moved = !__all_sync(ptx::kAllLanes, steady);
+    if (moved) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max(highest[r]);
+      if (kCentred && __any_sync(ptx::kAllLanes, (highest[0] == 0) | (highest[1] == 0))) {
+#pragma unroll
+        for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max(fragment::row_max(scores, r));
+      }
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const float top = level(highest[r], scales, r);
+        float next = reference_[r];
+        if (may_fall) next = fminf(next, fmaxf(top + kSlack, next + ptx::log2(total(r)) + scales.exponent - kDepth));
+        next = fmaxf(next, top);
+        correction[r] = next == reference_[r] ? 1.F : ptx::exp2(reference_[r] - next);
+        sum_[r] *= correction[r];
+        reference_[r] = next;
+      }
+      settle(scores, scales, offset);
+    }
+    exponentiate(scores, scales, offset);
+    return moved;
+  }
+
+  // The row's weights add up to total * 2^offset. A row without keys has total 0.
+  ONCHIP_INLINE float total(int r) const { return fragment::quad_sum(sum_[r]); }
+  ONCHIP_INLINE float offset(int r) const { return reference_[r] - kTop; }
+
+ private:
+  static constexpr float kTop = 7;
+  static constexpr float kCeiling = 8.8F;  // 448, the most that E4M3 holds
+  static constexpr float kSlack = 2;       // above the block's maximum, or a falling reference would soon rise again
+  static constexpr float kDepth = 40;      // below the total, where weights no longer count and sums could overflow
+  static constexpr float kExtreme = 4096;  // as in OnlineSoftmax
+
+  static ONCHIP_INLINE float level(float score, const BlockScales& scales, int r) {
+    return __fadd_rn(__fmul_rn(score, scales.gain[r]), scales.exponent);
+  }
+
+  // Gives the offsets for new references. Huge or infinite ones are subtracted here, rounded as they were made.
+  template <int kCount>
+  ONCHIP_INLINE void settle(float (&scores)[kCount], BlockScales& scales, float (&offset)[2]) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) offset[r] = scales.exponent + kTop - reference_[r];
+    if (__all_sync(ptx::kAllLanes, (fabsf(reference_[0]) < kExtreme) & (fabsf(reference_[1]) < kExtreme))) return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float finite = reference_[r] == ptx::minus_infinity() ? 0.F : reference_[r];
+#pragma unroll
+      for (int n = 0; n < kCount / 2; ++n) {
+        float& score = scores[fragment::index(r, n)];
+        score = level(score, scales, r) - finite;
+      }
+      scales.gain[r] = 1;
+      offset[r] = kTop;
+    }
+  }
+
+  template <int kCount>
+  ONCHIP_INLINE void exponentiate(float (&scores)[kCount], const BlockScales& scales, const float (&offset)[2]) {
+    float sum[2];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int r = fragment::half(i);
+      scores[i] = ptx::exp2(fmaf(scores[i], scales.gain[r], offset[r]));
+      sum[r] = i == fragment::index(r, 0) ? scores[i] : sum[r] + scores[i];
+    }
+    const float unscale = ptx::exp2(-scales.exponent);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) sum_[r] = fmaf(sum[r], unscale, sum_[r]);
+  }
+
+  float reference_[2];  // log2 of a weight times the values' scale
+  float sum_[2];        // of weights alone, over this thread's columns
+};
+
+}  // namespace onchip

@@ -1,0 +1,150 @@
+// How a forward consumer turns scores into weights and keeps their sums: all that differs between 16 bits and FP8.
+#pragma once
+
+#include "common/long_sums.cuh"
+#include "common/online_softmax.cuh"
+#include "common/scaled_softmax.cuh"
+#include "sm90/forward_epilogue.cuh"
+
+namespace onchip {
+
+using Scores = float[kKeys / 2];
+using Output = float[kColumns / 2];
+
+class PlainWeigher {
+ public:
+  using Sums = RowSums;
+
+  ONCHIP_INLINE void begin_tile(const WarpRows&) {}
+  ONCHIP_INLINE void next_block(const ForwardParams&) {}
+  ONCHIP_INLINE void unscale(Scores&) const {}
+  ONCHIP_INLINE void start(Scores& scores, const ForwardParams& params) { softmax_.start(scores, params.score.gain); }
+
+  ONCHIP_INLINE bool update(Scores& scores, const ForwardParams& params, float (&correction)[2]) {
+    return softmax_.update(scores, params.score.gain, correction);
+  }
+
+  ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], const ForwardParams&, Staging*) {
+    fragment::scale_rows(out, correction);
+  }
+
+  ONCHIP_INLINE Sums sums(const ForwardParams& params) const {
+    const float gain = params.score.gain;
+    return {{softmax_.total(0), softmax_.total(1)}, {softmax_.offset(0, gain), softmax_.offset(1, gain)}};
+  }
+
+  static ONCHIP_INLINE void complete(Output&, Sums&, const WarpRows&, const Staging*) {}
+
+ private:
+  OnlineSoftmax softmax_;
+};
+
+// Blocks come in runs. At the start of each, the sums so far are set aside and the reference may fall.
+class Fp8Weigher {
+ public:
+  struct Sums : RowSums {
+    LongSums aside;
+  };
+
+  ONCHIP_INLINE void begin_tile(const WarpRows& rows) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      row_scale_[r] = ptx::load_early(&query_scale(rows, r).scale);
+      if constexpr (kConfig.score.softcap) row_shift_[r] = ptx::load_early(&query_scale(rows, r).shift);
+    }
+    block_ = ptx::uniform(first_quantized_block(rows.tile, rows.params));
+    left_in_run_ = rows.params.quantized.run_blocks;
+    aside_.clear();
+    load_block_scales(rows.params);
+  }
+
+  ONCHIP_INLINE void next_block(const ForwardParams& params) {
+    ++block_;
+    --left_in_run_;
+    load_block_scales(params);
+  }
+
+  // Plain scores leave their scales to the softmax's multiply-add, and any but capped ones their shift to the LSE.
+  ONCHIP_INLINE void unscale(Scores& scores) const {
+    if constexpr (!kPlain) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        const int r = fragment::half(i);
+        scores[i] = fmaf(scores[i], row_scale_[r] * key_scale_, kConfig.score.softcap ? row_shift_[r] : 0);
+      }
+    }
+  }
+
+  ONCHIP_INLINE void start(Scores& scores, const ForwardParams& params) { softmax_.start(scores, scales(params)); }
+
+  ONCHIP_INLINE bool update(Scores& scores, const ForwardParams& params, float (&correction)[2]) {
+    return softmax_.update(scores, scales(params), left_in_run_ == 0, correction);
+  }
+
+  ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], const ForwardParams& params, Staging* store) {
+    fragment::scale_rows(out, correction);
+    aside_.scale_rows(correction);
+    if (left_in_run_ != 0) return;
+    aside_.set_aside(out, store);
+    left_in_run_ = params.quantized.run_blocks;
+  }
+
+  ONCHIP_INLINE Sums sums(const ForwardParams&) const {
+    return {{{softmax_.total(0), softmax_.total(1)}, {softmax_.offset(0), softmax_.offset(1)}}, aside_};
+  }
+
+  // Gives back what was set aside, and the centres that the quantiser took out of K and V.
+  static ONCHIP_INLINE void complete(Output& out, Sums& sums, const WarpRows& rows, const Staging* store) {
+    const ForwardParams& params = rows.params;
+    if (!kConfig.score.softcap && (params.lse.present() || params.sinks.present())) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) sums.offset[r] += query_scale(rows, r).shift * params.score.inner * params.score.gain;
+    }
+    sums.aside.take_back(out, store);
+    if (params.quantized.layout.sequences == 0) return;
+    const i64 head = i64{rows.tile.sequence.index} * params.quantized.layout.kv_heads + rows.tile.kv_head;
+    const auto* centres = reinterpret_cast<const float2*>(params.quantized.v_centres + head * kColumns);
+    centres += ptx::lane_here() % 4;
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += 2) {
+      const float2 centre = centres[i / 4 * 4];
+      out[i] = fmaf(centre.x, sums.total[fragment::half(i)], out[i]);
+      out[i + 1] = fmaf(centre.y, sums.total[fragment::half(i)], out[i + 1]);
+    }
+  }
+
+ private:
+  static constexpr bool kPlain = !kConfig.score.softcap && !kConfig.score.alibi && !kConfig.score.odd_scale;
+
+  // Rows that are never stored borrow a neighbour's.
+  static ONCHIP_INLINE const QueryScale& query_scale(const WarpRows& rows, int half) {
+    const Row own = rows.own_row(half);
+    const Sequence& sequence = rows.tile.sequence;
+    const View& scales = rows.params.quantized.q_scales;
+    const int token = clamped(own.token, 0, sequence.lengths.queries - 1);
+    return scales.as<const QueryScale>()[scales.offset(sequence.q_origin, token, own.head)];
+  }
+
+  ONCHIP_INLINE void load_block_scales(const ForwardParams& params) {
+    const u32 slot = block_ / greater(kConfig.source.scale_keys / kKeys, 1);
+    key_scale_ = ptx::load_early(params.quantized.k_scales + slot);
+    value_exponent_ = ptx::load_early(params.quantized.v_exponents + slot);
+  }
+
+  ONCHIP_INLINE BlockScales scales(const ForwardParams& params) const {
+    const float gain = params.score.gain;
+    if constexpr (!kPlain) return {{gain, gain}, value_exponent_};
+    return {{row_scale_[0] * (key_scale_ * gain), row_scale_[1] * (key_scale_ * gain)}, value_exponent_};
+  }
+
+  ScaledSoftmax<kPlain> softmax_;
+  LongSums aside_;
+  float row_scale_[2], row_shift_[2];
+  float key_scale_, value_exponent_;
+  u32 block_;
+  int left_in_run_;
+};
+
+using Weigher = IfFp8<Fp8Weigher, PlainWeigher>;
+
+}  // namespace onchip
