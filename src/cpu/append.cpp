@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "common/quantize_recipe.h"
 #include "common/sequences.h"
 #include "cpu/instruction_sets.hpp"
 #include "cpu/paged.hpp"
@@ -7,8 +8,6 @@
 
 namespace onchip::cpu {
 namespace {
-
-constexpr float kMostE4M3 = 448;
 
 // One new token, with all its heads.
 class NewToken {
@@ -76,7 +75,7 @@ class NewToken {
   [[nodiscard]] float dynamic_scale(int dim) const {
     float most = 0;
     for (int at = 0; at < dim; ++at) most = greater(most, std::abs(row_[at]));
-    const float scale = most / kMostE4M3;
+    const float scale = most / recipe::kLargestE4M3;
     return scale > 0 ? scale : 1;
   }
 

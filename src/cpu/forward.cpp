@@ -7,6 +7,7 @@
 #include "cpu/forward_plan.hpp"
 #include "cpu/instruction_sets.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/quantized.hpp"
 #include "cpu/scoring.hpp"
 
 namespace onchip::cpu {
@@ -169,6 +170,7 @@ void attend(const Attention& problem, const ForwardInputs& inputs, const TileOps
 }
 
 void forward(const Attention& problem, const TileOps& ops) {
+  if (problem.fp8()) return forward_fp8(problem, ops);
   attend(problem, {{problem.q, problem.head_dim}, {problem.k, problem.head_dim}, {problem.v, problem.v_head_dim}}, ops);
 }
 

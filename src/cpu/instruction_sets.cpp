@@ -54,6 +54,8 @@ void backward(const Backward& problem) { backward(problem, chosen_tile_ops()); }
 
 void merge(const Merge& problem) { merge(problem, chosen_tile_ops()); }
 
+void quantize(const Quantize& problem) { quantize(problem, chosen_tile_ops()); }
+
 void paged(const Paged& problem) { paged(problem, chosen_tile_ops()); }
 
 void append(const Append& problem) { append(problem, chosen_tile_ops()); }

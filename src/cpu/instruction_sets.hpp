@@ -17,6 +17,7 @@ const TileOps& widest_tile_ops(const char* limit);
 void forward(const Attention& problem, const TileOps& ops);
 void backward(const Backward& problem, const TileOps& ops);
 void merge(const Merge& problem, const TileOps& ops);
+void quantize(const Quantize& problem, const TileOps& ops);
 void paged(const Paged& problem, const TileOps& ops);
 void append(const Append& problem, const TileOps& ops);
 

@@ -1,0 +1,69 @@
+// Attention on quantised operands, which turn back into float32 as their tiles are loaded.
+//
+// Rows of Q and K get one more channel, which holds the row's shift in Q and 1 in K, so the product includes it.
+#include "cpu/quantized.hpp"
+
+#include <cmath>
+
+#include "cpu/forward.hpp"
+#include "cpu/instruction_sets.hpp"
+
+namespace onchip::cpu {
+namespace {
+
+// From a function that writes one row.
+template <typename ReadRow>
+RowSource row_by_row(int dim, ReadRow read_row) {
+  const auto reader = [=](const Sequence& sequence, RowIndex index, int count, Matrix to) {
+    for (int row = 0; row < count; ++row, ++index.token) read_row(sequence, index, to.row(row));
+  };
+  return {reader, dim};
+}
+
+void attend_quantized(const Attention& problem, const QuantizedOperands& operands, const TileOps& ops) {
+  const int depth = operands.layout().depth;
+  const auto load_and_extend = [&](TensorRows codes, float scale, float last_channel, float* row) {
+    codes.scales = &scale;
+    ops.load(codes, 1, depth, {row, 0});
+    std::fill_n(row + depth, kMaxLanes, 0.0F);
+    row[depth] = last_channel;
+  };
+  const auto read_query = [&](const Sequence& /*sequence*/, RowIndex index, float* row) {
+    const QueryScale scale = operands.q_scale(index);
+    load_and_extend(operands.q_row(index), scale.scale, scale.shift, row);
+  };
+  const auto read_key = [&](const Sequence& sequence, RowIndex index, float* row) {
+    const i64 slot = operands.place_of(sequence, index.head, index.token - sequence.first_key).slot;
+    load_and_extend(operands.k_row(index), operands.k_scale(slot), 1, row);
+  };
+  const auto read_value = [&](const Sequence& sequence, RowIndex index, float* row) {
+    const auto place = operands.place_of(sequence, index.head, index.token - sequence.first_key);
+    // Side by side, the codes convert a vector at a time.
+    const TensorRows spread = operands.v_row(place);
+    std::array<u8, ONCHIP_MAX_HEAD_DIM> codes;
+    for (int at = 0; at < problem.v_head_dim; ++at) codes[at] = static_cast<u8*>(spread.data)[at * spread.dim_stride];
+    ops.load(QuantizedOperands::codes(codes.data()), 1, problem.v_head_dim, {row, 0});
+    const float scale = std::exp2(operands.v_exponent(place.slot));
+    const float* centres = operands.v_centres(sequence.index, index.head);
+    for (int at = 0; at < problem.v_head_dim; ++at) row[at] = row[at] * scale + centres[at];
+  };
+  attend(
+      problem,
+      {row_by_row(depth + 1, read_query), row_by_row(depth + 1, read_key), row_by_row(problem.v_head_dim, read_value)},
+      ops);
+}
+
+}  // namespace
+
+void forward_fp8(const Attention& problem, const TileOps& ops) {
+  if (!problem.quantizes)
+    return attend_quantized(problem, {problem, problem.q.data, problem.k.data, problem.v.data}, ops);
+  const QuantizedLayout layout = plan::quantized_layout(problem);
+  const Buffer q(layout.q_bytes() / sizeof(float));
+  const Buffer k(layout.k_bytes() / sizeof(float));
+  const Buffer v(layout.v_bytes() / sizeof(float));
+  quantize({problem, q.data(), k.data(), v.data()}, ops);
+  attend_quantized(problem, {problem, q.data(), k.data(), v.data()}, ops);
+}
+
+}  // namespace onchip::cpu
