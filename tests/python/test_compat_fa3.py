@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import onchip
-from checks import assert_attention, assert_same_bits
+from checks import assert_attention, assert_gradients, assert_same_bits
+from onchip.compat import fa3
 from onchip.compat.fa3 import flash_attn_func, flash_attn_varlen_func
-from problems import Problem
+from problems import Problem, offsets, randn
 
 SHARED = (
     "softmax_scale causal qv q_descale k_descale v_descale window_size attention_chunk softcap num_splits pack_gqa "
@@ -46,11 +47,67 @@ def test_return_attn_probs_gives_the_lse(device):
         assert_same_bits(actual, expected)
 
 
-@pytest.mark.parametrize("name", ["qv", "q_descale", "k_descale", "v_descale", "seqused_q", "seqused_k"])
-def test_unsupported_arguments_are_refused_by_name(name):
-    q, k, v, options = Problem((4,)).make("cpu")
-    with pytest.raises(NotImplementedError, match=name):
-        flash_attn_varlen_func(q, k, v, options["cu_seqlens_q"], options["cu_seqlens_k"], 4, 4, **{name: torch.ones(1)})
-    if not name.startswith("seqused"):
-        with pytest.raises(NotImplementedError, match=name):
-            flash_attn_func(q[None], k[None], v[None], **{name: torch.ones(1)})
+def test_qv_is_refused_by_name():
+    q, k, v, _ = Problem(4).make("cpu")
+    for function in (flash_attn_func, fa3.flash_attn_with_kvcache, fa3._flash_attn_forward):
+        with pytest.raises(NotImplementedError, match="qv"):
+            function(q, k, v, qv=q)
+    with pytest.raises(NotImplementedError, match="qv"):
+        flash_attn_varlen_func(q[0], k[0], v[0], offsets([4], "cpu"), offsets([4], "cpu"), 4, 4, qv=q[0])
+
+
+def test_qkvpacked(device):
+    qkv = randn(2, 30, 6, 128, seed=0, device=device)
+    out = fa3.flash_attn_qkvpacked_func(qkv.unflatten(2, (3, 2)), causal=True)
+    assert_attention(out, *qkv.split(2, dim=2), causal=True)
+    assert_attention(fa3.flash_attn_qkvpacked_func(qkv, num_heads_q=4), *qkv.split([4, 1, 1], dim=2))
+    with pytest.raises(ValueError, match="num_heads_q"):
+        fa3.flash_attn_qkvpacked_func(qkv, num_heads_q=3)
+
+
+@pytest.mark.parametrize("private", [False, True], ids=["public", "private"])
+@pytest.mark.parametrize("packed", ["qk", "q", "k", ""])
+def test_seqused(packed, private, device):
+    """Unused tokens hold NaN, and get zeros as outputs and gradients."""
+    *dense, _ = Problem(30, 50, batch=3).make(device)
+    used_q, used_k = [30, 11, 5], [20, 50, 0]
+    for tensor, used in zip(dense, (used_q, used_k, used_k), strict=True):
+        for sequence, length in zip(tensor, used, strict=True):
+            sequence[length:] = torch.nan
+    d_out = randn(*dense[0].shape, seed=1, device=device)
+
+    q, k, v = (tensor.flatten(0, 1) if side in packed else tensor for tensor, side in zip(dense, "qkk", strict=True))
+    ends = [offsets([length] * 3, device) if side in packed else None for length, side in ((30, "q"), (50, "k"))]
+    seqused = torch.tensor([used_q, used_k], dtype=torch.int32, device=device)
+    leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+    out, lse = flash_attn_varlen_func(*leaves, *ends, 30, 50, *seqused, causal=True, return_attn_probs=True)
+    assert lse.shape == ((4, 90) if "q" in packed else (3, 4, 30))
+    if private:
+        found = [tensor.transpose(0, 1).contiguous().transpose(0, 1) for tensor in (q, k, v)]
+        saved = (d_out.view_as(out), q, k, v, out.detach(), lse.detach())
+        fa3._flash_attn_backward(*saved, *ends, *seqused, 30, 50, *found, is_causal=True)
+    else:
+        found = torch.autograd.grad(out, leaves, d_out.view_as(out))
+
+    results = [tensor.reshape(like.shape) for tensor, like in zip((out, *found), (dense[0], *dense), strict=True)]
+    for index, (rows, keys) in enumerate(zip(used_q, used_k, strict=True)):
+        lengths = (rows, rows, keys, keys)
+        assert all((tensor[index, length:] == 0).all() for tensor, length in zip(results, lengths, strict=True))
+        seed, *sequence = (x[None, index, :length] for x, length in zip((d_out, *dense), lengths, strict=True))
+        own_out, *own = (x[None, index, :length] for x, length in zip(results, lengths, strict=True))
+        assert_attention(own_out, *sequence, causal=True)
+        assert_gradients(dict(zip("qkv", own, strict=True)), *sequence, {"out": seed}, causal=True)
+
+
+def test_private_passes_and_combine_make_ring_attention(device):
+    q, k, v, _ = Problem(40, 100).make(device)
+    blocks, outs = (slice(0, 60), slice(60, 100)), q.new_empty(2, *q.shape, dtype=torch.float32)
+    lses = [fa3._flash_attn_forward(q, k[:, keys], v[:, keys], out_=outs[i])[1] for i, keys in enumerate(blocks)]
+    out, lse = fa3.flash_attn_combine(outs, torch.stack(lses).mT, out_dtype=q.dtype)
+    assert out.dtype == q.dtype
+    assert_attention(out, q, k, v)
+
+    d_qs, d_k, d_v = q.new_empty(2, *q.shape), torch.empty_like(k), torch.empty_like(v)
+    for d_q, keys in zip(d_qs, blocks, strict=True):
+        fa3._flash_attn_backward(q, q, k[:, keys], v[:, keys], out, lse.mT, dq=d_q, dk=d_k[:, keys], dv=d_v[:, keys])
+    assert_gradients({"q": d_qs.float().sum(0), "k": d_k, "v": d_v}, q, k, v, {"out": q})

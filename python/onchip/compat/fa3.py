@@ -1,16 +1,27 @@
-"""FlashAttention-3's `flash_attn_interface`.
-
-`num_splits`, `pack_gqa` and `sm_margin` only tune FlashAttention's kernels and are ignored. Arguments that would
-change the result are honoured, or refused by name.
-"""
+"""FlashAttention-3's `flash_attn_interface`. docs/migrating.md lists the differences."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import onchip
+from onchip._arguments import Gradients
+from onchip.compat import _e4m3, _kvcache, _passes
+from onchip.compat._batch import Batch
+from onchip.compat._e4m3 import E4M3, Descales
+from onchip.compat._kvcache import Cache, NewTokens
+from onchip.compat._options import Keywords, margin, scores
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+__version__ = "3.0.0"
 
 
 def flash_attn_func(
@@ -33,19 +44,43 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on [batch, seq, heads, dim]; gives the output, or (output, LSE) with `return_attn_probs`."""
-    _refuse(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    return onchip.attention(
-        q,
-        k,
-        v,
-        scale=softmax_scale,
-        causal=causal,
-        window=_window(window_size),
-        chunk=attention_chunk or None,
-        softcap=softcap or None,
-        deterministic=deterministic,
-        return_lse=return_attn_probs,
-    )
+    _refuse_qv(qv)
+    options = scores(softmax_scale, causal, window_size, softcap, attention_chunk)
+    options |= margin(q, sm_margin) | {"deterministic": deterministic}
+    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options)
+    return (out, lse) if return_attn_probs else out
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with qkv as [batch, seq, 3, heads, dim], or [batch, seq, num_heads_q + 2 * kv_heads, dim]."""
+    if qkv.dim() == 5 and qkv.shape[2] == 3:
+        q, k, v = qkv.unbind(2)
+    elif qkv.dim() == 4 and num_heads_q and qkv.shape[2] > num_heads_q and (qkv.shape[2] - num_heads_q) % 2 == 0:
+        kv_heads = (qkv.shape[2] - num_heads_q) // 2
+        q, k, v = qkv.split([num_heads_q, kv_heads, kv_heads], dim=2)
+    else:
+        raise ValueError(
+            f"qkv has shape {list(qkv.shape)} and num_heads_q is {num_heads_q}; "
+            "expected [batch, seq, 3, heads, dim] or [batch, seq, num_heads_q + 2 * kv_heads, dim]"
+        )
+    options = scores(softmax_scale, causal, window_size, softcap, attention_chunk)
+    options |= margin(q, sm_margin) | {"deterministic": deterministic}
+    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options)
+    return (out, lse) if return_attn_probs else out
 
 
 def flash_attn_varlen_func(
@@ -74,33 +109,193 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on packed [tokens, heads, dim]; gives the output, or (output, LSE) with `return_attn_probs`."""
-    _refuse(
-        seqused_q=seqused_q, seqused_k=seqused_k, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale
-    )
-    return onchip.attention(
+    _refuse_qv(qv)
+    options = scores(softmax_scale, causal, window_size, softcap, attention_chunk)
+    options |= margin(q, sm_margin) | {"deterministic": deterministic}
+    batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
+    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), batch, options)
+    return (out, lse) if return_attn_probs else out
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes k and v into the caches at `cache_seqlens`, and attends to the old and new tokens."""
+    _refuse_qv(qv)
+    lengths = _kvcache.lengths_of(cache_seqlens, q, cu_seqlens_q)
+    out, lse = _kvcache.attention(
         q,
-        k,
-        v,
-        scale=softmax_scale,
-        causal=causal,
-        window=_window(window_size),
-        chunk=attention_chunk or None,
-        softcap=softcap or None,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        max_seqlen_q=max_seqlen_q,
-        max_seqlen_k=max_seqlen_k,
-        deterministic=deterministic,
-        return_lse=return_attn_probs,
+        Cache(k_cache, v_cache, page_table, cache_batch_idx, Descales(q_descale, k_descale, v_descale)),
+        NewTokens(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
+        Batch(cu_seqlens_q, max_seqlen_q=max_seqlen_q, seqused_k=lengths, leftpad_k=cache_leftpad),
+        scores(softmax_scale, causal, window_size, softcap, attention_chunk) | margin(q, sm_margin),
     )
+    return _with_accumulators(out, lse) if return_softmax_lse else out
 
 
-def _window(window_size: tuple[int, int]) -> tuple[int | None, int | None]:
-    left, right = window_size
-    return (None if left < 0 else left, None if right < 0 else right)
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Joins outputs [parts, batch, seq, heads, dim] by their LSEs [parts, batch, seq, heads]; gives (output, LSE)."""
+    merged, lse = onchip.merge(out_partial, lse_partial.mT)
+    return _passes.written(merged.to(out_dtype or merged.dtype), out), lse.mT
 
 
-def _refuse(**arguments: Tensor | None) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise NotImplementedError(f"{name} is given, but onchip.compat.fa3 does not support it; expected None")
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """Gives an empty tensor: each call plans its own work."""
+    return cache_seqlens.new_empty(0, dtype=torch.int32)
+
+
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    qv: Tensor | None = None,
+    out_: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    page_table: Tensor | None = None,
+    kv_batch_idx: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    seqlens_rotary: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gives (output, LSE, empty, empty)."""
+    _refuse_qv(qv)
+    options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap, attention_chunk)
+    options |= margin(q, sm_margin)
+    batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, leftpad_k)
+    descales = Descales(q_descale, k_descale, v_descale)
+    cache_only = (k_new, v_new, page_table, kv_batch_idx, rotary_cos, rotary_sin)
+    if all(argument is None for argument in cache_only) and (seqused_k is None or cu_seqlens_k is not None):
+        return _with_accumulators(*_forward(q, k, v, descales, batch, options, out_))
+    new = NewTokens(k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_interleaved, seqlens_rotary)
+    out, lse = _kvcache.attention(q, Cache(k, v, page_table, kv_batch_idx, descales), new, batch, options)
+    return _with_accumulators(_passes.written(out, out_), lse)
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    sequed_q: Tensor | None = None,
+    sequed_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    softmax_scale: float | None = None,
+    is_causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+) -> None:
+    """Fills dq, dk and dv. `out` and `softmax_lse` may cover more keys than k holds, as in ring attention."""
+    if q.dtype == E4M3:
+        raise NotImplementedError("q is E4M3, which has no gradients; expected bfloat16 or float16")
+    options = scores(softmax_scale, is_causal, (window_size_left, window_size_right), softcap)
+    options |= margin(q, sm_margin) | {"deterministic": deterministic}
+    batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, sequed_q, sequed_k)
+    _passes.backward(q, k, v, batch, options, out, softmax_lse, Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, descales: Descales, batch: Batch, options: Keywords, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    if q.dtype == E4M3:
+        return _e4m3.forward(q, k, v, descales, batch, options, out)
+    return _passes.forward(q, k, v, batch, options, out)
+
+
+def _with_accumulators(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The last two stand for the partial results of FlashAttention's splits."""
+    return out, lse, lse.new_empty(0), lse.new_empty(0)
+
+
+def _refuse_qv(qv: Tensor | None) -> None:
+    if qv is not None:
+        raise NotImplementedError("qv is given, but onchip.compat.fa3 does not support it; expected None")

@@ -1,0 +1,49 @@
+"""PyTorch's scaled_dot_product_attention, and the switch that sends its callers here."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from torch import Tensor
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, computed by onchip.
+
+    Args:
+        query: [..., heads, q_len, dim]. The leading sides of query, key and value broadcast.
+        key: [..., kv_heads, kv_len, dim].
+        value: [..., kv_heads, kv_len, v_dim].
+        attn_mask: Broadcasts to [..., heads, q_len, kv_len]. False hides a key, and a number is added to its score.
+        dropout_p: The share of probabilities to drop.
+        is_causal: Row i keeps keys j <= i, whatever the lengths are.
+        scale: The factor on q.k; dim ** -0.5 by default.
+        enable_gqa: Let kv_heads be any divisor of heads.
+    """
+    import onchip._torch.sdpa as on_torch
+
+    return on_torch.attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+
+def override_sdpa(enabled: bool = True) -> AbstractContextManager[object]:
+    """Makes PyTorch's own scaled_dot_product_attention run onchip's kernels, in all threads, or stops that.
+
+    It takes effect at once; as a context manager, it also restores the earlier state on exit. A call that onchip
+    cannot serve stays with PyTorch, with one warning for each reason.
+    """
+    import onchip._torch.sdpa_override as override
+
+    return override.switch(enabled)

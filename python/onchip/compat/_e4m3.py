@@ -1,0 +1,61 @@
+"""Plain E4M3 tensors with a descale for each sequence and KV head.
+
+Every E4M3 number is a bfloat16 one, so the 16-bit kernels serve them without the drift of FP8 accumulators.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from onchip._torch.routing import needs_gradient
+from onchip.compat import _passes
+from onchip.compat._batch import Batch, sequence_count, sequence_of_each_token
+from onchip.compat._options import Keywords, require_shape
+
+E4M3 = torch.float8_e4m3fn
+
+
+class Descales(NamedTuple):
+    q: Tensor | None = None
+    k: Tensor | None = None
+    v: Tensor | None = None
+
+    def check(self, sequences: int, kv_heads: int) -> None:
+        for name, descale in zip("qkv", self, strict=True):
+            require_shape(descale, f"{name}_descale", sequences, kv_heads)
+
+    def of_scores(self) -> Tensor | None:
+        if self.q is None or self.k is None:
+            return self.k if self.q is None else self.q
+        return self.q.float() * self.k
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.bfloat16() if tensor.dtype == E4M3 else tensor
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, descales: Descales, batch: Batch, options: Keywords, out: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Beyond the 16-bit kernel's own roundings there is one, of q times the descales of q and k."""
+    if not q.dtype == k.dtype == v.dtype:
+        raise ValueError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one type")
+    if any(needs_gradient(tensor) for tensor in (q, k, v, *descales)):
+        raise NotImplementedError("E4M3 inputs have no gradients, but a tensor requires grad; use torch.no_grad()")
+    descales.check(sequence_count(q, batch.cu_seqlens_q), k.shape[-2])
+    if q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"q has {q.shape[-2]} heads; expected a multiple of k's {k.shape[-2]}")
+
+    def descaled(tensor: Tensor, descale: Tensor | None) -> Tensor:
+        if descale is not None:
+            offsets = batch.cu_seqlens_q
+            by_row = descale[:, None] if offsets is None else descale[sequence_of_each_token(q, offsets)]
+            tensor = tensor.float() * by_row.repeat_interleave(q.shape[-2] // k.shape[-2], dim=-1)[..., None]
+        return tensor.bfloat16()
+
+    # Autocast to float16 would flush the products with small descales to zero.
+    with torch.autocast(q.device.type, enabled=False):
+        unrounded = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=torch.float32)
+        _, lse = _passes.forward(descaled(q, descales.of_scores()), widened(k), widened(v), batch, options, unrounded)
+    return _passes.written(descaled(unrounded, descales.v), out), lse

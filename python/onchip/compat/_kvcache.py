@@ -1,0 +1,198 @@
+"""FlashAttention's call on a KV cache, as append_kv and then paged_attention. No length is read on the host."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import onchip
+from onchip.compat._batch import (
+    Batch,
+    interleaved,
+    sequence_count,
+    sequence_of_each_token,
+    shaped_as,
+    tokens,
+    used_range,
+)
+from onchip.compat._e4m3 import E4M3, Descales, widened
+from onchip.compat._options import Keywords, require_shape
+
+
+class Cache(NamedTuple):
+    k: Tensor
+    v: Tensor
+    page_table: Tensor | None = None
+    batch_idx: Tensor | None = None  # for each sequence, its row of the table, or of a cache that has none
+    descales: Descales = Descales()
+
+
+class NewTokens(NamedTuple):
+    k: Tensor | None = None
+    v: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    rotary_cos: Tensor | None = None
+    rotary_sin: Tensor | None = None
+    rotary_interleaved: bool = True
+    rotary_seqlens: Tensor | None = None  # where the first one turns, if not at its place in the cache
+
+
+def lengths_of(cache_seqlens: int | Tensor | None, q: Tensor, cu_seqlens_q: Tensor | None = None) -> Tensor | None:
+    if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
+        return cache_seqlens
+    return q.new_full((sequence_count(q, cu_seqlens_q),), cache_seqlens, dtype=torch.int32)
+
+
+def attention(q: Tensor, cache: Cache, new: NewTokens, batch: Batch, options: Keywords) -> tuple[Tensor, Tensor]:
+    """`batch.seqused_k` is the length of each sequence before the new tokens."""
+    sequences = sequence_count(q, batch.cu_seqlens_q)
+    _check(sequences, cache, new, batch)
+    cache = _paged(cache, batch)
+    cache = cache._replace(descales=_effective_descales(q, cache, sequences))
+    lengths = _old_lengths(cache, batch, sequences)
+    q = widened(q)
+    if new.k is not None:
+        in_order = options["causal"] or options["window"] != (None, None) or options["chunk"] is not None
+        q, lengths = _append(q, batch.cu_seqlens_q, cache, new, lengths, in_order)
+    if batch.leftpad_k is not None:
+        cache, lengths = _without_left_padding(cache, batch.leftpad_k), (lengths - batch.leftpad_k).clamp(min=0)
+
+    rows, cu_seqlens_q, table = q, batch.cu_seqlens_q, cache.page_table
+    scales = [cache.descales.of_scores(), cache.descales.v]
+    if batch.seqused_q is not None and sequences:
+        # The unused queries after each sequence become one more, which has no keys.
+        rows, cu_seqlens_q = tokens(q), interleaved(*used_range(q, cu_seqlens_q, batch.seqused_q, "seqused_q"))
+        lengths = interleaved(lengths, torch.zeros_like(lengths))[:-1]
+        table = _table(cache).repeat_interleave(2, dim=0)[:-1]
+        scales = [None if scale is None else scale.repeat_interleave(2, dim=0)[:-1] for scale in scales]
+    out, lse = onchip.paged_attention(
+        rows,
+        cache.k,
+        cache.v,
+        table,
+        lengths,
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=batch.max_seqlen_q,
+        max_seqlen_k=batch.max_seqlen_k,
+        k_scale=scales[0],
+        v_scale=scales[1],
+        return_lse=True,
+        **options,
+    )
+    return shaped_as(q, out, lse)
+
+
+def _check(sequences: int, cache: Cache, new: NewTokens, batch: Batch) -> None:
+    for name, tensor in (
+        ("cache_seqlens or seqused_k", batch.seqused_k),
+        ("cache_leftpad or leftpad_k", batch.leftpad_k),
+        ("seqused_q", batch.seqused_q),
+        ("cache_batch_idx", cache.batch_idx),
+        ("rotary_seqlens", new.rotary_seqlens),
+    ):
+        require_shape(tensor, name, sequences)
+    require_shape(new.cu_seqlens, "cu_seqlens_k_new", sequences + 1)
+    if (new.k is None) != (new.v is None):
+        raise ValueError("only one of the new k and v is given; expected both or neither")
+    if new.k is None and (new.rotary_cos is not None or new.rotary_sin is not None):
+        raise ValueError("rotary_cos or rotary_sin is given without new k and v; expected them together")
+    if new.k is not None and batch.seqused_k is None:
+        raise ValueError("new k and v are given without cache_seqlens; expected the lengths at which to write them")
+
+
+def _paged(cache: Cache, batch: Batch) -> Cache:
+    """Folds packing and `batch_idx` into the page table."""
+    if cache.page_table is None and batch.cu_seqlens_k is not None:
+        begin, end = batch.cu_seqlens_k[:-1, None], batch.cu_seqlens_k[1:, None]
+        places = begin + torch.arange(cache.k.shape[0], dtype=torch.int32, device=begin.device)
+        cache = cache._replace(k=cache.k[:, None], v=cache.v[:, None], page_table=places.masked_fill(places >= end, -1))
+    if cache.batch_idx is None:
+        return cache
+    table = cache.batch_idx[:, None] if cache.page_table is None else cache.page_table[cache.batch_idx]
+    return cache._replace(page_table=table, batch_idx=None)
+
+
+def _effective_descales(q: Tensor, cache: Cache, sequences: int) -> Descales:
+    """Only E4M3 tensors have descales, and the library takes those of K and V together."""
+    if cache.k.dtype != E4M3:
+        if q.dtype == E4M3:
+            raise ValueError(f"q is {q.dtype} and k_cache is {cache.k.dtype}; expected an E4M3 cache for E4M3 queries")
+        return Descales()
+    shape = (sequences, cache.k.shape[2])
+    cache.descales.check(*shape)
+    k, v = (q.new_ones(shape, dtype=torch.float32) if given is None else given for given in cache.descales[1:])
+    return Descales(cache.descales.q if q.dtype == E4M3 else None, k, v)
+
+
+def _old_lengths(cache: Cache, batch: Batch, sequences: int) -> Tensor:
+    if batch.seqused_k is not None:
+        return batch.seqused_k
+    if batch.cu_seqlens_k is not None:
+        return batch.cu_seqlens_k.diff()
+    pages = 1 if cache.page_table is None else cache.page_table.shape[1]
+    return cache.k.new_full((sequences,), pages * cache.k.shape[1], dtype=torch.int32)
+
+
+def _append(
+    q: Tensor, cu_seqlens_q: Tensor | None, cache: Cache, new: NewTokens, old_lengths: Tensor, in_order: bool
+) -> tuple[Tensor, Tensor]:
+    """Gives the turned queries and the new lengths. Queries that are not `in_order` all turn as the first one."""
+    assert new.k is not None and new.v is not None  # noqa: PT018
+    lengths = old_lengths + (new.k.shape[1] if new.cu_seqlens is None else new.cu_seqlens.diff())
+    # New tokens in E4M3 are descaled already.
+    keywords: Keywords = {} if new.k.dtype == E4M3 else {"k_scale": cache.descales.k, "v_scale": cache.descales.v}
+    if new.rotary_cos is not None or new.rotary_sin is not None:
+        rotary = {name: getattr(new, name) for name in ("rotary_cos", "rotary_sin", "rotary_interleaved")}
+        keywords |= rotary
+        first = old_lengths if new.rotary_seqlens is None else new.rotary_seqlens
+        if new.rotary_seqlens is not None:
+            keywords["positions"] = _positions(new.k, new.cu_seqlens, first, in_order=True)
+        same_tokens = cu_seqlens_q is new.cu_seqlens and q.shape[:-2] == new.k.shape[:-2]
+        if same_tokens and (in_order or (cu_seqlens_q is None and q.shape[1] == 1)):
+            keywords["q"] = q
+        else:
+            q = _turned(q, _positions(q, cu_seqlens_q, first, in_order), rotary)
+    turned = onchip.append_kv(
+        widened(new.k),
+        widened(new.v),
+        cache.k,
+        cache.v,
+        cache.page_table,
+        lengths,
+        cu_seqlens=new.cu_seqlens,
+        **keywords,
+    )
+    return (q if turned is None else turned), lengths
+
+
+def _positions(rows: Tensor, cu_seqlens: Tensor | None, first: Tensor, in_order: bool) -> Tensor:
+    if cu_seqlens is None:
+        return first[:, None] + torch.arange(rows.shape[1], dtype=torch.int32, device=rows.device) * in_order
+    sequence = sequence_of_each_token(rows, cu_seqlens)
+    index = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
+    positions = first[sequence] + (index - cu_seqlens[sequence]) * in_order
+    return positions.masked_fill((index < cu_seqlens[0]) | (index >= cu_seqlens[-1]), 0)
+
+
+def _turned(q: Tensor, positions: Tensor, rotary: Keywords) -> Tensor:
+    """Queries that do not go with the new keys are turned as keys are: by appending them to a cache of their own."""
+    rows = tokens(q)[None]
+    turned, unused = rows.new_empty(rows.shape), rows.new_empty(rows.shape)
+    length = q.new_full((1,), rows.shape[1], dtype=torch.int32)
+    onchip.append_kv(rows, rows, turned, unused, None, length, positions=positions.reshape(1, -1), **rotary)
+    return turned.view(q.shape)
+
+
+def _without_left_padding(cache: Cache, leftpad: Tensor) -> Cache:
+    """In pages of one token, a sequence can begin anywhere."""
+    table, page_size = _table(cache), cache.k.shape[1]
+    capacity = table.shape[1] * page_size
+    places = (leftpad[:, None] + torch.arange(capacity, device=table.device)).clamp(0, capacity - 1)
+    table = table.gather(1, places // page_size) * page_size + places % page_size
+    return cache._replace(k=tokens(cache.k)[:, None], v=tokens(cache.v)[:, None], page_table=table.int())
+
+
+def _table(cache: Cache) -> Tensor:
+    if cache.page_table is not None:
+        return cache.page_table
+    return torch.arange(cache.k.shape[0], dtype=torch.int32, device=cache.k.device)[:, None]

@@ -1,0 +1,48 @@
+"""The forward and backward passes behind both interfaces, for keys that are not in a cache."""
+
+from typing import Any
+
+from torch import Tensor
+
+import onchip
+from onchip import _backward
+from onchip._arguments import Gradients, Inputs, Options
+from onchip.compat._batch import Batch, shaped_as, tokens
+from onchip.compat._options import Keywords
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Keywords, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    options = options | batch.keywords(q, k, options.get("alibi_slopes"))
+    if not batch.has_gaps():
+        return onchip.attention(q, k, v, return_lse=True, out=out, **options)
+    result, lse = shaped_as(q, *onchip.attention(tokens(q), tokens(k), tokens(v), return_lse=True, **options))
+    return written(result, out), lse
+
+
+def backward(
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Keywords, out: Tensor, lse: Tensor, gradients: Gradients
+) -> None:
+    """Fills d_q, d_k and d_v. `out` and `lse` may cover more keys than `k` holds."""
+    options = options | batch.keywords(q, k, options.get("alibi_slopes"))
+    options["window_left"], options["window_right"] = options.pop("window")
+    given = gradients
+    if batch.has_gaps():
+        lse = lse.transpose(0, 1).flatten(1) if q.dim() == 4 else lse
+        q, k, v, out = (tokens(tensor) for tensor in (q, k, v, out))
+        gradients = Gradients(*(None if tensor is None else tokens(tensor) for tensor in given))
+    tensors: dict[str, Any] = {name: options.pop(name) for name in Inputs._fields if name in options}
+    _backward.backward(Inputs(q, k, v, **tensors), Options(**options), out, lse, gradients)
+    for target, filled in zip(given[1:], gradients[1:], strict=True):
+        # Strides that allow no view have made `tokens` copy.
+        if filled is not target and filled.data_ptr() != target.data_ptr():
+            target.copy_(filled.view_as(target))
+
+
+def written(result: Tensor, out: Tensor | None) -> Tensor:
+    if out is None:
+        return result
+    if out.shape != result.shape:
+        raise ValueError(f"out has shape {list(out.shape)}; expected {list(result.shape)}")
+    return out.copy_(result)

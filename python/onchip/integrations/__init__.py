@@ -1,0 +1,1 @@
+"""onchip inside other frameworks. Each module imports its framework."""

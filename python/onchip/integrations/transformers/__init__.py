@@ -1,0 +1,14 @@
+"""onchip as an attention implementation of Hugging Face transformers."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from onchip.integrations.transformers._attention import attention
+from onchip.integrations.transformers._pattern import describe
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Makes `attn_implementation="onchip"` valid. Call it before a model is built or switched."""
+    AttentionInterface.register("onchip", attention)
+    AttentionMaskInterface.register("onchip", describe)
