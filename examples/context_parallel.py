@@ -23,7 +23,7 @@ def both_passes(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, 
     """The output, and the gradients of q, k and v."""
     leaves = [x.detach().requires_grad_() for x in (q, k, v)]
     out = attend(*leaves, causal=True)
-    return [out.detach(), *torch.autograd.grad(out, leaves, d_out)]
+    return [out.detach(), *torch.autograd.grad((out * d_out).sum(), leaves)]
 
 
 def compare(device: str) -> None:
