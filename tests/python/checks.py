@@ -31,6 +31,40 @@ def assert_attention(out, q, k, v, **options):
     assert_out(out, exact, unfused, q.dtype)
 
 
+def check_fp8(q, k, v, **options):
+    """Allows about the error of exact attention on inputs that are rounded to E4M3, and as much again for weights."""
+    described = reference_options(q, k, options)
+    exact = reference.attention(q, k, v, **described)
+    rounded = reference.attention(*(reference.round_to_e4m3(tensor) for tensor in (q, k, v)), **described)
+    packing = {name: options.pop(name, None) for name in ("cu_seqlens_q", "cu_seqlens_k")}
+    out, lse = onchip.attention(*onchip.quantize(q, k, v, **packing), return_lse=True, **options)
+    assert (out.dtype, out.device, lse.dtype) == (q.dtype, q.device, torch.float32)
+
+    # The LSE comes first: if it is right, the fault is in V or in the second product.
+    error, rounding, _ = _errors("lse", lse.mT[..., None], exact[1].mT[..., None], rounded[1].mT[..., None])
+    _assert_within("lse", error, 3 * rounding.max() + 0.02, _sides(out))
+    _assert_within("lse (root mean square)", _rms(error), 2 * _rms(rounding) + 0.01)
+
+    error, rounding, size = _errors("out", out, exact[0], rounded[0])
+    allowed = 2 * _rms(rounding, -1).maximum(_rms(rounding)) + (_rms(size, -1) + _rms(size)) / 16
+    _assert_within("out (root mean square of a row)", _rms(error, -1), allowed, _sides(out)[:-1])
+    rows = tuple(range(out.dim() - 1))
+    allowed = 3 * _rms(rounding, rows).maximum(_rms(rounding)) + _rms(size) / 16
+    _assert_within("out (root mean square of a channel)", _rms(error, rows), allowed, ("channel",))
+    _assert_within("out (root mean square)", _rms(error), 1.3 * _rms(rounding) + _rms(size) / 40)
+    return out, lse
+
+
+def assert_close(name, actual, expected, allowed):
+    """Element by element; `allowed` is absolute, and a number or a tensor."""
+    error, _, _ = _errors(name, actual, expected, expected)
+    _assert_within(name, error, torch.as_tensor(allowed, device=error.device), _sides(actual))
+
+
+def relative_error(actual, exact):
+    return ((actual.double() - exact).norm() / exact.norm()).item()
+
+
 def check_backward(q, k, v, *, d_out=None, through=("out",), wanted=("q", "k", "v", "sinks", "bias"), **options):
     """Checks the gradients of a random linear loss on the results named in `through`, and returns them by name."""
     if d_out is None:
@@ -102,13 +136,13 @@ def assert_out(out, exact, unfused, dtype):
     _assert_within("out (root mean square)", _rms(error), 2 * _rms(unfused_error) + RESOLUTION[dtype] * _rms(size) / 2)
 
 
-def assert_lse(lse, exact, dtype, softcap=None):
+def assert_lse(lse, exact, dtype, softcap=None, slack=0.0):
     assert (lse.dtype, lse.shape) == (torch.float32, exact.shape)
     # The GPU's tanh is good to 11 bits.
     absolute = 2e-5 if dtype == torch.float32 else 1e-3 * (1 + min(softcap or 0, 8))
     same = (lse == exact) | (lse.isnan() & exact.isnan())
     error = (lse - exact).abs().masked_fill(same, 0)
-    allowed = absolute + 4e-6 * exact.nan_to_num(0, 0, 0).abs()
+    allowed = absolute + slack + 4e-6 * exact.nan_to_num(0, 0, 0).abs()
     _assert_within("lse", error, allowed, ("batch", "head", "row")[-lse.dim() :])
 
 

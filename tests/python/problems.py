@@ -54,9 +54,7 @@ class Problem:
     small: bool = field(default=False, repr=False)
 
     def __str__(self):
-        values = ((entry, getattr(self, entry.name)) for entry in fields(self) if entry.repr)
-        changed = (f"{entry.name}={_brief(value)}" for entry, value in values if value != entry.default)
-        return "-".join(changed) or "default"
+        return describe(self)
 
     def make(self, device):
         """Gives q, k, v and the keyword arguments of onchip.attention."""
@@ -90,6 +88,13 @@ class Problem:
             tensor[: self.margins[0]] = torch.nan
             tensor[self.margins[0] + sum(length) :] = torch.nan
         return amid_nan(tensor.to(self.dtype).to(device))
+
+
+def describe(case):
+    """Names a dataclass by the fields that differ from their defaults."""
+    values = ((entry, getattr(case, entry.name)) for entry in fields(case) if entry.repr)
+    changed = (f"{entry.name}={_brief(value)}" for entry, value in values if value != entry.default)
+    return "-".join(changed) or "default"
 
 
 def _brief(value):

@@ -20,6 +20,12 @@ def merge(outs, lses):
     return (weights * torch.stack([out.double() for out in outs])).sum(0), lses.logsumexp(0)
 
 
+def round_to_e4m3(tensor):
+    """With a scale for each row."""
+    scale = tensor.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+    return (tensor.float() / scale).to(torch.float8_e4m3fn).float() * scale
+
+
 def _packed(q, k, v, precision, q_offsets, k_offsets, *, alibi_slopes=None, keep=None, **options):
     before, *queries, after = _split(q, q_offsets)
     keys, values = _split(k, k_offsets)[1:-1], _split(v, k_offsets)[1:-1]
