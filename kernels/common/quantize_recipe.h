@@ -103,12 +103,15 @@ struct Peak {
 // the same way. With x a row times its gain, `drift` is the sum of (rounded x - x) * x, and `squares` that of x * x.
 //   Q: both sums take every channel, and the scale is 1 / (gain * (1 + excess)).
 //   K: a row has no scale of its own, so some channels make up for the others. `drift` sums over the others, `squares`
-//      over those that compensate, and those are multiplied by 1 - excess before they are rounded.
+//      over those that compensate, and those are multiplied by compensation() before they are rounded.
 ONCHIP_CONSTEXPR float excess(float drift, float squares) {
   return squares > 0 && is_finite(drift) ? clamped(drift / squares, -0.0625F, 0.0625F) : 0;
 }
 
 ONCHIP_CONSTEXPR bool compensates(int channel) { return channel % 8 >= 6; }
+
+// Only in part, since it adds error in other directions.
+ONCHIP_CONSTEXPR float compensation(float drift, float squares) { return 1 - 0.625F * excess(drift, squares); }
 
 // V. A value that is further than this from its centre, or is not finite, is stored as NaN and does not count towards
 // its block's largest magnitude.

@@ -44,6 +44,16 @@ ONCHIP_INLINE u32 pack_e4m3(float a, float b, float c, float d) {
   return four;
 }
 
+// The same for two pairs of float16.
+ONCHIP_INLINE u32 halves_to_e4m3(u32 first, u32 second) {
+  u32 four;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1; cvt.rn.satfinite.e4m3x2.f16x2 high, %2;"
+      " mov.b32 %0, {low, high};}"
+      : "=r"(four)
+      : "r"(first), "r"(second));
+  return four;
+}
+
 // Exact. The low byte becomes the low half.
 ONCHIP_INLINE u32 e4m3_to_halves(u16 pair) {
   u32 halves;
