@@ -10,6 +10,12 @@ constexpr int64_t kMaxSideElements = int64_t{1} << 54;
 
 bool is_dtype(int dtype) { return dtype >= ONCHIP_FLOAT32 && dtype <= ONCHIP_PREPARED_MASK; }
 
+size_t block_alignment(int device) { return device == ONCHIP_CPU ? 16 : kGpuBlockAlignment; }
+
+bool is_aligned_block(const void* data, int device) {
+  return reinterpret_cast<uintptr_t>(data) % block_alignment(device) == 0;
+}
+
 void check_type(Name name, const onchip_tensor& tensor, Types types) {
   if (is_dtype(tensor.dtype) && (types.bits >> tensor.dtype & 1U) != 0) return;
   std::string accepted;
@@ -64,8 +70,9 @@ View Operands::add(Name name, const onchip_tensor& tensor, Types types, const Sh
 
 void Operands::add_block(Name name, void* data, int64_t bytes, Access access) {
   if (purpose_ == Purpose::kPrecompile || bytes == 0) return;
-  if ((data == nullptr && purpose_ == Purpose::kRun) || reinterpret_cast<uintptr_t>(data) % kBlockAlignment != 0) {
-    refuse({name, " has address ", data, "; it must point to ", bytes, " bytes, aligned to ", kBlockAlignment});
+  if ((data == nullptr && purpose_ == Purpose::kRun) || !is_aligned_block(data, device_)) {
+    refuse(
+        {name, " has address ", data, "; it must point to ", bytes, " bytes, aligned to ", block_alignment(device_)});
   }
   add_memory(name, blocks_.at(block_count_++) = {data, ONCHIP_BOOL, device_, 1, {bytes}, {1}}, access);
 }
@@ -116,8 +123,7 @@ void Operands::check_gpu_type(Name name, const onchip_tensor& tensor) const {
 
 bool is_readable(const onchip_tensor& tensor) {
   if (tensor.rank < 1 || tensor.rank > ONCHIP_MAX_RANK || !is_dtype(tensor.dtype)) return false;
-  if (is_opaque(tensor.dtype))
-    return is_empty(tensor) || reinterpret_cast<uintptr_t>(tensor.data) % kBlockAlignment == 0;
+  if (is_opaque(tensor.dtype)) return is_empty(tensor) || is_aligned_block(tensor.data, tensor.device);
   if (tensor.device == ONCHIP_CPU || is_empty(tensor)) return true;
   const int last = tensor.rank - 1;
   if (tensor.shape[last] > 1 && tensor.strides[last] != 1) return false;

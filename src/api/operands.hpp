@@ -25,7 +25,7 @@ inline constexpr Types kOnlyInt32{1U << ONCHIP_INT32};
 inline constexpr Types kOnlyInt64{1U << ONCHIP_INT64};
 inline constexpr Types kOnlyBool{1U << ONCHIP_BOOL};
 
-inline constexpr size_t kBlockAlignment = 256;  // of workspaces and of opaque data
+inline constexpr size_t kGpuBlockAlignment = 256;  // of workspaces and of opaque data
 
 inline bool is_opaque(int dtype) { return dtype == ONCHIP_QUANTIZED || dtype == ONCHIP_PREPARED_MASK; }
 

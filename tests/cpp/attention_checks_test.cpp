@@ -5,22 +5,12 @@
 #include "api/status.hpp"
 #include "call_fixture.hpp"
 
-namespace onchip::testing {
+namespace onchip::test {
 namespace {
 
 class AttentionChecks : public WithValidCall {
  protected:
   Attention checked(api::Purpose purpose = api::Purpose::kRun) { return api::check(&args_, purpose); }
-
-  // Runs the call with one field changed.
-  template <typename Field, typename Value>
-  onchip_status run_with(Field& field, Value value) {
-    const Field old = field;
-    field = value;
-    const onchip_status status = run();
-    field = old;
-    return status;
-  }
 };
 
 TEST_F(AttentionChecks, NormalisesSizesAndStrides) {
@@ -45,7 +35,7 @@ TEST_F(AttentionChecks, NormalisesSizesAndStrides) {
 TEST_F(AttentionChecks, ClampsOptions) {
   pack({0, 2, 2, 6}, {0, 1, 4, 9});
   args_.max_seqlen_q = 4;
-  args_.max_seqlen_k = args_.window_left = args_.chunk = INT64_MAX;
+  args_.max_seqlen_k = args_.window_left = args_.chunk = args_.max_multiprocessors = INT64_MAX;
   args_.window_right = 7;
   args_.dropout = 1 - 1e-12;
   EXPECT_EQ(checked().visibility.right, 7);
@@ -55,6 +45,7 @@ TEST_F(AttentionChecks, ClampsOptions) {
   EXPECT_EQ((std::vector{problem.visibility.left, problem.visibility.right, problem.visibility.chunk}),
             (std::vector{kOpenSide, 0, kMaxTokens}));
   EXPECT_LT(problem.dropout, 1.0F);
+  EXPECT_EQ(problem.max_multiprocessors, INT32_MAX);
 }
 
 TEST_F(AttentionChecks, RefusesShapes) {
@@ -100,6 +91,8 @@ TEST_F(AttentionChecks, RefusesOptions) {
   EXPECT_TRUE(refused(run_with(args_.window_right, -2), "window_right is -2"));
   EXPECT_TRUE(refused(run_with(args_.chunk, -1), "chunk is -1"));
   EXPECT_TRUE(refused(run_with(args_.max_seqlen_k, -1), "max_seqlen_k is -1"));
+  EXPECT_TRUE(refused(run_with(args_.max_multiprocessors, -1), "max_multiprocessors is -1"));
+  EXPECT_TRUE(refused(run_with(args_.precision, 2), "precision is 2"));
   EXPECT_EQ(run_with(args_.scale, 0.0), ONCHIP_OK);
   EXPECT_EQ(run_with(args_.scale, -1.0), ONCHIP_OK);
 }
@@ -170,7 +163,7 @@ TEST_F(AttentionChecks, PlanningNeedsNoData) {
   EXPECT_TRUE(refused(onchip_attention_precompile(&args_), "q has dtype float32", ONCHIP_UNSUPPORTED));
 }
 
-TEST_F(AttentionChecks, StructSizeMayBeNewerButNotSmaller) {
+TEST_F(AttentionChecks, StructSizeMayBeNewer) {
   EXPECT_TRUE(refused(onchip_attention(nullptr, nullptr, 0, nullptr), "args is null"));
   EXPECT_TRUE(refused(run_with(args_.struct_size, 0), "as set by onchip_attention_args_init"));
   EXPECT_TRUE(refused(run_with(args_.struct_size, SIZE_MAX), "struct_size is 18446744073709551615"));
@@ -220,4 +213,4 @@ TEST(TensorIsReadable, FollowsTheRulesOfTma) {
 }
 
 }  // namespace
-}  // namespace onchip::testing
+}  // namespace onchip::test

@@ -1,7 +1,7 @@
 #include "api/checks.hpp"
 #include "call_fixture.hpp"
 
-namespace onchip::testing {
+namespace onchip::test {
 namespace {
 
 class BackwardChecks : public WithValidCall {
@@ -62,4 +62,4 @@ TEST_F(BackwardChecks, OnAGpuDOutMustBeReadableButOutNeedNot) {
 }
 
 }  // namespace
-}  // namespace onchip::testing
+}  // namespace onchip::test

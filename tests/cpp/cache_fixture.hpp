@@ -10,7 +10,7 @@
 
 #include "onchip/onchip.hpp"
 
-namespace onchip::testing {
+namespace onchip::test {
 
 // Sets an environment variable, or with null unsets it, until the end of the scope.
 class ScopedVariable {
@@ -50,4 +50,4 @@ class WithEmptyCache : public ::testing::Test {
   const ScopedVariable cache_variable_{"ONCHIP_CACHE_DIR", cache_.c_str()};
 };
 
-}  // namespace onchip::testing
+}  // namespace onchip::test

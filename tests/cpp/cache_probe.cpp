@@ -9,7 +9,7 @@
 
 int main(int argc, char** argv) try {
   for (int i = 1; i < argc; ++i) onchip_add_nvrtc_directory(argv[i]);
-  const onchip::cuda::KernelSource sources[] = {onchip::testing::sample_kernel()};
+  const onchip::cuda::KernelSource sources[] = {onchip::test::sample_kernel()};
   onchip::cuda::fill_cache(sources);
 
   Dl_info origin{};

@@ -3,13 +3,15 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <initializer_list>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "onchip/onchip.hpp"
 
-namespace onchip::testing {
+namespace onchip::test {
 
 inline ::testing::AssertionResult refused(onchip_status status, const std::string& words,
                                           onchip_status expected = ONCHIP_INVALID_ARGUMENT) {
@@ -55,15 +57,30 @@ class WithValidCall : public ::testing::Test {
     return tensor(buffers_.emplace_back(count + 4).data(), dtype, shape);
   }
 
-  onchip_tensor offsets(std::initializer_list<int32_t> values) {
-    const onchip_tensor result = zeros({static_cast<int64_t>(values.size())}, ONCHIP_INT32);
-    std::copy(values.begin(), values.end(), static_cast<int32_t*>(result.data));
+  template <typename T>
+  onchip_tensor filled(std::initializer_list<int64_t> shape, std::initializer_list<T> values) {
+    const onchip_tensor result = zeros(shape, std::is_integral_v<T> ? ONCHIP_INT32 : ONCHIP_FLOAT32);
+    std::copy(values.begin(), values.end(), static_cast<T*>(result.data));
     return result;
+  }
+
+  onchip_tensor offsets(std::initializer_list<int32_t> values) {
+    return filled({static_cast<int64_t>(values.size())}, values);
   }
 
   static void shift(onchip_tensor& shifted, int bytes) { shifted.data = static_cast<char*>(shifted.data) + bytes; }
 
-  onchip_status run() { return onchip_attention(&args_, nullptr, 0, nullptr); }
+  virtual onchip_status run() { return onchip_attention(&args_, nullptr, 0, nullptr); }
+
+  // Runs the call with one field changed.
+  template <typename Field, typename Value>
+  onchip_status run_with(Field& field, Value value) {
+    const Field old = field;
+    field = value;
+    const onchip_status status = run();
+    field = old;
+    return status;
+  }
 
   AttentionArgs args_;
 
@@ -71,4 +88,26 @@ class WithValidCall : public ::testing::Test {
   std::vector<std::vector<int64_t>> buffers_;
 };
 
-}  // namespace onchip::testing
+// Two sequences of 7 and 5 tokens, of which 3 are new, in 4 pages of 4.
+class WithValidCache : public WithValidCall {
+ protected:
+  WithValidCache() {
+    args_.k = zeros({4, 4, 2, 8});
+    args_.v = zeros({4, 4, 2, 16});
+    paged_.page_table = filled({2, 3}, {3, 0, -1, 1, 2, 99});
+    paged_.kv_lens = offsets({7, 5});
+  }
+
+  void move_cache_to_gpu(int device = 0) {
+    move_to_gpu(device);
+    for (onchip_tensor* moved : {&paged_.page_table, &paged_.kv_lens, &paged_.k_scale, &paged_.v_scale}) {
+      moved->device = device;
+    }
+  }
+
+  onchip_status run() override { return onchip_paged_attention(&paged_, nullptr, 0, nullptr); }
+
+  PagedArgs paged_{args_};
+};
+
+}  // namespace onchip::test

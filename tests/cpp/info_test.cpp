@@ -1,6 +1,6 @@
 #include "call_fixture.hpp"
 
-namespace onchip::testing {
+namespace onchip::test {
 namespace {
 
 TEST(Info, GivesEachPartOrWhyItIsMissing) {
@@ -20,4 +20,4 @@ TEST(Info, RefusesBadArguments) {
 }
 
 }  // namespace
-}  // namespace onchip::testing
+}  // namespace onchip::test

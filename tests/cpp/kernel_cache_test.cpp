@@ -9,7 +9,7 @@
 #include "cuda/files.hpp"
 #include "sample_kernel.hpp"
 
-namespace onchip::testing {
+namespace onchip::test {
 namespace {
 
 using ::testing::AllOf;
@@ -157,4 +157,4 @@ TEST(EmbeddedKernels, AreTheFilesOfTheSourceTree) {
 }
 
 }  // namespace
-}  // namespace onchip::testing
+}  // namespace onchip::test

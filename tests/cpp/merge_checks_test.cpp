@@ -2,7 +2,7 @@
 
 #include "call_fixture.hpp"
 
-namespace onchip::testing {
+namespace onchip::test {
 namespace {
 
 class MergeChecks : public WithValidCall {
@@ -61,4 +61,4 @@ TEST_F(MergeChecks, ResultMayBeExactlyOneOfTheParts) {
 }
 
 }  // namespace
-}  // namespace onchip::testing
+}  // namespace onchip::test

@@ -4,7 +4,7 @@
 
 #include "cuda/runtime.hpp"
 
-namespace onchip::testing {
+namespace onchip::test {
 
 // Compiles quickly, and still needs a file under kernels/.
 inline cuda::KernelSource sample_kernel(int value = 1) {
@@ -15,4 +15,4 @@ inline cuda::KernelSource sample_kernel(int value = 1) {
           100'000};
 }
 
-}  // namespace onchip::testing
+}  // namespace onchip::test

@@ -9,7 +9,7 @@
 #include "fake_driver.hpp"
 #include "sample_kernel.hpp"
 
-namespace onchip::testing {
+namespace onchip::test {
 namespace {
 
 using ::testing::ContainsRegex;
@@ -147,5 +147,23 @@ TEST_F(GpuCall, SequencesAreVerifiedOnlyOnRequestAndOutsideCaptures) {
   EXPECT_NO_THROW(verify());
 }
 
+using GpuPagedCall = WithValidCache;
+
+TEST_F(GpuPagedCall, PagesAreVerifiedInAnyLayoutOnlyOnRequestAndOutsideCaptures) {
+  paged_.kv_lens = offsets({7, 9});
+  move_cache_to_gpu(kHopper);
+  const auto verify = [&] { api::check_contents(api::check(&paged_, api::Purpose::kRun), nullptr); };
+  fake_driver() = {};
+  const ScopedVariable off("ONCHIP_CHECK", "0");
+  EXPECT_NO_THROW(verify());
+  const ScopedVariable on("ONCHIP_CHECK", "1");
+  EXPECT_TRUE(refused(run(), "page_table[1, 2] is 99"));
+  EXPECT_TRUE(refused(run_with(paged_.page_table.strides[0], 0), "page_table[1, 2] is -1"));
+  paged_.page_table.strides[0] = 1;
+  EXPECT_TRUE(refused(run_with(paged_.page_table.strides[1], 2), "page_table[0, 1] is -1"));
+  fake_driver().capturing = true;
+  EXPECT_NO_THROW(verify());
+}
+
 }  // namespace
-}  // namespace onchip::testing
+}  // namespace onchip::test
