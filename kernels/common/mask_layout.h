@@ -33,12 +33,13 @@ struct MaskLayout {
 
   // The layout of a call's mask, dense or prepared: the sides of the call, but 1 where the mask has stride 0.
   static ONCHIP_CONSTEXPR MaskLayout of(const View& mask, int batch, int heads, Lengths lengths) {
-    const auto side = [](i64 stride, int length) { return stride == 0 ? lesser(length, 1) : length; };
+    const auto side = [](i64 stride, int length) { return stride == 0 ? 1 : length; };
     return {side(mask.batch_stride, batch), side(mask.head_stride, heads), side(mask.token_stride, lengths.queries),
             side(mask.dim_stride, lengths.keys)};
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR i64 planes() const { return i64{batch} * heads; }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 elements() const { return planes() * queries * keys; }
   [[nodiscard]] ONCHIP_CONSTEXPR int words() const { return (keys + 31) >> 5; }
   [[nodiscard]] ONCHIP_CONSTEXPR int bands() const { return (queries + 31) >> 5; }
   [[nodiscard]] ONCHIP_CONSTEXPR int spans() const { return (words() + 31) >> 5; }

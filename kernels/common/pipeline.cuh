@@ -52,6 +52,18 @@ class Pipeline {
   ptx::Barrier empty_[kStages];  // one lane of each consumer warp arrives; the producer waits
 };
 
+// The buffers that a variant may lack.
+template <typename T, int kCount>
+struct Buffers {
+  T each[kCount];
+  ONCHIP_INLINE T& operator[](int i) { return each[i]; }
+};
+
+template <typename T>
+struct Buffers<T, 0> {
+  ONCHIP_INLINE T& operator[](int) { __builtin_unreachable(); }  // named only in discarded branches
+};
+
 // Makes warpgroups issue their products one after another, so that each does its other work under those of the rest.
 // Group g waits on numbered barrier 1 + g, and the group before it arrives there.
 template <int kGroups, bool kEnabled>

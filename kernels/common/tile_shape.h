@@ -1,7 +1,7 @@
 // Sizes of tiles in shared memory, which the planner and the kernels must agree on.
 #pragma once
 
-#include "common/portable.h"
+#include "common/view.h"
 
 namespace onchip {
 
@@ -22,5 +22,8 @@ inline constexpr int kControlBytes = 1024;
 ONCHIP_CONSTEXPR int tile_bytes(int rows, int columns) {
   return ceil_div(columns, kSlabColumns) * rows * kSlabRowBytes;
 }
+
+// The copy engine sees a bias as 16-bit columns, two to a float32. Without a bias the dtype is 0.
+ONCHIP_CONSTEXPR int bias_width(int dtype) { return dtype == kFloat32 ? 2 : lesser(dtype, 1); }
 
 }  // namespace onchip

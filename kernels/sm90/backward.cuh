@@ -20,18 +20,23 @@ ONCHIP_INLINE void prepare(BackwardShared& shared, const BackwardParams& params)
       outbox.ready.init(1);
       outbox.written.init(kSummingWarps);
     }
+    if constexpr (kBiased) shared.bias_pipeline.init(kConsumerWarps);
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(params.q);
     ptx::prefetch_map(params.k);
     ptx::prefetch_map(params.v);
     ptx::prefetch_map(params.d_out);
+    if constexpr (kBiased) ptx::prefetch_map(params.masks.bias);
   }
   __syncthreads();
 }
 
 ONCHIP_INLINE void produce(BackwardShared& shared, const BackwardParams& params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
+  if (warp == 0 && kMasked) {
+    return schedule<true>(shared.tiles, ListedBackwardWork{params.work, params.masks.lists}, params.tickets);
+  }
   if (warp == 0) return schedule<true>(shared.tiles, params.work, params.tickets);
   if (warp == 1) return BackwardLoader(shared, params).run();
   if constexpr (kForKeys) {

@@ -23,6 +23,7 @@ struct BackwardTiling {
   // The second warpgroup alone computes dQ, of one slab. The first then runs half a step ahead instead of in lockstep,
   // and the two no longer want the exponential unit at the same time.
   bool lone_d_q = false;
+  int bias_stages = 2;
 
   bool operator==(const BackwardTiling&) const = default;
 };
@@ -52,7 +53,8 @@ struct BackwardConfig {
     const int d_scores = 2 * tile_bytes(rows, kBackwardKeys);
     const int d_queries = tiling.d_q_buffers * 2 * tile_bytes(rows, head_dim);
     const int row_facts = tiling.q_stages * (rows * (score.dropout ? 16 : 8) + 16);
-    return for_both + (for_keys ? tile_bytes(kBackwardKeys, v_dim) + d_scores + d_queries : 0) +
+    const int bias = tiling.bias_stages * tile_bytes(rows, kBackwardKeys * bias_width(score.bias));
+    return for_both + bias + (for_keys ? tile_bytes(kBackwardKeys, v_dim) + d_scores + d_queries : 0) +
            round_up(row_facts + kControlBytes - 128, 1024);
   }
 };

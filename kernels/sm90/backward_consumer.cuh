@@ -32,7 +32,10 @@ class BackwardConsumer {
       start_next_scores();
 #pragma unroll 1
       for (; left > 0; --left) {
-        step({params_, tile, shared_.facts[q_at_.stage()], shifts_, first_row, 16 * warp_},
+        const RowFacts& facts = shared_.facts[q_at_.stage()];
+        const ListedBlock listed{kMasked ? ptx::uniform(facts.listed.code) : 0};
+        if constexpr (kMasked) first_row = params_.work.first_row(params_.work.grid.sequences.tokens, listed.id());
+        step({params_, tile, facts, shifts_, first_row, 16 * warp_, head, listed.partial()},
              !unmasked.contains(first_row), left > 1);
         if (++head == params_.work.group_heads) {
           head = 0;
@@ -88,9 +91,15 @@ class BackwardConsumer {
     issue_first<kDepth, kHeldKeys>(scores, keys_, shared_.k, queries, kShiftsFirst);
     if constexpr (kForKeys) issue_first<kColumns, kHeldValues>(d_weights, values_, shared_.v[0], d_out, false);
     turns_.pass();
+    const KeyBits<kRows> bits = block.fetch_mask();
+    if constexpr (kBiased) shared_.bias_pipeline.wait(bias_at_);
     ptx::wgmma_wait<kForKeys ? 1 : 0>();
     ptx::pin(scores);
-    block.to_weights(scores, weights, masked);
+    block.to_weights(scores, weights, masked, bits, kBiased ? &shared_.bias[bias_at_.stage()] : nullptr);
+    if constexpr (kBiased) {
+      shared_.bias_pipeline.release(bias_at_);
+      bias_at_.advance();
+    }
 
     constexpr int kPartRows = kRows / kValueParts;
 #pragma unroll
@@ -181,6 +190,7 @@ class BackwardConsumer {
   Cursor<1> tile_at_;
   Cursor<kQueryStages> q_at_;
   Cursor<kGradientStages> d_out_at_;
+  Cursor<kBiasStages> bias_at_;
 
   Scores scores_;  // carried from step to step under kShiftsFirst
   Shifts shifts_;

@@ -1,4 +1,4 @@
-// The backward kernel's loader warp: K and V once a tile; Q, dO and the facts of their rows once a step.
+// The backward kernel's loader warp: K and V once a tile; Q, dO, the facts of their rows and any bias once a step.
 #pragma once
 
 #include "common/score.cuh"
@@ -22,9 +22,9 @@ class BackwardLoader {
       }
       const int steps = tile.blocks * params_.work.group_heads;
       int left = steps;
-      for_each_step(tile, params_.work, [&](int block, int head) {
+      for_each_step(tile, params_.work, [&](int block, int head, ListedBlock listed) {
         if (left == lesser(steps, kLookahead) && ptx::elect_one()) shared_.tiles.request_next();
-        load_rows(tile, params_.work.first_row(tile.sequence.lengths, block), head);
+        load_rows(tile, params_.work.first_row(tile.sequence.lengths, block), head, listed);
         if (left-- == steps) load_keys(tile);
       });
       if (steps == 0) {
@@ -38,12 +38,6 @@ class BackwardLoader {
   static constexpr ptx::Eviction kOnce = ptx::Eviction::kFirst;
   static constexpr int kLookahead = 2;  // steps left to load when the next tile is requested
   static constexpr int kRowsPerLane = ceil_div(kRows, 32);
-
-  // A huge LSE is too coarse to give its weights back. Erring upwards makes them 0 rather than infinite.
-  static ONCHIP_INLINE float base_two(float lse) {
-    const float scaled = lse * kLog2e;
-    return fabsf(scaled) > 0x1p22F ? fmaf(fabsf(scaled), 0x1p-21F, scaled) : scaled;
-  }
 
   static ONCHIP_INLINE ptx::Corner key_corner(const BackwardTile& tile) {
     return {0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
@@ -62,8 +56,13 @@ class BackwardLoader {
     tile_at_.advance();
   }
 
-  ONCHIP_INLINE void load_rows(const BackwardTile& tile, int first_row, int head) {
+  ONCHIP_INLINE void load_rows(const BackwardTile& tile, int first_row, int head, ListedBlock listed) {
     const int origin = tile.sequence.q_origin;
+    const ptx::Corner bias_corner{params_.masks.bias_columns.of(tile.first_key), head, first_row, origin};
+    // Otherwise the only buffer comes free too late to hide a trip to HBM.
+    if constexpr (kBiased && kBiasStages == 1) {
+      if (ptx::elect_one()) BlockBias::prefetch(params_.masks.bias, bias_corner, ptx::Eviction::kNormal);
+    }
     float lse[kRowsPerLane], delta[kRowsPerLane];
     const float* lses = params_.lse.as<const float>() + params_.lse.offset(origin, first_row + ptx::lane(), head);
     const float* deltas =
@@ -92,7 +91,9 @@ class BackwardLoader {
       const int row = 32 * i + ptx::lane();
       if (row >= kRows) continue;
       const bool has_keys = lse[i] != ptx::minus_infinity();
-      facts.shift[row] = has_keys ? base_two(lse[i]) * unit : ptx::minus_infinity();
+      facts.shift[row] = kBiased    ? biased_shift(lse[i])
+                         : has_keys ? base_two_lse(lse[i]) * unit
+                                    : ptx::minus_infinity();
       facts.delta[row] = has_keys ? delta[i] : 0;
     }
     if constexpr (kConfig.score.dropout) {
@@ -102,10 +103,15 @@ class BackwardLoader {
     if constexpr (kConfig.score.alibi) {
       if (ptx::lane() == 0) facts.slope = alibi_slope(params_.score, tile.sequence.index, head);
     }
+    if (kMasked && ptx::lane() == 0) facts.listed = listed;
     __syncwarp();
     shared_.q_pipeline.full(q_at_).arrive_as_warp();
     q_at_.advance();
     d_out_at_.advance();
+    if constexpr (kBiased) {
+      load(shared_.bias[bias_at_.stage()], params_.masks.bias, bias_corner, shared_.bias_pipeline, bias_at_);
+      bias_at_.advance();
+    }
   }
 
   BackwardShared& shared_;
@@ -113,6 +119,7 @@ class BackwardLoader {
   Cursor<1> tile_at_;
   Cursor<kQueryStages> q_at_;
   Cursor<kGradientStages> d_out_at_;
+  Cursor<kBiasStages> bias_at_;
 };
 
 }  // namespace onchip

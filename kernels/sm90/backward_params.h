@@ -1,8 +1,8 @@
 // The arguments of the backward kernels.
 #pragma once
 
+#include "common/mask_params.h"
 #include "common/score.h"
-#include "common/tensor_map.h"
 #include "sm90/backward_work.h"
 
 namespace onchip {
@@ -36,6 +36,7 @@ struct BackwardParams {
   float inverse_gain = 1;
   ScoreParams score;
   DropoutParams dropout;
+  MaskParams masks;
 };
 
 // The last kernel writes the gradients that the others left in parts. Its blocks take the jobs in this order.
@@ -58,19 +59,20 @@ struct GatherParams {
     int blocks = 0;
   };
 
-  // The dense float32 parts of dK or dV.
+  // The dense float32 parts of dK, of dV, or of the gradient of a bias.
   struct Splits {
     const float* parts = nullptr;
     View result;
     i64 elements = 0;  // in a part
+    int count = 0;
+    int tokens = 0;
+    int heads = 0;
     int dim = 0;
     int blocks = 0;
   };
 
   Sequences sequences;
   int heads = 0;
-  int kv_heads = 0;
-  int splits = 1;
   bool accumulate = false;
   Sinks sinks;
   Queries queries;

@@ -1,6 +1,7 @@
 // The element-wise part of a backward step. Products are transposed here: a thread holds two keys and many queries.
 #pragma once
 
+#include "common/mask_bits.cuh"
 #include "common/score.cuh"
 #include "sm90/backward_shared.cuh"
 
@@ -35,26 +36,45 @@ struct StepScores {
   const Shifts& shifts;
   int first_row;
   int key_in_tile;
+  int head_in_group;
+  bool partial;  // under a dense mask
+
+  ONCHIP_INLINE KeyBits<kRows> fetch_mask() const {
+    KeyBits<kRows> bits;
+    if (kMasked && partial) {
+      const PreparedMask& mask = params.masks.mask;
+      const i64 plane = mask.layout.plane(tile.sequence.index, tile.kv_head * params.work.group_heads + head_in_group);
+      bits.fetch(mask, plane, first_row, tile.first_key + key_in_tile);
+    }
+    return bits;
+  }
 
   // Turns products into P, negated where dropout strikes. Under a softcap it leaves P times the cap's slope instead,
   // and so must round P itself on the way.
-  ONCHIP_INLINE void to_weights(Scores& scores, PackedScores& weights, bool masked) const {
+  ONCHIP_INLINE void to_weights(Scores& scores, PackedScores& weights, bool masked, const KeyBits<kRows>& bits,
+                                const BlockBias* bias) const {
     // Without dV's products to hold it back, the compiler would lift the wait for dP above the exponentials; a mask
     // after them keeps it below. Scores that are not linear would not stay -inf, and are masked one by one.
     if (kLinearScore && kForValues && masked) hide(scores, ptx::minus_infinity());
+    if (kLinearScore && kForValues && kMasked && partial) bits.hide(scores, ptx::minus_infinity());
     u32 visible[2][ceil_div(kRows / 4, 32)];
     if constexpr (!kLinearScore) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) fragment::column_bits(visible[r], masked ? visible_rows(r) : Range{0, kRows});
     }
+    const int lane = kBiased ? ptx::lane_here() : 0;
+    float biases[8];
 #pragma unroll
     for (int i = 0; i < kRows / 2; i += 2) {
+      if (kBiased && i % 8 == 0) bias->read_transposed(biases, 2 * i, key_in_tile, lane);
       float slopes[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         const float shaped = shaped_score<kConfig.score.softcap, kConfig.score.odd_scale>(scores[i + j], params.score);
         slopes[j] = softcap_slope(shaped);
-        float weight = ptx::exp2(exponent(shaped, i + j));
+        const float score = kBiased ? with_bias(shaped, biases[i % 8 + j], params.score) : shaped;
+        float weight = ptx::exp2(exponent(score, i + j));
+        if (!kLinearScore && kMasked && !bits.keeps(i + j)) weight = 0;
         if (!kLinearScore && !fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + j)) weight = 0;
         scores[i + j] = is_dropped(i + j) ? -weight : weight;
       }
@@ -65,6 +85,7 @@ struct StepScores {
       }
     }
     if (kLinearScore && !kForValues && masked) hide(scores, 0);
+    if (kLinearScore && !kForValues && kMasked && partial) bits.hide(scores, 0);
   }
 
   // The next two work on registers `begin` to `end`.

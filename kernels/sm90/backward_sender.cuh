@@ -14,7 +14,7 @@ ONCHIP_INLINE void send_step(BackwardShared& shared, const BackwardParams& param
   const BackwardWork& work = params.work;
   const Sequences& sequences = work.grid.sequences;
   u32* const announced = params.d_q.turns + params.d_q.first_turn<kRows>(sequences, tile.sequence, head) + block;
-  const int turn = work.turn(tile, block);
+  const int turn = kMasked ? ListedBackwardWork{work, params.masks.lists}.turn(tile, block) : work.turn(tile, block);
   const u32 awaited = params.deterministic ? turn : lesser(turn, 1);
   if (awaited > 0) {
     while (ptx::load_acquire(announced) < awaited) {
@@ -57,7 +57,7 @@ ONCHIP_INLINE void send_query_gradients(BackwardShared& shared, const BackwardPa
     if (!tile.live) return ptx::wait_until_written();
     shared.k_pipeline.wait(tile_at);
     shared.k_pipeline.release_alone(tile_at);
-    for_each_step(tile, params.work, [&](int block, int head) {
+    for_each_step(tile, params.work, [&](int block, int head, ListedBlock) {
       if (at.stage() == sender) send_step(shared, params, tile, block, head, at);
       at.advance();
     });

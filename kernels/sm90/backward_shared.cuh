@@ -1,6 +1,7 @@
 // The backward kernel's shared memory. Like the other backward_*.cuh files, it expects a BackwardConfig named kConfig.
 #pragma once
 
+#include "common/bias_tile.cuh"
 #include "common/dropout.h"
 #include "common/scheduler.cuh"
 #include "common/store.cuh"
@@ -16,13 +17,16 @@ inline constexpr int kColumns = kConfig.v_columns();
 inline constexpr int kSlabs = kConfig.slabs();
 inline constexpr bool kForValues = kConfig.for_values;
 inline constexpr bool kForKeys = kConfig.for_keys;
-inline constexpr bool kLinearScore = !kConfig.score.softcap && !kConfig.score.odd_scale;
+inline constexpr bool kMasked = kConfig.score.mask;
+inline constexpr bool kBiased = kConfig.score.bias != 0;
+inline constexpr bool kLinearScore = !kConfig.score.softcap && !kConfig.score.odd_scale && !kBiased;
 // Loads from shared memory starve while S and dP saturate it, so the LSE is read a step ahead. Tall blocks have no
 // registers to spare for it, and start the sum of S from it instead.
 inline constexpr bool kShiftsFirst = kRows > 80;
 static_assert(kLinearScore || !kShiftsFirst);
 inline constexpr int kQueryStages = kConfig.tiling.q_stages;
 inline constexpr int kGradientStages = kConfig.tiling.d_out_stages;
+inline constexpr int kBiasStages = kConfig.tiling.bias_stages;
 inline constexpr int kSumBuffers = kConfig.tiling.d_q_buffers;
 inline constexpr int kConsumerWarps = 8;
 inline constexpr bool kLoneSums = kConfig.tiling.lone_d_q;
@@ -39,6 +43,7 @@ struct alignas(16) RowFacts {
   float delta[kRows];
   DropoutRow dropout[kConfig.score.dropout ? kRows : 1];
   float slope;
+  ListedBlock listed;
 };
 
 // Hands one block's dQ from the consumers to a sender, or lets them write it themselves.
@@ -54,21 +59,11 @@ struct Outbox {
   } target;
 };
 
-// The buffers that a variant may lack.
-template <typename T, int kCount>
-struct Buffers {
-  T each[kCount];
-  ONCHIP_INLINE T& operator[](int i) { return each[i]; }
-};
-
-template <typename T>
-struct Buffers<T, 0> {
-  ONCHIP_INLINE T& operator[](int) { __builtin_unreachable(); }  // named only in discarded branches
-};
-
 struct alignas(1024) SumBuffer {
   char bytes[kSumBytes];
 };
+
+using BlockBias = BiasTile<kConfig.score.bias, kRows, kKeys>;
 
 struct BackwardShared {
   SharedTile<kKeys, kDepth> k;
@@ -78,6 +73,7 @@ struct BackwardShared {
   // Two, so that a warpgroup can write the next while the other still reads this one.
   [[no_unique_address]] Buffers<SharedTile<kRows, kKeys>, kForKeys ? 2 : 0> d_scores;
   [[no_unique_address]] Buffers<SumBuffer, kForKeys ? kSumBuffers : 0> d_q;
+  [[no_unique_address]] Buffers<BlockBias, kBiased ? kBiasStages : 0> bias;
   [[no_unique_address]] Buffers<Staging, kConfig.tiling.own_staging ? kConsumerWarps : 0> staging;
   RowFacts facts[kQueryStages];
   TileQueue<BackwardTile> tiles;
@@ -88,6 +84,7 @@ struct BackwardShared {
   ptx::Barrier d_scores_written[2];  // the consumer warps arrive; the summing ones wait
   ptx::Barrier d_scores_read[2];     // under kLoneSums, the summing warps arrive and the others wait
   Outbox outboxes[kSenders];
+  Pipeline<kBiasStages> bias_pipeline;
 };
 
 using TilePlace = TileQueue<BackwardTile>::Place;
@@ -100,15 +97,16 @@ static_assert(kQueryStages >= 2 && (kGradientStages >= 2 || !kForValues));
 
 ONCHIP_INLINE int sum_buffer(Cursor<kSenders> step) { return kSumBuffers == 2 ? step.stage() : 0; }
 
-// Calls visit(block, head) in the order that all roles keep. Heads are the inner loop, so that a tile of later keys,
-// which visits fewer blocks, follows the one before it step by step and never waits for long.
+// Calls visit(block, head, listed) in the order that all roles keep. Heads are the inner loop, so that a tile of later
+// keys, which visits fewer blocks, follows the one before it step by step and never waits for long.
 template <typename Visit>
 ONCHIP_INLINE void for_each_step(const BackwardTile& tile, const BackwardWork& work, Visit visit) {
   int block = tile.first_block;
   int head = 0;
 #pragma unroll 1
   for (int left = tile.blocks; left > 0;) {
-    visit(block, tile.kv_head * work.group_heads + head);
+    const ListedBlock listed = kMasked ? tile.listed[tile.blocks - left] : ListedBlock{};
+    visit(kMasked ? listed.id() : block, tile.kv_head * work.group_heads + head, listed);
     if (++head == work.group_heads) {
       head = 0;
       block += work.splits.value();

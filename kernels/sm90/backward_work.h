@@ -1,7 +1,7 @@
 // How the backward pass is cut into tiles, and where the partial sums of dQ live.
 #pragma once
 
-#include "common/work_grid.h"
+#include "common/block_lists.h"
 #include "sm90/backward_config.h"
 
 namespace onchip {
@@ -17,6 +17,7 @@ struct alignas(16) BackwardTile {
   int kv_head = 0;
   int split = 0;
   Sequence sequence;
+  ListedBlock* listed = nullptr;  // under a mask, which then sets `blocks` too
 };
 
 struct BackwardWork {
@@ -58,6 +59,24 @@ struct BackwardWork {
     const Lengths lengths = tile.sequence.lengths;
     const int first_seen = visibility.keys_of(greater(first_row(lengths, block), 0), lengths).begin;
     return ceil_div(greater(tile.first_key - first_seen, 0), kBackwardKeys);
+  }
+};
+
+// The same under a mask.
+struct ListedBackwardWork {
+  const BackwardWork& work;
+  const BlockLists& lists;
+  const WorkGrid& grid = work.grid;
+
+  ONCHIP_INLINE void describe(BackwardTile& tile, const WorkItem& item) const {
+    work.describe(tile, item);
+    BlockList& list = lists.list(lists.line_of(item), item.rank);
+    tile.blocks = list.size;
+    tile.listed = list.blocks();
+  }
+
+  [[nodiscard]] ONCHIP_INLINE int turn(const BackwardTile& tile, int block) const {
+    return lists.turns(tile.listed)[work.splits.floor(block)];
   }
 };
 

@@ -13,11 +13,13 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
     shared.q_pipeline.init(4 * kGroups);
     shared.k_pipeline.init(4 * kGroups, kConfig.source.fp8_cache ? 4 : 1);
     shared.v_pipeline.init(4 * kGroups, kConfig.source.fp8_cache ? 4 : 1);
+    if constexpr (kBiased) shared.bias_pipeline.init(4 * kGroups);
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(params.q);
     if constexpr (!kConfig.source.fp8_cache) ptx::prefetch_map(params.k);
     if constexpr (!kConfig.source.fp8_cache && !kFp8) ptx::prefetch_map(params.v);
+    if constexpr (kBiased) ptx::prefetch_map(params.masks.bias);
   }
   if (const int row = threadIdx.x - 64; row >= 0 && row < kRows) {
     const Row step = params.work.row_from_first(row);
@@ -25,7 +27,9 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
                                params.lse.offset(0, step.token, step.head) * 4};
   }
   // Rows that no token fills are never stored, but leftovers there would steer the warp's votes.
-  for (auto& q : shared.q) q.clear_from_row(params.work.tile_tokens() * params.work.packed_heads);
+  const int filled = params.work.tile_tokens() * params.work.packed_heads;
+  for (auto& q : shared.q) q.clear_from_row(filled);
+  for (int stage = 0; kBiased && stage < kBiasStages; ++stage) shared.bias[stage].clear_from_row(filled);
   ptx::publish_shared_writes();
   __syncthreads();
 }

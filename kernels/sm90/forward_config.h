@@ -15,6 +15,7 @@ struct ForwardTiling {
   int kv_stages = 2;
   int held_columns = 0;  // of Q, kept in registers
   bool take_turns = true;
+  int bias_stages = 2;
 
   bool operator==(const ForwardTiling&) const = default;
 
@@ -62,6 +63,7 @@ struct ForwardConfig {
     const int v_bytes = fp8() ? round_up(tiling.keys * v_columns(), 1024) : tile_bytes(tiling.keys, v_dim);
     return tiling.q_stages * tile_bytes(tiling.rows(), tile_columns()) +
            tiling.kv_stages * (tile_bytes(tiling.keys, tile_columns()) + v_bytes) +
+           tiling.bias_stages * tile_bytes(tiling.rows(), tiling.keys * bias_width(score.bias)) +
            4 * tiling.warpgroups * staging_buffers() * kStagingBytes + round_up(tiling.rows() * kRowOffsetBytes, 1024) +
            kControlBytes;
   }

@@ -2,6 +2,7 @@
 // takes the softmax of the one while the tensor cores work on the other. That carries on from tile to tile.
 #pragma once
 
+#include "sm90/forward_masks.cuh"
 #include "sm90/forward_weights.cuh"
 
 namespace onchip {
@@ -18,8 +19,7 @@ class ForwardConsumer {
   ONCHIP_INLINE void run() {
     if (!begin_tile()) return;
     issue_scores();
-    turns_.pass();
-    ptx::wgmma_wait<0>();
+    wait_for_scores<0>();
     first_softmax();
     fragment::pack<kOperandType>(weights_, scores_);
     while (true) {
@@ -37,8 +37,7 @@ class ForwardConsumer {
       }
       issue_scores();
       issue_output(has_output);
-      turns_.pass();
-      ptx::wgmma_wait<1>();
+      wait_for_scores<1>();
       first_softmax();
       finish_output();
       fragment::pack<kOperandType>(weights_, scores_);
@@ -56,8 +55,7 @@ class ForwardConsumer {
     weigher_.next_block(params_);
     issue_scores();
     issue_output(has_output);
-    turns_.pass();
-    ptx::wgmma_wait<1>();
+    wait_for_scores<1>();
     finish_scores();
     float correction[2];
     const bool must_correct = weigher_.update(scores_, params_, correction);
@@ -89,6 +87,7 @@ class ForwardConsumer {
     last_key_ = key_ + (blocks - 1) * kKeys;
     unmasked_ = {ptx::uniform(tile.unmasked.begin), ptx::uniform(tile.unmasked.end - kKeys + 1)};
     weigher_.begin_tile(rows());
+    masks_.begin_tile(tile);
     shared_.q_pipeline.wait(q_at_);
     shared_.q[q_at_.stage()].read_fragment<kHeld>(queries_, 16 * warp_);
     return true;
@@ -104,6 +103,13 @@ class ForwardConsumer {
     ptx::wgmma_commit();
   }
 
+  template <int kPending>
+  ONCHIP_INLINE void wait_for_scores() {
+    turns_.pass();
+    masks_.next_block(shared_, rows());
+    ptx::wgmma_wait<kPending>();
+  }
+
   ONCHIP_INLINE void finish_scores() {
     ptx::pin(scores_);
     shared_.k_pipeline.release(k_at_);
@@ -113,12 +119,16 @@ class ForwardConsumer {
       q_at_.advance();
     }
     weigher_.unscale(scores_);
-    rows().shape_scores(scores_, key_);
-    if (!unmasked_.contains(key_)) rows().mask(scores_, key_);
+    const int key = masks_.key(key_);
+    rows().shape_scores(scores_);
+    masks_.add_bias(scores_, shared_, rows());
+    rows().add_alibi(scores_, key);
+    if (!unmasked_.contains(key)) rows().mask(scores_, key);
+    masks_.hide(scores_);
   }
 
   ONCHIP_INLINE void finish_weights() {
-    if constexpr (kConfig.score.dropout) rows().drop(scores_, dropout_, key_);
+    if constexpr (kConfig.score.dropout) rows().drop(scores_, dropout_, masks_.key(key_));
     ptx::pin(scores_);
   }
 
@@ -149,7 +159,7 @@ class ForwardConsumer {
   TilePlace place_;
   Cursor<kQueryStages> q_at_;
   Cursor<kStages> k_at_, v_at_;
-  int key_, last_key_;  // the first keys of the current block and of the tile's last
+  int key_, last_key_;  // the first keys of the current block and of the tile's last, if none were skipped
   Range unmasked_;      // first keys of blocks that need no mask
 
   u32 queries_[kDepth / 4];
@@ -157,6 +167,7 @@ class ForwardConsumer {
   u32 weights_[kWeights];
   float out_[kColumns / 2];
   Weigher weigher_;
+  MaskWalk masks_;
   DropoutRow dropout_[2];
 };
 

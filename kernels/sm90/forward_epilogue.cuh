@@ -6,27 +6,39 @@
 
 namespace onchip {
 
-// The weights of a thread's two rows add up to total * 2^offset.
+// The weights of a thread's two rows add up to total * 2^offset, or under a bias to total * e^offset.
 struct RowSums {
   float total[2];
   float offset[2];
 };
 
+// A bias can make the offset overflow in base 2, or so large that the LSE cannot hold the total beside it. Splits then
+// need the rest, or each would weigh the same however many keys it has.
+ONCHIP_INLINE void put_biased_lse(char* to, const ForwardParams& params, float offset, float total, float base_two) {
+  const bool usual = total > 0 && total < 0x1p64F;  // else the row has no key, or its sink outweighs them all
+  const float log_total = ptx::log2(total) * kLn2;
+  const float lse = usual ? offset + log_total : base_two * kLn2;
+  ptx::put_floats(to, false, lse);
+  if (params.lse_rest_bytes != 0)
+    ptx::put_floats(to + params.lse_rest_bytes, false, usual ? offset - lse + log_total : 0);
+}
+
 ONCHIP_INLINE void finish_tile(ForwardShared& shared, const ForwardParams& params, TilePlace place, int warp,
                                float (&out)[kColumns / 2], const RowSums& sums) {
   const Destination to = shared.destinations[place.stage()];
   const WarpRows rows{params, shared.tiles.slot(place), 16 * warp};
-  float total[2], lse[2], factors[2];
+  float total[2], offset[2], lse[2], factors[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     total[r] = sums.total[r];
-    lse[r] = sums.offset[r] + ptx::log2(total[r]);
+    offset[r] = kBiased ? __fmul_rn(sums.offset[r], kLog2e) : sums.offset[r];
+    lse[r] = offset[r] + ptx::log2(total[r]);
   }
   if (params.sinks.present() && rows.tile.split == 0) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float sink = params.sinks.as<const float>()[rows.own_row(r).head * params.sinks.head_stride];
-      add_sink(sink * kLog2e, sums.offset[r], lse[r], total[r]);
+      add_sink(sink * kLog2e, offset[r], lse[r], total[r]);
     }
   }
   if (params.lse.present()) {
@@ -34,7 +46,10 @@ ONCHIP_INLINE void finish_tile(ForwardShared& shared, const ForwardParams& param
     const int lane = ptx::lane_here();
     const int row = rows.first + lane / 4 + lane % 2 * 8;
     if (lane % 4 < 2 && to.rows.contains(row)) {
-      ptx::put_floats(to.lse + shared.row_offsets[row].lse, false, (lane % 2 == 0 ? lse[0] : lse[1]) * kLn2);
+      const auto own = [&](const float(&both)[2]) { return lane % 2 == 0 ? both[0] : both[1]; };
+      char* const address = to.lse + shared.row_offsets[row].lse;
+      kBiased ? put_biased_lse(address, params, own(sums.offset), own(total), own(lse))
+              : ptx::put_floats(address, false, own(lse) * kLn2);
     }
   }
 #pragma unroll

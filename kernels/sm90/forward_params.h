@@ -1,6 +1,7 @@
 // The forward kernel's argument.
 #pragma once
 
+#include "common/mask_params.h"
 #include "common/pages.h"
 #include "common/quantized.h"
 #include "common/score.h"
@@ -38,6 +39,8 @@ struct ForwardParams {
   DropoutParams dropout;
   QuantizedInputs quantized;
   PagedInputs paged;
+  MaskParams masks;
+  i64 lse_rest_bytes = 0;  // from a split's LSE to what rounding took from it, under a bias
 };
 
 }  // namespace onchip

@@ -1,4 +1,5 @@
-// The forward kernel's loaders: one thread each for Q, K and V, so that none waits behind another's full ring.
+// The forward kernel's loaders: one thread each for Q, K and V, so that none waits behind another's full ring. Q's
+// also loads any bias.
 #pragma once
 
 #include "sm90/forward_pages.cuh"
@@ -14,9 +15,21 @@ ONCHIP_INLINE Destination destination_of(const ForwardTile& tile, const ForwardP
           {greater(-tile.first_token, 0) * params.work.packed_heads, rows}};
 }
 
+ONCHIP_INLINE void load_bias(ForwardShared& shared, const ForwardParams& params, const ForwardTile& tile, int block,
+                             Cursor<kBiasStages>& at) {
+  const int key = kMasked ? tile.listed[block].id() : tile.first_key + block * kKeys;
+  const ptx::Corner corner{params.masks.bias_columns.of(key), tile.first_head, tile.first_token,
+                           tile.sequence.q_origin};
+  if constexpr (kBiasStages == 1) BlockBias::prefetch(params.masks.bias, corner, ptx::Eviction::kNormal);
+  shared.bias[at.stage()].load(params.masks.bias, corner, shared.bias_pipeline.acquire(at), ptx::Eviction::kNormal,
+                               params.work.tile_tokens() * params.work.packed_heads);
+  at.advance();
+}
+
 ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& params) {
   const int rows = params.work.tile_tokens() * params.work.packed_heads;
   Cursor<kQueryStages> at;
+  Cursor<kBiasStages> bias_at;
   for (TilePlace place;; place.advance(), at.advance()) {
     const ForwardTile& tile = shared.tiles.wait(place);
     if (tile.blocks == 0) return;
@@ -24,7 +37,10 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
     // Otherwise the only buffer comes free too late to hide a trip to HBM.
     if constexpr (kQueryStages == 1) shared.q[0].prefetch(params.q, corner, ptx::Eviction::kFirst);
     shared.destinations[place.stage()] = destination_of(tile, params, rows);
+    if constexpr (kBiased) load_bias(shared, params, tile, 0, bias_at);
     shared.q[at.stage()].load(params.q, corner, shared.q_pipeline.acquire(at), ptx::Eviction::kFirst, rows);
+#pragma unroll 1
+    for (int block = 1; kBiased && block < tile.blocks; ++block) load_bias(shared, params, tile, block, bias_at);
   }
 }
 
@@ -34,12 +50,15 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
   if constexpr (kConfig.source.paged) return load_pages<kRequests>(shared, params, map, buffers, pipeline);
   if (!ptx::elect_one()) return;
   ptx::Corner corner;
+  const ListedBlock* listed;
   for_each_block<kRequests>(
       shared,
       [&](const ForwardTile& tile) {
         corner = {0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
+        listed = tile.listed;
       },
       [&](Cursor<kStages> at) {
+        if constexpr (kMasked) corner.token = listed++->id();
         buffers[at.stage()].load(map, corner, pipeline.acquire(at), ptx::Eviction::kNormal);
         corner.token += kKeys;
       });
@@ -59,6 +78,10 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
 
 ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
+  if (warp == 0 && (kMasked || kBiased)) {
+    if constexpr (kMasked) ptx::wait_for_previous_kernel();
+    return schedule<false>(shared.tiles, ArrangedForwardWork<kMasked>{params.work, params.masks.lists}, params.tickets);
+  }
   if (warp == 0) return schedule<false>(shared.tiles, params.work, params.tickets);
   ptx::wait_for_previous_kernel();
   if (warp == 1 && ptx::elect_one()) load_queries(shared, params);

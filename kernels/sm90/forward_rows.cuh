@@ -18,11 +18,14 @@ struct WarpRows {
     return {tile.first_token + step.token, tile.first_head + step.head};
   }
 
-  ONCHIP_INLINE void shape_scores(float (&scores)[kKeys / 2], int first_key) const {
+  ONCHIP_INLINE void shape_scores(float (&scores)[kKeys / 2]) const {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       scores[i] = shaped_score<kConfig.score.softcap, kConfig.score.odd_scale>(scores[i], params.score);
     }
+  }
+
+  ONCHIP_INLINE void add_alibi(float (&scores)[kKeys / 2], int first_key) const {
     if constexpr (kConfig.score.alibi) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {

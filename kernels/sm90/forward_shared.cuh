@@ -1,6 +1,7 @@
 // The forward kernel's shared memory. Like the other forward_*.cuh files, it expects a ForwardConfig named kConfig.
 #pragma once
 
+#include "common/bias_tile.cuh"
 #include "common/scheduler.cuh"
 #include "common/store.cuh"
 #include "sm90/forward_params.h"
@@ -17,6 +18,9 @@ inline constexpr int kDepth = kConfig.tile_columns();
 inline constexpr int kColumns = kConfig.v_columns();
 inline constexpr int kQueryStages = kConfig.tiling.q_stages;
 inline constexpr int kStages = kConfig.tiling.kv_stages;
+inline constexpr int kBiasStages = kConfig.tiling.bias_stages;
+inline constexpr bool kMasked = kConfig.score.mask;
+inline constexpr bool kBiased = kConfig.score.bias != 0;
 
 template <bool kFirst, typename First, typename Second>
 struct Either {
@@ -45,10 +49,13 @@ struct Destination {
 
 ONCHIP_INLINE int out_bytes(const ForwardParams& params) { return params.out.dtype == kFloat32 ? 4 : 2; }
 
+using BlockBias = BiasTile<kConfig.score.bias, kRows, kKeys>;
+
 struct ForwardShared {
   SharedTile<kRows, kDepth> q[kQueryStages];
   SharedTile<kKeys, kDepth> k[kStages];
   IfFp8<TransposedTile<kKeys, kColumns>, SharedTile<kKeys, kColumns>> v[kStages];
+  [[no_unique_address]] Buffers<BlockBias, kBiased ? kBiasStages : 0> bias;
   Staging staging[4 * kGroups][kConfig.staging_buffers()];
   RowOffsets row_offsets[round_up(kRows, 1024 / kRowOffsetBytes)];
   TileQueue<ForwardTile> tiles;
@@ -56,6 +63,7 @@ struct ForwardShared {
   Pipeline<kQueryStages> q_pipeline;
   Pipeline<kStages> k_pipeline;
   Pipeline<kStages> v_pipeline;
+  Pipeline<kBiasStages> bias_pipeline;
 };
 
 // The number of a tile's first block among all the blocks of quantised operands.
@@ -82,7 +90,8 @@ ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load,
     begin(tile);
 #pragma unroll 1
     for (int left = tile.blocks; left > 0; --left, at.advance()) {
-      if (kRequests && left == 1 && speaks) shared.tiles.request_next();
+      // Under a mask the scheduler has lists to read, and needs longer.
+      if (kRequests && left == (kMasked ? lesser(tile.blocks, 2) : 1) && speaks) shared.tiles.request_next();
       load(at);
     }
   }

@@ -29,7 +29,7 @@ class PlainWeigher {
   }
 
   ONCHIP_INLINE Sums sums(const ForwardParams& params) const {
-    const float gain = params.score.gain;
+    const float gain = kBiased ? 1 : params.score.gain;
     return {{softmax_.total(0), softmax_.total(1)}, {softmax_.offset(0, gain), softmax_.offset(1, gain)}};
   }
 

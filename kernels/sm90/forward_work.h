@@ -1,7 +1,7 @@
 // How the forward pass is cut into tiles.
 #pragma once
 
-#include "common/work_grid.h"
+#include "common/block_lists.h"
 
 namespace onchip {
 
@@ -18,6 +18,7 @@ struct alignas(16) ForwardTile {
   int split = 0;
   int first_seen = 0;  // no row sees an earlier key
   Sequence sequence;
+  const ListedBlock* listed = nullptr;  // under a mask, which then sets `blocks` too
 };
 
 struct Row {
@@ -34,6 +35,7 @@ struct ForwardWork {
   Divisor splits;
   // Blocks end on multiples of this, counted from the sequence's start in pages and else from its end.
   Divisor key_grain;
+  Divisor bias_sharers{1};  // sequences whose tiles alternate, so that they read their common bias together
   int packed_heads = 1;
   u32 row_to_token = 0;  // set by pack_heads
 
@@ -78,6 +80,29 @@ struct ForwardWork {
   [[nodiscard]] ONCHIP_CONSTEXPR int on_grain(int key, Lengths lengths) const {
     if (grid.sequences.is_paged) return key_grain.ceil(key) * key_grain.value();
     return key + key_grain.remainder(lengths.keys - key);
+  }
+};
+
+// The same under a mask or a bias.
+template <bool kListed>
+struct ArrangedForwardWork {
+  const ForwardWork& work;
+  const BlockLists& lists;
+  const WorkGrid& grid = work.grid;
+
+  ONCHIP_INLINE void describe(ForwardTile& tile, WorkItem item) const {
+    const int sharer = work.bias_sharers.remainder(item.sequence.index);
+    const int place = sharer * grid.tracks.value() + item.track;
+    item.sequence = grid.sequences.unpacked(item.sequence.index - sharer + work.bias_sharers.remainder(place));
+    item.track = work.bias_sharers.floor(place);
+    if constexpr (!kListed) return work.describe(tile, item);
+    const int line = lists.line_of(item);
+    item.rank = lists.list(line, item.rank).rank;
+    BlockList& list = lists.list(line, item.rank);
+    const int blocks = list.size;
+    work.describe(tile, item);
+    tile.blocks = blocks;
+    tile.listed = list.blocks();
   }
 };
 

@@ -103,11 +103,11 @@ ONCHIP_INLINE void gather_splits(const GatherParams& params, const GatherParams:
   if (first >= job.elements) return;
   Elements<kWidth> sum;
 #pragma unroll 4
-  for (int split = 0; split < params.splits; ++split) {
+  for (int split = 0; split < job.count; ++split) {
     sum += Elements<kWidth>::read({const_cast<float*>(job.parts), kFloat32}, split * job.elements + first);
   }
   const i64 row = first / job.dim;
-  const RowIndex at = RowIndex::of(row, params.sequences.tokens.keys, params.kv_heads);
+  const RowIndex at = RowIndex::of(row, job.tokens, job.heads);
   sum.put(job.result, at.in(job.result, static_cast<int>(first - row * job.dim)), params.accumulate);
 }
 

@@ -1,8 +1,10 @@
-// Launches the backward pass: delta, then one or two passes over the keys, then the gathering of partial sums.
+// Launches the backward pass: delta, then one or two passes over the keys, any gradient of a bias, and the gathering
+// of partial sums.
 #include "core/error.hpp"
 #include "cuda/arguments.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/kernel_table.hpp"
+#include "cuda/masks.hpp"
 #include "plan/backward_plan.hpp"
 #include "plan/common.hpp"
 #include "sm90/backward_params.h"
@@ -21,14 +23,19 @@ Specialised delta_config(const Backward& problem) {
 
 int gather_width(const BackwardConfig& main) { return main.aligned_out ? kVectorWidth : 1; }
 
-Specialised gather_config(const BackwardConfig& main) {
-  return {"gather", {{{"kWidth", gather_width(main)}, {"kRows", main.tiling.rows}, {"kSlabs", main.slabs()}}}};
+Specialised gather_config(const BackwardConfig& main, int width) {
+  return {"gather", {{{"kWidth", width}, {"kRows", main.tiling.rows}, {"kSlabs", main.slabs()}}}};
 }
 
 KernelFamily family_of(const Backward& problem) {
   const plan::BackwardPasses passes = plan::backward_passes(problem);
-  KernelFamily family{passes.main, delta_config(problem), gather_config(passes.main)};
+  KernelFamily family{passes.main, delta_config(problem), gather_config(passes.main, gather_width(passes.main))};
   if (passes.values) family.emplace_back(*passes.values);
+  Masks::extend(family, problem.forward, Masks::Pass::kBackward);
+  if (problem.d_bias.present()) {
+    family.emplace_back(bias_gradient_kernel(problem.forward));
+    if (passes.main.aligned_out) family.emplace_back(gather_config(passes.main, 1));
+  }
   return family;
 }
 
@@ -41,22 +48,24 @@ int blocks_for(i64 items, int per_block) {
 class Launcher {
  public:
   Launcher(const Backward& problem, const plan::BackwardPlan& plan, const Queue& queue)
-      : problem_(problem), forward_(problem.forward), plan_(plan), queue_(queue) {}
+      : problem_(problem), forward_(problem.forward), plan_(plan), queue_(queue), masks_(forward_, plan.masks, queue) {}
 
   void run() const {
     // Built first, since it can still refuse the call.
     const GatherParams gather = gather_params();
-    const int gather_blocks = gather.sinks.blocks + gather.queries.blocks + gather.keys.blocks + gather.values.blocks;
+    const GatherParams bias_gather = bias_gather_params();
     launch_delta();
     const auto& [main, values] = plan_.passes;
     if (plan_.blocks > 0) {
+      masks_.stage();
       if (values && problem_.d_v.present()) launch_pass(*values, plan_.values_counter_at);
       if (problem_.d_q.present() || problem_.d_k.present() || (!values && problem_.d_v.present())) {
         launch_pass(main, plan_.main_counter_at);
       }
     }
-    if (gather_blocks > 0)
-      launch(kernel(gather_config(main)), gather_blocks, GatherParams::kThreads, &gather, queue_.stream);
+    launch_gather(gather, gather_width(main));
+    if (plan_.bias_work.tiles > 0) launch_bias_gradient();
+    launch_gather(bias_gather, 1);
   }
 
  private:
@@ -107,34 +116,99 @@ class Launcher {
       return slab_map(forward_.q_tokens > 0 ? view : forward_.k, forward_, {forward_.q_tokens, forward_.heads, dim},
                       {config.tiling.rows, 1});
     };
+    const BackwardWork work = plan_.work_of(config);
     const ScoreParams score = plan::score_params(forward_);
-    BackwardParams params{.q = row_map(forward_.q, forward_.head_dim),
-                          .k = key_map(forward_.k, forward_.head_dim),
-                          .v = key_map(forward_.v, forward_.v_head_dim),
-                          .d_out = row_map(problem_.d_out, forward_.v_head_dim),
-                          .work = plan_.work,
-                          .tickets = {in_workspace<Tickets::Counter>(queue_, counter_at)},
-                          .d_q = query_sums(),
-                          .lse = by_origin(forward_.lse, forward_),
-                          .delta = by_origin(delta(), forward_),
-                          .d_k = key_gradient(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
-                          .d_v = key_gradient(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim),
-                          .d_k_split_stride = plan::key_rows(forward_) * forward_.head_dim,
-                          .d_v_split_stride = plan::key_rows(forward_) * forward_.v_head_dim,
-                          .accumulate = problem_.accumulate && splits() == 1,
-                          .deterministic = forward_.deterministic,
-                          .scale = forward_.scale,
-                          .inverse_gain = 1 / score.gain,
-                          .score = score,
-                          .dropout = plan::dropout_params(forward_)};
-    params.work.block_rows = Divisor(config.tiling.rows);
+    const BackwardParams params{.q = row_map(forward_.q, forward_.head_dim),
+                                .k = key_map(forward_.k, forward_.head_dim),
+                                .v = key_map(forward_.v, forward_.v_head_dim),
+                                .d_out = row_map(problem_.d_out, forward_.v_head_dim),
+                                .work = work,
+                                .tickets = {in_workspace<Tickets::Counter>(queue_, counter_at)},
+                                .d_q = query_sums(),
+                                .lse = by_origin(forward_.lse, forward_),
+                                .delta = by_origin(delta(), forward_),
+                                .d_k = key_gradient(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
+                                .d_v = key_gradient(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim),
+                                .d_k_split_stride = plan::key_rows(forward_) * forward_.head_dim,
+                                .d_v_split_stride = plan::key_rows(forward_) * forward_.v_head_dim,
+                                .accumulate = problem_.accumulate && splits() == 1,
+                                .deterministic = forward_.deterministic,
+                                .scale = forward_.scale,
+                                .inverse_gain = 1 / score.gain,
+                                .score = score,
+                                .dropout = plan::dropout_params(forward_),
+                                .masks = masks_.params({config.tiling.rows, 1}, masks_.list_blocks(work))};
     launch(kernel(config), plan_.blocks, kBackwardThreads, &params, queue_.stream);
+  }
+
+  void launch_bias_gradient() const {
+    const BiasGradientWork& work = plan_.bias_work;
+    const auto row_map = [&](const View& view, int dim) {
+      return slab_map(view, forward_, {forward_.q_tokens, forward_.heads, dim}, {kBiasGradientRows, 1});
+    };
+    const auto key_map = [&](const View& view, int dim) {
+      return slab_map(view, forward_, {forward_.kv_tokens, forward_.kv_heads, dim}, {kBiasGradientKeys, 1});
+    };
+    const MaskLayout sides = plan::own_sides(problem_.d_bias, forward_);
+    const bool whole = work.parts() == 1;
+    const View result =
+        whole ? problem_.d_bias : broadcast_view(in_workspace<float>(queue_, plan_.d_bias_parts_at), kFloat32, sides);
+    const BiasGradientParams params{.q = row_map(forward_.q, forward_.head_dim),
+                                    .k = key_map(forward_.k, forward_.head_dim),
+                                    .v = key_map(forward_.v, forward_.v_head_dim),
+                                    .d_out = row_map(problem_.d_out, forward_.v_head_dim),
+                                    .masks = masks_.params({kBiasGradientRows, 1}),
+                                    .work = work,
+                                    .visibility = forward_.visibility,
+                                    .group_heads = Divisor(plan_.work.group_heads),
+                                    .slabs = ceil_div(forward_.head_dim, kSlabColumns),
+                                    .v_slabs = ceil_div(forward_.v_head_dim, kSlabColumns),
+                                    .lse = forward_.lse,
+                                    .delta = delta(),
+                                    .result = result,
+                                    .part_stride = sides.elements(),
+                                    .aligned = plan::has_aligned_rows(result, sides.keys, kVectorWidth),
+                                    .accumulate = problem_.accumulate && whole,
+                                    .score = plan::score_params(forward_),
+                                    .dropout = plan::dropout_params(forward_)};
+    const int blocks = lesser(work.tiles, machine_of(forward_).multiprocessors);
+    launch(kernel(bias_gradient_kernel(forward_)), blocks, kBiasGradientThreads, &params, queue_.stream);
+  }
+
+  void launch_gather(const GatherParams& job, int width) const {
+    const int blocks = job.sinks.blocks + job.queries.blocks + job.keys.blocks + job.values.blocks;
+    if (blocks == 0) return;
+    launch(kernel(gather_config(plan_.passes.main, width)), blocks, GatherParams::kThreads, &job, queue_.stream);
+  }
+
+  // A launch of its own, since these rows have any length. With no parts, it writes zeros.
+  [[nodiscard]] GatherParams bias_gather_params() const {
+    GatherParams params;
+    const int parts = plan_.bias_work.parts();
+    if (!problem_.d_bias.present() || parts == 1) return params;
+    const MaskLayout sides = plan::own_sides(problem_.d_bias, forward_);
+    params.accumulate = problem_.accumulate;
+    params.keys = {in_workspace<float>(queue_, plan_.d_bias_parts_at),
+                   problem_.d_bias,
+                   sides.elements(),
+                   parts,
+                   sides.queries,
+                   sides.heads,
+                   sides.keys,
+                   blocks_for(sides.elements(), GatherParams::kThreads)};
+    return params;
   }
 
   [[nodiscard]] GatherParams::Splits splits_job(const View& result, size_t parts_at, int dim) const {
     if (splits() == 1 || !result.present()) return {};
     const i64 elements = plan::key_rows(forward_) * dim;
-    return {in_workspace<float>(queue_, parts_at), result, elements, dim,
+    return {in_workspace<float>(queue_, parts_at),
+            result,
+            elements,
+            splits(),
+            forward_.kv_tokens,
+            forward_.kv_heads,
+            dim,
             blocks_for(elements, GatherParams::kThreads * gather_width(plan_.passes.main))};
   }
 
@@ -143,8 +217,6 @@ class Launcher {
     const i64 warps = problem_.d_q.present() ? token_pairs * ceil_div(forward_.heads, GatherParams::kHeadsPerWarp) : 0;
     return {.sequences = plan::sequences_of(forward_),
             .heads = forward_.heads,
-            .kv_heads = forward_.kv_heads,
-            .splits = splits(),
             .accumulate = problem_.accumulate,
             .sinks = {forward_.sinks, problem_.d_sinks, forward_.lse, delta(),
                       problem_.d_sinks.present() ? forward_.heads : 0},
@@ -158,6 +230,7 @@ class Launcher {
   const Attention& forward_;
   const plan::BackwardPlan& plan_;
   const Queue& queue_;
+  const Masks masks_;
 };
 
 }  // namespace

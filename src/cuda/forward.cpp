@@ -2,6 +2,7 @@
 #include "cuda/forward.hpp"
 
 #include "cuda/arguments.hpp"
+#include "cuda/masks.hpp"
 #include "cuda/merge.hpp"
 #include "cuda/quantize.hpp"
 #include "plan/forward_tiles.hpp"
@@ -67,6 +68,7 @@ MergeParams divert_to_splits(ForwardParams& params, const Attention& problem, co
   params.lse = by_origin(merge.views[0].lse, problem);
   params.out_split_stride = merge.out_part_stride = merge.rows * problem.v_head_dim;
   params.lse_split_stride = merge.lse_part_stride = merge.rows;
+  if (problem.bias.present()) params.lse_rest_bytes = static_cast<i64>(plan.lse_rests_at - plan.lses_at);
   return merge;
 }
 
@@ -77,6 +79,7 @@ KernelFamily forward_family(const Attention& problem, KeySource source) {
   KernelFamily family = problem.quantizes ? quantize_family(problem) : KernelFamily{};
   for (const plan::ForwardChoice& choice : tiles.members()) family.emplace_back(choice.config);
   family.emplace_back(split_merger(tiles.members().front().config));
+  Masks::extend(family, problem, Masks::Pass::kForward);
   return family;
 }
 
@@ -121,6 +124,9 @@ void forward(const Attention& problem, const Queue& queue) {
     quantize({problem, operands[0], operands[1], operands[2]}, queue.stream);
   }
   problem.fp8() ? read_quantized(params, problem, operands) : read_tensors(params, problem);
+  const Masks masks(problem, plan.masks, queue);
+  masks.stage();
+  params.masks = masks.params({plan.work.tile_tokens(), plan.work.packed_heads}, masks.list_blocks(plan.work));
   launch_forward(kernel, params, problem, plan, queue);
 }
 

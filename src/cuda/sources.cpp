@@ -19,8 +19,8 @@ std::string braced(const First& first, const Rest&... rest) {
 
 // The structured bindings stop compiling when a struct gains a field that is not written out here.
 std::string initialiser(const ScoreKind& score) {
-  const auto& [softcap, alibi, odd_scale, dropout] = score;
-  return braced(softcap, alibi, odd_scale, dropout);
+  const auto& [softcap, alibi, odd_scale, dropout, mask, bias] = score;
+  return braced(softcap, alibi, odd_scale, dropout, mask, bias);
 }
 
 std::string initialiser(const KeySource& source) {
@@ -29,8 +29,8 @@ std::string initialiser(const KeySource& source) {
 }
 
 std::string initialiser(const ForwardTiling& tiling) {
-  const auto& [warpgroups, keys, q_stages, kv_stages, held_columns, take_turns] = tiling;
-  return braced(warpgroups, keys, q_stages, kv_stages, held_columns, take_turns);
+  const auto& [warpgroups, keys, q_stages, kv_stages, held_columns, take_turns, bias_stages] = tiling;
+  return braced(warpgroups, keys, q_stages, kv_stages, held_columns, take_turns, bias_stages);
 }
 
 std::string initialiser(const ForwardConfig& config) {
@@ -41,9 +41,9 @@ std::string initialiser(const ForwardConfig& config) {
 
 std::string initialiser(const BackwardTiling& tiling) {
   const auto& [rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging, take_turns,
-               lone_d_q] = tiling;
+               lone_d_q, bias_stages] = tiling;
   return braced(rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging, take_turns,
-                lone_d_q);
+                lone_d_q, bias_stages);
 }
 
 std::string initialiser(const BackwardConfig& config) {

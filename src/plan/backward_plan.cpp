@@ -9,7 +9,7 @@
 namespace onchip::plan {
 namespace {
 
-constexpr int kMaxSplits = 128;
+constexpr int kMaxBackwardSplits = 128;
 
 // Rough costs on an H100, in steps of the main loop. They only rank one plan against another.
 constexpr double kTileSteps = 1.5;
@@ -39,7 +39,7 @@ int cheapest_splits(const Attention& problem, int block_rows, const Machine& mac
   };
   int best = 1;
   double best_steps = 0.9 * steps(1);  // a close call is not worth the workspace
-  const double limit = std::min({double{kMaxSplits}, most, 4 * machine.multiprocessors / tiles});
+  const double limit = std::min({double{kMaxBackwardSplits}, most, 4 * machine.multiprocessors / tiles});
   for (int splits = 2; splits <= limit; ++splits) {
     if (steps(splits) < best_steps) {
       best = splits;
@@ -109,6 +109,15 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
     plan.d_k_parts_at = arena.take(sizeof(float) * splits * key_rows(forward) * forward.head_dim);
     plan.d_v_parts_at = arena.take(sizeof(float) * splits * key_rows(forward) * forward.v_head_dim);
   }
+  plan.bias_work = divide_bias_gradient(problem, machine);
+  if (const int parts = plan.bias_work.parts(); parts > 1) {
+    plan.d_bias_parts_at = arena.take(sizeof(float) * parts * own_sides(problem.d_bias, forward).elements());
+  }
+  const auto list_bytes = [&](const BackwardConfig& pass) {
+    return plan.blocks > 0 ? block_lists(forward, plan.work_of(pass)).bytes() : 0;
+  };
+  plan.masks =
+      take_mask_space(arena, forward, greater(list_bytes(config), list_bytes(plan.passes.values.value_or(config))));
   plan.workspace_bytes = arena.size();
   return plan;
 }

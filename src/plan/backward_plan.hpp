@@ -6,6 +6,7 @@
 #include "core/problem.hpp"
 #include "plan/backward_tiles.hpp"
 #include "plan/machine.hpp"
+#include "plan/mask_plan.hpp"
 #include "sm90/backward_work.h"
 
 namespace onchip::plan {
@@ -16,6 +17,7 @@ struct BackwardPlan {
   int blocks = 0;     // 0: no keys
   int64_t pairs_per_head = 0;
   int64_t turns_per_head = 0;
+  BiasGradientWork bias_work;
 
   // Offsets in the workspace. All before `delta_at` must start as zero.
   size_t main_counter_at = 0;
@@ -25,7 +27,15 @@ struct BackwardPlan {
   size_t pairs_at = 0;
   size_t d_k_parts_at = 0;
   size_t d_v_parts_at = 0;
+  size_t d_bias_parts_at = 0;
+  MaskSpace masks;
   size_t workspace_bytes = 0;
+
+  [[nodiscard]] BackwardWork work_of(const BackwardConfig& pass) const {
+    BackwardWork own = work;
+    own.block_rows = Divisor(pass.tiling.rows);
+    return own;
+  }
 };
 
 BackwardPlan plan_backward(const Backward& problem, const Machine& machine);

@@ -25,8 +25,10 @@ ScoreKind score_kind(const Attention& problem) {
   const bool serves_as_gain = problem.scale >= 0x1p-40F && problem.scale <= 0x1p40F;
   return {.softcap = softcap,
           .alibi = problem.alibi_slopes.present() && problem.batch > 0,  // else there may be no slope to read
-          .odd_scale = !softcap && !serves_as_gain,
-          .dropout = problem.dropout > 0};
+          .odd_scale = !softcap && !serves_as_gain && !problem.bias.present(),
+          .dropout = problem.dropout > 0,
+          .mask = problem.mask.present(),
+          .bias = problem.bias.dtype};
 }
 
 ScoreParams score_params(const Attention& problem) {
@@ -34,6 +36,10 @@ ScoreParams score_params(const Attention& problem) {
   float unit = problem.scale;  // the score that a value of 1 stands for
   if (kind.softcap) unit = problem.softcap;
   if (kind.odd_scale) unit = 1;
+  if (kind.bias != 0) {
+    const float inner = kind.softcap ? problem.scale / unit : 1;
+    return {.inner = inner, .gain = kLog2e, .slope_unit = 1, .outer = unit, .slopes = problem.alibi_slopes};
+  }
   return {.inner = problem.scale / unit, .gain = unit * kLog2e, .slope_unit = 1 / unit, .slopes = problem.alibi_slopes};
 }
 
@@ -76,7 +82,7 @@ int64_t key_rows(const Attention& problem) {
 
 int last_section_tiles(const Attention& problem, const Machine& machine) {
   const Visibility& seen = problem.visibility;
-  const bool uneven = seen.left < kOpenSide || seen.right < kOpenSide || seen.chunk > 0;
+  const bool uneven = seen.left < kOpenSide || seen.right < kOpenSide || seen.chunk > 0 || problem.mask.present();
   return uneven ? tuned("last_tiles", 3 * machine.multiprocessors) : 0;
 }
 

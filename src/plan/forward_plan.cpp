@@ -122,20 +122,24 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
   const int group = problem.heads / problem.kv_heads;
   const int64_t section_bytes = tuned("section_kb", machine.l2_bytes / 24 / 1024) * 1024;
   const int token_bytes = (problem.head_dim + problem.v_head_dim) * (config.fp8() || config.source.fp8_cache ? 1 : 2);
+  const BiasSharers sharers = bias_sharers(problem);
+  const int together = sharers.sequences * sharers.kv_heads;
   const WorkGrid grid{.sequences = sequences,
                       .keeps_keys = false,
                       .tile_tokens = Divisor(config.tiling.rows() / packed_heads),
                       .tracks = checked_tracks(int64_t{problem.heads} / packed_heads * splits),
-                      .sharing_tracks = Divisor(group / packed_heads * splits),
-                      .section_tokens = static_cast<int>(section_bytes / token_bytes),
+                      .sharing_tracks = Divisor(group / packed_heads * splits * together),
+                      .section_tokens = static_cast<int>(section_bytes / token_bytes / together),
                       .last_section_tiles = last_section_tiles(problem, machine),
                       .order = {}};
+  const int grain = problem.bias.present() ? kBiasAlignment : 1;
   ForwardWork work{.grid = grid,
                    .visibility = problem.visibility,
                    .block_keys = Divisor(config.tiling.keys),
                    .group_heads = Divisor(group),
                    .splits = Divisor(splits),
-                   .key_grain = Divisor(config.fp8() ? config.tiling.keys : 1)};
+                   .key_grain = Divisor(config.fp8() ? config.tiling.keys : grain),
+                   .bias_sharers = Divisor(sharers.sequences)};
   work.pack_heads(packed_heads);
   return work;
 }
@@ -155,7 +159,9 @@ ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const 
   if (cut.splits > 1) {
     plan.outs_at = arena.take(sizeof(float) * cut.splits * query_rows(problem) * problem.v_head_dim);
     plan.lses_at = arena.take(sizeof(float) * cut.splits * query_rows(problem));
+    if (problem.bias.present()) plan.lse_rests_at = arena.take(sizeof(float) * cut.splits * query_rows(problem));
   }
+  plan.masks = take_mask_space(arena, problem, block_lists(problem, plan.work).bytes());
   if (problem.quantizes) {
     const QuantizedLayout layout = quantized_layout(problem);
     plan.quantized_at = {arena.take(layout.q_bytes()), arena.take(layout.k_bytes()), arena.take(layout.v_bytes())};

@@ -6,6 +6,7 @@
 
 #include "core/problem.hpp"
 #include "plan/common.hpp"
+#include "plan/mask_plan.hpp"
 #include "sm90/forward_config.h"
 #include "sm90/forward_work.h"
 
@@ -26,7 +27,9 @@ struct ForwardPlan {
   size_t counter_at = 0;
   size_t outs_at = 0;
   size_t lses_at = 0;
+  size_t lse_rests_at = 0;               // under a bias
   std::array<size_t, 3> quantized_at{};  // Q, K and V, if the call quantises them
+  MaskSpace masks{};
   size_t workspace_bytes = 0;
 };
 

@@ -1,5 +1,7 @@
 #include "plan/forward_tiles.hpp"
 
+#include <optional>
+
 #include "plan/common.hpp"
 #include "plan/quantized_layout.hpp"
 #include "plan/tuning.hpp"
@@ -10,7 +12,8 @@ namespace {
 // Two warpgroups, with the widest block of keys that fits.
 ForwardTiling general_tiling(ForwardConfig config, bool banded) {
   // Of a consumer's registers, these may hold fragments before the rest spills.
-  const int others = config.score.alibi || config.score.dropout ? 64 : config.score.softcap ? 52 : 32;
+  const ScoreKind& score = config.score;
+  const int others = (score.alibi || score.dropout ? 64 : score.softcap ? 52 : 32) + (score.mask ? 12 : 0);
   const int budget = config.consumer_registers() - (config.fp8() ? 44 : others) - (config.source.fp8_cache ? 12 : 0);
   const bool narrow = config.depth <= 64 && config.v_dim <= 64;
   ForwardTiling& tiling = config.tiling;
@@ -30,10 +33,28 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded) {
   } else {
     grow(tiling.keys, 16, banded || config.source.fp8_cache ? 96 : 128);
   }
+  if (config.score.bias != 0) {
+    // A bias is read in whole slabs.
+    const int slab_keys = kSlabColumns / bias_width(config.score.bias);
+    if (tiling.keys > slab_keys) tiling.keys -= tiling.keys % slab_keys;
+    grow(tiling.bias_stages, 1, 3);
+  }
   grow(tiling.q_stages, 1, 2);
   grow(tiling.kv_stages, 2, narrow ? 4 : 2);
   grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? lesser(config.tile_columns(), 96) : 0);
   return tiling;
+}
+
+// Three warpgroups, if a bias leaves room for them.
+std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width) {
+  ForwardTiling& tiling = config.tiling;
+  const bool narrow = width <= 64 && config.score.bias != kFloat32 && !config.score.mask;
+  tiling = {.warpgroups = 3, .keys = narrow ? 128 : 64, .q_stages = 2, .bias_stages = 3};
+  if (!narrow && config.score == ScoreKind{.bias = config.score.bias}) tiling.held_columns = lesser(config.depth, 64);
+  const auto fits = [&] { return config.shared_bytes() <= kMaxSharedBytes; };
+  if (!fits()) tiling.q_stages = 1;
+  if (!fits()) tiling.bias_stages = 2;
+  return fits() ? std::optional(tiling) : std::nullopt;
 }
 
 }  // namespace
@@ -54,8 +75,10 @@ ForwardFamily::ForwardFamily(const Attention& problem, KeySource source) {
   // A third warpgroup keeps the exponential unit busier and reads K and V less often, but has only 160 registers.
   const int width = greater(config.depth, config.v_columns());
   if (config.score.alibi || config.score.dropout || width > 128 || source.fp8_cache) return;
-  if ((config.fp8() && config.score.softcap) || tuned("warpgroups", 0) != 0) return;
-  if (width <= 64) {
+  if (((config.fp8() || config.score.mask) && config.score.softcap) || tuned("warpgroups", 0) != 0) return;
+  if (config.score.bias != 0) {
+    if (const auto tiling = tall_biased_tiling(config, width)) add(config, *tiling, 1.2, 384);
+  } else if (width <= 64) {
     add(config, {.warpgroups = 3, .keys = 128, .q_stages = 2}, 1.25, 384);
   } else if (width <= 96 || config.fp8()) {
     add(config, {.warpgroups = 3, .keys = 96, .q_stages = 2}, 1.15, 768);
@@ -70,7 +93,8 @@ void ForwardFamily::add(ForwardConfig config, ForwardTiling tiling, double speed
                    .q_stages = tuned("q_stages", tiling.q_stages),
                    .kv_stages = tuned("kv_stages", tiling.kv_stages),
                    .held_columns = tuned("held", tiling.held_columns),
-                   .take_turns = tuned("turns", tiling.take_turns)};
+                   .take_turns = tuned("turns", tiling.take_turns),
+                   .bias_stages = tuned("bias_stages", tiling.bias_stages)};
   members_.at(size_++) = {config, speed, fewest_keys};
 }
 
