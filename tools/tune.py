@@ -92,12 +92,15 @@ def race_case(case: Case, entrant: str, variants: Sequence[str]) -> dict[str, st
     marks = {}
     expected: Sequence[Tensor] = ()
     if "cudnn" in entrants and not case.is_shown_as_time:
-        with suppress(NotImplementedError):
-            calls["cuDNN"] = entrants["cudnn"]()
+        with suppress(RuntimeError):
+            call = entrants["cudnn"]()
+            call()
+            calls["cuDNN"] = call
     for variant in variants:
         choose(variant)  # before its operands are quantised, since it may lay them out otherwise
         try:
-            call = entrants[DETERMINISTIC if "deterministic=1" in variant else entrant]()
+            is_deterministic = "deterministic=1" in variant and DETERMINISTIC in entrants
+            call = entrants[DETERMINISTIC if is_deterministic else entrant]()
             got = call()
             expected = expected or got
             same = not got or difference(got, expected) <= (MAX_FP8_DIFFERENCE if case.fp8 else 0.01)

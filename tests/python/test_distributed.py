@@ -148,6 +148,12 @@ def test_every_rank_gets_the_error_and_the_group_lives(everywhere, on_rank_1, me
     assert all(torch.equal(out, zeros()) for out in world.results(4, attend, {"check_ranks": False}, {}))
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_rows_without_keys_give_zeros(strategy, world):
+    arguments = {"q": zeros() + 1, "k": zeros(0), "v": zeros(0), "strategy": strategy}
+    assert all(torch.equal(out, zeros()) for out in world.results(4, attend, arguments, {}))
+
+
 def shard_twelve_tokens(group):
     return shard(zeros(12), group)
 

@@ -6,9 +6,8 @@ from torch.distributed import ProcessGroup
 
 from onchip._arguments import Inputs, Options
 from onchip._torch.attention import prepared
-from onchip.distributed import _ulysses
+from onchip.distributed import _ring, _ulysses
 from onchip.distributed._ranks import Ranks
-from onchip.distributed._ring import RingAttention
 from onchip.distributed._shards import require_shard
 
 
@@ -73,5 +72,5 @@ def attention(
     elif causal and q.shape[1] != k.shape[1]:
         raise ValueError(f"q has {q.shape[1]} tokens and k has {k.shape[1]}; a causal ring expects as many of each")
     else:
-        out, lse = RingAttention.apply(q, k, v, sinks, Options(**options), ranks)
+        out, lse = _ring.attention(q, k, v, sinks, Options(**options), ranks)
     return (out, lse) if return_lse else out

@@ -84,7 +84,7 @@ def backward(
     return d_q, d_k, d_v, d_sinks
 
 
-class RingAttention(torch.autograd.Function):
+class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: Options, ring: Ring
@@ -99,6 +99,9 @@ class RingAttention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
         return *backward(Inputs(q, k, v, sinks=sinks), ctx.options, ctx.ring, out, lse, d_out, d_lse), None, None
+
+
+attention: Callable[..., tuple[Tensor, Tensor]] = _RingAttention.apply
 
 
 def _go_round(

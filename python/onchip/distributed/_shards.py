@@ -4,7 +4,7 @@ A sequence is cut into two pieces for each rank, and rank r holds piece r and th
 mask the one has as little work as the other has much, so all ranks have the same.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,8 +30,7 @@ def unshard(x: Tensor, group: ProcessGroup | None = None) -> Tensor:
     ranks = Ranks(group)
     ranks.require_agreement({"the function": "unshard", "x": x})
     require_shard(x, "x")
-    whole: Tensor = _Unshard.apply(x, ranks)
-    return whole
+    return _unshard(x, ranks)
 
 
 def require_length(x: object, name: str, multiple: int, reason: str) -> None:
@@ -55,7 +54,7 @@ def pieces_by_rank(whole: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
 
 def stacked_pieces(x: Tensor) -> Tensor:
     """A shard, viewed as [2, batch, tokens of a piece, ...]."""
-    return x.unflatten(1, (2, x.shape[1] // 2)).transpose(0, 1)
+    return torch.unflatten(x, 1, (2, x.shape[1] // 2)).transpose(0, 1)
 
 
 def joined(pieces: Sequence[Tensor]) -> Tensor:
@@ -73,3 +72,6 @@ class _Unshard(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return shard(gradient, ctx.ranks.group), None
+
+
+_unshard: Callable[[Tensor, Ranks], Tensor] = _Unshard.apply

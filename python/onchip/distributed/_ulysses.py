@@ -29,11 +29,11 @@ def attention(
     # A KV head goes to every rank that gets some of its query heads.
     if (copies := ranks.size // math.gcd(ranks.size, kv_heads)) > 1:
         k, v = k.repeat_interleave(copies, dim=2), v.repeat_interleave(copies, dim=2)
-    q, k, v = (_Trade.apply(x, ranks, _for_heads, _for_tokens) for x in (q, k, v))
+    q, k, v = (_trade(x, ranks, _for_heads, _for_tokens) for x in (q, k, v))
     own_sinks = None if sinks is None else sinks.chunk(ranks.size)[ranks.rank]
     out, lse = onchip.attention(q, k, v, sinks=own_sinks, return_lse=True, **options)
-    out = _Trade.apply(out, ranks, _for_tokens, _for_heads)
-    return out, _Trade.apply(lse.mT, ranks, _for_tokens, _for_heads).mT if return_lse else None
+    out = _trade(out, ranks, _for_tokens, _for_heads)
+    return out, _trade(lse.mT, ranks, _for_tokens, _for_heads).mT if return_lse else None
 
 
 def _for_heads(x: Tensor, ranks: Ranks) -> Tensor:
@@ -59,4 +59,7 @@ class _Trade(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Trade.apply(gradient, *ctx.way_back), None, None, None
+        return _trade(gradient, *ctx.way_back), None, None, None
+
+
+_trade: Callable[[Tensor, Ranks, Trade, Trade], Tensor] = _Trade.apply

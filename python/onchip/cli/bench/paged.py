@@ -101,7 +101,7 @@ def _quantized(case: Case, step: Step) -> Step:
 
 
 def _by_sequence(case: Case, tokens: Tensor) -> Tensor:
-    return tokens.unflatten(0, (case.batch, case.q_len))
+    return torch.unflatten(tokens, 0, (case.batch, case.q_len))
 
 
 def _attend(case: Case, step: Step, **keywords: Any) -> Forward:
@@ -143,5 +143,5 @@ def _append(case: Case, step: Step) -> Forward:
     q = _by_sequence(case, step.q)
     k, v = (q.new_empty(*q.shape[:2], case.kv_heads, dim).normal_() for dim in (case.head_dim, case.v_head_dim))
     angles = torch.arange(case.kv_len * case.head_dim // 2, device=q.device).view(case.kv_len, -1)
-    rotary = {"rotary_cos": angles.cos().to(q.dtype), "rotary_sin": angles.sin().to(q.dtype)}
-    return partial(onchip.append_kv, k, v, *step.cache, q=q, **rotary, **step.scales)
+    cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
+    return lambda: onchip.append_kv(k, v, *step.cache, q=q, rotary_cos=cos, rotary_sin=sin, **step.scales)
