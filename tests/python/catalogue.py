@@ -168,3 +168,15 @@ def each(problems):
     """Runs a test once for each problem."""
     cases = [pytest.param(one, id=str(one), marks=[pytest.mark.small] if one.small else []) for one in problems]
     return pytest.mark.parametrize("problem", cases)
+
+
+def each_on_devices(problems, gpu_only):
+    """As `each` with the `device` fixture. The CPU is spared `gpu_only`, which are large or aim at a GPU's tiles."""
+    runs = [*((one, "cpu") for one in problems), *((one, "cuda") for one in (*problems, *gpu_only))]
+    cases = []
+    for one, device in runs:
+        marks = [
+            mark for mark, applies in ((pytest.mark.gpu, device == "cuda"), (pytest.mark.small, one.small)) if applies
+        ]
+        cases.append(pytest.param(one, device, id=f"{device}-{one}", marks=marks))
+    return pytest.mark.parametrize(("problem", "device"), cases)

@@ -43,16 +43,27 @@ def test_opcheck(problem, device):
     *qkv, options = problem.make(device)
     qkv = [tensor.contiguous() for tensor in qkv]
     side = {name: options.get(name) for name in ("sinks", "cu_seqlens_q", "cu_seqlens_k")}
+    if not problem.sinks:
+        side |= {"mask": torch.arange(50, device=device) % 3 > 0, "bias": qkv[0][:, :, 0, :50].unsqueeze(1).half()}
     call = kernels.pack(
         Inputs(*qkv, **side), Options(causal=problem.causal, dropout=problem.dropout, deterministic=True)
     )
     out, lse = ops.attention(*call)
     torch.library.opcheck(ops.attention_into, (torch.zeros_like(out), *call))
     torch.library.opcheck(ops.attention_backward, ([True, False, True, problem.sinks], out, None, out, lse, *call))
-    for tensor in (*qkv, out, lse):
+    for tensor in (*qkv, out, lse, *([] if problem.sinks else [side["bias"]])):
         tensor.requires_grad_()
     torch.library.opcheck(ops.attention, call)
     torch.library.opcheck(ops.merge, ([out, out], [lse, lse]))
+
+
+def test_operators_take_calls_without_their_later_arguments():
+    q, k, v = (tensor.clone().requires_grad_() for tensor in Problem(10).make("cpu")[:3])
+    call = (q, k, v, *[None] * 8, True, None, None, None, None, 0.0, 0, False)
+    out, lse = torch.ops.onchip.attention(*call)
+    assert_same_bits(out, onchip.attention(q, k, v, causal=True))
+    (d_v,) = torch.ops.onchip.attention_backward([False, False, True, False], out, None, out, lse, *call)
+    assert_same_bits(d_v, torch.autograd.grad(out, v, out)[0])
 
 
 def test_one_graph_serves_every_length_and_window(device):

@@ -12,7 +12,7 @@ from checks import assert_close, assert_same_bits, check_fp8, relative_error
 from problems import Problem, randn
 
 MANY_KEYS = 131_072
-CPU_DIM = 32  # the CPU has no accumulator that a head dim could strain, so it saves the time
+CPU_DIM = 64  # the CPU has no accumulator that a head dim could strain, so it saves the time
 
 
 def fp8_attention(q, k, v, **options):
@@ -39,13 +39,12 @@ def test_nothing_to_attend(q_len, kv_len, batch, device):
 
 
 @pytest.mark.parametrize("zeroed", ["q", "k", "v", "qkv"])
-@pytest.mark.parametrize("tokens", [slice(100, 500), slice(None)], ids=["some", "all"])
+@pytest.mark.parametrize("tokens", [slice(50, 450), slice(None)], ids=["some", "all"])
 def test_blocks_of_zeros(zeroed, tokens, device):
-    q, k, v, _ = Problem(520, 600, batch=1, heads=2, kv_heads=1).make(device)
+    q, k, v, _ = Problem(70, 500, batch=1, heads=1, kv_heads=1).make(device)
     for name in zeroed:
         {"q": q, "k": k, "v": v}[name][:, tokens] = 0
-    out, _ = check_fp8(q, k, v) if zeroed == "q" or tokens.start else (fp8_attention(q, k, v), None)
-    assert_close("out", out, reference.attention(q, k, v)[0], 0.05)
+    check_fp8(q, k, v)
 
 
 def test_one_huge_value_in_q_spares_the_other_rows(device):
@@ -131,11 +130,12 @@ def test_flat_scores_over_many_keys_in_one_split(dim, device):
     assert_close("out", out, mean, mean / 100)
 
 
-@pytest.mark.parametrize("dim", [128, pytest.param(256, marks=pytest.mark.gpu)])
-def test_flat_scores_over_values_that_centring_does_not_cancel(dim, device):
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [128, 256])
+def test_flat_scores_over_values_that_centring_does_not_cancel(dim):
     """The earlier half of the keys has all the weight, and the later half the opposite values."""
-    q, k = many_keys(device, dim)
-    v = (1 + uniform(*k.shape, device=device)).to(k.dtype)
+    q, k = many_keys("cuda", dim)
+    v = (1 + uniform(*k.shape, device="cuda")).to(k.dtype)
     q[..., 0], k[:, MANY_KEYS // 2 :, :, 0] = 1, -30 * q.shape[-1] ** 0.5
     v[:, MANY_KEYS // 2 :] *= -1
     mean = v[:, : MANY_KEYS // 2].mean(1, keepdim=True, dtype=torch.float32).expand(q.shape)

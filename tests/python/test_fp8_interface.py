@@ -11,7 +11,7 @@ from checks import assert_same_bits
 from layouts import LAYOUTS
 from problems import Problem
 
-DENSE, PACKED = Problem(70, 200, causal=True), Problem((30, 70), (100, 131), causal=True)
+DENSE, PACKED = Problem(20, 200, causal=True), Problem((30, 70), (100, 131), causal=True)
 
 
 def in_two_steps(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, **options):

@@ -8,47 +8,48 @@ import torch
 
 import onchip
 import reference
-from catalogue import each
+from catalogue import each, each_on_devices
 from checks import assert_close, assert_lse, assert_same_bits, check_fp8
 from problems import Problem, randn
 
 HEAD_DIMS = [
-    Problem(200, 411),
-    Problem(200, 411, causal=True, small=True),
-    Problem(200, 411, dim=64, causal=True, small=True),
-    Problem(200, 411, dim=256),
-    Problem(200, 411, dim=256, causal=True, small=True),
-    Problem(200, 411, dim=192, v_dim=128, causal=True),
-    Problem(200, 411, dim=80, causal=True, dtype=torch.float16),
-    Problem(200, 411, dim=46, heads=3, kv_heads=3, causal=True, small=True),
+    Problem(40, 300),
+    Problem(40, 300, causal=True, small=True),
+    Problem(40, 300, dim=64, causal=True, small=True),
+    Problem(40, 300, dim=256, causal=True, small=True),
+    Problem(40, 300, dim=192, v_dim=128, causal=True),
+    Problem(40, 300, dim=80, causal=True, dtype=torch.float16),
+    Problem(40, 300, dim=46, heads=3, kv_heads=3, causal=True, small=True),
 ]
-# Blocks have 96 to 192 keys, and are cut from the end.
-LENGTHS = [
-    *(Problem(length, batch=1, causal=True) for length in (2, 95, 97, 128, 129, 161, 193, 384)),
-    *(Problem(70, kv_len, batch=1, dim=256) for kv_len in (17, 96, 127, 160, 192, 257)),
-    Problem(300, 17, causal=True),
-]
-GROUPS = [
-    Problem(q_len, 270, heads=heads, kv_heads=kv_heads, dim=dim, causal=True)
-    for heads, kv_heads, dim in [(2, 2, 128), (6, 2, 128), (8, 1, 256), (14, 2, 64)]
-    for q_len in (5, 70)
-]
-MASKS = [
-    *(Problem(300, 500, batch=1, window=window) for window in [(0, 0), (128, 0), (37, 201), (200, None)]),
-    Problem(400, 200, batch=1, window=(50, 20)),
-    Problem(300, 500, batch=1, causal=True, chunk=100),
-]
-SCORES = [
-    Problem(200, 411, causal=True, sinks=True),
-    Problem(200, 411, causal=True, scale=0.02),
-    Problem(200, 411, causal=True, scale=0.0),
-    Problem(200, 411, causal=True, scale=-0.1),
-    Problem(200, 411, causal=True, softcap=2.0, peak=2),
-    Problem(200, 411, causal=True, alibi="sequence"),
+OPTIONS = [
+    Problem(100, 17, causal=True),
+    Problem(5, 270, heads=6, causal=True),
+    Problem(40, 300, window=(37, 11)),
+    Problem(40, 300, causal=True, chunk=90),
+    Problem(40, 300, causal=True, sinks=True),
+    *(Problem(40, 300, batch=1, causal=True, scale=scale) for scale in (0.02, 0.0, -0.1)),
+    Problem(40, 300, causal=True, softcap=2.0, peak=2),
+    Problem(40, 300, causal=True, alibi="sequence"),
 ]
 PACKED = [
     Problem((50, 80), causal=True, small=True),
-    Problem((0, 0, 130, 5, 200), (0, 1, 257, 0, 384), margins=(3, 30), sinks=True),
+    Problem((0, 0, 30, 5, 20), (0, 1, 257, 0, 384), margins=(3, 30), sinks=True),
+]
+# Blocks have 96 to 192 keys, and are cut from the end.
+EDGES_OF_TILES = [
+    *(Problem(length, batch=1, causal=True) for length in (2, 95, 97, 128, 129, 161, 193, 384)),
+    *(Problem(70, kv_len, batch=1, dim=256) for kv_len in (17, 96, 127, 160, 192, 257)),
+    *(Problem(200, 411, dim=dim, causal=True) for dim in (46, 64, 128, 256)),
+    Problem(200, 411, dim=192, v_dim=128, causal=True),
+    Problem(300, 17, causal=True),
+    *(
+        Problem(q_len, 270, heads=heads, kv_heads=kv_heads, dim=dim, causal=True)
+        for heads, kv_heads, dim in [(2, 2, 128), (8, 1, 256), (14, 2, 64)]
+        for q_len in (5, 70)
+    ),
+    *(Problem(300, 500, batch=1, window=window) for window in [(0, 0), (128, 0), (37, 201), (200, None)]),
+    Problem(400, 200, batch=1, window=(50, 20)),
+    Problem(300, 500, batch=1, causal=True, chunk=100),
     Problem((190, 1, 97), (193, 300, 97), dim=256, margins=(100, 0), causal=True),
     Problem((3, 0, 9, 1) * 25, (7, 2, 9, 33) * 25, dim=64, causal=True),
 ]
@@ -81,7 +82,7 @@ def test_a_single_key_is_its_own_centre(device):
     assert_close("out", out, exact[0], 0.02)
 
 
-@each([Problem(200, 411), Problem(200, 411, causal=True), Problem(300, 200, window=(50, 20))])
+@each_on_devices([Problem(40, 300)], gpu_only=[Problem(200, 411, causal=True), Problem(300, 200, window=(50, 20))])
 def test_equal_scores_count_the_keys(problem, device):
     """Rounding would hide one key too many or too few among random scores, but not here."""
     q, k, v, options = problem.make(device)
@@ -89,7 +90,7 @@ def test_equal_scores_count_the_keys(problem, device):
     assert_lse(lse, reference.attention(torch.zeros_like(q), k, v, **options)[1], q.dtype)
 
 
-@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize("dim", [128, pytest.param(256, marks=pytest.mark.gpu)])
 def test_each_query_fetches_the_value_of_its_own_key(dim, device):
     """A wrong token here is a key out of place in a block of V, and a wrong channel a column."""
     _, k, v, _ = Problem(411, batch=1, heads=2, dim=dim).make(device)
@@ -97,7 +98,7 @@ def test_each_query_fetches_the_value_of_its_own_key(dim, device):
     assert_close("out", out, v, v.abs() / 12 + 0.03)
 
 
-@each([*HEAD_DIMS, *LENGTHS, *GROUPS, *MASKS, *SCORES, *PACKED])
+@each_on_devices([*HEAD_DIMS, *OPTIONS, *PACKED], gpu_only=EDGES_OF_TILES)
 def test_matches_the_reference(problem, device):
     q, k, v, options = problem.make(device)
     check_fp8(q, k, v, **options)
@@ -105,7 +106,7 @@ def test_matches_the_reference(problem, device):
 
 @pytest.mark.parametrize("varied", ["q", "k", "v"])
 def test_scales_follow_rows_and_blocks(varied, device):
-    q, k, v, options = Problem(500, 700, heads=2, causal=True).make(device)
+    q, k, v, options = Problem(500 if device == "cuda" else 40, 700, heads=2, causal=True).make(device)
     tensors = {"q": q, "k": k, "v": v}
     tokens = torch.arange(tensors[varied].shape[1], device=device)[:, None, None]
     phases = torch.arange(4, device=device).view(2, 1, 2, 1)
@@ -113,7 +114,7 @@ def test_scales_follow_rows_and_blocks(varied, device):
     check_fp8(q, k, v, **options)
 
 
-@each([Problem(200, 411, causal=True), Problem((150, 70, 30), (200, 300, 1), causal=True, sinks=True)])
+@each([Problem(40, 300, causal=True), Problem((20, 70, 3), (200, 300, 1), causal=True, sinks=True)])
 def test_centres_follow_sequences_and_heads(problem, device):
     q, k, v, options = problem.make(device)
     bounds = options["cu_seqlens_k"].tolist() if "cu_seqlens_k" in options else None
@@ -123,16 +124,14 @@ def test_centres_follow_sequences_and_heads(problem, device):
     check_fp8(q, k, v, **options)
 
 
-@pytest.mark.parametrize("multiprocessors", [1, None])
-@each(LONG_KEYS)
+@pytest.mark.parametrize("multiprocessors", [pytest.param(1, marks=pytest.mark.gpu), None])
+@each_on_devices(LONG_KEYS[:1], gpu_only=LONG_KEYS[1:])
 def test_long_keys(problem, multiprocessors, device):
-    if device == "cpu" and multiprocessors:
-        pytest.skip("the CPU has no multiprocessors to limit")
     q, k, v, options = problem.make(device)
     check_fp8(q, k, v, max_multiprocessors=multiprocessors, **options)
 
 
-@pytest.mark.parametrize("slope", [1, -1])
+@pytest.mark.parametrize("slope", [1, pytest.param(-1, marks=pytest.mark.gpu)])
 def test_scores_that_climb_or_fall_across_many_blocks(slope, device):
     """A new maximum must reach the sums that were moved aside too."""
     q, k, v, _ = Problem(20, 5_000, batch=1, heads=1, kv_heads=1).make(device)

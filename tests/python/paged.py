@@ -1,0 +1,162 @@
+"""Seeded paged caches, with NaN in every slot that no sequence owns, and the check of attention over them."""
+
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+import onchip
+import reference
+from checks import HINTS, assert_lse, assert_out
+from problems import describe, offsets, randn
+
+E4M3 = torch.float8_e4m3fn
+
+
+class Call(NamedTuple):
+    q: torch.Tensor
+    k_cache: torch.Tensor
+    v_cache: torch.Tensor
+    page_table: torch.Tensor | None
+    kv_lens: torch.Tensor
+    options: dict[str, Any]
+
+    def run(self, **more):
+        return onchip.paged_attention(*self[:5], return_lse=True, **self.options | more)
+
+    def check(self, **more):
+        results = self.run(**more)
+        self.assert_results(*results, **more)
+        return results
+
+    def assert_results(self, out, lse, /, **more):
+        """Errors are located as in a packed batch, by the token among those of all sequences."""
+        ignored = (*HINTS, "k_scale", "v_scale", "share_prefixes", "out")
+        options = {
+            name: value for name, value in ({"causal": True} | self.options | more).items() if name not in ignored
+        }
+        options["cu_seqlens_k"] = offsets(self.kv_lens.tolist(), "cpu")
+        q = self.q
+        assert out.shape == (*q.shape[:-1], self.v_cache.shape[-1])
+        if q.dim() == 4:
+            options["cu_seqlens_q"] = offsets([q.shape[1]] * len(q), "cpu")
+            q, out, lse = q.flatten(0, 1), out.flatten(0, 1), lse.transpose(0, 1).flatten(1)
+        k, v = self.contents("k"), self.contents("v")
+        exact = reference.attention(q, k, v, **options)
+        # A scaled key may be rounded to the type of q.
+        assert_lse(lse, exact[1], q.dtype, options.get("softcap"), slack=0.01 if "k_scale" in self.options else 0.0)
+        assert_out(out, exact[0], reference.attention(q, k, v, precision=q.dtype, **options)[0], q.dtype)
+
+    def slots(self):
+        """The sequence, the page and the place in that page of every token, end to end."""
+        lengths = self.kv_lens.long()
+        sequences = torch.repeat_interleave(lengths)
+        tokens = torch.arange(len(sequences), device=lengths.device) - (lengths.cumsum(0) - lengths)[sequences]
+        size = self.k_cache.shape[1]
+        pages = sequences if self.page_table is None else self.page_table[sequences, tokens // size].long()
+        return sequences, pages, tokens % size
+
+    def contents(self, name):
+        """The keys or values of all sequences, scaled and end to end. A freed page holds zeros."""
+        sequences, pages, places = self.slots()
+        cache, scale = getattr(self, f"{name}_cache"), self.options.get(f"{name}_scale")
+        values = as_integers(cache)[pages, places].view(cache.dtype).double()
+        if scale is not None and scale.dim() == 3:
+            values *= scale[pages, places, :, None]
+        elif scale is not None:
+            values *= scale.expand(len(self.kv_lens), cache.shape[2])[sequences, :, None]
+        return values.masked_fill_(pages[:, None, None] < 0, 0)
+
+
+@dataclass(frozen=True)
+class Paged:
+    """A `q_len` that is a tuple makes a packed batch."""
+
+    kv_lens: tuple[int, ...] = (1, 63, 129, 200)
+    q_len: int | tuple[int, ...] = 1
+    page_size: int | None = 16  # None: no table, and one page for each sequence
+    group: int = 4
+    kv_heads: int = 2
+    dim: int = 128
+    v_dim: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    fp8: str | None = None  # scales by "head", "sequence" or "token", or "unscaled"
+    # For each sequence, None or (an earlier sequence, how many of its first pages this one has too).
+    follows: tuple[tuple[int, int] | None, ...] | None = field(default=None, repr=False)
+
+    causal: bool = True
+    window: tuple[int | None, int | None] | None = None
+    chunk: int | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    sinks: bool = False
+
+    small: bool = field(default=False, repr=False)
+
+    def __str__(self):
+        return describe(self)
+
+    def make(self, device):
+        seed = zlib.crc32(str(self).encode()) // 2
+        heads, sequences = self.group * self.kv_heads, len(self.kv_lens)
+        options = {name: getattr(self, name) for name in ("causal", "window", "chunk", "softcap")}
+        if isinstance(self.q_len, tuple):
+            options["cu_seqlens_q"] = offsets(self.q_len, device)
+        if self.alibi:
+            options["alibi_slopes"] = 0.02 * _float32(sequences, heads, seed=seed + 1, device=device).abs()
+        if self.sinks:
+            options["sinks"] = 2 + 2 * _float32(heads, seed=seed + 2, device=device)
+        rows = (sum(self.q_len),) if isinstance(self.q_len, tuple) else (sequences, self.q_len)
+        # Sharp scores, so that a fault in a few keys shows among many.
+        q = 2 * randn(*rows, heads, self.dim, seed=seed, device=device, dtype=self.dtype)
+
+        table, slots = self._table(seed)
+        lengths = torch.tensor(self.kv_lens, dtype=torch.int32)
+        unused = torch.ones(slots, dtype=torch.bool)
+        unused[Call(q, unused, unused, table, lengths, {}).slots()[1:]] = False
+        caches = []
+        for index, (name, dim) in enumerate([("k", self.dim), ("v", self.v_dim or self.dim)]):
+            cache, scale = self._cache(unused.to(device), dim, seed + 3 + 2 * index)
+            caches.append(cache)
+            if scale is not None:
+                options[f"{name}_scale"] = scale
+        return Call(q, *caches, None if table is None else table.to(device), lengths.to(device), options)
+
+    def _table(self, seed):
+        """Pages are shuffled; the first and the last belong to nobody, and spare entries are -1."""
+        if self.page_size is None:
+            return None, (len(self.kv_lens), max(self.kv_lens) + 56)
+        counts = [-(-length // self.page_size) for length in self.kv_lens]
+        table = torch.full((len(counts), max(counts) + 2), -1, dtype=torch.int32)
+        taken = 0
+        for sequence, count in enumerate(counts):
+            leader, shared = (self.follows and self.follows[sequence]) or (0, 0)
+            table[sequence, :shared] = table[leader, :shared]
+            table[sequence, shared:count] = torch.arange(taken, taken + count - shared)
+            taken += count - shared
+        shuffled = 1 + torch.randperm(taken, generator=torch.Generator().manual_seed(seed), dtype=torch.int32)
+        table[table >= 0] = shuffled[table[table >= 0]]
+        return table, (taken + 2, self.page_size)
+
+    def _cache(self, unused, dim, seed):
+        slots, device = (*unused.shape, self.kv_heads), unused.device
+        generator = torch.Generator(device).manual_seed(seed)
+        values = torch.randn(*slots, dim, generator=generator, device=device)
+        values[unused] = torch.nan
+        if self.fp8 in (None, "unscaled"):
+            return values.to(E4M3 if self.fp8 else self.dtype), None
+        shape = {"head": slots[2:], "sequence": (len(self.kv_lens), self.kv_heads), "token": slots}[self.fp8]
+        scale = (0.5 + torch.rand(shape, generator=generator, device=device)) / 50
+        if self.fp8 == "token":
+            scale[unused] = torch.nan
+        return (50 * values).to(E4M3), scale
+
+
+def as_integers(tensor):
+    """PyTorch cannot index or compare E4M3 on every device."""
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
+def _float32(*shape, seed, device):
+    return randn(*shape, seed=seed, device=device, dtype=torch.float32)
