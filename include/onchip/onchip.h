@@ -37,7 +37,7 @@ typedef enum onchip_dtype {
   ONCHIP_FLOAT8_E4M3 = 6, /* for KV caches */
   ONCHIP_BOOL = 7,        /* one byte; any but 0 is true */
   /* A tensor of these has the shape that it was made from, its strides are ignored, and its data is opaque: valid on
-   * its device and for this release only. */
+   * its device and for this release only, and aligned to 256 bytes (16 on the CPU). */
   ONCHIP_QUANTIZED = 8,    /* from onchip_quantize */
   ONCHIP_PREPARED_MASK = 9 /* from onchip_prepare_mask */
 } onchip_dtype;
@@ -118,7 +118,7 @@ typedef struct onchip_quantize_args {
   size_t struct_size;
   onchip_tensor q, k, v;                    /* as for onchip_attention */
   onchip_tensor cu_seqlens_q, cu_seqlens_k; /* likewise */
-  void *q_out, *k_out, *v_out;              /* aligned to 256 bytes, and as large as onchip_quantize_bytes says */
+  void *q_out, *k_out, *v_out;              /* as large as onchip_quantize_bytes says */
 } onchip_quantize_args;
 
 /* Keys and values in pages. */
@@ -245,7 +245,7 @@ ONCHIP_API onchip_status onchip_paged_attention(const onchip_paged_args* args, v
 
 ONCHIP_API onchip_status onchip_append_kv(const onchip_append_args* args, void* stream);
 
-/* Does once what each call with this bool mask would do again. `prepared` is aligned to 256 bytes. */
+/* Does once what each call with this bool mask would do again. */
 ONCHIP_API onchip_status onchip_prepared_mask_bytes(const onchip_tensor* mask, size_t* bytes);
 ONCHIP_API onchip_status onchip_prepare_mask(const onchip_tensor* mask, void* prepared, void* stream);
 

@@ -39,7 +39,7 @@ struct QuantizedLayout {
   [[nodiscard]] ONCHIP_CONSTEXPR i64 q_scales_at() const { return aligned(q_rows * depth); }
   [[nodiscard]] ONCHIP_CONSTEXPR i64 q_bytes() const { return q_scales_at() + aligned(q_rows * 8); }
 
-  // K: E4M3 [tokens, kv_heads, depth], float scales [kv_heads, slots], float centres [sequences, kv_heads, depth].
+  // K: E4M3 [tokens, kv_heads, depth], float scales [kv_heads, slots], float R c [sequences, kv_heads, depth].
   [[nodiscard]] ONCHIP_CONSTEXPR i64 k_scales_at() const { return aligned(k_rows * depth); }
   [[nodiscard]] ONCHIP_CONSTEXPR i64 k_centres_at() const { return k_scales_at() + per_slot_bytes(); }
   [[nodiscard]] ONCHIP_CONSTEXPR i64 k_bytes() const { return k_centres_at() + centres_bytes(depth); }

@@ -40,7 +40,7 @@ class ScaledSoftmax {
     for (int r = 0; r < 2; ++r) {
       highest[r] = kCentred ? fmaxf(fragment::row_max_if_positive(scores, r), 0) : fragment::row_max(scores, r);
       offset[r] = scales.exponent + kTop - reference_[r];
-      steady &= (fmaf(highest[r], scales.gain[r], offset[r]) <= kCeiling) & (fabsf(reference_[r]) < kExtreme);
+      steady &= (fmaf(highest[r], scales.gain[r], offset[r]) <= ceiling(r, scales)) & (fabsf(reference_[r]) < kExtreme);
     }
     const bool moved = !__all_sync(ptx::kAllLanes, steady);
     if (moved) {
@@ -76,6 +76,11 @@ class ScaledSoftmax {
   static constexpr float kSlack = 2;       // above the block's maximum, or a falling reference would soon rise again
   static constexpr float kDepth = 40;      // below the total, where weights no longer count and sums could overflow
   static constexpr float kExtreme = 4096;  // as in OnlineSoftmax
+
+  // A key that carries much of its row must become the reference, which alone survives rounding exactly.
+  ONCHIP_INLINE float ceiling(int r, const BlockScales& scales) const {
+    return fminf(fmaxf(ptx::log2(sum_[r]) + (scales.exponent + 1), kTop), kCeiling);
+  }
 
   static ONCHIP_INLINE float level(float score, const BlockScales& scales, int r) {
     return __fadd_rn(__fmul_rn(score, scales.gain[r]), scales.exponent);

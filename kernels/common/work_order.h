@@ -1,7 +1,7 @@
 // The order in which blocks take tiles.
 #pragma once
 
-#include "common/portable.h"
+#include "common/divisor.h"
 
 namespace onchip {
 
@@ -43,12 +43,6 @@ struct WorkOrder {
     width = lesser(width, end - corner.track);
     const int rank = quotient(index, width);
     return {corner.track + index - rank * width, corner.rank + rank};
-  }
-
- private:
-  // Unsigned division is the shorter routine on a GPU.
-  static ONCHIP_CONSTEXPR int quotient(int x, int y) {
-    return static_cast<int>(static_cast<u32>(x) / static_cast<u32>(y));
   }
 };
 

@@ -20,6 +20,16 @@ ONCHIP_INLINE int lane_here() {
 // For a value that is the same in every lane: tells the compiler so, which then keeps it in a uniform register.
 ONCHIP_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// Of this lane's value and those before it.
+ONCHIP_INLINE int running_sum(int x) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, x, distance);
+    if (lane() >= distance) x += earlier;
+  }
+  return x;
+}
+
 // True in one lane of the warp.
 ONCHIP_INLINE bool elect_one() {
   u32 elected;

@@ -13,9 +13,9 @@ struct MergedRow {
   const MergeParams& params;
   RowIndex at;
 
-  ONCHIP_INLINE float lse_of(int part) const {
+  ONCHIP_INLINE float lse_of(int part, i64 further = 0) const {
     const View& lse = params.views[kStacked ? 0 : part].lse;
-    return lse.as<float>()[at.in(lse) + (kStacked ? part * params.lse_part_stride : 0)];
+    return lse.as<float>()[at.in(lse) + (kStacked ? part * params.lse_part_stride : 0) + further];
   }
 
   ONCHIP_INLINE Elements<kWidth> out_of(int part, int column) const {
@@ -38,7 +38,8 @@ struct MergedRow {
         const float lse = lse_of(part);
         const Elements<kWidth> out = out_of(part, column);
         const bool has_keys = lse != ptx::minus_infinity();  // if not, its output may be anything
-        const float weight = has_keys ? ptx::exp2((lse - top) * kLog2e) : 0;
+        const float rest = kStacked && params.lse_rests != 0 ? lse_of(part, params.lse_rests) : 0;
+        const float weight = has_keys ? ptx::exp2((lse - top + rest) * kLog2e) : 0;
         total += weight;
         for (int i = 0; i < kWidth; ++i) sum.x[i] += has_keys ? weight * out.x[i] : 0;
       }

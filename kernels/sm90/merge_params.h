@@ -22,6 +22,7 @@ struct MergeParams {
   // When set, the parts follow views[0] at these distances, and there may be any number of them.
   i64 out_part_stride = 0;
   i64 lse_part_stride = 0;
+  i64 lse_rests = 0;  // unless 0, the distance from a split's LSE to what rounding took from it
   Part result;
   Part views[kMaxViews];
 };

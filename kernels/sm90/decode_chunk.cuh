@@ -1,0 +1,130 @@
+// A decode warp's keys and values in shared memory: how they get there, and the products that read them. Like the other
+// decode_*.cuh files, it expects the constants of a DecodeShape, kDtype and the members of a ScoreKind.
+#pragma once
+
+#include "common/cache_slot.cuh"
+#include "common/fragment.cuh"
+#include "common/shared_tile.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/warp_mma.cuh"
+#include "sm90/decode_params.h"
+
+namespace onchip {
+
+inline constexpr DecodeShape kShape{kCache, kHeadDim, kValueDim, kTeamWarps, kWarps, kWarpKeys, kStages};
+inline constexpr bool kFp8Cache = kCache != kPlainCache;
+inline constexpr int kDepth = kShape.padded(kHeadDim);
+inline constexpr int kColumns = kShape.padded(kValueDim);
+// One instruction widens E4M3 to float16, and none to bfloat16.
+inline constexpr int kProductType = kFp8Cache ? kFloat16 : kDtype;
+
+using Scores = float[kWarpKeys / 2];
+
+class Chunk {
+ public:
+  ONCHIP_INLINE explicit Chunk(u32 address) : address_(address) {}
+
+  // Each lane brings the slot of one key. Keys without a page become zeros.
+  ONCHIP_INLINE void load(const DecodeParams& params, CacheSlot slot, int kv_head) const {
+    using Element = char[kShape.row_bytes(1)];
+    const auto eviction = params.evict_first ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+    load_rows<kHeadDim>(address_, slot.in<Element>(params.k, params.pages, kv_head), eviction);
+    load_rows<kValueDim>(values(), slot.in<Element>(params.v, params.pages, kv_head), eviction);
+    if (kCache == kDynamicFp8Cache && ptx::lane() < kWarpKeys) {
+      const u32 to = scales() + 8 * ptx::lane();
+      ptx::copy_word_or_zero(to, slot.in<float>(params.scales.k, params.pages, kv_head));
+      ptx::copy_word_or_zero(to + 4, slot.in<float>(params.scales.v, params.pages, kv_head));
+    }
+  }
+
+  // In FP8, a lane's four columns of each step are neighbours, for the queries as for the keys.
+  ONCHIP_INLINE void score(Scores& scores, const u32 (&queries)[kDepth / 4]) const {
+    const int lane = ptx::lane_here();
+#pragma unroll
+    for (int i = 0; i < kWarpKeys / 2; ++i) scores[i] = 0;
+#pragma unroll
+    for (int piece = 0; piece < kShape.row_bytes(kDepth) / 16; piece += 2) {
+#pragma unroll
+      for (int key = 0; key < kWarpKeys; key += 16) {
+        u32 keys[4];
+        ptx::load_matrices(keys, at(address_, key, lane / 16 * 8 + lane % 8, piece, lane / 8 % 2));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float* sum = scores + key / 2 + i / 2 * 4;
+          if constexpr (kFp8Cache) {
+            ptx::warp_multiply_add<kProductType>(sum, queries + 4 * (piece + i % 2), ptx::e4m3_to_halves(keys[i]),
+                                                 ptx::e4m3_to_halves(keys[i] >> 16));
+          } else if (i % 2 == 0) {
+            ptx::warp_multiply_add<kProductType>(sum, queries + 2 * piece, keys[i], keys[i + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  // In FP8, each 16 columns of `out` hold the even channels and then the odd ones.
+  ONCHIP_INLINE void add_values(float (&out)[kColumns / 2], const u32 (&weights)[kWarpKeys / 4]) const {
+    const int lane = ptx::lane_here();
+#pragma unroll
+    for (int key = 0; key < kWarpKeys; key += 16) {
+#pragma unroll
+      for (int piece = 0; piece < kShape.row_bytes(kColumns) / 16; piece += 2) {
+        u32 x[4];
+        ptx::load_matrices_transposed(x, at(values(), key, lane % 16, piece, lane / 16));
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+          if constexpr (kFp8Cache) {
+            const u32 upper = __byte_perm(x[i], 0, 0x3120), lower = __byte_perm(x[i + 1], 0, 0x3120);
+#pragma unroll
+            for (int odd = 0; odd < 2; ++odd) {
+              ptx::warp_multiply_add<kProductType>(out + 8 * piece + 4 * (i + odd), weights + key / 4,
+                                                   ptx::e4m3_to_halves(upper >> 16 * odd),
+                                                   ptx::e4m3_to_halves(lower >> 16 * odd));
+            }
+          } else {
+            ptx::warp_multiply_add<kProductType>(out + 4 * piece + 2 * i, weights + key / 4, x[i], x[i + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  // Of K and V, for the thread's n-th and next element of a row.
+  ONCHIP_INLINE void read_scales(float2* two, int n) const {
+    const uint4 x = ptx::load_shared_16_bytes(scales() + 8 * (4 * n + fragment::first_column()));
+    two[0] = {__uint_as_float(x.x), __uint_as_float(x.y)};
+    two[1] = {__uint_as_float(x.z), __uint_as_float(x.w)};
+  }
+
+ private:
+  static constexpr int kSlabBytes = kWarpKeys * kSlabRowBytes;
+
+  ONCHIP_INLINE u32 values() const { return address_ + kShape.slabs(kHeadDim) * kSlabBytes; }
+  ONCHIP_INLINE u32 scales() const { return values() + kShape.slabs(kValueDim) * kSlabBytes; }
+
+  // `first_row` and `first_piece` are constants, and the rest comes from the lane.
+  static ONCHIP_INLINE u32 at(u32 tile, int first_row, int row, int first_piece, int piece) {
+    return swizzled(tile + first_piece / 8 * kSlabBytes + first_row * kSlabRowBytes, row, first_piece % 8 + piece);
+  }
+
+  // Eight lanes copy 128 bytes of a row.
+  template <int kDim>
+  static ONCHIP_INLINE void load_rows(u32 tile, const void* found, ptx::Eviction eviction) {
+    constexpr int kPieces = kShape.row_bytes(kDim) / 16;
+    const int lane = ptx::lane_here();
+#pragma unroll
+    for (int first = 0; first < kWarpKeys; first += 4) {
+      const char* row = address_from_lane(found, first + lane / 8);
+#pragma unroll
+      for (int slab = 0; slab < kShape.slabs(kDim); ++slab) {
+        const bool in_row = 8 * slab + 8 <= kPieces || 8 * slab + lane % 8 < kPieces;
+        ptx::copy_16_bytes_or_zeros(at(tile, first / 8 * 8, first % 8 + lane / 8, 8 * slab, lane % 8),
+                                    row + 16 * (lane % 8) + slab * kSlabRowBytes, in_row && row != nullptr, eviction);
+      }
+    }
+  }
+
+  u32 address_;
+};
+
+}  // namespace onchip

@@ -1,0 +1,97 @@
+// How decode is shared out. All steps of the batch lie on one line, sequence by sequence and within one by sets of KV
+// heads, and each crew takes an equal stretch of it, whatever ends lie within. A crew has a team for each head of a
+// set, so that tokens whose heads lie together are read together.
+#pragma once
+
+#include "common/divisor.h"
+#include "common/sequences.h"
+
+namespace onchip {
+
+// The prefix that a sequence leaves to the forward kernel, and where its queries were gathered for that.
+struct alignas(8) SharedPrefix {
+  int keys, first_token;
+};
+
+// The partial results of a sequence's set of heads.
+struct alignas(8) PartList {
+  int first_slot, parts;
+};
+
+struct DecodeSequence {
+  Sequence sequence;
+  Range keys;
+  int steps = 0;
+  int stretch = 0;  // of the line, for each set: one more than its steps, for starting and finishing; 0 if not taken
+};
+
+struct DecodePart {
+  int set;
+  Range steps;
+  int slot;
+};
+
+struct DecodeWork {
+  Sequences sequences;
+  Visibility visibility;
+  const SharedPrefix* prefixes = nullptr;
+  int most_queries = 0;  // longer sequences are the forward kernel's
+  Divisor group_heads;
+  Divisor crew_heads;
+  int sets = 0;
+  Divisor crews;
+  Divisor step_keys;
+  // If set, a sequence is cut by its own length alone, and each part goes whole to the crew at its start.
+  int fixed_parts = 0;
+  int least_fixed_steps = 0;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR bool takes(Lengths lengths) const {
+    return lengths.queries > 0 && lengths.queries <= most_queries;
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int team_rows() const { return most_queries * group_heads.value(); }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 slots() const {
+    const i64 lists = i64{sequences.count} * sets;
+    return fixed_parts > 0 ? lists * fixed_parts : lists + crews.value();
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 part_row(int slot, int kv_head, int row) const {
+    return (i64{slot} * crew_heads.value() + crew_heads.remainder(kv_head)) * team_rows() + row;
+  }
+
+  [[nodiscard]] ONCHIP_INLINE DecodeSequence at(int index) const {
+    const Sequence sequence = sequences.at(index);
+    Range keys = visibility.keys_of_any({0, sequence.lengths.queries}, sequence.lengths);
+    if (prefixes != nullptr) keys.begin = greater(keys.begin, prefixes[index].keys);
+    const int steps = step_keys.ceil(keys.size());
+    return {sequence, keys, steps, takes(sequence.lengths) ? steps + 1 : 0};
+  }
+
+  // A crew's work on one sequence, whose stretch begins at `start`: list(index, PartList) for each set that begins in
+  // its share, and run(DecodePart).
+  template <typename List, typename Run>
+  ONCHIP_INLINE void visit(const DecodeSequence& own, int start, int crew, int share, List list, Run run) const {
+    const int from = crew * share - start;
+    const int fixed = fixed_parts > 0 ? greater(least_fixed_steps, quotient_up(own.steps, fixed_parts)) : 0;
+    for (int set = from > 0 ? quotient(from, own.stretch) : 0; set < sets && set * own.stretch < from + share; ++set) {
+      const int index = own.sequence.index * sets + set;
+      const int first = from - set * own.stretch;
+      const Range steps{greater(first, 0), lesser(first + share, own.steps)};
+      const int first_slot = fixed > 0 ? index * fixed_parts : index + crew;
+      const int stride = fixed > 0 ? fixed : greater(steps.size(), 1);
+      int part = fixed > 0 ? quotient_up(steps.begin, fixed) : 0;
+      for (int begin = fixed > 0 ? part * fixed : steps.begin; begin < steps.end; begin += stride, ++part) {
+        run(DecodePart{set, {begin, lesser(begin + stride, own.steps)}, first_slot + part});
+      }
+      if (first > 0) continue;
+      const int parts = fixed > 0 ? quotient_up(own.steps, fixed) : quotient_up(own.steps - first, share);
+      list(index, PartList{first_slot, own.steps > 0 ? parts : 0});
+    }
+  }
+
+ private:
+  static ONCHIP_CONSTEXPR int quotient_up(int x, int y) { return quotient(x + y - 1, y); }
+};
+
+}  // namespace onchip
