@@ -45,8 +45,11 @@ demo: setup
 	$(PIP) install --quiet 'pip>=23.1' scikit-build-core 'nanobind<4' cmake ninja
 	touch $@
 
+# uv downloads and unpacks on all cores. It does not read pip's settings, so pip takes over where it fails.
 .venv/.ready: pyproject.toml | .venv/.tools
-	$(PIP) install --no-compile $(BUILD_FLAGS) --editable '.[plot,test,lint]' '$(TORCH)'
+	$(PIP) install --quiet uv
+	$(PYTHON) -m uv pip install --python $(PYTHON) -r pyproject.toml --extra plot --extra test --extra lint '$(TORCH)' || \
+	  $(PIP) install --no-compile $(BUILD_FLAGS) --editable '.[plot,test,lint]' '$(TORCH)'
 	touch $@
 
 setup: $(ENVIRONMENT)
@@ -64,7 +67,7 @@ test: test-cpp test-python
 # SKBUILD=OFF brings back the install rules that a wheel leaves out, which the package tests use.
 test-cpp: tools setup
 	@if $(HAS_GTEST); then \
-	  cmake $(BUILD)/cmake $(TEST_FLAGS) -DSKBUILD=OFF; \
+	  cmake $(BUILD)/cmake $(TEST_FLAGS) -DONCHIP_UNITY_TESTS=ON -DSKBUILD=OFF; \
 	  cmake --build $(BUILD)/cmake; \
 	  ctest --test-dir $(BUILD)/cmake --parallel $(JOBS) --output-on-failure --no-tests=error; \
 	else \
@@ -88,10 +91,14 @@ lint-python: setup
 	$(PYTHON) -m mypy python/onchip examples/*.py tools/*.py
 
 # It needs only compile commands, and with a folder of its own it can run beside the other targets.
+# Its time goes into system headers, so it reads each target as one unity source. One check cannot see into those.
 lint-tidy: tools
 	cmake -S . -B $(BUILD)/tidy $(TEST_FLAGS) -DONCHIP_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
+	  -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
 	  -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
-	run-clang-tidy -quiet -p $(BUILD)/tidy -j $(JOBS) '^$(CURDIR)/(src|python|tests)/'
+	run-clang-tidy -quiet -p $(BUILD)/tidy -j $(JOBS) '^$(CURDIR)/(src|python|tests)/' '/onchip\w*\.dir/Unity/'
+	grep -rlzE '#if.*#if' --include='*.cpp' src python tests | \
+	  xargs -r clang-tidy --quiet -p $(BUILD)/tidy --checks='-*,readability-redundant-preprocessor'
 	clang-tidy --quiet examples/cpp/*.cpp -- -std=c++20 -Iinclude
 
 format: $(ENVIRONMENT)

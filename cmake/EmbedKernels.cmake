@@ -17,4 +17,6 @@ function(onchip_embed_kernels target directory)
     COMMENT "Embedding the kernel sources"
     VERBATIM)
   target_sources(${target} PRIVATE ${output})
+  # clang-tidy reads unity sources without a build, so they cannot include a file that the build writes.
+  set_property(SOURCE ${output} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()

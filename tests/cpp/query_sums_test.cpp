@@ -72,7 +72,7 @@ bool in_workspace(const BackwardWalk& walk, const Place& place) {
          place.turn < heads * walk.plan.turns_per_head;
 }
 
-void check_bounds(const BackwardWalk& walk) {
+void check_in_workspace(const BackwardWalk& walk) {
   int outside = 0;
   for_each_sent(walk, [&](const BackwardTile&, int, int, const Place& place) {
     outside += place.turn < 0 || !in_workspace(walk, place);
@@ -116,9 +116,11 @@ void check_disjoint(const BackwardWalk& walk) {
   ASSERT_EQ(clashes, 0);
 }
 
-TEST(QuerySums, LieInsideTheWorkspace) { for_random_passes(Offsets::kSound, Passes::kMain, check_bounds); }
+TEST(QuerySums, LieInsideTheWorkspace) { for_random_passes(Offsets::kSound, Passes::kMain, check_in_workspace); }
 
-TEST(QuerySums, LieInsideTheWorkspaceWithBadOffsets) { for_random_passes(Offsets::kBad, Passes::kMain, check_bounds); }
+TEST(QuerySums, LieInsideTheWorkspaceWithBadOffsets) {
+  for_random_passes(Offsets::kBad, Passes::kMain, check_in_workspace);
+}
 
 TEST(QuerySums, AreGatheredFromWhereTheyWereSent) {
   for_random_passes(Offsets::kSound, Passes::kMain, check_agreement);
