@@ -43,7 +43,9 @@ class MaskWalk {
   }
 
   ONCHIP_INLINE void hide(float (&scores)[kKeys / 2]) const {
-    if (kMasked && block_.partial()) bits_.hide(scores, ptx::minus_infinity());
+    if constexpr (kMasked) {
+      if (block_.partial()) bits_.hide(scores, ptx::minus_infinity());
+    }
   }
 
  private:

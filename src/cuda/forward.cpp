@@ -69,6 +69,7 @@ MergeParams divert_to_splits(ForwardParams& params, const Attention& problem, co
   params.out_split_stride = merge.out_part_stride = merge.rows * problem.v_head_dim;
   params.lse_split_stride = merge.lse_part_stride = merge.rows;
   if (problem.bias.present()) params.lse_rest_bytes = static_cast<i64>(plan.lse_rests_at - plan.lses_at);
+  merge.lse_rests = params.lse_rest_bytes / i64{sizeof(float)};
   return merge;
 }
 
