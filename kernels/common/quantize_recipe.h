@@ -10,6 +10,15 @@ inline constexpr float kLargestE4M3 = 448;
 
 ONCHIP_CONSTEXPR bool is_finite(float x) { return x - x == 0; }
 
+// An exact division would cost a GPU ten instructions and a branch.
+ONCHIP_INLINE float quotient(float a, float b) {
+#ifdef __CUDACC__
+  return __fdividef(a, b);
+#else
+  return a / b;
+#endif
+}
+
 ONCHIP_CONSTEXPR float power_of_two(int exponent) { return __builtin_bit_cast(float, (exponent + 127) << 23); }
 
 // Centres. Any vector gives exact attention, so a sample of the keys will do, and the tensors are read only once.
@@ -67,19 +76,14 @@ ONCHIP_CONSTEXPR bool flips_sign(int channel) {
   return (sign_flips(channel / 8, channel % 8 / 2) >> channel % 2 * 16 & 0x8000U) != 0;
 }
 
-// The least exponent, from `least` on, for which `magnitude` is at most 448 * 2^exponent.
-ONCHIP_CONSTEXPR int exponent_for(float magnitude, int least) {
-  return greater(((__builtin_bit_cast(int, magnitude) + 0x1fffff) >> 23) - 127 - 8, least);
-}
-
-// Scales of Q and K. A power of two does not change how a number rounds, but the rest of a scale does. So each row
-// tries a few phases, and keeps the one with which it rounds with the least squared error. A block of K takes the
-// phase of the row that holds its largest magnitude, since long keys draw the most weight.
+// Scales of Q and K. How well a row rounds depends on where its scale puts it between two powers of two. So each row
+// tries a few phases, which take its largest magnitude to 448 or somewhat less, and keeps the one with the least
+// squared error. A block of K takes the phase of the row that holds its largest magnitude, since long keys draw the
+// most weight.
 
 inline constexpr int kPhases = 3;
-inline constexpr int kLeastRowExponent = -39;  // leaves room above kLeastQuantizedScale for the phase and the excess
 
-ONCHIP_CONSTEXPR float phase(int index) { return index == 0 ? 1.0F : index == 1 ? 1.25F : 1.5625F; }
+ONCHIP_CONSTEXPR float phase(int index) { return index == 0 ? 1.0F : index == 1 ? 0.796875F : 0.625F; }
 
 // A row's largest magnitude with its phase in the lowest bits. A block's peak is the one with the largest `bits`. A row
 // that is not all finite has a peak of 0, and is stored as NaN.
@@ -90,33 +94,42 @@ struct Peak {
     return {(__builtin_bit_cast(u32, magnitude) & ~3U) | static_cast<u32>(phase_index)};
   }
 
-  [[nodiscard]] ONCHIP_CONSTEXPR float magnitude() const { return __builtin_bit_cast(float, bits & ~3U); }
-
-  // What values are multiplied by before they are rounded: the inverse of the scale.
-  [[nodiscard]] ONCHIP_CONSTEXPR float gain() const {
-    const float chosen = phase(static_cast<int>(bits & 3));
-    return chosen * power_of_two(-exponent_for(magnitude() * chosen, kLeastRowExponent));
+  // Never so small that a scale could fall below its bound.
+  [[nodiscard]] ONCHIP_CONSTEXPR float magnitude() const {
+    return greater(__builtin_bit_cast(float, bits & ~3U), 2 * kLargestE4M3 * kLeastQuantizedScale);
   }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR float top() const { return kLargestE4M3 * phase(static_cast<int>(bits & 3)); }
+
+  // What values are multiplied by before they are rounded.
+  [[nodiscard]] ONCHIP_INLINE float gain() const { return quotient(top(), magnitude()); }
 };
 
 // The error that lies along a row itself matters most, because a large score comes from a query and a key that point
-// the same way. With x a row times its gain, `drift` is the sum of (rounded x - x) * x, and `squares` that of x * x.
-//   Q: both sums take every channel, and the scale is 1 / (gain * (1 + excess)).
-//   K: a row has no scale of its own, so some channels make up for the others. `drift` sums over the others, `squares`
-//      over those that compensate, and those are multiplied by compensation() before they are rounded.
-ONCHIP_CONSTEXPR float excess(float drift, float squares) {
-  return squares > 0 && is_finite(drift) ? clamped(drift / squares, -0.0625F, 0.0625F) : 0;
+// the same way. With x a value times its gain, `drift` sums (stored - x) * x, and `squares` sums x * x.
+ONCHIP_INLINE float excess(float drift, float squares) {
+  return squares > 0 && is_finite(drift) ? clamped(quotient(drift, squares), -0.0625F, 0.0625F) : 0;
 }
 
+// The scale that takes this error back, from the sums over a row of Q, or over the finite rows of a block of K.
+ONCHIP_INLINE float fitted_scale(float gain, float drift, float squares) {
+  return quotient(1, gain * (1 + excess(drift, squares)));
+}
+
+// A row of K has no scale of its own, so some of its channels make up for the others: they are multiplied by
+// compensation() before they are rounded, with the drift of the others and their own squares. That adds error in other
+// directions, so it is done only in part.
 ONCHIP_CONSTEXPR bool compensates(int channel) { return channel % 8 >= 6; }
 
-// Only in part, since it adds error in other directions.
-ONCHIP_CONSTEXPR float compensation(float drift, float squares) { return 1 - 0.625F * excess(drift, squares); }
+ONCHIP_INLINE float compensation(float drift, float squares) { return 1 - 0.625F * excess(drift, squares); }
 
 // V. A value that is further than this from its centre, or is not finite, is stored as NaN and does not count towards
 // its block's largest magnitude.
 inline constexpr float kLargestValue = kLargestE4M3 * (i64{1} << kMostValueExponent);
 
-ONCHIP_CONSTEXPR int value_exponent(float magnitude) { return exponent_for(magnitude, kLeastValueExponent); }
+// The least for which `magnitude` is at most 448 * 2^exponent. The sum carries if the mantissa is above 448's.
+ONCHIP_CONSTEXPR int value_exponent(float magnitude) {
+  return greater(((__builtin_bit_cast(int, magnitude) + 0x1fffff) >> 23) - 127 - 8, kLeastValueExponent);
+}
 
 }  // namespace onchip::recipe

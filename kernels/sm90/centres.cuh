@@ -21,7 +21,7 @@ struct FiniteMean {
     weight += kShare;
   }
 
-  ONCHIP_INLINE float value() const { return weight > 0 ? __fdividef(sum, weight) : 0; }
+  ONCHIP_INLINE float value() const { return weight > 0 ? recipe::quotient(sum, weight) : 0; }
 };
 
 // Of the first `channels` (1, or else 2) at `first`, the address of key 0.

@@ -17,7 +17,7 @@ struct QuantizeTiling {
   [[nodiscard]] ONCHIP_CONSTEXPR int v_width() const { return round_up(v_columns, 32); }
   [[nodiscard]] ONCHIP_CONSTEXPR int width() const { return greater(depth, v_width()); }
   [[nodiscard]] ONCHIP_CONSTEXPR int tile_bytes() const { return block_keys * (2 * width() + 16); }
-  [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const { return tile_bytes() + 4 * (depth + 4); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const { return tile_bytes() + 4 * depth + 48; }
 
   // One for each group of samples and pair of channels.
   [[nodiscard]] ONCHIP_CONSTEXPR int centres_threads() const { return recipe::kSampleGroups * width() / 2; }

@@ -17,13 +17,25 @@ inline constexpr QuantizedLayout kBlockLayout{.v_columns = kVColumns, .block_key
 struct QuantizeShared {
   alignas(16) u8 tile[kTiling.tile_bytes()];
   float centre[kDepth];  // K's, rotated
-  u32 of_warp[kTiling.warps()];
+  float2 sums[4];        // of each warp
+  u32 largest[4];
 
   ONCHIP_INLINE u32 largest_in_block(u32 x) {
     x = __reduce_max_sync(ptx::kAllLanes, x);
-    if (ptx::lane() == 0) of_warp[threadIdx.x / 32] = x;
+    if (ptx::lane() == 0) largest[threadIdx.x / 32] = x;
     __syncthreads();  // all warps, once in the kernel
-    for (const u32 other : of_warp) x = greater(x, other);
+    for (int warp = 0; warp < kTiling.warps(); ++warp) x = greater(x, largest[warp]);
+    return x;
+  }
+
+  ONCHIP_INLINE float2 sums_in_block(float2 x) {
+    for (int mask = 16; mask > 0; mask /= 2) {
+      x = {x.x + __shfl_xor_sync(ptx::kAllLanes, x.x, mask), x.y + __shfl_xor_sync(ptx::kAllLanes, x.y, mask)};
+    }
+    if (ptx::lane() == 0) sums[threadIdx.x / 32] = x;
+    __syncthreads();  // likewise
+    x = {};
+    for (int warp = 0; warp < kTiling.warps(); ++warp) x = {x.x + sums[warp].x, x.y + sums[warp].y};
     return x;
   }
 };
