@@ -2,12 +2,13 @@
 
 #include <algorithm>
 
+#include "cpu/parallel.hpp"
+
 namespace onchip::cpu {
 namespace {
 
 // Queries and output gradients of one block. The more there are, the fewer passes over K, V and their gradients.
 constexpr int kMaxBlockFloats = 192 * 1024;
-constexpr int kTasksPerThread = 4;
 // A whole head takes five matrix products. Separate tasks for its rows and its keys take seven, as both need scores
 // and the gradients of probabilities.
 constexpr double kCostOfSeparating = 7.0 / 5.0;

@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/parallel.hpp"
+
 namespace onchip::cpu {
 namespace {
 
 // Queries and outputs of one task. The more there are, the fewer times K and V are gathered from their tensors, which
 // costs more than streaming these from beyond L2.
 constexpr int kMaxTaskFloats = 288 * 1024;
-constexpr int kTasksPerThread = 4;
 // A sequence with fewer panels than this is split along its keys.
 constexpr int64_t kEnoughPanels = 64;
 constexpr int64_t kMinPartKeys = 8 * kTileKeys;

@@ -8,6 +8,9 @@
 
 namespace onchip::cpu {
 
+// What the plans aim for, so that the threads finish together.
+inline constexpr int kTasksPerThread = 4;
+
 // Hands out 0, 1, 2 ... to whichever thread asks.
 class TaskQueue {
  public:

@@ -14,6 +14,17 @@ constexpr float kNotANumber = std::numeric_limits<float>::quiet_NaN();
 // In multiply-adds of a matrix product.
 constexpr double kWorkOfQuantizingAnElement = 256;
 
+// The part of the rounding error that lies along the rows themselves.
+struct Drift {
+  float sum = 0;
+  float squares = 0;
+
+  void add(float stored, float x) {
+    sum += (stored - x) * x;
+    squares += x * x;
+  }
+};
+
 class Quantizer {
  public:
   Quantizer(const Quantize& problem, const TileOps& ops)
@@ -41,16 +52,11 @@ class Quantizer {
     float shift = 0;
     for (int at = 0; at < depth_; ++at) shift += row[at] * k_centres[at];
     const float gain = peak_of(row.data()).gain();
-    const RowValues errors = rounding_errors(row.data(), gain);
-    float drift = 0;
-    float squares = 0;
-    for (int at = 0; at < depth_; ++at) {
-      const float x = row[at] * gain;
-      drift += errors[at] * x;
-      squares += x * x;
-    }
-    ops_.store(row.data(), gain, depth_, out_.q_row(index), false);
-    out_.q_scale(index) = {1 / (gain * (1 + recipe::excess(drift, squares))), shift};
+    const RowValues stored = rounded(row.data(), gain);
+    Drift drift;
+    for (int at = 0; at < depth_; ++at) drift.add(stored[at], row[at] * gain);
+    ops_.store(stored.data(), 1, depth_, out_.q_row(index), false);
+    out_.q_scale(index) = {recipe::fitted_scale(gain, drift.sum, drift.squares), shift};
   }
 
   // In both, block.keys are those of one slot, and `rows` has room for them.
@@ -65,11 +71,15 @@ class Quantizer {
       peak.bits = greater(peak.bits, peak_of(row).bits);
     }
     const float gain = peak.gain();
-    out_.k_scale(first_place(block).slot) = 1 / gain;
+    Drift drift;
     for (int key = 0; key < block.keys.size(); ++key) {
-      compensate(rows.row(key), gain);
-      ops_.store(rows.row(key), gain, depth_, out_.k_row(block.key_index(block.keys.begin + key)), false);
+      const float* row = rows.row(key);
+      const RowValues stored = rounded(compensated(row, gain).data(), gain);
+      ops_.store(stored.data(), 1, depth_, out_.k_row(block.key_index(block.keys.begin + key)), false);
+      if (std::isnan(row[0])) continue;
+      for (int at = 0; at < depth_; ++at) drift.add(stored[at], row[at] * gain);
     }
+    out_.k_scale(first_place(block).slot) = recipe::fitted_scale(gain, drift.sum, drift.squares);
   }
 
   void write_values(const Work& block, Matrix rows) const {
@@ -139,14 +149,13 @@ class Quantizer {
     rotate(row);
   }
 
-  // What rounding adds to the row times `gain`.
-  [[nodiscard]] RowValues rounding_errors(const float* row, float gain) const {
+  // The row times `gain`, as E4M3 holds it.
+  [[nodiscard]] RowValues rounded(const float* row, float gain) const {
     std::array<u8, ONCHIP_MAX_HEAD_DIM> codes;
-    RowValues errors;
+    RowValues stored;
     ops_.store(row, gain, depth_, QuantizedOperands::codes(codes.data()), false);
-    ops_.load(QuantizedOperands::codes(codes.data()), 1, depth_, {errors.data(), 0});
-    for (int at = 0; at < depth_; ++at) errors[at] -= row[at] * gain;
-    return errors;
+    ops_.load(QuantizedOperands::codes(codes.data()), 1, depth_, {stored.data(), 0});
+    return stored;
   }
 
   // Turns a row that is not all finite into NaN.
@@ -161,10 +170,14 @@ class Quantizer {
     double least_error = std::numeric_limits<double>::infinity();
     for (int phase = 0; phase < recipe::kPhases; ++phase) {
       const recipe::Peak peak = recipe::Peak::of(largest, phase);
-      const RowValues errors = rounding_errors(row, peak.gain());
+      const float gain = peak.gain();
+      const RowValues stored = rounded(row, gain);
       float squares = 0;
-      for (int at = 0; at < depth_; ++at) squares += errors[at] * errors[at];
-      const double error = squares / (double{peak.gain()} * peak.gain());
+      for (int at = 0; at < depth_; ++at) {
+        const float difference = stored[at] - row[at] * gain;
+        squares += difference * difference;
+      }
+      const double error = squares / (double{gain} * gain);
       if (error >= least_error) continue;
       least_error = error;
       best = peak;
@@ -172,20 +185,14 @@ class Quantizer {
     return best;
   }
 
-  void compensate(float* key, float gain) const {
-    const RowValues errors = rounding_errors(key, gain);
-    float drift = 0;
-    float squares = 0;
-    for (int at = 0; at < depth_; ++at) {
-      const float x = key[at] * gain;
-      if (recipe::compensates(at)) {
-        squares += x * x;
-      } else {
-        drift += errors[at] * x;
-      }
-    }
-    const float factor = 1 - recipe::excess(drift, squares);
-    for (int at = 0; at < depth_; ++at) key[at] *= recipe::compensates(at) ? factor : 1;
+  [[nodiscard]] RowValues compensated(const float* key, float gain) const {
+    RowValues row = rounded(key, gain);
+    Drift compensating;
+    Drift others;
+    for (int at = 0; at < depth_; ++at) (recipe::compensates(at) ? compensating : others).add(row[at], key[at] * gain);
+    const float factor = recipe::compensation(others.sum, compensating.squares);
+    for (int at = 0; at < depth_; ++at) row[at] = recipe::compensates(at) ? key[at] * factor : key[at];
+    return row;
   }
 
   const Attention& inputs_;
