@@ -158,11 +158,12 @@ def test_the_global_switch_reaches_other_threads_and_pytorchs_modules(calls):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_the_override_reaches_compiled_code(mode, device, calls):
-    torch.compiler.reset()
-    q, k, v = (tensor.requires_grad_() for tensor in inputs(device))
+    q, k, v = (tensor.requires_grad_(mode is torch.enable_grad) for tensor in inputs(device))
     compiled = torch.compile(lambda: 2 * pytorchs(q, k, v, is_causal=True), fullgraph=True, backend="aot_eager")
-    with onchip.override_sdpa(), mode():
-        out = compiled()
+    for enabled in (False, True):
+        torch.compiler.reset()
+        with onchip.override_sdpa(enabled), mode():
+            out = compiled()
     if out.requires_grad:
         out.backward(out)
     assert calls == ["attention", "backward"][: 1 + out.requires_grad]

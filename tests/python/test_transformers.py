@@ -38,7 +38,7 @@ FAMILIES = {
     "llama": {},
     "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 48},
     "gpt_oss": {"sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "mistral": {"sliding_window": 9},
+    "mistral": {"sliding_window": 9, "num_hidden_layers": 1},
     "llama4_text": {"attention_chunk_size": 16, "moe_layers": [], "intermediate_size_mlp": 64},
 }
 MAIN = ["llama", "gemma2", "gpt_oss"]
@@ -47,7 +47,7 @@ MAIN = ["llama", "gemma2", "gpt_oss"]
 @functools.cache
 def prototype(family):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SHAPE, **FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **SHAPE | FAMILIES[family])
     return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").bfloat16()
 
 
@@ -207,10 +207,10 @@ def test_compiled_training(kind, device):
     batch = batch_of(kind, device)
 
     def run(model):
-        model.compile(fullgraph=True, backend="eager")
+        model.model.compile(fullgraph=True, backend="eager")
         return logits_and_gradients(model, *batch)
 
-    assert_as_eager(run, "gemma2", device, lambda model: logits_and_gradients(model, *batch))
+    assert_as_eager(run, "mistral", device, lambda model: logits_and_gradients(model, *batch))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

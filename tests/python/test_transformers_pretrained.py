@@ -1,13 +1,11 @@
 """Real models on padded batches, in float32 on the CPU, against eager attention."""
 
-import os
-
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 from onchip.integrations.transformers import register
+from pretrained import model_folder
 
 register()
 
@@ -15,13 +13,7 @@ PROMPTS = ["The capital of France is", "Attention reads every key once for each 
 
 
 def pretrained(name, kind, padding_side):
-    try:
-        # Without a network this fails at once, where from_pretrained would retry each file.
-        folder = snapshot_download(name, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"])
-    except OSError as error:
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    folder = model_folder(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side=padding_side)
     model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="onchip")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

@@ -35,9 +35,9 @@ def attention(
     q_len, kv_len = q.shape[2], k.shape[2]
 
     options: dict[str, Any] = {"scale": scale, "dropout": dropout_p}
-    # The objects of torch.nn.attention.bias hold no values. Importing that module would load the compiler.
-    if type(attn_mask).__name__ == "CausalBias":
-        options["causal"] = getattr(attn_mask, "variant").name == "LOWER_RIGHT"  # noqa: B009
+    # torch.nn.attention.bias.CausalBias holds no values. Importing it would load the compiler.
+    if (variant := getattr(attn_mask, "variant", None)) is not None:
+        options["causal"] = variant.name == "LOWER_RIGHT"
         is_causal, attn_mask = is_causal or not options["causal"], None
     if attn_mask is not None:
         attn_mask = _folded_mask(attn_mask, (*batch, heads, q_len, kv_len))
@@ -57,15 +57,13 @@ def attention(
 
 def _heads_first_attention(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
     """The result lies in memory as q does, since callers count on that when they view it."""
-    if not q.is_contiguous():
-        return onchip.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
     unmasked = "mask" not in options and "bias" not in options
-    if unmasked and q.shape[1] == k.shape[1] and k.is_contiguous() and v.is_contiguous():
+    if unmasked and q.shape[1] == k.shape[1] and all(tensor.is_contiguous() for tensor in (q, k, v)):
         # With each head as a sequence of its own, the result and the gradients need no copy.
-        out = onchip.attention(*(tensor.flatten(0, 1).unsqueeze(2) for tensor in (q, k, v)), **options)
+        out: Tensor = onchip.attention(*(tensor.flatten(0, 1).unsqueeze(2) for tensor in (q, k, v)), **options)
         return out.view(*q.shape[:3], v.shape[3])
-    out = onchip.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
-    return out.transpose(1, 2).contiguous()
+    out = torch.transpose(onchip.attention(*(tensor.transpose(1, 2) for tensor in (q, k, v)), **options), 1, 2)
+    return out.contiguous() if q.is_contiguous() else out
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:

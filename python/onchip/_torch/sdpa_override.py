@@ -41,6 +41,8 @@ def _set(enabled: bool) -> None:
     elif not enabled and _installation is not None:
         _installation.close()
         _installation = None
+    # The compiler traces through a dispatcher in Python, which remembers the kernels that it has found.
+    _OPERATOR._dispatch_cache.clear()
 
 
 def _install() -> contextlib.ExitStack:

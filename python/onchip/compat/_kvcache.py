@@ -137,7 +137,8 @@ def _append(
     q: Tensor, cu_seqlens_q: Tensor | None, cache: Cache, new: NewTokens, old_lengths: Tensor, in_order: bool
 ) -> tuple[Tensor, Tensor]:
     """Gives the turned queries and the new lengths. Queries that are not `in_order` all turn as the first one."""
-    assert new.k is not None and new.v is not None  # noqa: PT018
+    assert new.k is not None
+    assert new.v is not None
     lengths = old_lengths + (new.k.shape[1] if new.cu_seqlens is None else new.cu_seqlens.diff())
     # New tokens in E4M3 are descaled already.
     keywords: Keywords = {} if new.k.dtype == E4M3 else {"k_scale": cache.descales.k, "v_scale": cache.descales.v}

@@ -64,11 +64,12 @@ def describe(
     if isinstance(attention_mask, Pattern):  # generate builds it ahead of the model for a static cache
         return attention_mask
 
-    def dense() -> Any:
+    def dense() -> Tensor:
         lengths = (batch_size, q_length, kv_length, q_offset, kv_offset)
-        return masking_utils.sdpa_mask(
+        mask: Tensor = masking_utils.sdpa_mask(
             *lengths, mask_function, attention_mask, allow_is_causal_skip=False, use_vmap=use_vmap, device=device
         )
+        return mask
 
     if allow_is_bidirectional_skip and local_size is None:
         padding = _padding(attention_mask, kv_offset, kv_length)
@@ -76,7 +77,7 @@ def describe(
     plain = allow_is_causal_skip or allow_is_bidirectional_skip
     # transformers forbids the skip to decode from a static cache, and for models that edit the mask.
     if not plain and (q_length == 1 or _is_bare(mask_function)):
-        return dense()  # type: ignore[no-any-return]
+        return dense()
     if use_vmap or (isinstance(q_offset, Tensor) and is_tracing(q_offset)):
         return Pattern(mask=dense())
 
