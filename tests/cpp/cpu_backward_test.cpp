@@ -186,5 +186,55 @@ TEST_P(CpuBackward, GivesTheSameBitsOnAnyNumberOfThreads) {
   }
 }
 
+TEST_P(CpuBackward, SumsTheBiasGradientAlikeOnAnyNumberOfThreads) {
+  Case problem({.batch = 2, .queries = 110, .keys = 400, .heads = 2});
+  Tensor bias({1, 110, 1, 400});
+  std::mt19937 random(2);
+  bias.randomise(random);
+  const auto gradient_on = [&](int threads) {
+    Tensor d_bias(bias.shape());
+    Backward call = problem.backward();
+    call.forward.bias = bias.view();
+    call.d_bias = d_bias.view();
+    with_threads(threads, [&] {
+      cpu::forward(call.forward, ops());
+      cpu::backward(call, ops());
+    });
+    return d_bias;
+  };
+  const Tensor alone = gradient_on(1);
+  EXPECT_EQ(alone.bytes(), gradient_on(7).bytes());
+  // The gradients of a row's scores add up to that of its LSE.
+  Expected row_sums({1, 110, 1, 1});
+  alone.for_each([&](Index index) { row_sums[{0, index[1], 0, 0}] += alone.get(index); });
+  problem.d_lse.for_each([&](Index index) { row_sums[{0, index[1], 0, 0}] -= problem.d_lse.get(index); });
+  for (int token = 0; token < 110; ++token) EXPECT_NEAR((row_sums[{0, token, 0, 0}]), 0, 1e-4);
+}
+
+// Python reaches only the widest instruction set.
+TEST_P(CpuBackward, HidesKeysByMaskAndBiasAsAWindowDoes) {
+  const Options options = {.queries = 70, .keys = 230, .visibility = {.left = 110, .right = 3}};
+  Case masked(options);
+  masked.k.fill_tokens({60, 61}, kNan);
+  std::vector<uint8_t> mask(70 * 230);
+  Tensor bias({1, 70, 1, 230});
+  bias.for_each([&](Index index) {
+    const Range keys = options.visibility.keys_of(index[1], {70, 230});
+    mask[index[1] * 230 + index[3]] = index[3] < keys.end ? 1 << index[3] % 8 : 0;
+    bias.set(index, index[3] < keys.begin ? -kInf : 0);
+  });
+  Backward call = masked.backward();
+  call.forward.visibility = {};
+  call.forward.mask = {mask.data(), ONCHIP_BOOL, 0, 230, 0, 1};
+  call.forward.bias = bias.view();
+  cpu::forward(call.forward, ops());
+  cpu::backward(call, ops());
+  const Reference reference(masked);
+  EXPECT_TRUE(is_close(masked.out, reference.out, 1e-5));
+  EXPECT_TRUE(is_close(masked.d_q, reference.d_q, 1e-4));
+  EXPECT_TRUE(is_close(masked.d_k, reference.d_k, 1e-4));
+  EXPECT_TRUE(is_close(masked.d_v, reference.d_v, 1e-4));
+}
+
 }  // namespace
 }  // namespace onchip::cpu_test

@@ -89,7 +89,8 @@ struct Case {
             d_q.view(),
             d_k.view(),
             d_v.view(),
-            options.sinks ? d_sinks.view() : View{}};
+            options.sinks ? d_sinks.view() : View{},
+            View{}};
   }
 
   Options options;

@@ -41,6 +41,12 @@ inline uint16_t encode_16_bits(int dtype, double value) {
   return static_cast<int>(std::min<double>(bits, top_exponent * one)) + (std::signbit(value) ? 0x8000 : 0);
 }
 
+inline double decode_e4m3(int code) {
+  const int exponent = code / 8 % 16;
+  if (code % 128 == 127) return kNan;
+  return (code < 128 ? 1 : -1) * std::ldexp(exponent == 0 ? code % 8 * 2 : 8 + code % 8, exponent - 10);
+}
+
 using Index = std::array<int, 4>;  // batch, token, head, dim
 
 enum class Layout { kDense, kHeadsFirst, kPadded, kReversedWithGaps };

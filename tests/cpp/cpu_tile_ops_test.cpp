@@ -50,6 +50,38 @@ TEST_P(CpuTileOps, NarrowsToNearestEven) {
   }
 }
 
+TEST_P(CpuTileOps, WidensAndScalesEveryE4M3Code) {
+  std::array<uint8_t, 256> codes;
+  std::iota(codes.begin(), codes.end(), 0);
+  std::array<float, 256> widened;
+  const float scale = 3;
+  for (const int stride : {1, -1}) {
+    uint8_t* first = stride == 1 ? &codes.front() : &codes.back();
+    ops().load({first, ONCHIP_FLOAT8_E4M3, 0, stride, &scale}, 1, 256, {widened.data(), 0});
+    for (int at = 0; at < 256; ++at) {
+      const double wanted = scale * decode_e4m3(first[at * stride]);
+      ASSERT_TRUE(widened[at] == wanted || (std::isnan(wanted) && std::isnan(widened[at]))) << at;
+    }
+  }
+}
+
+TEST_P(CpuTileOps, NarrowsToTheNearestEvenE4M3AndSaturates) {
+  std::vector<float> values = {464, 480, 3e38F, INFINITY, -INFINITY, NAN, 1e-45F};
+  std::vector<uint8_t> wanted = {0x7E, 0x7E, 0x7E, 0x7E, 0xFE, 0x7F, 0};
+  for (int code = 0; code < 0xFE; ++code) {
+    if (code == 0x7E || code == 0x7F) continue;
+    const auto exact = static_cast<float>(decode_e4m3(code));
+    const auto tie = static_cast<float>((exact + decode_e4m3(code + 1)) / 2);
+    values.insert(values.end(), {exact, std::nextafter(tie, 0.0F), tie, std::nextafter(tie, 2 * tie)});
+    for (const int step : {0, 0, code % 2, 1}) wanted.push_back(code + step);
+  }
+  std::vector<uint8_t> narrowed(values.size());
+  ops().store(values.data(), 1, std::ssize(values), {&narrowed.front(), ONCHIP_FLOAT8_E4M3, 0, 1}, false);
+  EXPECT_EQ(narrowed, wanted);
+  ops().store(values.data(), 1, std::ssize(values), {&narrowed.back(), ONCHIP_FLOAT8_E4M3, 0, -1}, false);
+  EXPECT_TRUE(std::equal(wanted.begin(), wanted.end(), narrowed.rbegin()));
+}
+
 constexpr int kSampleKeys = 200;
 constexpr int kSamples = kSampleKeys * cpu::kPanelRows;
 
