@@ -107,21 +107,24 @@ class Launcher {
     return by_origin(dense_floats(queue_, parts_at, {forward_.kv_tokens, forward_.kv_heads, dim}), forward_);
   }
 
+  [[nodiscard]] TensorMap key_map(const View& view, int dim) const {
+    static_assert(kBiasGradientKeys == kBackwardKeys);
+    return slab_map(view, forward_, {forward_.kv_tokens, forward_.kv_heads, dim}, {kBackwardKeys, 1});
+  }
+
+  // Without queries no block is read, but a map still needs an address.
+  [[nodiscard]] TensorMap row_map(const View& view, int dim, int rows) const {
+    return slab_map(forward_.q_tokens > 0 ? view : forward_.k, forward_, {forward_.q_tokens, forward_.heads, dim},
+                    {rows, 1});
+  }
+
   void launch_pass(const BackwardConfig& config, size_t counter_at) const {
-    const auto key_map = [&](const View& view, int dim) {
-      return slab_map(view, forward_, {forward_.kv_tokens, forward_.kv_heads, dim}, {kBackwardKeys, 1});
-    };
-    // Without queries no block is read, but a map still needs an address.
-    const auto row_map = [&](const View& view, int dim) {
-      return slab_map(forward_.q_tokens > 0 ? view : forward_.k, forward_, {forward_.q_tokens, forward_.heads, dim},
-                      {config.tiling.rows, 1});
-    };
     const BackwardWork work = plan_.work_of(config);
     const ScoreParams score = plan::score_params(forward_);
-    const BackwardParams params{.q = row_map(forward_.q, forward_.head_dim),
+    const BackwardParams params{.q = row_map(forward_.q, forward_.head_dim, config.tiling.rows),
                                 .k = key_map(forward_.k, forward_.head_dim),
                                 .v = key_map(forward_.v, forward_.v_head_dim),
-                                .d_out = row_map(problem_.d_out, forward_.v_head_dim),
+                                .d_out = row_map(problem_.d_out, forward_.v_head_dim, config.tiling.rows),
                                 .work = work,
                                 .tickets = {in_workspace<Tickets::Counter>(queue_, counter_at)},
                                 .d_q = query_sums(),
@@ -143,20 +146,14 @@ class Launcher {
 
   void launch_bias_gradient() const {
     const BiasGradientWork& work = plan_.bias_work;
-    const auto row_map = [&](const View& view, int dim) {
-      return slab_map(view, forward_, {forward_.q_tokens, forward_.heads, dim}, {kBiasGradientRows, 1});
-    };
-    const auto key_map = [&](const View& view, int dim) {
-      return slab_map(view, forward_, {forward_.kv_tokens, forward_.kv_heads, dim}, {kBiasGradientKeys, 1});
-    };
     const MaskLayout sides = plan::own_sides(problem_.d_bias, forward_);
     const bool whole = work.parts() == 1;
     const View result =
         whole ? problem_.d_bias : broadcast_view(in_workspace<float>(queue_, plan_.d_bias_parts_at), kFloat32, sides);
-    const BiasGradientParams params{.q = row_map(forward_.q, forward_.head_dim),
+    const BiasGradientParams params{.q = row_map(forward_.q, forward_.head_dim, kBiasGradientRows),
                                     .k = key_map(forward_.k, forward_.head_dim),
                                     .v = key_map(forward_.v, forward_.v_head_dim),
-                                    .d_out = row_map(problem_.d_out, forward_.v_head_dim),
+                                    .d_out = row_map(problem_.d_out, forward_.v_head_dim, kBiasGradientRows),
                                     .masks = masks_.params({kBiasGradientRows, 1}),
                                     .work = work,
                                     .visibility = forward_.visibility,
