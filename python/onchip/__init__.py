@@ -1,5 +1,8 @@
 """Exact attention on Hopper GPUs and on CPUs, for PyTorch tensors and NumPy arrays."""
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from onchip import _core, _nvrtc
 from onchip._attention import attention
 from onchip._merge import merge
@@ -21,3 +24,10 @@ __all__ = [
 __version__: str = _core.VERSION
 
 _nvrtc.announce_pip_directories()
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """Imports a subpackage on first use, as it may need PyTorch."""
+    if name in ("compat", "distributed", "integrations"):
+        return _import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import onchip
 import reference
-from checks import check_forward
+from checks import check_forward, relative_error
 from peers import cudnn_attention, error_ratio
 from processes import run_python
 
@@ -18,6 +18,29 @@ SAMPLE = EXAMPLES / "data" / "smollm2.safetensors"
 
 def test_real_activations(device):
     check_forward(**load_file(SAMPLE, device=device), causal=True)
+
+
+def test_fp8_on_real_activations(device):
+    """Prints the figures of docs/fp8.md."""
+    q, k, v = (load_file(SAMPLE, device=device)[name] for name in "qkv")
+    exact = onchip.attention(*(x.cpu().float() for x in (q, k, v)), causal=True).to(device)
+    a_head = [reference.round_to_e4m3(x.transpose(1, 2).flatten(2)).unflatten(2, (-1, 64)) for x in (q, k, v)]
+    cache = [torch.empty_like(k, dtype=torch.float8_e4m3fn) for _ in "kv"] + [
+        None,
+        torch.tensor([1_024], device=device),
+    ]
+    scales = {name: torch.empty(k.shape[:3], device=device) for name in ("k_scale", "v_scale")}
+    onchip.append_kv(k, v, *cache, **scales)
+    outs = {
+        "bfloat16": onchip.attention(q, k, v, causal=True),
+        "FP8": onchip.attention(q, k, v, causal=True, precision="fp8"),
+        "FP8 cache": onchip.paged_attention(q, *cache, **scales),
+        "one scale a head": onchip.attention(*(x.transpose(1, 2).cpu() for x in a_head), causal=True).to(device),
+    }
+    errors = {name: relative_error(out, exact) for name, out in outs.items()}
+    print(f"real activations on {device}:", ", ".join(f"{name} {error:.2%}" for name, error in errors.items()))
+    assert errors["bfloat16"] < errors["FP8"] < errors["one scale a head"]
+    assert errors["FP8 cache"] < errors["one scale a head"]
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import onchip
 import reference
 from catalogue import BAD_OFFSETS
 from checks import assert_close, assert_same_bits, check_fp8, relative_error
-from problems import Problem, randn
+from problems import Problem
 
 MANY_KEYS = 131_072
 CPU_DIM = 64  # the CPU has no accumulator that a head dim could strain, so it saves the time
@@ -161,18 +161,13 @@ def test_small_probabilities_are_not_flushed(peak, tail, device):
 
 
 def test_outliers(device):
-    """The CPU takes a sixteenth of the queries."""
-    shape = (1, 8_192, 4 if device == "cuda" else 1, 128)
-
-    def with_outliers(seed):
-        rare = torch.rand(shape, generator=torch.Generator().manual_seed(seed + 6)) < 0.001
-        common, large = (randn(*shape, seed=seed + offset, dtype=torch.float32) for offset in (0, 3))
-        return (common + 10 * large * rare).to(torch.bfloat16).to(device)
-
-    q, k, v = (with_outliers(seed) for seed in range(3))
-    q = q if device == "cuda" else q[:, :512]
-    out = fp8_attention(q, k, v)
-    exact = torch.cat([reference.attention(rows, k, v)[0] for rows in q.split(1_024, dim=1)], dim=1)
-    error = (out - exact).square().mean().sqrt().item()
+    """Single heads range from 8e-3 to 11e-3, so the CPU, with time for a part of one, only shows that rotation works."""
+    heads, queries, allowed = (32, 8_192, 9.1e-3) if device == "cuda" else (1, 512, 12e-3)
+    shape, drawn = (3, 1, 8_192, heads, 128), {"generator": torch.Generator(device).manual_seed(0), "device": device}
+    outliers = 10 * torch.randn(shape, **drawn) * (torch.rand(shape, **drawn) < 0.001)
+    q, k, v = (torch.randn(shape, **drawn) + outliers).to(torch.bfloat16)
+    q = q[:, :queries]
+    exact = torch.cat([reference.attention(rows, k, v)[0] for rows in q.split(256, dim=1)], dim=1)
+    error = (fp8_attention(q, k, v) - exact).square().mean().sqrt().item()
     print(f"outlier test: RMSE {error:.2e}")
-    assert error <= 9.1e-3
+    assert error <= allowed

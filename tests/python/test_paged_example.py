@@ -1,5 +1,6 @@
 """examples/generate.py."""
 
+import copy
 import runpy
 from pathlib import Path
 
@@ -32,12 +33,15 @@ def test_requests_join_and_leave_a_random_model(example, device):
 
     torch.manual_seed(0)
     sizes = {"vocab_size": 200, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 64}
-    config = LlamaConfig(**sizes, num_attention_heads=3, num_key_value_heads=1, initializer_range=0.2, eos_token_id=-1)
+    config = LlamaConfig(
+        **sizes, num_attention_heads=3, num_key_value_heads=1, initializer_range=0.2, eos_token_id=None
+    )
     model = LlamaForCausalLM(config).to(device).requires_grad_(False)
     prefix = torch.randint(200, (600,)).tolist()
     prompts = [prefix + torch.randint(200, (length,)).tolist() for length in (5, 300, 1, 40, 17)]
-    served = model if device == "cpu" else LlamaForCausalLM(config).to(device, torch.bfloat16)
-    served.load_state_dict(model.state_dict())
+    served = copy.deepcopy(model)
+    for parameter in served.parameters():  # and not the rotary frequencies
+        parameter.data = parameter.to(torch.float32 if device == "cpu" else torch.bfloat16)
     for prompt, answer in zip(prompts, example["generate"](served, prompts, 6), strict=True):
         logits = model(torch.tensor([prompt + answer[:-1]], device=device)).logits[0, -6:]
         shortfall = logits.amax(-1) - logits[range(6), answer]

@@ -34,3 +34,26 @@ def test_refuses_what_the_gpu_cannot_run():
         precompile(dtype="bfloat16", head_dim=512)
     with pytest.raises(NotImplementedError, match="float32"):
         precompile(dtype="float32", head_dim=64)
+
+
+@pytest.mark.gpu  # it needs none, but compiles too much for CI
+def test_fills_the_cache_for_fp8_masks_and_pages(tmp_path):
+    script = """
+import os, pathlib, torch, onchip
+from onchip._precompile import precompile, precompile_paged
+kind = {"dtype": "bfloat16", "head_dim": 64}
+precompile(**kind, fp8=True)
+precompile(**kind, dense_mask=True)
+precompile_paged(**kind)
+def files():
+    return sorted(path.name for path in pathlib.Path(os.environ["ONCHIP_CACHE_DIR"]).rglob("*"))
+before = files()
+q = torch.randn(8, 16, 2, 64, dtype=torch.bfloat16, device="cuda")
+table = torch.arange(8, device="cuda").view(1, 8)
+onchip.attention(*onchip.quantize(q, q, q))
+onchip.attention(q, q, q, mask=q[0, :, 0, :16] > 0)
+for rows in (q[:1, :1], q.view(1, 128, 2, 64)):
+    onchip.paged_attention(rows, q, q, table, table.new_tensor([128]))
+assert files() == before, set(files()) - set(before)
+"""
+    run_python("-c", script, ONCHIP_CACHE_DIR=str(tmp_path))
