@@ -161,7 +161,7 @@ def test_small_probabilities_are_not_flushed(peak, tail, device):
 
 
 def test_outliers(device):
-    """Single heads range from 8e-3 to 11e-3, so the CPU, with time for a part of one, only shows that rotation works."""
+    """Single heads range from 8e-3 to 11e-3, so the CPU, with time for part of one, only shows that rotation works."""
     heads, queries, allowed = (32, 8_192, 9.1e-3) if device == "cuda" else (1, 512, 12e-3)
     shape, drawn = (3, 1, 8_192, heads, 128), {"generator": torch.Generator(device).manual_seed(0), "device": device}
     outliers = 10 * torch.randn(shape, **drawn) * (torch.rand(shape, **drawn) < 0.001)
