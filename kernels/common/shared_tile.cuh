@@ -39,8 +39,16 @@ class alignas(1024) SharedTile {
   ONCHIP_INLINE void load(const TensorMap& map, ptx::Corner corner, ptx::Barrier& full, ptx::Eviction eviction,
                           int rows = kRows) {
     full.arrive_expecting(tile_bytes(rows, kColumns));
+    load_rows(map, corner, 0, full, eviction);
+  }
+
+  // A part of the tile, whose bytes the caller announces.
+  ONCHIP_INLINE void load_rows(const TensorMap& map, ptx::Corner corner, int first_row, ptx::Barrier& full,
+                               ptx::Eviction eviction = ptx::Eviction::kNormal) {
 #pragma unroll
-    for (int i = 0; i < kSlabs; ++i, corner.column += kSlabColumns) ptx::load_box(slab(i), map, corner, full, eviction);
+    for (int i = 0; i < kSlabs; ++i, corner.column += kSlabColumns) {
+      ptx::load_box(slab(i) + first_row * kSlabRowBytes, map, corner, full, eviction);
+    }
   }
 
   static ONCHIP_INLINE void prefetch(const TensorMap& map, ptx::Corner corner, ptx::Eviction eviction) {

@@ -25,15 +25,6 @@ ONCHIP_INLINE void load_box(u32 to, const TensorMap& map, Corner at, Barrier& do
       : "memory");
 }
 
-// For a map with five sides, fastest first.
-ONCHIP_INLINE void load_box(u32 to, const TensorMap& map, const int (&at)[5], Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to),
-      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(done.address())
-      : "memory");
-}
-
 ONCHIP_INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier& done) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                "l"(from), "r"(bytes), "r"(done.address())
@@ -44,6 +35,11 @@ ONCHIP_INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier& done
 ONCHIP_INLINE void prefetch_box(const TensorMap& map, Corner at, Eviction eviction) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
                "r"(at.column), "r"(at.head), "r"(at.token), "r"(at.origin), "l"(static_cast<u64>(eviction)));
+}
+
+ONCHIP_INLINE void prefetch_bytes(const void* from, u32 bytes, Eviction eviction) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
+               "l"(static_cast<u64>(eviction)));
 }
 
 // Copies, or adds as float32, a run of shared memory to global memory.

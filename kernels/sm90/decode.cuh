@@ -14,8 +14,8 @@ class Line {
   };
 
   // The whole block calls this. Each thread measures some neighbouring sequences.
-  ONCHIP_INLINE explicit Line(const DecodeWork& work) : each_(ceil_div<u32>(work.sequences.count, 32 * kWarps)) {
-    __shared__ int ends_in_warp[kWarps][32];
+  ONCHIP_INLINE Line(const DecodeWork& work, int (&ends_in_warp)[kWarps][32])
+      : each_(ceil_div<u32>(work.sequences.count, 32 * kWarps)) {
     const int first = threadIdx.x * each_;
     int own = 0;
 #pragma unroll 1
@@ -53,13 +53,14 @@ class DecodeTeam {
     const int warp = ptx::uniform(threadIdx.x / 32);
     member_ = warp % kTeamWarps;
     in_block_ = warp / kTeamWarps;
-    ring_ = shared + in_block_ * kStages * kStepBytes;
+    ring_ = shared + in_block_ * (kStages * kStepBytes + kTeamWarps * kShape.parked_bytes());
     const int team = blockIdx.x * (kWarps / kTeamWarps) + in_block_;
     crew_ = params.work.crew_heads.floor(team);
     in_crew_ = params.work.crew_heads.remainder(team);
   }
 
-  ONCHIP_INLINE void run(const Line& line) const {
+  ONCHIP_INLINE void run(const Line& line, bool rehearse) {
+    to_prefetch_ = rehearse ? params_.prefetch_steps : kInEarnest;
     const int share = params_.work.crews.ceil(line.length());
     const Range own{crew_ * share, lesser(crew_ * share + share, line.length())};
     if (own.size() == 0) return;
@@ -67,17 +68,20 @@ class DecodeTeam {
       const DecodeSequence sequence = params_.work.at(index);
       const int end = start + sequence.stretch * params_.work.sets;
       if (end > greater(start, own.begin)) take(sequence, start, share);
+      if (to_prefetch_ == 0) return;
       start = end;
     }
   }
 
  private:
+  static constexpr int kInEarnest = -1;
   static constexpr int kStepKeys = kTeamWarps * kWarpKeys;
   static constexpr int kStepBytes = kTeamWarps * kShape.chunk_bytes();
 
-  ONCHIP_INLINE void take(const DecodeSequence& sequence, int start, int share) const {
+  ONCHIP_INLINE void take(const DecodeSequence& sequence, int start, int share) {
     const auto list = [&](int index, PartList parts) {
-      if (in_crew_ == 0 && member_ == 0 && ptx::lane() == 0) params_.parts.lists[index] = parts;
+      if (to_prefetch_ == kInEarnest && in_crew_ == 0 && member_ == 0 && ptx::lane() == 0)
+        params_.parts.lists[index] = parts;
     };
     params_.work.visit(sequence, start, crew_, share, list, [&](const DecodePart& part) { stream(sequence, part); });
   }
@@ -87,7 +91,7 @@ class DecodeTeam {
   }
 
   // The ring drains between parts: the other teams keep the memory busy meanwhile.
-  ONCHIP_INLINE void stream(const DecodeSequence& own, const DecodePart& part) const {
+  ONCHIP_INLINE void stream(const DecodeSequence& own, const DecodePart& part) {
     constexpr int kAhead = (kStages - 1) * kStepKeys;
     const int kv_head = part.set * params_.work.crew_heads.value() + in_crew_;
     const Range keys{own.keys.begin + part.steps.begin * kStepKeys,
@@ -97,7 +101,18 @@ class DecodeTeam {
       return CacheSlot::of(params_.pages, own.sequence.index, key, keys);
     };
     CacheSlot slot = find(keys.begin);
-    DecodeRows rows(params_, own.sequence, kv_head, member_ * kDecodeWarpRows);
+    if (to_prefetch_ != kInEarnest) {
+#pragma unroll 1
+      for (int key = keys.begin; key < keys.end && to_prefetch_ > 0; key += kStepKeys, --to_prefetch_) {
+        const CacheSlot next = find(key + kStepKeys);
+        Chunk::prefetch(params_, slot, kv_head);
+        __syncwarp();
+        slot = next;
+      }
+      return;
+    }
+    DecodeRows rows(params_, own.sequence, kv_head, member_ * kDecodeWarpRows,
+                    ring_ + kStages * kStepBytes + member_ * kShape.parked_bytes());
     int stage = 0;
 #pragma unroll 1
     for (int key = keys.begin - kAhead; key < keys.end; key += kStepKeys) {
@@ -123,15 +138,22 @@ class DecodeTeam {
   int member_, in_block_;
   int crew_, in_crew_;
   u32 ring_;
+  int to_prefetch_;  // steps, in a rehearsal
 };
 
 extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
     onchip_decode(const __grid_constant__ DecodeParams params) {
   extern __shared__ __align__(128) char decode_shared[];
   ptx::let_next_kernel_start();
-  const DecodeTeam team(params, ptx::shared_address(decode_shared));
-  if (!params.follows_forward) ptx::wait_for_previous_kernel();
-  team.run(Line(params.work));
+  DecodeTeam team(params, ptx::shared_address(decode_shared));
+  // While the kernel ahead finishes, a rehearsal brings the first keys into L2. What it reads may still change, but it
+  // is never trusted and nothing is written.
+  __shared__ int scratch[2][kWarps][32];
+#pragma unroll 1
+  for (int pass = params.follows_forward || params.prefetch_steps == 0; pass < 2; ++pass) {
+    if (pass == 1 && !params.follows_forward) ptx::wait_for_previous_kernel();
+    team.run(Line(params.work, scratch[pass]), pass == 0);
+  }
   ptx::wait_for_previous_kernel();  // so that what waits for this kernel has waited for that one
 }
 

@@ -1,22 +1,15 @@
-// A decode warp's keys and values in shared memory: how they get there, and the products that read them. Like the other
-// decode_*.cuh files, it expects the constants of a DecodeShape, kDtype and the members of a ScoreKind.
+// A decode warp's keys and values in shared memory: how they get there, and the products that read them.
 #pragma once
 
 #include "common/cache_slot.cuh"
-#include "common/fragment.cuh"
 #include "common/shared_tile.cuh"
 #include "ptx/async_copy.cuh"
 #include "ptx/warp_mma.cuh"
-#include "sm90/decode_params.h"
+#include "sm90/decode_queries.cuh"
 
 namespace onchip {
 
-inline constexpr DecodeShape kShape{kCache, kHeadDim, kValueDim, kTeamWarps, kWarps, kWarpKeys, kStages};
-inline constexpr bool kFp8Cache = kCache != kPlainCache;
-inline constexpr int kDepth = kShape.padded(kHeadDim);
 inline constexpr int kColumns = kShape.padded(kValueDim);
-// One instruction widens E4M3 to float16, and none to bfloat16.
-inline constexpr int kProductType = kFp8Cache ? kFloat16 : kDtype;
 
 using Scores = float[kWarpKeys / 2];
 
@@ -26,7 +19,6 @@ class Chunk {
 
   // Each lane brings the slot of one key. Keys without a page become zeros.
   ONCHIP_INLINE void load(const DecodeParams& params, CacheSlot slot, int kv_head) const {
-    using Element = char[kShape.row_bytes(1)];
     const auto eviction = params.evict_first ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
     load_rows<kHeadDim>(address_, slot.in<Element>(params.k, params.pages, kv_head), eviction);
     load_rows<kValueDim>(values(), slot.in<Element>(params.v, params.pages, kv_head), eviction);
@@ -37,13 +29,23 @@ class Chunk {
     }
   }
 
-  // In FP8, a lane's four columns of each step are neighbours, for the queries as for the keys.
-  ONCHIP_INLINE void score(Scores& scores, const u32 (&queries)[kDepth / 4]) const {
+  static ONCHIP_INLINE void prefetch(const DecodeParams& params, CacheSlot slot, int kv_head) {
+    if (params.pages.checked(slot.page) < 0 || ptx::lane() >= kWarpKeys) return;
+    ptx::prefetch_bytes(slot.in<Element>(params.k, params.pages, kv_head), kShape.row_bytes(kHeadDim),
+                        ptx::Eviction::kNormal);
+    ptx::prefetch_bytes(slot.in<Element>(params.v, params.pages, kv_head), kShape.row_bytes(kValueDim),
+                        ptx::Eviction::kNormal);
+  }
+
+  ONCHIP_INLINE void score(Scores& scores, const DecodeQueries& queries) const {
     const int lane = ptx::lane_here();
 #pragma unroll
     for (int i = 0; i < kWarpKeys / 2; ++i) scores[i] = 0;
 #pragma unroll
     for (int piece = 0; piece < kShape.row_bytes(kDepth) / 16; piece += 2) {
+      u32 left[8];
+      queries.read(left, kFp8Cache ? piece : piece / 2);
+      if constexpr (kFp8Cache) queries.read(left + 4, piece + 1);
 #pragma unroll
       for (int key = 0; key < kWarpKeys; key += 16) {
         u32 keys[4];
@@ -52,10 +54,10 @@ class Chunk {
         for (int i = 0; i < 4; ++i) {
           float* sum = scores + key / 2 + i / 2 * 4;
           if constexpr (kFp8Cache) {
-            ptx::warp_multiply_add<kProductType>(sum, queries + 4 * (piece + i % 2), ptx::e4m3_to_halves(keys[i]),
+            ptx::warp_multiply_add<kProductType>(sum, left + i % 2 * 4, ptx::e4m3_to_halves(keys[i]),
                                                  ptx::e4m3_to_halves(keys[i] >> 16));
           } else if (i % 2 == 0) {
-            ptx::warp_multiply_add<kProductType>(sum, queries + 2 * piece, keys[i], keys[i + 1]);
+            ptx::warp_multiply_add<kProductType>(sum, left, keys[i], keys[i + 1]);
           }
         }
       }
@@ -97,6 +99,7 @@ class Chunk {
   }
 
  private:
+  using Element = char[kShape.row_bytes(1)];
   static constexpr int kSlabBytes = kWarpKeys * kSlabRowBytes;
 
   ONCHIP_INLINE u32 values() const { return address_ + kShape.slabs(kHeadDim) * kSlabBytes; }

@@ -33,7 +33,13 @@ struct DecodeShape {
     return warp_keys * (key_bytes() + (cache == kDynamicFp8Cache ? 8 : 0));
   }
 
-  [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const { return warps * stages * chunk_bytes(); }
+  // Of Q, which wait in shared memory when the output leaves too few registers.
+  [[nodiscard]] ONCHIP_CONSTEXPR int parked_columns() const {
+    return greater(padded(head_dim) - (padded(v_dim) > 192 ? 96 : padded(v_dim) > 128 ? 128 : 192), 0);
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int parked_bytes() const { return 2 * kDecodeWarpRows * parked_columns(); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const { return warps * (stages * chunk_bytes() + parked_bytes()); }
 };
 
 // A row of a part holds sums of weighted values, and the weights add up to total * 2^offset.
@@ -55,6 +61,7 @@ struct DecodeParams {
   ScoreParams score;
   DecodeParts parts;
   bool follows_forward = false;  // which has waited for the inputs already, and writes other rows
+  int prefetch_steps = 0;        // that each team asks for while the kernel ahead still runs
   bool evict_first = true;
 };
 

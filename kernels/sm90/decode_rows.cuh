@@ -8,12 +8,17 @@ namespace onchip {
 
 class DecodeRows {
  public:
-  ONCHIP_INLINE DecodeRows(const DecodeParams& params, const Sequence& sequence, int kv_head, int first_row)
+  ONCHIP_INLINE DecodeRows(const DecodeParams& params, const Sequence& sequence, int kv_head, int first_row,
+                           u32 parking)
       : params_(params), sequence_(sequence), kv_head_(kv_head), first_row_(first_row) {
     unmasked_ = params.work.visibility.keys_of_all({0, sequence.lengths.queries}, sequence.lengths);
     softmax_.reset();
 #pragma unroll
-    for (int r = 0; r < 2; ++r) load_query(r);
+    for (int r = 0; r < 2; ++r) {
+      row_scale_[r] = queries_.load(r, params.q.as<u16>() + params.q.offset(sequence.q_origin, token(r), head(r)));
+      if constexpr (kCache == kStaticFp8Cache) row_scale_[r] *= static_scale(params.scales.k, sequence.index, kv_head);
+    }
+    queries_.park(parking);
   }
 
   ONCHIP_INLINE bool exist() const { return kTeamWarps == 1 || first_row_ < rows(); }
@@ -83,33 +88,6 @@ class DecodeRows {
     }
   }
 
-  ONCHIP_INLINE void load_query(int r) {
-    const u16* from = params_.q.as<const u16>() + params_.q.offset(sequence_.q_origin, token(r), head(r));
-    const u32* pairs = reinterpret_cast<const u32*>(from) + ptx::lane() % 4 * (kFp8Cache ? 2 : 1);
-#pragma unroll
-    for (int i = 0; i < kDepth / 8; ++i) {
-      queries_[2 * i + r] = 8 * i < kHeadDim ? pairs[kFp8Cache ? i / 2 * 8 + i % 2 : 4 * i] : 0;
-    }
-    row_scale_[r] = kCache == kStaticFp8Cache ? static_scale(params_.scales.k, sequence_.index, kv_head_) : 1;
-    if constexpr (kProductType != kDtype) row_scale_[r] *= fit_into_halves(r);
-  }
-
-  // Turns a bfloat16 row into float16, exactly but for what lies 2^-28 below its largest. Returns the scale.
-  ONCHIP_INLINE float fit_into_halves(int r) {
-    u32 largest = 0;
-#pragma unroll
-    for (int i = 0; i < kDepth / 8; ++i) largest = __vmaxu2(largest, queries_[2 * i + r] & 0x7f807f80);
-    const float2 both = ptx::unpack<kBFloat16>(largest);
-    const float scale = fminf(fmaxf(fragment::quad_max(fmaxf(both.x, both.y)), 0x1p-100F), 0x1p127F) * 0x1p-14F;
-    const float factor = ptx::reciprocal(scale);
-#pragma unroll
-    for (int i = 0; i < kDepth / 8; ++i) {
-      const float2 x = ptx::unpack<kBFloat16>(queries_[2 * i + r]);
-      queries_[2 * i + r] = ptx::pack<kFloat16>(x.x * factor, x.y * factor);
-    }
-    return scale;
-  }
-
   // A token's scale of V joins its weight through the exponent, so that float16 holds the product at any magnitude.
   ONCHIP_INLINE void shape(Scores& scores, float2 (&scales)[kWarpKeys / 4], int first_key) const {
     const ScoreParams& score = params_.score;
@@ -141,7 +119,7 @@ class DecodeRows {
   const int kv_head_, first_row_;
   Range unmasked_;
 
-  u32 queries_[kDepth / 4];
+  DecodeQueries queries_;
   float row_scale_[2];
   float out_[kColumns / 2] = {};
   OnlineSoftmax softmax_;

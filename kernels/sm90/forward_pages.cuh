@@ -20,11 +20,9 @@ struct PagedBlock {
   }
 };
 
-// A page's unused slots may hold NaN, so a run must stop at the sequence's end. Its map has two sides of tokens with
-// the same stride, and starts one run before the cache: the first side is a run long and ends the copy, as it reads
-// zeros past its end, and the second moves it to its place.
-template <bool kRequests, int kWidth>
-ONCHIP_INLINE void load_pages(ForwardShared& shared, const ForwardParams& params, const TensorMap& map,
+// Unused slots may hold NaN. In K a mask hides that; in V, the run in which the sequence ends goes key by key.
+template <bool kIsKeys, int kWidth>
+ONCHIP_INLINE void load_pages(ForwardShared& shared, const ForwardParams& params, const TensorMap& runs,
                               SharedTile<kKeys, kWidth> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
   const int run = params.work.key_grain.value();
   PagedBlock block;
@@ -36,24 +34,28 @@ ONCHIP_INLINE void load_pages(ForwardShared& shared, const ForwardParams& params
     return CacheSlot::of(params.paged.pages, block.table_row, row < kKeys ? block.key + row : -1, block.wanted);
   };
   const auto load = [&](Cursor<kStages> at) {
-    int row = ptx::lane() * run;
+    const auto copy = [&](const TensorMap& map, int row, CacheSlot slot) {
+      buffers[at.stage()].load_rows(map, {0, block.kv_head, slot.token, slot.page}, row, pipeline.full(at));
+    };
+    const bool ragged = !kIsKeys && (block.wanted.end & run - 1) != 0;
+    const int ragged_row = ragged ? (block.wanted.end & -run) - block.key : kKeys;
+    int row = ptx::lane_here() * run;
     CacheSlot slot = find(row);
     ptx::Barrier& full = pipeline.acquire(at);
     if (ptx::lane() == 0) full.arrive_expecting(tile_bytes(kKeys, kWidth));
     __syncwarp();
 #pragma unroll 1
     for (; row < kKeys; row += 32 * run, slot = find(row)) {
-      const int kept = clamped(block.wanted.end - block.key - row, 0, run);
-#pragma unroll
-      for (int slab = 0; slab < buffers[0].kSlabs; ++slab) {
-        ptx::load_box(buffers[at.stage()].slab(slab) + row * kSlabRowBytes, map,
-                      {slab * kSlabColumns, run - kept, slot.token + kept, block.kv_head, slot.page}, full);
-      }
+      if (row != ragged_row) copy(runs, row, slot);
+    }
+    if (Range{0, kKeys}.contains(ragged_row) && ptx::lane_here() < run) {
+      row = ragged_row + ptx::lane_here();
+      copy(params.paged.single_values, row, find(row));
     }
     __syncwarp();
     block.key += kKeys;
   };
-  for_each_block<kRequests>(shared, begin, load, ptx::lane() == 0);
+  for_each_block<kIsKeys>(shared, begin, load, ptx::lane() == 0);
 }
 
 }  // namespace onchip

@@ -22,6 +22,7 @@ struct QuantizedInputs {
 };
 
 struct PagedInputs {
+  TensorMap single_values;  // V again, with boxes of one key
   Pages pages;
   const int* table_rows = nullptr;  // the row of the page table for each sequence, if not its own
   View k, v;                        // E4M3 caches, which have no maps

@@ -19,7 +19,7 @@ View by_origin(View view, const Attention& problem) {
   return view;
 }
 
-TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Box box) {
+TensorMap slab_map(const View& view, int origins, Extent extent, Box box) {
   const auto side = [](int length) { return static_cast<uint64_t>(greater(length, 1)); };
   const auto bytes = [&](int64_t stride) { return static_cast<uint64_t>(stride * element_bytes(view.dtype)); };
   TensorMap map;
@@ -27,12 +27,14 @@ TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Bo
                     {.data = view.data,
                      .dtype = view.dtype,
                      .rank = 4,
-                     .sizes = {side(extent.dim), side(extent.heads), side(extent.tokens),
-                               side(problem.packed() ? extent.tokens : problem.batch)},
-                     .stride_bytes = {bytes(view.head_stride), bytes(view.token_stride),
-                                      bytes(by_origin(view, problem).batch_stride)},
+                     .sizes = {side(extent.dim), side(extent.heads), side(extent.tokens), side(origins)},
+                     .stride_bytes = {bytes(view.head_stride), bytes(view.token_stride), bytes(view.batch_stride)},
                      .box = {kSlabColumns, static_cast<uint32_t>(box.heads), static_cast<uint32_t>(box.tokens), 1}});
   return map;
+}
+
+TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Box box) {
+  return slab_map(by_origin(view, problem), problem.packed() ? extent.tokens : problem.batch, extent, box);
 }
 
 View dense_view(void* data, int dtype, Extent extent) {

@@ -24,6 +24,7 @@ struct Box {
 };
 
 // A map whose boxes are one slab of a tile.
+TensorMap slab_map(const View& view, int origins, Extent extent, Box box);
 TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Box box);
 
 template <typename T>

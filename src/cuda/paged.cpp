@@ -58,30 +58,21 @@ class PagedLauncher {
 
   [[nodiscard]] bool shares() const { return plan_.prefix.forward.blocks > 0; }
 
-  // See load_pages. A cache without pages is never read, but a map still needs an address.
+  // A cache without pages is never read, but a map still needs an address.
   [[nodiscard]] TensorMap page_map(const View& cache, int dim, int run) const {
-    const auto bytes = [](int64_t stride) { return static_cast<uint64_t>(stride) * sizeof(u16); };
-    const auto side = [](int length) { return static_cast<uint64_t>(greater(length, 1)); };
-    const auto first = reinterpret_cast<uintptr_t>(paged_.pages.count > 0 ? cache.data : problem_.q.data);
-    const uint64_t token = bytes(cache.token_stride);
-    TensorMap map;
-    encode_tensor_map(&map, {.data = reinterpret_cast<void*>(first - run * token),  // NOLINT(performance-no-int-to-ptr)
-                             .dtype = cache.dtype,
-                             .rank = 5,
-                             .sizes = {side(dim), side(run), side(paged_.pages.size.value() + run),
-                                       side(problem_.kv_heads), side(paged_.pages.count)},
-                             .stride_bytes = {token, token, bytes(cache.head_stride), bytes(cache.batch_stride)},
-                             .box = {kSlabColumns, static_cast<uint32_t>(run), 1, 1, 1}});
-    return map;
+    return slab_map(paged_.pages.count > 0 ? cache : problem_.q, paged_.pages.count,
+                    {paged_.pages.size.value(), problem_.kv_heads, dim}, {run, 1});
   }
 
   [[nodiscard]] ForwardParams paged_forward_params(const Attention& problem, const plan::ForwardPlan& plan) const {
     ForwardParams params = forward_params(problem, plan, queue_);
     params.q = query_map(problem.q, problem.head_dim, problem, plan.work);
-    params.paged = {.pages = paged_.pages, .k = problem.k, .v = problem.v, .scales = paged_.scales};
+    params.paged = {
+        .single_values = {}, .pages = paged_.pages, .k = problem.k, .v = problem.v, .scales = paged_.scales};
     if (!plan.config.source.fp8_cache) {
       params.k = page_map(problem.k, problem.head_dim, plan.work.key_grain.value());
       params.v = page_map(problem.v, problem.v_head_dim, plan.work.key_grain.value());
+      params.paged.single_values = page_map(problem.v, problem.v_head_dim, 1);
     }
     return params;
   }
@@ -142,6 +133,7 @@ class PagedLauncher {
                               .score = plan::score_params(problem_),
                               .parts = parts(),
                               .follows_forward = follows_forward,
+                              .prefetch_steps = plan::tuned("prefetch", 3),
                               .evict_first = plan::tuned("evict_first", true)};
     launch(kernel(decode_kernel(problem_, plan.shape)), plan.blocks, 32 * plan.shape.warps, &params, queue_.stream);
   }

@@ -9,7 +9,7 @@ namespace onchip::plan {
 namespace {
 
 constexpr int kMostRows = 4 * kDecodeWarpRows;
-constexpr int kRingBytes = 200 * 1024;
+constexpr int kSharedBytes = kMaxSharedBytes - 2048;  // less what the kernel declares itself
 
 // A deterministic sequence has at most this many parts, of at least this many keys.
 constexpr int kFixedParts = 32;
@@ -67,10 +67,9 @@ DecodeShape decode_shape(const Paged& problem, int team_warps) {
   DecodeShape shape{cache_kind(problem), problem.attention.head_dim, problem.attention.v_head_dim, team_warps};
   // Four warps keep up with the memory, unless keys are small or every one of them has to see each key.
   shape.warps = tuned("warps", shape.key_bytes() <= (team_warps == 4 ? 512 : 256) ? 8 : 4);
-  const bool few_registers = shape.head_dim + 2 * shape.v_dim > 576;
-  if (shape.shared_bytes() > kRingBytes || few_registers) shape.warp_keys = 16;
+  if (shape.shared_bytes() > kSharedBytes || shape.v_dim > 192) shape.warp_keys = 16;
   shape.warp_keys = tuned("warp_keys", shape.warp_keys);
-  shape.stages = tuned("stages", lesser(kRingBytes / shape.warps / shape.chunk_bytes(), 4));
+  shape.stages = tuned("stages", lesser((kSharedBytes / shape.warps - shape.parked_bytes()) / shape.chunk_bytes(), 4));
   return shape;
 }
 
