@@ -51,7 +51,7 @@ def as_int32(array: Any, name: str) -> Any:
 
 
 def unexpanded(array: NDArray[Any]) -> NDArray[Any]:
-    return array[(*without_repeats(array.strides), ...)]
+    return array[without_repeats(array.strides)] if array.ndim else array
 
 
 def layout(array: NDArray[Any] | None) -> Any:
