@@ -14,12 +14,11 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from functools import partial
 from multiprocessing import get_context
 from typing import TYPE_CHECKING
 
-from onchip._precompile import precompile, precompile_paged
 from onchip.cli.bench.cases import Case
+from onchip.cli.bench.kernels import compilers_of
 from onchip.cli.bench.results import DETERMINISTIC, MAX_FP8_DIFFERENCE, OURS, QUANTIZER
 from onchip.cli.bench.suites import GPU_SUITES, matching
 
@@ -41,30 +40,6 @@ def choose(variant: str) -> None:
         os.environ.update({PREFIX + name: value for name, value in wanted.items()})
         chosen.clear()
         chosen.update(wanted)
-
-
-def kernels_of(case: Case) -> "partial[None]":
-    """What compiles the kernels of a case."""
-    if case.page_size:
-        return partial(
-            precompile_paged,
-            dtype=case.dtype,
-            head_dim=case.head_dim,
-            page_size=case.page_size,
-            fp8_scales=case.cache_scales,
-            share_prefixes=case.shared_keys > 0,
-            deterministic=case.deterministic,
-        )
-    return partial(
-        precompile,
-        dtype=case.dtype,
-        head_dim=case.head_dim,
-        v_head_dim=case.v_head_dim,
-        backward=case.measure == "backward",
-        fp8=case.fp8,
-        dense_mask=case.is_masked,
-        bias=case.dtype if case.pattern and not case.is_masked else None,
-    )
 
 
 def compile_variant(variant: str, compile_kernels: Callable[[], None]) -> None:
@@ -131,7 +106,7 @@ def main() -> None:
     jobs = {
         (variant, repr(kernels)): (variant, kernels)
         for cases, _, variants in experiments
-        for kernels in map(kernels_of, cases)
+        for kernels in compilers_of(cases)
         for variant in variants
     }
     with ProcessPoolExecutor(mp_context=get_context("fork")) as pool:

@@ -9,10 +9,11 @@ from pathlib import Path
 from rich.console import Console
 
 from onchip.cli import arguments
-from onchip.cli.bench import custom, saved, table
+from onchip.cli.bench import custom, saved, sweep, table
 from onchip.cli.bench.cases import Case
+from onchip.cli.bench.kernels import compile_ahead
 from onchip.cli.bench.results import CPU_PEERS, GPU_PEERS, Report
-from onchip.cli.bench.suites import CPU_SUITES, GPU_SUITES, SUITES, matching
+from onchip.cli.bench.suites import CPU_SUITES, GPU_SUITES, SUITES, is_survey, matching
 from onchip.cli.devices import choose_device, device_name
 from onchip.cli.errors import CommandError, require
 from onchip.cli.terminal import plain_console, progress_bar
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         type=peers,
         metavar="LIST",
-        help=f"of {','.join(GPU_PEERS)}; fused on the CPU; or none (default: all)",
+        help=f"of {','.join(GPU_PEERS)}; fused on the CPU; or none (default: all; in a survey, the first)",
     )
     add("--rounds", type=arguments.positive, default=5, metavar="N", help="report the median of N turns (default: 5)")
     add(
@@ -43,9 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write JSON to FILE, or in place of the table",
     )
-    add("--plot", type=Path, metavar="FILE", help=f"draw a bar chart ({', '.join(PLOT_SUFFIXES)})")
+    add("--plot", type=Path, metavar="FILE", help=f"draw a chart ({', '.join(PLOT_SUFFIXES)})")
     add("--from", dest="saved", type=Path, metavar="FILE", help="time nothing: show the suites that --json saved")
     custom.add_arguments(parser)
+    sweep.add_arguments(parser)
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -85,9 +87,10 @@ def _write_json(report: Report, path: Path | None) -> None:
 def _replay(args: argparse.Namespace, console: Console) -> Report:
     report = saved.load(args.saved)
     held = {suite: results for suite, results in report.suites.items() if results}
-    if not held or not held.keys() >= set(args.suites):
+    wanted = [f"{suite} by {args.sweep}" if args.sweep else suite for suite in args.suites]
+    if not held or not held.keys() >= set(wanted):
         raise CommandError(f"{args.saved} holds only these suites: {', '.join(held) or 'none'}")
-    report.suites = {suite: held[suite] for suite in args.suites or held}
+    report.suites = {suite: held[suite] for suite in wanted or held}
     table.print_machine(console, report.machine)
     for suite, results in report.suites.items():
         table.print_suite(console, suite, results, report.machine)
@@ -98,19 +101,28 @@ def _replay(args: argparse.Namespace, console: Console) -> Report:
 def _choose_cases(args: argparse.Namespace) -> tuple[str, dict[str, list[Case]]]:
     only_cpu_suites = args.suites and CPU_SUITES.keys() >= set(args.suites)
     device = choose_device(args.device or ("cpu" if only_cpu_suites else None))
-    available = CPU_SUITES if device == "cpu" else GPU_SUITES
-    for suite in args.suites:
-        if suite not in available:
-            needs = "a Hopper GPU" if suite in GPU_SUITES else "the CPU"
-            raise CommandError(f"suite '{suite}' is for {needs}; on {device} there are: {', '.join(available)}")
-    own = custom.case_from(args, device)
-    named = args.suites or ([] if own else [next(iter(available))])
-    suites = {suite: cases for suite in named if (cases := matching(available[suite], args.match))}
+    if args.sweep:
+        named, own = sweep.suites_from(args, device), None
+    elif args.steps:
+        raise CommandError("--steps gives the sizes of a sweep, which needs --sweep too")
+    else:
+        own = custom.case_from(args, device)
+        named = _named_suites(args.suites, device) if args.suites or not own else {}
+    suites = {suite: kept for suite, cases in named.items() if (kept := matching(cases, args.match))}
     if own:
         suites["custom"] = [own]
     if not suites:
         raise CommandError(f"--match {args.match.pattern}: no case of {', '.join(named)} has such a name")
     return device, suites
+
+
+def _named_suites(names: list[str], device: str) -> dict[str, list[Case]]:
+    available = CPU_SUITES if device == "cpu" else GPU_SUITES
+    for suite in names:
+        if suite not in available:
+            needs = "a Hopper GPU" if suite in GPU_SUITES else "the CPU"
+            raise CommandError(f"suite '{suite}' is for {needs}; on {device} there are: {', '.join(available)}")
+    return {suite: available[suite] for suite in names or [next(iter(available))]}
 
 
 def _choose_peers(wanted: list[str] | None, device: str) -> list[str]:
@@ -125,6 +137,8 @@ def _run(args: argparse.Namespace, console: Console) -> Report:
     require("torch", extra="torch", purpose="timing")
     device, suites = _choose_cases(args)
     peers = _choose_peers(args.peers, device)
+    if device != "cpu":
+        compile_ahead(case for cases in suites.values() for case in cases)
 
     # These load PyTorch, which --help and --from should not wait for.
     import torch
@@ -139,11 +153,13 @@ def _run(args: argparse.Namespace, console: Console) -> Report:
         table.print_machine(console, report.machine)
         try:
             for suite, cases in suites.items():
+                survey = is_survey(suite)
+                rivals = peers[:1] if survey and args.peers is None else peers
                 with progress_bar() as progress:
                     task = progress.add_task(suite, total=len(cases))
                     for case in cases:
                         progress.update(task, description=f"{suite}: {case.label:<28}", refresh=True)
-                        result = measure(case, peers, device, args.rounds)
+                        result = measure(case, rivals, device, args.rounds, only_peers=survey)
                         report.suites.setdefault(suite, []).append(result)
                         if args.json != STDOUT:  # a run that is killed keeps what it measured
                             _write_json(report, args.json)

@@ -30,6 +30,10 @@ def case_from(args: argparse.Namespace, device: str) -> Case | None:
             if getattr(args, flag) is not None:
                 raise CommandError(f"--{flag.replace('_', '-')} describes a shape of your own, which needs --seq too")
         return None
+    return shape_from(args, device)
+
+
+def shape_from(args: argparse.Namespace, device: str) -> Case:
     packed = tuple(args.seq) if len(args.seq) > 1 else ()
     if packed and (args.batch or args.kv_seq):
         raise CommandError("several lengths in --seq make a packed batch, which takes neither --batch nor --kv-seq")

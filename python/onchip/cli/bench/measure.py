@@ -17,11 +17,16 @@ def lineup(case: Case, device: str) -> entrants.Lineup:
     return found
 
 
-def measure(case: Case, peers: Sequence[str], device: str, rounds: int = timing.ROUNDS) -> Result:
-    """On a GPU, `device` must be the current one. A failure goes into the result, so that other cases still run."""
+def measure(
+    case: Case, peers: Sequence[str], device: str, rounds: int = timing.ROUNDS, *, only_peers: bool = False
+) -> Result:
+    """On a GPU, `device` must be the current one. A failure goes into the result, so that other cases still run.
+
+    `only_peers` leaves out onchip's other calls, such as the deterministic one.
+    """
     result = Result(case)
     try:
-        calls = _first_calls(result, peers, device)
+        calls = _first_calls(result, peers, device, only_peers)
         race = timing.race_on_host if case.measure == "host" and device != "cpu" else timing.race_on(device)
         # Ranks race apart: one that always followed a whole ring's long burst would find a lower clock.
         for of_ranks in (False, True):
@@ -38,12 +43,12 @@ def difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> 
     return float(torch.stack([(a - b).norm() / b.norm().clamp(min=1.0) for a, b in pairs]).max())
 
 
-def _first_calls(result: Result, peers: Sequence[str], device: str) -> dict[str, entrants.Call]:
+def _first_calls(result: Result, peers: Sequence[str], device: str, only_peers: bool) -> dict[str, entrants.Call]:
     """Returns the entrants that ran; why others did not, and how far each is from ours, goes into `result`."""
     left_out = {*GPU_PEERS, *CPU_PEERS} - set(peers)
     calls, outputs = {}, {}
     for name, prepare in lineup(result.case, device).items():
-        if name in left_out:
+        if name in left_out or (only_peers and name not in (OURS, *PEERS)):
             continue
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -1,4 +1,4 @@
-"""A report as a bar chart, one panel a suite."""
+"""A report as a chart, one panel a suite: curves for a survey, and else bars."""
 
 from itertools import cycle, groupby
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from onchip.cli.bench.ratios import ESTIMATED_FA3, ratios
+from onchip.cli.bench.cliffs import find_cliffs, speed_of
+from onchip.cli.bench.ratios import BEST, ESTIMATED_FA3, ratios
 from onchip.cli.bench.results import (
     DETERMINISTIC,
     OURS,
@@ -20,6 +21,8 @@ from onchip.cli.bench.results import (
     entrants_of,
     title_of,
 )
+from onchip.cli.bench.suites import SURVEYS
+from onchip.cli.bench.sweep import axis_of, size_along
 
 COLOURS = {
     OURS: "#0b63b8",
@@ -33,6 +36,8 @@ COLOURS = {
 PEER_COLOUR = "#868e96"
 OWN_COLOURS = ("#6a51a3", "#41ab9d")  # for our other calls, of which a suite has two at most
 LEGEND = {DETERMINISTIC: "onchip, deterministic", ESTIMATED_FA3: "FlashAttention-3 (estimated from a recorded run)"}
+CLIFF_COLOUR = "#c92a2a"
+LISTED_CLIFFS = 8
 GROUP_GAP = 0.7
 BARS_WIDTH = 0.82
 UPRIGHT_LABELS = 16  # with more cases, a label is wider than its bar and would run into the next
@@ -42,10 +47,63 @@ def save_plot(report: Report, path: Path) -> None:
     figure = Figure(figsize=(12, 0.3 + 3.5 * len(report.suites)), layout="constrained")
     panels = figure.subplots(len(report.suites), squeeze=False, gridspec_kw={"hspace": 0.08})[:, 0]
     for axes, (suite, results) in zip(panels, report.suites.items(), strict=True):
-        _draw_suite(axes, suite, results, report.machine)
-    caption = f"By sequence length, head dimension (d) and mask. {report.machine.name}; {report.machine.software}"
+        if axis := axis_of(suite):
+            _draw_sweep(axes, axis, results, report.machine)
+        elif suite in SURVEYS:
+            _draw_ratios(axes, suite, results, report.machine)
+        else:
+            _draw_bars(axes, suite, results, report.machine)
+        axes.set_title(suite, loc="left", fontweight="bold")
+        axes.grid(axis="y", color="#e6e6e6")
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.tick_params(which="both", length=0)
+    caption = f"{report.machine.name}; {report.machine.software}; d is the head dimension"
     figure.supxlabel(caption, fontsize=9, color="#555555")
     figure.savefig(path, dpi=130)
+
+
+def _draw_sweep(axes: Axes, axis: str, results: list[Result], machine: Machine) -> None:
+    first = results[0].case
+
+    def point(result: Result, entrant: str = OURS) -> tuple[int, float]:
+        speed = speed_of(result, entrant)
+        return size_along(axis, result.case), speed / 1e9 if first.is_bound_by_memory else machine.in_unit(speed)
+
+    for name in entrants_of(results):
+        if points := [point(result, name) for result in results if name in result.seconds]:
+            axes.plot(*zip(*points, strict=True), ".-", color=COLOURS.get(name, PEER_COLOUR), label=title_of(name))
+    cliffs = find_cliffs(results)
+    steepest = sorted(cliffs, key=lambda cliff: cliff.fall, reverse=True)[:LISTED_CLIFFS]
+    for cliff in cliffs:
+        size, speed = point(cliff.result)
+        label = f"{-cliff.fall:+.0%} at {size}: {cliff.cause}" if cliff in steepest else None
+        axes.plot(size, speed, "v", color=CLIFF_COLOUR, label=label)
+        axes.annotate(
+            str(size), (size, speed), (0, -13), textcoords="offset points", ha="center", fontsize=7, color=CLIFF_COLOUR
+        )
+    axes.set_xlabel(f"{axis}, from {first.label}")
+    axes.set_ylabel("GB/s" if first.is_bound_by_memory else machine.unit)
+    axes.set_ylim(bottom=0)
+    if axes.lines:
+        axes.legend(loc="lower right", frameon=False, fontsize=8)
+
+
+def _draw_ratios(axes: Axes, suite: str, results: list[Result], machine: Machine) -> None:
+    dims = list(dict.fromkeys(result.case.head_dim for result in results))
+    for kind, members in groupby(results, key=lambda result: result.case.kind):
+        rows = {result.case: ratios(suite, result, machine) for result in members}
+        if points := [(case.kv_len, row[BEST]) for case, row in rows.items() if BEST in row]:
+            case = next(iter(rows))
+            style = f"C{dims.index(case.head_dim)}.{'--' if case.causal else '-'}"
+            axes.semilogx(*zip(*points, strict=True), style, label=kind)
+    if axes.lines:
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize=8)
+    axes.axhline(1, color=PEER_COLOUR)
+    lengths = sorted({result.case.kv_len for result in results})
+    axes.minorticks_off()
+    axes.set_xticks(lengths, map(str, lengths))
+    axes.set_ylabel("speed over the best peer's")
 
 
 def _heights(suite: str, result: Result, machine: Machine) -> dict[str, float]:
@@ -57,7 +115,7 @@ def _heights(suite: str, result: Result, machine: Machine) -> dict[str, float]:
     return {name: machine.in_unit(result.case.flops / seconds) for name, seconds in times.items()}
 
 
-def _draw_suite(axes: Axes, suite: str, results: list[Result], machine: Machine) -> None:
+def _draw_bars(axes: Axes, suite: str, results: list[Result], machine: Machine) -> None:
     places = _list_cases(axes, results) if results[0].case.page_size else _label_cases(axes, results)
     heights = [_heights(suite, result, machine) for result in results]
     order = dict.fromkeys([OURS, DETERMINISTIC, ESTIMATED_FA3, *entrants_of(results)])
@@ -74,15 +132,10 @@ def _draw_suite(axes: Axes, suite: str, results: list[Result], machine: Machine)
             rotation = 90 if len(results) > UPRIGHT_LABELS else 0
             axes.bar_label(drawn, fmt="%.0f", fontsize=8, padding=3, color=COLOURS[OURS], rotation=rotation)
 
-    axes.set_title(suite, loc="left", fontweight="bold")
     time_label = "host time of a call, µs" if results[0].case.measure == "host" else "µs"
     axes.set_ylabel(time_label if results[0].case.is_shown_as_time else machine.unit)
     axes.set_xlim(-GROUP_GAP, places[-1] + GROUP_GAP)
     axes.margins(y=0.13)
-    axes.grid(axis="y", color="#e6e6e6")
-    axes.set_axisbelow(True)
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.tick_params(which="both", length=0)
     if series:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=len(series), frameon=False, fontsize=9)
 

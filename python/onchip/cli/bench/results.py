@@ -56,6 +56,14 @@ class Machine:
         return flops_per_second / (1e12 if self.is_gpu else 1e9)
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What the planner made of a case, by the names that tables show."""
+
+    choices: dict[str, str]
+    wastes: dict[str, float]  # shares of the work
+
+
 @dataclass
 class Result:
     """One case; each mapping is by entrant."""
@@ -64,6 +72,7 @@ class Result:
     seconds: dict[str, float] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # why it could not run
     differences: dict[str, float] = field(default_factory=dict)  # of its result from ours, relative
+    plan: Plan | None = None  # of the cases of a survey, on a GPU
 
     @property
     def entrants(self) -> list[str]:

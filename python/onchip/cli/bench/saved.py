@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from onchip.cli.bench.cases import Case
+from onchip.cli.bench.cliffs import find_cliffs
 from onchip.cli.bench.ratios import ratios, summarise
-from onchip.cli.bench.results import Machine, Report, Result
+from onchip.cli.bench.results import Machine, Plan, Report, Result
+from onchip.cli.bench.sweep import axis_of
 from onchip.cli.errors import CommandError
 
 
 def to_json(report: Report) -> str:
-    suites = {}
+    suites: dict[str, dict[str, Any]] = {}
     for suite, results in report.suites.items():
         rows = [ratios(suite, result, report.machine) for result in results]
         cases = [
@@ -20,6 +22,11 @@ def to_json(report: Report) -> str:
             for result, row in zip(results, rows, strict=True)
         ]
         suites[suite] = {"summary": summarise(rows), "results": cases}
+        if axis_of(suite):
+            suites[suite]["cliffs"] = [
+                {"label": cliff.result.case.label, "fall": cliff.fall, "cause": cliff.cause}
+                for cliff in find_cliffs(results)
+            ]
     return json.dumps({"machine": asdict(report.machine), "suites": suites}, indent=1) + "\n"
 
 
@@ -39,4 +46,5 @@ def _result(entry: dict[str, Any]) -> Result:
     seconds = {name: float(value) for name, value in entry["seconds"].items()}
     if not all(value > 0 for value in seconds.values()):
         raise ValueError(f"a time of {case.label} is not positive")
-    return Result(case, seconds, dict(entry["skipped"]), dict(entry["differences"]))
+    plan = Plan(**entry["plan"]) if entry.get("plan") else None
+    return Result(case, seconds, dict(entry["skipped"]), dict(entry["differences"]), plan)

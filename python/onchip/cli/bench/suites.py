@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from onchip.cli.bench.cases import Case, Measure, Pattern, Scales, dense
+from onchip.cli.bench.sweep import axis_of
 
 GRID_TOKENS = 16384
 GRID_WIDTH = 2048  # heads * head_dim
@@ -129,6 +130,10 @@ def cpu_cases() -> list[Case]:
     return [replace(case, dtype="float32") for case in cases]
 
 
+# Each is about 1.64 times the last, and none is a multiple of 16, the least side of a tile.
+UNTILED = grid((259, 421, 701, 1131, 1850, 3035, 4990, 8187), head_dims=(64, 80, 96, 128, 192, 256))
+SURVEYS = {"lengths": UNTILED, "lengths-backward": measuring("backward", UNTILED)}
+
 GPU_SUITES = {
     "forward": [*grid((512, 1024, 4096, 16384)), grouped(2, 8192)],
     "ragged": grid((197, 1000, 3001, 7777)),
@@ -145,6 +150,12 @@ GPU_SUITES = {
     "serving": serving_cases(),
     "masks": mask_cases(),
     "ring": ring_cases(),
+    **SURVEYS,
 }
 CPU_SUITES = {"cpu": cpu_cases(), "cpu-backward": measuring("backward", cpu_cases())}
 SUITES = GPU_SUITES | CPU_SUITES
+
+
+def is_survey(suite: str) -> bool:
+    """Whether it looks for weak places among many cases, and so races few entrants and keeps each plan."""
+    return suite in SURVEYS or axis_of(suite) is not None

@@ -8,6 +8,7 @@ from rich.table import Table
 
 from onchip.cli.bench import results as names
 from onchip.cli.bench.cases import Case
+from onchip.cli.bench.cliffs import CLIFF, describe, find_cliffs
 from onchip.cli.bench.ratios import (
     BEST,
     ESTIMATED_BEST,
@@ -19,12 +20,15 @@ from onchip.cli.bench.ratios import (
     summarise,
 )
 from onchip.cli.bench.results import OURS, PEERS, QUANTIZER, Machine, Result, entrants_of, title_of
+from onchip.cli.bench.suites import is_survey
+from onchip.cli.bench.sweep import axis_of
 from onchip.cli.terminal import format_time
 
 Column = tuple[str, Callable[[Result], str]]
 Seconds = Callable[[Result], float | None]
 
 DASH = "-"
+WORST_PLACES = 10
 RATIO_TITLES = {
     names.DETERMINISTIC: "det. /\nonchip",
     names.UNQUANTIZED: "vs\n16-bit",
@@ -71,8 +75,32 @@ def print_suite(console: Console, suite: str, results: list[Result], machine: Ma
     table.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print()
     console.print(table, crop=False)
-    for note in _notes(results, estimated=ESTIMATED_FA3 in ratio_titles):
+    notes = _notes(results, estimated=ESTIMATED_FA3 in ratio_titles)
+    if is_survey(suite):
+        notes += _worst_places(results, rows)
+    if axis_of(suite):
+        notes += _cliffs(results)
+    for note in notes:
         console.print(note, soft_wrap=True)
+
+
+def _worst_places(results: list[Result], rows: list[dict[str, float]]) -> list[str]:
+    raced = [(row[BEST], result) for result, row in zip(results, rows, strict=True) if BEST in row]
+    if not raced:
+        return []
+    worst = sorted(raced, key=lambda place: place[0])[:WORST_PLACES]
+    return [
+        f"Slower than a peer in {sum(ratio < 1 for ratio, _ in raced)} of {len(raced)} cases. The worst places:",
+        *(
+            f"  {ratio:.3f}  {result.case.label}" + (f": {describe(result.plan)}" if result.plan else "")
+            for ratio, result in worst
+        ),
+    ]
+
+
+def _cliffs(results: list[Result]) -> list[str]:
+    lines = [f"  {-cliff.fall:+.0%} at {cliff.result.case.label}: {cliff.cause}" for cliff in find_cliffs(results)]
+    return [f"Cliffs, where speed falls {CLIFF:.0%} or more in a step:{'' if lines else ' none'}", *lines]
 
 
 def _measured_columns(suite: str, results: list[Result], machine: Machine) -> list[Column]:
