@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "plan/forward_plan.hpp"
+#include "plan/quantized_layout.hpp"
 #include "plan_random.hpp"
 #include "plan_reference.hpp"
 
@@ -98,11 +99,26 @@ void check_blocks(const Walk& walk) {
   }
 }
 
-void for_random_plans(Offsets offsets, void (*check)(const Walk&)) {
+// The kernel finds a block's scales and values by its number, so it must be a whole part of a quantised block.
+void check_scale_blocks(const Walk& walk) {
+  const QuantizedLayout layout = plan::quantized_layout(walk.problem);
+  const int keys = walk.plan.config.tiling.keys;
+  for (const ForwardTile& tile : walk.tiles) {
+    if (walk.block(tile, 0).end <= 0) continue;
+    const int before = tile.first_key - layout.first_key(tile.sequence.lengths.keys);
+    ASSERT_TRUE(before >= 0 && before % keys == 0 && layout.block_keys % keys == 0) << before << ", " << keys;
+    const int last_block = (before + (tile.blocks - 1) * keys) / layout.block_keys;
+    ASSERT_LT(layout.first_slot(tile.sequence, walk.problem.packed()) + last_block, layout.slots);
+  }
+}
+
+void for_random_plans(Offsets offsets, void (*check)(const Walk&), bool only_fp8 = false) {
   int split = 0, packing = 0;
   for (int seed = 0; seed < kSeeds; ++seed) {
     SCOPED_TRACE(seed);
-    const RandomProblem random(seed, offsets);
+    RandomProblem random(seed, offsets);
+    random.attention.quantizes = (only_fp8 || seed % 4 == 0) && random.attention.dropout == 0;
+    if (only_fp8 && !random.attention.quantizes) continue;
     const Walk walk(random.attention, random.machine);
     ASSERT_LE(walk.plan.blocks, random.machine.multiprocessors);
     ASSERT_NO_FATAL_FAILURE(check(walk));
@@ -122,6 +138,10 @@ TEST(ForwardWork, WritesEachRowOnceASplitAndReadsEachVisibleKeyOnce) {
 }
 
 TEST(ForwardWork, SkipsHiddenBlocksAndMasksJustThePartialOnes) { for_random_plans(Offsets::kSound, check_blocks); }
+
+TEST(ForwardWork, KeepsFp8BlocksWithinTheirScales) {
+  for (const Offsets offsets : {Offsets::kSound, Offsets::kBad}) for_random_plans(offsets, check_scale_blocks, true);
+}
 
 TEST(ForwardWork, SplitsTheLongestSequenceWithoutOverflow) {
   for (const int dim : {64, 128, 256}) {

@@ -9,6 +9,7 @@
 #include "common/score.h"
 #include "core/problem.hpp"
 #include "plan/machine.hpp"
+#include "sm90/decode_params.h"
 
 namespace onchip::plan_test {
 
@@ -34,6 +35,13 @@ class Random {
     if (!one_in(3)) mask.right = one_in(3) ? length(reach) : 0;
     if (one_in(4)) mask.chunk = std::max(length(reach), 1);
     return mask;
+  }
+
+  // Of offsets or lengths that should lie from 0 to `most`.
+  void spoil(std::vector<int>& values, int most) {
+    for (int& value : values) {
+      if (one_in(2)) value = pick({INT32_MIN, -1, 0, between(0, most), most + 1, INT32_MAX});
+    }
   }
 
  private:
@@ -74,6 +82,17 @@ inline Backward backward_of(const Attention& forward) {
   return problem;
 }
 
+// The lengths of `attention` are its queries and what the table has room for.
+inline Paged paged_problem(const Attention& attention, int page_size, int cache = kPlainCache) {
+  static constexpr int kUnreadTable = 0;
+  Paged problem;
+  problem.attention = attention;
+  problem.pages = {.table = &kUnreadTable, .count = 1, .capacity = attention.kv_tokens, .size = Divisor(page_size)};
+  if (cache != kPlainCache) problem.attention.k.dtype = problem.attention.v.dtype = kE4M3;
+  problem.scales.dynamic = cache == kDynamicFp8Cache;
+  return problem;
+}
+
 enum class Offsets { kSound, kBad };
 
 // Dense or packed, with grouped heads, empty sequences and tokens outside every sequence. Bad offsets fall and overrun.
@@ -94,8 +113,8 @@ class RandomProblem {
     attention.visibility = random_.visibility(random_.one_in(2) ? 200 : most.keys);
     if (offsets == Offsets::kBad || random_.one_in(2)) pack(most);
     if (offsets == Offsets::kBad) {
-      spoil(q_starts_, attention.q_tokens);
-      spoil(kv_starts_, attention.kv_tokens);
+      random_.spoil(q_starts_, attention.q_tokens);
+      random_.spoil(kv_starts_, attention.kv_tokens);
     }
   }
   RandomProblem(const RandomProblem&) = delete;
@@ -129,13 +148,6 @@ class RandomProblem {
     for (int i = 0; i < attention.batch; ++i) starts[(i + 1) * stride] = starts[i * stride] + random_.length(most);
     view = {.data = starts.data(), .dtype = ONCHIP_INT32, .batch_stride = stride};
     return starts.back() + stray();
-  }
-
-  void spoil(std::vector<int>& starts, int tokens) {
-    for (int& start : starts) {
-      if (random_.one_in(2))
-        start = random_.pick({INT32_MIN, -1, 0, random_.between(0, tokens), tokens + 1, INT32_MAX});
-    }
   }
 
   Random random_;

@@ -82,7 +82,7 @@ std::vector<Tile> tiles_of(const Work& work) {
   const bool packed = grid.sequences.packed();
   std::vector<Tile> tiles;
   for (int piece = 0; piece < (packed ? grid.sequences.pieces() : 1); ++piece) {
-    const int count = packed ? grid.tiles_of(grid.sequences.piece(piece).lengths) : grid.order.size();
+    const int count = packed ? grid.tiles_of_piece(piece) : grid.order.size();
     for (int index = 0; index < count; ++index) work.describe(tiles.emplace_back(), grid.item(piece, index));
   }
   return tiles;
