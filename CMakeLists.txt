@@ -4,7 +4,10 @@ project(onchip VERSION 0.1.0 DESCRIPTION "Exact attention on Hopper GPUs and on 
 option(ONCHIP_PYTHON "Build the Python extension" ${SKBUILD})
 option(ONCHIP_TUNING "Let the environment overrule the planner, for tools/tune.py" OFF)
 option(ONCHIP_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
-option(ONCHIP_UNITY_TESTS "Compile the C++ tests a dozen files at a time: faster from scratch, slower after an edit" OFF)
+if(PROJECT_IS_TOP_LEVEL)
+  option(CMAKE_UNITY_BUILD "Compile many files as one: faster from scratch, slower after an edit" ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 16 CACHE STRING "How many")
+endif()
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

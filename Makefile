@@ -67,7 +67,7 @@ test: test-cpp test-python
 # SKBUILD=OFF brings back the install rules that a wheel leaves out, which the package tests use.
 test-cpp: tools setup
 	@if $(HAS_GTEST); then \
-	  cmake $(BUILD)/cmake $(TEST_FLAGS) -DONCHIP_UNITY_TESTS=ON -DSKBUILD=OFF; \
+	  cmake $(BUILD)/cmake $(TEST_FLAGS) -DSKBUILD=OFF; \
 	  cmake --build $(BUILD)/cmake; \
 	  ctest --test-dir $(BUILD)/cmake --parallel $(JOBS) --output-on-failure --no-tests=error; \
 	else \
@@ -93,8 +93,7 @@ lint-python: setup
 # It needs only compile commands, and with a folder of its own it can run beside the other targets.
 # Its time goes into system headers, so it reads each target as one unity source. One check cannot see into those.
 lint-tidy: tools
-	cmake -S . -B $(BUILD)/tidy $(TEST_FLAGS) -DONCHIP_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
-	  -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
+	cmake -S . -B $(BUILD)/tidy $(TEST_FLAGS) -DONCHIP_PYTHON=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
 	  -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 	run-clang-tidy -quiet -p $(BUILD)/tidy -j $(JOBS) '^$(CURDIR)/(src|python|tests)/' '/onchip\w*\.dir/Unity/'
 	grep -rlzE '#if.*#if' --include='*.cpp' src python tests | \

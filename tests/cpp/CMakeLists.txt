@@ -10,21 +10,20 @@ function(onchip_add_tests name)
   target_compile_options(${name} PRIVATE ${ONCHIP_WARNINGS} $<$<CONFIG:Release>:-O1>)
   target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   target_link_libraries(${name} PRIVATE onchip_core GTest::gmock GTest::gtest_main)
-  if(ONCHIP_UNITY_TESTS)
-    set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
-  endif()
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
 endfunction()
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 onchip_add_tests(onchip_tests ${test_sources})
-target_precompile_headers(onchip_tests PRIVATE <gmock/gmock.h>)
+if(NOT CMAKE_UNITY_BUILD)
+  target_precompile_headers(onchip_tests PRIVATE <gmock/gmock.h>)
+endif()
 
 add_executable(onchip_cache_probe cache_probe.cpp)
 target_link_libraries(onchip_cache_probe PRIVATE onchip_core)
 add_dependencies(onchip_tests onchip_cache_probe)
-set_property(SOURCE kernel_cache_test.cpp PROPERTY COMPILE_DEFINITIONS
-             ONCHIP_CACHE_PROBE="$<TARGET_FILE:onchip_cache_probe>" ONCHIP_KERNEL_SOURCES="${PROJECT_SOURCE_DIR}/kernels")
+target_compile_definitions(onchip_tests PRIVATE ONCHIP_CACHE_PROBE="$<TARGET_FILE:onchip_cache_probe>"
+                                                ONCHIP_KERNEL_SOURCES="${PROJECT_SOURCE_DIR}/kernels")
 
 add_subdirectory(package)
 if(ONCHIP_CUDA_INCLUDE)
