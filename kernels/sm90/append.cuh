@@ -217,7 +217,7 @@ class LaneRows {
   float scales_[kRows];
 };
 
-extern "C" __global__ void __launch_bounds__(32 * AppendParams::kWarps, kFp8Cache ? 5 : 6)
+extern "C" __global__ void __launch_bounds__(32 * AppendParams::kWarps, kDtype == kBFloat16 && !kFp8Cache ? 6 : 5)
     onchip_append(const __grid_constant__ AppendParams params) {
   ptx::let_next_kernel_start();
   const int number = blockIdx.x * AppendParams::kWarps + ptx::uniform(threadIdx.x / 32);

@@ -7,14 +7,19 @@
 #include <future>
 #include <sstream>
 #include <string>
+#include <utility>
+#include <variant>
 #include <vector>
 
 #include "core/error.hpp"
+#include "cuda/append.hpp"
+#include "cuda/forward.hpp"
+#include "cuda/masks.hpp"
 #include "cuda/merge.hpp"
+#include "cuda/paged.hpp"
 #include "cuda/sources.hpp"
 #include "onchip/onchip.hpp"
 #include "plan/backward_tiles.hpp"
-#include "plan/forward_tiles.hpp"
 #include "plan_random.hpp"
 
 namespace onchip::plan_test {
@@ -62,6 +67,8 @@ struct Variant {
     Attention made = with_score(dense_problem(1, {1, 1}, 1, 1, dim, v_dim), score);
     made.q.dtype = made.k.dtype = made.v.dtype = made.out.dtype = dtype;
     made.visibility.chunk = chunk;
+    if (score.mask) made.mask.dtype = ONCHIP_BOOL;
+    made.bias.dtype = score.bias;
     return made;
   }
 };
@@ -74,8 +81,9 @@ constexpr Variant kVariants[] = {
     {"FP16 80, chunk", kFloat16, 80, 80, {}, 512},
     {"FP16 46, ALiBi, odd scale", kFloat16, 46, 46, {.alibi = true, .odd_scale = true}},
     {"BF16 128, softcap", kBFloat16, 128, 128, {.softcap = true}},
-    {"FP16 128, ALiBi", kFloat16, 128, 128, {.alibi = true}},
     {"BF16 128, dropout", kBFloat16, 128, 128, {.dropout = true}},
+    {"BF16 128, mask", kBFloat16, 128, 128, {.mask = true}},
+    {"FP16 64, bias", kFloat16, 64, 64, {.bias = kFloat16}},
 };
 
 struct Job {
@@ -83,30 +91,67 @@ struct Job {
   cuda::KernelSource source;
 };
 
-std::vector<Job> representative_kernels() {
+// A big kernel takes seconds to compile, so each is here for something that no other shows.
+class RepresentativeKernels {
+ public:
+  RepresentativeKernels() {
+    for (const Variant& variant : kVariants) add_both_passes(variant);
+    add("merge of tensors", {cuda::merge_kernel(false, 1)});
+    for (const int dim : {128, 256}) {
+      Attention problem = dense_problem(1, {1, 1}, 1, 1, dim, dim);
+      problem.quantizes = true;
+      add("FP8 " + std::to_string(dim), cuda::forward_family(problem));
+    }
+    add_paged("pages of BF16 128", 128, kPlainCache, true, 1);
+    add_paged("pages of E4M3 128, dynamic scales", 128, kDynamicFp8Cache, true, 2);
+    add_paged("pages of BF16 256", 256, kPlainCache, false, 4);
+    add_paged("pages of E4M3 256, static scales", 256, kStaticFp8Cache, false, 1);
+    add("append", {cuda::append_kernel(kBFloat16, true), cuda::append_kernel(kFloat16, false)});
+  }
+
   std::vector<Job> jobs;
-  for (const Variant& variant : kVariants) {
-    const auto add = [&](const std::string& role, const auto& config) {
-      jobs.push_back({role + ": " + variant.name, cuda::source_of(config)});
-    };
-    const plan::ForwardFamily family(variant.problem());
-    for (const plan::ForwardChoice& choice : family.members())
-      add("forward, " + std::to_string(choice.config.tiling.rows()) + " rows", choice.config);
-    const auto [main, values] = plan::backward_passes(backward_of(variant.problem()));
-    add("backward", main);
-    if (values) add("backward for dV", *values);
+
+ private:
+  void add(const std::string& name, const cuda::KernelFamily& family) {
+    for (const cuda::KernelConfig& config : family) {
+      cuda::KernelSource source = std::visit([](const auto& known) { return cuda::source_of(known); }, config);
+      const auto same = [&](const Job& job) { return job.source.text == source.text; };
+      if (std::ranges::none_of(jobs, same)) jobs.push_back({name, std::move(source)});
+    }
+  }
+
+  void add_both_passes(const Variant& variant) {
+    const Attention problem = variant.problem();
+    cuda::KernelFamily family = cuda::forward_family(problem);
+    const auto [main, values] = plan::backward_passes(backward_of(problem));
+    family.emplace_back(main);
+    if (values) family.emplace_back(*values);
+    cuda::Masks::extend(family, problem, cuda::Masks::Pass::kBackward);
+    if (problem.bias.present()) family.emplace_back(cuda::bias_gradient_kernel(problem));
     // The narrowest stores, and the most registers.
     if (!main.aligned_out || main.slabs() == 4) {
       const int width = main.aligned_out ? 8 : 1;
-      add("delta", cuda::Specialised{"delta", {{{"kWidth", width}}}});
-      add("gather",
+      family.emplace_back(cuda::Specialised{"delta", {{{"kWidth", width}}}});
+      family.emplace_back(
           cuda::Specialised{"gather", {{{"kWidth", width}, {"kRows", main.tiling.rows}, {"kSlabs", main.slabs()}}}});
     }
+    add(variant.name, family);
   }
-  jobs.push_back({"merge of splits", cuda::source_of(cuda::merge_kernel(true, 4))});
-  jobs.push_back({"merge of tensors", cuda::source_of(cuda::merge_kernel(false, 1))});
-  return jobs;
-}
+
+  // The decode kernel for one size of team, the general forward kernel if asked, and the small ones around them.
+  void add_paged(const std::string& name, int dim, int cache, bool with_forward, int team_warps) {
+    Paged problem = paged_problem(dense_problem(1, {1, 16}, 1, 1, dim, dim), 16, cache);
+    problem.share_prefixes = true;
+    const auto other_team = [&](const cuda::Specialised::Constant& constant) {
+      return constant.name == "kTeamWarps" && constant.value != team_warps;
+    };
+    for (const cuda::KernelConfig& config : cuda::paged_family(problem)) {
+      const auto* small = std::get_if<cuda::Specialised>(&config);
+      if (small != nullptr ? std::ranges::none_of(small->constants, other_team) : std::exchange(with_forward, false))
+        add(name, {config});
+    }
+  }
+};
 
 class KernelCompile : public ::testing::Test {
  protected:
@@ -120,7 +165,7 @@ class KernelCompile : public ::testing::Test {
 };
 
 TEST_F(KernelCompile, FindsNoSpillSerialisedWgmmaOrWarning) {
-  const std::vector<Job> jobs = representative_kernels();
+  const std::vector<Job> jobs = RepresentativeKernels().jobs;
   std::vector<Lines> faults(jobs.size());
   std::atomic<size_t> next = 0;
   const auto work = [&] {
