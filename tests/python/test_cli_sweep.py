@@ -7,8 +7,9 @@ from onchip.cli import main
 from onchip.cli.bench import kernels, saved, timing
 from onchip.cli.bench.cases import dense
 from onchip.cli.bench.cliffs import find_cliffs
+from onchip.cli.bench.plans import plan_of
 from onchip.cli.bench.results import Machine, Plan, Report, Result
-from onchip.cli.bench.suites import SUITES
+from onchip.cli.bench.suites import SUITES, paged
 
 H100 = Machine("NVIDIA H100 80GB HBM3", True, "PyTorch", 989e12, "datasheet")
 
@@ -37,6 +38,17 @@ def test_a_cliff_is_laid_to_what_changed_in_the_plan():
         (1100, 0.2, "last wave 0% to 20%, edge 0% to 5%, tile 128x128 to 192x128"),
         (1300, 0.15, "none in the plan"),
     ]
+
+
+def test_one_tile_more_than_a_wave_shows_in_the_plan():
+    whole, over = (dense(batch, 128, 1, 128, causal=False) for batch in (132, 133))
+    [cliff] = find_cliffs(
+        [timed(case, plan_of(case, H100.name), onchip=rate) for case, rate in ((whole, 9), (over, 5))]
+    )
+    assert cliff.cause.startswith("last wave idle 0% to ")
+    others = (replace(whole, measure="backward"), paged((8, 1, 4096)))
+    assert [plan_of(case, H100.name).choices["kernel"] for case in others] == ["backward", "decode"]
+    assert plan_of(whole, "a CPU") is None
 
 
 def test_saved_surveys_end_in_their_weak_places(tmp_path, capsys):

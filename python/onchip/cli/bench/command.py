@@ -1,25 +1,23 @@
 """Time onchip beside PyTorch's attention backends."""
 
 import argparse
-import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
 
-from onchip.cli import arguments
+from onchip.cli import arguments, outputs
 from onchip.cli.bench import custom, saved, sweep, table
 from onchip.cli.bench.cases import Case
 from onchip.cli.bench.kernels import compile_ahead
+from onchip.cli.bench.plans import plan_of
 from onchip.cli.bench.results import CPU_PEERS, GPU_PEERS, Report
 from onchip.cli.bench.suites import CPU_SUITES, GPU_SUITES, SUITES, is_survey, matching
 from onchip.cli.devices import choose_device, device_name
 from onchip.cli.errors import CommandError, require
+from onchip.cli.outputs import STDOUT
 from onchip.cli.terminal import plain_console, progress_bar
-
-STDOUT = Path("-")
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,22 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"of {','.join(GPU_PEERS)}; fused on the CPU; or none (default: all; in a survey, the first)",
     )
     add("--rounds", type=arguments.positive, default=5, metavar="N", help="report the median of N turns (default: 5)")
-    add(
-        "--json",
-        nargs="?",
-        const=STDOUT,
-        type=Path,
-        metavar="FILE",
-        help="write JSON to FILE, or in place of the table",
-    )
-    add("--plot", type=Path, metavar="FILE", help=f"draw a chart ({', '.join(PLOT_SUFFIXES)})")
+    outputs.add_arguments(parser)
     add("--from", dest="saved", type=Path, metavar="FILE", help="time nothing: show the suites that --json saved")
     custom.add_arguments(parser)
     sweep.add_arguments(parser)
 
 
 def execute(args: argparse.Namespace) -> None:
-    _check_outputs(args)
+    if str(args.json) in SUITES:
+        raise CommandError(f"--json would take '{args.json}' for its file; name the suites first")
+    outputs.check(args)
     console = plain_console(quiet=args.json == STDOUT)
     report = _replay(args, console) if args.saved else _run(args, console)
     if args.plot:
@@ -64,24 +56,9 @@ def execute(args: argparse.Namespace) -> None:
         raise CommandError(f"onchip failed or disagreed with a peer in {len(failures)} case(s), first in {first}")
 
 
-def _check_outputs(args: argparse.Namespace) -> None:
-    """Finds before the run what would lose its results."""
-    if str(args.json) in SUITES:
-        raise CommandError(f"--json would take '{args.json}' for its file; name the suites first")
-    for path in (args.json, args.plot):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise CommandError(f"cannot write {path}: expected a file in a folder that exists")
-    if args.plot:
-        require("matplotlib", extra="plot", purpose="--plot")
-        if args.plot.suffix.lower() not in PLOT_SUFFIXES:
-            raise CommandError(f"--plot {args.plot}: expected a name that ends in {', '.join(PLOT_SUFFIXES)}")
-
-
 def _write_json(report: Report, path: Path | None) -> None:
-    if path == STDOUT:
-        sys.stdout.write(saved.to_json(report))
-    elif path:
-        path.write_text(saved.to_json(report))
+    if path:
+        outputs.write_json(saved.to_json(report), path)
 
 
 def _replay(args: argparse.Namespace, console: Console) -> Report:
@@ -160,6 +137,8 @@ def _run(args: argparse.Namespace, console: Console) -> Report:
                     for case in cases:
                         progress.update(task, description=f"{suite}: {case.label:<28}", refresh=True)
                         result = measure(case, rivals, device, args.rounds, only_peers=survey)
+                        if survey and not result.failed:
+                            result.plan = plan_of(case, report.machine.name)
                         report.suites.setdefault(suite, []).append(result)
                         if args.json != STDOUT:  # a run that is killed keeps what it measured
                             _write_json(report, args.json)

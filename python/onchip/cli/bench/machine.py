@@ -7,11 +7,10 @@ from pathlib import Path
 
 import torch
 
+from onchip._explain.gpus import datasheet_of
 from onchip.cli.bench import timing
 from onchip.cli.bench.results import Machine
 
-# Dense BF16 and FP16 TFLOP/s. The first name that a GPU's name contains counts.
-DATASHEET_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
 READ_BYTES = 2 << 30
 
 
@@ -23,9 +22,8 @@ def describe(device: str) -> Machine:
     name = torch.cuda.get_device_name(device)
     if version := torch.backends.cudnn.version():
         software += f", cuDNN {version // 10000}.{version // 100 % 100}"
-    for model, tflops in DATASHEET_TFLOPS.items():
-        if model in name:
-            return Machine(name, True, software, tflops * 1e12, "datasheet")
+    if sheet := datasheet_of(name):
+        return Machine(name, True, software, sheet.flops, "datasheet")
     return Machine(name, True, software, _matmul_flops(device, 8192, torch.bfloat16), "measured BF16 matmul")
 
 

@@ -9,8 +9,8 @@ from onchip.cli.bench.cases import Case
 from onchip.cli.errors import CommandError
 
 PASSES = ("forward", "backward", "decode")
-# Lengths step by less than two tiles of 128, so that they end at ever other places in one.
-DEFAULT_STEPS = {"length": range(256, 8193, 248), "batch": range(1, 33), "head-dim": range(32, 257, 16)}
+# Lengths step by a prime, so that neighbours fill their last tiles differently.
+DEFAULT_STEPS = {"length": range(256, 8193, 211), "batch": range(1, 33), "head-dim": range(32, 257, 16)}
 DECODE_BATCHES = range(4, 261, 8)
 AXIS_FLAGS = {"length": "seq", "batch": "batch", "head-dim": "head_dim"}
 MOST_STEPS = 1000

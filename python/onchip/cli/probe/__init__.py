@@ -1,0 +1,1 @@
+"""`onchip probe`: the experiments, what they found, and its tables and plot."""
