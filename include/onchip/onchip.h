@@ -161,6 +161,67 @@ typedef struct onchip_merge_args {
   onchip_tensor lse;         /* optional; may be one of `lses` */
 } onchip_merge_args;
 
+/* One call, and the Hopper GPU to imagine it on. Only shapes, types and options are read. There is no packed batch,
+ * mask, bias or precision, and every sequence in pages has max_seqlen_k keys, or else as many as its pages hold. */
+typedef struct onchip_explain_args {
+  size_t struct_size;
+  const onchip_attention_args* attention; /* exactly one of these three */
+  const onchip_backward_args* backward;
+  const onchip_paged_args* paged;
+  int64_t multiprocessors, l2_bytes;
+  double flops_per_second, bytes_per_second; /* the datasheet's, for dense BF16 and for HBM */
+} onchip_explain_args;
+
+/* What that call costs. A call without queries or keys gets zeros. */
+typedef struct onchip_explanation {
+  size_t struct_size;
+  /* These three hold on any GPU. */
+  double flops;             /* of the scores that rows see; five products in the backward pass, else two */
+  double least_hbm_bytes;   /* each input and result once */
+  double unfused_hbm_bytes; /* with all scores written to HBM, as 16-bit numbers, between the steps */
+
+  double hbm_bytes; /* expected of the plan, with what it reads again */
+  double seconds;   /* expected of the plan */
+
+  const char* kernel;           /* "forward", "backward" or "decode" */
+  int32_t tile_rows, tile_keys; /* of one step of its main loop */
+  int32_t packed_heads;         /* query heads that share a tile */
+  int32_t splits;               /* tiles that share one tile's work, for want of tiles */
+  int32_t shared_bytes;         /* of a multiprocessor */
+  int32_t registers;            /* that a computing thread may use */
+  int64_t tiles;
+  double waves; /* tiles over the tiles that run at once */
+  /* Shares of the products: on rows, keys or channels that only fill a tile; on scores that are then masked. */
+  double padded_waste, masked_waste;
+  double last_wave_waste; /* the share of the multiprocessors' time spent waiting for the last */
+  /* What the tiles of one KV head all read: K and V, or in the backward pass Q, d_out and the sums of d_q. */
+  double streamed_bytes;
+  int64_t fits_l2; /* whether that stays in L2 from one wave to the next */
+} onchip_explanation;
+
+/* What onchip_probe times, and the unit of its work. Global loads bypass L1. The kinds that work in shared memory copy
+ * `data` there first, and take 512 to 32,768 words in multiples of 32. A chase follows word indices from word 0, one a
+ * round, in one thread; an index past the end means the last word. */
+typedef enum onchip_probe_kind {
+  ONCHIP_PROBE_READ_GLOBAL,   /* bytes: 16 of every 16 * stride, in whole steps of 64 KiB a block */
+  ONCHIP_PROBE_CHASE_GLOBAL,  /* loads; every stride-th word is read first, to fill L2 */
+  ONCHIP_PROBE_READ_SHARED,   /* bytes; the lanes of a warp read words that are `stride` apart */
+  ONCHIP_PROBE_CHASE_SHARED,  /* loads */
+  ONCHIP_PROBE_MULTIPLY_BF16, /* FLOPs, on the bits of `data` */
+  ONCHIP_PROBE_MULTIPLY_FP8
+} onchip_probe_kind;
+
+typedef struct onchip_probe_args {
+  size_t struct_size;
+  int32_t kind;       /* an onchip_probe_kind */
+  int32_t rounds;     /* 1 to 65,536 */
+  int32_t stride;     /* 1 to 1,024 */
+  onchip_tensor data; /* int32 [words], contiguous: the working set */
+  /* int64 [blocks, 5], contiguous; a block runs for each row, alone on its multiprocessor, and writes its work, its
+   * cycles, its first and last nanosecond, and a checksum. */
+  onchip_tensor results;
+} onchip_probe_args;
+
 typedef struct onchip_gpu_info {
   const char* name;
   int32_t compute_major, compute_minor;
@@ -216,6 +277,22 @@ static inline void onchip_merge_args_init(onchip_merge_args* args) {
   args->struct_size = sizeof *args;
 }
 
+static inline void onchip_explain_args_init(onchip_explain_args* args) {
+  memset(args, 0, sizeof *args);
+  args->struct_size = sizeof *args;
+}
+
+static inline void onchip_explanation_init(onchip_explanation* explanation) {
+  memset(explanation, 0, sizeof *explanation);
+  explanation->struct_size = sizeof *explanation;
+}
+
+static inline void onchip_probe_args_init(onchip_probe_args* args) {
+  memset(args, 0, sizeof *args);
+  args->struct_size = sizeof *args;
+  args->rounds = args->stride = 1;
+}
+
 static inline void onchip_info_init(onchip_info* info) {
   memset(info, 0, sizeof *info);
   info->struct_size = sizeof *info;
@@ -255,9 +332,15 @@ ONCHIP_API onchip_status onchip_attention_precompile(const onchip_attention_args
 ONCHIP_API onchip_status onchip_backward_precompile(const onchip_backward_args* args);
 ONCHIP_API onchip_status onchip_paged_attention_precompile(const onchip_paged_args* args);
 
+/* Plans the call as the GPU backend would, and runs nothing. It needs neither a GPU nor NVRTC. */
+ONCHIP_API onchip_status onchip_explain(const onchip_explain_args* args, onchip_explanation* explanation);
+
 /* Whether a tensor can serve as q, k, v or d_out where it lies. On the CPU any can. A GPU needs a last stride of 1,
  * and an address and other strides that are multiples of 16 bytes and not negative; sides of length 1 do not count. */
 ONCHIP_API int32_t onchip_tensor_is_readable(const onchip_tensor* tensor);
+
+/* Queues one measurement of a GPU's memory or tensor cores. */
+ONCHIP_API onchip_status onchip_probe(const onchip_probe_args* args, void* stream);
 
 /* Succeeds without a driver or NVRTC too. What `info` points to is valid until this thread calls this again. */
 ONCHIP_API onchip_status onchip_get_info(onchip_info* info);

@@ -78,6 +78,14 @@ struct MergeArgs : onchip_merge_args {
   MergeArgs() noexcept { onchip_merge_args_init(this); }
 };
 
+struct ExplainArgs : onchip_explain_args {
+  ExplainArgs() noexcept { onchip_explain_args_init(this); }
+};
+
+struct ProbeArgs : onchip_probe_args {
+  ProbeArgs() noexcept { onchip_probe_args_init(this); }
+};
+
 // Device memory for one call. The CPU needs none.
 struct Workspace {
   void* data = nullptr;
@@ -112,6 +120,10 @@ inline void backward(const onchip_backward_args& args, Workspace workspace = {},
 
 inline void merge(const onchip_merge_args& args, void* stream = nullptr) {
   throw_on_error(onchip_merge(&args, stream));
+}
+
+inline void probe(const onchip_probe_args& args, void* stream = nullptr) {
+  throw_on_error(onchip_probe(&args, stream));
 }
 
 inline void paged_attention(const onchip_paged_args& args, Workspace workspace = {}, void* stream = nullptr) {
@@ -157,6 +169,13 @@ inline onchip_tensor prepare_mask(onchip_tensor mask, void* prepared, void* stre
 inline void precompile(const onchip_attention_args& args) { throw_on_error(onchip_attention_precompile(&args)); }
 inline void precompile(const onchip_backward_args& args) { throw_on_error(onchip_backward_precompile(&args)); }
 inline void precompile(const onchip_paged_args& args) { throw_on_error(onchip_paged_attention_precompile(&args)); }
+
+inline onchip_explanation explain(const onchip_explain_args& args) {
+  onchip_explanation result;
+  onchip_explanation_init(&result);
+  throw_on_error(onchip_explain(&args, &result));
+  return result;
+}
 
 // What the result points to is valid until this thread calls this again.
 inline onchip_info info() {

@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads, 1)
     ptx::shrink_registers<40>();
     produce(shared, params);
   } else {
-    ptx::grow_registers<232>();
+    ptx::grow_registers<kBackwardConsumerRegisters>();
     if constexpr (kLoneSums) {
       if (warpgroup == 1) return BackwardConsumer<!kLoneSums>(shared, params, 0).run();
     }

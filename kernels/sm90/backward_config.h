@@ -9,6 +9,7 @@ namespace onchip {
 // Two consumer warpgroups own 64 keys each.
 inline constexpr int kBackwardKeys = 2 * kWarpgroupRows;
 inline constexpr int kBackwardThreads = 3 * kWarpgroupThreads;
+inline constexpr int kBackwardConsumerRegisters = 232;
 
 struct BackwardTiling {
   int rows = 64;  // queries in a block

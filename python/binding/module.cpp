@@ -143,6 +143,76 @@ void precompile_paged(const nb::tuple& inputs, const nb::tuple& options, const n
   call(onchip_paged_attention_precompile, &args);
 }
 
+onchip_explain_args explain_args_for(nb::handle gpu) {
+  onchip_explain_args args;
+  onchip_explain_args_init(&args);
+  args.multiprocessors = nb::cast<int64_t>(gpu.attr("multiprocessors"));
+  args.l2_bytes = nb::cast<int64_t>(gpu.attr("l2_bytes"));
+  args.flops_per_second = nb::cast<double>(gpu.attr("flops"));
+  args.bytes_per_second = nb::cast<double>(gpu.attr("bandwidth"));
+  return args;
+}
+
+nb::dict explanation_of(const onchip_explain_args& args) {
+  onchip_explanation found;
+  onchip_explanation_init(&found);
+  call(onchip_explain, &args, &found);
+  nb::dict fields;
+  fields["flops"] = found.flops;
+  fields["least_hbm_bytes"] = found.least_hbm_bytes;
+  fields["unfused_hbm_bytes"] = found.unfused_hbm_bytes;
+  fields["hbm_bytes"] = found.hbm_bytes;
+  fields["predicted_seconds"] = found.seconds;
+  fields["kernel"] = found.kernel;
+  fields["tile_rows"] = found.tile_rows;
+  fields["tile_keys"] = found.tile_keys;
+  fields["packed_heads"] = found.packed_heads;
+  fields["splits"] = found.splits;
+  fields["shared_bytes"] = found.shared_bytes;
+  fields["registers"] = found.registers;
+  fields["tiles"] = found.tiles;
+  fields["waves"] = found.waves;
+  fields["padded_waste"] = found.padded_waste;
+  fields["masked_waste"] = found.masked_waste;
+  fields["last_wave_waste"] = found.last_wave_waste;
+  fields["streamed_bytes"] = found.streamed_bytes;
+  fields["fits_l2"] = found.fits_l2 != 0;
+  return fields;
+}
+
+nb::dict explain(const nb::tuple& inputs, const nb::tuple& options, nb::handle out, nb::handle lse,
+                 nb::handle gradients, nb::handle gpu) {
+  const onchip_attention_args forward = read_attention(inputs, options, out, lse);
+  onchip_explain_args args = explain_args_for(gpu);
+  if (gradients.is_none()) {
+    args.attention = &forward;
+    return explanation_of(args);
+  }
+  const onchip_backward_args backward = read_backward(forward, nb::cast<nb::tuple>(gradients), false);
+  args.backward = &backward;
+  return explanation_of(args);
+}
+
+nb::dict explain_paged(const nb::tuple& inputs, const nb::tuple& options, const nb::tuple& pages, nb::handle out,
+                       nb::handle gpu) {
+  const onchip_attention_args cached = read_cached_attention(inputs, options, out, nb::none());
+  const onchip_paged_args paged = read_paged(cached, pages, false);
+  onchip_explain_args args = explain_args_for(gpu);
+  args.paged = &paged;
+  return explanation_of(args);
+}
+
+void probe(int32_t kind, nb::handle data, int32_t rounds, int32_t stride, nb::handle results, uintptr_t stream) {
+  onchip_probe_args args;
+  onchip_probe_args_init(&args);
+  args.kind = kind;
+  args.rounds = rounds;
+  args.stride = stride;
+  args.data = read_tensor(data, "data");
+  args.results = read_tensor(results, "results");
+  call(onchip_probe, &args, as_pointer(stream));
+}
+
 bool is_readable(nb::handle source) {
   const onchip_tensor tensor = read_tensor(source, "tensor");
   return onchip_tensor_is_readable(&tensor) != 0;
@@ -203,6 +273,9 @@ NB_MODULE(_core, module) {
   module.def("precompile", precompile, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a.none());
   module.def("precompile_paged", precompile_paged, "inputs"_a, "options"_a, "pages"_a, "share_prefixes"_a, "out"_a,
              "lse"_a);
+  module.def("explain", explain, "inputs"_a, "options"_a, "out"_a, "lse"_a.none(), "gradients"_a.none(), "gpu"_a);
+  module.def("explain_paged", explain_paged, "inputs"_a, "options"_a, "pages"_a, "out"_a, "gpu"_a);
+  module.def("probe", probe, "kind"_a, "data"_a, "rounds"_a, "stride"_a, "results"_a, "stream"_a);
   module.def("is_readable", is_readable, "tensor"_a);
   module.def("info", info);
   module.def("add_nvrtc_directory", add_nvrtc_directory, "directory"_a);

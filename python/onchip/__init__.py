@@ -5,6 +5,7 @@ from types import ModuleType as _ModuleType
 
 from onchip import _core, _nvrtc
 from onchip._attention import attention
+from onchip._explain import explain
 from onchip._merge import merge
 from onchip._operands import prepare_mask, quantize
 from onchip._paged import append_kv, paged_attention
@@ -14,6 +15,7 @@ __all__ = [
     "__version__",
     "append_kv",
     "attention",
+    "explain",
     "merge",
     "override_sdpa",
     "paged_attention",

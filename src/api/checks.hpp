@@ -13,6 +13,10 @@ Paged check(const onchip_paged_args* given, Purpose purpose);
 Append check(const onchip_append_args* given);
 PrepareMask check(const onchip_tensor* mask, void* prepared, Purpose purpose);
 
+inline const Attention& forward_of(const Attention& problem) { return problem; }
+inline const Attention& forward_of(const Backward& problem) { return problem.forward; }
+inline const Attention& forward_of(const Paged& problem) { return problem.attention; }
+
 // Fills `problem`, so that its list of parts can be reused from call to call.
 void check(const onchip_merge_args* given, Merge& problem);
 

@@ -7,10 +7,6 @@
 namespace onchip::api {
 namespace {
 
-const Attention& forward_of(const Attention& problem) { return problem; }
-const Attention& forward_of(const Backward& problem) { return problem.forward; }
-const Attention& forward_of(const Paged& problem) { return problem.attention; }
-
 void check_answer(const size_t* bytes) {
   if (bytes == nullptr) refuse({"bytes is null; it must point to the size_t that receives the answer"});
 }

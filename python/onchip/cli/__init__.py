@@ -8,8 +8,17 @@ from onchip import __version__
 from onchip.cli import info, precompile, run
 from onchip.cli.bench import command as bench_command
 from onchip.cli.errors import EXPECTED_ERRORS
+from onchip.cli.explain import command as explain_command
+from onchip.cli.probe import command as probe_command
 
-COMMANDS = {"info": info, "run": run, "bench": bench_command, "precompile": precompile}
+COMMANDS = {
+    "info": info,
+    "run": run,
+    "bench": bench_command,
+    "explain": explain_command,
+    "probe": probe_command,
+    "precompile": precompile,
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -3,6 +3,8 @@
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from onchip._explain.roofline import aligned
+
 
 def plain_console(*, quiet: bool = False) -> Console:
     """Prints brackets and colons in shapes and paths as they are."""
@@ -17,9 +19,7 @@ def progress_bar() -> Progress:
 
 
 def print_fields(fields: dict[str, str]) -> None:
-    width = max(map(len, fields))
-    for name, value in fields.items():
-        print(f"{name:<{width}}  {value}")
+    print(aligned(fields))
 
 
 def format_time(seconds: float) -> str:

@@ -1,0 +1,1 @@
+"""`onchip explain`."""

@@ -1,0 +1,191 @@
+"""`onchip.explain` and its command, for one call."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import onchip
+from onchip._explain import gpus
+from onchip._info import Gpu, info
+from onchip.cli import main
+from onchip.cli.explain import measure
+
+LLAMA_HEADS = {"heads": 32, "kv_heads": 8}
+
+
+def on_h100(**keywords):
+    return onchip.explain(device="h100", **keywords)
+
+
+def test_the_ridge_of_an_h100_divides_prefill_from_decode():
+    prefill, decode = on_h100(q_len=4096), on_h100(batch=64, q_len=1, kv_len=4096)
+    assert round(prefill.ridge) == 295
+    assert (prefill.bound, decode.bound) == ("compute", "memory")
+    assert prefill.floor_seconds == pytest.approx(4 * 4096**2 * 16 * 128 / 989e12)
+    assert decode.floor_seconds == pytest.approx(64 * 4097 * 16 * 128 * 4 / 3.35e12)
+
+
+@pytest.mark.parametrize(
+    ("q_len", "kv_len", "window"), [(300, 300, None), (7, 500, None), (500, 7, None), (9, 500, 64)]
+)
+def test_counts_the_scores_and_keys_that_rows_see(q_len, kv_len, window):
+    distance = np.arange(kv_len - q_len, kv_len)[:, None] - np.arange(kv_len)
+    seen = (distance >= 0) & (distance <= (window or kv_len))
+    shape = {"q_len": q_len, "kv_len": kv_len, "window": window, "causal": True, "head_dim": 192, "v_head_dim": 128}
+    found = on_h100(batch=3, heads=6, kv_heads=2, **shape)
+    assert found.flops == 2 * 3 * 6 * seen.sum() * 320
+    assert found.least_hbm_bytes == found.hbm_bytes == 2 * 3 * 320 * (6 * q_len + 2 * seen.any(0).sum())
+    assert found.unfused_hbm_bytes == found.hbm_bytes + 4 * 2 * 3 * 6 * seen.size
+
+
+def test_fp8_and_the_backward_pass_scale_the_work():
+    plain, fp8, backward = on_h100(), on_h100(dtype="fp8"), on_h100(backward=True)
+    assert fp8.least_hbm_bytes == plain.least_hbm_bytes * 5 / 8
+    assert fp8.floor_seconds == pytest.approx(plain.floor_seconds / 2, rel=0.01)
+    assert backward.flops == 2.5 * plain.flops
+    assert backward.least_hbm_bytes == pytest.approx(2 * plain.least_hbm_bytes, rel=0.01)
+
+
+def test_the_longest_sequences_are_summed_from_samples():
+    length = 2**28 + 12345
+    found = on_h100(q_len=length, heads=1, causal=True)
+    assert found.flops == pytest.approx(2 * 128 * length * (length + 1), rel=1e-6)
+    assert "do not fit in 80 GB" in found.advice
+
+
+def test_keys_that_overflow_l2_are_read_again():
+    short, long = on_h100(q_len=16384), on_h100(q_len=262144)
+    assert (short.plan.fits_l2, long.plan.fits_l2) == (True, False)
+    assert short.hbm_bytes == short.least_hbm_bytes
+    assert long.hbm_bytes > 4 * long.least_hbm_bytes
+
+
+def test_waste_is_laid_to_its_cause():
+    # Tiles are 128 x 64 at this head dim, and an H100 runs 132 at once.
+    full, spilled = (on_h100(batch=batch, q_len=1024, heads=1, head_dim=256, kv_len=64).plan for batch in (33, 34))
+    assert (full.tile_rows, full.tile_keys, full.waves) == (128, 64, 2)
+    assert (full.last_wave_waste, full.padded_waste, full.masked_waste) == pytest.approx((0, 0, 0))
+    assert spilled.last_wave_waste == pytest.approx(1 - 34 * 8 / (3 * 132))
+    assert spilled.cause == "last wave: 31% idle"
+    assert on_h100(batch=66, q_len=192, kv_len=1024, head_dim=256).plan.padded_waste == pytest.approx(0.25)
+    assert on_h100(batch=66, q_len=256, head_dim=256, causal=True).plan.masked_waste == pytest.approx(1 - 257 / 384)
+
+
+# Microseconds, measured on an H100 80GB HBM3.
+@pytest.mark.parametrize(
+    ("shape", "measured"),
+    [
+        ({"batch": 32, "q_len": 512, "heads": 32, "head_dim": 64}, 150),
+        ({"batch": 32, "q_len": 512, "heads": 8, "head_dim": 256, "causal": True}, 101),
+        ({"batch": 4, "q_len": 4096, "head_dim": 96}, 603),
+        ({"batch": 2, "q_len": 8192, "causal": True, **LLAMA_HEADS}, 1366),
+        ({"q_len": 16384, "window": 128, **LLAMA_HEADS}, 126),
+        ({"q_len": 128, "kv_len": 65536, **LLAMA_HEADS}, 195),
+        ({"batch": 4, "q_len": 4096, "backward": True}, 2203),
+        ({"q_len": 1, "kv_len": 4096, "page_size": 16, **LLAMA_HEADS}, 12.5),
+        ({"batch": 64, "q_len": 4, "kv_len": 4096, "page_size": 16, "causal": True, **LLAMA_HEADS}, 366),
+        ({"batch": 64, "q_len": 1, "kv_len": 4096, "fp8_cache": True, **LLAMA_HEADS}, 191),
+    ],
+)
+def test_predicts_recorded_times(shape, measured):
+    assert on_h100(**shape).plan.predicted_seconds * 1e6 == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [
+        ({"q_len": 64}, "Launch latency"),
+        ({"batch": 64, "q_len": 1, "kv_len": 4096}, "an FP8 cache"),
+        ({"batch": 512, "q_len": 32}, "rows see few keys"),
+        ({"q_len": 1152, "head_dim": 256}, "last wave"),
+        ({"batch": 16}, "faster memory would not help"),
+    ],
+)
+def test_ends_with_advice(shape, words):
+    assert words in str(on_h100(**shape)).splitlines()[-1]
+
+
+def test_other_architectures_have_a_floor_but_no_plan():
+    a100, b200 = (onchip.explain(device=device) for device in ("a100", "B200"))
+    assert a100.plan is b200.plan is None
+    assert a100.floor_seconds / b200.floor_seconds == pytest.approx(2250 / 312)
+
+
+def test_the_default_device_is_the_one_present(monkeypatch):
+    def with_gpus(*names):
+        machine = replace(info(), gpus=tuple(Gpu(name, 9, 0, 132, True) for name in names))
+        monkeypatch.setattr(gpus, "info", lambda: machine)
+
+    with_gpus()
+    assert onchip.explain().gpu.name == "H100"
+    with_gpus("NVIDIA H200 NVL", "NVIDIA GH200 480GB")
+    assert onchip.explain().gpu.name == "H200 NVL"
+    with pytest.raises(ValueError, match="no datasheet for NVIDIA GH200"):
+        onchip.explain(device="cuda:1")
+
+
+def test_a_probe_replaces_the_roofs(tmp_path):
+    probe = tmp_path / "probe.json"
+    probe.write_text(json.dumps({"gpu": "NVIDIA H200", "bf16_flops": 8e14, "hbm_bytes_per_second": 4e12}))
+    found = onchip.explain(probe=probe)
+    assert (found.gpu.name, found.ridge, found.floor_seconds) == ("H200", 200, found.flops / 8e14)
+    with pytest.raises(ValueError, match="measured on NVIDIA H200, but the device is H100"):
+        on_h100(probe=probe)
+
+
+@pytest.mark.parametrize(("keywords", "error"), [({"batch": 1.5}, TypeError), ({"heads": 0}, ValueError)])
+def test_refuses_sizes_that_are_not_counts(keywords, error):
+    with pytest.raises(error, match=next(iter(keywords))):
+        on_h100(**keywords)
+
+
+def test_the_command_gives_json_and_a_plot(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(measure, "_time", lambda call: 2 * call.floor_seconds)
+    shape = "--batch 2 --q-len 512 --kv-len 8192 --heads 32 --kv-heads 8 --head-dim 64 --dtype fp16 --causal"
+    plot = tmp_path / "roofline.svg"
+    assert main(["explain", *shape.split(), "--device", "h100", "--measure", "--plot", str(plot), "--json"]) == 0
+    saved = json.loads(capsys.readouterr().out)
+    found = on_h100(batch=2, q_len=512, kv_len=8192, head_dim=64, dtype="float16", causal=True, **LLAMA_HEADS)
+    assert all(saved[key] == getattr(found, key) for key in ("flops", "hbm_bytes", "bound", "floor_seconds"))
+    assert saved["measured"]["attention"]["share_of_peak"] == 0.5
+    assert "attention, measured" in plot.read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--heads 3 --kv-heads 2", "multiple"),
+        ("--dtype fp32", "expected one of bf16"),
+        ("--device v100", "expected one of a100"),
+        ("--device cuda:99", "cuda:99"),
+        ("--device a100 --dtype fp8", "no FP8 rate"),
+        ("--device b200 --measure", "needs the GPU that is explained"),
+        ("--q-len 2000000000", "q_len is 2000000000"),
+        ("--batch 500000000 --q-len 500000000 --heads 500000000", "the most is 2^40"),
+        ("--fp8-cache --backward", "no backward pass"),
+        ("--model other.json --heads 8", "does not go with a model"),
+        ("--model missing", "no such file"),
+        ("--model other.json --json other.json", "would replace an input"),
+        ("--probe other.json", "bf16_flops is None"),
+    ],
+)
+def test_bad_options_get_a_message(flags, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.json").write_text("{}")
+    try:
+        status = main(["explain", "--device", "h100", *flags.split()])
+    except SystemExit as stop:
+        status = stop.code
+    assert status in (1, 2)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.timing
+@pytest.mark.parametrize("flags", ["--batch 4 --causal", "--batch 16 --q-len 1 --kv-len 4096 --page-size 16"])
+def test_measures_what_it_predicts(flags, capsys):
+    assert main(["explain", *flags.split(), "--measure", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["plan"]["predicted_seconds"] == pytest.approx(found["measured"]["attention"]["seconds"], rel=0.15)

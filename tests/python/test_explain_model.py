@@ -1,0 +1,105 @@
+"""`onchip.explain` for a model's config.json."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import onchip
+from onchip.cli import main
+
+SAMPLE = Path(__file__).parents[2] / "examples/data/llama-3-70b.json"
+LLAMA = json.loads(SAMPLE.read_text())
+SMALLER = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+MIXTRAL = LLAMA | SMALLER | {"vocab_size": 32000, "num_local_experts": 8, "num_experts_per_tok": 2}
+
+
+@pytest.fixture
+def explained(tmp_path):
+    def explain(config, encoding="utf-8", **keywords):
+        text = config if isinstance(config, str) else json.dumps(config)
+        (tmp_path / "config.json").write_text(text, encoding=encoding)
+        return onchip.explain(model=tmp_path, device="h100", **keywords)
+
+    return explain
+
+
+def test_a_70b_model_on_an_h100(capsys):
+    found = onchip.explain(model=SAMPLE, device="h100")
+    assert round(found.weight_bytes / 1e9) == 141
+    assert (round(found.decode.floor_seconds * 1e3), round(found.decode.tokens_per_second)) == (42, 24)
+    assert (found.prefill.bound, found.decode.bound) == ("compute", "memory")
+    assert (found.kv_bytes_per_token, found.fits, found.max_batch) == (320 * 1024, False, 0)
+    assert main(["explain", "--model", str(SAMPLE), "--device", "h100"]) == 0
+    assert "does not fit in 80 GB" in capsys.readouterr().out
+
+
+def test_an_h200_speeds_up_decode_alone():
+    h100, h200 = (onchip.explain(model=SAMPLE, device=device) for device in ("h100", "h200"))
+    assert round(h100.decode.floor_seconds / h200.decode.floor_seconds, 1) == 1.4
+    assert h100.prefill.floor_seconds == h200.prefill.floor_seconds
+
+
+def test_the_batch_that_fits_fills_the_memory(explained):
+    found = explained(LLAMA | SMALLER, kv_len=8192)
+    spare = (80 << 30) - found.weight_bytes - found.max_batch * 8192 * found.kv_bytes_per_token
+    assert 0 <= spare < 8192 * found.kv_bytes_per_token
+    full = explained(LLAMA | SMALLER, kv_len=8192, batch=found.max_batch)
+    assert full.decode.tokens_per_second == found.max_tokens_per_second
+    assert "reading the KV cache" in full.advice
+    assert "does not fit" in explained(LLAMA | SMALLER, kv_len=8192, batch=found.max_batch + 1).advice
+
+
+def test_fp8_halves_the_weights_or_the_cache(explained):
+    plain, weights, cache = explained(LLAMA), explained(LLAMA, dtype="fp8"), explained(LLAMA, fp8_cache=True)
+    assert (weights.weight_bytes, weights.fits) == (plain.weight_bytes / 2, True)
+    assert cache.kv_bytes_per_token == plain.kv_bytes_per_token / 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_nested_config_with_a_byte_order_mark(explained, encoding):
+    nested = {"model_type": "llava", "vision_config": {"hidden_size": 1024}, "text_config": LLAMA}
+    assert explained(nested, encoding) == explained(LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("change", "kv_heads", "head_dim"),
+    [({"head_dim": 64}, 8, 64), ({"head_dim": None}, 8, 128), ({"num_key_value_heads": None}, 64, 128)],
+)
+def test_heads_follow_the_config(explained, change, kv_heads, head_dim):
+    assert explained(LLAMA | change).kv_bytes_per_token == 80 * 4 * kv_heads * head_dim
+
+
+def test_decode_reads_only_the_experts_that_its_batch_chooses(explained):
+    one, many = explained(MIXTRAL), explained(MIXTRAL, batch=64)
+    assert one.model.parameters == pytest.approx(46.7e9, rel=0.002)
+    assert one.decode.weight_bytes == pytest.approx(2 * 12.75e9, rel=0.002)
+    assert many.decode.weight_bytes == pytest.approx(one.weight_bytes, rel=0.005)
+
+
+def test_a_window_bounds_the_cache_of_its_layers(explained):
+    windowed = LLAMA | {"sliding_window": 1024}
+    alternating = windowed | {"layer_types": ["sliding_attention", "full_attention"] * 40}
+    configs = (windowed, alternating, windowed | {"use_sliding_window": False})
+    found = [explained(config) for config in configs]
+    assert [each.kv_bytes_per_sequence / each.kv_bytes_per_token for each in found] == [1024, 2560, 4096]
+    assert found[0].decode.attention_bytes == pytest.approx(found[0].kv_bytes_per_sequence, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("", "is not JSON"),
+        ("[]", "expected an object"),
+        ({"text_config": {"hidden_size": 4096}}, "text_config of .* has no num_hidden_layers"),
+        (LLAMA | {"hidden_size": "8192"}, "hidden_size is '8192'"),
+        (LLAMA | {"num_key_value_heads": 7}, "not a multiple of 7"),
+        (LLAMA | {"head_dim": 512}, "512"),
+        (LLAMA | {"num_local_experts": 8}, "no num_experts_per_tok"),
+        (LLAMA | {"kv_lora_rank": 512}, "latent attention"),
+        (LLAMA | {"layer_types": ["linear_attention"] * 80}, "linear_attention"),
+    ],
+)
+def test_an_unusable_config_gets_a_message(explained, config, message):
+    with pytest.raises((ValueError, NotImplementedError), match=message):
+        explained(config)

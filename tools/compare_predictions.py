@@ -1,0 +1,47 @@
+"""Sets the times of a saved `onchip bench --json` run beside those that `onchip explain` predicts.
+
+It fails if a prediction is off by more than the tolerance. Cases that the cost model does not cover are left out.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from onchip._explain.call import explain_call
+from onchip._explain.gpus import datasheet_of
+from onchip.cli.bench import saved
+from onchip.cli.bench.plans import shape_of
+from onchip.cli.bench.results import OURS
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--tolerance", type=float, default=0.15)
+    args = parser.parse_args()
+    report = saved.load(args.run)
+    gpu = datasheet_of(report.machine.name)
+    if gpu is None:
+        parser.error(f"there is no datasheet for {report.machine.name}")
+
+    errors: list[float] = []
+    print(f"{'case':<50} {'measured us':>11} {'predicted':>10}  ratio")
+    for suite, results in report.suites.items():
+        ratios = {}
+        for result in results:
+            shape = shape_of(result.case)
+            if shape and OURS in result.seconds and (plan := explain_call(shape, gpu).plan):
+                label, measured, predicted = result.case.label, result.seconds[OURS], plan.predicted_seconds
+                ratios[label] = predicted / measured
+                print(f"{label:<50} {measured * 1e6:>11.1f} {predicted * 1e6:>10.1f}  {ratios[label]:.3f}")
+        if ratios:
+            label, ratio = max(ratios.items(), key=lambda entry: abs(entry[1] - 1))
+            print(f"{suite}: the worst of {len(ratios)} ratios is {ratio:.3f}, in {label}\n")
+            errors.append(abs(ratio - 1))
+    if not errors:
+        parser.error(f"{args.run} has no case that the cost model covers")
+    return int(max(errors) > args.tolerance)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
