@@ -83,19 +83,25 @@ def _dense(
         scores = scores + bias.to(q.dtype)
     if alibi_slopes is not None:
         scores = scores - alibi_slopes.to(q.dtype)[..., None, None] * (positions - keys).abs()
-    scores = scores.masked_fill(~_visible(positions, keys, **bounds), -torch.inf)
+    logits = _filled(scores, ~_visible(positions, keys, **bounds), -torch.inf)
     if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf)
-    sink = q.new_full((heads,), -torch.inf) if sinks is None else sinks.to(q.dtype)
-    logits = torch.cat([scores, sink[:, None, None].expand(batch, heads, q_len, 1)], dim=-1)
+        logits = logits.masked_fill(~mask, -torch.inf)
+    if sinks is not None or kv_len == 0:
+        sink = q.new_full((heads,), -torch.inf) if sinks is None else sinks.to(q.dtype)
+        logits = torch.cat([logits, sink[:, None, None].expand(batch, heads, q_len, 1)], dim=-1)
 
-    keyless = (logits == -torch.inf).all(-1, keepdim=True)
-    logits = logits.masked_fill(keyless, 0)
+    keyless = logits.detach().amax(-1, keepdim=True) == -torch.inf
+    logits = _filled(logits, keyless, 0)
     lse = logits.logsumexp(-1).masked_fill(keyless[..., 0], -torch.inf)
-    probabilities = logits.softmax(-1).masked_fill(keyless, 0)[..., :-1]
+    probabilities = _filled(logits.softmax(-1), keyless, 0)[..., :kv_len]
     if keep is not None:
         probabilities = probabilities * keep.transpose(1, 2) / (1 - dropout)
     return rounded(rounded(probabilities) @ v).transpose(1, 2), lse
+
+
+def _filled(tensor, where, value):
+    """Passes over the scores take much of the tests' time, and most would fill nothing."""
+    return tensor.masked_fill(where, value) if where.any() else tensor
 
 
 def _visible(positions, keys, *, causal=False, window=None, chunk=None):

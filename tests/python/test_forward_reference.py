@@ -61,10 +61,12 @@ def test_length_hints_do_not_change_the_result(max_q, max_k, device):
 def test_row_maxima_that_keep_moving(rise, dim, device):
     """Scores change by `rise` a key in even rows, and the opposite way in some others of the same warp."""
     q, k, v, _ = Problem(256, 1_500, batch=1, dim=dim).make(device)
+    # On this grid float32 holds every partial sum, so the yardstick does not depend on the order that BLAS takes.
+    q, k = ((4 * tensor).round() / 4 for tensor in (q, k))
     q[..., :2] = 0
     q[:, ::2, :, :2] = 1
     q[:, 1::6, :, :2] = -1
-    ramp = torch.arange(1_500, device=device)[:, None] * rise * dim**0.5
+    ramp = (64 * torch.arange(1_500, device=device)[:, None] * rise * dim**0.5).round() / 64
     k[..., 0] = ramp
     k[..., 1] = ramp - k[..., 0]
     out, _ = check_forward(q, k, v, causal=True)
