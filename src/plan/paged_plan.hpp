@@ -29,6 +29,6 @@ struct PagedPlan {
 };
 
 KeySource key_source(const Paged& problem);
-PagedPlan plan_paged(const Paged& problem, const Machine& machine);
+PagedPlan plan_paged(const Paged& paged, const Machine& machine);
 
 }  // namespace onchip::plan

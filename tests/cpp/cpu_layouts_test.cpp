@@ -21,8 +21,8 @@ TEST(CpuLayouts, APreparedMaskHasEveryBitAndCell) {
   constexpr MaskLayout kLayout = {1, 2, 70, 1100};
   // Cells of all three kinds, with a border inside the last word.
   const auto keeps = [](int head, int query, int key) { return (key > 15 * query + 40) == (head == 0); };
-  std::vector<uint8_t> flags;
-  for (int at = 0; at < 2 * 70 * 1100; ++at) flags.push_back(keeps(at / 1100 / 70, at / 1100 % 70, at % 1100) ? 2 : 0);
+  std::vector<uint8_t> flags(2 * 70 * 1100);
+  for (int at = 0; at < std::ssize(flags); ++at) flags[at] = keeps(at / 1100 / 70, at / 1100 % 70, at % 1100) ? 2 : 0;
   std::vector<uint8_t> bytes(kLayout.bytes(), 0x5A);
   cpu::prepare_mask({ONCHIP_CPU, 1, 2, 70, 1100, {flags.data(), ONCHIP_BOOL, 0, 1100, 70 * 1100, 1}, bytes.data()});
 
