@@ -40,8 +40,9 @@ ONCHIP_INLINE float row_max(const float (&x)[kCount], int half) {
   return fmaxf(even, odd);
 }
 
-// Positive floats order as their bits do, and integers have a maximum of three in one instruction.
-template <int kCount>
+// Positive floats order as their bits do, and integers have a maximum of three in one instruction. Without a
+// positive element it gives some negative one or, with kOrZero, zero.
+template <bool kOrZero = false, int kCount>
 ONCHIP_INLINE float row_max_if_positive(const float (&x)[kCount], int half) {
   const auto bits = [&](int n) { return __float_as_int(x[index(half, n)]); };
   int even = bits(0), odd = bits(1);
@@ -50,7 +51,8 @@ ONCHIP_INLINE float row_max_if_positive(const float (&x)[kCount], int half) {
     even = __vimax3_s32(even, bits(n), bits(n + 1));
     odd = __vimax3_s32(odd, bits(n + 2), bits(n + 3));
   }
-  return __int_as_float(__vimax3_s32(max(even, odd), bits(kCount / 2 - 2), bits(kCount / 2 - 1)));
+  return __int_as_float(
+      __vimax3_s32(kOrZero ? __vimax3_s32(even, odd, 0) : max(even, odd), bits(kCount / 2 - 2), bits(kCount / 2 - 1)));
 }
 
 template <int kCount>

@@ -5,10 +5,13 @@
 
 namespace onchip {
 
-// The weight of score s is 2^(gain * s), and the block's values are their stored numbers times 2^exponent.
+// The weight of score s is 2^(gain * s). The block's values are their stored numbers times 2^exponent.
 struct BlockScales {
+  static constexpr float kTop = 7;
+
   float gain[2];
-  float exponent;
+  float lift;     // exponent + kTop
+  float unscale;  // 2^-exponent; negative where the reference may fall
 };
 
 // What it makes of scores is their weights times the values' scale, relative to a reference that gives the largest of
@@ -29,37 +32,38 @@ class ScaledSoftmax {
     float offset[2];
     settle(scores, scales, offset);
     exponentiate(scores, scales, offset);
+    set_ceilings(scales);
   }
 
-  // If it returns true, as it does when the reference `may_fall`, the output so far must be multiplied by `correction`.
+  // If it returns true, as it does when the reference may fall, the output so far must be multiplied by `correction`.
   template <int kCount>
-  ONCHIP_INLINE bool update(float (&scores)[kCount], BlockScales scales, bool may_fall, float (&correction)[2]) {
+  ONCHIP_INLINE bool update(float (&scores)[kCount], BlockScales scales, float (&correction)[2]) {
     float offset[2], highest[2];
-    bool steady = !may_fall;
+    bool steady = scales.unscale > 0;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      highest[r] = kCentred ? fmaxf(fragment::row_max_if_positive(scores, r), 0) : fragment::row_max(scores, r);
-      offset[r] = scales.exponent + kTop - reference_[r];
-      steady &= (fmaf(highest[r], scales.gain[r], offset[r]) <= ceiling(r, scales)) & (fabsf(reference_[r]) < kExtreme);
+      highest[r] = kCentred ? fragment::row_max_if_positive<true>(scores, r) : fragment::row_max(scores, r);
+      offset[r] = scales.lift - reference_[r];
+      steady &= fmaf(highest[r], scales.gain[r], offset[r]) <= ceiling_[r];
     }
     const bool moved = !__all_sync(ptx::kAllLanes, steady);
     if (moved) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max(highest[r]);
-      if (kCentred && __any_sync(ptx::kAllLanes, (highest[0] == 0) | (highest[1] == 0))) {
+      if (kCentred && __any_sync(ptx::kAllLanes, !(highest[0] > 0) | !(highest[1] > 0))) {
 #pragma unroll
         for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max(fragment::row_max(scores, r));
       }
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float top = level(highest[r], scales, r);
-        float next = reference_[r];
-        if (may_fall) next = fminf(next, fmaxf(top + kSlack, next + ptx::log2(total(r)) + scales.exponent - kDepth));
-        next = fmaxf(next, top);
+        const float lowest = fmaxf(top + kSlack, reference_[r] + ptx::log2(total(r)) + scales.lift - kDepth);
+        const float next = fmaxf(scales.unscale < 0 ? fminf(reference_[r], lowest) : reference_[r], top);
         correction[r] = next == reference_[r] ? 1.F : ptx::exp2(reference_[r] - next);
         sum_[r] *= correction[r];
         reference_[r] = next;
       }
+      set_ceilings(scales);
       settle(scores, scales, offset);
     }
     exponentiate(scores, scales, offset);
@@ -71,26 +75,31 @@ class ScaledSoftmax {
   ONCHIP_INLINE float offset(int r) const { return reference_[r] - kTop; }
 
  private:
-  static constexpr float kTop = 7;
+  static constexpr float kTop = BlockScales::kTop;
   static constexpr float kCeiling = 8.8F;  // 448, the most that E4M3 holds
   static constexpr float kSlack = 2;       // above the block's maximum, or a falling reference would soon rise again
-  static constexpr float kDepth = 40;      // below the total, where weights no longer count and sums could overflow
+  static constexpr float kDepth = 47;      // below the total, where weights no longer count and sums could overflow
   static constexpr float kExtreme = 4096;  // as in OnlineSoftmax
 
-  // A key that carries much of its row must become the reference, which alone survives rounding exactly.
-  ONCHIP_INLINE float ceiling(int r, const BlockScales& scales) const {
-    return fminf(fmaxf(ptx::log2(sum_[r]) + (scales.exponent + 1), kTop), kCeiling);
+  // A key that carries much of its row must become the reference, which alone survives rounding exactly. NaN makes
+  // every block take the slow way.
+  ONCHIP_INLINE void set_ceilings(const BlockScales& scales) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float ceiling = fminf(fmaxf(ptx::log2(sum_[r]) + (scales.lift + (1 - kTop)), kTop + 0x1p-8F), kCeiling);
+      ceiling_[r] = fabsf(reference_[r]) < kExtreme ? ceiling : __int_as_float(0x7fffffff);
+    }
   }
 
   static ONCHIP_INLINE float level(float score, const BlockScales& scales, int r) {
-    return __fadd_rn(__fmul_rn(score, scales.gain[r]), scales.exponent);
+    return __fadd_rn(__fmul_rn(score, scales.gain[r]), scales.lift - kTop);
   }
 
   // Gives the offsets for new references. Huge or infinite ones are subtracted here, rounded as they were made.
   template <int kCount>
   ONCHIP_INLINE void settle(float (&scores)[kCount], BlockScales& scales, float (&offset)[2]) const {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) offset[r] = scales.exponent + kTop - reference_[r];
+    for (int r = 0; r < 2; ++r) offset[r] = scales.lift - reference_[r];
     if (__all_sync(ptx::kAllLanes, (fabsf(reference_[0]) < kExtreme) & (fabsf(reference_[1]) < kExtreme))) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -114,12 +123,12 @@ class ScaledSoftmax {
       scores[i] = ptx::exp2(fmaf(scores[i], scales.gain[r], offset[r]));
       sum[r] = i == fragment::index(r, 0) ? scores[i] : sum[r] + scores[i];
     }
-    const float unscale = ptx::exp2(-scales.exponent);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) sum_[r] = fmaf(sum[r], unscale, sum_[r]);
+    for (int r = 0; r < 2; ++r) sum_[r] = fmaf(sum[r], fabsf(scales.unscale), sum_[r]);
   }
 
   float reference_[2];  // log2 of a weight times the values' scale
+  float ceiling_[2];    // log2 of the most that this thread may hand on without moving the reference
   float sum_[2];        // of weights alone, over this thread's columns
 };
 

@@ -34,6 +34,18 @@ ONCHIP_INLINE uint4 load_16_bytes(const void* from, bool wanted) {
   return x;
 }
 
+// Brings its line into L2. Unlike the copy engine's prefetch, this does not hold the warp up.
+ONCHIP_INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
+// Later loads will not be served by what earlier ones left in L1.
+ONCHIP_INLINE void forget_loads() {
+#if __CUDACC_VER_MAJOR__ >= 13
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
+}
+
 ONCHIP_INLINE void increment_release(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }

@@ -37,11 +37,6 @@ ONCHIP_INLINE void prefetch_box(const TensorMap& map, Corner at, Eviction evicti
                "r"(at.column), "r"(at.head), "r"(at.token), "r"(at.origin), "l"(static_cast<u64>(eviction)));
 }
 
-ONCHIP_INLINE void prefetch_bytes(const void* from, u32 bytes, Eviction eviction) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
-               "l"(static_cast<u64>(eviction)));
-}
-
 // Copies, or adds as float32, a run of shared memory to global memory.
 ONCHIP_INLINE void send_floats(void* to, u32 from, u32 bytes, bool add) {
   if (add) {

@@ -2,50 +2,11 @@
 // leave partial results for decode_merge.
 #pragma once
 
+#include "common/pipeline.cuh"
+#include "sm90/decode_line.cuh"
 #include "sm90/decode_rows.cuh"
 
 namespace onchip {
-
-// Every block adds up the batch's lengths for itself, which costs less than a kernel that did it once.
-class Line {
- public:
-  struct Place {
-    int sequence, start;
-  };
-
-  // The whole block calls this. Each thread measures some neighbouring sequences.
-  ONCHIP_INLINE Line(const DecodeWork& work, int (&ends_in_warp)[kWarps][32])
-      : each_(ceil_div<u32>(work.sequences.count, 32 * kWarps)) {
-    const int first = threadIdx.x * each_;
-    int own = 0;
-#pragma unroll 1
-    for (int i = first; i < lesser(first + each_, work.sequences.count); ++i) own += work.at(i).stretch * work.sets;
-    ends_in_warp[threadIdx.x / 32][ptx::lane()] = ptx::running_sum(own);
-    __syncthreads();
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      ends_[warp] = length_ + ends_in_warp[warp][ptx::lane()];
-      length_ += ends_in_warp[warp][31];
-    }
-  }
-
-  ONCHIP_INLINE int length() const { return length_; }
-
-  // A sequence that starts at this point or shortly before.
-  ONCHIP_INLINE Place find(int point) const {
-    int threads = 0, start = 0;
-#pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      if (ends_[warp] <= point) ++threads, start = ends_[warp];
-    }
-    return {__reduce_add_sync(ptx::kAllLanes, threads) * each_, __reduce_max_sync(ptx::kAllLanes, start)};
-  }
-
- private:
-  int each_;
-  int ends_[kWarps];
-  int length_ = 0;
-};
 
 class DecodeTeam {
  public:
@@ -60,14 +21,17 @@ class DecodeTeam {
   }
 
   ONCHIP_INLINE void run(const Line& line, bool rehearse) {
-    to_prefetch_ = rehearse ? params_.prefetch_steps : kInEarnest;
-    const int share = params_.work.crews.ceil(line.length());
+    const int share = line.share();
+    // More than half of a short call would hold up the kernel ahead, and gain nothing.
+    to_prefetch_ = rehearse ? lesser(params_.prefetch_steps, (share + 1) / 2) : kInEarnest;
     const Range own{crew_ * share, lesser(crew_ * share + share, line.length())};
     if (own.size() == 0) return;
     for (auto [index, start] = line.find(own.begin); start < own.end && index < params_.work.sequences.count; ++index) {
       const DecodeSequence sequence = params_.work.at(index);
       const int end = start + sequence.stretch * params_.work.sets;
-      if (end > greater(start, own.begin)) take(sequence, start, share);
+      if (end > greater(start, own.begin)) {
+        params_.work.visit(sequence, start, share, crew_, [&](const DecodePart& part) { stream(sequence, part); });
+      }
       if (to_prefetch_ == 0) return;
       start = end;
     }
@@ -78,21 +42,12 @@ class DecodeTeam {
   static constexpr int kStepKeys = kTeamWarps * kWarpKeys;
   static constexpr int kStepBytes = kTeamWarps * kShape.chunk_bytes();
 
-  ONCHIP_INLINE void take(const DecodeSequence& sequence, int start, int share) {
-    const auto list = [&](int index, PartList parts) {
-      if (to_prefetch_ == kInEarnest && in_crew_ == 0 && member_ == 0 && ptx::lane() == 0)
-        params_.parts.lists[index] = parts;
-    };
-    params_.work.visit(sequence, start, crew_, share, list, [&](const DecodePart& part) { stream(sequence, part); });
-  }
-
-  ONCHIP_INLINE Chunk chunk(int stage, int member) const {
-    return Chunk(ring_ + stage * kStepBytes + member * kShape.chunk_bytes());
+  ONCHIP_INLINE Chunk chunk(Cursor<kStages> at, int member) const {
+    return Chunk(ring_ + at.stage() * kStepBytes + member * kShape.chunk_bytes());
   }
 
   // The ring drains between parts: the other teams keep the memory busy meanwhile.
   ONCHIP_INLINE void stream(const DecodeSequence& own, const DecodePart& part) {
-    constexpr int kAhead = (kStages - 1) * kStepKeys;
     const int kv_head = part.set * params_.work.crew_heads.value() + in_crew_;
     const Range keys{own.keys.begin + part.steps.begin * kStepKeys,
                      lesser(own.keys.begin + part.steps.end * kStepKeys, own.keys.end)};
@@ -113,23 +68,26 @@ class DecodeTeam {
     }
     DecodeRows rows(params_, own.sequence, kv_head, member_ * kDecodeWarpRows,
                     ring_ + kStages * kStepBytes + member_ * kShape.parked_bytes());
-    int stage = 0;
+    Cursor<kStages> filled, used;
+    int next = keys.begin;
+    // The first rounds fill the whole ring. From then on one stage less is under way, which is fairer to other teams.
 #pragma unroll 1
-    for (int key = keys.begin - kAhead; key < keys.end; key += kStepKeys) {
+    for (int key = keys.begin - kStages * kStepKeys; key < keys.end; key += kStepKeys) {
       // The whole team arrives and waits: this step's keys are in, and the last step's stage is free.
-      ptx::wait_for_copy_groups<kStages - 2>();
+      key <= keys.begin ? ptx::wait_for_copy_groups<kStages - 1>() : ptx::wait_for_copy_groups<kStages - 2>();
       kTeamWarps == 1 ? __syncwarp() : ptx::named_sync<32 * kTeamWarps>(1 + in_block_);
-      if (key + kAhead < keys.end) {
-        chunk(stage, member_).load(params_, slot, kv_head);
-        slot = find(key + kAhead + kStepKeys);
+      if (key != keys.begin) {
+        if (next < keys.end) chunk(filled, member_).load(params_, slot, kv_head);
+        ptx::commit_copy_group();
+        filled.advance();
+        slot = find(next += kStepKeys);
       }
-      ptx::commit_copy_group();
-      stage = stage + 1 == kStages ? 0 : stage + 1;
       if (key < keys.begin || !rows.exist()) continue;
 #pragma unroll 1
       for (int i = 0; i < kTeamWarps && key + i * kWarpKeys < keys.end; ++i) {
-        rows.attend(chunk(stage, i), key + i * kWarpKeys);
+        rows.attend(chunk(used, i), key + i * kWarpKeys);
       }
+      used.advance();
     }
     rows.store(part.slot);
   }
@@ -141,18 +99,29 @@ class DecodeTeam {
   int to_prefetch_;  // steps, in a rehearsal
 };
 
-extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
-    onchip_decode(const __grid_constant__ DecodeParams params) {
+extern "C" __global__ void __maxnreg__(kRegisters) onchip_decode(const __grid_constant__ DecodeParams params) {
   extern __shared__ __align__(128) char decode_shared[];
-  ptx::let_next_kernel_start();
+  // The last block has the least to do, so it lists the parts. The merge reads the lists as soon as it starts.
+  const bool lists = blockIdx.x == gridDim.x - 1;
+  if (!lists) ptx::let_next_kernel_start();
   DecodeTeam team(params, ptx::shared_address(decode_shared));
   // While the kernel ahead finishes, a rehearsal brings the first keys into L2. What it reads may still change, but it
   // is never trusted and nothing is written.
   __shared__ int scratch[2][kWarps][32];
 #pragma unroll 1
   for (int pass = params.follows_forward || params.prefetch_steps == 0; pass < 2; ++pass) {
-    if (pass == 1 && !params.follows_forward) ptx::wait_for_previous_kernel();
-    team.run(Line(params.work, scratch[pass]), pass == 0);
+    if (pass == 1 && !params.follows_forward) {
+      ptx::wait_for_previous_kernel();
+      ptx::forget_loads();
+    }
+    const Line line(params.work, scratch[pass]);
+    if (pass == 1 && lists) {
+      line.write_lists(params.parts.lists);
+      __threadfence();
+      __syncthreads();
+      ptx::let_next_kernel_start();
+    }
+    team.run(line, pass == 0);
   }
   ptx::wait_for_previous_kernel();  // so that what waits for this kernel has waited for that one
 }

@@ -4,6 +4,7 @@
 #include "common/cache_slot.cuh"
 #include "common/shared_tile.cuh"
 #include "ptx/async_copy.cuh"
+#include "ptx/global.cuh"
 #include "ptx/warp_mma.cuh"
 #include "sm90/decode_queries.cuh"
 
@@ -19,9 +20,8 @@ class Chunk {
 
   // Each lane brings the slot of one key. Keys without a page become zeros.
   ONCHIP_INLINE void load(const DecodeParams& params, CacheSlot slot, int kv_head) const {
-    const auto eviction = params.evict_first ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
-    load_rows<kHeadDim>(address_, slot.in<Element>(params.k, params.pages, kv_head), eviction);
-    load_rows<kValueDim>(values(), slot.in<Element>(params.v, params.pages, kv_head), eviction);
+    load_rows<kHeadDim>(address_, slot.in<Element>(params.k, params.pages, kv_head));
+    load_rows<kValueDim>(values(), slot.in<Element>(params.v, params.pages, kv_head));
     if (kCache == kDynamicFp8Cache && ptx::lane() < kWarpKeys) {
       const u32 to = scales() + 8 * ptx::lane();
       ptx::copy_word_or_zero(to, slot.in<float>(params.scales.k, params.pages, kv_head));
@@ -31,10 +31,13 @@ class Chunk {
 
   static ONCHIP_INLINE void prefetch(const DecodeParams& params, CacheSlot slot, int kv_head) {
     if (params.pages.checked(slot.page) < 0 || ptx::lane() >= kWarpKeys) return;
-    ptx::prefetch_bytes(slot.in<Element>(params.k, params.pages, kv_head), kShape.row_bytes(kHeadDim),
-                        ptx::Eviction::kNormal);
-    ptx::prefetch_bytes(slot.in<Element>(params.v, params.pages, kv_head), kShape.row_bytes(kValueDim),
-                        ptx::Eviction::kNormal);
+    const auto lines = [&](const View& cache, int dim) {
+      const char* row = *slot.in<Element>(cache, params.pages, kv_head);
+#pragma unroll
+      for (int slab = 0; slab < kShape.slabs(dim); ++slab) ptx::prefetch_line(row + slab * kSlabRowBytes);
+    };
+    lines(params.k, kHeadDim);
+    lines(params.v, kValueDim);
   }
 
   ONCHIP_INLINE void score(Scores& scores, const DecodeQueries& queries) const {
@@ -112,7 +115,7 @@ class Chunk {
 
   // Eight lanes copy 128 bytes of a row.
   template <int kDim>
-  static ONCHIP_INLINE void load_rows(u32 tile, const void* found, ptx::Eviction eviction) {
+  static ONCHIP_INLINE void load_rows(u32 tile, const void* found) {
     constexpr int kPieces = kShape.row_bytes(kDim) / 16;
     const int lane = ptx::lane_here();
 #pragma unroll
@@ -122,7 +125,8 @@ class Chunk {
       for (int slab = 0; slab < kShape.slabs(kDim); ++slab) {
         const bool in_row = 8 * slab + 8 <= kPieces || 8 * slab + lane % 8 < kPieces;
         ptx::copy_16_bytes_or_zeros(at(tile, first / 8 * 8, first % 8 + lane / 8, 8 * slab, lane % 8),
-                                    row + 16 * (lane % 8) + slab * kSlabRowBytes, in_row && row != nullptr, eviction);
+                                    row + 16 * (lane % 8) + slab * kSlabRowBytes, in_row && row != nullptr,
+                                    ptx::Eviction::kFirst);
       }
     }
   }

@@ -19,7 +19,7 @@ struct DecodeShape {
   int team_warps = 1;  // that share keys, each with its own rows
   int warps = 4;       // in a block
   int warp_keys = 32;  // that each warp of a team loads in a step
-  int stages = 3;
+  int stages = 2;
 
   [[nodiscard]] ONCHIP_CONSTEXPR int row_bytes(int dim) const { return cache == kPlainCache ? 2 * dim : dim; }
   [[nodiscard]] ONCHIP_CONSTEXPR int slabs(int dim) const { return ceil_div(row_bytes(dim), kSlabRowBytes); }
@@ -31,6 +31,12 @@ struct DecodeShape {
   // What a warp loads in a step: slabs of K, slabs of V, and any scales.
   [[nodiscard]] ONCHIP_CONSTEXPR int chunk_bytes() const {
     return warp_keys * (key_bytes() + (cache == kDynamicFp8Cache ? 8 : 0));
+  }
+
+  // Of a thread. Fewer than it could have, so that the merge fits beside this kernel.
+  [[nodiscard]] ONCHIP_CONSTEXPR int registers() const {
+    const int others = cache == kDynamicFp8Cache ? 120 : 112;
+    return lesser(round_up(padded(v_dim) / 2 + (padded(head_dim) - parked_columns()) / 4 + others, 8), 255);
   }
 
   // Of Q, which wait in shared memory when the output leaves too few registers.
@@ -62,19 +68,20 @@ struct DecodeParams {
   DecodeParts parts;
   bool follows_forward = false;  // which has waited for the inputs already, and writes other rows
   int prefetch_steps = 0;        // that each team asks for while the kernel ahead still runs
-  bool evict_first = true;
 };
 
 struct DecodeMergeParams {
   static constexpr int kWarps = 4;
+  static constexpr int kRegisters = 64;
 
   DecodeWork work;
   DecodeParts parts;
   int columns = 0;     // of a row of sums
   int part_lanes = 0;  // that read one part, four columns each; a power of two
   Divisor slices;      // warps for a row
-  Divisor heads;
-  Divisor queries;
+  Divisor row_warps;   // that share out a team's rows
+  Divisor kv_heads;
+  int heads = 0;
   int dim = 0;
   bool aligned_out = false;
   View out, lse, sinks;

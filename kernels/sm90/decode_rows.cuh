@@ -95,7 +95,7 @@ class DecodeRows {
       if constexpr (kFp8Cache) scores[i] *= kCache == kDynamicFp8Cache ? row_scale_[r] * scales[n].x : row_scale_[r];
       scores[i] = shaped_score<kSoftcap, kOddScale>(scores[i], score);
       if constexpr (kCache == kDynamicFp8Cache) {
-        scales[n].y = fmaxf(scales[n].y, 0x1p-80F);
+        scales[n].y = greater(scales[n].y, 0x1p-80F);
         scores[i] = fmaf(ptx::log2(scales[n].y), ptx::reciprocal(score.gain), scores[i]);
       }
     });

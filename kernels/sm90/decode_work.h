@@ -13,9 +13,11 @@ struct alignas(8) SharedPrefix {
   int keys, first_token;
 };
 
-// The partial results of a sequence's set of heads.
-struct alignas(8) PartList {
+// The partial results of a sequence's set of heads, and where they go.
+struct alignas(16) PartList {
   int first_slot, parts;
+  int queries;  // 0 if the sequence is not taken
+  int q_origin;
 };
 
 struct DecodeSequence {
@@ -68,29 +70,42 @@ struct DecodeWork {
     return {sequence, keys, steps, takes(sequence.lengths) ? steps + 1 : 0};
   }
 
-  // A crew's work on one sequence, whose stretch begins at `start`: list(index, PartList) for each set that begins in
-  // its share, and run(DecodePart).
-  template <typename List, typename Run>
-  ONCHIP_INLINE void visit(const DecodeSequence& own, int start, int crew, int share, List list, Run run) const {
+  // For a sequence whose stretch begins at `start`, when each crew has `share` of the line.
+  [[nodiscard]] ONCHIP_INLINE PartList list(const DecodeSequence& own, int start, int share, int set) const {
+    if (own.stretch == 0) return {};
+    const int index = own.sequence.index * sets + set;
+    const int begin = start + set * own.stretch;
+    const int crew = quotient(begin, share);
+    const int parts =
+        fixed_parts > 0 ? quotient_up(own.steps, fixed_steps(own)) : quotient_up(begin + own.steps, share) - crew;
+    return {fixed_parts > 0 ? index * fixed_parts : index + crew, own.steps > 0 ? parts : 0,
+            own.sequence.lengths.queries, own.sequence.q_origin};
+  }
+
+  // Calls run(DecodePart) for each part of that sequence that is the crew's.
+  template <typename Run>
+  ONCHIP_INLINE void visit(const DecodeSequence& own, int start, int share, int crew, Run run) const {
     const int from = crew * share - start;
-    const int fixed = fixed_parts > 0 ? greater(least_fixed_steps, quotient_up(own.steps, fixed_parts)) : 0;
-    for (int set = from > 0 ? quotient(from, own.stretch) : 0; set < sets && set * own.stretch < from + share; ++set) {
+    const int fixed = fixed_parts > 0 ? fixed_steps(own) : 0;
+    const int first_set = sets > 1 && from > 0 ? quotient(from, own.stretch) : 0;
+    for (int set = first_set; set < sets && set * own.stretch < from + share; ++set) {
       const int index = own.sequence.index * sets + set;
       const int first = from - set * own.stretch;
       const Range steps{greater(first, 0), lesser(first + share, own.steps)};
       const int first_slot = fixed > 0 ? index * fixed_parts : index + crew;
-      const int stride = fixed > 0 ? fixed : greater(steps.size(), 1);
+      const int stride = fixed > 0 ? fixed : steps.size();
       int part = fixed > 0 ? quotient_up(steps.begin, fixed) : 0;
       for (int begin = fixed > 0 ? part * fixed : steps.begin; begin < steps.end; begin += stride, ++part) {
         run(DecodePart{set, {begin, lesser(begin + stride, own.steps)}, first_slot + part});
       }
-      if (first > 0) continue;
-      const int parts = fixed > 0 ? quotient_up(own.steps, fixed) : quotient_up(own.steps - first, share);
-      list(index, PartList{first_slot, own.steps > 0 ? parts : 0});
     }
   }
 
  private:
+  [[nodiscard]] ONCHIP_CONSTEXPR int fixed_steps(const DecodeSequence& own) const {
+    return greater(least_fixed_steps, quotient_up(own.steps, fixed_parts));
+  }
+
   static ONCHIP_CONSTEXPR int quotient_up(int x, int y) { return quotient(x + y - 1, y); }
 };
 

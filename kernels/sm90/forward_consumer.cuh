@@ -52,7 +52,6 @@ class ForwardConsumer {
 
   ONCHIP_INLINE void step(bool has_output) {
     key_ += kKeys;
-    weigher_.next_block(params_);
     issue_scores();
     issue_output(has_output);
     wait_for_scores<1>();
@@ -62,7 +61,7 @@ class ForwardConsumer {
     finish_weights();
     finish_output();
     fragment::pack<kOperandType>(weights_, scores_);
-    if (must_correct) weigher_.correct(out_, correction, params_, shared_.staging[warp_]);
+    if (must_correct) weigher_.correct(out_, correction, shared_.staging[warp_]);
   }
 
   ONCHIP_INLINE void first_softmax() {
@@ -96,6 +95,7 @@ class ForwardConsumer {
   ONCHIP_INLINE void issue_scores() {
     const auto keys = shared_.k[k_at_.stage()].operand();
     shared_.k_pipeline.wait(k_at_);
+    weigher_.begin_block(shared_, k_at_.stage());
     turns_.take();
     ptx::wgmma_fence();
     const auto queries = shared_.q[q_at_.stage()].operand().from_row(group_ * kWarpgroupRows);

@@ -2,6 +2,7 @@
 // also loads any bias.
 #pragma once
 
+#include "common/scaled_softmax.cuh"
 #include "sm90/forward_pages.cuh"
 
 namespace onchip {
@@ -44,6 +45,28 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
   }
 }
 
+class NoteWriter {
+ public:
+  ONCHIP_INLINE void begin(const ForwardTile& tile, const ForwardParams& params) {
+    block_ = first_quantized_block(tile, params);
+    left_in_run_ = params.quantized.run_blocks;
+  }
+
+  ONCHIP_INLINE BlockNote next(const ForwardParams& params) {
+    const u32 slot = block_++ / greater(kConfig.source.scale_keys / kKeys, 1);
+    const float key_scale = ptx::load_early(params.quantized.k_scales + slot);
+    const float exponent = ptx::load_early(params.quantized.v_exponents + slot);
+    const bool starts_run = left_in_run_ == 0;
+    left_in_run_ = (starts_run ? params.quantized.run_blocks : left_in_run_) - 1;
+    return {kPlainScores ? key_scale * params.score.gain : key_scale, exponent + BlockScales::kTop,
+            starts_run ? -ptx::exp2(-exponent) : ptx::exp2(-exponent)};
+  }
+
+ private:
+  u32 block_;
+  int left_in_run_;
+};
+
 template <bool kRequests, int kWidth>
 ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap& map,
                                SharedTile<kKeys, kWidth> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
@@ -51,15 +74,20 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
   if (!ptx::elect_one()) return;
   ptx::Corner corner;
   const ListedBlock* listed;
+  NoteWriter notes;
   for_each_block<kRequests>(
       shared,
       [&](const ForwardTile& tile) {
         corner = {0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
         listed = tile.listed;
+        if constexpr (kFp8) notes.begin(tile, params);
       },
       [&](Cursor<kStages> at) {
         if constexpr (kMasked) corner.token = listed++->id();
-        buffers[at.stage()].load(map, corner, pipeline.acquire(at), ptx::Eviction::kNormal);
+        const BlockNote note = kFp8 ? notes.next(params) : BlockNote{};
+        ptx::Barrier& full = pipeline.acquire(at);
+        if constexpr (kFp8) shared.notes[at.stage()] = note;
+        buffers[at.stage()].load(map, corner, full, ptx::Eviction::kNormal);
         corner.token += kKeys;
       });
 }

@@ -19,6 +19,7 @@ inline constexpr int kColumns = kConfig.v_columns();
 inline constexpr int kQueryStages = kConfig.tiling.q_stages;
 inline constexpr int kStages = kConfig.tiling.kv_stages;
 inline constexpr int kBiasStages = kConfig.tiling.bias_stages;
+inline constexpr bool kPlainScores = !kConfig.score.softcap && !kConfig.score.alibi && !kConfig.score.odd_scale;
 inline constexpr bool kMasked = kConfig.score.mask;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
 
@@ -49,6 +50,12 @@ struct Destination {
 
 ONCHIP_INLINE int out_bytes(const ForwardParams& params) { return params.out.dtype == kFloat32 ? 4 : 2; }
 
+// The scales of a block of FP8 keys, which their loader hands over with them. See BlockScales.
+struct alignas(16) BlockNote {
+  float key_scale;  // times the gain, for plain scores
+  float lift, unscale;
+};
+
 using BlockBias = BiasTile<kConfig.score.bias, kRows, kKeys>;
 
 struct ForwardShared {
@@ -60,6 +67,7 @@ struct ForwardShared {
   RowOffsets row_offsets[round_up(kRows, 1024 / kRowOffsetBytes)];
   TileQueue<ForwardTile> tiles;
   Destination destinations[TileQueue<ForwardTile>::kSlots];  // handed over with Q
+  BlockNote notes[kFp8 ? kStages : 1];
   Pipeline<kQueryStages> q_pipeline;
   Pipeline<kStages> k_pipeline;
   Pipeline<kStages> v_pipeline;

@@ -16,7 +16,7 @@ class PlainWeigher {
   using Sums = RowSums;
 
   ONCHIP_INLINE void begin_tile(const WarpRows&) {}
-  ONCHIP_INLINE void next_block(const ForwardParams&) {}
+  ONCHIP_INLINE void begin_block(const ForwardShared&, int) {}
   ONCHIP_INLINE void unscale(Scores&) const {}
   ONCHIP_INLINE void start(Scores& scores, const ForwardParams& params) { softmax_.start(scores, params.score.gain); }
 
@@ -24,7 +24,7 @@ class PlainWeigher {
     return softmax_.update(scores, params.score.gain, correction);
   }
 
-  ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], const ForwardParams&, Staging*) {
+  ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], Staging*) {
     fragment::scale_rows(out, correction);
   }
 
@@ -52,25 +52,18 @@ class Fp8Weigher {
       row_scale_[r] = ptx::load_early(&query_scale(rows, r).scale);
       if constexpr (kConfig.score.softcap) row_shift_[r] = ptx::load_early(&query_scale(rows, r).shift);
     }
-    block_ = ptx::uniform(first_quantized_block(rows.tile, rows.params));
-    left_in_run_ = rows.params.quantized.run_blocks;
     aside_.clear();
-    load_block_scales(rows.params);
   }
 
-  ONCHIP_INLINE void next_block(const ForwardParams& params) {
-    ++block_;
-    --left_in_run_;
-    load_block_scales(params);
-  }
+  ONCHIP_INLINE void begin_block(const ForwardShared& shared, int stage) { block_ = shared.notes[stage]; }
 
   // Plain scores leave their scales to the softmax's multiply-add, and any but capped ones their shift to the LSE.
   ONCHIP_INLINE void unscale(Scores& scores) const {
-    if constexpr (!kPlain) {
+    if constexpr (!kPlainScores) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i) {
         const int r = fragment::half(i);
-        scores[i] = fmaf(scores[i], row_scale_[r] * key_scale_, kConfig.score.softcap ? row_shift_[r] : 0);
+        scores[i] = fmaf(scores[i], row_scale_[r] * block_.key_scale, kConfig.score.softcap ? row_shift_[r] : 0);
       }
     }
   }
@@ -78,15 +71,13 @@ class Fp8Weigher {
   ONCHIP_INLINE void start(Scores& scores, const ForwardParams& params) { softmax_.start(scores, scales(params)); }
 
   ONCHIP_INLINE bool update(Scores& scores, const ForwardParams& params, float (&correction)[2]) {
-    return softmax_.update(scores, scales(params), left_in_run_ == 0, correction);
+    return softmax_.update(scores, scales(params), correction);
   }
 
-  ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], const ForwardParams& params, Staging* store) {
+  ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], Staging* store) {
     fragment::scale_rows(out, correction);
     aside_.scale_rows(correction);
-    if (left_in_run_ != 0) return;
-    aside_.set_aside(out, store);
-    left_in_run_ = params.quantized.run_blocks;
+    if (__any_sync(ptx::kAllLanes, block_.unscale < 0)) aside_.set_aside(out, store);
   }
 
   ONCHIP_INLINE Sums sums(const ForwardParams&) const {
@@ -114,8 +105,6 @@ class Fp8Weigher {
   }
 
  private:
-  static constexpr bool kPlain = !kConfig.score.softcap && !kConfig.score.alibi && !kConfig.score.odd_scale;
-
   // Rows that are never stored borrow a neighbour's.
   static ONCHIP_INLINE const QueryScale& query_scale(const WarpRows& rows, int half) {
     const Row own = rows.own_row(half);
@@ -125,24 +114,15 @@ class Fp8Weigher {
     return scales.as<const QueryScale>()[scales.offset(sequence.q_origin, token, own.head)];
   }
 
-  ONCHIP_INLINE void load_block_scales(const ForwardParams& params) {
-    const u32 slot = block_ / greater(kConfig.source.scale_keys / kKeys, 1);
-    key_scale_ = ptx::load_early(params.quantized.k_scales + slot);
-    value_exponent_ = ptx::load_early(params.quantized.v_exponents + slot);
-  }
-
   ONCHIP_INLINE BlockScales scales(const ForwardParams& params) const {
-    const float gain = params.score.gain;
-    if constexpr (!kPlain) return {{gain, gain}, value_exponent_};
-    return {{row_scale_[0] * (key_scale_ * gain), row_scale_[1] * (key_scale_ * gain)}, value_exponent_};
+    const auto gain = [&](int r) { return kPlainScores ? row_scale_[r] * block_.key_scale : params.score.gain; };
+    return {{gain(0), gain(1)}, block_.lift, block_.unscale};
   }
 
-  ScaledSoftmax<kPlain> softmax_;
+  ScaledSoftmax<kPlainScores> softmax_;
   LongSums aside_;
   float row_scale_[2], row_shift_[2];
-  float key_scale_, value_exponent_;
-  u32 block_;
-  int left_in_run_;
+  BlockNote block_;
 };
 
 using Weigher = IfFp8<Fp8Weigher, PlainWeigher>;

@@ -17,6 +17,7 @@ inline constexpr int kComputeCapabilityMajor = 75;
 inline constexpr int kComputeCapabilityMinor = 76;
 
 inline constexpr int kMaxDynamicSharedBytes = 8;
+inline constexpr int kPreferredSharedPercent = 9;
 inline constexpr int kProgrammaticStreamSerialization = 6;
 
 inline constexpr int kCaptureModeRelaxed = 2;

@@ -5,6 +5,7 @@
 #include "cuda/masks.hpp"
 #include "cuda/merge.hpp"
 #include "cuda/quantize.hpp"
+#include "plan/forward_call.hpp"
 #include "plan/forward_tiles.hpp"
 #include "plan/quantized_layout.hpp"
 #include "plan/tuning.hpp"
@@ -29,7 +30,8 @@ void read_tensors(ForwardParams& params, const Attention& problem) {
   params.v = key_map(problem.v, problem.v_head_dim, problem.q, problem, params.work);
 }
 
-void read_quantized(ForwardParams& params, const Attention& problem, const std::array<void*, 3>& operands) {
+void read_quantized(ForwardParams& params, const Attention& problem, const plan::ForwardLaunch& part,
+                    const std::array<void*, 3>& operands) {
   const QuantizedLayout layout = plan::quantized_layout(problem);
   const auto& [q, k, v] = operands;
   const auto at = [](void* operand, i64 bytes) { return static_cast<char*>(operand) + bytes; };
@@ -37,12 +39,13 @@ void read_quantized(ForwardParams& params, const Attention& problem, const std::
   // The copy engine takes two E4M3 numbers for one element.
   const int pairs = layout.depth / 2;
   const View queries = dense_view(q, kFloat16, {problem.q_tokens, problem.heads, pairs});
-  params.q = query_map(queries, pairs, problem, params.work);
+  params.q = query_map(plan::from_token(queries, part.first_query), pairs, part.problem, params.work);
   params.k = key_map(dense_view(k, kFloat16, {problem.kv_tokens, problem.kv_heads, pairs}), pairs, queries, problem,
                      params.work);
-  const View q_scales = dense_view(at(q, layout.q_scales_at()), kFloat32, {problem.q_tokens, problem.heads, 1});
+  static_assert(sizeof(QueryScale) == element_bytes(ONCHIP_INT64));
+  const View q_scales = dense_view(at(q, layout.q_scales_at()), ONCHIP_INT64, {problem.q_tokens, problem.heads, 1});
   params.quantized = {.layout = layout,
-                      .q_scales = by_origin(q_scales, problem),
+                      .q_scales = by_origin(plan::from_token(q_scales, part.first_query), problem),
                       .k_scales = floats(k, layout.k_scales_at()),
                       .values = at(v, 0),
                       .v_exponents = floats(v, layout.v_exponents_at()),
@@ -110,25 +113,33 @@ void launch_forward(const Kernel& kernel, ForwardParams& params, const Attention
 }
 
 size_t workspace_bytes(const Attention& problem) {
-  return plan::plan_forward(problem, machine_of(problem)).workspace_bytes;
+  return plan::plan_forward_call(problem, machine_of(problem)).workspace_bytes;
 }
 
 void forward(const Attention& problem, const Queue& queue) {
-  const plan::ForwardPlan plan = plan::plan_forward(problem, machine_of(problem));
-  if (plan.blocks == 0) return;
+  const plan::ForwardCall call = plan::plan_forward_call(problem, machine_of(problem));
+  if (call.body.plan.blocks == 0) return;
   const DeviceScope scope(problem.device);
-  const Kernel kernel = kernel_for(problem.device, plan.config, [&] { return forward_family(problem); });
-  ForwardParams params = forward_params(problem, plan, queue);
+  const auto kernel_of = [&](const plan::ForwardLaunch& part) {
+    return kernel_for(problem.device, part.plan.config, [&] { return forward_family(problem); });
+  };
+  const Kernel kernel = kernel_of(call.body);  // first, so that the quantiser is compiled beside it
   std::array<void*, 3> operands{problem.q.data, problem.k.data, problem.v.data};
   if (problem.quantizes) {
-    for (size_t i = 0; i < operands.size(); ++i) operands[i] = in_workspace<char>(queue, plan.quantized_at[i]);
+    for (size_t i = 0; i < operands.size(); ++i) operands[i] = in_workspace<char>(queue, call.quantized_at[i]);
     quantize({problem, operands[0], operands[1], operands[2]}, queue.stream);
   }
-  problem.fp8() ? read_quantized(params, problem, operands) : read_tensors(params, problem);
-  const Masks masks(problem, plan.masks, queue);
-  masks.stage();
-  params.masks = masks.params({plan.work.tile_tokens(), plan.work.packed_heads}, masks.list_blocks(plan.work));
-  launch_forward(kernel, params, problem, plan, queue);
+  const auto run = [&](const plan::ForwardLaunch& part, const Kernel& its_kernel) {
+    const ForwardWork& work = part.plan.work;
+    ForwardParams params = forward_params(part.problem, part.plan, queue);
+    problem.fp8() ? read_quantized(params, problem, part, operands) : read_tensors(params, part.problem);
+    const Masks masks(part.problem, part.plan.masks, queue);
+    masks.stage();
+    params.masks = masks.params({work.tile_tokens(), work.packed_heads}, masks.list_blocks(work));
+    launch_forward(its_kernel, params, part.problem, part.plan, queue);
+  };
+  run(call.body, kernel);
+  if (call.tail) run(*call.tail, kernel_of(*call.tail));
 }
 
 void precompile(const Attention& problem) {

@@ -10,6 +10,9 @@ abi::Result prepare(void* library, const Device& device, const KernelSource& sou
   abi::Result result = driver().cuLibraryGetKernel(&kernel, library, source.entry.c_str());
   if (result != abi::kSuccess) return result;
   result = driver().cuKernelSetAttribute(abi::kMaxDynamicSharedBytes, source.shared_bytes, kernel, device.handle);
+  if (result == abi::kSuccess && source.most_shared) {
+    result = driver().cuKernelSetAttribute(abi::kPreferredSharedPercent, 100, kernel, device.handle);
+  }
   if (result != abi::kSuccess) return result;
   // Loading is lazy, and a first launch that loads code may wait for the GPU. Asking for the function loads it now.
   void* function = nullptr;

@@ -9,7 +9,7 @@
 namespace onchip::cuda {
 namespace {
 
-constexpr Specialised kDecodeMerge{"decode_merge"};
+constexpr Specialised kDecodeMerge{.name = "decode_merge", .most_shared = true};
 
 Specialised prefix_kernel(bool gathers) { return {"prefix", {{{"kGathers", gathers}}}}; }
 
@@ -26,8 +26,10 @@ Specialised decode_kernel(const Attention& problem, const DecodeShape& shape) {
             {"kStages", shape.stages},
             {"kSoftcap", score.softcap},
             {"kAlibi", score.alibi},
-            {"kOddScale", score.odd_scale}}},
-          shape.shared_bytes()};
+            {"kOddScale", score.odd_scale},
+            {"kRegisters", plan::tuned("registers", shape.registers())}}},
+          shape.shared_bytes(),
+          true};
 }
 
 class PagedLauncher {
@@ -123,18 +125,19 @@ class PagedLauncher {
 
   void launch_decode() const {
     const plan::DecodePlan& plan = plan_.decode;
-    const bool follows_forward = plan_.prefill.blocks > 0 ? plan_.prefill.work.splits.value() == 1 : shares();
-    const DecodeParams params{.work = decode_work(),
-                              .pages = paged_.pages,
-                              .q = by_origin(problem_.q, problem_),
-                              .k = problem_.k,
-                              .v = problem_.v,
-                              .scales = paged_.scales,
-                              .score = plan::score_params(problem_),
-                              .parts = parts(),
-                              .follows_forward = follows_forward,
-                              .prefetch_steps = plan::tuned("prefetch", 3),
-                              .evict_first = plan::tuned("evict_first", true)};
+    const bool after_forward = plan_.prefill.blocks > 0 || shares();
+    const DecodeParams params{
+        .work = decode_work(),
+        .pages = paged_.pages,
+        .q = by_origin(problem_.q, problem_),
+        .k = problem_.k,
+        .v = problem_.v,
+        .scales = paged_.scales,
+        .score = plan::score_params(problem_),
+        .parts = parts(),
+        .follows_forward = after_forward && problem_.max_multiprocessors == 0,
+        .prefetch_steps = plan::tuned("prefetch", 2),
+    };
     launch(kernel(decode_kernel(problem_, plan.shape)), plan.blocks, 32 * plan.shape.warps, &params, queue_.stream);
   }
 
@@ -147,8 +150,9 @@ class PagedLauncher {
                                    .columns = plan.shape.padded(problem_.v_head_dim),
                                    .part_lanes = plan.part_lanes,
                                    .slices = Divisor(slices),
-                                   .heads = Divisor(problem_.heads),
-                                   .queries = Divisor(plan.work.most_queries),
+                                   .row_warps = Divisor(plan.row_warps),
+                                   .kv_heads = Divisor(problem_.kv_heads),
+                                   .heads = problem_.heads,
                                    .dim = problem_.v_head_dim,
                                    .aligned_out = plan::has_aligned_rows(problem_.out, problem_.v_head_dim, 4),
                                    .out = by_origin(problem_.out, problem_),
@@ -158,7 +162,7 @@ class PagedLauncher {
                                    .prefix_lses = at<float>(prefix.forward.lses_at),
                                    .prefix_splits = prefix.forward.work.splits.value(),
                                    .prefix_rows = plan::query_rows(prefix.gathered)};
-    const int warps = problem_.batch * plan.work.most_queries * problem_.heads * slices;
+    const int warps = problem_.batch * problem_.kv_heads * plan.row_warps * slices;
     launch(kernel(kDecodeMerge), ceil_div(warps, DecodeMergeParams::kWarps), 32 * DecodeMergeParams::kWarps, &params,
            queue_.stream);
   }

@@ -35,6 +35,9 @@ struct KernelSource {
   std::string entry;  // the name of its extern "C" kernel
   std::string text;
   int shared_bytes = 0;  // the dynamic shared memory that it is launched with
+  // Prefers shared memory to L1. A multiprocessor must be idle to change that balance, so kernels that are to run side
+  // by side must agree on it.
+  bool most_shared = false;
 };
 
 struct Compiled {

@@ -80,7 +80,9 @@ KernelSource source_of(const Specialised& config) {
   for (const auto& [name, value] : config.constants) {
     if (!name.empty()) constants += constant(std::string(name), value);
   }
-  return kernel(std::string(config.name), constants, config.shared_bytes);
+  KernelSource source = kernel(std::string(config.name), constants, config.shared_bytes);
+  source.most_shared = config.most_shared;
+  return source;
 }
 
 }  // namespace onchip::cuda

@@ -22,6 +22,7 @@ struct Specialised {
   std::string_view name;
   std::array<Constant, 12> constants{};
   int shared_bytes = 0;
+  bool most_shared = false;  // see KernelSource
 
   bool operator==(const Specialised&) const = default;
 };

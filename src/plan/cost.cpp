@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "plan/backward_plan.hpp"
+#include "plan/forward_call.hpp"
 #include "plan/forward_tiles.hpp"
 #include "plan/paged_plan.hpp"
 #include "plan/schedule_walk.hpp"
@@ -119,6 +120,22 @@ onchip_explanation explain_forward(const Attention& problem, Lengths lengths, do
   return cost;
 }
 
+// The tile and the splits stay those of the body.
+onchip_explanation with_tail(onchip_explanation cost, const onchip_explanation& tail, const onchip_explanation& whole) {
+  const double tail_share = tail.seconds / (cost.seconds + tail.seconds);
+  for (const auto waste : {&onchip_explanation::padded_waste, &onchip_explanation::last_wave_waste}) {
+    cost.*waste = std::lerp(cost.*waste, tail.*waste, tail_share);
+  }
+  cost.flops = whole.flops;
+  cost.least_hbm_bytes = whole.least_hbm_bytes;
+  cost.unfused_hbm_bytes = whole.unfused_hbm_bytes;
+  cost.hbm_bytes += tail.hbm_bytes;
+  cost.seconds += tail.seconds;
+  cost.tiles += tail.tiles;
+  cost.waves += tail.waves;
+  return cost;
+}
+
 // Each team takes an equal stretch of all steps, so its one tile ends with the others'. It reads each key once.
 onchip_explanation explain_decode(const Attention& problem, Lengths lengths, double key_bytes, const DecodePlan& plan,
                                   const RatedMachine& gpu) {
@@ -182,8 +199,13 @@ PassCost walk_pass(const Attention& problem, const BackwardWork& work, const Bac
 }  // namespace
 
 onchip_explanation explain(const Attention& problem, const RatedMachine& gpu) {
-  const ForwardPlan plan = plan_forward(problem, gpu.machine);
-  return explain_forward(problem, typical_lengths(problem), key_and_value_bytes(problem), plan, gpu);
+  const auto of = [&](const ForwardLaunch& part) {
+    return explain_forward(part.problem, typical_lengths(part.problem), key_and_value_bytes(problem), part.plan, gpu);
+  };
+  const ForwardCall call = plan_forward_call(problem, gpu.machine);
+  if (!call.tail) return of(call.body);
+  return with_tail(of(call.body), of(*call.tail),
+                   forward_totals(problem, typical_lengths(problem), key_and_value_bytes(problem)));
 }
 
 onchip_explanation explain(const Paged& problem, const RatedMachine& gpu) {

@@ -11,13 +11,15 @@ namespace {
 constexpr int kMostRows = 4 * kDecodeWarpRows;
 constexpr int kSharedBytes = kMaxSharedBytes - 2048;  // less what the kernel declares itself
 
+constexpr int kBytesUnderWay = 64 * 1024;
+constexpr int kSpeculated = 4;
+
 // A deterministic sequence has at most this many parts, of at least this many keys.
 constexpr int kFixedParts = 32;
 constexpr int kLeastFixedKeys = 512;
 
 // The queries that a team should have room for. Where nothing tells, or the batch must not matter: a few speculated.
 int likely_queries(const Attention& problem, int group) {
-  constexpr int kSpeculated = 4;
   if (problem.deterministic) return kSpeculated;
   if (problem.packed() && problem.q_tokens <= problem.batch) return 1;
   return !problem.packed() || problem.max_q_len <= kMostRows / group ? problem.max_q_len : kSpeculated;
@@ -36,14 +38,22 @@ int crew_heads_for(int kv_heads, int teams) {
   return heads;
 }
 
-// The fewer the rows, the more warps each can have without crowding the GPU.
-int part_lanes_for(const Attention& problem, int queries, const Machine& machine) {
-  if (problem.deterministic) return 8;
-  const int64_t rows = int64_t{problem.batch} * queries * problem.heads;
-  int lanes = 4;
-  while (lanes < 32 && rows * ceil_div(problem.v_head_dim, 4 * lanes) > 32 * int64_t{machine.multiprocessors})
-    lanes *= 2;
-  return lanes;
+// Spreads the merge over as many warps as fit beside a decode kernel: first row by row, then within rows.
+void spread_merge(DecodePlan& plan, const Attention& problem, const Machine& machine) {
+  constexpr int kRegisterFile = 64 * 1024;
+  const int spare = kRegisterFile - 32 * plan.shape.warps * tuned("registers", plan.shape.registers());
+  constexpr int kBlockRegisters = 32 * DecodeMergeParams::kWarps * DecodeMergeParams::kRegisters;
+  const int rows = problem.packed() ? plan.work.group_heads.value() : plan.work.team_rows();
+  const int64_t teams = int64_t{problem.batch} * problem.kv_heads;
+  // Each row that a warp takes in turn costs a trip to L2, so many rows are worth the whole multiprocessor.
+  const int64_t wanted = teams * rows / (tuned("turn_rows", 2) * DecodeMergeParams::kWarps * machine.multiprocessors);
+  const int64_t blocks = clamped<int64_t>(wanted, greater(spare / kBlockRegisters, 2), kRegisterFile / kBlockRegisters);
+  const int64_t most = tuned("merge_blocks", blocks) * DecodeMergeParams::kWarps * machine.multiprocessors;
+  const auto warps = [&](int lanes) { return teams * ceil_div(problem.v_head_dim, 4 * lanes); };
+  if (problem.deterministic) plan.part_lanes = 16;  // it sets the order of the sum
+  plan.row_warps = static_cast<int>(clamped<int64_t>(most / warps(plan.part_lanes), 1, rows));
+  while (!problem.deterministic && plan.part_lanes > 2 && warps(plan.part_lanes / 2) * rows <= most)
+    plan.part_lanes /= 2;
 }
 
 // The kernels count steps, and the merge's warps, in 32 bits.
@@ -69,7 +79,8 @@ DecodeShape decode_shape(const Paged& problem, int team_warps) {
   shape.warps = tuned("warps", shape.key_bytes() <= (team_warps == 4 ? 512 : 256) ? 8 : 4);
   if (shape.shared_bytes() > kSharedBytes || shape.v_dim > 192) shape.warp_keys = 16;
   shape.warp_keys = tuned("warp_keys", shape.warp_keys);
-  shape.stages = tuned("stages", lesser((kSharedBytes / shape.warps - shape.parked_bytes()) / shape.chunk_bytes(), 4));
+  // More keys under way than hide the latency only make the teams finish further apart.
+  shape.stages = tuned("stages", clamped(1 + kBytesUnderWay / (shape.warps * shape.chunk_bytes()), 2, 4));
   return shape;
 }
 
@@ -78,7 +89,8 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
   const int group = problem.heads / problem.kv_heads;
   DecodePlan plan;
   plan.shape = decode_shape(paged, tuned("team", team_warps_for(int64_t{likely_queries(problem, group)} * group)));
-  const int most_queries = plan.shape.team_warps * kDecodeWarpRows / group;
+  int most_queries = plan.shape.team_warps * kDecodeWarpRows / group;
+  if (problem.deterministic) most_queries = lesser(most_queries, kSpeculated);  // each costs many parts' room
   if (problem.batch == 0 || most_queries < (problem.packed() ? 1 : problem.q_tokens)) return plan;
 
   const int block_teams = plan.shape.warps / plan.shape.team_warps;
@@ -99,7 +111,7 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
                .least_fixed_steps = kLeastFixedKeys / step_keys};
   check_counts(plan.work, problem);
   plan.blocks = ceil_div(teams / crew_heads * crew_heads, block_teams);
-  plan.part_lanes = tuned("part_lanes", part_lanes_for(problem, plan.work.most_queries, machine));
+  spread_merge(plan, problem, machine);
 
   const size_t rows = plan.work.slots() * crew_heads * plan.work.team_rows();
   plan.lists_at = arena.take(sizeof(PartList) * problem.batch * plan.work.sets);

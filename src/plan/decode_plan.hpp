@@ -14,7 +14,9 @@ struct DecodePlan {
   DecodeShape shape;
   DecodeWork work;
   int blocks = 0;  // 0: the forward kernel takes every sequence
-  int part_lanes = 0;
+  // Of the merge; see DecodeMergeParams.
+  int part_lanes = 32;
+  int row_warps = 1;
 
   // Offsets in the workspace.
   size_t lists_at = 0;
@@ -24,6 +26,6 @@ struct DecodePlan {
 
 int cache_kind(const Paged& problem);
 DecodeShape decode_shape(const Paged& problem, int team_warps);
-DecodePlan plan_decode(const Paged& problem, const Sequences& sequences, const Machine& machine, Arena& arena);
+DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Machine& machine, Arena& arena);
 
 }  // namespace onchip::plan

@@ -5,7 +5,6 @@
 
 #include "plan/common.hpp"
 #include "plan/forward_tiles.hpp"
-#include "plan/quantized_layout.hpp"
 #include "plan/tuning.hpp"
 
 namespace onchip::plan {
@@ -90,6 +89,11 @@ Estimate cheapest_tiling(const Attention& problem, KeySource source, const Machi
   return best;
 }
 
+double merge_seconds(const Attention& problem, int splits) {
+  const double split_bytes = 2 * sizeof(float) * double(query_rows(problem)) * problem.v_head_dim;
+  return splits > 1 ? kMergeSeconds + splits * split_bytes / kMergeBytesPerSecond : 0;
+}
+
 int cheapest_splits(const Attention& problem, const Estimate& tiling, const Machine& machine) {
   const ForwardTiling& tile = tiling.choice.config.tiling;
   // The last row stands for the longest tile; of a packed batch, only the caller's hint can tell.
@@ -100,14 +104,11 @@ int cheapest_splits(const Attention& problem, const Estimate& tiling, const Mach
   const auto seconds = [&](int splits) {
     return std::max(tiling.seconds(splits, machine), tiling.tile_seconds(longest / splits));
   };
-  // The workspace holds no more rows than a few waves of tiles do.
-  const double rows = double(query_rows(problem));
-  const double most = std::min({double{kMaxSplits}, longest / 2, 4.0 * machine.multiprocessors * tile.rows() / rows});
-  const double split_bytes = 2 * sizeof(float) * rows * problem.v_head_dim;
+  const double most = std::min<double>(most_splits(problem, tiling.choice.config, machine), longest / 2);
   int best = 1;
   double best_seconds = 0.9 * seconds(1);  // a close call is not worth the workspace
   for (int splits = 2; splits <= most; ++splits) {
-    const double total = seconds(splits) + kMergeSeconds + splits * split_bytes / kMergeBytesPerSecond;
+    const double total = seconds(splits) + merge_seconds(problem, splits);
     if (total < best_seconds) {
       best = splits;
       best_seconds = total;
@@ -118,7 +119,7 @@ int cheapest_splits(const Attention& problem, const Estimate& tiling, const Mach
 
 ForwardWork divide_work(const Attention& problem, const Sequences& sequences, const ForwardCut& cut,
                         const Machine& machine) {
-  const auto& [config, packed_heads, splits] = cut;
+  const auto& [config, packed_heads, splits, seconds] = cut;
   const int group = problem.heads / problem.kv_heads;
   const int64_t section_bytes = tuned("section_kb", machine.l2_bytes / 24 / 1024) * 1024;
   const int token_bytes = (problem.head_dim + problem.v_head_dim) * (config.fp8() || config.source.fp8_cache ? 1 : 2);
@@ -146,9 +147,18 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
 
 }  // namespace
 
+// The workspace holds no more rows than a few waves of tiles do.
+int most_splits(const Attention& problem, const ForwardConfig& config, const Machine& machine) {
+  const int64_t room = int64_t{4} * machine.multiprocessors * config.tiling.rows();
+  return static_cast<int>(lesser<int64_t>(room / query_rows(problem), kMaxSplits));
+}
+
 ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine& machine) {
   const Estimate tiling = cheapest_tiling(problem, source, machine);
-  return {tiling.choice.config, tiling.packed_heads, cheapest_splits(problem, tiling, machine)};
+  const int splits = cheapest_splits(problem, tiling, machine);
+  const double waves = std::ceil(tiling.tiles * splits / machine.multiprocessors);
+  return {tiling.choice.config, tiling.packed_heads, splits,
+          waves * tiling.tile_seconds(tiling.blocks / splits) + merge_seconds(problem, splits)};
 }
 
 ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const ForwardCut& cut, const Machine& machine,
@@ -162,10 +172,6 @@ ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const 
     if (problem.bias.present()) plan.lse_rests_at = arena.take(sizeof(float) * cut.splits * query_rows(problem));
   }
   plan.masks = take_mask_space(arena, problem, block_lists(problem, plan.work).bytes());
-  if (problem.quantizes) {
-    const QuantizedLayout layout = quantized_layout(problem);
-    plan.quantized_at = {arena.take(layout.q_bytes()), arena.take(layout.k_bytes()), arena.take(layout.v_bytes())};
-  }
   plan.workspace_bytes = arena.size();
   return plan;
 }

@@ -1,7 +1,6 @@
 // Chooses the tile, the packing of heads, the splits and the order of work for a forward pass.
 #pragma once
 
-#include <array>
 #include <cstddef>
 
 #include "core/problem.hpp"
@@ -16,6 +15,7 @@ struct ForwardCut {
   ForwardConfig config;
   int packed_heads = 1;
   int splits = 1;
+  double seconds = 0;  // roughly, if all tiles take as long
 };
 
 struct ForwardPlan {
@@ -27,16 +27,17 @@ struct ForwardPlan {
   size_t counter_at = 0;
   size_t outs_at = 0;
   size_t lses_at = 0;
-  size_t lse_rests_at = 0;               // under a bias
-  std::array<size_t, 3> quantized_at{};  // Q, K and V, if the call quantises them
+  size_t lse_rests_at = 0;  // under a bias
   MaskSpace masks{};
   size_t workspace_bytes = 0;
 };
 
+// As one launch.
 ForwardPlan plan_forward(const Attention& problem, const Machine& machine);
 
 // Its two steps, for calls whose lengths only the device knows. The cut can come from a stand-in with likely lengths.
 ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine& machine);
+int most_splits(const Attention& problem, const ForwardConfig& config, const Machine& machine);
 ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const ForwardCut& cut, const Machine& machine,
                     Arena& arena);
 

@@ -17,7 +17,7 @@ Sequences paged_sequences(const Paged& problem) {
 // The keys that one copy takes: they must lie in one page, and divide every block.
 Divisor run_keys(const Pages& pages) {
   constexpr int kMost = 16;
-  return Divisor(pages.capacity <= pages.size.value() ? kMost : std::gcd(pages.size.value(), kMost));
+  return Divisor(pages.table == nullptr ? kMost : std::gcd(pages.size.value(), kMost));
 }
 
 Attention unpacked_like(Attention problem, int batch, int queries, int keys) {
@@ -44,7 +44,10 @@ ForwardCut prefill_cut(const Paged& paged, int decoded_queries, const Machine& m
   const int spare_tokens = problem.q_tokens - (decoded_queries > 0 ? problem.batch - 1 : 0);
   const int queries = lesser(problem.max_q_len, spare_tokens);
   if (queries <= decoded_queries) return unsplit(machine);
-  return choose_cut(unpacked_like(problem, ceil_div(spare_tokens, queries), queries, keys), key_source(paged), machine);
+  const Attention likely = unpacked_like(problem, ceil_div(spare_tokens, queries), queries, keys);
+  ForwardCut cut = choose_cut(likely, key_source(paged), machine);
+  cut.splits = clamped(most_splits(problem, cut.config, machine), 1, cut.splits);  // each holds decode's rows too
+  return cut;
 }
 
 // A prefix must look the same to all who share it, and a deterministic sequence must not care who they are.

@@ -7,6 +7,7 @@
 
 #include "core/error.hpp"
 #include "plan/common.hpp"
+#include "plan/forward_call.hpp"
 #include "plan/forward_tiles.hpp"
 #include "plan_random.hpp"
 
@@ -140,6 +141,22 @@ TEST(ForwardPlan, HasTilesShortEnoughToDivideRowsInSixteenBits) {
       }
     }
   }
+}
+
+TEST(ForwardCall, GivesAThinLastWaveASplitLaunchOfItsOwn) {
+  Attention problem = dense_problem(1, {16384, 16384}, 16, 16);  // 10.4 waves
+  const plan::ForwardCall call = plan::plan_forward_call(problem, {});
+  ASSERT_TRUE(call.tail.has_value());
+  const plan::ForwardLaunch& tail = call.tail.value();  // NOLINT(bugprone-unchecked-optional-access)
+  EXPECT_EQ(tail.first_query, 0);
+  EXPECT_EQ(call.body.first_query, tail.problem.q_tokens);
+  EXPECT_EQ(call.body.problem.q_tokens + tail.problem.q_tokens, problem.q_tokens);
+  EXPECT_LE(call.body.plan.work.grid.order.size(), 10 * plan::Machine().multiprocessors);
+  EXPECT_GT(tail.plan.work.splits.value(), 1);
+  EXPECT_EQ(call.workspace_bytes, tail.plan.workspace_bytes);
+
+  problem.visibility.right = 0;
+  EXPECT_FALSE(plan::plan_forward_call(problem, {}).tail.has_value()) << "a causal row depends on where it stands";
 }
 
 TEST(ForwardPlan, RefusesMoreTilesThanAKernelCanNumber) {

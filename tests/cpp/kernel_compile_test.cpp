@@ -17,6 +17,7 @@
 #include "cuda/masks.hpp"
 #include "cuda/merge.hpp"
 #include "cuda/paged.hpp"
+#include "cuda/probe.hpp"
 #include "cuda/sources.hpp"
 #include "onchip/onchip.hpp"
 #include "plan/backward_tiles.hpp"
@@ -106,6 +107,7 @@ class RepresentativeKernels {
     add_paged("pages of E4M3 128, dynamic scales", 128, kDynamicFp8Cache, true, 2);
     add_paged("pages of BF16 256", 256, kPlainCache, false, 4);
     add_paged("pages of E4M3 256, static scales", 256, kStaticFp8Cache, false, 1);
+    add("probe", cuda::probe_family());
     add("append", {cuda::append_kernel(kBFloat16, true), cuda::append_kernel(kFloat16, false)});
   }
 

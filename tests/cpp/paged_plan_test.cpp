@@ -45,17 +45,17 @@ void check_decode_parts(const RandomStep& step, const plan::PagedPlan& plan) {
   const std::vector<DecodedSet> sets = decoded_sets(work);
   std::set<int> slots;
   for (int index = 0; index < std::ssize(sets); ++index) {
-    const auto& [lists, parts] = sets[index];
+    const auto& [list, parts] = sets[index];
     const DecodeSequence own = work.at(index / work.sets);
     const bool taken = work.takes(own.sequence.lengths);
-    ASSERT_EQ(lists.size(), taken ? 1 : 0) << "list " << index;
-    ASSERT_EQ(parts.size(), taken ? lists[0].parts : 0) << "list " << index;
+    ASSERT_EQ(list.queries, taken ? own.sequence.lengths.queries : 0) << "list " << index;
+    ASSERT_EQ(parts.size(), list.parts) << "list " << index;
     ASSERT_TRUE(own.steps == 0 || holds({0, step.paged.pages.capacity}, own.keys));
     int next = 0;
     for (int i = 0; i < std::ssize(parts); ++i) {
       ASSERT_TRUE(parts[i].steps.begin == next && parts[i].steps.size() > 0) << "list " << index << ", part " << i;
       next = parts[i].steps.end;
-      ASSERT_EQ(parts[i].slot, lists[0].first_slot + i);
+      ASSERT_EQ(parts[i].slot, list.first_slot + i);
       ASSERT_TRUE(parts[i].slot >= 0 && parts[i].slot < work.slots() && slots.insert(parts[i].slot).second);
     }
     ASSERT_EQ(next, taken ? ceil_div(own.keys.size(), shape.team_warps * shape.warp_keys) : 0) << "list " << index;

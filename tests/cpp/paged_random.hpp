@@ -71,7 +71,7 @@ class RandomStep {
 
 // What the crews of the decode kernel do with one set of heads of one sequence.
 struct DecodedSet {
-  std::vector<PartList> lists;
+  PartList list{};
   std::vector<DecodePart> parts;  // in the order of the crews
 };
 
@@ -81,12 +81,14 @@ inline std::vector<DecodedSet> decoded_sets(const DecodeWork& work) {
   for (int i = 0; i < work.sequences.count; ++i) starts.push_back(starts.back() + work.at(i).stretch * work.sets);
   const int share = work.crews.ceil(starts.back());
   std::vector<DecodedSet> sets(static_cast<size_t>(work.sequences.count) * work.sets);
+  for (int i = 0; i < std::ssize(sets); ++i) {
+    sets[i].list = work.list(work.at(i / work.sets), starts[i / work.sets], share, i % work.sets);
+  }
   for (int crew = 0; crew < work.crews.value(); ++crew) {
     for (int i = 0; i < work.sequences.count; ++i) {
       if (overlap({starts[i], starts[i + 1]}, shifted({0, share}, crew * share)).size() == 0) continue;
-      work.visit(
-          work.at(i), starts[i], crew, share, [&](int index, PartList list) { sets.at(index).lists.push_back(list); },
-          [&](const DecodePart& part) { sets.at(i * work.sets + part.set).parts.push_back(part); });
+      work.visit(work.at(i), starts[i], share, crew,
+                 [&](const DecodePart& part) { sets.at(i * work.sets + part.set).parts.push_back(part); });
     }
   }
   return sets;

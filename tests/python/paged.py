@@ -44,8 +44,10 @@ class Call(NamedTuple):
             q, out, lse = q.flatten(0, 1), out.flatten(0, 1), lse.transpose(0, 1).flatten(1)
         k, v = self.contents("k"), self.contents("v")
         exact = reference.attention(q, k, v, **options)
-        # A scaled key may be rounded to the type of q.
-        assert_lse(lse, exact[1], q.dtype, options.get("softcap"), slack=0.01 if "k_scale" in self.options else 0.0)
+        # A scaled key may be rounded to the type of q, which moves a score by up to that share of itself.
+        largest = exact[1].nan_to_num(0, 0, 0).abs().max().item() if lse.numel() else 0
+        slack = torch.finfo(q.dtype).eps / 2 * max(largest, 3) if "k_scale" in self.options else 0.0
+        assert_lse(lse, exact[1], q.dtype, options.get("softcap"), slack=slack)
         assert_out(out, exact[0], reference.attention(q, k, v, precision=q.dtype, **options)[0], q.dtype)
 
     def slots(self):

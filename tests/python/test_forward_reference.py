@@ -33,6 +33,19 @@ def check_right_and_repeatable(problem, device):
     assert_same_bits(onchip.attention(q, k, v, **options), out, "out without lse")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", [None, "fp8"])
+def test_a_last_wave_that_is_launched_apart(precision):
+    """Three multiprocessors leave one tile over."""
+    q, k, v, options = Problem(1_200, 9_000, batch=1, heads=1, kv_heads=1, sinks=True).make("cuda")
+    whole = onchip.attention(q, k, v, precision=precision, max_multiprocessors=1, return_lse=True, **options)
+    parted = onchip.attention(q, k, v, precision=precision, max_multiprocessors=3, return_lse=True, **options)
+    assert not torch.equal(parted[0][:, :32], whole[0][:, :32]), "the first rows were not split"
+    assert_same_bits(parted[0][:, 200:], whole[0][:, 200:], "out")
+    assert (parted[0] - whole[0])[:, :200].norm() < (0.06 if precision else 0.006) * whole[0][:, :200].norm()
+    torch.testing.assert_close(parted[1], whole[1], rtol=0, atol=1e-4)
+
+
 @each(catalogue.LONG_KEYS)
 def test_long_keys(problem, device):
     check_right_and_repeatable(problem, device)

@@ -139,7 +139,8 @@ def test_flat_scores_over_values_that_centring_does_not_cancel(dim):
     q[..., 0], k[:, MANY_KEYS // 2 :, :, 0] = 1, -30 * q.shape[-1] ** 0.5
     v[:, MANY_KEYS // 2 :] *= -1
     mean = v[:, : MANY_KEYS // 2].mean(1, keepdim=True, dtype=torch.float32).expand(q.shape)
-    assert_close("out", fp8_attention(q, k, v, max_multiprocessors=1), mean, mean / 100)
+    # Within a run of 2,048 keys the tensor cores drop up to 2% of a sum whose terms all have one sign.
+    assert_close("out", fp8_attention(q, k, v, max_multiprocessors=1), mean, mean / 50)
 
 
 @pytest.mark.parametrize("tail", ["constant", "varied"])

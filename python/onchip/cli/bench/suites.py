@@ -77,7 +77,7 @@ def decode_cases() -> list[Case]:
         paged((25, 1, 4096), heads=(28, 4)),
         paged((50, 1, 4096), heads=(32, 2)),
         paged((50, 1, 8192), heads=(8, 1)),
-        paged((100, 1, 4096), heads=(64, 1)),
+        *(paged((100, 1, 4096), heads=(heads, 1)) for heads in (32, 64)),
     ]
     odd_batches = [paged(sizes) for sizes in ((3, 1, 17777), (17, 1, 3100), (133, 1, 400), (67, 1, 4001))]
     return [
@@ -116,8 +116,7 @@ def mask_cases() -> list[Case]:
 
 
 def ring_cases() -> list[Case]:
-    # Four heads give each step twice as many tiles as an H100 has multiprocessors, and more only take longer.
-    case = replace(dense(1, 131072, 4, 128, causal=True), ranks=8)
+    case = replace(dense(1, 131072, 8, 128, causal=True), ranks=8)
     return [case, *measuring("backward", [case])]
 
 
