@@ -23,7 +23,7 @@ class DecodeTeam {
   ONCHIP_INLINE void run(const Line& line, bool rehearse) {
     const int share = line.share();
     // More than half of a short call would hold up the kernel ahead, and gain nothing.
-    to_prefetch_ = rehearse ? lesser(params_.prefetch_steps, (share + 1) / 2) : kInEarnest;
+    to_prefetch_ = rehearse ? lesser(params_.prefetch_steps, (share + 1) / 2) + 1 : kInEarnest;
     const Range own{crew_ * share, lesser(crew_ * share + share, line.length())};
     if (own.size() == 0) return;
     for (auto [index, start] = line.find(own.begin); start < own.end && index < params_.work.sequences.count; ++index) {
@@ -40,10 +40,10 @@ class DecodeTeam {
  private:
   static constexpr int kInEarnest = -1;
   static constexpr int kStepKeys = kTeamWarps * kWarpKeys;
-  static constexpr int kStepBytes = kTeamWarps * kShape.chunk_bytes();
+  static constexpr int kStepBytes = kShape.bytes_of(kStepKeys);
 
-  ONCHIP_INLINE Chunk chunk(Cursor<kStages> at, int member) const {
-    return Chunk(ring_ + at.stage() * kStepBytes + member * kShape.chunk_bytes());
+  ONCHIP_INLINE Chunk chunk(Cursor<kStages> at, int key) const {
+    return Chunk(ring_ + at.stage() * kStepBytes + key / kChunkKeys * kShape.bytes_of(kChunkKeys));
   }
 
   // The ring drains between parts: the other teams keep the memory busy meanwhile.
@@ -60,6 +60,8 @@ class DecodeTeam {
 #pragma unroll 1
       for (int key = keys.begin; key < keys.end && to_prefetch_ > 0; key += kStepKeys, --to_prefetch_) {
         const CacheSlot next = find(key + kStepKeys);
+        // The last step goes out once the kernel ahead is done, and keeps the memory busy while the team plans again.
+        if (to_prefetch_ == 1) ptx::wait_for_previous_kernel();
         Chunk::prefetch(params_, slot, kv_head);
         __syncwarp();
         slot = next;
@@ -75,17 +77,22 @@ class DecodeTeam {
     for (int key = keys.begin - kStages * kStepKeys; key < keys.end; key += kStepKeys) {
       // The whole team arrives and waits: this step's keys are in, and the last step's stage is free.
       key <= keys.begin ? ptx::wait_for_copy_groups<kStages - 1>() : ptx::wait_for_copy_groups<kStages - 2>();
-      kTeamWarps == 1 ? __syncwarp() : ptx::named_sync<32 * kTeamWarps>(1 + in_block_);
+      if (params_.lockstep) {
+        ptx::named_sync<32 * kWarps>(1);
+      } else {
+        kTeamWarps == 1 ? __syncwarp() : ptx::named_sync<32 * kTeamWarps>(1 + in_block_);
+      }
       if (key != keys.begin) {
-        if (next < keys.end) chunk(filled, member_).load(params_, slot, kv_head);
+        if (next < keys.end)
+          chunk(filled, member_ * kWarpKeys).load(params_, member_ * kWarpKeys % kChunkKeys, slot, kv_head);
         ptx::commit_copy_group();
         filled.advance();
         slot = find(next += kStepKeys);
       }
       if (key < keys.begin || !rows.exist()) continue;
 #pragma unroll 1
-      for (int i = 0; i < kTeamWarps && key + i * kWarpKeys < keys.end; ++i) {
-        rows.attend(chunk(used, i), key + i * kWarpKeys);
+      for (int i = 0; i < kStepKeys && key + i < keys.end; i += kChunkKeys) {
+        rows.attend(chunk(used, i), key + i);
       }
       used.advance();
     }
@@ -99,7 +106,8 @@ class DecodeTeam {
   int to_prefetch_;  // steps, in a rehearsal
 };
 
-extern "C" __global__ void __maxnreg__(kRegisters) onchip_decode(const __grid_constant__ DecodeParams params) {
+extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
+    onchip_decode(const __grid_constant__ DecodeParams params) {
   extern __shared__ __align__(128) char decode_shared[];
   // The last block has the least to do, so it lists the parts. The merge reads the lists as soon as it starts.
   const bool lists = blockIdx.x == gridDim.x - 1;

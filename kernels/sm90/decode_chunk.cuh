@@ -11,19 +11,20 @@
 namespace onchip {
 
 inline constexpr int kColumns = kShape.padded(kValueDim);
+inline constexpr int kChunkKeys = kShape.chunk_keys();
 
-using Scores = float[kWarpKeys / 2];
+using Scores = float[kChunkKeys / 2];
 
 class Chunk {
  public:
   ONCHIP_INLINE explicit Chunk(u32 address) : address_(address) {}
 
   // Each lane brings the slot of one key. Keys without a page become zeros.
-  ONCHIP_INLINE void load(const DecodeParams& params, CacheSlot slot, int kv_head) const {
-    load_rows<kHeadDim>(address_, slot.in<Element>(params.k, params.pages, kv_head));
-    load_rows<kValueDim>(values(), slot.in<Element>(params.v, params.pages, kv_head));
+  ONCHIP_INLINE void load(const DecodeParams& params, int first_key, CacheSlot slot, int kv_head) const {
+    load_rows<kHeadDim>(address_ + first_key * kSlabRowBytes, slot.in<Element>(params.k, params.pages, kv_head));
+    load_rows<kValueDim>(values() + first_key * kSlabRowBytes, slot.in<Element>(params.v, params.pages, kv_head));
     if (kCache == kDynamicFp8Cache && ptx::lane() < kWarpKeys) {
-      const u32 to = scales() + 8 * ptx::lane();
+      const u32 to = scales() + 8 * (first_key + ptx::lane());
       ptx::copy_word_or_zero(to, slot.in<float>(params.scales.k, params.pages, kv_head));
       ptx::copy_word_or_zero(to + 4, slot.in<float>(params.scales.v, params.pages, kv_head));
     }
@@ -43,14 +44,14 @@ class Chunk {
   ONCHIP_INLINE void score(Scores& scores, const DecodeQueries& queries) const {
     const int lane = ptx::lane_here();
 #pragma unroll
-    for (int i = 0; i < kWarpKeys / 2; ++i) scores[i] = 0;
+    for (int i = 0; i < kChunkKeys / 2; ++i) scores[i] = 0;
 #pragma unroll
     for (int piece = 0; piece < kShape.row_bytes(kDepth) / 16; piece += 2) {
       u32 left[8];
       queries.read(left, kFp8Cache ? piece : piece / 2);
       if constexpr (kFp8Cache) queries.read(left + 4, piece + 1);
 #pragma unroll
-      for (int key = 0; key < kWarpKeys; key += 16) {
+      for (int key = 0; key < kChunkKeys; key += 16) {
         u32 keys[4];
         ptx::load_matrices(keys, at(address_, key, lane / 16 * 8 + lane % 8, piece, lane / 8 % 2));
 #pragma unroll
@@ -68,10 +69,10 @@ class Chunk {
   }
 
   // In FP8, each 16 columns of `out` hold the even channels and then the odd ones.
-  ONCHIP_INLINE void add_values(float (&out)[kColumns / 2], const u32 (&weights)[kWarpKeys / 4]) const {
+  ONCHIP_INLINE void add_values(float (&out)[kColumns / 2], const u32 (&weights)[kChunkKeys / 4]) const {
     const int lane = ptx::lane_here();
 #pragma unroll
-    for (int key = 0; key < kWarpKeys; key += 16) {
+    for (int key = 0; key < kChunkKeys; key += 16) {
 #pragma unroll
       for (int piece = 0; piece < kShape.row_bytes(kColumns) / 16; piece += 2) {
         u32 x[4];
@@ -103,7 +104,7 @@ class Chunk {
 
  private:
   using Element = char[kShape.row_bytes(1)];
-  static constexpr int kSlabBytes = kWarpKeys * kSlabRowBytes;
+  static constexpr int kSlabBytes = kChunkKeys * kSlabRowBytes;
 
   ONCHIP_INLINE u32 values() const { return address_ + kShape.slabs(kHeadDim) * kSlabBytes; }
   ONCHIP_INLINE u32 scales() const { return values() + kShape.slabs(kValueDim) * kSlabBytes; }

@@ -81,7 +81,7 @@ ONCHIP_INLINE void write_row(const DecodeMergeParams& params, const PartialRow& 
 }
 
 // The host keeps the grid to one wave that leaves room for the next decode kernel, which can then start early.
-extern "C" __global__ void __maxnreg__(DecodeMergeParams::kRegisters)
+extern "C" __global__ void __launch_bounds__(32 * DecodeMergeParams::kWarps, DecodeMergeParams::kMostBlocks)
     onchip_decode_merge(const __grid_constant__ DecodeMergeParams params) {
   ptx::let_next_kernel_start();
   const DecodeWork& work = params.work;

@@ -9,6 +9,7 @@
 namespace onchip {
 
 inline constexpr int kDecodeWarpRows = 16;
+inline constexpr int kDecodeRegisters = 255;  // at most
 
 enum CacheKind { kPlainCache, kStaticFp8Cache, kDynamicFp8Cache };
 
@@ -28,24 +29,22 @@ struct DecodeShape {
   // A product takes 32 bytes of a row at a time.
   [[nodiscard]] ONCHIP_CONSTEXPR int padded(int dim) const { return round_up(dim, 32 / row_bytes(1)); }
 
-  // What a warp loads in a step: slabs of K, slabs of V, and any scales.
-  [[nodiscard]] ONCHIP_CONSTEXPR int chunk_bytes() const {
-    return warp_keys * (key_bytes() + (cache == kDynamicFp8Cache ? 8 : 0));
-  }
+  // The keys that a warp attends to at once. They lie in shared memory as slabs of K, slabs of V, and any scales.
+  [[nodiscard]] ONCHIP_CONSTEXPR int chunk_keys() const { return team_warps > 1 && v_dim <= 192 ? 32 : warp_keys; }
 
-  // Of a thread. Fewer than it could have, so that the merge fits beside this kernel.
-  [[nodiscard]] ONCHIP_CONSTEXPR int registers() const {
-    const int others = cache == kDynamicFp8Cache ? 120 : 112;
-    return lesser(round_up(padded(v_dim) / 2 + (padded(head_dim) - parked_columns()) / 4 + others, 8), 255);
+  [[nodiscard]] ONCHIP_CONSTEXPR int bytes_of(int keys) const {
+    return keys * (key_bytes() + (cache == kDynamicFp8Cache ? 8 : 0));
   }
 
   // Of Q, which wait in shared memory when the output leaves too few registers.
   [[nodiscard]] ONCHIP_CONSTEXPR int parked_columns() const {
-    return greater(padded(head_dim) - (padded(v_dim) > 192 ? 96 : padded(v_dim) > 128 ? 128 : 192), 0);
+    return greater(padded(head_dim) - (padded(v_dim) > 192 ? 64 : padded(v_dim) > 128 ? 128 : 192), 0);
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int parked_bytes() const { return 2 * kDecodeWarpRows * parked_columns(); }
-  [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const { return warps * (stages * chunk_bytes() + parked_bytes()); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
+    return warps * (stages * bytes_of(warp_keys) + parked_bytes());
+  }
 };
 
 // A row of a part holds sums of weighted values, and the weights add up to total * 2^offset.
@@ -67,12 +66,13 @@ struct DecodeParams {
   ScoreParams score;
   DecodeParts parts;
   bool follows_forward = false;  // which has waited for the inputs already, and writes other rows
+  bool lockstep = false;         // a block's teams, all of one crew, ask for their heads of a token together
   int prefetch_steps = 0;        // that each team asks for while the kernel ahead still runs
 };
 
 struct DecodeMergeParams {
   static constexpr int kWarps = 4;
-  static constexpr int kRegisters = 64;
+  static constexpr int kMostBlocks = 8;  // whose registers a multiprocessor holds
 
   DecodeWork work;
   DecodeParts parts;

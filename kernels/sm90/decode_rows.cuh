@@ -26,10 +26,10 @@ class DecodeRows {
   ONCHIP_INLINE void attend(Chunk chunk, int first_key) {
     Scores scores;
     chunk.score(scores, queries_);
-    float2 scales[kWarpKeys / 4];
+    float2 scales[kChunkKeys / 4];
     if constexpr (kCache == kDynamicFp8Cache) {
 #pragma unroll
-      for (int n = 0; n < kWarpKeys / 4; n += 2) chunk.read_scales(scales + n, n);
+      for (int n = 0; n < kChunkKeys / 4; n += 2) chunk.read_scales(scales + n, n);
     }
     shape(scores, scales, first_key);
 
@@ -41,7 +41,7 @@ class DecodeRows {
     if constexpr (kCache == kDynamicFp8Cache) {
       for_each_score([&](int i, int r, int n) { unscaled_sum_[r] += scores[i] * ptx::reciprocal(scales[n].y); });
     }
-    u32 weights[kWarpKeys / 4];
+    u32 weights[kChunkKeys / 4];
     fragment::pack<kProductType>(weights, scores);
     chunk.add_values(out_, weights);
   }
@@ -82,14 +82,14 @@ class DecodeRows {
   template <typename Visit>
   static ONCHIP_INLINE void for_each_score(Visit visit) {
 #pragma unroll
-    for (int n = 0; n < kWarpKeys / 4; ++n) {
+    for (int n = 0; n < kChunkKeys / 4; ++n) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) visit(fragment::index(r, n), r, n);
     }
   }
 
   // A token's scale of V joins its weight through the exponent, so that float16 holds the product at any magnitude.
-  ONCHIP_INLINE void shape(Scores& scores, float2 (&scales)[kWarpKeys / 4], int first_key) const {
+  ONCHIP_INLINE void shape(Scores& scores, float2 (&scales)[kChunkKeys / 4], int first_key) const {
     const ScoreParams& score = params_.score;
     for_each_score([&](int i, int r, int n) {
       if constexpr (kFp8Cache) scores[i] *= kCache == kDynamicFp8Cache ? row_scale_[r] * scales[n].x : row_scale_[r];
@@ -106,7 +106,7 @@ class DecodeRows {
                             sequence_.lengths.position(token(r)) - first_key);
       }
     }
-    if (unmasked_.begin <= first_key && first_key + kWarpKeys <= unmasked_.end) return;
+    if (unmasked_.begin <= first_key && first_key + kChunkKeys <= unmasked_.end) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Range keys = params_.work.visibility.keys_of(token(r), sequence_.lengths);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "sm90/forward_consumer.cuh"
+#include "sm90/forward_gatherer.cuh"
 #include "sm90/forward_producer.cuh"
-#include "sm90/forward_widener.cuh"
 
 namespace onchip {
 
@@ -11,14 +11,14 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
   if (threadIdx.x == 0) {
     shared.tiles.init();
     shared.q_pipeline.init(4 * kGroups);
-    shared.k_pipeline.init(4 * kGroups, kConfig.source.fp8_cache ? 4 : 1);
-    shared.v_pipeline.init(4 * kGroups, kConfig.source.fp8_cache ? 4 : 1);
+    shared.k_pipeline.init(4 * kGroups, kConfig.source.gathered ? 4 : 1);
+    shared.v_pipeline.init(4 * kGroups, kConfig.source.gathered ? 4 : 1);
     if constexpr (kBiased) shared.bias_pipeline.init(4 * kGroups);
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(params.q);
-    if constexpr (!kConfig.source.fp8_cache) ptx::prefetch_map(params.k);
-    if constexpr (!kConfig.source.fp8_cache && !kFp8) ptx::prefetch_map(params.v);
+    if constexpr (!kConfig.source.gathered) ptx::prefetch_map(params.k);
+    if constexpr (!kConfig.source.gathered && !kFp8) ptx::prefetch_map(params.v);
     if constexpr (kBiased) ptx::prefetch_map(params.masks.bias);
   }
   if (const int row = threadIdx.x - 64; row >= 0 && row < kRows) {
@@ -46,9 +46,9 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
   if (warpgroup == 0) {
     ptx::shrink_registers<kConfig.threads() == 512 ? 32 : 40>();
     produce(shared, params);
-  } else if (kConfig.source.fp8_cache && warpgroup == 1) {
+  } else if (kConfig.source.gathered && warpgroup == 1) {
     ptx::shrink_registers<64>();
-    widen_pages(shared, params, shared.k, shared.v);
+    if constexpr (kConfig.source.gathered) Gatherer(shared, params).run(shared.k, shared.v);
   } else {
     ptx::grow_registers<kConfig.consumer_registers()>();
     ptx::wait_for_previous_kernel();

@@ -26,7 +26,8 @@ struct ForwardTiling {
 struct KeySource {
   int scale_keys = 0;  // block-scaled FP8 operands, Q too, with this many keys to a scale
   bool paged = false;
-  bool fp8_cache = false;  // pages of E4M3, which the loaders widen
+  bool gathered = false;   // by a warpgroup, not the copy engine
+  bool fp8_cache = false;  // pages of E4M3, which that widens
 
   bool operator==(const KeySource&) const = default;
 };
@@ -48,11 +49,11 @@ struct ForwardConfig {
   [[nodiscard]] ONCHIP_CONSTEXPR bool fp8() const { return source.scale_keys > 0; }
   [[nodiscard]] ONCHIP_CONSTEXPR int tile_columns() const { return fp8() ? depth / 2 : depth; }
   [[nodiscard]] ONCHIP_CONSTEXPR int weight_registers() const { return tiling.keys / (fp8() ? 8 : 4); }
-  [[nodiscard]] ONCHIP_CONSTEXPR int producers() const { return source.fp8_cache ? 2 : 1; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int producers() const { return source.gathered ? 2 : 1; }
   [[nodiscard]] ONCHIP_CONSTEXPR int threads() const { return (producers() + tiling.warpgroups) * kWarpgroupThreads; }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int consumer_registers() const {
-    if (source.fp8_cache) return 208;
+    if (source.gathered) return 208;
     return tiling.warpgroups == 3 ? 160 : 232;
   }
 

@@ -138,7 +138,7 @@ class ForwardConsumer {
     ptx::pin(out_);
     ptx::pin<kWeights>(weights_);
     ptx::wgmma_fence();
-    multiply<kOperandType, kKeys, kConfig.source.fp8_cache>(out_, weights_, values, add);
+    multiply<kOperandType, kKeys, kConfig.source.gathered>(out_, weights_, values, add);
     ptx::wgmma_commit();
   }
 

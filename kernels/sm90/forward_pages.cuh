@@ -55,7 +55,7 @@ ONCHIP_INLINE void load_pages(ForwardShared& shared, const ForwardParams& params
     __syncwarp();
     block.key += kKeys;
   };
-  for_each_block<kIsKeys>(shared, begin, load, ptx::lane() == 0);
+  for_each_block<kIsKeys>(shared, begin, load, [] { return ptx::lane_here() == 0; });
 }
 
 }  // namespace onchip

@@ -25,7 +25,8 @@ struct PagedInputs {
   TensorMap single_values;  // V again, with boxes of one key
   Pages pages;
   const int* table_rows = nullptr;  // the row of the page table for each sequence, if not its own
-  View k, v;                        // E4M3 caches, which have no maps
+  View k, v;                        // for the gatherer, which takes no maps
+  int head_dim = 0;
   CacheScales scales;
 };
 

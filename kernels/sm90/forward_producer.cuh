@@ -113,7 +113,7 @@ ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
   if (warp == 0) return schedule<false>(shared.tiles, params.work, params.tickets);
   ptx::wait_for_previous_kernel();
   if (warp == 1 && ptx::elect_one()) load_queries(shared, params);
-  if constexpr (kConfig.source.fp8_cache) return;
+  if constexpr (kConfig.source.gathered) return;
   if (warp == 2) load_blocks<true>(shared, params, params.k, shared.k, shared.k_pipeline);
   if (warp == 3) load_blocks<false>(shared, params, params.v, shared.v, shared.v_pipeline);
 }

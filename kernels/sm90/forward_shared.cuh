@@ -86,11 +86,15 @@ ONCHIP_INLINE u32 first_quantized_block(const ForwardTile& tile, const ForwardPa
 
 using TilePlace = TileQueue<ForwardTile>::Place;
 
+struct Alone {
+  ONCHIP_INLINE bool operator()() const { return true; }
+};
+
 // A loader's walk: begin(tile) for each tile, then load(stage) for each of its blocks. With kRequests, it asks for the
 // next tile on reaching the last block of this one: early enough to hide the scheduler, late enough that the tile goes
-// to the block that will be free first. Several threads may walk together if `speaks` is true in one alone.
-template <bool kRequests, typename Begin, typename Load>
-ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load, bool speaks = true) {
+// to the block that will be free first. Several threads may walk together if `speaks()` is true in one alone.
+template <bool kRequests, typename Begin, typename Load, typename Speaks = Alone>
+ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load, Speaks speaks = {}) {
   Cursor<kStages> at;
   for (TilePlace place;; place.advance()) {
     const ForwardTile& tile = shared.tiles.wait(place);
@@ -99,7 +103,7 @@ ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load,
 #pragma unroll 1
     for (int left = tile.blocks; left > 0; --left, at.advance()) {
       // Under a mask the scheduler has lists to read, and needs longer.
-      if (kRequests && left == (kMasked ? lesser(tile.blocks, 2) : 1) && speaks) shared.tiles.request_next();
+      if (kRequests && left == (kMasked ? lesser(tile.blocks, 2) : 1) && speaks()) shared.tiles.request_next();
       load(at);
     }
   }

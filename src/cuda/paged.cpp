@@ -26,8 +26,7 @@ Specialised decode_kernel(const Attention& problem, const DecodeShape& shape) {
             {"kStages", shape.stages},
             {"kSoftcap", score.softcap},
             {"kAlibi", score.alibi},
-            {"kOddScale", score.odd_scale},
-            {"kRegisters", plan::tuned("registers", shape.registers())}}},
+            {"kOddScale", score.odd_scale}}},
           shape.shared_bytes(),
           true};
 }
@@ -69,9 +68,13 @@ class PagedLauncher {
   [[nodiscard]] ForwardParams paged_forward_params(const Attention& problem, const plan::ForwardPlan& plan) const {
     ForwardParams params = forward_params(problem, plan, queue_);
     params.q = query_map(problem.q, problem.head_dim, problem, plan.work);
-    params.paged = {
-        .single_values = {}, .pages = paged_.pages, .k = problem.k, .v = problem.v, .scales = paged_.scales};
-    if (!plan.config.source.fp8_cache) {
+    params.paged = {.single_values = {},
+                    .pages = paged_.pages,
+                    .k = problem.k,
+                    .v = problem.v,
+                    .head_dim = problem.head_dim,
+                    .scales = paged_.scales};
+    if (!plan.config.source.gathered) {
       params.k = page_map(problem.k, problem.head_dim, plan.work.key_grain.value());
       params.v = page_map(problem.v, problem.v_head_dim, plan.work.key_grain.value());
       params.paged.single_values = page_map(problem.v, problem.v_head_dim, 1);
@@ -136,6 +139,8 @@ class PagedLauncher {
         .score = plan::score_params(problem_),
         .parts = parts(),
         .follows_forward = after_forward && problem_.max_multiprocessors == 0,
+        .lockstep = plan::tuned("lockstep", true) &&
+                    plan.work.crew_heads.value() % (plan.shape.warps / plan.shape.team_warps) == 0,
         .prefetch_steps = plan::tuned("prefetch", 2),
     };
     launch(kernel(decode_kernel(problem_, plan.shape)), plan.blocks, 32 * plan.shape.warps, &params, queue_.stream);

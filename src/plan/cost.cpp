@@ -147,7 +147,7 @@ onchip_explanation explain_decode(const Attention& problem, Lengths lengths, dou
   cost.tile_keys = work.step_keys.value();
   cost.packed_heads = work.group_heads.value();
   cost.shared_bytes = shape.shared_bytes();
-  cost.registers = shape.registers();
+  cost.registers = kDecodeRegisters;
   cost.fits_l2 = stays_in_l2(cost.streamed_bytes, gpu.machine) ? 1 : 0;
 
   const int steps = work.step_keys.ceil(seen_keys(problem, lengths));

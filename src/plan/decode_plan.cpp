@@ -40,14 +40,12 @@ int crew_heads_for(int kv_heads, int teams) {
 
 // Spreads the merge over as many warps as fit beside a decode kernel: first row by row, then within rows.
 void spread_merge(DecodePlan& plan, const Attention& problem, const Machine& machine) {
-  constexpr int kRegisterFile = 64 * 1024;
-  const int spare = kRegisterFile - 32 * plan.shape.warps * tuned("registers", plan.shape.registers());
-  constexpr int kBlockRegisters = 32 * DecodeMergeParams::kWarps * DecodeMergeParams::kRegisters;
+  constexpr int kBesideDecode = DecodeMergeParams::kMostBlocks / 2;
   const int rows = problem.packed() ? plan.work.group_heads.value() : plan.work.team_rows();
   const int64_t teams = int64_t{problem.batch} * problem.kv_heads;
   // Each row that a warp takes in turn costs a trip to L2, so many rows are worth the whole multiprocessor.
-  const int64_t wanted = teams * rows / (tuned("turn_rows", 2) * DecodeMergeParams::kWarps * machine.multiprocessors);
-  const int64_t blocks = clamped<int64_t>(wanted, greater(spare / kBlockRegisters, 2), kRegisterFile / kBlockRegisters);
+  const int64_t wanted = teams * rows / DecodeMergeParams::kWarps / machine.multiprocessors;
+  const int64_t blocks = clamped<int64_t>(wanted, kBesideDecode, DecodeMergeParams::kMostBlocks);
   const int64_t most = tuned("merge_blocks", blocks) * DecodeMergeParams::kWarps * machine.multiprocessors;
   const auto warps = [&](int lanes) { return teams * ceil_div(problem.v_head_dim, 4 * lanes); };
   if (problem.deterministic) plan.part_lanes = 16;  // it sets the order of the sum
@@ -75,12 +73,12 @@ int cache_kind(const Paged& problem) {
 
 DecodeShape decode_shape(const Paged& problem, int team_warps) {
   DecodeShape shape{cache_kind(problem), problem.attention.head_dim, problem.attention.v_head_dim, team_warps};
-  // Four warps keep up with the memory, unless keys are small or every one of them has to see each key.
-  shape.warps = tuned("warps", shape.key_bytes() <= (team_warps == 4 ? 512 : 256) ? 8 : 4);
+  // Four warps keep up with the memory, unless keys are small or several of them have to see each key.
+  shape.warps = tuned("warps", shape.key_bytes() <= (team_warps > 1 ? 512 : 256) ? 8 : 4);
   if (shape.shared_bytes() > kSharedBytes || shape.v_dim > 192) shape.warp_keys = 16;
   shape.warp_keys = tuned("warp_keys", shape.warp_keys);
   // More keys under way than hide the latency only make the teams finish further apart.
-  shape.stages = tuned("stages", clamped(1 + kBytesUnderWay / (shape.warps * shape.chunk_bytes()), 2, 4));
+  shape.stages = tuned("stages", clamped(1 + kBytesUnderWay / (shape.warps * shape.bytes_of(shape.warp_keys)), 2, 4));
   return shape;
 }
 

@@ -7,6 +7,7 @@ namespace onchip::plan {
 namespace {
 
 constexpr double kSecondLaunchSeconds = 5e-6;
+constexpr double kHbmBytesPerSecond = 3e12;
 
 // Then no row depends on where it stands, and any of them make a problem by themselves.
 bool rows_are_alike(const Attention& problem) {
@@ -34,7 +35,10 @@ int tail_queries(const Attention& problem, const ForwardCut& cut, const Machine&
   if (body == 0 || body >= problem.q_tokens) return 0;
   const int tail = problem.q_tokens - static_cast<int>(body);
   const double wave_seconds = cut.seconds / double(waves + 1);
-  const double saved = wave_seconds - choose_cut(only_queries(problem, {0, tail}), {}, machine).seconds;
+  // Its few queries read all of K and V again, and cannot hide that.
+  const double bytes = double(key_rows(problem)) * (problem.head_dim + problem.v_head_dim) * (problem.fp8() ? 1 : 2);
+  const double tail_seconds = choose_cut(only_queries(problem, {0, tail}), {}, machine).seconds;
+  const double saved = wave_seconds - tail_seconds - bytes / kHbmBytesPerSecond;
   return saved > kSecondLaunchSeconds + 0.015 * cut.seconds ? tail : 0;
 }
 

@@ -14,7 +14,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded) {
   // Of a consumer's registers, these may hold fragments before the rest spills.
   const ScoreKind& score = config.score;
   const int others = (score.alibi || score.dropout ? 64 : score.softcap ? 52 : 32) + (score.mask ? 12 : 0);
-  const int budget = config.consumer_registers() - (config.fp8() ? 44 : others) - (config.source.fp8_cache ? 12 : 0);
+  const int budget = config.consumer_registers() - (config.fp8() ? 44 : others) - (config.source.gathered ? 12 : 0);
   const bool narrow = config.depth <= 64 && config.v_dim <= 64;
   ForwardTiling& tiling = config.tiling;
   const auto fits = [&] {
@@ -27,11 +27,11 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded) {
     while (amount > least && !fits()) amount -= step;
   };
   tiling = {.keys = 32, .take_turns = !narrow};
-  // Narrower blocks overhang a window by less, and fit the registers of the warps that widen an E4M3 cache.
+  // Narrower blocks overhang a window by less, and fit the registers of a gatherer.
   if (const int scale_keys = config.source.scale_keys; scale_keys > 0) {
     tiling.keys = banded && scale_keys % 64 == 0 ? scale_keys / 2 : scale_keys;
   } else {
-    grow(tiling.keys, 16, banded || config.source.fp8_cache ? 96 : 128);
+    grow(tiling.keys, 16, config.source.fp8_cache ? 80 : banded || config.source.gathered ? 96 : 128);
   }
   if (config.score.bias != 0) {
     // A bias is read in whole slabs.
@@ -74,7 +74,7 @@ ForwardFamily::ForwardFamily(const Attention& problem, KeySource source) {
 
   // A third warpgroup keeps the exponential unit busier and reads K and V less often, but has only 160 registers.
   const int width = greater(config.depth, config.v_columns());
-  if (config.score.alibi || config.score.dropout || width > 128 || source.fp8_cache) return;
+  if (config.score.alibi || config.score.dropout || width > 128 || source.gathered) return;
   if (((config.fp8() || config.score.mask) && config.score.softcap) || tuned("warpgroups", 0) != 0) return;
   if (config.score.bias != 0) {
     if (const auto tiling = tall_biased_tiling(config, width)) add(config, *tiling, 1.2, 384);

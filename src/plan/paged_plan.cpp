@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "plan/tuning.hpp"
+
 namespace onchip::plan {
 namespace {
 
@@ -95,7 +97,11 @@ PrefixPlan plan_prefixes(const Paged& paged, const DecodeWork& decode, const Mac
 
 }  // namespace
 
-KeySource key_source(const Paged& problem) { return {.paged = true, .fp8_cache = cache_kind(problem) != kPlainCache}; }
+KeySource key_source(const Paged& problem) {
+  const bool fp8_cache = cache_kind(problem) != kPlainCache;
+  const bool too_many_copies = run_keys(problem.pages).value() < tuned("least_run", 4);
+  return {.paged = true, .gathered = fp8_cache || too_many_copies, .fp8_cache = fp8_cache};
+}
 
 PagedPlan plan_paged(const Paged& paged, const Machine& machine) {
   const Attention& problem = paged.attention;

@@ -1,13 +1,13 @@
 """Runs one case: binds the entrants, checks that they agree, and races them."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from onchip.cli.bench import entrants, masked, paged, ring, timing
 from onchip.cli.bench.cases import Case
-from onchip.cli.bench.results import CPU_PEERS, GPU_PEERS, OURS, PEERS, RANK, Result
+from onchip.cli.bench.results import CPU_PEERS, GPU_PEERS, OURS, PEERS, Result
 
 
 def lineup(case: Case, device: str) -> entrants.Lineup:
@@ -27,13 +27,16 @@ def measure(
     result = Result(case)
     try:
         calls = _first_calls(result, peers, device, only_peers)
-        race = timing.race_on_host if case.measure == "host" and device != "cpu" else timing.race_on(device)
-        # Ranks race apart: one that always followed a whole ring's long burst would find a lower clock.
-        for of_ranks in (False, True):
-            result.seconds |= race({name: calls[name] for name in calls if name.startswith(RANK) == of_ranks}, rounds)
+        result.seconds |= _race_for(case, device)(calls, rounds)
     except Exception as error:
         result.skipped.setdefault(OURS, repr(error))
     return result
+
+
+def _race_for(case: Case, device: str) -> Callable[[Mapping[str, timing.Call], int], dict[str, float]]:
+    if device != "cpu" and case.measure == "host":
+        return timing.race_on_host
+    return timing.race_sustained if device != "cpu" and case.ranks else timing.race_on(device)
 
 
 def difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> float:

@@ -16,6 +16,7 @@ SPIN_SECONDS = 10e-3  # at an H100's clock
 GPU_BURST_SECONDS = 5e-3  # longer ones meet the power limit
 GPU_BURST_CALLS = 32
 CPU_BURST_SECONDS = 50e-3
+SUSTAINED_SECONDS = 0.15  # long enough for the power limit to settle the clock
 HOST_BURST_CALLS = 100  # few enough never to fill the launch queue
 
 
@@ -23,6 +24,16 @@ def race(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
     """Median seconds that each call keeps the current GPU busy."""
     bursts = {name: partial(_gpu_burst, call, _gpu_burst_length(call)) for name, call in calls.items()}
     return _take_turns(bursts, rounds)
+
+
+def race_sustained(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
+    """As `race`, for calls too long to end before the power limit acts: all are timed at the clock that it allows."""
+
+    def burst(call: Call, length: int) -> float:
+        return _gpu_burst(call, length, untimed=length)
+
+    lengths = {name: math.ceil(SUSTAINED_SECONDS / _gpu_burst(call, 1)) for name, call in calls.items()}
+    return _take_turns({name: partial(burst, calls[name], length) for name, length in lengths.items()}, rounds)
 
 
 def race_on_cpu(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
@@ -60,11 +71,12 @@ def _wall_burst(call: Call, length: int) -> float:
     return (time.perf_counter() - start) / length
 
 
-def _gpu_burst(call: Call, length: int) -> float:
+def _gpu_burst(call: Call, length: int, untimed: int = 1) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # The host queues the whole burst while the GPU spins, so host time is hidden; the pause also keeps the clock up.
     torch.cuda._sleep(SPIN_CYCLES)
-    call()
+    for _ in range(untimed):
+        call()
     start.record()
     for _ in range(length):
         call()
