@@ -20,21 +20,28 @@ class DecodeTeam {
     in_crew_ = params.work.crew_heads.remainder(team);
   }
 
-  ONCHIP_INLINE void run(const Line& line, bool rehearse) {
+  // A rehearsal runs while the kernel ahead finishes. What it reads may still change, so it writes nothing, and only
+  // brings the first keys into L2. If its plan then still holds, it carries on in earnest. Returns whether it is done.
+  ONCHIP_INLINE bool run(const Line& line, bool rehearse) {
     const int share = line.share();
     // More than half of a short call would hold up the kernel ahead, and gain nothing.
-    to_prefetch_ = rehearse ? lesser(params_.prefetch_steps, (share + 1) / 2) + 1 : kInEarnest;
-    const Range own{crew_ * share, lesser(crew_ * share + share, line.length())};
-    if (own.size() == 0) return;
-    for (auto [index, start] = line.find(own.begin); start < own.end && index < params_.work.sequences.count; ++index) {
-      const DecodeSequence sequence = params_.work.at(index);
-      const int end = start + sequence.stretch * params_.work.sets;
-      if (end > greater(start, own.begin)) {
-        params_.work.visit(sequence, start, share, crew_, [&](const DecodePart& part) { stream(sequence, part); });
+    to_prefetch_ = rehearse ? clamped((share + 1) / 2, 1, params_.prefetch_steps) + !line.is_small() : kInEarnest;
+    if (!rehearse) line.publish(params_.parts.lists);
+    Range left{crew_ * share, lesser(crew_ * share + share, line.length())};
+    for (auto [index, start] = line.find(left.begin); left.size() > 0 && to_prefetch_ != 0;) {
+      const DecodeSequence sequence = line.at(index);
+      if (const int end = start + sequence.stretch * params_.work.sets; end <= left.begin) {
+        start = end;
+        if (++index == params_.work.sequences.count) break;  // a rehearsal's lengths can change under it
+        continue;
       }
-      if (to_prefetch_ == 0) return;
-      start = end;
+      const DecodePart part = params_.work.first_part(sequence, {left.begin - start, left.end - start}, crew_);
+      left.begin = start + part.next;
+      if (part.steps.size() > 0) stream(line, sequence, part);
     }
+    if (to_prefetch_ == kInEarnest) return true;
+    wait_for_inputs();
+    return confirm(line);
   }
 
  private:
@@ -46,8 +53,21 @@ class DecodeTeam {
     return Chunk(ring_ + at.stage() * kStepBytes + key / kChunkKeys * kShape.bytes_of(kChunkKeys));
   }
 
+  static ONCHIP_INLINE void wait_for_inputs() {
+    ptx::wait_for_previous_kernel();
+    ptx::forget_loads();
+  }
+
+  // All warps of a block get the same answer.
+  ONCHIP_INLINE bool confirm(const Line& line) {
+    const bool holds = line.still_holds();
+    if (holds) line.publish(params_.parts.lists);
+    to_prefetch_ = holds ? kInEarnest : 0;
+    return holds;
+  }
+
   // The ring drains between parts: the other teams keep the memory busy meanwhile.
-  ONCHIP_INLINE void stream(const DecodeSequence& own, const DecodePart& part) {
+  ONCHIP_INLINE void stream(const Line& line, const DecodeSequence& own, const DecodePart& part) {
     const int kv_head = part.set * params_.work.crew_heads.value() + in_crew_;
     const Range keys{own.keys.begin + part.steps.begin * kStepKeys,
                      lesser(own.keys.begin + part.steps.end * kStepKeys, own.keys.end)};
@@ -55,19 +75,21 @@ class DecodeTeam {
       const int key = first_key + member_ * kWarpKeys + ptx::lane() % kWarpKeys;
       return CacheSlot::of(params_.pages, own.sequence.index, key, keys);
     };
-    CacheSlot slot = find(keys.begin);
-    if (to_prefetch_ != kInEarnest) {
+    const bool rehearses = to_prefetch_ != kInEarnest;
+    if (rehearses) {
 #pragma unroll 1
       for (int key = keys.begin; key < keys.end && to_prefetch_ > 0; key += kStepKeys, --to_prefetch_) {
-        const CacheSlot next = find(key + kStepKeys);
-        // The last step goes out once the kernel ahead is done, and keeps the memory busy while the team plans again.
-        if (to_prefetch_ == 1) ptx::wait_for_previous_kernel();
+        const CacheSlot slot = find(key);
+        // A large batch is planned again, and its last step keeps the memory busy meanwhile.
+        if (to_prefetch_ == 1 && !line.is_small()) ptx::wait_for_previous_kernel();
         Chunk::prefetch(params_, slot, kv_head);
         __syncwarp();
-        slot = next;
       }
-      return;
+      if (!line.is_small()) return;
+      wait_for_inputs();
     }
+    CacheSlot slot = find(keys.begin);
+    if (rehearses && !confirm(line)) return;
     DecodeRows rows(params_, own.sequence, kv_head, member_ * kDecodeWarpRows,
                     ring_ + kStages * kStepBytes + member_ * kShape.parked_bytes());
     Cursor<kStages> filled, used;
@@ -93,10 +115,12 @@ class DecodeTeam {
 #pragma unroll 1
       for (int i = 0; i < kStepKeys && key + i < keys.end; i += kChunkKeys) {
         rows.attend(chunk(used, i), key + i);
+        if constexpr (kShape.parked_columns() > 0) __syncwarp();  // or parked queries are read once and held
       }
       used.advance();
     }
     rows.store(part.slot);
+    __syncwarp();  // or the compiler takes every loop around this for divergent
   }
 
   const DecodeParams& params_;
@@ -109,27 +133,11 @@ class DecodeTeam {
 extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
     onchip_decode(const __grid_constant__ DecodeParams params) {
   extern __shared__ __align__(128) char decode_shared[];
-  // The last block has the least to do, so it lists the parts. The merge reads the lists as soon as it starts.
-  const bool lists = blockIdx.x == gridDim.x - 1;
-  if (!lists) ptx::let_next_kernel_start();
+  __shared__ Line::Shared lines[2];
+  if (!Line::block_lists()) ptx::let_next_kernel_start();
   DecodeTeam team(params, ptx::shared_address(decode_shared));
-  // While the kernel ahead finishes, a rehearsal brings the first keys into L2. What it reads may still change, but it
-  // is never trusted and nothing is written.
-  __shared__ int scratch[2][kWarps][32];
 #pragma unroll 1
-  for (int pass = params.follows_forward || params.prefetch_steps == 0; pass < 2; ++pass) {
-    if (pass == 1 && !params.follows_forward) {
-      ptx::wait_for_previous_kernel();
-      ptx::forget_loads();
-    }
-    const Line line(params.work, scratch[pass]);
-    if (pass == 1 && lists) {
-      line.write_lists(params.parts.lists);
-      __threadfence();
-      __syncthreads();
-      ptx::let_next_kernel_start();
-    }
-    team.run(line, pass == 0);
+  for (int pass = params.follows_forward; !team.run(Line(params.work, lines[pass]), pass == 0); ++pass) {
   }
   ptx::wait_for_previous_kernel();  // so that what waits for this kernel has waited for that one
 }

@@ -67,7 +67,7 @@ struct DecodeParams {
   DecodeParts parts;
   bool follows_forward = false;  // which has waited for the inputs already, and writes other rows
   bool lockstep = false;         // a block's teams, all of one crew, ask for their heads of a token together
-  int prefetch_steps = 0;        // that each team asks for while the kernel ahead still runs
+  int prefetch_steps = 0;        // at least 1, that each team asks for while the kernel ahead still runs
 };
 
 struct DecodeMergeParams {

@@ -29,8 +29,9 @@ struct DecodeSequence {
 
 struct DecodePart {
   int set;
-  Range steps;
+  Range steps;  // may be empty
   int slot;
+  int next;  // where to look for the crew's next part
 };
 
 struct DecodeWork {
@@ -82,23 +83,16 @@ struct DecodeWork {
             own.sequence.lengths.queries, own.sequence.q_origin};
   }
 
-  // Calls run(DecodePart) for each part of that sequence that is the crew's.
-  template <typename Run>
-  ONCHIP_INLINE void visit(const DecodeSequence& own, int start, int share, int crew, Run run) const {
-    const int from = crew * share - start;
-    const int fixed = fixed_parts > 0 ? fixed_steps(own) : 0;
-    const int first_set = sets > 1 && from > 0 ? quotient(from, own.stretch) : 0;
-    for (int set = first_set; set < sets && set * own.stretch < from + share; ++set) {
-      const int index = own.sequence.index * sets + set;
-      const int first = from - set * own.stretch;
-      const Range steps{greater(first, 0), lesser(first + share, own.steps)};
-      const int first_slot = fixed > 0 ? index * fixed_parts : index + crew;
-      const int stride = fixed > 0 ? fixed : steps.size();
-      int part = fixed > 0 ? quotient_up(steps.begin, fixed) : 0;
-      for (int begin = fixed > 0 ? part * fixed : steps.begin; begin < steps.end; begin += stride, ++part) {
-        run(DecodePart{set, {begin, lesser(begin + stride, own.steps)}, first_slot + part});
-      }
-    }
+  // A crew's first part of a sequence within `left`, which counts from the start of the sequence's stretch.
+  [[nodiscard]] ONCHIP_INLINE DecodePart first_part(const DecodeSequence& own, Range left, int crew) const {
+    const int set = sets > 1 ? quotient(left.begin, own.stretch) : 0;
+    const int index = own.sequence.index * sets + set;
+    const int origin = set * own.stretch;
+    const Range steps{left.begin - origin, lesser(left.end - origin, own.steps)};
+    if (fixed_parts == 0) return {set, steps, index + crew, origin + own.stretch};
+    const int fixed = fixed_steps(own), part = quotient_up(steps.begin, fixed), begin = part * fixed;
+    if (begin >= steps.end) return {set, {}, 0, origin + own.stretch};
+    return {set, {begin, lesser(begin + fixed, own.steps)}, index * fixed_parts + part, origin + begin + 1};
   }
 
  private:

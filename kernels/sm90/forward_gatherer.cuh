@@ -129,6 +129,7 @@ class Gatherer {
           store_widened(to ^ 16, swap ? x.x : x.z, swap ? x.y : x.w, scale);
         }
         fetch_round(i, upcoming, is_last ? 0 : first + 128, is_last ? kFollowingWidth : kWidth);
+        __syncwarp();  // or the compiler interleaves the rounds, and spills
       }
     }
     hand_over(pipeline, at);

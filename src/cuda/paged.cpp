@@ -139,8 +139,7 @@ class PagedLauncher {
         .score = plan::score_params(problem_),
         .parts = parts(),
         .follows_forward = after_forward && problem_.max_multiprocessors == 0,
-        .lockstep = plan::tuned("lockstep", true) &&
-                    plan.work.crew_heads.value() % (plan.shape.warps / plan.shape.team_warps) == 0,
+        .lockstep = plan.lockstep,
         .prefetch_steps = plan::tuned("prefetch", 2),
     };
     launch(kernel(decode_kernel(problem_, plan.shape)), plan.blocks, 32 * plan.shape.warps, &params, queue_.stream);

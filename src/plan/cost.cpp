@@ -17,6 +17,7 @@ constexpr double kHbmShare = 0.91;
 constexpr double kLaunchSeconds = 3.5e-6;     // of each kernel: to start, fill its pipeline and drain it
 constexpr double kNarrowForwardShare = 0.66;  // at head dim 64
 constexpr double kWideForwardShare = 0.87;    // from head dim 128
+constexpr double kFp8Slowdown = 1.17;         // its scales and its rounding lengthen the softmax
 constexpr double kBackwardShare = 0.66;
 constexpr double kDecodeShare = 0.5;
 // To start and finish a tile, for each channel of each token that it keeps.
@@ -82,7 +83,8 @@ double forward_score_seconds(const Attention& problem, const ForwardConfig& conf
     if (choice.config.tiling == config.tiling) speed = choice.speed;
     best_speed = std::max(best_speed, choice.speed);
   }
-  return 2 * std::max(width, 128.0) / (gpu.multiprocessor_flops * share) * best_speed / speed;
+  return 2 * std::max(width, 128.0) / (gpu.multiprocessor_flops * share) * best_speed / speed *
+         (config.fp8() ? kFp8Slowdown : 1);
 }
 
 onchip_explanation explain_forward(const Attention& problem, Lengths lengths, double key_bytes, const ForwardPlan& plan,

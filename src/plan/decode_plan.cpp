@@ -9,7 +9,7 @@ namespace onchip::plan {
 namespace {
 
 constexpr int kMostRows = 4 * kDecodeWarpRows;
-constexpr int kSharedBytes = kMaxSharedBytes - 2048;  // less what the kernel declares itself
+constexpr int kSharedBytes = kMaxSharedBytes - 5 * 1024;  // less what the kernel declares itself
 
 constexpr int kBytesUnderWay = 64 * 1024;
 constexpr int kSpeculated = 4;
@@ -109,6 +109,8 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
                .least_fixed_steps = kLeastFixedKeys / step_keys};
   check_counts(plan.work, problem);
   plan.blocks = ceil_div(teams / crew_heads * crew_heads, block_teams);
+  // Rows of one line are too short for HBM to serve well one by one; for longer ones the barrier only costs.
+  plan.lockstep = tuned("lockstep", plan.shape.key_bytes() <= 256) && crew_heads % block_teams == 0;
   spread_merge(plan, problem, machine);
 
   const size_t rows = plan.work.slots() * crew_heads * plan.work.team_rows();

@@ -14,6 +14,7 @@ struct DecodePlan {
   DecodeShape shape;
   DecodeWork work;
   int blocks = 0;  // 0: the forward kernel takes every sequence
+  bool lockstep = false;
   // Of the merge; see DecodeMergeParams.
   int part_lanes = 32;
   int row_warps = 1;

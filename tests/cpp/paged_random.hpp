@@ -87,8 +87,13 @@ inline std::vector<DecodedSet> decoded_sets(const DecodeWork& work) {
   for (int crew = 0; crew < work.crews.value(); ++crew) {
     for (int i = 0; i < work.sequences.count; ++i) {
       if (overlap({starts[i], starts[i + 1]}, shifted({0, share}, crew * share)).size() == 0) continue;
-      work.visit(work.at(i), starts[i], share, crew,
-                 [&](const DecodePart& part) { sets.at(i * work.sets + part.set).parts.push_back(part); });
+      for (int at = std::max(crew * share - starts[i], 0),
+               end = std::min(crew * share + share, starts[i + 1]) - starts[i];
+           at < end;) {
+        const DecodePart part = work.first_part(work.at(i), {at, end}, crew);
+        if (part.steps.size() > 0) sets.at(i * work.sets + part.set).parts.push_back(part);
+        at = part.next;
+      }
     }
   }
   return sets;

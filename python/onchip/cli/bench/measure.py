@@ -7,7 +7,7 @@ import torch
 
 from onchip.cli.bench import entrants, masked, paged, ring, timing
 from onchip.cli.bench.cases import Case
-from onchip.cli.bench.results import CPU_PEERS, GPU_PEERS, OURS, PEERS, Result
+from onchip.cli.bench.results import CPU_PEERS, GPU_PEERS, OURS, PEERS, RANK, Result
 
 
 def lineup(case: Case, device: str) -> entrants.Lineup:
@@ -27,7 +27,10 @@ def measure(
     result = Result(case)
     try:
         calls = _first_calls(result, peers, device, only_peers)
+        ranks = {name: calls.pop(name) for name in list(calls) if name.startswith(RANK)}
         result.seconds |= _race_for(case, device)(calls, rounds)
+        # Apart, since one that always followed a whole ring's long burst would find a lower clock.
+        result.seconds |= timing.race_on(device)(ranks, rounds)
     except Exception as error:
         result.skipped.setdefault(OURS, repr(error))
     return result
