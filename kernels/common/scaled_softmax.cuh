@@ -7,7 +7,7 @@ namespace onchip {
 
 // The weight of score s is 2^(gain * s). The block's values are their stored numbers times 2^exponent.
 struct BlockScales {
-  static constexpr float kTop = 7;
+  static constexpr float kTop = 5;
 
   float gain[2];
   float lift;     // exponent + kTop
@@ -15,8 +15,8 @@ struct BlockScales {
 };
 
 // What it makes of scores is their weights times the values' scale, relative to a reference that gives the largest of
-// those 2^kTop: high in the range of E4M3, so that small ones survive. As in OnlineSoftmax, the reference rises lazily.
-// It can also fall, or one heavy key would flush all that follow it to zero.
+// those 2^kTop: high in the range of E4M3, so that small ones survive, but with room for the reference to rise lazily,
+// as in OnlineSoftmax. It can also fall, or one heavy key would flush all that follow it to zero.
 //
 // kCentred says that most rows have a positive score in each block, which makes their maximum cheaper to find.
 template <bool kCentred>
@@ -57,7 +57,7 @@ class ScaledSoftmax {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float top = level(highest[r], scales, r);
-        const float lowest = fmaxf(top + kSlack, reference_[r] + ptx::log2(total(r)) + scales.lift - kDepth);
+        const float lowest = fmaxf(top, reference_[r] + ptx::log2(total(r)) + scales.lift - kDepth);
         const float next = fmaxf(scales.unscale < 0 ? fminf(reference_[r], lowest) : reference_[r], top);
         correction[r] = next == reference_[r] ? 1.F : ptx::exp2(reference_[r] - next);
         sum_[r] *= correction[r];
@@ -77,16 +77,15 @@ class ScaledSoftmax {
  private:
   static constexpr float kTop = BlockScales::kTop;
   static constexpr float kCeiling = 8.8F;  // 448, the most that E4M3 holds
-  static constexpr float kSlack = 2;       // above the block's maximum, or a falling reference would soon rise again
-  static constexpr float kDepth = 47;      // below the total, where weights no longer count and sums could overflow
+  static constexpr float kDepth = 45;      // below the total, where weights no longer count and sums could overflow
   static constexpr float kExtreme = 4096;  // as in OnlineSoftmax
 
-  // A key that carries much of its row must become the reference, which alone survives rounding exactly. NaN makes
+  // A key that outweighs all before it must become the reference, which alone survives rounding exactly. NaN makes
   // every block take the slow way.
   ONCHIP_INLINE void set_ceilings(const BlockScales& scales) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float ceiling = fminf(fmaxf(ptx::log2(sum_[r]) + (scales.lift + (1 - kTop)), kTop + 0x1p-8F), kCeiling);
+      const float ceiling = fminf(fmaxf(ptx::log2(sum_[r]) + (scales.lift + (2 - kTop)), kTop + 0x1p-8F), kCeiling);
       ceiling_[r] = fabsf(reference_[r]) < kExtreme ? ceiling : __int_as_float(0x7fffffff);
     }
   }

@@ -105,8 +105,8 @@ class DecodeTeam {
         kTeamWarps == 1 ? __syncwarp() : ptx::named_sync<32 * kTeamWarps>(1 + in_block_);
       }
       if (key != keys.begin) {
-        if (next < keys.end)
-          chunk(filled, member_ * kWarpKeys).load(params_, member_ * kWarpKeys % kChunkKeys, slot, kv_head);
+        const int own_key = member_ * kWarpKeys;
+        if (next < keys.end) chunk(filled, own_key).load(params_, own_key % kChunkKeys, slot, kv_head);
         ptx::commit_copy_group();
         filled.advance();
         slot = find(next += kStepKeys);

@@ -19,7 +19,8 @@ class Chunk {
  public:
   ONCHIP_INLINE explicit Chunk(u32 address) : address_(address) {}
 
-  // Each lane brings the slot of one key. Keys without a page become zeros.
+  // Loads a warp's keys from `first_key` on, for each of which a lane brings the slot. Keys without a page become
+  // zeros.
   ONCHIP_INLINE void load(const DecodeParams& params, int first_key, CacheSlot slot, int kv_head) const {
     load_rows<kHeadDim>(address_ + first_key * kSlabRowBytes, slot.in<Element>(params.k, params.pages, kv_head));
     load_rows<kValueDim>(values() + first_key * kSlabRowBytes, slot.in<Element>(params.v, params.pages, kv_head));

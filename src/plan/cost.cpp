@@ -14,10 +14,11 @@ namespace {
 
 // Fitted to an H100; tools/compare_predictions.py shows how well they hold. Shares are of the datasheet's rates.
 constexpr double kHbmShare = 0.91;
-constexpr double kLaunchSeconds = 3.5e-6;     // of each kernel: to start, fill its pipeline and drain it
-constexpr double kNarrowForwardShare = 0.66;  // at head dim 64
-constexpr double kWideForwardShare = 0.87;    // from head dim 128
-constexpr double kFp8Slowdown = 1.17;         // its scales and its rounding lengthen the softmax
+constexpr double kLaunchSeconds = 3.5e-6;              // of each kernel: to start, fill its pipeline and drain it
+constexpr double kNarrowForwardShare = 0.66;           // at head dim 64
+constexpr double kWideForwardShare = 0.87;             // from head dim 128
+constexpr double kFp8Slowdown = 1.17;                  // its scales and its rounding lengthen the softmax
+constexpr double kPagesSlowdown[] = {1.08, 1.6, 2.2};  // by the copy engine, gathered, and widened too
 constexpr double kBackwardShare = 0.66;
 constexpr double kDecodeShare = 0.5;
 // To start and finish a tile, for each channel of each token that it keeps.
@@ -83,6 +84,8 @@ double forward_score_seconds(const Attention& problem, const ForwardConfig& conf
     if (choice.config.tiling == config.tiling) speed = choice.speed;
     best_speed = std::max(best_speed, choice.speed);
   }
+  const KeySource& source = config.source;
+  if (source.paged) speed /= kPagesSlowdown[int{source.gathered} + int{source.fp8_cache}];
   return 2 * std::max(width, 128.0) / (gpu.multiprocessor_flops * share) * best_speed / speed *
          (config.fp8() ? kFp8Slowdown : 1);
 }

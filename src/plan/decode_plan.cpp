@@ -16,7 +16,7 @@ constexpr int kSpeculated = 4;
 
 // A deterministic sequence has at most this many parts, of at least this many keys.
 constexpr int kFixedParts = 32;
-constexpr int kLeastFixedKeys = 512;
+constexpr int kLeastFixedKeys = 256;
 
 // The queries that a team should have room for. Where nothing tells, or the batch must not matter: a few speculated.
 int likely_queries(const Attention& problem, int group) {
@@ -92,7 +92,7 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
   if (problem.batch == 0 || most_queries < (problem.packed() ? 1 : problem.q_tokens)) return plan;
 
   const int block_teams = plan.shape.warps / plan.shape.team_warps;
-  const int teams = tuned("decode_blocks", machine.multiprocessors) * block_teams;
+  const int teams = machine.multiprocessors * block_teams;
   const int crew_heads = crew_heads_for(problem.kv_heads, teams);
   const int step_keys = plan.shape.team_warps * plan.shape.warp_keys;
   plan.work = {.sequences = sequences,

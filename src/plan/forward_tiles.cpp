@@ -40,7 +40,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded) {
     grow(tiling.bias_stages, 1, 3);
   }
   grow(tiling.q_stages, 1, 2);
-  grow(tiling.kv_stages, 2, narrow ? 4 : 2);
+  grow(tiling.kv_stages, 2, narrow && !config.fp8() ? 4 : 2);  // kControlBytes has room for two stages' FP8 scales
   grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? lesser(config.tile_columns(), 96) : 0);
   return tiling;
 }

@@ -98,7 +98,7 @@ class RepresentativeKernels {
   RepresentativeKernels() {
     for (const Variant& variant : kVariants) add_both_passes(variant);
     add("merge of tensors", {cuda::merge_kernel(false, 1)});
-    for (const int dim : {128, 256}) {
+    for (const int dim : {64, 128, 256}) {
       Attention problem = dense_problem(1, {1, 1}, 1, 1, dim, dim);
       problem.quantizes = true;
       add("FP8 " + std::to_string(dim), cuda::forward_family(problem));

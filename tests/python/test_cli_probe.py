@@ -130,6 +130,7 @@ def test_products_compute_all_that_they_count(kind, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.timing
 def test_a_probe_is_plausible():
     found = experiments.probe("cuda:0")
     shared, l2, hbm = found.levels.values()
