@@ -50,13 +50,16 @@ class NoteWriter {
   ONCHIP_INLINE void begin(const ForwardTile& tile, const ForwardParams& params) {
     block_ = first_quantized_block(tile, params);
     left_in_run_ = params.quantized.run_blocks;
+    top_exponent_ = kLeastValueExponent;
   }
 
   ONCHIP_INLINE BlockNote next(const ForwardParams& params) {
     const u32 slot = block_++ / greater(kConfig.source.scale_keys / kKeys, 1);
     const float key_scale = ptx::load_early(params.quantized.k_scales + slot);
     const float exponent = ptx::load_early(params.quantized.v_exponents + slot);
-    const bool starts_run = left_in_run_ == 0;
+    // After a block of far larger values, weights would be lost beside that one's reference and sums.
+    const bool starts_run = left_in_run_ == 0 || exponent < top_exponent_ - 3;
+    top_exponent_ = starts_run ? exponent : fmaxf(top_exponent_, exponent);
     left_in_run_ = (starts_run ? params.quantized.run_blocks : left_in_run_) - 1;
     return {kPlainScores ? key_scale * params.score.gain : key_scale, exponent + BlockScales::kTop,
             starts_run ? -ptx::exp2(-exponent) : ptx::exp2(-exponent)};
@@ -65,6 +68,7 @@ class NoteWriter {
  private:
   u32 block_;
   int left_in_run_;
+  float top_exponent_;  // of the run's values
 };
 
 template <bool kRequests, int kWidth>
