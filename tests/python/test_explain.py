@@ -56,10 +56,17 @@ def test_the_longest_sequences_are_summed_from_samples():
 
 
 def test_keys_that_overflow_l2_are_read_again():
-    short, long = on_h100(q_len=16384), on_h100(q_len=262144)
+    short, long = on_h100(q_len=2048, kv_len=2048), on_h100(q_len=262144)
     assert (short.plan.fits_l2, long.plan.fits_l2) == (True, False)
     assert short.hbm_bytes == short.least_hbm_bytes
     assert long.hbm_bytes > 4 * long.least_hbm_bytes
+
+
+def test_a_last_wave_that_is_launched_apart_reads_the_keys_again():
+    found = on_h100(q_len=16384)
+    assert found.plan.fits_l2
+    assert found.hbm_bytes == 1.5 * found.least_hbm_bytes  # K and V are half of the four tensors
+    assert found.plan.last_wave_waste < 0.02
 
 
 def test_waste_is_laid_to_its_cause():
