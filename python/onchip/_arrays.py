@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onchip._layout import CPU, Layout, without_repeats
-
-_INT32_MAX = 2**31 - 1
+from onchip._layout import CPU, INT32_MAX, Layout, without_repeats
 
 
 def require_array(value: object, name: str) -> None:
@@ -47,7 +45,7 @@ def as_int32(array: Any, name: str) -> Any:
     if array is None or array.dtype == np.int32 or array.dtype.kind not in "iu":
         return array
     # An index that is out of range must stay so, not wrap around into a valid one.
-    return np.asarray(array.astype(np.int64).clip(-1, _INT32_MAX), np.int32)
+    return np.asarray(array.astype(np.int64).clip(-1, INT32_MAX), np.int32)
 
 
 def unexpanded(array: NDArray[Any]) -> NDArray[Any]:

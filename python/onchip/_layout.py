@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 CPU = -1
+LARGEST_HEAD_DIM = 256  # as ONCHIP_MAX_HEAD_DIM
+INT32_MAX = 2**31 - 1
 
 
 class Layout(NamedTuple):

@@ -7,9 +7,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from onchip._arguments import Options
+from onchip._layout import INT32_MAX
 from onchip._torch.routing import require_tensor
-
-_INT32_MAX = 2**31 - 1
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -30,7 +29,7 @@ def as_int32(tensor: Tensor | None, name: str) -> Tensor | None:
         return None
     require_tensor(tensor, name)
     # An index that is out of range must stay so, not wrap around into a valid one.
-    return tensor.clamp(-1, _INT32_MAX).int() if tensor.dtype == torch.int64 else tensor
+    return tensor.clamp(-1, INT32_MAX).int() if tensor.dtype == torch.int64 else tensor
 
 
 def for_operator(options: Options) -> Options:

@@ -17,11 +17,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from onchip._info import info
+from onchip._layout import LARGEST_HEAD_DIM
 from onchip._torch import sdpa
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
-_MAX_HEAD_DIM = 256
 
 _installation: contextlib.ExitStack | None = None
 _reasons_given: set[str] = set()
@@ -83,8 +83,8 @@ def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropo
         return f"the type is {q.dtype} on {q.device.type}"
     if q.is_cuda and not _has_kernels(q.get_device()):
         return "the GPU is not Hopper"
-    if not all(tensor.dim() > 0 and 1 <= tensor.shape[-1] <= _MAX_HEAD_DIM for tensor in (q, v)):
-        return f"a head dim is not from 1 to {_MAX_HEAD_DIM}"
+    if not all(tensor.dim() > 0 and 1 <= tensor.shape[-1] <= LARGEST_HEAD_DIM for tensor in (q, v)):
+        return f"a head dim is not from 1 to {LARGEST_HEAD_DIM}"
     if not 0 <= dropout < 1:
         return "dropout_p is not in [0, 1)"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
+from onchip._layout import LARGEST_HEAD_DIM
+
 Item = TypeVar("Item")
 
 LARGEST = 2**31 - 1
-LARGEST_HEAD_DIM = 256
 DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 

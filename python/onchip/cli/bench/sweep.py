@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import replace
 
+from onchip._layout import LARGEST_HEAD_DIM
 from onchip.cli import arguments
 from onchip.cli.bench import custom
 from onchip.cli.bench.cases import Case
@@ -32,8 +33,8 @@ def suites_from(args: argparse.Namespace, device: str) -> dict[str, list[Case]]:
         raise CommandError(f"--sweep {axis} sets what --{flag} would; give the sizes with --steps")
     if args.kv_seq or len(args.seq or ()) > 1:
         raise CommandError("--sweep walks sequences of one length, so it takes neither --kv-seq nor a list in --seq")
-    if axis == "head-dim" and args.steps and args.steps[-1] > arguments.LARGEST_HEAD_DIM:
-        raise CommandError(f"--steps reaches {args.steps[-1]}; the largest head dim is {arguments.LARGEST_HEAD_DIM}")
+    if axis == "head-dim" and args.steps and args.steps[-1] > LARGEST_HEAD_DIM:
+        raise CommandError(f"--steps reaches {args.steps[-1]}; the largest head dim is {LARGEST_HEAD_DIM}")
     suites = {}
     for name in [*args.suites, *["backward"] * bool(args.backward)] or PASSES:
         if name not in PASSES:
