@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import onchip
-from onchip.cli.bench.timing import race, race_on_cpu
-from onchip.cli.devices import choose_device
+from onchip._tools.bench.timing import race, race_on_cpu
+from onchip._tools.devices import choose_device
 from onchip.cli.terminal import format_time
 
 SAMPLE = Path(__file__).parent / "data" / "smollm2.safetensors"

@@ -7,11 +7,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from onchip._explain.call import explain_call
-from onchip._explain.gpus import datasheet_of
-from onchip.cli.bench import saved
-from onchip.cli.bench.plans import shape_of
-from onchip.cli.bench.results import OURS
+from onchip._tools.bench import saved
+from onchip._tools.bench.plans import shape_of
+from onchip._tools.bench.results import OURS
+from onchip._tools.explain.call import explain_call
+from onchip._tools.explain.gpus import datasheet_of
 
 
 def main() -> int:

@@ -17,15 +17,15 @@ from contextlib import suppress
 from multiprocessing import get_context
 from typing import TYPE_CHECKING
 
-from onchip.cli.bench.cases import Case
-from onchip.cli.bench.kernels import compilers_of
-from onchip.cli.bench.results import DETERMINISTIC, MAX_FP8_DIFFERENCE, OURS, QUANTIZER
-from onchip.cli.bench.suites import GPU_SUITES, matching
+from onchip._tools.bench.cases import Case
+from onchip._tools.bench.kernels import compilers_of
+from onchip._tools.bench.results import DETERMINISTIC, MAX_FP8_DIFFERENCE, OURS, QUANTIZER
+from onchip._tools.bench.suites import GPU_SUITES, matching
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from onchip.cli.bench.entrants import Call
+    from onchip._tools.bench.entrants import Call
 
 PREFIX = "ONCHIP_TUNE_"
 PLANNED = ""
@@ -59,8 +59,8 @@ def as_variant(variant: str, call: "Call") -> "Call":
 def race_case(case: Case, entrant: str, variants: Sequence[str]) -> dict[str, str]:
     """The figure of each variant that runs."""
     # Imported late, so that the compiling processes start without PyTorch.
-    from onchip.cli.bench.measure import difference, lineup
-    from onchip.cli.bench.timing import race
+    from onchip._tools.bench.measure import difference, lineup
+    from onchip._tools.bench.timing import race
 
     entrants = lineup(case, "cuda")
     calls: dict[str, Call] = {}

@@ -5,11 +5,11 @@ from types import ModuleType as _ModuleType
 
 from onchip import _core, _nvrtc
 from onchip._attention import attention
-from onchip._explain import explain
 from onchip._merge import merge
 from onchip._operands import prepare_mask, quantize
 from onchip._paged import append_kv, paged_attention
 from onchip._sdpa import override_sdpa, scaled_dot_product_attention
+from onchip._tools.explain import explain
 
 __all__ = [
     "__version__",

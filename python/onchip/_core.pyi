@@ -4,8 +4,8 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from onchip._arguments import Gradients, Inputs, NewTokens, Options, Pages
-from onchip._explain.gpus import Gpu
 from onchip._layout import Layout
+from onchip._tools.explain.gpus import Gpu
 
 _View: TypeAlias = Tensor | Layout
 # Gives a workspace of so many bytes on the device of that tensor.

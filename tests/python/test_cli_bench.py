@@ -5,14 +5,14 @@ import pytest
 import torch
 
 import onchip
+from onchip._tools.bench import masked, saved, timing
+from onchip._tools.bench.cases import dense
+from onchip._tools.bench.machine import read_bandwidth
+from onchip._tools.bench.measure import measure
+from onchip._tools.bench.ratios import RECORDED, ratios, summarise
+from onchip._tools.bench.results import Machine, Report, Result
+from onchip._tools.bench.suites import CPU_SUITES, SUITES, paged
 from onchip.cli import main
-from onchip.cli.bench import masked, saved, timing
-from onchip.cli.bench.cases import dense
-from onchip.cli.bench.machine import read_bandwidth
-from onchip.cli.bench.measure import measure
-from onchip.cli.bench.ratios import RECORDED, ratios, summarise
-from onchip.cli.bench.results import Machine, Report, Result
-from onchip.cli.bench.suites import CPU_SUITES, SUITES, paged
 
 H100 = Machine("NVIDIA H100 80GB HBM3", True, "PyTorch", 989e12, "datasheet", read_bandwidth=3e12)
 SMALL = ["--heads", "4", "--head-dim", "64", "--rounds", "1"]
@@ -20,7 +20,7 @@ SMALL = ["--heads", "4", "--head-dim", "64", "--rounds", "1"]
 
 @pytest.fixture(autouse=True)
 def quick_cpu_peak(monkeypatch):
-    monkeypatch.setattr("onchip.cli.bench.machine._matmul_flops", lambda *_: 1e11)
+    monkeypatch.setattr("onchip._tools.bench.machine._matmul_flops", lambda *_: 1e11)
 
 
 def case_at(suite, label):
@@ -182,7 +182,7 @@ PEER = "peer"
 )
 def test_the_entrants_of_each_kind_of_case_agree(case, others, device, monkeypatch):
     monkeypatch.setattr(timing, "CPU_BURST_SECONDS", 1e-9)
-    monkeypatch.setattr("onchip.cli.bench.paged.MOST_COPIES", 2)
+    monkeypatch.setattr("onchip._tools.bench.paged.MOST_COPIES", 2)
     peer = "fused" if device == "cpu" else "efficient" if case.pattern else "cudnn"
     result = measure(case, [peer] if PEER in others else [], device, rounds=1)
     assert result.skipped == {}

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from onchip import _core
-from onchip._explain.gpus import datasheet_of
+from onchip._tools.explain.gpus import datasheet_of
+from onchip._tools.probe import experiments
+from onchip._tools.probe.experiments import STEP_WORDS, Kind, launch, link_at_random
+from onchip._tools.probe.findings import Findings, Products, Strided, WorkingSet
 from onchip.cli import main
-from onchip.cli.probe import command, experiments
-from onchip.cli.probe.experiments import STEP_WORDS, Kind, launch, link_at_random
-from onchip.cli.probe.findings import Findings, Products, Strided, WorkingSet
+from onchip.cli import probe as command
 
 MADE_UP = Findings(
     gpu="NVIDIA H100 80GB HBM3",
@@ -65,7 +66,7 @@ def test_findings_are_shown_saved_and_used_by_explain(monkeypatch, tmp_path, cap
     ],
 )
 def test_a_probe_that_cannot_run_says_why(flags, cause, monkeypatch, capsys):
-    monkeypatch.setattr("onchip.cli.devices.supported_gpus", list)
+    monkeypatch.setattr("onchip._tools.devices.supported_gpus", list)
     assert main(["probe", *flags]) == 1
     assert cause in capsys.readouterr().err
 

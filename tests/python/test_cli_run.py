@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 
 import onchip
 from checks import assert_attention
-from onchip.cli import float64_check, main
+from onchip._tools.run import float64_check
+from onchip.cli import main
 from processes import run_python
 
 

@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 
+from onchip._tools.bench import kernels, saved, timing
+from onchip._tools.bench.cases import dense
+from onchip._tools.bench.cliffs import find_cliffs
+from onchip._tools.bench.plans import plan_of
+from onchip._tools.bench.results import Machine, Plan, Report, Result
+from onchip._tools.bench.suites import SUITES, paged
 from onchip.cli import main
-from onchip.cli.bench import kernels, saved, timing
-from onchip.cli.bench.cases import dense
-from onchip.cli.bench.cliffs import find_cliffs
-from onchip.cli.bench.plans import plan_of
-from onchip.cli.bench.results import Machine, Plan, Report, Result
-from onchip.cli.bench.suites import SUITES, paged
 
 H100 = Machine("NVIDIA H100 80GB HBM3", True, "PyTorch", 989e12, "datasheet")
 
@@ -76,9 +76,9 @@ def test_saved_surveys_end_in_their_weak_places(tmp_path, capsys):
 )
 def test_a_sweep_walks_each_pass_beside_one_peer(flags, sizes, device, capsys, monkeypatch):
     monkeypatch.setattr(timing, "CPU_BURST_SECONDS", 1e-9)
-    monkeypatch.setattr("onchip.cli.bench.paged.MOST_COPIES", 1)
-    monkeypatch.setattr("onchip.cli.bench.machine._matmul_flops", lambda *_: 1e11)
-    monkeypatch.setattr("onchip.cli.bench.machine.read_bandwidth", lambda _: 1e10)
+    monkeypatch.setattr("onchip._tools.bench.paged.MOST_COPIES", 1)
+    monkeypatch.setattr("onchip._tools.bench.machine._matmul_flops", lambda *_: 1e11)
+    monkeypatch.setattr("onchip._tools.bench.machine.read_bandwidth", lambda _: 1e10)
     assert main(["bench", *flags.split(), "--heads", "2", "--rounds", "1", "--device", device, "--json"]) == 0
     suites = json.loads(capsys.readouterr().out)["suites"]
     assert [name.split()[0] for name in suites] == ["forward", "backward", "decode"]

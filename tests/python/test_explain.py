@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import onchip
-from onchip._explain import gpus
 from onchip._info import Gpu, info
+from onchip._tools.explain import gpus, measure
 from onchip.cli import main
-from onchip.cli.explain import measure
 
 LLAMA_HEADS = {"heads": 32, "kv_heads": 8}
 

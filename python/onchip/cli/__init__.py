@@ -5,18 +5,16 @@ import sys
 from collections.abc import Sequence
 
 from onchip import __version__
-from onchip.cli import info, precompile, run
+from onchip._tools.errors import EXPECTED_ERRORS
+from onchip.cli import explain, info, precompile, probe, run
 from onchip.cli.bench import command as bench_command
-from onchip.cli.errors import EXPECTED_ERRORS
-from onchip.cli.explain import command as explain_command
-from onchip.cli.probe import command as probe_command
 
 COMMANDS = {
     "info": info,
     "run": run,
     "bench": bench_command,
-    "explain": explain_command,
-    "probe": probe_command,
+    "explain": explain,
+    "probe": probe,
     "precompile": precompile,
 }
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from onchip.cli.errors import CommandError, require
+from onchip._tools.errors import CommandError, require
 
 STDOUT = Path("-")
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")

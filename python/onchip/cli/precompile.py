@@ -11,8 +11,8 @@ from typing import Any
 
 from onchip._info import info
 from onchip._precompile import precompile, precompile_paged
+from onchip._tools.errors import CommandError
 from onchip.cli import arguments
-from onchip.cli.errors import CommandError
 from onchip.cli.terminal import progress_bar
 
 # Sizes are run-time values of a kernel, so any will do here.

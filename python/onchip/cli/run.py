@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 import onchip
-from onchip.cli import arguments, float64_check, run_options, tensor_files
-from onchip.cli.devices import choose_device, device_name
-from onchip.cli.errors import CommandError
-from onchip.cli.tensor_files import REQUIRED, Arrays
+from onchip._tools.devices import choose_device, device_name
+from onchip._tools.errors import CommandError
+from onchip._tools.run import float64_check, tensor_files
+from onchip._tools.run.tensor_files import REQUIRED, Arrays
+from onchip.cli import arguments, run_options
 from onchip.cli.terminal import print_fields
 
 GPU_TYPES = ("bfloat16", "float16")

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from onchip._tools.errors import CommandError
 from onchip.cli import arguments
-from onchip.cli.errors import CommandError
 
 Value = TypeVar("Value")
 

@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from onchip._explain.roofline import aligned
+from onchip._tools.explain.roofline import aligned
 
 
 def plain_console(*, quiet: bool = False) -> Console:

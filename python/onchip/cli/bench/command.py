@@ -7,15 +7,16 @@ from pathlib import Path
 
 from rich.console import Console
 
+from onchip._tools.bench import saved
+from onchip._tools.bench.cases import Case
+from onchip._tools.bench.kernels import compile_ahead
+from onchip._tools.bench.plans import plan_of
+from onchip._tools.bench.results import CPU_PEERS, GPU_PEERS, Report
+from onchip._tools.bench.suites import CPU_SUITES, GPU_SUITES, SUITES, is_survey, matching
+from onchip._tools.devices import choose_device, device_name
+from onchip._tools.errors import CommandError, require
 from onchip.cli import arguments, outputs
-from onchip.cli.bench import custom, saved, sweep, table
-from onchip.cli.bench.cases import Case
-from onchip.cli.bench.kernels import compile_ahead
-from onchip.cli.bench.plans import plan_of
-from onchip.cli.bench.results import CPU_PEERS, GPU_PEERS, Report
-from onchip.cli.bench.suites import CPU_SUITES, GPU_SUITES, SUITES, is_survey, matching
-from onchip.cli.devices import choose_device, device_name
-from onchip.cli.errors import CommandError, require
+from onchip.cli.bench import custom, sweep, table
 from onchip.cli.outputs import STDOUT
 from onchip.cli.terminal import plain_console, progress_bar
 
@@ -47,7 +48,7 @@ def execute(args: argparse.Namespace) -> None:
     console = plain_console(quiet=args.json == STDOUT)
     report = _replay(args, console) if args.saved else _run(args, console)
     if args.plot:
-        from onchip.cli.bench.plot import save_plot
+        from onchip._tools.bench.plot import save_plot
 
         save_plot(report, args.plot)
     failures = [result for results in report.suites.values() for result in results if result.failed]
@@ -120,8 +121,8 @@ def _run(args: argparse.Namespace, console: Console) -> Report:
     # These load PyTorch, which --help and --from should not wait for.
     import torch
 
-    from onchip.cli.bench.machine import describe, read_bandwidth
-    from onchip.cli.bench.measure import measure
+    from onchip._tools.bench.machine import describe, read_bandwidth
+    from onchip._tools.bench.measure import measure
 
     with nullcontext() if device == "cpu" else torch.cuda.device(device):
         report = Report(describe(device))

@@ -2,9 +2,9 @@
 
 import argparse
 
+from onchip._tools.bench.cases import Case
+from onchip._tools.errors import CommandError
 from onchip.cli import arguments
-from onchip.cli.bench.cases import Case
-from onchip.cli.errors import CommandError
 
 SHAPE_FLAGS = ("kv_seq", "batch", "heads", "kv_heads", "head_dim", "dtype", "causal", "window", "backward")
 

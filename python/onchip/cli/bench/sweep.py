@@ -4,10 +4,10 @@ import argparse
 from dataclasses import replace
 
 from onchip._layout import LARGEST_HEAD_DIM
+from onchip._tools.bench.cases import Case
+from onchip._tools.errors import CommandError
 from onchip.cli import arguments
 from onchip.cli.bench import custom
-from onchip.cli.bench.cases import Case
-from onchip.cli.errors import CommandError
 
 PASSES = ("forward", "backward", "decode")
 # Lengths step by a prime, so that neighbours fill their last tiles differently.

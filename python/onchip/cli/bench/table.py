@@ -6,10 +6,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from onchip.cli.bench import results as names
-from onchip.cli.bench.cases import Case
-from onchip.cli.bench.cliffs import CLIFF, describe, find_cliffs
-from onchip.cli.bench.ratios import (
+from onchip._tools.bench import results as names
+from onchip._tools.bench.cases import Case
+from onchip._tools.bench.cliffs import CLIFF, describe, find_cliffs
+from onchip._tools.bench.ratios import (
     BEST,
     ESTIMATED_BEST,
     ESTIMATED_FA3,
@@ -19,8 +19,8 @@ from onchip.cli.bench.ratios import (
     recorded_seconds,
     summarise,
 )
-from onchip.cli.bench.results import OURS, PEERS, QUANTIZER, Machine, Result, entrants_of, title_of
-from onchip.cli.bench.suites import is_survey
+from onchip._tools.bench.results import OURS, PEERS, QUANTIZER, Machine, Result, entrants_of, title_of
+from onchip._tools.bench.suites import is_survey
 from onchip.cli.bench.sweep import axis_of
 from onchip.cli.terminal import format_time
 

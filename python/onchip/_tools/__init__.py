@@ -1,0 +1,1 @@
+"""What the commands compute. Of all this, only `onchip.explain` is public."""

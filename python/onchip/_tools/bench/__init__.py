@@ -1,0 +1,1 @@
+"""Times onchip beside other implementations of attention."""

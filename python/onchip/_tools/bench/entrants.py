@@ -1,0 +1,145 @@
+"""The implementations that race on contiguous tensors, each bound to the inputs of a case."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import onchip
+from onchip._tools.bench.cases import Case
+from onchip._tools.bench.results import DEFAULT_SDPA, DETERMINISTIC, OURS, QUANTIZER, QUANTIZING, UNQUANTIZED
+
+BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "fused": SDPBackend.FLASH_ATTENTION,  # PyTorch's name for its fused CPU kernel too
+}
+
+Forward = Callable[[], torch.Tensor]
+# Does only the timed work. Returns the output or the gradients in onchip's order of elements, or nothing to compare.
+Call = Callable[[], Sequence[torch.Tensor]]
+# By entrant, what prepares its call. Preparing may fail, which costs only that entrant.
+Lineup = dict[str, Callable[[], Call]]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    d_out: torch.Tensor | None = None
+
+
+def random_inputs(case: Case, device: str) -> Inputs:
+    generator = torch.Generator(device).manual_seed(0)
+    backward = case.measure == "backward"
+
+    def normal(length: int, heads: int, dim: int) -> torch.Tensor:
+        tokens = (sum(case.packed),) if case.packed else (case.batch, length)
+        return torch.randn(*tokens, heads, dim, generator=generator, device=device, dtype=getattr(torch, case.dtype))
+
+    return Inputs(
+        q=normal(case.q_len, case.heads, case.head_dim).requires_grad_(backward),
+        k=normal(case.kv_len, case.kv_heads, case.head_dim).requires_grad_(backward),
+        v=normal(case.kv_len, case.kv_heads, case.v_head_dim).requires_grad_(backward),
+        d_out=normal(case.q_len, case.heads, case.v_head_dim) if backward else None,
+    )
+
+
+def lineup(case: Case, device: str) -> Lineup:
+    inputs = random_inputs(case, device)
+
+    def entrant(make: Callable[..., Forward], **keywords: Any) -> Callable[[], Call]:
+        return lambda: timed_pass(make(case, inputs, **keywords), inputs)
+
+    if case.measure == "host":
+        return {OURS: entrant(ours), DEFAULT_SDPA: entrant(sdpa, backend=None)}
+    if case.fp8:
+        return {
+            OURS: entrant(_ours_on_quantized),
+            QUANTIZING: entrant(ours, precision="fp8"),
+            QUANTIZER: lambda: partial(_quantize, inputs),
+            UNQUANTIZED: entrant(ours),
+            "cudnn": entrant(sdpa, backend="cudnn"),
+        }
+    found = {OURS: entrant(ours)}
+    if case.measure == "backward" and device != "cpu":
+        found[DETERMINISTIC] = entrant(ours, deterministic=True)
+    found |= {name: entrant(sdpa, backend=name) for name in BACKENDS}
+    if case.is_sparse:
+        found["flash"] = entrant(_flash_varlen)
+    return found
+
+
+def timed_pass(forward: Forward, inputs: Inputs, *more_leaves: torch.Tensor) -> Call:
+    """The backward pass if the inputs hold an output gradient, else the forward one."""
+    if inputs.d_out is None:
+        return lambda: (forward(),)
+    out = forward()
+    leaves = (inputs.q, inputs.k, inputs.v, *more_leaves)
+    return partial(torch.autograd.grad, out, leaves, inputs.d_out.view(out.shape), retain_graph=True)
+
+
+def offsets(lengths: Sequence[int], device: torch.device | str) -> torch.Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def ours(case: Case, inputs: Inputs, **keywords: Any) -> Forward:
+    if case.window is not None:
+        keywords["window"] = (case.window, 0)
+    if case.packed:
+        keywords |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), offsets(case.packed, inputs.q.device))
+        keywords |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(case.packed))
+    return partial(onchip.attention, inputs.q, inputs.k, inputs.v, causal=case.causal, **keywords)
+
+
+def sdpa(case: Case, inputs: Inputs, backend: str | None, attn_mask: torch.Tensor | None = None) -> Forward:
+    """Without a backend, the bare call for timing the host: choosing one, or a view, would add time of its own."""
+    causal = case.causal and case.q_len > 1
+    if case.window is not None:
+        raise NotImplementedError("PyTorch has no sliding window for this backend")
+    if len(set(case.packed)) > 1:
+        raise NotImplementedError("PyTorch has no packed batch of unequal lengths for this backend")
+    if causal and case.q_len != case.kv_len:
+        raise NotImplementedError("PyTorch aligns a causal mask with the first key, not the last")
+    q, k, v = (x.view(case.batch, -1, *x.shape[-2:]).transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
+    grouped = case.kv_heads != case.heads
+    attend = partial(scaled_dot_product_attention, q, k, v, attn_mask, is_causal=causal, enable_gqa=grouped)
+    if backend is None:
+        return attend
+
+    def forward() -> torch.Tensor:
+        with sdpa_kernel(BACKENDS[backend]):
+            return attend().transpose(1, 2)
+
+    return forward
+
+
+def _ours_on_quantized(case: Case, inputs: Inputs) -> Forward:
+    return partial(onchip.attention, *onchip.quantize(inputs.q, inputs.k, inputs.v), causal=case.causal)
+
+
+def _quantize(inputs: Inputs) -> Sequence[torch.Tensor]:
+    onchip.quantize(inputs.q, inputs.k, inputs.v)
+    return ()
+
+
+def _flash_varlen(case: Case, inputs: Inputs) -> Forward:
+    from torch.nn.attention.varlen import varlen_attn  # older PyTorch lacks it, which must only cost this entrant
+
+    q, k, v = (x.flatten(0, -3) for x in (inputs.q, inputs.k, inputs.v))
+    q_offsets, k_offsets = (offsets(lengths, q.device) for lengths in zip(*case.lengths, strict=True))
+    window = (-1 if case.window is None else case.window, 0 if case.causal else -1)
+
+    def forward() -> torch.Tensor:
+        out = varlen_attn(q, k, v, q_offsets, k_offsets, case.q_len, case.kv_len, window_size=window)
+        assert isinstance(out, torch.Tensor)
+        return out
+
+    return forward

@@ -1,0 +1,80 @@
+"""Runs one case: binds the entrants, checks that they agree, and races them."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from onchip._tools.bench import entrants, masked, paged, ring, timing
+from onchip._tools.bench.cases import Case
+from onchip._tools.bench.results import CPU_PEERS, GPU_PEERS, OURS, PEERS, RANK, Result
+
+
+def lineup(case: Case, device: str) -> entrants.Lineup:
+    """Every entrant of the case, on new inputs."""
+    module = paged if case.page_size else masked if case.pattern else ring if case.ranks else entrants
+    found: entrants.Lineup = module.lineup(case, device)
+    return found
+
+
+def measure(
+    case: Case, peers: Sequence[str], device: str, rounds: int = timing.ROUNDS, *, only_peers: bool = False
+) -> Result:
+    """On a GPU, `device` must be the current one. A failure goes into the result, so that other cases still run.
+
+    `only_peers` leaves out onchip's other calls, such as the deterministic one.
+    """
+    result = Result(case)
+    try:
+        calls = _first_calls(result, peers, device, only_peers)
+        ranks = {name: calls.pop(name) for name in list(calls) if name.startswith(RANK)}
+        result.seconds |= _race_for(case, device)(calls, rounds)
+        # Apart, since one that always followed a whole ring's long burst would find a lower clock.
+        result.seconds |= timing.race_on(device)(ranks, rounds)
+    except Exception as error:
+        result.skipped.setdefault(OURS, repr(error))
+    return result
+
+
+def _race_for(case: Case, device: str) -> Callable[[Mapping[str, timing.Call], int], dict[str, float]]:
+    if device != "cpu" and case.measure == "host":
+        return timing.race_on_host
+    return timing.race_sustained if device != "cpu" and case.ranks else timing.race_on(device)
+
+
+def difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> float:
+    """The largest relative distance between matching tensors; NaN if one holds NaN."""
+    pairs = ((a.float(), b.reshape(a.shape).float()) for a, b in zip(ours, theirs, strict=True))
+    # Inputs have unit scale, so the floor only matters for gradients that are zero but for rounding.
+    return float(torch.stack([(a - b).norm() / b.norm().clamp(min=1.0) for a, b in pairs]).max())
+
+
+def _first_calls(result: Result, peers: Sequence[str], device: str, only_peers: bool) -> dict[str, entrants.Call]:
+    """Returns the entrants that ran; why others did not, and how far each is from ours, goes into `result`."""
+    left_out = {*GPU_PEERS, *CPU_PEERS} - set(peers)
+    calls, outputs = {}, {}
+    for name, prepare in lineup(result.case, device).items():
+        if name in left_out or (only_peers and name not in (OURS, *PEERS)):
+            continue
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                call = prepare()
+                outputs[name] = call()
+                if device != "cpu":
+                    torch.cuda.synchronize()  # so that a fault is laid to the entrant that caused it
+                calls[name] = call
+            except Exception as error:
+                result.skipped[name] = _reason(error, caught) if name in PEERS else repr(error)
+    if OURS in calls and result.case.measure != "host":
+        ours = outputs.pop(OURS)
+        result.differences = {name: difference(ours, theirs) for name, theirs in outputs.items() if theirs}
+    return calls
+
+
+def _reason(error: BaseException, caught: Sequence[warnings.WarningMessage]) -> str:
+    # PyTorch raises a bare "No available kernel" and gives the cause in one of many warnings.
+    messages = [str(warning.message).split(" (Triggered internally")[0] for warning in caught]
+    causes = [text for text in messages if "not used because" not in text and "runtime disabled" not in text]
+    reason = causes[0] if causes and "available kernel" in str(error) else str(error)
+    return reason.partition("\n")[0].partition(". ")[0]

@@ -1,0 +1,147 @@
+"""The entrants of a case with a paged cache."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import onchip
+from onchip._tools.bench.cases import Case
+from onchip._tools.bench.entrants import Call, Forward, Inputs, Lineup, offsets, ours, sdpa
+from onchip._tools.bench.results import APART, CONTIGUOUS, OURS, UNQUANTIZED, UNSHARED
+
+# Calls go round copies of a small cache that hold this much together, ten times an H100's L2.
+ROTATED_BYTES, MOST_COPIES = 512 << 20, 32
+LARGEST_E4M3 = 448
+
+
+@dataclass(frozen=True)
+class Step:
+    """The tensors of one call."""
+
+    q: Tensor  # [tokens, heads, dim]
+    k_cache: Tensor
+    v_cache: Tensor
+    page_table: Tensor
+    kv_lens: Tensor
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
+
+    @property
+    def cache(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return self.k_cache, self.v_cache, self.page_table, self.kv_lens
+
+    @property
+    def scales(self) -> dict[str, Any]:
+        return {"k_scale": self.k_scale, "v_scale": self.v_scale}
+
+
+def lineup(case: Case, device: str) -> Lineup:
+    generator = torch.Generator(device).manual_seed(0)
+    copies = min(math.ceil(ROTATED_BYTES / case.cache_bytes), MOST_COPIES)
+    unquantized = [_random_step(case, generator) for _ in range(copies)]
+    steps = [_quantized(case, step) for step in unquantized] if case.cache_scales else unquantized
+
+    def rotating(make: Callable[[Case, Step], Forward], steps: list[Step] = steps) -> Callable[[], Call]:
+        def prepare() -> Call:
+            forwards = cycle([make(case, step) for step in steps])
+            return lambda: (next(forwards)(),)
+
+        return prepare
+
+    if case.measure == "append":
+        return {OURS: rotating(_append)}
+    found = {OURS: rotating(partial(_attend, share_prefixes=case.shared_keys > 0))}
+    if case.shared_keys:
+        found[UNSHARED] = rotating(_attend)
+    elif not case.is_bound_by_memory:
+        found |= {APART: rotating(_attend_apart)} if case.mix else {CONTIGUOUS: rotating(_contiguous, unquantized)}
+    elif case.cache_scales:
+        found[UNQUANTIZED] = rotating(_attend, unquantized)
+    elif case.q_len == 1 and not case.mix:
+        found |= {peer: rotating(partial(_contiguous, backend=peer)) for peer in ("cudnn", "fused")}
+    return found
+
+
+def _random_step(case: Case, generator: torch.Generator) -> Step:
+    """Its pages are shuffled, and all are in use."""
+    device = generator.device
+    normal = partial(torch.randn, generator=generator, device=device, dtype=getattr(torch, case.dtype))
+    q_lens, kv_lens = zip(*case.lengths, strict=True)
+    shared = case.shared_keys // case.page_size
+    own = [math.ceil(keys / case.page_size) - shared for keys in kv_lens]
+    pages = shared + sum(own)
+
+    starts, columns = offsets(own, device)[:, None], torch.arange(shared + max(own), device=device)
+    unshuffled = torch.where(columns < shared, columns, starts[:-1] + columns)
+    order = torch.randperm(pages, generator=generator, device=device, dtype=torch.int32)
+    return Step(
+        q=normal(sum(q_lens), case.heads, case.head_dim),
+        k_cache=normal(pages, case.page_size, case.kv_heads, case.head_dim),
+        v_cache=normal(pages, case.page_size, case.kv_heads, case.v_head_dim),
+        page_table=order[unshuffled % pages].masked_fill(unshuffled >= shared + starts[1:], -1),
+        kv_lens=torch.tensor(kv_lens, dtype=torch.int32, device=device),
+    )
+
+
+def _quantized(case: Case, step: Step) -> Step:
+    sides = (0, 1, 3) if case.cache_scales == "static" else (3,)
+
+    def quantize(cache: Tensor) -> tuple[Tensor, Tensor]:
+        scale = cache.abs().amax(sides).float() / LARGEST_E4M3
+        return (cache / scale[..., None]).to(torch.float8_e4m3fn), scale
+
+    (k_cache, k_scale), (v_cache, v_scale) = quantize(step.k_cache), quantize(step.v_cache)
+    return replace(step, k_cache=k_cache, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
+
+
+def _by_sequence(case: Case, tokens: Tensor) -> Tensor:
+    return torch.unflatten(tokens, 0, (case.batch, case.q_len))
+
+
+def _attend(case: Case, step: Step, **keywords: Any) -> Forward:
+    q_lens = [queries for queries, _ in case.lengths]
+    if packed := len(set(q_lens)) > 1:
+        keywords |= {"cu_seqlens_q": offsets(q_lens, step.q.device), "max_seqlen_q": case.q_len}
+    q = step.q if packed else _by_sequence(case, step.q)
+    keywords |= {"max_seqlen_k": case.kv_len, "deterministic": case.deterministic, **step.scales}
+    return partial(onchip.paged_attention, q, *step.cache, **keywords)
+
+
+def _attend_apart(case: Case, step: Step) -> Forward:
+    out = step.q.new_empty(len(step.q), case.heads, case.v_head_dim)
+    forwards, rows, sequences = [], slice(0, 0), slice(0, 0)
+    for count, q_len, kv_len in case.mix:
+        rows, sequences = slice(rows.stop, rows.stop + count * q_len), slice(sequences.stop, sequences.stop + count)
+        part = replace(case, batch=count, q_len=q_len, kv_len=kv_len, mix=())
+        page_table = step.page_table[sequences, : math.ceil(kv_len / case.page_size)].contiguous()
+        tensors = replace(step, q=step.q[rows], page_table=page_table, kv_lens=step.kv_lens[sequences])
+        forwards.append(_attend(part, tensors, out=_by_sequence(part, out[rows])))
+
+    def forward() -> Tensor:
+        for attend in forwards:
+            attend()
+        return out
+
+    return forward
+
+
+def _contiguous(case: Case, step: Step, backend: str | None = None) -> Forward:
+    """Ours, or that backend of PyTorch's, on a copy of the cache without pages."""
+    k, v = (cache[step.page_table].flatten(1, 2)[:, : case.kv_len].contiguous() for cache in step.cache[:2])
+    inputs = Inputs(_by_sequence(case, step.q), k, v)
+    return sdpa(case, inputs, backend) if backend else ours(case, inputs)
+
+
+def _append(case: Case, step: Step) -> Forward:
+    """With rotary embedding of K and Q."""
+    q = _by_sequence(case, step.q)
+    k, v = (q.new_empty(*q.shape[:2], case.kv_heads, dim).normal_() for dim in (case.head_dim, case.v_head_dim))
+    angles = torch.arange(case.kv_len * case.head_dim // 2, device=q.device).view(case.kv_len, -1)
+    cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
+    return lambda: onchip.append_kv(k, v, *step.cache, q=q, rotary_cos=cos, rotary_sin=sin, **step.scales)

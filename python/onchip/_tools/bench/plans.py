@@ -1,0 +1,37 @@
+"""Asks the planner about a case of a survey."""
+
+from dataclasses import fields, replace
+
+from onchip._tools.bench.cases import Case
+from onchip._tools.bench.results import Plan
+from onchip._tools.explain.call import Shape, explain_call
+from onchip._tools.explain.gpus import datasheet_of
+
+
+def shape_of(case: Case) -> Shape | None:
+    """None if the cost model does not cover the case."""
+    if case.packed or case.pattern or case.ranks or case.shared_keys or case.deterministic:
+        return None
+    if case.measure not in ("forward", "backward") or (case.mix and not case.is_bound_by_memory):
+        return None
+    shared = {field.name: getattr(case, field.name) for field in fields(Shape) if hasattr(case, field.name)}
+    return replace(
+        Shape(**shared, backward=case.measure == "backward", fp8_cache=case.cache_scales is not None),
+        dtype="fp8" if case.fp8 else case.dtype,
+        # Decode shares its keys out evenly, so only their mean counts.
+        kv_len=sum(keys for _, keys in case.lengths) // case.batch,
+    )
+
+
+def plan_of(case: Case, gpu_name: str) -> Plan | None:
+    """For sequences of one length; None on a GPU without a datasheet."""
+    shape, gpu = shape_of(case), datasheet_of(gpu_name)
+    plan = explain_call(shape, gpu).plan if shape and gpu else None
+    if plan is None:
+        return None
+    choices = {"kernel": plan.kernel, "tile": f"{plan.tile_rows}x{plan.tile_keys}", "splits": str(plan.splits)}
+    wastes = {"last wave idle": plan.last_wave_waste}
+    if not case.is_bound_by_memory:  # else neither products nor L2 matter
+        choices["fits L2"] = "yes" if plan.fits_l2 else "no"
+        wastes |= {"padding": plan.padded_waste, "masked": plan.masked_waste}
+    return Plan(choices, wastes)

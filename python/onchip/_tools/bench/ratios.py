@@ -1,0 +1,80 @@
+"""Our speed over each peer's; above 1, we are faster.
+
+FlashAttention-3 does not come with PyTorch, so it does not race. Its figures were recorded once beside cuDNN's,
+and cuDNN, which is in both runs, carries them over to this one.
+"""
+
+import json
+import statistics
+from importlib import resources
+
+from onchip._tools.bench.results import (
+    APART,
+    CONTIGUOUS,
+    DETERMINISTIC,
+    OURS,
+    PEERS,
+    QUANTIZING,
+    RANK,
+    SINGLE,
+    UNQUANTIZED,
+    UNSHARED,
+    Machine,
+    Result,
+)
+
+RECORDED = json.loads(resources.files("onchip._tools.bench").joinpath("recorded.json").read_text())
+
+BEST = "best"
+ESTIMATED_FA3 = "estimated_fa3"
+ESTIMATED_BEST = "estimated_best"
+RANK_SPREAD = "rank_spread"  # the slowest rank's time over the fastest's
+
+# Among our own calls: the one entrant's time over the other's.
+QUOTIENTS = {
+    DETERMINISTIC: (OURS, DETERMINISTIC),
+    UNQUANTIZED: (UNQUANTIZED, OURS),
+    QUANTIZING: (UNQUANTIZED, QUANTIZING),
+    UNSHARED: (UNSHARED, OURS),
+    CONTIGUOUS: (CONTIGUOUS, OURS),
+    APART: (APART, OURS),
+    SINGLE: (OURS, SINGLE),
+}
+
+
+def recorded_seconds(suite: str, result: Result, machine: Machine) -> dict[str, float]:
+    """Of "fa3", and of "cudnn" if it ran beside it; empty unless this case was recorded on this GPU model."""
+    case, tables = result.case, RECORDED["gpus"].get(machine.name, {})
+    rates, times = (tables.get(unit, {}).get(suite, {}).get(case.label, {}) for unit in ("tflops", "microseconds"))
+    from_rates = {name: case.flops / rate / 1e12 for name, rate in rates.items()}
+    return from_rates or {name: time / 1e6 for name, time in times.items()}
+
+
+def ratios(suite: str, result: Result, machine: Machine) -> dict[str, float]:
+    """By peer, and by the names above."""
+    times = result.seconds
+    if OURS not in times:
+        return {}
+    found = {name: seconds / times[OURS] for name, seconds in times.items() if name in PEERS}
+    if found:
+        found[BEST] = min(found.values())
+    found |= {name: times[a] / times[b] for name, (a, b) in QUOTIENTS.items() if a in times and b in times}
+    if ranks := [seconds for name, seconds in times.items() if name.startswith(RANK)]:
+        found[RANK_SPREAD] = max(ranks) / min(ranks)
+    recorded = recorded_seconds(suite, result, machine)
+    if recorded and "cudnn" not in recorded:
+        found[ESTIMATED_FA3] = recorded["fa3"] / times[OURS]
+    elif recorded and "cudnn" in found:
+        found[ESTIMATED_FA3] = found["cudnn"] * recorded["fa3"] / recorded["cudnn"]
+        found[ESTIMATED_BEST] = min(found[ESTIMATED_FA3], found["cudnn"])
+    return found
+
+
+def summarise(rows: list[dict[str, float]]) -> dict[str, dict[str, float]]:
+    """The geometric mean and the minimum of each ratio, over the cases that have it."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: [row[name] for row in rows if name in row] for name in names}
+    return {
+        "geometric mean": {name: statistics.geometric_mean(column) for name, column in columns.items()},
+        "minimum": {name: min(column) for name, column in columns.items()},
+    }

@@ -1,0 +1,101 @@
+"""What a benchmark found. Needs no PyTorch, so that a saved run can be read anywhere."""
+
+from dataclasses import dataclass, field
+
+from onchip._tools.bench.cases import Case
+
+OURS = "onchip"
+# Other calls of our own that a case may race.
+DETERMINISTIC = "deterministic"
+QUANTIZING = "quantizing"  # FP8 attention with the quantiser's time included
+QUANTIZER = "quantizer"  # that time alone
+UNQUANTIZED = "unquantized"
+UNSHARED = "unshared"  # without share_prefixes
+CONTIGUOUS = "contiguous"  # the same keys, not in pages
+APART = "apart"  # a call for each part of a mixed batch
+SINGLE = "single"  # the whole sequence of a ring in one call
+RANK = "rank "  # followed by its number: that rank's share of a ring
+
+DEFAULT_SDPA = "sdpa"
+GPU_PEERS = ("cudnn", "flash", "efficient", "flex")
+CPU_PEERS = ("fused",)
+PEERS = (*GPU_PEERS, *CPU_PEERS, DEFAULT_SDPA)
+
+TITLES = {
+    DETERMINISTIC: "det.",
+    QUANTIZING: "with quant.",
+    QUANTIZER: "quantiser",
+    UNQUANTIZED: "16-bit",
+    "cudnn": "cuDNN",
+    DEFAULT_SDPA: "PyTorch",
+    "fused": "PyTorch",
+}
+
+# Several times what BF16 rounding explains, and twice what FP8 rounding does.
+MAX_DIFFERENCE, MAX_FP8_DIFFERENCE = 0.03, 0.1
+
+
+def title_of(entrant: str) -> str:
+    return TITLES.get(entrant, entrant)
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    is_gpu: bool
+    software: str
+    peak_flops: float
+    peak_source: str
+    read_bandwidth: float | None = None  # bytes a second; measured only for cases that memory bounds
+
+    @property
+    def unit(self) -> str:
+        return "TFLOP/s" if self.is_gpu else "GFLOP/s"
+
+    def in_unit(self, flops_per_second: float) -> float:
+        return flops_per_second / (1e12 if self.is_gpu else 1e9)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the planner made of a case, by the names that tables show."""
+
+    choices: dict[str, str]
+    wastes: dict[str, float]  # shares of the work
+
+
+@dataclass
+class Result:
+    """One case; each mapping is by entrant."""
+
+    case: Case
+    seconds: dict[str, float] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # why it could not run
+    differences: dict[str, float] = field(default_factory=dict)  # of its result from ours, relative
+    plan: Plan | None = None  # of the cases of a survey, on a GPU
+
+    @property
+    def entrants(self) -> list[str]:
+        return [*self.seconds, *self.skipped]
+
+    @property
+    def disagreeing(self) -> list[str]:
+        limit = MAX_FP8_DIFFERENCE if self.case.fp8 or self.case.cache_scales else MAX_DIFFERENCE
+        return [name for name, difference in self.differences.items() if not difference <= limit]
+
+    @property
+    def failed(self) -> bool:
+        return any(name not in PEERS for name in self.skipped) or bool(self.disagreeing)
+
+
+@dataclass
+class Report:
+    machine: Machine
+    suites: dict[str, list[Result]] = field(default_factory=dict)
+
+
+def entrants_of(results: list[Result]) -> list[str]:
+    """Ours first, then the peers in a fixed order."""
+    present = dict.fromkeys(name for result in results for name in result.entrants)
+    order = dict.fromkeys([OURS, *(name for name in present if name not in PEERS), *PEERS])
+    return [name for name in order if name in present]

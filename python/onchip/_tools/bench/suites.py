@@ -1,0 +1,160 @@
+"""The named lists of cases."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from onchip._tools.bench.cases import Case, Measure, Pattern, Scales, dense
+from onchip.cli.bench.sweep import axis_of
+
+GRID_TOKENS = 16384
+GRID_WIDTH = 2048  # heads * head_dim
+FULL_THEN_CAUSAL = (False, True)
+SCALES: tuple[Scales, ...] = ("static", "dynamic")
+
+
+def grid(lengths: tuple[int, ...], head_dims: tuple[int, ...] = (64, 128, 256)) -> list[Case]:
+    return [
+        dense(round(GRID_TOKENS / length), length, GRID_WIDTH // head_dim, head_dim, causal=causal)
+        for head_dim in head_dims
+        for causal in FULL_THEN_CAUSAL
+        for length in lengths
+    ]
+
+
+def grouped(batch: int, length: int) -> Case:
+    """A causal layer shaped like Llama 3 8B's."""
+    return dense(batch, length, 32, 128, causal=True, kv_heads=8)
+
+
+def packed(lengths: tuple[int, ...]) -> Case:
+    return replace(grouped(len(lengths), max(lengths)), packed=lengths)
+
+
+def short_queries(batch: int, q_len: int, kv_len: int) -> Case:
+    # Not causal, because PyTorch would align that mask with the first key.
+    return replace(grouped(batch, kv_len), q_len=q_len, causal=False)
+
+
+def measuring(measure: Measure, cases: Iterable[Case]) -> list[Case]:
+    return [replace(case, measure=measure) for case in cases]
+
+
+def matching(cases: Iterable[Case], pattern: re.Pattern[str]) -> list[Case]:
+    return [case for case in cases if pattern.search(case.label)]
+
+
+def unusual_shapes() -> list[Case]:
+    odd_dims = [
+        replace(dense(4, 4096, 16, head_dim, causal=causal), v_head_dim=v_head_dim)
+        for head_dim, v_head_dim in ((80, 80), (96, 96), (192, 192), (192, 128))
+        for causal in FULL_THEN_CAUSAL
+    ]
+    halves = [replace(dense(4, 4096, 16, 128, causal=causal), dtype="float16") for causal in FULL_THEN_CAUSAL]
+    # Each holds 256 MiB or more of keys and values, so that L2 cannot serve them.
+    long_keys = [(8, 1, 8192), (1, 16, 131072), (1, 128, 65536), (2, 512, 32768)]
+    return [*odd_dims, *halves, *(short_queries(*sizes) for sizes in long_keys)]
+
+
+def paged(*parts: tuple[int, int, int], heads: tuple[int, int] = (32, 8), head_dim: int = 128, page: int = 16) -> Case:
+    """Each part is (sequences, queries, keys)."""
+    counts, q_lens, kv_lens = zip(*parts, strict=True)
+    whole = dense(sum(counts), max(kv_lens), heads[0], head_dim, causal=True, kv_heads=heads[1])
+    return replace(whole, q_len=max(q_lens), page_size=page, mix=parts if len(parts) > 1 else ())
+
+
+def decode_cases() -> list[Case]:
+    short, long, many = paged((1, 1, 4096)), paged((1, 1, 131072)), paged((64, 1, 4096))
+    uneven = paged((1, 1, 65536), (63, 1, 1024))
+    recorded = [
+        *(short, long, paged((8, 1, 8192)), many, paged((256, 1, 1024))),
+        *(replace(many, page_size=page) for page in (1, 256)),
+        *(paged((64, 4, 4096)), paged((16, 1, 4096), heads=(32, 32)), uneven),
+    ]
+    # These hold little more than 200 MiB, where the start and the end of a call weigh most.
+    groups = [
+        paged((13, 1, 4096), heads=(64, 8)),
+        paged((25, 1, 4096), heads=(28, 4)),
+        paged((50, 1, 4096), heads=(32, 2)),
+        paged((50, 1, 8192), heads=(8, 1)),
+        *(paged((100, 1, 4096), heads=(heads, 1)) for heads in (32, 64)),
+    ]
+    odd_batches = [paged(sizes) for sizes in ((3, 1, 17777), (17, 1, 3100), (133, 1, 400), (67, 1, 4001))]
+    return [
+        *recorded,
+        *groups,
+        *odd_batches,
+        paged((128, 1, 4096), head_dim=64),
+        paged((32, 1, 4096), heads=(16, 8), head_dim=256),
+        *(replace(many, cache_scales=scales) for scales in SCALES),
+        *(replace(case, deterministic=True) for case in (short, long, many, uneven)),
+        replace(paged((64, 1, 32768 + 512)), shared_keys=32768),
+    ]
+
+
+def serving_cases() -> list[Case]:
+    prefill, step = paged((2, 8192, 8192)), paged((256, 1, 1024))
+    prefills = [
+        *(prefill, paged((16, 1024, 1024)), paged((4, 512, 16384))),
+        *(replace(prefill, page_size=page) for page in (1, 256)),
+        *(replace(prefill, cache_scales=scales) for scales in SCALES),
+    ]
+    mixed = [
+        paged((64, 1, 4096), (1, 2048, 8192)),
+        paged((4, 512, 512), (128, 1, 1024)),
+        paged((8, 1, 8192), (1, 128, 4096)),
+        paged((32, 4, 4096), (2, 1024, 4096)),
+    ]
+    appends = [replace(case, cache_scales=scales) for scales in (None, "dynamic") for case in (step, prefill)]
+    return [*prefills, *mixed, *measuring("append", appends)]
+
+
+def mask_cases() -> list[Case]:
+    patterns: tuple[Pattern, ...] = ("prepared mask", "dense mask", "bias", "learned bias")
+    cases = [replace(dense(2, 8192, 16, 128, causal=False), pattern=pattern) for pattern in patterns]
+    return [*cases[:-1], *measuring("backward", cases)]
+
+
+def ring_cases() -> list[Case]:
+    case = replace(dense(1, 131072, 8, 128, causal=True), ranks=8)
+    return [case, *measuring("backward", [case])]
+
+
+def cpu_cases() -> list[Case]:
+    cases = [
+        *(dense(1, 2048, 8, 128, causal=causal) for causal in FULL_THEN_CAUSAL),
+        dense(8, 197, 12, 64, causal=False),
+        dense(1, 1024, 16, 64, causal=True, kv_heads=4),
+    ]
+    return [replace(case, dtype="float32") for case in cases]
+
+
+# Each is about 1.64 times the last, and none is a multiple of 16, the least side of a tile.
+UNTILED = grid((259, 421, 701, 1131, 1850, 3035, 4990, 8187), head_dims=(64, 80, 96, 128, 192, 256))
+SURVEYS = {"lengths": UNTILED, "lengths-backward": measuring("backward", UNTILED)}
+
+GPU_SUITES = {
+    "forward": [*grid((512, 1024, 4096, 16384)), grouped(2, 8192)],
+    "ragged": grid((197, 1000, 3001, 7777)),
+    "sparse": [
+        packed((97, 4100, 811, 33, 2500, 1290, 6000, 420, 133, 1000)),
+        packed((32,) * 512),
+        *(replace(grouped(1, 16384), window=window) for window in (128, 1024)),
+    ],
+    "shapes": unusual_shapes(),
+    "backward": measuring("backward", [*grid((1024, 4096, 16384)), grouped(2, 8192)]),
+    "host": measuring("host", [dense(1, 128, 8, 128, causal=True), short_queries(1, 1, 4096)]),
+    "fp8": [replace(case, fp8=True) for case in grid((4096, 16384), head_dims=(128, 256))],
+    "decode": decode_cases(),
+    "serving": serving_cases(),
+    "masks": mask_cases(),
+    "ring": ring_cases(),
+    **SURVEYS,
+}
+CPU_SUITES = {"cpu": cpu_cases(), "cpu-backward": measuring("backward", cpu_cases())}
+SUITES = GPU_SUITES | CPU_SUITES
+
+
+def is_survey(suite: str) -> bool:
+    """Whether it looks for weak places among many cases, and so races few entrants and keeps each plan."""
+    return suite in SURVEYS or axis_of(suite) is not None

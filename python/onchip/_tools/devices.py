@@ -1,0 +1,38 @@
+"""Where a command computes."""
+
+import argparse
+import re
+
+from onchip._tools.errors import CommandError, is_installed, require
+
+HOPPER = (9, 0)
+
+
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
+        raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, got {text!r}")
+    return text
+
+
+def supported_gpus() -> list[str]:
+    """The GPUs that PyTorch sees and onchip runs on."""
+    if not is_installed("torch"):
+        return []
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [f"cuda:{index}" for index in range(count) if torch.cuda.get_device_capability(index) == HOPPER]
+
+
+def choose_device(wanted: str | None = None) -> str:
+    """`wanted` once checked; without it, the first supported GPU or else the CPU."""
+    if wanted == "cpu":
+        return wanted
+    gpus = supported_gpus()
+    if wanted is None:
+        return gpus[0] if gpus else "cpu"
+    require("torch", extra="torch", purpose=f"--device {wanted}")
+    for gpu in gpus:
+        if wanted in (gpu, "cuda"):
+            return gpu
+    raise CommandError(f"--device {wanted}: the Hopper GPUs that PyTorch sees are: {', '.join(gpus) or 'none'}")

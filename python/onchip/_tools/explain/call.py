@@ -1,0 +1,188 @@
+"""Asks the library's cost model about one call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from onchip import _core
+from onchip._arguments import Gradients, Inputs, Options, Pages
+from onchip._layout import Layout
+from onchip._tools.explain.gpus import DATASHEETS, Gpu, Rates, rates_of
+from onchip._tools.explain.roofline import (
+    Roofline,
+    aligned,
+    amount,
+    describe_bound,
+    describe_gpu,
+    duration,
+    roofline_fields,
+)
+
+# A smaller loss is not worth a reader's attention.
+NOTABLE_WASTE = 0.1
+# A call whose floor is shorter spends as long on starting and ending.
+SHORT_SECONDS = 5e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    batch: int
+    q_len: int
+    kv_len: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    dtype: str = "bfloat16"  # or "float16", or "fp8" for quantised operands
+    causal: bool = False
+    window: int | None = None  # how many keys before its own a row sees
+    chunk: int | None = None
+    backward: bool = False
+    page_size: int = 0  # 0: no pages
+    fp8_cache: bool = False
+
+    def __str__(self) -> str:
+        dims = self.head_dim if self.v_head_dim == self.head_dim else f"{self.head_dim}/{self.v_head_dim}"
+        optional = {
+            "causal": self.causal,
+            f"window {self.window}": self.window is not None,
+            f"chunks of {self.chunk}": self.chunk,
+            "backward": self.backward,
+            f"pages of {self.page_size}": self.page_size,
+            "FP8 cache": self.fp8_cache,
+        }
+        sizes = f"batch {self.batch:,}, {self.q_len:,} x {self.kv_len:,} tokens, {self.heads}/{self.kv_heads} heads"
+        return ", ".join([f"{sizes} of {dims}", self.dtype, *(word for word, applies in optional.items() if applies)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The fields are those of onchip_explanation in onchip.h."""
+
+    predicted_seconds: float
+    kernel: str
+    tile_rows: int
+    tile_keys: int
+    packed_heads: int
+    splits: int
+    shared_bytes: int
+    registers: int
+    tiles: int
+    waves: float
+    padded_waste: float
+    masked_waste: float
+    last_wave_waste: float
+    streamed_bytes: float
+    fits_l2: bool
+
+    @property
+    def largest_loss(self) -> tuple[float, str, str]:
+        """Its share, a few words on it, and what would help."""
+        padded, masked, idle = self.padded_waste, self.masked_waste, self.last_wave_waste
+        losses = [
+            (idle, f"last wave: {idle:.0%} idle", f"more tiles than these {self.tiles:,}, as from a larger batch"),
+            (padded, f"padding: {padded:.0%} of products", "lengths and head dims that fill the tiles"),
+            (masked, f"masked: {masked:.0%} of products", f"rows that see many more keys than {self.tile_keys}"),
+        ]
+        # Decode waits for memory, whatever its products waste.
+        return losses[0] if self.kernel == "decode" else max(losses)
+
+    @property
+    def cause(self) -> str:
+        return self.largest_loss[1]
+
+    def fields(self) -> dict[str, str]:
+        tile = f"{self.kernel}, {self.tile_rows} rows x {self.tile_keys} keys a step"
+        tile += f", {self.packed_heads} heads a tile" if self.packed_heads > 1 else ""
+        splits = f"; each unit of work is split {self.splits} ways" if self.splits > 1 else ""
+        streams = "Q, dO and dQ" if self.kernel == "backward" else "K and V"
+        fit = "stay in L2" if self.fits_l2 else "do not stay in L2"
+        waste = f"{self.masked_waste:.1%} of products masked, {self.padded_waste:.1%} padding"
+        return {
+            "kernel": tile,
+            "on chip": f"{self.shared_bytes // 1024} KiB of shared memory, up to {self.registers} registers a thread",
+            "tiles": f"{self.tiles:,} in {self.waves:.2f} waves{splits}",
+            "waste": f"{waste}; {self.last_wave_waste:.1%} of the time idle in the last wave",
+            "L2": f"{streams} of one KV head, {amount(self.streamed_bytes, 'B')}, {fit}",
+            "predicted": duration(self.predicted_seconds),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation(Roofline):
+    unfused_hbm_bytes: float
+    shape: Shape
+    gpu: Gpu
+    rates: Rates
+    plan: Plan | None  # on Hopper
+    advice: str
+
+    def fields(self) -> dict[str, str]:
+        traffic = f"{amount(self.hbm_bytes, 'B')} fused"
+        if self.hbm_bytes > 1.01 * self.least_hbm_bytes:
+            traffic += f" ({amount(self.least_hbm_bytes, 'B')} if each byte moved once)"
+        return {
+            "shape": str(self.shape),
+            "GPU": describe_gpu(self.gpu, self.rates),
+            "work": amount(self.flops, "FLOP"),
+            "HBM": f"{traffic}, {amount(self.unfused_hbm_bytes, 'B')} unfused",
+            "intensity": describe_bound(self),
+            "floor": duration(self.floor_seconds),
+            **(self.plan.fields() if self.plan else {"kernel": "none: onchip's kernels are for Hopper"}),
+        }
+
+    def __str__(self) -> str:
+        return f"{aligned(self.fields())}\n\n{self.advice}"
+
+
+def explain_call(shape: Shape, gpu: Gpu, probed: Gpu | None = None) -> Explanation:
+    rates = rates_of(gpu, probed, shape.dtype)
+    found = _ask(shape, gpu if gpu.is_hopper else DATASHEETS["h100"])
+    flops, least, moved, unfused = map(found.pop, ("flops", "least_hbm_bytes", "hbm_bytes", "unfused_hbm_bytes"))
+    plan = Plan(**found) if gpu.is_hopper else None
+    work = roofline_fields(flops, least, moved if plan else least, rates)
+    advice = _advise(shape, Roofline(**work), plan, gpu)
+    return Explanation(**work, unfused_hbm_bytes=unfused, shape=shape, gpu=gpu, rates=rates, plan=plan, advice=advice)
+
+
+def _advise(shape: Shape, work: Roofline, plan: Plan | None, gpu: Gpu) -> str:
+    if work.least_hbm_bytes > gpu.memory_bytes:
+        size = amount(work.least_hbm_bytes, "B")
+        return f"Its tensors, {size}, do not fit in {gpu.memory_gb} GB: split the batch or the sequence among GPUs."
+    if work.floor_seconds < SHORT_SECONDS:
+        return "Launch latency limits this shape, which is too small to fill the GPU: a larger batch would help."
+    if work.bound == "memory":
+        if shape.q_len * shape.heads >= shape.kv_len * shape.kv_heads:
+            return "Memory limits this shape, as rows see few keys: only faster memory or narrower types would help."
+        narrower = "" if shape.fp8_cache or shape.dtype == "fp8" else "an FP8 cache, "
+        return (
+            f"Reading K and V from memory limits this shape: {narrower}fewer KV heads or shared prefixes would help, "
+            "and more queries a sequence would cost little."
+        )
+    if plan and plan.largest_loss[0] > NOTABLE_WASTE:
+        _, cause, remedy = plan.largest_loss
+        return f"Compute limits this shape, and the plan loses some of it ({cause}): {remedy} would help."
+    cheaper = " or FP8" if gpu.fp8_flops and shape.dtype != "fp8" and not (shape.backward or shape.page_size) else ""
+    return f"Compute limits this shape, so faster memory would not help: only fewer scores (a window){cheaper} would."
+
+
+def _tensor(dtype: str, *sides: int) -> Layout:
+    return Layout(0, dtype, 0, sides, (0,) * len(sides))
+
+
+def _ask(shape: Shape, gpu: Gpu) -> dict[str, Any]:
+    dtype = "bfloat16" if shape.dtype == "fp8" else shape.dtype
+    dims = (shape.head_dim, shape.v_head_dim)
+    q, out = (_tensor(dtype, shape.batch, shape.q_len, shape.heads, dim) for dim in dims)
+    options = Options(causal=shape.causal, window_left=shape.window, chunk=shape.chunk, max_seqlen_k=shape.kv_len)
+    if shape.page_size:
+        width = -(-shape.kv_len // shape.page_size)
+        cache_dtype = "float8_e4m3fn" if shape.fp8_cache else dtype
+        k, v = (_tensor(cache_dtype, width, shape.page_size, shape.kv_heads, dim) for dim in dims)
+        pages = Pages(_tensor("int32", shape.batch, width), _tensor("int32", shape.batch))
+        return _core.explain_paged(Inputs(q, k, v), options, pages, out, gpu)
+    k, v = (_tensor(dtype, shape.batch, shape.kv_len, shape.kv_heads, dim) for dim in dims)
+    if shape.dtype == "fp8":
+        options = options._replace(quantized_shapes=(*q.shape, *k.shape, *v.shape))
+    lse = _tensor("float32", shape.batch, shape.heads, shape.q_len) if shape.backward else None
+    gradients = Gradients(d_out=out, d_q=q, d_k=k, d_v=v) if shape.backward else None
+    return _core.explain(Inputs(q, k, v), options, out, lse, gradients, gpu)

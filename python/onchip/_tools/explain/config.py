@@ -1,0 +1,198 @@
+"""The sizes of a decoder, from its Hugging Face config.json."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onchip._tools.files import FilePath, read_object
+
+MOST = 1 << 28
+MOST_LAYERS = 4096
+NESTS = ("text_config", "llm_config", "language_config")
+# What a config leaves unsaid, its model_type decides.
+UNGATED = ("gpt2", "gptj", "gpt_neox", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "starcoder2", "nemotron")
+TIED_PREFIXES = ("gemma", "cohere", "gpt2", "gpt_bigcode", "opt", "bloom", "falcon", "starcoder2")
+FULL_LAYER_PERIODS = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "llama4_text": 4}
+UNSUPPORTED = {
+    "kv_lora_rank": "latent attention, whose cache is not one of keys and values",
+    "is_encoder_decoder": "an encoder and a decoder",
+    "mamba_d_state": "state-space layers",
+    "ssm_state_size": "state-space layers",
+    "state_size": "state-space layers",
+    "linear_num_key_heads": "linear attention",
+    "block_configs": "layers of different sizes",
+    "num_kv_shared_layers": "layers that share a cache",
+}
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Those with one kind of attention."""
+
+    count: int
+    window: int | None = None  # keys that a row sees, its own included
+    chunk: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    name: str
+    layers: tuple[Layers, ...]
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    experts: int  # routed, in a layer; 0 for a dense model
+    active_experts: int  # for a token
+    # Of matrices; norms and biases are too small to count.
+    parameters: int
+    embedding_parameters: int  # as many as the output head has
+    common_parameters: int  # of the layers, used for every token
+    expert_parameters: int
+    stored_as: str | None  # if not as 16-bit numbers
+
+
+class _Config:
+    def __init__(self, source: str, values: dict[str, Any]) -> None:
+        self.source, self.values = source, values
+        self.kind = str(values.get("model_type") or "").strip().lower()
+
+    def optional(self, *names: str, least: int = 1, most: int = MOST) -> int | None:
+        """The first of these that is set."""
+        for name in names:
+            value = self.values.get(name)
+            if value is None:
+                continue
+            if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most or value % 1:
+                raise ValueError(f"{self.source}: {name} is {value!r}; expected a whole number from {least} to {most}")
+            return int(value)
+        return None
+
+    def required(self, *names: str, most: int = MOST) -> int:
+        if value := self.optional(*names, most=most):
+            return value
+        raise ValueError(f"{self.source} has no {names[0]}; if the model's class supplies it, add it to the file")
+
+    def flag(self, name: str, *, default: bool = False) -> bool:
+        value = self.values.get(name)
+        if value not in (None, True, False):
+            raise ValueError(f"{self.source}: {name} is {value!r}; expected true or false")
+        return default if value is None else bool(value)
+
+    def entries(self, name: str) -> list[Any] | None:
+        value = self.values.get(name)
+        if value is not None and not isinstance(value, list):
+            raise ValueError(f"{self.source}: {name} is {value!r}; expected a list")
+        return value
+
+
+def config_file(path: FilePath) -> Path:
+    """`path` is the file, or the folder that holds it."""
+    return Path(path) / "config.json" if Path(path).is_dir() else Path(path)
+
+
+def read_model(path: FilePath) -> Model:
+    file = config_file(path)
+    outer = read_object(file)
+    nest = next((name for name in NESTS if isinstance(outer.get(name), dict)), None)
+    config = _Config(f"{nest} of {file}", outer[nest]) if nest else _Config(str(file), outer)
+    for name, what in UNSUPPORTED.items():
+        if config.values.get(name):
+            raise NotImplementedError(f"{config.source} sets {name}; explain does not cover models with {what}")
+    if "bert" in config.kind:
+        raise NotImplementedError(f"{config.source} describes {config.kind}, an encoder; explain covers decoders")
+
+    hidden = config.required("hidden_size", "n_embd", "d_model")
+    depth = config.required("num_hidden_layers", "n_layer", "n_layers", "num_layers", most=MOST_LAYERS)
+    heads, kv_heads, head_dim = _heads(config, hidden)
+    dense, expert_parameters, experts, active_experts = _feed_forward(config, hidden, depth)
+    common = depth * 2 * hidden * head_dim * (heads + kv_heads) + dense
+    embedding = config.required("vocab_size", "padded_vocab_size") * hidden
+    tied = _Config(str(file), outer).flag("tie_word_embeddings", default=config.kind.startswith(TIED_PREFIXES))
+    tied = config.flag("tie_word_embeddings", default=tied)
+    is_float32 = "float32" in (outer.get("dtype"), outer.get("torch_dtype"))
+    return Model(
+        name=config.kind or file.name,
+        layers=_layers(config, depth),
+        hidden_size=hidden,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        experts=experts,
+        active_experts=active_experts,
+        parameters=common + expert_parameters + embedding * (1 if tied else 2),
+        embedding_parameters=embedding,
+        common_parameters=common,
+        expert_parameters=expert_parameters,
+        stored_as="quantised" if outer.get("quantization_config") else "float32" if is_float32 else None,
+    )
+
+
+def _heads(config: _Config, hidden: int) -> tuple[int, int, int]:
+    heads = config.required("num_attention_heads", "n_head", "n_heads")
+    kv_heads = config.optional("num_key_value_heads", "num_kv_heads", "multi_query_group_num") or heads
+    if config.flag("multi_query") and not config.flag("new_decoder_architecture"):
+        kv_heads = 1
+    if heads % kv_heads:
+        raise ValueError(f"{config.source}: {heads} attention heads are not a multiple of {kv_heads} key-value heads")
+    if config.kind.startswith("gemma"):  # whose default is not the quotient
+        return heads, kv_heads, config.required("head_dim")
+    head_dim = config.optional("head_dim", "kv_channels")
+    if head_dim is None and hidden % heads:
+        raise ValueError(f"{config.source} has no head_dim, and hidden_size {hidden} is no multiple of {heads} heads")
+    return heads, kv_heads, head_dim or hidden // heads
+
+
+def _feed_forward(config: _Config, hidden: int, depth: int) -> tuple[int, int, int, int]:
+    """The parameters that every token uses and those of routed experts; experts a layer, and for a token."""
+    names = ("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner")
+    is_gated = config.kind not in UNGATED
+    width = config.required(*names) if is_gated else config.optional(*names) or 4 * hidden
+    per_width = (3 if is_gated else 2) * hidden
+    experts = config.optional("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", least=0) or 0
+    if experts <= 1:
+        return depth * per_width * width, 0, 0, 0
+
+    active = config.required("num_experts_per_tok", "experts_per_token", "moe_k", most=experts)
+    expert_width = config.optional("moe_intermediate_size") or width
+    shared_width = config.optional("shared_expert_intermediate_size", "shared_intermediate_size", least=0)
+    if shared_width is None:
+        shared = config.optional("n_shared_experts", "moe_num_shared_experts", least=0)
+        shared_width = (shared or int(config.kind == "llama4_text")) * expert_width
+    step = config.optional("decoder_sparse_step", "interleave_moe_layer_step") or 1
+    first = config.optional("first_k_dense_replace", "moe_layer_start_index", least=0) or 0
+    always_dense = config.entries("mlp_only_layers") or []
+    routed = sum((layer + 1) % step == 0 and layer not in always_dense for layer in range(first, depth))
+    dense_width = config.optional("intermediate_size_mlp") or width
+    common = per_width * ((depth - routed) * dense_width + routed * shared_width) + routed * hidden * experts
+    return common, routed * experts * per_width * expert_width, experts, active
+
+
+def _layers(config: _Config, depth: int) -> tuple[Layers, ...]:
+    kinds = config.entries("layer_types") or _implied_layer_types(config, depth)
+    if len(kinds) != depth:
+        raise ValueError(f"{config.source}: layer_types has {len(kinds)} entries for {depth} layers")
+
+    def of_kind(kind: str, count: int) -> Layers:
+        if kind == "sliding_attention":
+            return Layers(count, window=config.required("sliding_window"))
+        if kind == "chunked_attention":
+            return Layers(count, chunk=config.required("attention_chunk_size"))
+        if kind != "full_attention":
+            raise NotImplementedError(f"{config.source}: explain does not cover layers of type {kind}")
+        return Layers(count)
+
+    return tuple(of_kind(kind, count) for kind, count in Counter(map(str, kinds)).items())
+
+
+def _implied_layer_types(config: _Config, depth: int) -> list[str]:
+    if config.optional("attention_chunk_size"):
+        local = "chunked_attention"
+    elif config.flag("use_sliding_window", default=True) and config.optional("sliding_window", least=0):
+        local = "sliding_attention"
+    else:
+        return ["full_attention"] * depth
+    period = config.optional("sliding_window_pattern") or FULL_LAYER_PERIODS.get(config.kind, depth + 1)
+    first = config.optional("max_window_layers", least=0) or 0
+    return ["full_attention" if layer < first or (layer + 1) % period == 0 else local for layer in range(depth)]

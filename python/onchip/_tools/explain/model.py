@@ -1,0 +1,188 @@
+"""Prefill and decode of a whole model on one GPU."""
+
+from dataclasses import dataclass
+
+from onchip._tools.explain.call import Explanation, Shape, explain_call
+from onchip._tools.explain.config import Layers, Model
+from onchip._tools.explain.gpus import Gpu, Rates, rates_of
+from onchip._tools.explain.roofline import (
+    Roofline,
+    aligned,
+    amount,
+    describe_bound,
+    describe_gpu,
+    duration,
+    figure,
+    roofline_fields,
+)
+
+PAGE_SIZE = 16
+# The ceiling has stopped rising long before this batch, and one call does not take any number.
+MOST_SEQUENCES = 16384
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    batch: int
+    q_len: int  # of prefill
+    kv_len: int
+    dtype: str  # of the weights
+    fp8_cache: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase(Roofline):
+    """One pass through all layers."""
+
+    tokens_per_second: float  # the ceiling
+    weight_bytes: float  # that it reads
+    attention_flops: float
+    attention_bytes: float
+    attention: tuple[Explanation, ...]  # of one layer of each kind, in the order of the model's `layers`
+
+    def fields(self, title: str, what: str, layers: tuple[Layers, ...]) -> dict[str, str]:
+        work = f"{amount(self.flops, 'FLOP')} and {amount(self.least_hbm_bytes, 'B')}"
+        shares = f"{self.attention_flops / self.flops:.1%} and {self.attention_bytes / self.least_hbm_bytes:.1%}"
+        ceiling = f"at most {figure(self.tokens_per_second)} tokens a second"
+        fields = {
+            title: what,
+            f"{title} work": f"{work}, of which attention has {shares}",
+            f"{title} intensity": describe_bound(self),
+            f"{title} floor": f"{duration(self.floor_seconds)}: {ceiling}",
+        }
+        calls = [
+            f"{kind.count} x {duration(call.plan.predicted_seconds)}"
+            for kind, call in zip(layers, self.attention, strict=True)
+            if call.plan
+        ]
+        return fields | ({f"{title} attention": f"{' + '.join(calls)} predicted"} if calls else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelExplanation(Roofline):
+    """The inherited figures are those of a step of decode."""
+
+    model: Model
+    workload: Workload
+    gpu: Gpu
+    rates: Rates
+    weight_bytes: int
+    kv_bytes_per_token: int
+    kv_bytes_per_sequence: int  # less than its tokens' where a window lets layers forget
+    fits: bool  # the weights
+    max_batch: int
+    max_tokens_per_second: float  # the ceiling of decode at that batch
+    prefill: Phase
+    decode: Phase
+    advice: str
+
+    def fields(self) -> dict[str, str]:
+        model, load = self.model, self.workload
+        depth = sum(kind.count for kind in model.layers)
+        sizes = f"{depth} layers, {model.heads}/{model.kv_heads} heads of {model.head_dim}"
+        sizes += f", {model.active_experts} of {model.experts} experts a token" if model.experts else ""
+        weights = f"{figure(model.parameters / 1e9)} billion, {amount(self.weight_bytes, 'B')} in {load.dtype}"
+        weights += f" (the checkpoint is {model.stored_as})" if model.stored_as else ""
+        cache = f"{amount(self.kv_bytes_per_token, 'B')} a token, {amount(self.kv_bytes_per_sequence, 'B')}"
+        fitting = f"{self.max_batch:,}: at most {figure(self.max_tokens_per_second)} tokens a second in decode"
+        return {
+            "model": f"{model.name}, {sizes}",
+            "weights": weights,
+            "GPU": describe_gpu(self.gpu, self.rates),
+            "KV cache": f"{cache} for a sequence of {load.kv_len:,}",
+            "batch that fits": fitting if self.max_batch else "none",
+            **self.prefill.fields("prefill", f"batch {load.batch:,}, {load.q_len:,} new tokens each", model.layers),
+            **self.decode.fields("decode", f"batch {load.batch:,}, one token each after {load.kv_len:,}", model.layers),
+        }
+
+    def __str__(self) -> str:
+        return f"{aligned(self.fields())}\n\n{self.advice}"
+
+
+def explain_model(model: Model, load: Workload, gpu: Gpu, probed: Gpu | None = None) -> ModelExplanation:
+    rates = rates_of(gpu, probed, load.dtype)
+    parameter_bytes = 1 if load.dtype == "fp8" else 2
+
+    def phase(batch: int, q_len: int) -> Phase:
+        calls = [explain_call(_shape(model, kind, load, batch, q_len), gpu, probed) for kind in model.layers]
+
+        def total(field: str) -> float:
+            return float(sum(kind.count * getattr(call, field) for kind, call in zip(model.layers, calls, strict=True)))
+
+        tokens = batch * q_len
+        chosen = model.active_experts / model.experts if model.experts else 0
+        # Only a sequence's last token goes through the output head. Tokens choose their experts evenly.
+        active = tokens * (model.common_parameters + chosen * model.expert_parameters)
+        touched = model.common_parameters + (1 - (1 - chosen) ** tokens) * model.expert_parameters
+        weights = parameter_bytes * (touched + model.embedding_parameters)
+        flops = 2 * (active + batch * model.embedding_parameters) + total("flops")
+        work = roofline_fields(flops, weights + total("least_hbm_bytes"), weights + total("hbm_bytes"), rates)
+        return Phase(
+            **work,
+            tokens_per_second=tokens / work["floor_seconds"],
+            weight_bytes=weights,
+            attention_flops=total("flops"),
+            attention_bytes=total("least_hbm_bytes"),
+            attention=tuple(calls),
+        )
+
+    prefill, decode = phase(load.batch, load.q_len), phase(load.batch, 1)
+    weight_bytes = parameter_bytes * model.parameters
+    layer_bytes = 2 * model.kv_heads * model.head_dim * (1 if load.fp8_cache else 2)
+    kept = sum(kind.count * min(load.kv_len, kind.window or kind.chunk or load.kv_len) for kind in model.layers)
+    max_batch = max(gpu.memory_bytes - weight_bytes, 0) // (kept * layer_bytes)
+    return ModelExplanation(
+        **roofline_fields(decode.flops, decode.least_hbm_bytes, decode.hbm_bytes, rates),
+        model=model,
+        workload=load,
+        gpu=gpu,
+        rates=rates,
+        weight_bytes=weight_bytes,
+        kv_bytes_per_token=layer_bytes * sum(kind.count for kind in model.layers),
+        kv_bytes_per_sequence=kept * layer_bytes,
+        fits=weight_bytes <= gpu.memory_bytes,
+        max_batch=max_batch,
+        max_tokens_per_second=phase(min(max_batch, MOST_SEQUENCES), 1).tokens_per_second if max_batch else 0,
+        prefill=prefill,
+        decode=decode,
+        advice=_remark_on_fit(load, gpu, weight_bytes, max_batch) + _advise(load, prefill, decode),
+    )
+
+
+def _shape(model: Model, kind: Layers, load: Workload, batch: int, q_len: int) -> Shape:
+    return Shape(
+        batch=batch,
+        q_len=q_len,
+        kv_len=load.kv_len,
+        heads=model.heads,
+        kv_heads=model.kv_heads,
+        head_dim=model.head_dim,
+        v_head_dim=model.head_dim,
+        dtype="bfloat16" if load.dtype == "fp8" else load.dtype,
+        causal=True,
+        window=kind.window - 1 if kind.window and kind.window < load.kv_len else None,
+        chunk=kind.chunk if kind.chunk and kind.chunk < load.kv_len else None,
+        page_size=PAGE_SIZE if q_len == 1 or load.fp8_cache else 0,
+        fp8_cache=load.fp8_cache,
+    )
+
+
+def _remark_on_fit(load: Workload, gpu: Gpu, weight_bytes: int, max_batch: int) -> str:
+    if weight_bytes > gpu.memory_bytes:
+        needed = -(-weight_bytes // gpu.memory_bytes)
+        size = amount(weight_bytes, "B")
+        return f"The model ({size}) does not fit in {gpu.memory_gb} GB: it needs {needed} such GPUs or more. "
+    if load.batch > max_batch:
+        return f"The KV cache of batch {load.batch:,} does not fit in {gpu.memory_gb} GB beside the weights. "
+    return ""
+
+
+def _advise(load: Workload, prefill: Phase, decode: Phase) -> str:
+    if decode.bound == "compute":
+        limit, remedy = "compute", "only faster products would help"
+    elif decode.attention_bytes > decode.weight_bytes:
+        limit = "reading the KV cache"
+        remedy = f"{'a shorter context' if load.fp8_cache else 'an FP8 cache'} or faster memory would help"
+    else:
+        limit, remedy = "reading the weights", "a larger batch, narrower weights or faster memory would help"
+    return f"Prefill is bound by {prefill.bound}, and decode by {limit}, where {remedy}."

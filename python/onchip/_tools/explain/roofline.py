@@ -1,0 +1,62 @@
+"""Work against the two roofs of a GPU, and how its figures are written."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from onchip._tools.explain.gpus import Gpu, Rates
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roofline:
+    flops: float
+    least_hbm_bytes: float  # each input and result once
+    hbm_bytes: float  # with what the plan reads again
+    intensity: float  # FLOP for each of the least bytes
+    ridge: float
+    bound: Literal["memory", "compute"]
+    floor_seconds: float
+
+
+def roofline_fields(flops: float, least_bytes: float, hbm_bytes: float, rates: Rates) -> dict[str, Any]:
+    return {
+        "flops": flops,
+        "least_hbm_bytes": least_bytes,
+        "hbm_bytes": hbm_bytes,
+        "intensity": flops / least_bytes,
+        "ridge": rates.ridge,
+        "bound": "memory" if flops / least_bytes < rates.ridge else "compute",
+        "floor_seconds": max(flops / rates.flops, least_bytes / rates.bandwidth),
+    }
+
+
+def figure(value: float) -> str:
+    """At least three digits, and no exponent."""
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def amount(value: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G", "T"):
+        if value < 999.5:
+            return f"{figure(value)} {prefix}{unit}"
+        value /= 1000
+    return f"{figure(value)} P{unit}"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{figure(seconds * scale)} {unit}"
+
+
+def describe_gpu(gpu: Gpu, rates: Rates) -> str:
+    roofs = f"{amount(rates.flops, 'FLOP/s')} and {amount(rates.bandwidth, 'B/s')} ({rates.source})"
+    return f"{gpu.name}, {gpu.memory_gb} GB: {roofs}, a ridge of {figure(rates.ridge)} FLOP a byte"
+
+
+def describe_bound(work: Roofline) -> str:
+    side = "under" if work.bound == "memory" else "over"
+    return f"{figure(work.intensity)} FLOP a byte, {side} the ridge: bound by {work.bound}"
+
+
+def aligned(fields: dict[str, str]) -> str:
+    width = max(map(len, fields))
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in fields.items())

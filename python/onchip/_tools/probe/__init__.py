@@ -1,0 +1,1 @@
+"""Measures the memory and the tensor cores of a GPU."""

@@ -1,0 +1,1 @@
+"""Runs attention on the tensors of a file."""

@@ -1,0 +1,70 @@
+"""Say where the time of a shape or a model goes; needs no GPU."""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from onchip._tools.errors import CommandError
+from onchip._tools.explain import DTYPES, explain
+from onchip._tools.explain.call import Explanation
+from onchip._tools.explain.config import config_file
+from onchip._tools.explain.gpus import DATASHEETS
+from onchip._tools.explain.measure import measure
+from onchip.cli import arguments, outputs
+from onchip.cli.terminal import print_fields
+
+PASSED_ON = "model batch q_len kv_len heads kv_heads dtype causal window backward page_size fp8_cache device probe"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, positive = parser.add_argument, arguments.positive
+    add("--model", type=Path, metavar="CONFIG", help="a Hugging Face config.json, or its folder")
+    add("--batch", type=positive, default=1, metavar="N", help="default: 1")
+    add("--q-len", type=positive, metavar="N", help="queries, or a model's prompt (default: --kv-len, or 4096)")
+    add("--kv-len", type=positive, metavar="N", help="keys, or a model's context (default: --q-len)")
+    add("--dtype", type=arguments.one_of(DTYPES), default="bf16", help="bf16 (default), fp16 or fp8")
+    add("--fp8-cache", action="store_true", help="keys and values lie in FP8 pages")
+    add("--device", help=f"{', '.join(DATASHEETS)} or cuda:N (default: the GPU that is present, else h100)")
+    add("--probe", type=Path, metavar="FILE", help="take the rates that `onchip probe --json FILE` measured")
+    add("--measure", action="store_true", help="also run the attention, and give the share of peak that it reaches")
+    outputs.add_arguments(parser)
+    add = parser.add_argument_group("one attention call, in place of --model").add_argument
+    add("--heads", type=positive, metavar="N", help="default: 16")
+    add("--kv-heads", type=positive, metavar="N", help="default: --heads")
+    add("--head-dim", type=arguments.head_dims, metavar="D[/DV]", help="default: 128")
+    add("--causal", action="store_true", help="hide later keys")
+    add("--window", type=arguments.at_least(0), metavar="N", help="causal, and a row sees only N keys before its own")
+    add("--backward", action="store_true", help="the backward pass")
+    add("--page-size", type=positive, metavar="N", help="paged_attention, with pages of N tokens")
+
+
+def execute(args: argparse.Namespace) -> None:
+    outputs.check(args)
+    _refuse_overwriting(args)
+    head_dim, v_head_dim = args.head_dim or (None, None)
+    found = explain(head_dim=head_dim, v_head_dim=v_head_dim, **{key: getattr(args, key) for key in PASSED_ON.split()})
+    if isinstance(found, Explanation):
+        calls = {"attention": found}
+    else:
+        calls = {"prefill attention": found.prefill.attention[0], "decode attention": found.decode.attention[0]}
+    measured = {name: measure(call) for name, call in calls.items()} if args.measure else {}
+
+    extra = {"measured": {name: asdict(result) for name, result in measured.items()}} if measured else {}
+    outputs.write_json(json.dumps(asdict(found) | extra, indent=1) + "\n", args.json)
+    if args.json != outputs.STDOUT:
+        print_fields(found.fields() | {f"measured {name}": str(result) for name, result in measured.items()})
+        print(f"\n{found.advice}")
+    if args.plot:
+        from onchip._tools.explain.plot import save_roofline
+
+        phases = {} if isinstance(found, Explanation) else {"prefill": found.prefill, "decode": found.decode}
+        save_roofline(found, calls, phases, measured, args.plot)
+
+
+def _refuse_overwriting(args: argparse.Namespace) -> None:
+    if args.json in (None, outputs.STDOUT) or not args.json.exists():
+        return
+    for source in (args.probe, args.model and config_file(args.model)):
+        if source and source.exists() and source.samefile(args.json):
+            raise CommandError(f"--json {args.json} would replace an input")

@@ -1,1 +1,0 @@
-"""`onchip explain`."""

@@ -1,1 +1,0 @@
-"""`onchip probe`: the experiments, what they found, and its tables and plot."""
