@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import onchip
 from onchip._tools.bench.timing import race, race_on_cpu
 from onchip._tools.devices import choose_device
-from onchip.cli.terminal import format_time
+from onchip._tools.text import duration
 
 SAMPLE = Path(__file__).parent / "data" / "smollm2.safetensors"
 
@@ -80,7 +80,7 @@ def main() -> None:
     print(f"{'':<16}{'error':>10}{'time':>12}{'memory':>12}")
     for name, call in calls.items():
         megabytes = (peak_gpu_bytes if on_gpu else peak_cpu_bytes)(call) / 1e6
-        print(f"{name:<16}{errors[name]:>10.2e}{format_time(seconds[name]):>12}{megabytes:>9.1f} MB")
+        print(f"{name:<16}{errors[name]:>10.2e}{duration(seconds[name]):>12}{megabytes:>9.1f} MB")
     print(f"\nError is relative to float64. Memory is a call's peak, with the output's {q.nbytes / 1e6:.1f} MB.")
 
 

@@ -148,7 +148,7 @@ def test_the_check_never_holds_the_score_matrix(monkeypatch):
     out = onchip.attention(**arrays, causal=True)
     out[0, -1, 0, 0] += 0.5
     tracemalloc.start()
-    error = float64_check.compare(out, arrays, {"causal": True})
+    error = float64_check.compare(out, arrays, {"causal": True}, lambda _: None)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert error.largest == pytest.approx(0.5, abs=1e-4)

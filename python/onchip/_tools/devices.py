@@ -1,17 +1,8 @@
 """Where a command computes."""
 
-import argparse
-import re
-
 from onchip._tools.errors import CommandError, is_installed, require
 
 HOPPER = (9, 0)
-
-
-def device_name(text: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
-        raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, got {text!r}")
-    return text
 
 
 def supported_gpus() -> list[str]:

@@ -5,15 +5,13 @@ import re
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from onchip._layout import LARGEST_HEAD_DIM
+from onchip._layout import INT32_MAX, LARGEST_HEAD_DIM
+from onchip._tools.text import DTYPE_NAMES
 
 Item = TypeVar("Item")
 
-LARGEST = 2**31 - 1
-DTYPE_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
-
-def at_least(minimum: int, maximum: int = LARGEST) -> Callable[[str], int]:
+def at_least(minimum: int, maximum: int = INT32_MAX) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.strip().isdecimal() or not minimum <= int(text) <= maximum:
             raise argparse.ArgumentTypeError(f"expected a whole number from {minimum} to {maximum}, got {text!r}")
@@ -47,10 +45,6 @@ def head_dims(text: str) -> tuple[int, int]:
     return parse(head_dim), parse(v_head_dim if slash else head_dim)
 
 
-def head_dims_label(head_dim: int, v_head_dim: int) -> str:
-    return f"d{head_dim}" if v_head_dim == head_dim else f"d{head_dim}/{v_head_dim}"
-
-
 def regex(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text)
@@ -60,3 +54,9 @@ def regex(text: str) -> re.Pattern[str]:
 
 def list_of(parse_item: Callable[[str], Item]) -> Callable[[str], list[Item]]:
     return lambda text: [parse_item(item.strip()) for item in text.split(",")]
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
+        raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, got {text!r}")
+    return text

@@ -12,6 +12,7 @@ from typing import Any
 from onchip._info import info
 from onchip._precompile import precompile, precompile_paged
 from onchip._tools.errors import CommandError
+from onchip._tools.text import DTYPE_NAMES, head_dims_label
 from onchip.cli import arguments
 from onchip.cli.terminal import progress_bar
 
@@ -68,12 +69,11 @@ def execute(args: argparse.Namespace) -> None:
     pool = ThreadPoolExecutor(args.jobs)
     try:
         labels = {pool.submit(job): label for label, job in variants.items()}
-        with progress_bar() as progress:
-            task = progress.add_task("compiling", total=len(labels))
+        with progress_bar("compiling", len(labels)) as advance:
             for job in as_completed(labels):
                 if error := job.exception():
                     raise CommandError(f"{labels[job]}: {error}")
-                progress.update(task, advance=1, refresh=True)
+                advance(1)
     finally:
         pool.shutdown(cancel_futures=True)
     print(f"{', '.join(variants)}: ready in {found.cache_directory} after {time.perf_counter() - start:.1f} s")
@@ -101,7 +101,7 @@ def _variants(args: argparse.Namespace) -> dict[str, Callable[[], None]]:
     masks = args.mask or (["causal"] if args.page_size else ["full", "causal"])
     features = _features(args)
     return {
-        f"{arguments.DTYPE_NAMES[dtype]} {arguments.head_dims_label(head_dim, v_head_dim)} {mask}{kind}": partial(
+        f"{DTYPE_NAMES[dtype]} {head_dims_label(head_dim, v_head_dim)} {mask}{kind}": partial(
             kinds[kind], dtype=dtype, head_dim=head_dim, v_head_dim=v_head_dim, **MASKS[mask], **features
         )
         for dtype, (head_dim, v_head_dim), mask, kind in product(args.dtype, args.head_dim, masks, kinds)

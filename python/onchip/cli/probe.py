@@ -2,15 +2,15 @@
 
 import argparse
 
-from onchip._tools.devices import choose_device, device_name
+from onchip._tools.devices import choose_device
 from onchip._tools.errors import CommandError, require
-from onchip.cli import outputs
+from onchip.cli import arguments, outputs
 from onchip.cli.probe_tables import print_findings
 from onchip.cli.terminal import plain_console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", type=device_name, help="cuda or cuda:N (default: the first Hopper GPU)")
+    parser.add_argument("--device", type=arguments.device, help="cuda or cuda:N (default: the first Hopper GPU)")
     outputs.add_arguments(parser)
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import onchip
-from onchip._tools.devices import choose_device, device_name
+from onchip._tools.devices import choose_device
 from onchip._tools.errors import CommandError
 from onchip._tools.run import float64_check, tensor_files
 from onchip._tools.run.tensor_files import REQUIRED, Arrays
+from onchip._tools.text import DTYPE_NAMES, head_dims_label
 from onchip.cli import arguments, run_options
-from onchip.cli.terminal import print_fields
+from onchip.cli.terminal import print_fields, progress_bar
 
 GPU_TYPES = ("bfloat16", "float16")
 
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--force", "-f", action="store_true", help="replace the output file if it exists")
     add("--lse", action="store_true", help="write the LSE too")
     add("--check", action="store_true", help="print the error against float64")
-    add("--device", type=device_name, help="cpu, cuda or cuda:N (default: a Hopper GPU for bf16 and fp16, if any)")
+    add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: a Hopper GPU for bf16 and fp16, if any)")
     add("--dtype", type=arguments.dtype, help="convert q, k and v to bf16, fp16 or fp32 first")
     run_options.add_arguments(parser)
 
@@ -50,7 +51,8 @@ def execute(args: argparse.Namespace) -> None:
     fields["device"] = device
     fields["wrote"] = f"{output}: " + ", ".join(f"{name} {list(array.shape)}" for name, array in results.items())
     if args.check:
-        error = float64_check.compare(out, arrays, options)
+        with progress_bar("checking", out.size) as advance:
+            error = float64_check.compare(out, arrays, options, advance)
         fields["error"] = (
             f"{error.relative:.2e} relative to float64 (rounding to {out.dtype.name} alone: {error.of_rounding:.2e}), "
             f"largest {error.largest:.2e}"
@@ -59,7 +61,7 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _prepare(name: str, array: NDArray[Any], dtype: str | None, heads_first: bool) -> NDArray[Any]:
-    if dtype is None and array.dtype.name not in arguments.DTYPE_NAMES:
+    if dtype is None and array.dtype.name not in DTYPE_NAMES:
         raise CommandError(f"{name} is {array.dtype.name}; convert it with --dtype bf16, fp16 or fp32")
     if heads_first and array.ndim != 4:
         raise CommandError(f"{name} has shape {list(array.shape)}; layout bhsd expects [batch, heads, seq, dim]")
@@ -103,5 +105,5 @@ def _describe(arrays: Arrays) -> str:
     batch = f"{len(arrays['cu_seqlens_q']) - 1} packed sequences" if q.ndim == 3 else f"batch {len(q)}"
     return (
         f"{q.dtype.name}, {batch}, {q.shape[-3]} queries, {k.shape[-3]} keys, "
-        f"{q.shape[-2]}/{k.shape[-2]} heads, {arguments.head_dims_label(q.shape[-1], v.shape[-1])}"
+        f"{q.shape[-2]}/{k.shape[-2]} heads, {head_dims_label(q.shape[-1], v.shape[-1])}"
     )

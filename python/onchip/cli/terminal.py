@@ -1,9 +1,12 @@
 """Output that every command shares."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from onchip._tools.explain.roofline import aligned
+from onchip._tools.text import aligned
 
 
 def plain_console(*, quiet: bool = False) -> Console:
@@ -11,18 +14,20 @@ def plain_console(*, quiet: bool = False) -> Console:
     return Console(markup=False, highlight=False, emoji=False, quiet=quiet)
 
 
-def progress_bar() -> Progress:
-    """On standard error, and only in a terminal. It redraws when told to: a thread would disturb timed calls."""
+@contextmanager
+def progress_bar(description: str, total: int) -> Iterator[Callable[..., None]]:
+    """Yields a function that advances the bar by some steps, and may take a new `description`.
+
+    The bar is on standard error, and only in a terminal. It has no thread of its own, which would disturb timings.
+    """
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
-    return Progress(*columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
+    with Progress(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda steps, description=None: bar.update(task, advance=steps, description=description, refresh=True)
 
 
 def print_fields(fields: dict[str, str]) -> None:
     print(aligned(fields))
-
-
-def format_time(seconds: float) -> str:
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.1f} us"
-    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"

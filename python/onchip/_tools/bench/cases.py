@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from onchip.cli.arguments import DTYPE_NAMES, head_dims_label
+from onchip._tools.text import DTYPE_NAMES, head_dims_label
 
 Measure = Literal["forward", "backward", "host", "append"]
 Pattern = Literal["prepared mask", "dense mask", "bias", "learned bias"]

@@ -21,8 +21,7 @@ from onchip._tools.bench.results import (
     entrants_of,
     title_of,
 )
-from onchip._tools.bench.suites import SURVEYS
-from onchip.cli.bench.sweep import axis_of, size_along
+from onchip._tools.bench.suites import SURVEYS, axis_of, size_along
 
 COLOURS = {
     OURS: "#0b63b8",

@@ -9,8 +9,8 @@ from onchip._tools.bench.cases import Case
 from onchip._tools.bench.cliffs import find_cliffs
 from onchip._tools.bench.ratios import ratios, summarise
 from onchip._tools.bench.results import Machine, Plan, Report, Result
+from onchip._tools.bench.suites import axis_of
 from onchip._tools.errors import CommandError
-from onchip.cli.bench.sweep import axis_of
 
 
 def to_json(report: Report) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from onchip._tools.bench.cases import Case, Measure, Pattern, Scales, dense
-from onchip.cli.bench.sweep import axis_of
 
 GRID_TOKENS = 16384
 GRID_WIDTH = 2048  # heads * head_dim
@@ -153,6 +152,18 @@ GPU_SUITES = {
 }
 CPU_SUITES = {"cpu": cpu_cases(), "cpu-backward": measuring("backward", cpu_cases())}
 SUITES = GPU_SUITES | CPU_SUITES
+# The field of a case that each kind of sweep varies.
+SWEEP_AXES = {"length": "kv_len", "batch": "batch", "head-dim": "head_dim"}
+
+
+def axis_of(suite: str) -> str | None:
+    """Of a sweep, which is named like "forward by length"; None for any other suite."""
+    axis = suite.partition(" by ")[2]
+    return axis if axis in SWEEP_AXES else None
+
+
+def size_along(axis: str, case: Case) -> int:
+    return int(getattr(case, SWEEP_AXES[axis]))
 
 
 def is_survey(suite: str) -> bool:

@@ -7,15 +7,8 @@ from onchip import _core
 from onchip._arguments import Gradients, Inputs, Options, Pages
 from onchip._layout import Layout
 from onchip._tools.explain.gpus import DATASHEETS, Gpu, Rates, rates_of
-from onchip._tools.explain.roofline import (
-    Roofline,
-    aligned,
-    amount,
-    describe_bound,
-    describe_gpu,
-    duration,
-    roofline_fields,
-)
+from onchip._tools.explain.roofline import Roofline, describe_bound, describe_gpu, roofline_fields
+from onchip._tools.text import aligned, amount, duration
 
 # A smaller loss is not worth a reader's attention.
 NOTABLE_WASTE = 0.1

@@ -8,7 +8,7 @@ from onchip._tools.devices import supported_gpus
 from onchip._tools.errors import CommandError, require
 from onchip._tools.explain.call import Explanation, Shape
 from onchip._tools.explain.gpus import datasheet_of
-from onchip._tools.explain.roofline import amount, duration
+from onchip._tools.text import amount, duration
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,8 @@ from dataclasses import dataclass
 from onchip._tools.explain.call import Explanation, Shape, explain_call
 from onchip._tools.explain.config import Layers, Model
 from onchip._tools.explain.gpus import Gpu, Rates, rates_of
-from onchip._tools.explain.roofline import (
-    Roofline,
-    aligned,
-    amount,
-    describe_bound,
-    describe_gpu,
-    duration,
-    figure,
-    roofline_fields,
-)
+from onchip._tools.explain.roofline import Roofline, describe_bound, describe_gpu, roofline_fields
+from onchip._tools.text import aligned, amount, duration, figure
 
 PAGE_SIZE = 16
 # The ceiling has stopped rising long before this batch, and one call does not take any number.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from onchip._tools.explain.gpus import Gpu, Rates
+from onchip._tools.text import amount, figure
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,24 +30,6 @@ def roofline_fields(flops: float, least_bytes: float, hbm_bytes: float, rates: R
     }
 
 
-def figure(value: float) -> str:
-    """At least three digits, and no exponent."""
-    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
-
-
-def amount(value: float, unit: str) -> str:
-    for prefix in ("", "k", "M", "G", "T"):
-        if value < 999.5:
-            return f"{figure(value)} {prefix}{unit}"
-        value /= 1000
-    return f"{figure(value)} P{unit}"
-
-
-def duration(seconds: float) -> str:
-    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
-    return f"{figure(seconds * scale)} {unit}"
-
-
 def describe_gpu(gpu: Gpu, rates: Rates) -> str:
     roofs = f"{amount(rates.flops, 'FLOP/s')} and {amount(rates.bandwidth, 'B/s')} ({rates.source})"
     return f"{gpu.name}, {gpu.memory_gb} GB: {roofs}, a ridge of {figure(rates.ridge)} FLOP a byte"
@@ -55,8 +38,3 @@ def describe_gpu(gpu: Gpu, rates: Rates) -> str:
 def describe_bound(work: Roofline) -> str:
     side = "under" if work.bound == "memory" else "over"
     return f"{figure(work.intensity)} FLOP a byte, {side} the ridge: bound by {work.bound}"
-
-
-def aligned(fields: dict[str, str]) -> str:
-    width = max(map(len, fields))
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in fields.items())

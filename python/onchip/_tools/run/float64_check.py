@@ -1,6 +1,6 @@
 """Compares an output with plain attention in float64, a block of rows at a time so that memory stays bounded."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onchip._tools.run.tensor_files import Arrays
-from onchip.cli.terminal import progress_bar
 
 Floats = NDArray[np.float64]
 
@@ -23,18 +22,17 @@ class Error:
     of_rounding: float  # the relative error of the exact result in the output's type, which nothing can beat
 
 
-def compare(out: NDArray[Any], arrays: Arrays, options: Mapping[str, Any]) -> Error:
-    """`arrays` and `options` are arguments that `onchip.attention` has accepted."""
+def compare(out: NDArray[Any], arrays: Arrays, options: Mapping[str, Any], advance: Callable[[int], None]) -> Error:
+    """`onchip.attention` has accepted `arrays` and `options`. `advance` gets the number of elements in each block."""
     squares = np.zeros(3)
     largest = 0.0
-    with progress_bar() as progress, np.errstate(all="ignore"):
-        task = progress.add_task("checking", total=out.size)
+    with np.errstate(all="ignore"):
         for ours, exact in _blocks(out, arrays, options):
             miss = ours.astype(np.float64) - exact
             rounding = exact.astype(out.dtype).astype(np.float64) - exact
             squares += [np.square(block).sum() for block in (miss, rounding, exact)]
             largest = np.abs(miss).max(initial=largest)
-            progress.update(task, advance=exact.size, refresh=True)
+            advance(exact.size)
         relative, of_rounding = np.sqrt(squares[:2] / (squares[2] or 1))
     return Error(float(relative), float(largest), float(of_rounding))
 

@@ -13,7 +13,7 @@ from onchip._tools.bench.kernels import compile_ahead
 from onchip._tools.bench.plans import plan_of
 from onchip._tools.bench.results import CPU_PEERS, GPU_PEERS, Report
 from onchip._tools.bench.suites import CPU_SUITES, GPU_SUITES, SUITES, is_survey, matching
-from onchip._tools.devices import choose_device, device_name
+from onchip._tools.devices import choose_device
 from onchip._tools.errors import CommandError, require
 from onchip.cli import arguments, outputs
 from onchip.cli.bench import custom, sweep, table
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites_help = f"on a GPU: {', '.join(GPU_SUITES)}; on the CPU: {', '.join(CPU_SUITES)} (default: the first)"
     add("suites", nargs="*", type=arguments.one_of(SUITES), metavar="SUITE", help=suites_help)
     add("--match", type=arguments.regex, default="", metavar="REGEX", help="time only the cases whose names match")
-    add("--device", type=device_name, help="cpu, cuda or cuda:N (default: a Hopper GPU if there is one)")
+    add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: a Hopper GPU if there is one)")
     peers = arguments.list_of(arguments.one_of([*GPU_PEERS, *CPU_PEERS, "none"]))
     add(
         "--peers",
@@ -133,17 +133,16 @@ def _run(args: argparse.Namespace, console: Console) -> Report:
             for suite, cases in suites.items():
                 survey = is_survey(suite)
                 rivals = peers[:1] if survey and args.peers is None else peers
-                with progress_bar() as progress:
-                    task = progress.add_task(suite, total=len(cases))
+                with progress_bar(suite, len(cases)) as advance:
                     for case in cases:
-                        progress.update(task, description=f"{suite}: {case.label:<28}", refresh=True)
+                        advance(0, f"{suite}: {case.label:<28}")
                         result = measure(case, rivals, device, args.rounds, only_peers=survey)
                         if survey and not result.failed:
                             result.plan = plan_of(case, report.machine.name)
                         report.suites.setdefault(suite, []).append(result)
                         if args.json != STDOUT:  # a run that is killed keeps what it measured
                             _write_json(report, args.json)
-                        progress.advance(task)
+                        advance(1)
                 table.print_suite(console, suite, report.suites[suite], report.machine)
         finally:
             if report.suites and args.json == STDOUT:

@@ -44,16 +44,6 @@ def suites_from(args: argparse.Namespace, device: str) -> dict[str, list[Case]]:
     return suites
 
 
-def axis_of(suite: str) -> str | None:
-    """None unless the suite is a sweep."""
-    axis = suite.partition(" by ")[2]
-    return axis if axis in DEFAULT_STEPS else None
-
-
-def size_along(axis: str, case: Case) -> int:
-    return {"length": case.kv_len, "batch": case.batch, "head-dim": case.head_dim}[axis]
-
-
 def _steps(text: str) -> range:
     parts = [arguments.positive(part) for part in text.split(":")]
     if len(parts) != 3 or not 2 <= len(steps := range(parts[0], parts[1] + 1, parts[2])) <= MOST_STEPS:

@@ -20,9 +20,8 @@ from onchip._tools.bench.ratios import (
     summarise,
 )
 from onchip._tools.bench.results import OURS, PEERS, QUANTIZER, Machine, Result, entrants_of, title_of
-from onchip._tools.bench.suites import is_survey
-from onchip.cli.bench.sweep import axis_of
-from onchip.cli.terminal import format_time
+from onchip._tools.bench.suites import axis_of, is_survey
+from onchip._tools.text import duration
 
 Column = tuple[str, Callable[[Result], str]]
 Seconds = Callable[[Result], float | None]
@@ -144,8 +143,8 @@ def _measured_columns(suite: str, results: list[Result], machine: Machine) -> li
     has_peak = of(OURS, lambda case: not case.fp8)
     is_lean = any(case.is_sparse or case.q_len < case.kv_len for case in cases)
     return filled(
-        column("onchip\ntime", of(OURS), lambda _, time: format_time(time)),
-        column("quantiser\ntime", of(QUANTIZER), lambda _, time: format_time(time)),
+        column("onchip\ntime", of(OURS), lambda _, time: duration(time)),
+        column("quantiser\ntime", of(QUANTIZER), lambda _, time: duration(time)),
         column("of\npeak", has_peak, lambda case, time: f"{case.flops / time / machine.peak_flops:.0%}"),
         column("GB/s", of(OURS, lambda _: is_lean), bandwidth),
     ) + [column(f"{title}\n{machine.unit}", seconds_of, speed) for title, seconds_of in entrants.items()]
