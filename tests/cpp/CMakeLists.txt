@@ -23,6 +23,7 @@ add_executable(onchip_cache_probe cache_probe.cpp)
 target_link_libraries(onchip_cache_probe PRIVATE onchip_core)
 add_dependencies(onchip_tests onchip_cache_probe)
 target_compile_definitions(onchip_tests PRIVATE ONCHIP_CACHE_PROBE="$<TARGET_FILE:onchip_cache_probe>"
+                                                ONCHIP_TILING_CASES="${PROJECT_SOURCE_DIR}/tests/tilings.txt"
                                                 ONCHIP_KERNEL_SOURCES="${PROJECT_SOURCE_DIR}/kernels")
 
 add_subdirectory(package)

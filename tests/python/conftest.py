@@ -50,3 +50,15 @@ def dirty_memory(monkeypatch):
     # Test processes share one GPU.
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
         torch.cuda.empty_cache()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Counts the cases of generated/, of which each test runs many."""
+    totals = {}
+    for report in (report for reports in terminalreporter.stats.values() for report in reports):
+        for name, counts in report.user_properties if getattr(report, "when", None) == "teardown" else []:
+            if name == "cases":
+                totals.setdefault((report.location[0], counts[0]), []).append(counts[1:])
+    for (file, device), counts in sorted(totals.items()):
+        ran, failed = map(sum, zip(*counts, strict=True))
+        terminalreporter.write_line(f"{file}: {ran} cases ran on {device}, and {failed} failed")

@@ -1,0 +1,1 @@
+"""Calls drawn at random and judged against float64. docs/development.md says how to run them."""

@@ -1,0 +1,61 @@
+"""The first level of drawing: few kinds, since each costs a GPU seconds of compiling, spread over the head dims."""
+
+import itertools
+import random
+
+from generated.cases import Kind
+
+USUAL_DIMS = (32, 64, 80, 96, 128, 160, 192, 256)
+
+# A kind takes at most one option of each group, with this chance.
+_SCORES = {("float16",): 0.5, ("window",): 0.4, ("chunk",): 0.2, ("softcap",): 0.3, ("alibi",): 0.25}
+_SCORES |= {("odd_scale",): 0.12}
+_CHANCES = {
+    "attention": _SCORES | {("dropout",): 0.25, ("mask",): 0.35, ("bias", "float32_bias"): 0.35},
+    "fp8": _SCORES | {("odd_out",): 0.15},
+    "paged": _SCORES | {("odd_out",): 0.15, ("small_pages",): 0.3, ("static_fp8", "dynamic_fp8"): 0.55},
+}
+CALLS = (*_CHANCES, "append", "merge")
+
+
+def gpu_kinds(seed):
+    """Every pair of the usual head dims, and others with options. Append and merge are not specialised on dims."""
+    pairs = [Kind("attention", dim, v_dim) for dim, v_dim in itertools.product(USUAL_DIMS, repeat=2)]
+    counts = {"attention": 48, "fp8": 16, "paged": 20, "append": 12, "merge": 4}
+    return pairs + [kind for call, count in counts.items() for kind in drawn_kinds(call, count, seed, "cuda")]
+
+
+def drawn_kinds(call, count, seed, device):
+    rng = random.Random(f"{call} {seed}")
+    columns = [_dealt(rng, count, group, chance) for group, chance in _chances(call).items()]
+    kinds = []
+    for padded_dims, *dealt in zip(_padded_dims(rng), *columns, strict=False):
+        options = [option for option in dealt if option]
+        if device == "cpu" and rng.random() < 0.4:
+            options = ["float32", *(option for option in options if option != "float16")]
+        step = 1
+        if device == "cuda" and call in ("paged", "append"):
+            step = 16 if any(option.endswith("_fp8") for option in options) else 8
+        dims = (padded - rng.choice([0, rng.randrange(0, 16, step)]) for padded in padded_dims)
+        kinds.append(Kind(call, *dims, tuple(options)))
+    return list(dict.fromkeys(kinds))
+
+
+def _chances(call):
+    if call == "append":
+        return {("float16",): 0.5, ("static_fp8", "dynamic_fp8"): 0.67}
+    return _CHANCES.get(call, {("float16",): 0.5})
+
+
+def _dealt(rng, count, group, chance):
+    """Exactly that share of the kinds get an option, so that no seed leaves one out."""
+    column = [group[index % len(group)] if index < round(chance * count) else None for index in range(count)]
+    rng.shuffle(column)
+    return column
+
+
+def _padded_dims(rng):
+    """The rows of a shuffled Latin square: 16 pairs hold every padded dim on both sides, and 256 hold all pairs."""
+    dims, v_dims = (rng.sample(range(16, 257, 16), 16) for _ in range(2))
+    for shift in itertools.cycle(range(16)):
+        yield from zip(dims, v_dims[shift:] + v_dims[:shift], strict=True)

@@ -1,0 +1,46 @@
+"""Drawn cases of every call. The environment can choose how many, their seed, and the time for shrinking."""
+
+import os
+import zlib
+
+import pytest
+from hypothesis import strategies as st
+
+from generated import calls
+from generated.cases import parse
+from generated.kinds import CALLS, drawn_kinds, gpu_kinds
+from generated.strategies import cases
+
+SEED = int(os.environ.get("ONCHIP_TEST_SEED", "0"))
+EFFORT = float(os.environ.get("ONCHIP_TEST_EFFORT", "1"))
+SHRINK_SECONDS = float(os.environ.get("ONCHIP_TEST_SHRINK_SECONDS", "10"))
+GIVEN = [line for line in os.environ.get("ONCHIP_TEST_CASE", "").splitlines() if line.strip()]
+
+CPU_CASES = {"attention": 160, "fp8": 50, "paged": 70, "append": 40, "merge": 20}
+GPU_CASES_OF_A_PLAIN_PAIR, GPU_CASES = 24, 40
+
+
+def explore(search, strategy, count, name):
+    seed = zlib.crc32(f"{SEED} {name}".encode())
+    if report := search.explore(strategy, max(round(count * EFFORT), 1), seed, SHRINK_SECONDS):
+        pytest.fail(report, pytrace=False)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_cpu(call, search_on):
+    kinds = st.sampled_from(drawn_kinds(call, 1024, SEED, "cpu"))
+    explore(search_on("cpu"), kinds.flatmap(lambda kind: cases(kind, "cpu")), CPU_CASES[call], call)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", gpu_kinds(SEED), ids=lambda kind: kind.name)
+def test_gpu(kind, search_on):
+    count = GPU_CASES_OF_A_PLAIN_PAIR if kind.call == "attention" and not kind.options else GPU_CASES
+    explore(search_on("cuda"), cases(kind, "cuda"), count, kind.name)
+
+
+if GIVEN:
+
+    @pytest.mark.parametrize("text", GIVEN, ids=range(len(GIVEN)))
+    def test_given_case(text, device):
+        calls.check(parse(text), device)
