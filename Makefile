@@ -3,7 +3,7 @@
 
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: demo setup test test-cpp test-python tools lint lint-format lint-python lint-tidy format check-wheel clean
+.PHONY: demo setup test test-cpp test-python test-generated tools lint lint-format lint-python lint-tidy format check-wheel clean
 .NOTPARALLEL:
 
 # The release whose cuDNN the recorded benchmark figures were taken with.
@@ -79,6 +79,10 @@ test-cpp: tools setup
 test-python: setup
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n $(JOBS) -m 'not timing'
 	$(PYTHON) -m pytest -q -m timing
+
+# On a GPU, most of its time goes into compiling kernels, which every core can do.
+test-generated: setup
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n $$(nproc) tests/python/generated
 
 lint: lint-format lint-python lint-tidy
 
