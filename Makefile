@@ -80,9 +80,9 @@ test-python: setup
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n $(JOBS) -m 'not timing'
 	$(PYTHON) -m pytest -q -m timing
 
-# On a GPU, most of its time goes into compiling kernels, which every core can do.
+# On a GPU, most of its time goes into compiling kernels, so give it JOBS for all cores.
 test-generated: setup
-	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n $$(nproc) tests/python/generated
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n $(JOBS) tests/python/generated
 
 lint: lint-format lint-python lint-tidy
 

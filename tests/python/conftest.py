@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 
@@ -60,5 +61,8 @@ def pytest_terminal_summary(terminalreporter):
             if name == "cases":
                 totals.setdefault((report.location[0], counts[0]), []).append(counts[1:])
     for (file, device), counts in sorted(totals.items()):
-        ran, failed = map(sum, zip(*counts, strict=True))
-        terminalreporter.write_line(f"{file}: {ran} cases ran on {device}, and {failed} failed")
+        failures = collections.Counter(failure for _, failures in counts for failure in failures)
+        ran = sum(count for count, _ in counts)
+        terminalreporter.write_line(f"{file}: {ran} cases ran on {device}, and {failures.total()} failed")
+        for failure, count in failures.most_common():
+            terminalreporter.write_line(f"{count:6} {failure}")

@@ -3,8 +3,9 @@
 import torch
 
 import layouts
-from generated.inputs import Source, index_dtype, upload
+from generated.inputs import Source, index_dtype, power_of_two_below, storage, upload
 from paged import E4M3, as_integers
+from problems import amid_nan
 
 
 class Pages:
@@ -55,12 +56,11 @@ class Pages:
     def given(self, cache, scales, used):
         """As a call gets them: NaN outside the slots that are `used`, and around the cache."""
         values = cache.float().where(used[..., None, None], torch.nan)
-        # Twice the usual margin keeps rows of single bytes aligned.
-        values = layouts.LAYOUTS[self.case.cache.layout](values)
-        if self.case.cache.layout == "padded":
-            values = layouts.amid_nan(values, tokens=1, heads=1, channels=16)
-        whole = torch.as_strided(values, (values.untyped_storage().nbytes() // 4,), (1,), 0).to(cache.dtype)
-        cache = whole.as_strided(values.shape, values.stride(), values.storage_offset())
+        if self.case.cache.layout == "padded":  # by enough to keep rows of single bytes aligned
+            values = amid_nan(values, tokens=1, heads=1, channels=16)
+        else:
+            values = layouts.LAYOUTS[self.case.cache.layout](values)
+        cache = storage(values).to(cache.dtype).as_strided(values.shape, values.stride(), values.storage_offset())
         dynamic = scales is not None and scales.dim() == 3
         return cache, scales.where(used[..., None], torch.nan) if dynamic else scales
 
@@ -88,7 +88,7 @@ class Pages:
         else:
             shape = {"one": (), "head": (case.kv_heads,), "sequence": (len(values), case.kv_heads)}[case.cache.scales]
             scales = (1 + self._source.normal(*shape).abs()) * (0.2 if case.hazards else 0.01)
-        return scales.log2().ceil().exp2() if case.cache.exact_scales else scales
+        return 2 * power_of_two_below(scales) if case.cache.exact_scales else scales
 
     @staticmethod
     def each_token(scales):

@@ -5,7 +5,7 @@ import torch
 import onchip
 from generated import inputs
 from generated.caches import Pages
-from generated.inputs import Source, Tokens
+from generated.inputs import Source, Tokens, storage
 from generated.model import Model, Rounding, roundoff, underflow
 from generated.verdict import Verdict
 from paged import E4M3, as_integers
@@ -77,7 +77,7 @@ def _forward(function, options, case, queries, model, verdict):
     verdict.add("out", out, *(queries.gathered(part, 0) for part in model.out(out.dtype)))
     if case.out:
         assert out is given_out
-        verdict.add_count("elements written around out", (~_storage(out).isnan()).sum() - (~out.isnan()).sum())
+        verdict.add_count("elements written around out", (~storage(out).isnan()).sum() - (~out.isnan()).sum())
     return out, lse
 
 
@@ -95,7 +95,7 @@ def _backward(results, leaves, case, queries, keys, model, verdict):
     if dtype == torch.float16:  # as a loss scaler would, back off until nothing overflows
         trial = [bounded.exact for bounded in model.gradients(d_out, d_lse, saved_out).values()]
         largest = torch.cat([tensor.flatten() for tensor in (*trial, d_out.double(), d_out.new_ones(1))]).abs().amax()
-        gain = (2**14 / largest).log2().floor().exp2().clamp(max=gain).float()
+        gain = inputs.power_of_two_below(2**14 / largest).clamp(max=gain)
     d_out, d_lse = (d_out * gain).to(dtype), d_lse * gain
 
     seeds = [queries.given(d_out, case.layouts[3]), queries.gathered(d_lse, 0).mT][: 1 + case.d_lse]
@@ -172,7 +172,7 @@ def _append(case, new, verdict):
     for name, values in zip("kv", kv, strict=True):
         options[f"{name}_cache"], options[f"{name}_scale"] = pages.given(*pages.store(values), old_slots)
     targets = [f"{name}_{part}" for name in "kv" for part in ("cache", "scale")[: 1 + ("dynamic_fp8" in kind)]]
-    before = {name: _storage(options[name]).clone() for name in targets}
+    before = {name: storage(options[name]).clone() for name in targets}
     q_out = onchip.append_kv(page_table=pages.table(), kv_lens=pages.lengths, **options)
 
     for name, tensor in tokens.items():
@@ -194,7 +194,7 @@ def _append(case, new, verdict):
         verdict.add(name, actual.where(written[..., None, None], exact), exact, allowed)
     for name, bits in before.items():
         tensor = options[name]
-        changed = as_integers(_storage(tensor)) != as_integers(bits)
+        changed = as_integers(storage(tensor)) != as_integers(bits)
         changed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).masked_fill_(
             new_slots.view(*new_slots.shape, *[1] * (tensor.dim() - 2)), False
         )
@@ -227,8 +227,3 @@ def _merge(case, queries, verdict):
     verdict.add("lse", lse.mT, exact_lse, slack)
     allowed = slack[..., None] * terms.abs().sum(0) + roundoff(out.dtype) * terms.sum(0).abs() + underflow(out.dtype)
     verdict.add("out", out, terms.sum(0), allowed * (1 + roundoff(out.dtype)))
-
-
-def _storage(tensor):
-    """All the memory that a view lies in."""
-    return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)

@@ -20,5 +20,4 @@ def search_on(request, tmp_path):
 
     yield new_search
     for search in searches:
-        outcomes = list(search.outcomes.values())
-        request.node.user_properties.append(("cases", (search.device, len(outcomes), sum(map(bool, outcomes)))))
+        request.node.user_properties.append(("cases", (search.device, search.count, search.failures)))

@@ -37,6 +37,15 @@ def upload(values, device, dtype=None):
     return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=True)
 
 
+def storage(tensor):
+    """All the memory that a view lies in."""
+    return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
+def power_of_two_below(values):
+    return (values.float().view(torch.int32) & 0x7F80_0000).view(torch.float32)
+
+
 def index_dtype(case):
     return torch.int64 if case.int64 else torch.int32
 

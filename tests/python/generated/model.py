@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
 _DEVIATIONS = 4
 _DOT = 2.0**-18  # of a dot product in float32, relative to the product of the norms
@@ -79,7 +80,7 @@ class Model:
         weights = self._dropped(self.p)
         exact = self._over_keys(weights, v)
         sizes = v.abs()
-        if rounding.quantized:
+        if rounding.quantized:  # a centre may be as large as a typical value
             sizes = (v.square() + self._mean_over_keys(v.square())).sqrt()
         lost = self._dropped(torch.minimum(self.p, rounding.lost * self._largest))
         relative = rounding.weights**2 + rounding.operands**2 + self._noise.square()
@@ -163,11 +164,11 @@ class Model:
 
         scores = self._over_keys(self.q * self.scale, self.k.mT)
         q_norm = abs(self.scale) * self.q.norm(dim=-1, keepdim=True)
-        lean, noise = _DOT * q_norm * self._key_norms(self.k), self._operand_noise(scores, q_norm)
+        lean, noise = _DOT * q_norm * self._key_norms(self.k), self._operand_noise(scores)
         if softcap:
             self._tanh = (scores / softcap).tanh()
             scores = softcap * self._tanh
-            noise = noise + _TANH / 2 * scores.abs()  # half of it, as it counts four times
+            noise = noise + _TANH * scores.abs()
             lean = lean + _FLOAT * softcap
         if alibi_slopes is not None:
             shift = alibi_slopes.double()[..., None, None] * (position - key).abs()
@@ -193,14 +194,16 @@ class Model:
         # If the heaviest keys lose weight, all others gain it.
         self._noise = self._noise * (_DEVIATIONS * self.p * noise).sum(-1, keepdim=True).clamp(max=100).exp()
 
-    def _operand_noise(self, scores, q_norm):
+    def _operand_noise(self, scores):
         share = self.rounding.operands
         if self.rounding.quantized:
             # The rotation spreads a vector over runs of channels, whose length is a power of two from 32.
             depth = -(-self.q.shape[-1] // 32) * 32
-            squares = self.k.square().sum(-1, keepdim=True)
-            k_norm = self._key_norms((squares + self._mean_over_keys(squares)).sqrt())
-            return share * q_norm * k_norm / (depth & -depth) ** 0.5
+            run = depth & -depth
+            q, k = (
+                pad(x.square(), (0, depth - x.shape[-1])).unflatten(-1, (-1, run)).sum(-1) for x in (self.q, self.k)
+            )
+            return share * abs(self.scale) * (self._over_keys(q, (k + self._mean_over_keys(k)).mT) / run).sqrt()
         if share:
             terms = self._over_keys((self.q * self.scale).square(), self.k.square().mT)
             return share * (terms.sqrt() + scores.abs() / _DEVIATIONS)

@@ -3,12 +3,14 @@
 import contextlib
 import time
 import traceback
+from dataclasses import replace
 
 import hypothesis
 import torch
 from hypothesis import HealthCheck, Phase
 
 from generated import calls
+from generated.cases import Case
 
 _SHOWN_IN_FULL = 4
 
@@ -19,21 +21,20 @@ class Search:
     def __init__(self, device, log):
         self.device, self._log = device, log
         self.outcomes = {}  # for each case that ran, None or what was wrong
-        self._broken = False
+        self.count = 0  # leaves out those that only explain or shrink a failure
+        self.failures = []  # a few words for each, to be tallied over all tests
+        self._broken = self._shrinking = False
 
     def run(self, case):
         """No case runs twice, so a race that shows only now and then cannot confuse the shrinker."""
         if case not in self.outcomes and not self._broken:
-            self._log.write_text(f"{case}\n")
-            try:
-                calls.check(case, self.device)
-                self.outcomes[case] = None
-            except AssertionError as error:
-                self.outcomes[case] = str(error)
-            except Exception as error:
-                self.outcomes[case] = _with_place(error)
-                self._broken = not is_usable(self.device)
-            self._log.unlink()
+            self.outcomes[case] = text = self._outcome(case)
+            if text and not self._shrinking:
+                cause = next((name for name, plainer in _plainer(case) if self._passes(plainer)), None)
+                heading = f"{case.kind.call}, {text.split(':')[0]}" + (f"; passes without {cause}" if cause else "")
+                self.failures.append(heading)
+                self.outcomes[case] = f"{text}\n{heading}"
+            self.count += not self._shrinking
         return self.outcomes.get(case)
 
     def explore(self, strategy, count, seed, shrink_seconds):
@@ -50,12 +51,32 @@ class Search:
         if not failed:
             return None
         entries = [f"{case}\n{text}\n" for case, text in failed[:_SHOWN_IN_FULL]]
-        entries += [f"{case}\n{text.splitlines()[0][:200]}\n" for case, text in failed[_SHOWN_IN_FULL:20]]
+        entries += [
+            f"{case}\n{text.splitlines()[0][:300]}\n{text.splitlines()[-1]}\n"
+            for case, text in failed[_SHOWN_IN_FULL:20]
+        ]
         heading = f"{len(failed)} of {len(self.outcomes)} cases failed. ONCHIP_TEST_CASE='Case(...)' reruns one.\n"
         return "\n".join([heading, *entries])
 
+    def _outcome(self, case):
+        self._log.write_text(f"{case}\n")
+        try:
+            calls.check(case, self.device)
+        except AssertionError as error:
+            return str(error) or _with_place(error)
+        except Exception as error:
+            self._broken = not is_usable(self.device)
+            return _with_place(error)
+        finally:
+            self._log.unlink()
+        return None
+
+    def _passes(self, case):
+        return not self._broken and self._outcome(case) is None
+
     def _shrink(self, strategy, count, seed, deadline):
         """The same seed leads to the same first failure. After the deadline, every new case seems to pass."""
+        self._shrinking = True
         failures = [next(case for case, text in self.outcomes.items() if text)]
 
         def fails(case):
@@ -66,6 +87,18 @@ class Search:
         with contextlib.suppress(_FoundError):
             _draw(strategy, count, seed, [Phase.generate, Phase.shrink], fails)
         return failures[-1]
+
+
+def _plainer(case):
+    """The same call without one of the things that most often matter, on the same kernels."""
+    if case.bias and case.bias.lowest:
+        yield "bias.lowest", replace(case, bias=replace(case.bias, lowest=False))
+    if case.cache and case.cache.share_prefixes:
+        yield "share_prefixes", replace(case, cache=replace(case.cache, share_prefixes=False))
+    for name in ("poison", "hazards", "loss_scale", "sinks", "layouts", "deterministic", "max_multiprocessors"):
+        if getattr(case, name) != getattr(Case, name):
+            words = f"poison={case.poison!r}" if name == "poison" else name
+            yield words, replace(case, **{name: getattr(Case, name)})
 
 
 class _FoundError(Exception):

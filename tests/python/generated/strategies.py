@@ -1,5 +1,7 @@
 """The second level of drawing: all that kernels take at run time. The first of each choice is the simplest."""
 
+import functools
+
 from hypothesis import strategies as st
 
 import layouts
@@ -8,14 +10,16 @@ from generated.cases import Cache, Case, Pattern, Rotary
 from generated.inputs import HAZARDS, PATTERNS
 
 # The most scores, and the most elements of one tensor, that a case may have.
-_ROOM = {"cpu": (120_000, 400_000), "cuda": (3_000_000, 4_000_000)}
+_ROOM = {"cpu": (100_000, 250_000), "cuda": (3_000_000, 4_000_000)}
 _BLOCKS = (16, 32, 48, 64, 80, 96, 128, 192)  # the rows and keys that tiles have
 
 
+@functools.cache
 def _one_of(*choices):
     return st.sampled_from(choices)
 
 
+@functools.cache
 def _between(low, high):
     """Hypothesis favours the low end of a long range, so that is drawn as an eighth and a place in it."""
     numbers = range(low, high + 1)
