@@ -229,6 +229,14 @@ typedef struct onchip_gpu_info {
   int32_t supported; /* whether onchip has kernels for it */
 } onchip_gpu_info;
 
+/* Of a MIG instance, these are its own share of the GPU. */
+typedef struct onchip_gpu_memory {
+  size_t struct_size;
+  int64_t bytes;
+  int64_t l2_bytes;
+  double bytes_per_second; /* the peak, from the memory's clock and the width of its bus */
+} onchip_gpu_memory;
+
 /* What this machine offers. CUDA versions are 1000 * major + 10 * minor, or 0 when the part cannot be used. No string
  * is null; one that does not apply is empty. */
 typedef struct onchip_info {
@@ -298,6 +306,11 @@ static inline void onchip_info_init(onchip_info* info) {
   info->struct_size = sizeof *info;
 }
 
+static inline void onchip_gpu_memory_init(onchip_gpu_memory* memory) {
+  memset(memory, 0, sizeof *memory);
+  memory->struct_size = sizeof *memory;
+}
+
 /* `workspace` is device memory of at least the size that the *_workspace function gives for the same arguments,
  * aligned to 256 bytes, with any contents, and free for reuse once the call's work has run. The CPU needs none.
  * `stream` is a cudaStream_t or CUstream of the tensors' device; the CPU ignores it and returns when done. */
@@ -344,6 +357,9 @@ ONCHIP_API onchip_status onchip_probe(const onchip_probe_args* args, void* strea
 
 /* Succeeds without a driver or NVRTC too. What `info` points to is valid until this thread calls this again. */
 ONCHIP_API onchip_status onchip_get_info(onchip_info* info);
+
+/* Of any GPU that onchip_get_info lists, whether or not onchip has kernels for it. */
+ONCHIP_API onchip_status onchip_get_gpu_memory(int32_t device, onchip_gpu_memory* memory);
 
 /* Adds a folder to those searched for NVRTC, such as one of pip's nvidia/ folders. It loads nothing, and has no effect
  * once NVRTC has been found. */

@@ -185,6 +185,13 @@ inline onchip_info info() {
   return result;
 }
 
+inline onchip_gpu_memory gpu_memory(int32_t device) {
+  onchip_gpu_memory result;
+  onchip_gpu_memory_init(&result);
+  throw_on_error(onchip_get_gpu_memory(device, &result));
+  return result;
+}
+
 }  // namespace onchip
 
 #endif  // ONCHIP_ONCHIP_HPP

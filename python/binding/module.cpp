@@ -244,6 +244,13 @@ nb::dict info() {
   return fields;
 }
 
+nb::object gpu_memory(int32_t device) {
+  onchip_gpu_memory found;
+  onchip_gpu_memory_init(&found);
+  call(onchip_get_gpu_memory, device, &found);
+  return nb::make_tuple(found.bytes, found.l2_bytes, found.bytes_per_second);
+}
+
 void add_nvrtc_directory(const nb::bytes& directory) { call(onchip_add_nvrtc_directory, directory.c_str()); }
 
 }  // namespace
@@ -278,5 +285,6 @@ NB_MODULE(_core, module) {
   module.def("probe", probe, "kind"_a, "data"_a, "rounds"_a, "stride"_a, "results"_a, "stream"_a);
   module.def("is_readable", is_readable, "tensor"_a);
   module.def("info", info);
+  module.def("gpu_memory", gpu_memory);
   module.def("add_nvrtc_directory", add_nvrtc_directory, "directory"_a);
 }

@@ -71,6 +71,16 @@ onchip_status onchip_get_info(onchip_info* info) {
   return api::guarded([&] { api::get_info(info); });
 }
 
+onchip_status onchip_get_gpu_memory(int32_t device, onchip_gpu_memory* memory) {
+  return api::guarded([&] {
+    api::check_struct_size("memory", memory, "onchip_gpu_memory_init");
+    const cuda::DeviceMemory found = cuda::device_memory(device);
+    memory->bytes = found.bytes;
+    memory->l2_bytes = found.l2_bytes;
+    memory->bytes_per_second = found.bytes_per_second;
+  });
+}
+
 onchip_status onchip_add_nvrtc_directory(const char* directory) {
   return api::guarded([&] {
     if (directory == nullptr || *directory == 0) api::refuse({"directory is null or empty; it must name a folder"});

@@ -9,20 +9,21 @@
 namespace onchip::cuda {
 namespace {
 
+int attribute_of(const Device& device, int which) {
+  int value = 0;
+  check(driver().cuDeviceGetAttribute(&value, which, device.handle), "reading a GPU's properties");
+  return value;
+}
+
 Device inspect(int ordinal) {
   Device device;
   check(driver().cuDeviceGet(&device.handle, ordinal), "finding a GPU");
   char name[256] = {};
   check(driver().cuDeviceGetName(name, sizeof name - 1, device.handle), "reading a GPU's name");
   device.name = name;
-  const auto attribute = [&](int which) {
-    int value = 0;
-    check(driver().cuDeviceGetAttribute(&value, which, device.handle), "reading a GPU's properties");
-    return value;
-  };
-  device.major = attribute(abi::kComputeCapabilityMajor);
-  device.minor = attribute(abi::kComputeCapabilityMinor);
-  device.limits = {attribute(abi::kMultiprocessorCount), attribute(abi::kL2CacheSize)};
+  device.major = attribute_of(device, abi::kComputeCapabilityMajor);
+  device.minor = attribute_of(device, abi::kComputeCapabilityMinor);
+  device.limits = {attribute_of(device, abi::kMultiprocessorCount), attribute_of(device, abi::kL2CacheSize)};
   return device;
 }
 
@@ -53,6 +54,15 @@ bool is_current(const Device& device) {
   return context != nullptr && driver().cuCtxGetDevice(&current) == abi::kSuccess && current == device.handle;
 }
 
+const Device& device_at(int ordinal) {
+  const std::span<const Device> all = devices();
+  if (ordinal < 0 || static_cast<size_t>(ordinal) >= all.size()) {
+    throw Failure(ONCHIP_INVALID_ARGUMENT, "device is " + std::to_string(ordinal) + "; it must be less than " +
+                                               std::to_string(all.size()) + ", the number of visible GPUs");
+  }
+  return all[ordinal];
+}
+
 }  // namespace
 
 std::span<const Device> devices() {
@@ -61,13 +71,17 @@ std::span<const Device> devices() {
   return *all;
 }
 
+DeviceMemory device_memory(int ordinal) {
+  const Device& device = device_at(ordinal);
+  size_t bytes = 0;
+  check(driver().cuDeviceTotalMem_v2(&bytes, device.handle), "reading the size of a GPU's memory");
+  const double transfers_per_second = 2e3 * attribute_of(device, abi::kMemoryKilohertz);  // two a cycle
+  return {static_cast<int64_t>(bytes), device.limits.l2_bytes,
+          transfers_per_second * attribute_of(device, abi::kMemoryBusBits) / 8};
+}
+
 const Device& supported_device(int ordinal) {
-  const std::span<const Device> all = devices();
-  if (ordinal < 0 || static_cast<size_t>(ordinal) >= all.size()) {
-    throw Failure(ONCHIP_INVALID_ARGUMENT, "device is " + std::to_string(ordinal) + "; it must be less than " +
-                                               std::to_string(all.size()) + ", the number of visible GPUs");
-  }
-  const Device& device = all[ordinal];
+  const Device& device = device_at(ordinal);
   if (!device.supported()) {
     throw Failure(ONCHIP_UNSUPPORTED, "GPU " + std::to_string(ordinal) + " is " + device.name +
                                           ", of compute capability " + std::to_string(device.major) + "." +

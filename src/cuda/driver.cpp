@@ -25,6 +25,7 @@ void bind(void* library, abi::Functions& functions) {
   ONCHIP_BIND(cuDeviceGet);
   ONCHIP_BIND(cuDeviceGetName);
   ONCHIP_BIND(cuDeviceGetAttribute);
+  ONCHIP_BIND(cuDeviceTotalMem_v2);
   ONCHIP_BIND(cuDevicePrimaryCtxRetain);
   ONCHIP_BIND(cuCtxGetCurrent);
   ONCHIP_BIND(cuCtxGetDevice);

@@ -12,6 +12,8 @@ inline constexpr Result kOutOfMemory = 2;
 inline constexpr Result kStreamCaptureImplicit = 906;
 
 inline constexpr int kMultiprocessorCount = 16;
+inline constexpr int kMemoryKilohertz = 36;
+inline constexpr int kMemoryBusBits = 37;
 inline constexpr int kL2CacheSize = 38;
 inline constexpr int kComputeCapabilityMajor = 75;
 inline constexpr int kComputeCapabilityMinor = 76;
@@ -55,6 +57,7 @@ struct Functions {
   Result (*cuDeviceGet)(int* device, int ordinal);
   Result (*cuDeviceGetName)(char* name, int capacity, int device);
   Result (*cuDeviceGetAttribute)(int* value, int attribute, int device);
+  Result (*cuDeviceTotalMem_v2)(size_t* bytes, int device);
 
   Result (*cuDevicePrimaryCtxRetain)(void** context, int device);
   Result (*cuCtxGetCurrent)(void** context);

@@ -55,8 +55,12 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return give(value, 0);
   if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return give(value, 132);
   if (attribute == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE) return give(value, 50 << 20);
+  if (attribute == CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) return give(value, 2'619'000);
+  if (attribute == CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) return give(value, 5120);
   return CUDA_ERROR_INVALID_VALUE;
 }
+
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) { return give(bytes, size_t{device == 0 ? 40U : 80U} << 30); }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   return give(context, reinterpret_cast<CUcontext>(&primary_contexts[device]));

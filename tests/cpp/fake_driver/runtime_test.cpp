@@ -34,6 +34,15 @@ TEST(Devices, AreListedAndOnlyHopperIsAccepted) {
   EXPECT_THAT([] { cuda::device_limits(3); }, ThrowsMessage<Failure>(HasSubstr("device is 3")));
 }
 
+TEST(GpuMemory, ComesFromTheDriverForEveryGpu) {
+  const onchip_gpu_memory memory = gpu_memory(kHopper);
+  EXPECT_EQ(memory.bytes, int64_t{80} << 30);
+  EXPECT_EQ(memory.l2_bytes, 50 << 20);
+  EXPECT_NEAR(memory.bytes_per_second, 3.35e12, 0.005e12);  // an H100's datasheet
+  EXPECT_EQ(gpu_memory(0).bytes, int64_t{40} << 30);
+  EXPECT_THAT([] { gpu_memory(3); }, ThrowsMessage<std::exception>(HasSubstr("device is 3")));
+}
+
 TEST(DeviceScope, PushesOnlyWhenNeededAndRestores) {
   std::thread([] {
     {
