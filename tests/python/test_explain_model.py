@@ -1,6 +1,7 @@
 """`onchip.explain` for a model's config.json."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from onchip.cli import main
 SAMPLE = Path(__file__).parents[2] / "examples/data/llama-3-70b.json"
 LLAMA = json.loads(SAMPLE.read_text())
 SMALLER = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
-MIXTRAL = LLAMA | SMALLER | {"vocab_size": 32000, "num_local_experts": 8, "num_experts_per_tok": 2}
+MIXTRAL = LLAMA | SMALLER | {"model_type": "mixtral", "vocab_size": 32000, "num_experts_per_tok": 2}
 
 
 @pytest.fixture
@@ -98,8 +99,55 @@ def test_a_window_bounds_the_cache_of_its_layers(explained):
         (LLAMA | {"num_local_experts": 8}, "no num_experts_per_tok"),
         (LLAMA | {"kv_lora_rank": 512}, "latent attention"),
         (LLAMA | {"layer_types": ["linear_attention"] * 80}, "linear_attention"),
+        (LLAMA | {"block_types": ["recurrent", "attention"]}, "recurrent layers"),
+        (LLAMA | {"global_head_dim": 512}, "layers of different sizes"),
     ],
 )
 def test_an_unusable_config_gets_a_message(explained, config, message):
     with pytest.raises((ValueError, NotImplementedError), match=message):
         explained(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (LLAMA | {"model_type": "novel"}, "model_type novel"),
+        (LLAMA | {"model_type": None}, "model_type none"),
+        ({"model_type": "novel_vl", "text_config": LLAMA}, "model_type novel_vl"),
+        (LLAMA | {"quantization_config": {"bits": 4}}, "quantised"),
+    ],
+)
+def test_figures_that_no_test_vouches_for_say_so(explained, config, reason):
+    found = explained(config)
+    assert reason in found.model.unchecked == found.fields()["unchecked"]
+    assert "unchecked" in found.advice
+    assert "unchecked" not in str(explained(LLAMA))
+
+
+def test_a_key_in_the_file_outranks_the_default_of_its_synonym(explained):
+    config = MIXTRAL | {"model_type": "qwen3_moe"}
+    assert (explained(config).model.experts, explained(config | {"num_experts": 16}).model.experts) == (128, 16)
+
+
+@pytest.fixture(scope="module")
+def sweep():
+    pytest.importorskip("transformers")
+    return runpy.run_path(str(SAMPLE.parents[2] / "tools/sweep_explain.py"))["check"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "verdict"),
+    [
+        *((name, "matched") for name in ("arcee", "gemma3_text", "gpt2", "qwen2_moe")),
+        *((name, "refused") for name in ("gemma4", "gemma4_text", "recurrent_gemma")),
+        ("doge", "unchecked"),
+    ],
+)
+def test_a_sample_of_types_agrees_with_transformers(sweep, model_type, verdict):
+    found, details = sweep(model_type)
+    assert found == verdict, details
+
+
+def test_the_sweep_finds_a_wrong_count(sweep, monkeypatch):
+    monkeypatch.setattr("onchip._tools.explain.config.UNGATED", ())
+    assert sweep("arcee")[0] == "wrong"

@@ -79,6 +79,7 @@ class ModelExplanation(Roofline):
         fitting = f"{self.max_batch:,}: at most {figure(self.max_tokens_per_second)} tokens a second in decode"
         return {
             "model": f"{model.name}, {sizes}",
+            **({"unchecked": model.unchecked} if model.unchecked else {}),
             "weights": weights,
             "GPU": describe_gpu(self.gpu, self.rates),
             "KV cache": f"{cache} for a sequence of {load.kv_len:,}",
@@ -123,6 +124,7 @@ def explain_model(model: Model, load: Workload, gpu: Gpu, probed: Gpu | None = N
     layer_bytes = 2 * model.kv_heads * model.head_dim * (1 if load.fp8_cache else 2)
     kept = sum(kind.count * min(load.kv_len, kind.window or kind.chunk or load.kv_len) for kind in model.layers)
     max_batch = max(gpu.memory_bytes - weight_bytes, 0) // (kept * layer_bytes)
+    caution = "These figures are unchecked. " if model.unchecked else ""
     return ModelExplanation(
         **roofline_fields(decode.flops, decode.least_hbm_bytes, decode.hbm_bytes, rates),
         model=model,
@@ -137,7 +139,7 @@ def explain_model(model: Model, load: Workload, gpu: Gpu, probed: Gpu | None = N
         max_tokens_per_second=phase(min(max_batch, MOST_SEQUENCES), 1).tokens_per_second if max_batch else 0,
         prefill=prefill,
         decode=decode,
-        advice=_remark_on_fit(load, gpu, weight_bytes, max_batch) + _advise(load, prefill, decode),
+        advice=caution + _remark_on_fit(load, gpu, weight_bytes, max_batch) + _advise(load, prefill, decode),
     )
 
 
@@ -163,9 +165,9 @@ def _remark_on_fit(load: Workload, gpu: Gpu, weight_bytes: int, max_batch: int) 
     if weight_bytes > gpu.memory_bytes:
         needed = -(-weight_bytes // gpu.memory_bytes)
         size = amount(weight_bytes, "B")
-        return f"The model ({size}) does not fit in {gpu.memory_gb} GB: it needs {needed} such GPUs or more. "
+        return f"The model ({size}) does not fit in {gpu.memory_gb:.3g} GB: it needs {needed} such GPUs or more. "
     if load.batch > max_batch:
-        return f"The KV cache of batch {load.batch:,} does not fit in {gpu.memory_gb} GB beside the weights. "
+        return f"The KV cache of batch {load.batch:,} does not fit in {gpu.memory_gb:.3g} GB beside the weights. "
     return ""
 
 
