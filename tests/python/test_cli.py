@@ -52,7 +52,7 @@ def test_runs_as_a_module():
 )
 def test_bad_input_gets_a_message(command, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "other.json").write_text("[1, 2]")
+    (tmp_path / "other.json").write_text("{}")
     try:
         status = main(command.split())
     except SystemExit as stop:

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from onchip._tools.bench.results import Machine, Report, Result
 from onchip._tools.bench.suites import CPU_SUITES, SUITES, paged
 from onchip.cli import main
 
-H100 = Machine("NVIDIA H100 80GB HBM3", True, "PyTorch", 989e12, "datasheet", read_bandwidth=3e12)
+H100 = Machine("NVIDIA H100 80GB HBM3", True, "PyTorch 2.11, cuDNN 9.19", 989e12, "datasheet", read_bandwidth=3e12)
 SMALL = ["--heads", "4", "--head-dim", "64", "--rounds", "1"]
 
 
@@ -89,6 +90,12 @@ def test_estimates_go_through_cudnn():
     cudnn_leads = ratios("forward", result_at("forward", "d64 full 32x512", onchip=440, cudnn=400), H100)
     assert cudnn_leads["estimated_fa3"] == pytest.approx(1.1 / (338 / 402))
     assert cudnn_leads["estimated_best"] == pytest.approx(1.1)
+
+
+def test_another_version_of_cudnn_does_not_move_the_estimate():
+    result = result_at("forward", "d128 full 1x16384", onchip=720, cudnn=800)
+    found = ratios("forward", result, replace(H100, software="PyTorch 2.16, cuDNN 9.29"))
+    assert (found["estimated_fa3"], found["estimated_best"]) == pytest.approx((720 / 767, 720 / 800))
 
 
 def test_sparse_estimates_are_direct_and_only_for_the_recorded_gpu():
@@ -247,3 +254,20 @@ def test_a_run_saved_without_the_optional_fields_loads(tmp_path):
     path = tmp_path / "run.json"
     path.write_text(json.dumps({"machine": machine, "suites": {"forward": {"results": [result]}}}))
     assert saved.load(path).suites == {"forward": [Result(dense(8, 8, 8, 8, causal=False), {"onchip": 1})]}
+
+
+def test_a_saved_run_is_read_by_value_or_refused_by_name(tmp_path):
+    path = tmp_path / "run.json"
+    text = saved.to_json(Report(H100, {"sparse": [result_at("sparse", SUITES["sparse"][0].label, onchip=700)]}))
+    path.write_text(json.dumps(json.loads(text, parse_int=float)), encoding="utf-16")
+    assert saved.to_json(saved.load(path)) == text
+    for key, value in {
+        "peak_flops": "NaN",
+        "heads": '"32"',
+        "q_len": "1.5",
+        "causal": '"false"',
+        "name": "null",
+    }.items():
+        path.write_text(re.sub(f'"{key}": .*,', f'"{key}": {value},', text))
+        with pytest.raises(ValueError, match=f"{key} is"):
+            saved.load(path)

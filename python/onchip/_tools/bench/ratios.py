@@ -1,7 +1,7 @@
 """Our speed over each peer's; above 1, we are faster.
 
-FlashAttention-3 does not come with PyTorch, so it does not race. Its figures were recorded once beside cuDNN's,
-and cuDNN, which is in both runs, carries them over to this one.
+FlashAttention-3 does not come with PyTorch, so its times are recorded ones. Where the same version of cuDNN ran both
+then and now, its two times correct for the difference between the cards.
 """
 
 import json
@@ -62,10 +62,11 @@ def ratios(suite: str, result: Result, machine: Machine) -> dict[str, float]:
     if ranks := [seconds for name, seconds in times.items() if name.startswith(RANK)]:
         found[RANK_SPREAD] = max(ranks) / min(ranks)
     recorded = recorded_seconds(suite, result, machine)
-    if recorded and "cudnn" not in recorded:
-        found[ESTIMATED_FA3] = recorded["fa3"] / times[OURS]
-    elif recorded and "cudnn" in found:
+    if "cudnn" in recorded and "cudnn" in found and machine.software.endswith(RECORDED["calibration"]):
         found[ESTIMATED_FA3] = found["cudnn"] * recorded["fa3"] / recorded["cudnn"]
+    elif recorded:
+        found[ESTIMATED_FA3] = recorded["fa3"] / times[OURS]
+    if "cudnn" in recorded and "cudnn" in found:
         found[ESTIMATED_BEST] = min(found[ESTIMATED_FA3], found["cudnn"])
     return found
 
