@@ -55,6 +55,9 @@ def test_writes_the_output_and_reports_its_error(dtype, device, capsys):
         ("--chunk 16 --softcap 1.5", {}, {"chunk": 16, "softcap": 1.5}),
         ("", {"causal": "True", "window": "(5, None)", "format": "pt"}, {"causal": True, "window": (5, None)}),
         ("", {"window": "[null, 3]", "scale": "0"}, {"window": (None, 3), "scale": 0.0}),
+        ("", {"Causal": "true", "softmax_scale": "0.3", "Soft-Cap": "2"}, {"causal": True, "scale": 0.3, "softcap": 2}),
+        ("--window 7,0", {"sliding_window": "8", "dropout_p": "0.0", "rope_scaling": "yarn"}, {"window": (7, 0)}),
+        ("--ignore causal,loss_scale", {"causal": "true", "loss_scale": "8", "sliding_window": "None"}, {}),
         ("--no-causal --window none --scale 1", {"causal": "true", "window": "4,0", "scale": "x"}, {"scale": 1.0}),
     ],
 )
@@ -86,9 +89,55 @@ def test_offsets_that_overrun_are_refused(device, capsys):
 def test_pytorch_layout_and_conversion(capsys):
     tensors = sample(torch.float32)
     heads_first = {name: x.transpose(1, 2).double().contiguous() for name, x in tensors.items()}
-    assert run(heads_first | {"mask": torch.ones(3)}, "--layout bhsd --dtype fp32") == 0
+    assert run(heads_first | {"hidden": torch.ones(3)}, "--layout bhsd --dtype fp32", note="x") == 0
     assert_attention(written()["out"].transpose(1, 2), **tensors)
-    assert re.search("ignored +mask", capsys.readouterr().out)
+    assert re.search("ignored +hidden, metadata 'note'", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("q_len", "kv_len", "kv_heads"), [(256, 256, 2), (256, 256, 8), (8, 8, 8), (1, 100, 2)])
+def test_heads_before_tokens_need_a_layout(q_len, kv_len, kv_heads, capsys):
+    tensors = {"q": torch.randn(1, 8, q_len, 64)} | {name: torch.randn(1, kv_heads, kv_len, 64) for name in "kv"}
+    assert run(tensors) == 1
+    assert "--layout bhsd" in capsys.readouterr().err
+    assert run(tensors, layout="bhsd") == 0
+    assert_attention(written()["out"].transpose(1, 2), *(x.transpose(1, 2) for x in tensors.values()))
+
+
+def test_more_heads_than_tokens_run_when_the_layout_is_given():
+    tensors = sample(q_shape=(1, 2), kv_shape=(1, 2))
+    assert run(tensors, "--layout bshd") == 0
+    assert_attention(written()["out"], **tensors)
+
+
+def test_is_causal_is_causal_where_the_lengths_are_equal():
+    tensors = sample(kv_shape=(2, 50))
+    assert run(tensors, is_causal="True") == 0
+    assert_attention(written()["out"], **tensors, causal=True)
+
+
+def test_a_mask_and_a_bias_are_applied(device, capsys):
+    generator = torch.Generator().manual_seed(1)
+    mask, bias = torch.rand(2, 1, 50, 70, generator=generator) < 0.5, torch.randn(4, 50, 70, generator=generator)
+    mask[0, 0, 3] = False
+    tensors = sample(torch.float16) | {"mask": mask, "bias": bias}
+    assert run(tensors, f"--causal --softcap 3 --check --device {device}") == 0
+    assert_attention(written()["out"], **tensors, causal=True, softcap=3)
+    assert printed_error(capsys) < 1e-3
+    assert run(tensors, "--ignore mask,bias --force") == 0
+    assert_attention(written()["out"], **sample(torch.float16))
+
+
+@pytest.mark.parametrize(("name", "value"), [("q", torch.nan), ("v", torch.nan), ("v", torch.inf)])
+def test_the_check_fails_on_an_output_that_is_not_finite(name, value, capsys):
+    tensors = sample()
+    tensors[name][1, 7, 1, 5] = value
+    assert run(tensors, "--check") == 1
+    assert f"NaN or infinity is in: {name}, out" in capsys.readouterr().err
+
+
+def test_a_conversion_that_overflows_is_refused(capsys):
+    assert run(sample() | {"k": sample()["k"] * 1e6}, "--dtype fp16") == 1
+    assert "k holds values too large for float16" in capsys.readouterr().err
 
 
 def test_files_are_not_overwritten(tmp_path, capsys):
@@ -115,6 +164,14 @@ def test_files_are_not_overwritten(tmp_path, capsys):
         ({"q": torch.tensor(1.0).bfloat16()}, {}, "q "),
         ({}, {"scale": "0,125"}, "'scale' in the file's metadata"),
         ({}, {"window": "128"}, "LEFT,RIGHT"),
+        ({}, {"sliding_window": "128"}, "'sliding_window': '128' in the file's metadata"),
+        ({}, {"window_right": "0"}, "'window_right'"),
+        ({}, {"dropoutP": "0.1"}, "--ignore dropoutP"),
+        ({}, {"causal": "true", "Causal": "false"}, "'Causal' and 'causal' in the file's metadata disagree"),
+        ({}, {"is_causal": "true"}, "'is_causal' in the file's metadata is ambiguous"),
+        ({"attn_mask": torch.ones(70, dtype=torch.bool)}, {}, "named 'attn_mask'"),
+        ({"cu_seqlens": torch.tensor([0, 50])}, {}, "named 'cu_seqlens'"),
+        ({"mask": torch.zeros(70)}, {}, "mask"),
     ],
 )
 def test_bad_contents_get_a_message(changes, metadata, message, tmp_path, capsys):

@@ -9,9 +9,10 @@ from onchip._tools.bench.cliffs import find_cliffs
 from onchip._tools.bench.plans import plan_of
 from onchip._tools.bench.results import Machine, Plan, Report, Result
 from onchip._tools.bench.suites import SUITES, paged
+from onchip._tools.explain.gpus import DATASHEETS
 from onchip.cli import main
 
-H100 = Machine("NVIDIA H100 80GB HBM3", True, "PyTorch", 989e12, "datasheet")
+H100 = Machine("NVIDIA H100 80GB HBM3", True, "PyTorch 2.11, cuDNN 9.19", 989e12, "datasheet")
 
 
 def timed(case, plan=None, **tflops):
@@ -43,12 +44,12 @@ def test_a_cliff_is_laid_to_what_changed_in_the_plan():
 def test_one_tile_more_than_a_wave_shows_in_the_plan():
     whole, over = (dense(batch, 128, 1, 128, causal=False) for batch in (132, 133))
     [cliff] = find_cliffs(
-        [timed(case, plan_of(case, H100.name), onchip=rate) for case, rate in ((whole, 9), (over, 5))]
+        [timed(case, plan_of(case, DATASHEETS["h100"]), onchip=rate) for case, rate in ((whole, 9), (over, 5))]
     )
     assert cliff.cause.startswith("last wave idle 0% to ")
     others = (replace(whole, measure="backward"), paged((8, 1, 4096)))
-    assert [plan_of(case, H100.name).choices["kernel"] for case in others] == ["backward", "decode"]
-    assert plan_of(whole, "a CPU") is None
+    assert [plan_of(case, DATASHEETS["h100"]).choices["kernel"] for case in others] == ["backward", "decode"]
+    assert plan_of(replace(whole, pattern="bias"), DATASHEETS["h100"]) is None
 
 
 def test_saved_surveys_end_in_their_weak_places(tmp_path, capsys):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import onchip
 from onchip._info import Gpu, info
@@ -119,17 +120,73 @@ def test_other_architectures_have_a_floor_but_no_plan():
     assert a100.floor_seconds / b200.floor_seconds == pytest.approx(2250 / 312)
 
 
-def test_the_default_device_is_the_one_present(monkeypatch):
-    def with_gpus(*names):
-        machine = replace(info(), gpus=tuple(Gpu(name, 9, 0, 132, True) for name in names))
-        monkeypatch.setattr(gpus, "info", lambda: machine)
+@pytest.fixture
+def install_gpus(monkeypatch):
+    """Each GPU is given as its name, SMs, MiB of memory, MiB of L2 and bandwidth."""
 
-    with_gpus()
+    def install(*devices):
+        machine = replace(info(), gpus=tuple(Gpu(name, 9, 0, sms, True) for name, sms, *_ in devices))
+        memories = [(memory << 20, l2 << 20, bandwidth) for _, _, memory, l2, bandwidth in devices]
+        monkeypatch.setattr(gpus, "info", lambda: machine)
+        monkeypatch.setattr(gpus._core, "gpu_memory", memories.__getitem__, raising=False)
+
+    return install
+
+
+def test_the_default_device_is_the_one_present(install_gpus):
+    install_gpus()
     assert onchip.explain().gpu.name == "H100"
-    with_gpus("NVIDIA H200 NVL", "NVIDIA GH200 480GB")
+    install_gpus(("NVIDIA H200 NVL", 132, 143_000, 60, 4.8e12), ("NVIDIA Z1", 1, 1, 1, 1))
     assert onchip.explain().gpu.name == "H200 NVL"
-    with pytest.raises(ValueError, match="no datasheet for NVIDIA GH200"):
+    with pytest.raises(ValueError, match="no datasheet for NVIDIA Z1"):
         onchip.explain(device="cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("device", "tflops"),
+    [
+        (("NVIDIA GH200 480GB", 132, 97_280, 60, 4.02e12), 989),
+        (("NVIDIA H800 PCIe", 114, 81_000, 50, 2.04e12), 756),
+        (("NVIDIA H20", 78, 97_285, 60, 4.02e12), 148),
+        (("NVIDIA H100", 132, 95_000, 60, 2.45e12), 989),  # a variant that has no datasheet of its own
+        (("NVIDIA H100 80GB HBM3 MIG 3g.40gb", 60, 40_448, 25, 1.68e12), 989 * 60 / 132),
+    ],
+)
+def test_a_gpu_that_is_present_gives_its_own_figures(device, tflops, install_gpus):
+    install_gpus(device)
+    found = onchip.explain(batch=8)
+    gpu = found.gpu
+    assert (gpu.multiprocessors, gpu.memory_bytes >> 20, gpu.l2_bytes >> 20, gpu.bandwidth) == device[1:]
+    assert found.floor_seconds == pytest.approx(found.flops / tflops / 1e12)
+    assert found.floor_seconds < found.plan.predicted_seconds < 2 * found.floor_seconds
+
+
+@pytest.mark.gpu
+def test_the_driver_agrees_with_pytorch_and_the_datasheet():
+    gpu, properties = onchip.explain().gpu, torch.cuda.get_device_properties(0)
+    assert (gpu.memory_bytes, gpu.l2_bytes) == (properties.total_memory, properties.L2_cache_size)
+    sheet = gpus.datasheet_of(properties.name, properties.multi_processor_count)
+    assert (gpu.bandwidth, gpu.l2_bytes) == pytest.approx((sheet.bandwidth, sheet.l2_bytes), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "sms", "figures"),
+    [
+        ("NVIDIA H200", 132, (141, 60, 4.8e12)),
+        ("NVIDIA GH200 120GB", 132, (96, 60, 4e12)),
+        ("NVIDIA GH200 144G HBM3e", 132, (144, 60, 4.9e12)),
+        ("NVIDIA H800", 132, (80, 50, 3.35e12)),
+        ("NVIDIA H20-3e", 78, (141, 60, 4.8e12)),
+        ("NVIDIA H200 MIG 2g.35gb", 32, (35, 15, 1.2e12)),
+    ],
+)
+def test_a_probe_of_another_machine_names_its_gpu(name, sms, figures, tmp_path):
+    probe = tmp_path / "probe.json"
+    probe.write_text(
+        json.dumps({"gpu": name, "multiprocessors": sms, "bf16_flops": 1e14, "hbm_bytes_per_second": 1e12})
+    )
+    gpu = onchip.explain(probe=probe).gpu
+    assert (gpu.multiprocessors, gpu.memory_gb, gpu.l2_bytes >> 20, gpu.bandwidth) == (sms, *figures)
 
 
 def test_a_probe_replaces_the_roofs(tmp_path):
@@ -173,7 +230,7 @@ def test_the_command_gives_json_and_a_plot(tmp_path, monkeypatch, capsys):
         ("--fp8-cache --backward", "no backward pass"),
         ("--model other.json --heads 8", "does not go with a model"),
         ("--model missing", "no such file"),
-        ("--model other.json --json other.json", "would replace an input"),
+        ("--model other.json --json other.json", "is the input"),
         ("--probe other.json", "bf16_flops is None"),
     ],
 )

@@ -5,7 +5,6 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from onchip._tools.errors import CommandError
 from onchip._tools.explain import DTYPES, explain
 from onchip._tools.explain.call import Explanation
 from onchip._tools.explain.config import config_file
@@ -40,8 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
-    outputs.check(args)
-    _refuse_overwriting(args)
+    files = outputs.Outputs(args, args.probe, args.model and config_file(args.model))
     head_dim, v_head_dim = args.head_dim or (None, None)
     found = explain(head_dim=head_dim, v_head_dim=v_head_dim, **{key: getattr(args, key) for key in PASSED_ON.split()})
     if isinstance(found, Explanation):
@@ -51,20 +49,12 @@ def execute(args: argparse.Namespace) -> None:
     measured = {name: measure(call) for name, call in calls.items()} if args.measure else {}
 
     extra = {"measured": {name: asdict(result) for name, result in measured.items()}} if measured else {}
-    outputs.write_json(json.dumps(asdict(found) | extra, indent=1) + "\n", args.json)
-    if args.json != outputs.STDOUT:
+    files.write_json(json.dumps(asdict(found) | extra, indent=1) + "\n")
+    if not files.prints_json:
         print_fields(found.fields() | {f"measured {name}": str(result) for name, result in measured.items()})
         print(f"\n{found.advice}")
     if args.plot:
-        from onchip._tools.explain.plot import save_roofline
+        from onchip._tools.explain.plot import draw
 
         phases = {} if isinstance(found, Explanation) else {"prefill": found.prefill, "decode": found.decode}
-        save_roofline(found, calls, phases, measured, args.plot)
-
-
-def _refuse_overwriting(args: argparse.Namespace) -> None:
-    if args.json in (None, outputs.STDOUT) or not args.json.exists():
-        return
-    for source in (args.probe, args.model and config_file(args.model)):
-        if source and source.exists() and source.samefile(args.json):
-            raise CommandError(f"--json {args.json} would replace an input")
+        files.write_plot(draw(found, calls, phases, measured))

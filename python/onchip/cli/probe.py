@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
-    outputs.check(args)
+    files = outputs.Outputs(args)
     require("torch", extra="torch", purpose="probing")
     device = choose_device(args.device)
     if device == "cpu":
@@ -26,9 +26,9 @@ def execute(args: argparse.Namespace) -> None:
     from onchip._tools.probe.experiments import probe
 
     found = probe(device)
-    outputs.write_json(found.to_json(), args.json)
-    print_findings(plain_console(quiet=args.json == outputs.STDOUT), found)
+    files.write_json(found.to_json())
+    print_findings(plain_console(quiet=files.prints_json), found)
     if args.plot:
-        from onchip._tools.probe.plot import save_plot
+        from onchip._tools.probe.plot import draw
 
-        save_plot(found, args.plot)
+        files.write_plot(draw(found))

@@ -26,7 +26,7 @@ def print_findings(console: Console, found: Findings) -> None:
 
 
 def _peaks(found: Findings) -> Table:
-    sheet = datasheet_of(found.gpu)
+    sheet = datasheet_of(found.gpu, found.multiprocessors)
 
     def row(name: str, measured: float, stated: float | None, unit: float, clock: str) -> tuple[str, ...]:
         beside = (f"{stated / unit:,.0f}", f"{measured / stated:.0%}") if stated else ("-", "-")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from onchip._tools.errors import CommandError
+from onchip._tools.run.names import normalised, suggested_by
+from onchip._tools.run.tensor_files import Arrays
 from onchip.cli import arguments
 
 Value = TypeVar("Value")
@@ -40,6 +42,13 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "softcap": _or_none(_number),
     "layout": _or_none(arguments.one_of(("bshd", "bhsd"))),
 }
+# Other libraries' names that mean just what one of our options does.
+ALIASES = {
+    "is_causal": "causal",
+    "attention_chunk_size": "chunk",
+    **dict.fromkeys(("softmax_scale", "sm_scale", "scaling"), "scale"),
+    **dict.fromkeys(("soft_cap", "logits_soft_cap", "attn_logit_softcapping"), "softcap"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,12 +62,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layout", type=PARSERS["layout"], help="bshd: [batch, seq, heads, dim] (default); bhsd: as in PyTorch")
 
 
-def resolve(args: argparse.Namespace, metadata: Mapping[str, str]) -> dict[str, Any]:
-    """The options that are set, by name."""
-    options = {}
-    for name, parse in PARSERS.items():
+def resolve(args: argparse.Namespace, metadata: Mapping[str, str], arrays: Arrays) -> tuple[dict[str, Any], list[str]]:
+    """The options that are set, by name, and the keys of the metadata that were not read."""
+    options = {name: getattr(args, name) for name in PARSERS if name in args}
+    sources: dict[str, str] = {}
+    unread = []
+    for key, text in sorted(metadata.items()):
+        name = ALIASES.get(normalised(key), normalised(key))
+        if name not in PARSERS or name in args or key in args.ignore:
+            unread.append(key)
+            continue
         try:
-            options[name] = getattr(args, name) if name in args else parse(metadata.get(name, ""))
+            value = PARSERS[name](text)
         except argparse.ArgumentTypeError as error:
-            raise CommandError(f"'{name}' in the file's metadata: {error}; --{name} overrides it") from None
-    return {name: value for name, value in options.items() if value is not None and value is not False}
+            raise CommandError(f"'{key}' in the file's metadata: {error}; --{name} overrides it") from None
+        if options.setdefault(name, value) != value:
+            raise CommandError(
+                f"'{sources[name]}' and '{key}' in the file's metadata disagree; --{name} overrides both"
+            )
+        sources[name] = key
+    for key in unread:
+        meant, text = suggested_by(key), metadata[key].strip()
+        if meant and meant not in (*options, *arrays) and key not in args.ignore and not _is_off(meant, text):
+            raise CommandError(_not_understood(key, text, meant))
+    return {name: value for name, value in options.items() if value is not None and value is not False}, unread
+
+
+def refuse_unaligned_causal(args: argparse.Namespace, metadata: Mapping[str, str], arrays: Arrays) -> None:
+    """PyTorch's `is_causal` is our `causal` only where there are as many queries as keys."""
+    if "causal" in args or arrays["q"].shape[:-2] == arrays["k"].shape[:-2] or "causal" in metadata:
+        return
+    for key, text in metadata.items():
+        if normalised(key) == "is_causal" and key not in args.ignore and PARSERS["causal"](text):
+            raise CommandError(
+                f"'{key}' in the file's metadata is ambiguous, since q and k differ in length: PyTorch aligns the "
+                "first query with the first key, and onchip the last with the last. Pass --causal for the latter"
+            )
+
+
+def _is_off(option: str, text: str) -> bool:
+    zeros = () if option in ("window", "scale") else ("0", "0.0")
+    return text.lower() in ("", "none", "null", "false", "(-1, -1)", "[-1, -1]", *zeros)
+
+
+def _not_understood(key: str, text: str, meant: str) -> str:
+    remedy = f"say what it means with --{meant}, or " if meant in PARSERS else ""
+    if meant == "window" and text.isdecimal() and int(text):  # libraries differ on whether a row's own key counts
+        remedy = f"pass --window {int(text) - 1},0 if that counts a row's own key, as in transformers, or "
+    return f"'{key}': '{text}' in the file's metadata may change the result; {remedy}pass --ignore {key}"

@@ -22,7 +22,7 @@ def describe(device: str) -> Machine:
     name = torch.cuda.get_device_name(device)
     if version := torch.backends.cudnn.version():
         software += f", cuDNN {version // 10000}.{version // 100 % 100}"
-    if sheet := datasheet_of(name):
+    if sheet := datasheet_of(name, torch.cuda.get_device_properties(device).multi_processor_count):
         return Machine(name, True, software, sheet.flops, "datasheet")
     return Machine(name, True, software, _matmul_flops(device, 8192, torch.bfloat16), "measured BF16 matmul")
 

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.results import Plan
 from onchip._tools.explain.call import Shape, explain_call
-from onchip._tools.explain.gpus import datasheet_of
+from onchip._tools.explain.gpus import Gpu
 
 
 def shape_of(case: Case) -> Shape | None:
@@ -23,10 +23,10 @@ def shape_of(case: Case) -> Shape | None:
     )
 
 
-def plan_of(case: Case, gpu_name: str) -> Plan | None:
-    """For sequences of one length; None on a GPU without a datasheet."""
-    shape, gpu = shape_of(case), datasheet_of(gpu_name)
-    plan = explain_call(shape, gpu).plan if shape and gpu else None
+def plan_of(case: Case, gpu: Gpu) -> Plan | None:
+    """None if the cost model does not cover the case."""
+    shape = shape_of(case)
+    plan = explain_call(shape, gpu).plan if shape else None
     if plan is None:
         return None
     choices = {"kernel": plan.kernel, "tile": f"{plan.tile_rows}x{plan.tile_keys}", "splits": str(plan.splits)}

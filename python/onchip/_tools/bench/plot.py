@@ -1,7 +1,6 @@
 """A report as a chart, one panel a suite: curves for a survey, and else bars."""
 
 from itertools import cycle, groupby
-from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -42,8 +41,8 @@ BARS_WIDTH = 0.82
 UPRIGHT_LABELS = 16  # with more cases, a label is wider than its bar and would run into the next
 
 
-def save_plot(report: Report, path: Path) -> None:
-    figure = Figure(figsize=(12, 0.3 + 3.5 * len(report.suites)), layout="constrained")
+def draw(report: Report) -> Figure:
+    figure = Figure(figsize=(12, 0.3 + 3.5 * len(report.suites)), dpi=130, layout="constrained")
     panels = figure.subplots(len(report.suites), squeeze=False, gridspec_kw={"hspace": 0.08})[:, 0]
     for axes, (suite, results) in zip(panels, report.suites.items(), strict=True):
         if axis := axis_of(suite):
@@ -59,7 +58,7 @@ def save_plot(report: Report, path: Path) -> None:
         axes.tick_params(which="both", length=0)
     caption = f"{report.machine.name}; {report.machine.software}; d is the head dimension"
     figure.supxlabel(caption, fontsize=9, color="#555555")
-    figure.savefig(path, dpi=130)
+    return figure
 
 
 def _draw_sweep(axes: Axes, axis: str, results: list[Result], machine: Machine) -> None:

@@ -43,7 +43,7 @@ def explain(
         dtype: "bfloat16", "float16", or "fp8" for quantised operands. Of a model: that of its weights.
         window: Causal, and a row sees only this many keys before its own.
         page_size: Explain `paged_attention` with such pages; 16 with `fp8_cache`.
-        device: "a100", "h100", "h200", "b200" or "cuda:N"; by default the GPU that is present, or else an H100.
+        device: A name such as "h100" or "gh200", or "cuda:N"; by default the GPU that is present, or else an H100.
         probe: A file from `onchip probe --json`, whose rates replace the datasheet's in the roofline.
     """
     type_name = DTYPES.get(str(dtype).lower().removeprefix("torch."))

@@ -140,7 +140,7 @@ def explain_call(shape: Shape, gpu: Gpu, probed: Gpu | None = None) -> Explanati
 def _advise(shape: Shape, work: Roofline, plan: Plan | None, gpu: Gpu) -> str:
     if work.least_hbm_bytes > gpu.memory_bytes:
         size = amount(work.least_hbm_bytes, "B")
-        return f"Its tensors, {size}, do not fit in {gpu.memory_gb} GB: split the batch or the sequence among GPUs."
+        return f"Its tensors, {size}, do not fit in {gpu.memory_gb:.3g} GB: split the batch or the sequence among GPUs."
     if work.floor_seconds < SHORT_SECONDS:
         return "Launch latency limits this shape, which is too small to fill the GPU: a larger batch would help."
     if work.bound == "memory":

@@ -1,10 +1,11 @@
-"""The datasheet's figures of each GPU, and those that `onchip probe` measured."""
+"""The figures of a GPU: from its datasheet, from the driver where it is present, or from `onchip probe`."""
 
 import math
 import os
 import re
 from dataclasses import dataclass, replace
 
+from onchip import _core
 from onchip._info import info
 from onchip._tools.files import FilePath, read_object
 
@@ -17,19 +18,25 @@ class Gpu:
     flops: float
     fp8_flops: float | None
     bandwidth: float
-    memory_gb: int  # as datasheets count: 2^30 bytes each
+    memory_gb: float  # as datasheets count: 2^30 bytes each
     l2_bytes: int
     multiprocessors: int
     is_hopper: bool
 
     @property
     def memory_bytes(self) -> int:
-        return self.memory_gb << 30
+        return int(self.memory_gb * 2**30)
+
+    def with_sms(self, count: int) -> "Gpu":
+        """The tensor cores' rates follow the number of SMs."""
+        share = count / self.multiprocessors
+        fp8_flops = self.fp8_flops and self.fp8_flops * share
+        return replace(self, flops=self.flops * share, fp8_flops=fp8_flops, multiprocessors=count)
 
 
 @dataclass(frozen=True)
 class Rates:
-    """The two roofs."""
+    """The two limits of a roofline."""
 
     flops: float
     bandwidth: float
@@ -44,37 +51,66 @@ DATASHEETS = {
     "a100": Gpu("A100-SXM4-80GB", 312e12, None, 2.039e12, 80, 40 << 20, 108, is_hopper=False),
     "h100": Gpu("H100", 989e12, 1979e12, 3.35e12, 80, 50 << 20, 132, is_hopper=True),
     "h100-pcie": Gpu("H100 PCIe", 756e12, 1513e12, 2.0e12, 80, 50 << 20, 114, is_hopper=True),
-    "h100-nvl": Gpu("H100 NVL", 835e12, 1671e12, 3.9e12, 94, 50 << 20, 132, is_hopper=True),
-    "h200": Gpu("H200", 989e12, 1979e12, 4.8e12, 141, 50 << 20, 132, is_hopper=True),
-    "h200-nvl": Gpu("H200 NVL", 835e12, 1671e12, 4.8e12, 141, 50 << 20, 132, is_hopper=True),
+    "h100-nvl": Gpu("H100 NVL", 835e12, 1671e12, 3.9e12, 94, 60 << 20, 132, is_hopper=True),
+    "h200": Gpu("H200", 989e12, 1979e12, 4.8e12, 141, 60 << 20, 132, is_hopper=True),
+    "h200-nvl": Gpu("H200 NVL", 835e12, 1671e12, 4.8e12, 141, 60 << 20, 132, is_hopper=True),
+    "gh200": Gpu("GH200", 989e12, 1979e12, 4.0e12, 96, 60 << 20, 132, is_hopper=True),
+    "gh200-144g": Gpu("GH200 144G", 989e12, 1979e12, 4.9e12, 144, 60 << 20, 132, is_hopper=True),
+    "h800": Gpu("H800", 989e12, 1979e12, 3.35e12, 80, 50 << 20, 132, is_hopper=True),
+    "h800-pcie": Gpu("H800 PCIe", 756e12, 1513e12, 2.0e12, 80, 50 << 20, 114, is_hopper=True),
+    "h800-nvl": Gpu("H800 NVL", 835e12, 1671e12, 3.9e12, 94, 60 << 20, 132, is_hopper=True),
+    "h20": Gpu("H20", 148e12, 296e12, 4.0e12, 96, 60 << 20, 78, is_hopper=True),
+    "h20-3e": Gpu("H20-3e", 148e12, 296e12, 4.8e12, 141, 60 << 20, 78, is_hopper=True),
     "b200": Gpu("B200", 2250e12, 4500e12, 8e12, 180, 126 << 20, 148, is_hopper=False),
 }
+MIG_SUFFIX = re.compile(r" MIG \S*?(\d+)gb\S*")  # as in "NVIDIA H100 80GB HBM3 MIG 3g.40gb"
+MIG_MEMORY_SLICES = 8
 
 
-def datasheet_of(name: str) -> Gpu | None:
-    """For a name that the driver gives."""
+def datasheet_of(name: str, sms: int | None = None) -> Gpu | None:
+    """For a name that the driver gives. That of a MIG instance does not say how many SMs it has, so it needs `sms`."""
     matches = [gpu for gpu in DATASHEETS.values() if re.search(rf"\b{gpu.name}\b", name)]
-    return max(matches, key=lambda gpu: len(gpu.name), default=None)
+    gpu, mig = max(matches, key=lambda gpu: len(gpu.name), default=None), MIG_SUFFIX.search(name)
+    if gpu is None or (mig and not sms):
+        return None
+    if mig:
+        share = round(MIG_MEMORY_SLICES * int(mig[1]) / gpu.memory_gb) / MIG_MEMORY_SLICES
+        gpu = replace(gpu, name=gpu.name + mig[0], memory_gb=int(mig[1]))
+        gpu = replace(gpu, bandwidth=gpu.bandwidth * share, l2_bytes=int(gpu.l2_bytes * share))
+    return gpu.with_sms(sms or gpu.multiprocessors)
+
+
+def present_gpu(ordinal: int) -> Gpu | None:
+    """The driver gives every figure but the tensor cores' rate, so a GPU without a datasheet gives None."""
+    device = info().gpus[ordinal]
+    gpu = datasheet_of(device.name, device.multiprocessors)
+    if gpu is None:
+        return None
+    memory_bytes, l2_bytes, bandwidth = _core.gpu_memory(ordinal)
+    return replace(gpu, memory_gb=memory_bytes / 2**30, l2_bytes=l2_bytes, bandwidth=bandwidth)
 
 
 def choose_gpu(device: str | None, probe: FilePath | None) -> tuple[Gpu, Gpu | None]:
-    """Its datasheet and, with a probe's file, the same with the measured rates."""
+    """The GPU with its peak rates and, given a probe's file, with the measured ones."""
     if probe is None:
         return _named(device), None
     found, source = read_object(probe), os.fspath(probe)
 
-    def rate(key: str) -> float:
+    def number(key: str, least: float) -> float:
         value = found.get(key)
-        if not isinstance(value, int | float) or not 1e9 <= value < math.inf:
-            raise ValueError(f"{source}: {key} is {value!r}; expected a rate, as `onchip probe --json` writes it")
+        if not isinstance(value, int | float) or not least <= value < math.inf:
+            raise ValueError(f"{source}: {key} is {value!r}; expected a figure as `onchip probe --json` writes it")
         return float(value)
 
-    flops, bandwidth = rate("bf16_flops"), rate("hbm_bytes_per_second")
+    flops, bandwidth = number("bf16_flops", 1e9), number("hbm_bytes_per_second", 1e9)
     name = str(found.get("gpu"))
-    gpu = _known(name) if device is None else _named(device)
-    if datasheet_of(name) not in (gpu, None):
+    probed = datasheet_of(name, int(number("multiprocessors", 1)) if "multiprocessors" in found else None)
+    gpu = _or_refuse(probed, name) if device is None else _named(device)
+    if probed and probed.name != gpu.name:
         raise ValueError(f"{source} was measured on {name}, but the device is {gpu.name}")
-    fp8_flops = None if found.get("fp8_flops") is None else rate("fp8_flops")
+    if "l2_bytes" in found:
+        gpu = replace(gpu, l2_bytes=int(number("l2_bytes", 1e6)))
+    fp8_flops = None if found.get("fp8_flops") is None else number("fp8_flops", 1e9)
     return gpu, replace(gpu, flops=flops, fp8_flops=fp8_flops, bandwidth=bandwidth)
 
 
@@ -87,10 +123,7 @@ def rates_of(gpu: Gpu, probed: Gpu | None, dtype: str) -> Rates:
 
 
 def _named(device: str | None) -> Gpu:
-    if device is None:
-        present = info().gpus
-        return _known(present[0].name) if present else DATASHEETS["h100"]
-    name = str(device).lower()
+    name = str(device).lower() if device is not None else "cuda" if info().gpus else "h100"
     if name in DATASHEETS:
         return DATASHEETS[name]
     if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
@@ -98,10 +131,10 @@ def _named(device: str | None) -> Gpu:
     present, ordinal = info().gpus, int(match[1] or 0)
     if ordinal >= len(present):
         raise ValueError(f"device is {name}, but there are {len(present)} GPUs; name one of {', '.join(DATASHEETS)}")
-    return _known(present[ordinal].name)
+    return _or_refuse(present_gpu(ordinal), present[ordinal].name)
 
 
-def _known(name: str) -> Gpu:
-    if gpu := datasheet_of(name):
+def _or_refuse(gpu: Gpu | None, name: str) -> Gpu:
+    if gpu:
         return gpu
     raise ValueError(f"onchip has no datasheet for {name}; as the device, name the nearest of {', '.join(DATASHEETS)}")

@@ -7,7 +7,7 @@ from onchip._tools.bench.results import OURS
 from onchip._tools.devices import supported_gpus
 from onchip._tools.errors import CommandError, require
 from onchip._tools.explain.call import Explanation, Shape
-from onchip._tools.explain.gpus import datasheet_of
+from onchip._tools.explain.gpus import present_gpu
 from onchip._tools.text import amount, duration
 
 
@@ -59,10 +59,10 @@ def _time(call: Explanation) -> float:
     from onchip._tools.bench.measure import lineup
     from onchip._tools.bench.timing import race
 
-    names = {device: torch.cuda.get_device_name(device) for device in supported_gpus()}
-    device = next((device for device, name in names.items() if datasheet_of(name) == call.gpu), None)
+    present = {device: present_gpu(torch.device(device).index) for device in supported_gpus()}
+    device = next((device for device, gpu in present.items() if gpu and gpu.name == call.gpu.name), None)
     if device is None:
-        present = ", ".join(names.values()) or "none"
-        raise CommandError(f"--measure needs the GPU that is explained, {call.gpu.name}; Hopper GPUs here: {present}")
+        names = ", ".join(map(torch.cuda.get_device_name, present)) or "none"
+        raise CommandError(f"--measure needs the GPU that is explained, {call.gpu.name}; Hopper GPUs here: {names}")
     with torch.cuda.device(device):
         return race({OURS: lineup(case, device)[OURS]()})[OURS]

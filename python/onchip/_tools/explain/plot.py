@@ -1,7 +1,6 @@
 """The roofline, with what was explained on it."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
@@ -13,14 +12,13 @@ from onchip._tools.explain.roofline import describe_gpu
 TERA = 1e12
 
 
-def save_roofline(
+def draw(
     found: Explanation | ModelExplanation,
     calls: Mapping[str, Explanation],
     phases: Mapping[str, Phase],
     measured: Mapping[str, Measurement],
-    path: Path,
-) -> None:
-    figure = Figure(figsize=(8, 5), layout="constrained")
+) -> Figure:
+    figure = Figure(figsize=(8, 5), dpi=130, layout="constrained")
     axes, rates = figure.subplots(), found.rates
     intensities = [rates.ridge]
 
@@ -51,4 +49,4 @@ def save_roofline(
     axes.grid(color="#e6e6e6")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False, fontsize=9)
-    figure.savefig(path, dpi=130)
+    return figure

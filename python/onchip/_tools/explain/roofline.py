@@ -32,7 +32,7 @@ def roofline_fields(flops: float, least_bytes: float, hbm_bytes: float, rates: R
 
 def describe_gpu(gpu: Gpu, rates: Rates) -> str:
     roofs = f"{amount(rates.flops, 'FLOP/s')} and {amount(rates.bandwidth, 'B/s')} ({rates.source})"
-    return f"{gpu.name}, {gpu.memory_gb} GB: {roofs}, a ridge of {figure(rates.ridge)} FLOP a byte"
+    return f"{gpu.name}, {gpu.memory_gb:.3g} GB: {roofs}, a ridge of {figure(rates.ridge)} FLOP a byte"
 
 
 def describe_bound(work: Roofline) -> str:

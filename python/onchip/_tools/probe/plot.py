@@ -1,7 +1,5 @@
 """A probe's findings as a chart."""
 
-from pathlib import Path
-
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -11,8 +9,8 @@ from onchip._tools.probe.findings import Findings, Strided
 MEASURED, SHARED, STATED = "#0b63b8", "#41ab9d", "#868e96"
 
 
-def save_plot(found: Findings, path: Path) -> None:
-    figure = Figure(figsize=(12, 7), layout="constrained")
+def draw(found: Findings) -> Figure:
+    figure = Figure(figsize=(12, 7), dpi=110, layout="constrained")
     panels = figure.subplot_mosaic("bbblll;hhsstt")
     for name, points, colour in (
         ("shared memory", found.shared_memory, SHARED),
@@ -34,13 +32,13 @@ def save_plot(found: Findings, path: Path) -> None:
     bars = panels["t"].bar(list(rates), list(rates.values()), color=MEASURED)
     panels["t"].bar_label(bars, fmt="%.0f", label_type="center", color="white")
     _name(panels["t"], "Tensor cores, TFLOP/s", "")
-    if sheet := datasheet_of(found.gpu):
+    if sheet := datasheet_of(found.gpu, found.multiprocessors):
         panels["b"].axhline(sheet.bandwidth / 1e12, color=STATED, linestyle="--", label="datasheet")
         for place, flops in enumerate((sheet.flops, sheet.fp8_flops or 0)):
             panels["t"].hlines(flops / 1e12, place - 0.4, place + 0.4, color=STATED, linestyle="--")
     panels["b"].legend(frameon=False)
     figure.supxlabel(found.gpu, fontsize=9, color="#555555")
-    figure.savefig(path, dpi=110)
+    return figure
 
 
 def _draw_strides(axes: Axes, points: list[Strided], colour: str, title: str, across: str) -> None:

@@ -44,6 +44,8 @@ def _blocks(out: NDArray[Any], arrays: Arrays, options: Mapping[str, Any]) -> It
     sequences = _sequences(arrays)
     slopes = np.broadcast_to(arrays.get("alibi_slopes", np.zeros(1)), (len(sequences), heads)).astype(np.float64)
     sinks = arrays.get("sinks", np.full(heads, -np.inf)).astype(np.float64)
+    scores_shape = (len(q), heads, q.shape[-3], k.shape[-3])
+    bias, mask = (np.broadcast_to(arrays[name], scores_shape) if name in arrays else None for name in ("bias", "mask"))
     for sequence, (queries, keys) in enumerate(sequences):
         for head in range(heads):
             kv_head = head // (heads // k.shape[-2])
@@ -55,7 +57,14 @@ def _blocks(out: NDArray[Any], arrays: Arrays, options: Mapping[str, Any]) -> It
             for first in range(0, len(q_head), step):
                 rows = slice(first, first + step)
                 scores = _scores(q_head[rows], k_head, positions[rows, None], slopes[sequence, head], options)
-                yield out[queries][rows, head], _softmax(scores, sinks[head]) @ v_head
+                if bias is not None:
+                    added = bias[sequence, head, rows].astype(np.float64)
+                    scores = np.where(np.isneginf(added) | np.isneginf(scores), -np.inf, scores + added)
+                if mask is not None:
+                    scores[~mask[sequence, head, rows]] = -np.inf
+                # A key that no row sees has no effect, even if its value is NaN.
+                values = np.where(np.isneginf(scores).T.all(axis=1, keepdims=True), 0, v_head)
+                yield out[queries][rows, head], _softmax(scores, sinks[head]) @ values
 
 
 def _sequences(arrays: Arrays) -> list[tuple[int | slice, int | slice]]:
@@ -89,6 +98,6 @@ def _scores(q: Floats, k: Floats, positions: NDArray[Any], slope: float, options
 def _softmax(scores: Floats, sink: float) -> Floats:
     peak = scores.max(axis=1, keepdims=True, initial=sink)
     peak[np.isneginf(peak)] = 0  # a row that sees nothing
-    weights = np.exp(scores - peak)
-    total = weights.sum(axis=1, keepdims=True) + np.exp(sink - peak)
-    return np.asarray(weights / np.where(total == 0, 1, total))
+    exponentials = np.exp(scores - peak)
+    total = exponentials.sum(axis=1, keepdims=True) + np.exp(sink - peak)
+    return np.asarray(exponentials / np.where(total == 0, 1, total))

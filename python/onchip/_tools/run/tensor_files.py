@@ -1,5 +1,6 @@
 """Reads and writes safetensors files as NumPy arrays."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from onchip._tools.errors import CommandError
+from onchip._tools.run.names import suggested_by
 
 Arrays = dict[str, NDArray[Any]]
 
 REQUIRED = ("q", "k", "v")
-OPTIONAL = ("cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks")
-READABLE_TYPES = ("BF16", "F16", "F32", "F64", "I32", "I64")
+OPTIONAL = ("cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks", "mask", "bias")
+READABLE_TYPES = ("BF16", "F16", "F32", "F64", "I32", "I64", "BOOL")
 
 
-def read_inputs(path: Path) -> tuple[Arrays, dict[str, str], list[str]]:
+def read_inputs(path: Path, ignored: Collection[str]) -> tuple[Arrays, dict[str, str], list[str]]:
     """The tensors that attention takes, the metadata, and the names of the other tensors."""
     if not path.is_file():
         raise CommandError(f"{path}: {'not a file' if path.exists() else 'no such file'}")
@@ -28,26 +30,25 @@ def read_inputs(path: Path) -> tuple[Arrays, dict[str, str], list[str]]:
             if not set(names) >= set(REQUIRED):
                 held = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
                 raise CommandError(f"{path} must hold tensors named q, k and v; it holds: {held or 'none'}")
-            used = [name for name in (*REQUIRED, *OPTIONAL) if name in names]
+            used = [*REQUIRED, *(name for name in OPTIONAL if name in names and name not in ignored)]
             for name in used:
                 if (dtype := file.get_slice(name).get_dtype()) not in READABLE_TYPES:
                     raise CommandError(f"{name} in {path} is {dtype}; expected one of {', '.join(READABLE_TYPES)}")
             unused = [name for name in names if name not in used]
+            _refuse_lookalikes(path, [name for name in unused if name not in ignored])
             return {name: file.get_tensor(name) for name in used}, file.metadata() or {}, unused
     except SafetensorError as error:
         raise CommandError(f"{path} is not a valid safetensors file: {error}") from error
 
 
-def check_writable(path: Path, *, source: Path, force: bool) -> None:
-    if path.exists() and path.samefile(source):
-        raise CommandError(f"the output {path} is the input file; name another with --output")
-    if path.is_dir() or not path.parent.is_dir():
-        raise CommandError(f"cannot write {path}: expected a file in a folder that exists")
-    if path.exists() and not force:
-        raise CommandError(f"{path} exists; replace it with --force, or name another with --output")
+def to_bytes(arrays: Arrays) -> bytes:
+    return save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
 
 
-def write(path: Path, arrays: Arrays, *, force: bool) -> None:
-    contents = save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-    with path.open("wb" if force else "xb") as file:
-        file.write(contents)
+def _refuse_lookalikes(path: Path, unused: list[str]) -> None:
+    for name in unused:
+        if suggested_by(name):
+            raise CommandError(
+                f"{path} holds a tensor named '{name}', which may change the result. Besides q, k and v, onchip reads "
+                f"{', '.join(OPTIONAL)}: save it as one of those, or pass --ignore {name}"
+            )

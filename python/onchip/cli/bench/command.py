@@ -15,9 +15,9 @@ from onchip._tools.bench.results import CPU_PEERS, GPU_PEERS, Report
 from onchip._tools.bench.suites import CPU_SUITES, GPU_SUITES, SUITES, is_survey, matching
 from onchip._tools.devices import choose_device
 from onchip._tools.errors import CommandError, require
+from onchip._tools.explain.gpus import present_gpu
 from onchip.cli import arguments, outputs
 from onchip.cli.bench import custom, sweep, table
-from onchip.cli.outputs import STDOUT
 from onchip.cli.terminal import plain_console, progress_bar
 
 
@@ -44,25 +44,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> None:
     if str(args.json) in SUITES:
         raise CommandError(f"--json would take '{args.json}' for its file; name the suites first")
-    outputs.check(args)
-    console = plain_console(quiet=args.json == STDOUT)
-    report = _replay(args, console) if args.saved else _run(args, console)
+    files = outputs.Outputs(args, args.saved)
+    console = plain_console(quiet=files.prints_json)
+    report = (_replay if args.saved else _run)(args, console, files)
     if args.plot:
-        from onchip._tools.bench.plot import save_plot
+        from onchip._tools.bench.plot import draw
 
-        save_plot(report, args.plot)
+        files.write_plot(draw(report))
     failures = [result for results in report.suites.values() for result in results if result.failed]
     if failures:
         first = failures[0].case.label
         raise CommandError(f"onchip failed or disagreed with a peer in {len(failures)} case(s), first in {first}")
 
 
-def _write_json(report: Report, path: Path | None) -> None:
-    if path:
-        outputs.write_json(saved.to_json(report), path)
-
-
-def _replay(args: argparse.Namespace, console: Console) -> Report:
+def _replay(args: argparse.Namespace, console: Console, files: outputs.Outputs) -> Report:
     report = saved.load(args.saved)
     held = {suite: results for suite, results in report.suites.items() if results}
     wanted = [f"{suite} by {args.sweep}" if args.sweep else suite for suite in args.suites]
@@ -72,7 +67,7 @@ def _replay(args: argparse.Namespace, console: Console) -> Report:
     table.print_machine(console, report.machine)
     for suite, results in report.suites.items():
         table.print_suite(console, suite, results, report.machine)
-    _write_json(report, args.json)
+    files.write_json(saved.to_json(report))
     return report
 
 
@@ -111,7 +106,7 @@ def _choose_peers(wanted: list[str] | None, device: str) -> list[str]:
     return [peer for peer in available if wanted is None or peer in wanted]
 
 
-def _run(args: argparse.Namespace, console: Console) -> Report:
+def _run(args: argparse.Namespace, console: Console, files: outputs.Outputs) -> Report:
     require("torch", extra="torch", purpose="timing")
     device, suites = _choose_cases(args)
     peers = _choose_peers(args.peers, device)
@@ -124,6 +119,8 @@ def _run(args: argparse.Namespace, console: Console) -> Report:
     from onchip._tools.bench.machine import describe, read_bandwidth
     from onchip._tools.bench.measure import measure
 
+    saves_each_case = files.json and not files.json.is_stream
+    gpu = None if device == "cpu" else present_gpu(torch.device(device).index)
     with nullcontext() if device == "cpu" else torch.cuda.device(device):
         report = Report(describe(device))
         if any(case.is_bound_by_memory for cases in suites.values() for case in cases):
@@ -137,14 +134,14 @@ def _run(args: argparse.Namespace, console: Console) -> Report:
                     for case in cases:
                         advance(0, f"{suite}: {case.label:<28}")
                         result = measure(case, rivals, device, args.rounds, only_peers=survey)
-                        if survey and not result.failed:
-                            result.plan = plan_of(case, report.machine.name)
+                        if survey and gpu and not result.failed:
+                            result.plan = plan_of(case, gpu)
                         report.suites.setdefault(suite, []).append(result)
-                        if args.json != STDOUT:  # a run that is killed keeps what it measured
-                            _write_json(report, args.json)
+                        if saves_each_case:  # a run that is killed keeps what it measured
+                            files.write_json(saved.to_json(report))
                         advance(1)
                 table.print_suite(console, suite, report.suites[suite], report.machine)
         finally:
-            if report.suites and args.json == STDOUT:
-                _write_json(report, args.json)
+            if report.suites and not saves_each_case:
+                files.write_json(saved.to_json(report))
     return report
