@@ -195,19 +195,17 @@ class Model:
         self._noise = self._noise * (_DEVIATIONS * self.p * noise).sum(-1, keepdim=True).clamp(max=100).exp()
 
     def _operand_noise(self, scores):
-        share = self.rounding.operands
+        if not self.rounding.operands:
+            return scores.new_zeros(())
+        q, k = (self.q * self.scale).square(), self.k.square()
         if self.rounding.quantized:
-            # The rotation spreads a vector over runs of channels, whose length is a power of two from 32.
-            depth = -(-self.q.shape[-1] // 32) * 32
+            # The rotation spreads a vector evenly over runs of channels, whose length is a power of two from 32.
+            depth = -(-q.shape[-1] // 32) * 32
             run = depth & -depth
-            q, k = (
-                pad(x.square(), (0, depth - x.shape[-1])).unflatten(-1, (-1, run)).sum(-1) for x in (self.q, self.k)
-            )
-            return share * abs(self.scale) * (self._over_keys(q, (k + self._mean_over_keys(k)).mT) / run).sqrt()
-        if share:
-            terms = self._over_keys((self.q * self.scale).square(), self.k.square().mT)
-            return share * (terms.sqrt() + scores.abs() / _DEVIATIONS)
-        return scores.new_zeros(())
+            q, k = (pad(x, (0, depth - x.shape[-1])).unflatten(-1, (-1, run)).sum(-1) for x in (q, k))
+            k = (k + self._mean_over_keys(k)) / run
+        # Channels of one size round alike, which moves a score by a share of itself.
+        return self.rounding.operands * (self._over_keys(q, k.mT).sqrt() + scores.abs() / _DEVIATIONS)
 
     def _bounded(self, exact, spread, known, shared, terms, dtype):
         summing = _STEP * terms + _FLOAT
