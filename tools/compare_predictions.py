@@ -8,10 +8,8 @@ import sys
 from pathlib import Path
 
 from onchip._tools.bench import saved
-from onchip._tools.bench.plans import shape_of
+from onchip._tools.bench.plans import predicted_over_measured
 from onchip._tools.bench.results import OURS
-from onchip._tools.explain.call import explain_call
-from onchip._tools.explain.gpus import datasheet_of
 
 
 def main() -> int:
@@ -20,26 +18,20 @@ def main() -> int:
     parser.add_argument("--tolerance", type=float, default=0.15)
     args = parser.parse_args()
     report = saved.load(args.run)
-    gpu = datasheet_of(report.machine.name)
-    if gpu is None:
-        parser.error(f"there is no datasheet for {report.machine.name}")
-
     errors: list[float] = []
     print(f"{'case':<50} {'measured us':>11} {'predicted':>10}  ratio")
     for suite, results in report.suites.items():
         ratios = {}
         for result in results:
-            shape = shape_of(result.case)
-            if shape and OURS in result.seconds and (plan := explain_call(shape, gpu).plan):
-                label, measured, predicted = result.case.label, result.seconds[OURS], plan.predicted_seconds
-                ratios[label] = predicted / measured
-                print(f"{label:<50} {measured * 1e6:>11.1f} {predicted * 1e6:>10.1f}  {ratios[label]:.3f}")
+            if ratio := predicted_over_measured(result, report.machine):
+                ratios[result.case.label], measured = ratio, result.seconds[OURS] * 1e6
+                print(f"{result.case.label:<50} {measured:>11.1f} {measured * ratio:>10.1f}  {ratio:.3f}")
         if ratios:
             label, ratio = max(ratios.items(), key=lambda entry: abs(entry[1] - 1))
             print(f"{suite}: the worst of {len(ratios)} ratios is {ratio:.3f}, in {label}\n")
             errors.append(abs(ratio - 1))
     if not errors:
-        parser.error(f"{args.run} has no case that the cost model covers")
+        parser.error(f"{args.run} has no case that the cost model covers on {report.machine.name}")
     return int(max(errors) > args.tolerance)
 
 

@@ -75,7 +75,7 @@ def test_waste_is_laid_to_its_cause():
     assert (full.tile_rows, full.tile_keys, full.waves) == (128, 64, 2)
     assert (full.last_wave_waste, full.padded_waste, full.masked_waste) == pytest.approx((0, 0, 0))
     assert spilled.last_wave_waste == pytest.approx(1 - 34 * 8 / (3 * 132))
-    assert spilled.cause == "last wave: 31% idle"
+    assert spilled.largest_loss[1] == "last wave: 31% idle"
     assert on_h100(batch=66, q_len=192, kv_len=1024, head_dim=256).plan.padded_waste == pytest.approx(0.25)
     assert on_h100(batch=66, q_len=256, head_dim=256, causal=True).plan.masked_waste == pytest.approx(1 - 257 / 384)
 

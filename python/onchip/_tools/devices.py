@@ -1,5 +1,7 @@
 """Where a command computes."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from onchip._tools.errors import CommandError, is_installed, require
 
 HOPPER = (9, 0)
@@ -16,7 +18,7 @@ def supported_gpus() -> list[str]:
 
 
 def choose_device(wanted: str | None = None) -> str:
-    """`wanted` once checked; without it, the first supported GPU or else the CPU."""
+    """Checks `wanted`. Without it, takes the first supported GPU, or else the CPU."""
     if wanted == "cpu":
         return wanted
     gpus = supported_gpus()
@@ -27,3 +29,10 @@ def choose_device(wanted: str | None = None) -> str:
         if wanted in (gpu, "cuda"):
             return gpu
     raise CommandError(f"--device {wanted}: the Hopper GPUs that PyTorch sees are: {', '.join(gpus) or 'none'}")
+
+
+def made_current(device: str) -> AbstractContextManager[object]:
+    """CUDA events and streams belong to the current GPU, so timing needs this."""
+    import torch
+
+    return nullcontext() if device == "cpu" else torch.cuda.device(device)

@@ -7,7 +7,7 @@ class CommandError(Exception):
     """The command cannot do what was asked; the message says why."""
 
 
-# Besides our own: what the library and PyTorch raise for bad arguments, a missing driver or too little memory.
+# The library and PyTorch raise the others for bad arguments, a missing driver or too little memory.
 EXPECTED_ERRORS = (CommandError, ValueError, TypeError, RuntimeError, OSError, MemoryError)
 
 

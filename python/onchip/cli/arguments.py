@@ -60,3 +60,13 @@ def device(text: str) -> str:
     if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
         raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, got {text!r}")
     return text
+
+
+def add_attention_flags(add: Callable[..., object]) -> None:
+    """Those that `bench` and `explain` share. Each is None unless given."""
+    add("--heads", type=positive, metavar="N", help="default: 16")
+    add("--kv-heads", type=positive, metavar="N", help="default: --heads")
+    add("--head-dim", type=head_dims, metavar="D[/DV]", help="default: 128")
+    add("--causal", action="store_true", default=None, help="hide later keys")
+    add("--window", type=at_least(0), metavar="N", help="causal, and a row sees only N keys before its own")
+    add("--backward", action="store_true", default=None, help="the backward pass alone")

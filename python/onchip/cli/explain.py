@@ -29,12 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--measure", action="store_true", help="also run the attention, and give the share of peak that it reaches")
     outputs.add_arguments(parser)
     add = parser.add_argument_group("one attention call, in place of --model").add_argument
-    add("--heads", type=positive, metavar="N", help="default: 16")
-    add("--kv-heads", type=positive, metavar="N", help="default: --heads")
-    add("--head-dim", type=arguments.head_dims, metavar="D[/DV]", help="default: 128")
-    add("--causal", action="store_true", help="hide later keys")
-    add("--window", type=arguments.at_least(0), metavar="N", help="causal, and a row sees only N keys before its own")
-    add("--backward", action="store_true", help="the backward pass")
+    arguments.add_attention_flags(add)
     add("--page-size", type=positive, metavar="N", help="paged_attention, with pages of N tokens")
 
 

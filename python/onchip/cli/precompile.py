@@ -1,22 +1,21 @@
 """Compile GPU kernels into the disk cache ahead of time. Needs NVRTC, but no GPU."""
 
 import argparse
-import os
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from itertools import product
 from typing import Any
 
 from onchip._info import info
 from onchip._precompile import precompile, precompile_paged
+from onchip._tools.bench.kernels import CORES, compile_all
 from onchip._tools.errors import CommandError
 from onchip._tools.text import DTYPE_NAMES, head_dims_label
 from onchip.cli import arguments
 from onchip.cli.terminal import progress_bar
 
-# Sizes are run-time values of a kernel, so any will do here.
+# Kernels take the sizes of windows and chunks at run time, so any size will do here.
 MASKS: dict[str, dict[str, Any]] = {
     "full": {},
     "causal": {"causal": True},
@@ -49,15 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bias", type=arguments.dtype, metavar="DTYPE", help="for calls with a bias of this type")
     for feature, meaning in FEATURES.items():
         add(_flag(feature), action="store_true", help=meaning)
-    cores = len(os.sched_getaffinity(0))
-    add(
-        "--jobs",
-        "-j",
-        type=arguments.positive,
-        default=cores,
-        metavar="N",
-        help="compile N at once (default: all cores)",
-    )
+    add("--jobs", "-j", type=arguments.positive, default=CORES, metavar="N", help="at once (default: all cores)")
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -66,16 +57,11 @@ def execute(args: argparse.Namespace) -> None:
     if not found.nvrtc_version:
         raise CommandError(found.nvrtc_problem)
     start = time.perf_counter()
-    pool = ThreadPoolExecutor(args.jobs)
-    try:
-        labels = {pool.submit(job): label for label, job in variants.items()}
-        with progress_bar("compiling", len(labels)) as advance:
-            for job in as_completed(labels):
-                if error := job.exception():
-                    raise CommandError(f"{labels[job]}: {error}")
-                advance(1)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with progress_bar("compiling", len(variants)) as advance:
+        for label, error in zip(variants, compile_all(variants.values(), args.jobs), strict=True):
+            if error:
+                raise CommandError(f"{label}: {error}")
+            advance(1)
     print(f"{', '.join(variants)}: ready in {found.cache_directory} after {time.perf_counter() - start:.1f} s")
 
 

@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("attention options", about, argument_default=argparse.SUPPRESS).add_argument
     add("--causal", action=argparse.BooleanOptionalAction, help="hide later keys")
     add("--window", type=PARSERS["window"], metavar="LEFT,RIGHT", help="keys seen on each side; none is open")
-    add("--chunk", type=PARSERS["chunk"], metavar="N", help="a row sees only its own block of N keys")
+    add("--chunk", type=PARSERS["chunk"], metavar="N", help="a row sees only its own chunk of N keys")
     add("--scale", type=PARSERS["scale"], metavar="X", help="the factor on q.k (default: dim ** -0.5)")
     add("--softcap", type=PARSERS["softcap"], metavar="X", help="cap scores by X * tanh(score / X)")
     add("--layout", type=PARSERS["layout"], help="bshd: [batch, seq, heads, dim] (default); bhsd: as in PyTorch")

@@ -10,7 +10,7 @@ from onchip._tools.text import aligned
 
 
 def plain_console(*, quiet: bool = False) -> Console:
-    """Prints brackets and colons in shapes and paths as they are."""
+    """Turns off rich's markup and emoji codes, which would eat the brackets and colons of shapes and paths."""
     return Console(markup=False, highlight=False, emoji=False, quiet=quiet)
 
 

@@ -1,4 +1,4 @@
-"""One attention problem to time, and the work it holds."""
+"""One attention problem to time, with its FLOPs and bytes."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,9 +11,9 @@ Scales = Literal["static", "dynamic"]
 
 # The backward pass has five matrix products to the forward's two.
 BACKWARD_FLOPS = 2.5
-# The mask of the "mask" patterns keeps the keys of a row's own document, and the first keys of all.
+# The benchmark's mask lets a row see the keys of its own document, and the first keys of the sequence.
 DOCUMENT_TOKENS, GLOBAL_KEYS = 1000, 500
-# With no more queries a sequence than this, reading the cache takes longer than the products.
+# Up to this many queries a sequence, reading the KV cache takes longer than the matrix products.
 DECODE_QUERIES = 16
 
 
@@ -31,13 +31,13 @@ class Case:
     window: int | None = None  # of a causal case: how many keys before its own a row sees
     packed: tuple[int, ...] = ()  # sequence lengths; batch is then their count, and q_len and kv_len the longest
     measure: Measure = "forward"
-    fp8: bool = False  # on quantised operands
+    fp8: bool = False  # whether Q, K and V are quantised first
     pattern: Pattern | None = None
-    ranks: int = 0  # of a ring, whose ranks all run on one device
+    ranks: int = 0  # of ring attention; all of them run on one device
     page_size: int = 0  # of a paged cache, which the remaining fields describe
     mix: tuple[tuple[int, int, int], ...] = ()  # (sequences, queries, keys) of each part of an uneven batch
     cache_scales: Scales | None = None  # of an FP8 cache
-    shared_keys: int = 0  # how many of its keys each sequence has in common with all others
+    shared_keys: int = 0  # the length of a prefix that all sequences share
     deterministic: bool = False
 
     @property
@@ -59,7 +59,7 @@ class Case:
 
     @property
     def parts(self) -> tuple[tuple[int, int, int], ...]:
-        """As `mix`, for any batch."""
+        """(sequences, queries, keys) of each part of the batch, whether it is even, packed or mixed."""
         return self.mix or tuple((1, n, n) for n in self.packed) or ((self.batch, self.q_len, self.kv_len),)
 
     @property
@@ -77,7 +77,7 @@ class Case:
 
     @property
     def bytes_moved(self) -> int:
-        """The least traffic: each input and result once. Of attention over pages, only the cache counts."""
+        """The least HBM traffic: each input and result once. For paged attention, only the KV cache counts."""
         q_tokens, kv_tokens = map(sum, zip(*self.lengths, strict=True))
         if self.measure == "append":
             return q_tokens * ((self.heads + self.kv_heads) * self._row_bytes + self._cached_token_bytes)
@@ -88,12 +88,12 @@ class Case:
 
     @property
     def cache_bytes(self) -> int:
-        """Of the keys, values and dynamic scales in use; shared ones count once."""
+        """The keys, values and dynamic scales in use. A shared prefix counts once."""
         return (self.shared_keys + sum(keys - self.shared_keys for _, keys in self.lengths)) * self._cached_token_bytes
 
     @property
     def kind(self) -> str:
-        """Names everything but the lengths."""
+        """The label without the batch size and lengths."""
         words = [head_dims_label(self.head_dim, self.v_head_dim)]
         if self.dtype != "bfloat16":
             words.append(DTYPE_NAMES[self.dtype])
@@ -134,7 +134,7 @@ class Case:
 
     @property
     def _row_bytes(self) -> int:
-        """Of a key and its value, or of a query and its output."""
+        """The size of a key and its value, which is also that of a query and its output."""
         return (self.head_dim + self.v_head_dim) * (4 if self.dtype == "float32" else 2)
 
     @property

@@ -1,11 +1,11 @@
-"""Where speed falls as a size grows, and what the plan says of it."""
+"""Finds the steps of a sweep at which speed falls, and what changed there in the plan."""
 
 from dataclasses import dataclass
 from itertools import pairwise
 
 from onchip._tools.bench.results import OURS, Plan, Result
 
-CLIFF = 0.05  # of the speed at the step before; above the noise of a median
+CLIFF = 0.05  # the least fall that counts, as a share of the previous step's speed; noise is smaller
 NOTABLE_WASTE = 0.02
 
 
@@ -34,7 +34,7 @@ def describe(plan: Plan) -> str:
 
 
 def _cause(before: Plan | None, after: Plan | None) -> str:
-    """The wastes that grew, most first, and then the choices that changed."""
+    """The wastes that grew, largest growth first, and then the planner's choices that changed."""
     if before is None or after is None:
         return "no plan"
     growth = {name: share - before.wastes.get(name, 0) for name, share in after.wastes.items()}

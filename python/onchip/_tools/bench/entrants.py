@@ -1,4 +1,4 @@
-"""The implementations that race on contiguous tensors, each bound to the inputs of a case."""
+"""The entrants of a case with contiguous K and V, and the parts that other kinds of case reuse."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ BACKENDS = {
 }
 
 Forward = Callable[[], torch.Tensor]
-# Does only the timed work. Returns the output or the gradients in onchip's order of elements, or nothing to compare.
+# Does only the timed work. Returns the output or the gradients in onchip's layout, or () if there is none to compare.
 Call = Callable[[], Sequence[torch.Tensor]]
-# By entrant, what prepares its call. Preparing may fail, which costs only that entrant.
+# For each entrant, a function that prepares its call. If that fails, only that entrant is skipped.
 Lineup = dict[str, Callable[[], Call]]
 
 
@@ -100,7 +100,7 @@ def ours(case: Case, inputs: Inputs, **keywords: Any) -> Forward:
 
 
 def sdpa(case: Case, inputs: Inputs, backend: str | None, attn_mask: torch.Tensor | None = None) -> Forward:
-    """Without a backend, the bare call for timing the host: choosing one, or a view, would add time of its own."""
+    """Without a backend, gives the bare call, for host timing: `sdpa_kernel` and a transpose would add to it."""
     causal = case.causal and case.q_len > 1
     if case.window is not None:
         raise NotImplementedError("PyTorch has no sliding window for this backend")
@@ -131,7 +131,7 @@ def _quantize(inputs: Inputs) -> Sequence[torch.Tensor]:
 
 
 def _flash_varlen(case: Case, inputs: Inputs) -> Forward:
-    from torch.nn.attention.varlen import varlen_attn  # older PyTorch lacks it, which must only cost this entrant
+    from torch.nn.attention.varlen import varlen_attn  # here, because older PyTorch lacks it
 
     q, k, v = (x.flatten(0, -3) for x in (inputs.q, inputs.k, inputs.v))
     q_offsets, k_offsets = (offsets(lengths, q.device) for lengths in zip(*case.lengths, strict=True))

@@ -1,48 +1,40 @@
-"""Compiles the kernels of many cases side by side, where their first calls would do so in turn."""
+"""Compiles many kernels in parallel. Left to their first calls, they would compile one after another."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from onchip._precompile import precompile, precompile_paged
 from onchip._tools.bench.cases import Case
 
+CORES = len(os.sched_getaffinity(0))
+
 
 def compilers_of(cases: Iterable[Case]) -> list["partial[None]"]:
-    """What compiles their kernels, without repeats."""
+    """One call for each distinct set of kernels that the cases need."""
     return list({repr(compiler): compiler for compiler in map(_compiler_of, cases)}.values())
 
 
-def compile_ahead(cases: Iterable[Case]) -> None:
-    """A failure is dropped: if it matters, the case meets it again and reports it."""
-    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+def compile_all(compilers: Iterable[Callable[[], None]], jobs: int = CORES) -> Iterator[BaseException | None]:
+    """Yields each one's error, or None, in their order. Closing the iterator cancels those that have not begun."""
+    pool = ThreadPoolExecutor(jobs)
     try:
-        for job in [pool.submit(compiler) for compiler in compilers_of(cases)]:
-            job.exception()
+        yield from (job.exception() for job in [pool.submit(compiler) for compiler in compilers])
     finally:
         pool.shutdown(cancel_futures=True)
 
 
+def compile_ahead(cases: Iterable[Case]) -> None:
+    """Errors are dropped here. A case that needs a failed kernel fails again, and reports it."""
+    list(compile_all(compilers_of(cases)))
+
+
 def _compiler_of(case: Case) -> "partial[None]":
+    keywords: dict[str, Any] = {"dtype": case.dtype, "head_dim": case.head_dim, "v_head_dim": case.v_head_dim}
     if case.page_size:
-        return partial(
-            precompile_paged,
-            dtype=case.dtype,
-            head_dim=case.head_dim,
-            v_head_dim=case.v_head_dim,
-            page_size=case.page_size,
-            fp8_scales=case.cache_scales,
-            share_prefixes=case.shared_keys > 0,
-            deterministic=case.deterministic,
-        )
-    return partial(
-        precompile,
-        dtype=case.dtype,
-        head_dim=case.head_dim,
-        v_head_dim=case.v_head_dim,
-        backward=case.measure == "backward",
-        fp8=case.fp8,
-        dense_mask=case.is_masked,
-        bias=case.dtype if case.pattern and not case.is_masked else None,
-    )
+        keywords |= {"page_size": case.page_size, "fp8_scales": case.cache_scales, "deterministic": case.deterministic}
+        return partial(precompile_paged, share_prefixes=case.shared_keys > 0, **keywords)
+    keywords |= {"backward": case.measure == "backward", "fp8": case.fp8, "dense_mask": case.is_masked}
+    return partial(precompile, bias=case.dtype if case.pattern and not case.is_masked else None, **keywords)

@@ -2,33 +2,40 @@
 
 import platform
 import re
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
 import torch
 
 from onchip._tools.bench import timing
+from onchip._tools.bench.cases import Case
 from onchip._tools.bench.results import Machine
-from onchip._tools.explain.gpus import datasheet_of
+from onchip._tools.devices import made_current
+from onchip._tools.explain.gpus import present_gpu
 
 READ_BYTES = 2 << 30
 
 
-def describe(device: str) -> Machine:
-    software = f"PyTorch {torch.__version__}"
-    if device == "cpu":
-        name = f"{_cpu_name()}, {torch.get_num_threads()} threads"
-        return Machine(name, False, software, _matmul_flops(device, 2048, torch.float32), "measured float32 matmul")
-    name = torch.cuda.get_device_name(device)
-    if version := torch.backends.cudnn.version():
+def describe(device: str, cases: Iterable[Case]) -> Machine:
+    """Measures the read bandwidth only if a case is bound by it."""
+    is_gpu, software = device != "cpu", f"PyTorch {torch.__version__}"
+    name = torch.cuda.get_device_name(device) if is_gpu else f"{_cpu_name()}, {torch.get_num_threads()} threads"
+    if is_gpu and (version := torch.backends.cudnn.version()):
         software += f", cuDNN {version // 10000}.{version // 100 % 100}"
-    if sheet := datasheet_of(name, torch.cuda.get_device_properties(device).multi_processor_count):
-        return Machine(name, True, software, sheet.flops, "datasheet")
-    return Machine(name, True, software, _matmul_flops(device, 8192, torch.bfloat16), "measured BF16 matmul")
+    with made_current(device):
+        if gpu := present_gpu(device):
+            peak = gpu.flops, "datasheet"
+        elif is_gpu:
+            peak = _matmul_flops(device, 8192, torch.bfloat16), "measured BF16 matmul"
+        else:
+            peak = _matmul_flops(device, 2048, torch.float32), "measured float32 matmul"
+        read = read_bandwidth(device) if any(case.is_bound_by_memory for case in cases) else None
+    return Machine(name, is_gpu, software, *peak, read)
 
 
 def read_bandwidth(device: str, size: int = READ_BYTES) -> float:
-    """Bytes a second of the fastest of several ways to read a buffer, since a slow one would flatter us."""
+    """Bytes a second. The fastest of several reductions counts, since a slow one would inflate onchip's share."""
     floats = torch.randn(size // 4, device=device)
     halves = floats.chunk(2)
     readers: dict[str, timing.Call] = {"sum": floats.sum, "max": floats.max, "dot": partial(torch.dot, *halves)}

@@ -50,7 +50,7 @@ def _flex(case: Case, inputs: Inputs) -> Forward:
     import torch._functorch.config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    # Else a compiled backward pass may overwrite what it saved, and refuses to run twice.
+    # With donated buffers, a compiled backward pass overwrites its saved tensors and cannot run twice.
     torch._functorch.config.donated_buffer = False
     blocks = create_block_mask(
         lambda _batch, _head, row, key: _keeps(row, key), None, None, case.q_len, case.kv_len, inputs.q.device

@@ -1,4 +1,4 @@
-"""Runs one case: binds the entrants, checks that they agree, and races them."""
+"""Runs one case: prepares the entrants, checks that they agree, and races them."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +7,10 @@ import torch
 
 from onchip._tools.bench import entrants, masked, paged, ring, timing
 from onchip._tools.bench.cases import Case
+from onchip._tools.bench.plans import plan_of
 from onchip._tools.bench.results import CPU_PEERS, GPU_PEERS, OURS, PEERS, RANK, Result
+from onchip._tools.devices import made_current
+from onchip._tools.explain.gpus import present_gpu
 
 
 def lineup(case: Case, device: str) -> entrants.Lineup:
@@ -18,21 +21,24 @@ def lineup(case: Case, device: str) -> entrants.Lineup:
 
 
 def measure(
-    case: Case, peers: Sequence[str], device: str, rounds: int = timing.ROUNDS, *, only_peers: bool = False
+    case: Case, peers: Sequence[str], device: str, rounds: int = timing.ROUNDS, *, survey: bool = False
 ) -> Result:
-    """On a GPU, `device` must be the current one. A failure goes into the result, so that other cases still run.
+    """A failure goes into the result, so that other cases still run.
 
-    `only_peers` leaves out onchip's other calls, such as the deterministic one.
+    A `survey` leaves out onchip's other calls, such as the deterministic one, and records the plan.
     """
     result = Result(case)
     try:
-        calls = _first_calls(result, peers, device, only_peers)
-        ranks = {name: calls.pop(name) for name in list(calls) if name.startswith(RANK)}
-        result.seconds |= _race_for(case, device)(calls, rounds)
-        # Apart, since one that always followed a whole ring's long burst would find a lower clock.
-        result.seconds |= timing.race_on(device)(ranks, rounds)
+        with made_current(device):
+            calls = _first_calls(result, peers, device, only_peers=survey)
+            ranks = {name: calls.pop(name) for name in list(calls) if name.startswith(RANK)}
+            result.seconds |= _race_for(case, device)(calls, rounds)
+            # Single ranks race apart. Right after a whole ring's long burst, one would run at a lower clock.
+            result.seconds |= timing.race_on(device)(ranks, rounds)
     except Exception as error:
         result.skipped.setdefault(OURS, repr(error))
+    if survey and not result.failed and (gpu := present_gpu(device)):
+        result.plan = plan_of(case, gpu)
     return result
 
 
@@ -50,7 +56,7 @@ def difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> 
 
 
 def _first_calls(result: Result, peers: Sequence[str], device: str, only_peers: bool) -> dict[str, entrants.Call]:
-    """Returns the entrants that ran; why others did not, and how far each is from ours, goes into `result`."""
+    """Calls each entrant once, and returns those that ran. Their errors and differences go into `result`."""
     left_out = {*GPU_PEERS, *CPU_PEERS} - set(peers)
     calls, outputs = {}, {}
     for name, prepare in lineup(result.case, device).items():
@@ -62,7 +68,7 @@ def _first_calls(result: Result, peers: Sequence[str], device: str, only_peers: 
                 call = prepare()
                 outputs[name] = call()
                 if device != "cpu":
-                    torch.cuda.synchronize()  # so that a fault is laid to the entrant that caused it
+                    torch.cuda.synchronize()  # so that a fault is blamed on the entrant that caused it
                 calls[name] = call
             except Exception as error:
                 result.skipped[name] = _reason(error, caught) if name in PEERS else repr(error)

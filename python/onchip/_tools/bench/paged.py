@@ -15,7 +15,7 @@ from onchip._tools.bench.cases import Case
 from onchip._tools.bench.entrants import Call, Forward, Inputs, Lineup, offsets, ours, sdpa
 from onchip._tools.bench.results import APART, CONTIGUOUS, OURS, UNQUANTIZED, UNSHARED
 
-# Calls go round copies of a small cache that hold this much together, ten times an H100's L2.
+# A small KV cache would stay in L2, so calls cycle through copies that total ten times an H100's L2.
 ROTATED_BYTES, MOST_COPIES = 512 << 20, 32
 LARGEST_E4M3 = 448
 
@@ -69,7 +69,7 @@ def lineup(case: Case, device: str) -> Lineup:
 
 
 def _random_step(case: Case, generator: torch.Generator) -> Step:
-    """Its pages are shuffled, and all are in use."""
+    """The pages are shuffled, and the cache has no spare ones."""
     device = generator.device
     normal = partial(torch.randn, generator=generator, device=device, dtype=getattr(torch, case.dtype))
     q_lens, kv_lens = zip(*case.lengths, strict=True)
@@ -132,7 +132,7 @@ def _attend_apart(case: Case, step: Step) -> Forward:
 
 
 def _contiguous(case: Case, step: Step, backend: str | None = None) -> Forward:
-    """Ours, or that backend of PyTorch's, on a copy of the cache without pages."""
+    """onchip, or that PyTorch backend, on a contiguous copy of the cache."""
     k, v = (cache[step.page_table].flatten(1, 2)[:, : case.kv_len].contiguous() for cache in step.cache[:2])
     inputs = Inputs(_by_sequence(case, step.q), k, v)
     return sdpa(case, inputs, backend) if backend else ours(case, inputs)

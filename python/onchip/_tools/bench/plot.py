@@ -1,39 +1,31 @@
-"""A report as a chart, one panel a suite: curves for a survey, and else bars."""
+"""A report as a chart, one panel a suite: curves for sweeps and surveys, bars for the rest."""
 
 from itertools import cycle, groupby
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from onchip._tools.bench import results as names
 from onchip._tools.bench.cliffs import find_cliffs, speed_of
 from onchip._tools.bench.ratios import BEST, ESTIMATED_FA3, ratios
-from onchip._tools.bench.results import (
-    DETERMINISTIC,
-    OURS,
-    PEERS,
-    QUANTIZER,
-    QUANTIZING,
-    RANK,
-    Machine,
-    Report,
-    Result,
-    entrants_of,
-    title_of,
-)
+from onchip._tools.bench.results import OURS, PEERS, Machine, Report, Result, entrants_of, title_of
 from onchip._tools.bench.suites import SURVEYS, axis_of, size_along
 
 COLOURS = {
     OURS: "#0b63b8",
-    DETERMINISTIC: "#8fbfe8",
-    QUANTIZING: "#8fbfe8",
+    names.DETERMINISTIC: "#8fbfe8",
+    names.QUANTIZING: "#8fbfe8",
     ESTIMATED_FA3: "#f0a13a",
     "flash": "#9fb8a0",
     "efficient": "#d5d0c8",
     "flex": "#9fb8a0",
 }
 PEER_COLOUR = "#868e96"
-OWN_COLOURS = ("#6a51a3", "#41ab9d")  # for our other calls, of which a suite has two at most
-LEGEND = {DETERMINISTIC: "onchip, deterministic", ESTIMATED_FA3: "FlashAttention-3 (estimated from a recorded run)"}
+OWN_COLOURS = ("#6a51a3", "#41ab9d")  # for onchip's other calls; a suite has at most two
+LEGEND = {
+    names.DETERMINISTIC: "onchip, deterministic",
+    ESTIMATED_FA3: "FlashAttention-3 (estimated from a recorded run)",
+}
 CLIFF_COLOUR = "#c92a2a"
 LISTED_CLIFFS = 8
 GROUP_GAP = 0.7
@@ -105,7 +97,11 @@ def _draw_ratios(axes: Axes, suite: str, results: list[Result], machine: Machine
 
 
 def _heights(suite: str, result: Result, machine: Machine) -> dict[str, float]:
-    times = {name: time for name, time in result.seconds.items() if name != QUANTIZER and not name.startswith(RANK)}
+    times = {
+        name: time
+        for name, time in result.seconds.items()
+        if name != names.QUANTIZER and not name.startswith(names.RANK)
+    }
     if lead := ratios(suite, result, machine).get(ESTIMATED_FA3):
         times[ESTIMATED_FA3] = times[OURS] * lead
     if result.case.is_shown_as_time:
@@ -116,7 +112,7 @@ def _heights(suite: str, result: Result, machine: Machine) -> dict[str, float]:
 def _draw_bars(axes: Axes, suite: str, results: list[Result], machine: Machine) -> None:
     places = _list_cases(axes, results) if results[0].case.page_size else _label_cases(axes, results)
     heights = [_heights(suite, result, machine) for result in results]
-    order = dict.fromkeys([OURS, DETERMINISTIC, ESTIMATED_FA3, *entrants_of(results)])
+    order = dict.fromkeys([OURS, names.DETERMINISTIC, ESTIMATED_FA3, *entrants_of(results)])
     series = [name for name in order if any(name in case for case in heights)]
     own_colours = cycle(OWN_COLOURS)
     for index, name in enumerate(series):
@@ -139,7 +135,7 @@ def _draw_bars(axes: Axes, suite: str, results: list[Result], machine: Machine) 
 
 
 def _list_cases(axes: Axes, results: list[Result]) -> list[float]:
-    """For cases of too many kinds to group."""
+    """Labels each case in full, where there are too many kinds to group. Returns their places on the axis."""
     places = [float(index) for index in range(len(results))]
     axes.set_xticks(places, [result.case.label for result in results], fontsize=6, rotation=35, ha="right")
     return places

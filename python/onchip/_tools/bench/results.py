@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from onchip._tools.bench.cases import Case
 
 OURS = "onchip"
-# Other calls of our own that a case may race.
+# Variants of onchip's call that some cases also time.
 DETERMINISTIC = "deterministic"
 QUANTIZING = "quantizing"  # FP8 attention with the quantiser's time included
 QUANTIZER = "quantizer"  # that time alone
 UNQUANTIZED = "unquantized"
 UNSHARED = "unshared"  # without share_prefixes
-CONTIGUOUS = "contiguous"  # the same keys, not in pages
+CONTIGUOUS = "contiguous"  # the same keys, without paging
 APART = "apart"  # a call for each part of a mixed batch
 SINGLE = "single"  # the whole sequence of a ring in one call
 RANK = "rank "  # followed by its number: that rank's share of a ring
@@ -31,7 +31,7 @@ TITLES = {
     "fused": "PyTorch",
 }
 
-# Several times what BF16 rounding explains, and twice what FP8 rounding does.
+# How far results may differ: several times BF16's rounding error, and twice FP8's.
 MAX_DIFFERENCE, MAX_FP8_DIFFERENCE = 0.03, 0.1
 
 
@@ -58,7 +58,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Plan:
-    """What the planner made of a case, by the names that tables show."""
+    """The planner's choices for a case, keyed by the names that are printed."""
 
     choices: dict[str, str]
     wastes: dict[str, float]  # shares of the work
@@ -71,8 +71,8 @@ class Result:
     case: Case
     seconds: dict[str, float] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # why it could not run
-    differences: dict[str, float] = field(default_factory=dict)  # of its result from ours, relative
-    plan: Plan | None = None  # of the cases of a survey, on a GPU
+    differences: dict[str, float] = field(default_factory=dict)  # the relative distance from onchip's result
+    plan: Plan | None = None  # only in surveys and sweeps on a GPU
 
     @property
     def entrants(self) -> list[str]:
@@ -95,7 +95,7 @@ class Report:
 
 
 def entrants_of(results: list[Result]) -> list[str]:
-    """Ours first, then the peers in a fixed order."""
+    """onchip first, then the peers in a fixed order."""
     present = dict.fromkeys(name for result in results for name in result.entrants)
     order = dict.fromkeys([OURS, *(name for name in present if name not in PEERS), *PEERS])
     return [name for name in order if name in present]

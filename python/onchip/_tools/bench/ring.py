@@ -17,32 +17,36 @@ from onchip.distributed._shards import pieces_by_rank
 
 
 @dataclass
-class StillRing:
-    """Hands over the keys and values that would arrive. Sums of gradients stay, so dK and dV come out wrong."""
+class LocalRing:
+    """A ring without transfers: a rank gets the K and V that would arrive. dK and dV do not move, so they are wrong."""
 
     rank: int
     size: int
-    blocks: list[tuple[Tensor, Tensor]]
+    kv_shards: list[tuple[Tensor, Tensor]]
 
     def pass_on(self, tensors: Sequence[Tensor], hops: int) -> Arrival:
-        behind = (self.blocks[owner - hops] for owner, (k, _) in enumerate(self.blocks) if k is tensors[0])
+        behind = (self.kv_shards[owner - hops] for owner, (k, _) in enumerate(self.kv_shards) if k is tensors[0])
         arriving = next(behind, tensors)
         return lambda: arriving
 
 
 def lineup(case: Case, device: str) -> Lineup:
-    """Calls return the output or dQ, piece by piece."""
+    """Each call returns the output, or dQ, cut into the ranks' pieces so that entrants can be compared."""
     whole = random_inputs(case, device)
     options = _arguments.Options(causal=case.causal)
 
     def shards(tensor: Tensor) -> list[Tensor]:
         return [torch.cat(pieces, dim=1) for pieces in pieces_by_rank(tensor.detach(), case.ranks)]
 
-    queries, blocks = shards(whole.q), list(zip(shards(whole.k), shards(whole.v), strict=True))
+    queries, kv_shards = shards(whole.q), list(zip(shards(whole.k), shards(whole.v), strict=True))
     d_outs = None if whole.d_out is None else shards(whole.d_out)
 
     def work_of(rank: int) -> Call:
-        arguments = (_arguments.Inputs(queries[rank], *blocks[rank]), options, StillRing(rank, case.ranks, blocks))
+        arguments = (
+            _arguments.Inputs(queries[rank], *kv_shards[rank]),
+            options,
+            LocalRing(rank, case.ranks, kv_shards),
+        )
         if d_outs is None:
             return partial(_ring.forward, *arguments)
         out, lse = _ring.forward(*arguments)

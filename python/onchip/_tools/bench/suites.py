@@ -31,7 +31,7 @@ def packed(lengths: tuple[int, ...]) -> Case:
 
 
 def short_queries(batch: int, q_len: int, kv_len: int) -> Case:
-    # Not causal, because PyTorch would align that mask with the first key.
+    # Not causal, because PyTorch would align the first query with the first key.
     return replace(grouped(batch, kv_len), q_len=q_len, causal=False)
 
 
@@ -70,7 +70,7 @@ def decode_cases() -> list[Case]:
         *(replace(many, page_size=page) for page in (1, 256)),
         *(paged((64, 4, 4096)), paged((16, 1, 4096), heads=(32, 32)), uneven),
     ]
-    # These hold little more than 200 MiB, where the start and the end of a call weigh most.
+    # These caches hold about 200 MiB, so little that launch and the split-KV combine are a large share of the time.
     groups = [
         paged((13, 1, 4096), heads=(64, 8)),
         paged((25, 1, 4096), heads=(28, 4)),
@@ -128,7 +128,7 @@ def cpu_cases() -> list[Case]:
     return [replace(case, dtype="float32") for case in cases]
 
 
-# Each is about 1.64 times the last, and none is a multiple of 16, the least side of a tile.
+# Each length is about 1.64 times the last. None is a multiple of 16, so none fills its last tile.
 UNTILED = grid((259, 421, 701, 1131, 1850, 3035, 4990, 8187), head_dims=(64, 80, 96, 128, 192, 256))
 SURVEYS = {"lengths": UNTILED, "lengths-backward": measuring("backward", UNTILED)}
 
@@ -167,5 +167,5 @@ def size_along(axis: str, case: Case) -> int:
 
 
 def is_survey(suite: str) -> bool:
-    """Whether it looks for weak places among many cases, and so races few entrants and keeps each plan."""
+    """Surveys and sweeps look for slow cases among many, so they time few entrants and record each plan."""
     return suite in SURVEYS or axis_of(suite) is not None

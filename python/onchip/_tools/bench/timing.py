@@ -1,4 +1,4 @@
-"""Races: entrants take turns, so that clock and temperature treat them alike."""
+"""Times calls in turns, so that a drift in clock or temperature affects them all alike."""
 
 import math
 import statistics
@@ -13,7 +13,7 @@ Call = Callable[[], object]
 ROUNDS = 5
 SPIN_CYCLES = 20_000_000
 SPIN_SECONDS = 10e-3  # at an H100's clock
-GPU_BURST_SECONDS = 5e-3  # longer ones meet the power limit
+GPU_BURST_SECONDS = 5e-3  # a longer burst would reach the power limit and lower the clock
 GPU_BURST_CALLS = 32
 CPU_BURST_SECONDS = 50e-3
 SUSTAINED_SECONDS = 0.15  # long enough for the power limit to settle the clock
@@ -27,7 +27,7 @@ def race(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
 
 
 def race_sustained(calls: Mapping[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
-    """As `race`, for calls too long to end before the power limit acts: all are timed at the clock that it allows."""
+    """As `race`, for calls long enough to reach the power limit. Each warms up first, so all see the lower clock."""
 
     def burst(call: Call, length: int) -> float:
         return _gpu_burst(call, length, untimed=length)
@@ -73,7 +73,7 @@ def _wall_burst(call: Call, length: int) -> float:
 
 def _gpu_burst(call: Call, length: int, untimed: int = 1) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # The host queues the whole burst while the GPU spins, so host time is hidden; the pause also keeps the clock up.
+    # The host queues the whole burst while the GPU spins, which hides host time. Spinning draws little power.
     torch.cuda._sleep(SPIN_CYCLES)
     for _ in range(untimed):
         call()

@@ -12,7 +12,7 @@ from onchip._tools.text import aligned, amount, duration
 
 # A smaller loss is not worth a reader's attention.
 NOTABLE_WASTE = 0.1
-# A call whose floor is shorter spends as long on starting and ending.
+# Below this floor, launch latency takes as long as the work.
 SHORT_SECONDS = 5e-6
 
 
@@ -32,6 +32,11 @@ class Shape:
     backward: bool = False
     page_size: int = 0  # 0: no pages
     fp8_cache: bool = False
+
+    @property
+    def io_dtype(self) -> str:
+        """The type of the tensors before any quantisation."""
+        return "bfloat16" if self.dtype == "fp8" else self.dtype
 
     def __str__(self) -> str:
         dims = self.head_dim if self.v_head_dim == self.head_dim else f"{self.head_dim}/{self.v_head_dim}"
@@ -69,23 +74,19 @@ class Plan:
 
     @property
     def largest_loss(self) -> tuple[float, str, str]:
-        """Its share, a few words on it, and what would help."""
+        """The largest waste: its share, its description, and what would reduce it."""
         padded, masked, idle = self.padded_waste, self.masked_waste, self.last_wave_waste
         losses = [
             (idle, f"last wave: {idle:.0%} idle", f"more tiles than these {self.tiles:,}, as from a larger batch"),
             (padded, f"padding: {padded:.0%} of products", "lengths and head dims that fill the tiles"),
             (masked, f"masked: {masked:.0%} of products", f"rows that see many more keys than {self.tile_keys}"),
         ]
-        # Decode waits for memory, whatever its products waste.
+        # Decode is bound by memory, so only idle SMs cost it time.
         return losses[0] if self.kernel == "decode" else max(losses)
-
-    @property
-    def cause(self) -> str:
-        return self.largest_loss[1]
 
     def fields(self) -> dict[str, str]:
         tile = f"{self.kernel}, {self.tile_rows} rows x {self.tile_keys} keys a step"
-        tile += f", {self.packed_heads} heads a tile" if self.packed_heads > 1 else ""
+        tile += f", {self.packed_heads} heads a tile (GQA packing)" if self.packed_heads > 1 else ""
         splits = f"; each unit of work is split {self.splits} ways" if self.splits > 1 else ""
         streams = "Q, dO and dQ" if self.kernel == "backward" else "K and V"
         fit = "stay in L2" if self.fits_l2 else "do not stay in L2"
@@ -106,7 +107,7 @@ class Explanation(Roofline):
     shape: Shape
     gpu: Gpu
     rates: Rates
-    plan: Plan | None  # on Hopper
+    plan: Plan | None  # None unless the GPU is a Hopper
     advice: str
 
     def fields(self) -> dict[str, str]:
@@ -163,7 +164,7 @@ def _tensor(dtype: str, *sides: int) -> Layout:
 
 
 def _ask(shape: Shape, gpu: Gpu) -> dict[str, Any]:
-    dtype = "bfloat16" if shape.dtype == "fp8" else shape.dtype
+    dtype = shape.io_dtype
     dims = (shape.head_dim, shape.v_head_dim)
     q, out = (_tensor(dtype, shape.batch, shape.q_len, shape.heads, dim) for dim in dims)
     options = Options(causal=shape.causal, window_left=shape.window, chunk=shape.chunk, max_seqlen_k=shape.kv_len)

@@ -38,7 +38,7 @@ UNSUPPORTED = {
 
 @dataclass(frozen=True)
 class Layers:
-    """Those with one kind of attention."""
+    """The layers that share one kind of attention."""
 
     count: int
     window: int | None = None  # keys that a row sees, its own included
@@ -53,14 +53,14 @@ class Model:
     heads: int
     kv_heads: int
     head_dim: int
-    experts: int  # routed, in a layer; 0 for a dense model
-    active_experts: int  # for a token
-    # Of matrices; norms and biases are too small to count.
+    experts: int  # routed experts in a layer; 0 for a dense model
+    active_experts: int  # how many of them a token uses
+    # Only matrices count; norms and biases are too small to matter.
     parameters: int
-    embedding_parameters: int  # as many as the output head has
-    common_parameters: int  # of the layers, used for every token
+    embedding_parameters: int  # the output head has as many
+    common_parameters: int  # those in the layers that every token uses
     expert_parameters: int
-    stored_as: str | None  # if not as 16-bit numbers
+    stored_as: str | None  # the checkpoint's format, unless it is 16-bit
     unchecked: str | None  # why the figures may be wrong
 
 
@@ -176,7 +176,7 @@ def _heads(config: _Config, hidden: int) -> tuple[int, int, int]:
 
 
 def _feed_forward(config: _Config, hidden: int, depth: int) -> tuple[int, int, int, int]:
-    """The parameters that every token uses and those of routed experts; experts a layer, and for a token."""
+    """Returns the MLPs' common parameters, their routed parameters, and a layer's experts and active experts."""
     names = ("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner")
     width = config.optional(*names) or (4 * hidden if config.kind in FOURFOLD_MLP else config.required(*names))
     per_width = (2 if config.kind in UNGATED else 3) * hidden

@@ -12,7 +12,7 @@ from onchip._tools.files import FilePath, read_object
 
 @dataclass(frozen=True)
 class Gpu:
-    """Rates are per second, and dense."""
+    """Rates are per second, without structured sparsity."""
 
     name: str
     flops: float
@@ -80,10 +80,13 @@ def datasheet_of(name: str, sms: int | None = None) -> Gpu | None:
     return gpu.with_sms(sms or gpu.multiprocessors)
 
 
-def present_gpu(ordinal: int) -> Gpu | None:
-    """The driver gives every figure but the tensor cores' rate, so a GPU without a datasheet gives None."""
-    device = info().gpus[ordinal]
-    gpu = datasheet_of(device.name, device.multiprocessors)
+def present_gpu(device: str) -> Gpu | None:
+    """For "cuda:N". The driver does not give the tensor cores' rate, so a GPU without a datasheet gives None."""
+    if device == "cpu":
+        return None
+    ordinal = int(device.partition(":")[2] or 0)
+    listed = info().gpus[ordinal]
+    gpu = datasheet_of(listed.name, listed.multiprocessors)
     if gpu is None:
         return None
     memory_bytes, l2_bytes, bandwidth = _core.gpu_memory(ordinal)
@@ -131,7 +134,7 @@ def _named(device: str | None) -> Gpu:
     present, ordinal = info().gpus, int(match[1] or 0)
     if ordinal >= len(present):
         raise ValueError(f"device is {name}, but there are {len(present)} GPUs; name one of {', '.join(DATASHEETS)}")
-    return _or_refuse(present_gpu(ordinal), present[ordinal].name)
+    return _or_refuse(present_gpu(name), present[ordinal].name)
 
 
 def _or_refuse(gpu: Gpu | None, name: str) -> Gpu:

@@ -1,10 +1,10 @@
 """Runs an explained call as `onchip bench` would."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.results import OURS
-from onchip._tools.devices import supported_gpus
+from onchip._tools.devices import made_current, supported_gpus
 from onchip._tools.errors import CommandError, require
 from onchip._tools.explain.call import Explanation, Shape
 from onchip._tools.explain.gpus import present_gpu
@@ -15,8 +15,8 @@ from onchip._tools.text import amount, duration
 class Measurement:
     seconds: float
     flops_per_second: float
-    bytes_per_second: float  # of the least bytes
-    share_of_peak: float  # of the roof that bounds the call
+    bytes_per_second: float  # counting each input and result once
+    share_of_peak: float  # of the FLOP/s or the bandwidth, whichever bounds the call
 
     def __str__(self) -> str:
         rates = f"{amount(self.flops_per_second, 'FLOP/s')} and {amount(self.bytes_per_second, 'B/s')}"
@@ -33,36 +33,20 @@ def case_of(shape: Shape) -> Case:
         raise CommandError("--measure cannot run attention in chunks")
     if shape.page_size and (shape.window is not None or (shape.q_len > 1 and not shape.causal)):
         raise CommandError("--measure runs paged attention only with --causal and without a window")
-    return Case(
-        batch=shape.batch,
-        q_len=shape.q_len,
-        kv_len=shape.kv_len,
-        heads=shape.heads,
-        kv_heads=shape.kv_heads,
-        head_dim=shape.head_dim,
-        v_head_dim=shape.v_head_dim,
-        dtype="bfloat16" if shape.dtype == "fp8" else shape.dtype,
-        causal=shape.causal,
-        window=shape.window,
-        measure="backward" if shape.backward else "forward",
-        fp8=shape.dtype == "fp8",
-        page_size=shape.page_size,
-        cache_scales="static" if shape.fp8_cache else None,
-    )
+    shared = {field.name: getattr(shape, field.name) for field in fields(Case) if hasattr(shape, field.name)}
+    case = Case(**shared, measure="backward" if shape.backward else "forward", fp8=shape.dtype == "fp8")
+    return replace(case, dtype=shape.io_dtype, cache_scales="static" if shape.fp8_cache else None)
 
 
 def _time(call: Explanation) -> float:
     case = case_of(call.shape)
     require("torch", extra="torch", purpose="--measure")
-    import torch
-
     from onchip._tools.bench.measure import lineup
     from onchip._tools.bench.timing import race
 
-    present = {device: present_gpu(torch.device(device).index) for device in supported_gpus()}
-    device = next((device for device, gpu in present.items() if gpu and gpu.name == call.gpu.name), None)
-    if device is None:
-        names = ", ".join(map(torch.cuda.get_device_name, present)) or "none"
+    present = {gpu.name: device for device in reversed(supported_gpus()) if (gpu := present_gpu(device))}
+    if call.gpu.name not in present:
+        names = ", ".join(present) or "none"
         raise CommandError(f"--measure needs the GPU that is explained, {call.gpu.name}; Hopper GPUs here: {names}")
-    with torch.cuda.device(device):
+    with made_current(device := present[call.gpu.name]):
         return race({OURS: lineup(case, device)[OURS]()})[OURS]

@@ -9,7 +9,7 @@ from onchip._tools.explain.roofline import Roofline, describe_bound, describe_gp
 from onchip._tools.text import aligned, amount, duration, figure
 
 PAGE_SIZE = 16
-# The ceiling has stopped rising long before this batch, and one call does not take any number.
+# The cost model limits the size of a call. Tokens a second have levelled off long before this batch size.
 MOST_SEQUENCES = 16384
 
 
@@ -26,8 +26,8 @@ class Workload:
 class Phase(Roofline):
     """One pass through all layers."""
 
-    tokens_per_second: float  # the ceiling
-    weight_bytes: float  # that it reads
+    tokens_per_second: float  # at the floor time
+    weight_bytes: float  # of the weights that the pass reads
     attention_flops: float
     attention_bytes: float
     attention: tuple[Explanation, ...]  # of one layer of each kind, in the order of the model's `layers`
@@ -60,10 +60,10 @@ class ModelExplanation(Roofline):
     rates: Rates
     weight_bytes: int
     kv_bytes_per_token: int
-    kv_bytes_per_sequence: int  # less than its tokens' where a window lets layers forget
-    fits: bool  # the weights
+    kv_bytes_per_sequence: int  # a layer with a window or chunk keeps only the keys that it can see
+    fits: bool  # whether the weights fit in memory
     max_batch: int
-    max_tokens_per_second: float  # the ceiling of decode at that batch
+    max_tokens_per_second: float  # in decode at that batch, at the floor time
     prefill: Phase
     decode: Phase
     advice: str

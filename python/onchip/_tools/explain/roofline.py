@@ -1,4 +1,4 @@
-"""Work against the two roofs of a GPU, and how its figures are written."""
+"""The roofline model: whether a GPU's FLOP/s or its bandwidth bounds some work."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,9 +11,9 @@ from onchip._tools.text import amount, figure
 class Roofline:
     flops: float
     least_hbm_bytes: float  # each input and result once
-    hbm_bytes: float  # with what the plan reads again
-    intensity: float  # FLOP for each of the least bytes
-    ridge: float
+    hbm_bytes: float  # including what the plan reads more than once
+    intensity: float  # flops / least_hbm_bytes
+    ridge: float  # the intensity at which both limits meet
     bound: Literal["memory", "compute"]
     floor_seconds: float
 

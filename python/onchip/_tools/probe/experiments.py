@@ -1,4 +1,4 @@
-"""Gives the probe kernels their data, and turns their records into rates."""
+"""Launches the probe kernels, and turns the times that they record into rates."""
 
 import math
 from enum import IntEnum
@@ -11,8 +11,8 @@ from onchip import _core
 from onchip._tools.probe.findings import Findings, Products, Strided, WorkingSet
 
 WORD_BYTES, LINE_WORDS, VECTOR_BYTES = 4, 32, 16
-STEP_WORDS = 16 << 10  # what a block of READ_GLOBAL reads at once
-# A step of all blocks is about 8 MiB. L2 holds the first few sizes, and too little of the last to matter.
+STEP_WORDS = 16 << 10  # what one thread block of READ_GLOBAL reads in a step
+# Working sets, in steps of all SMs (about 8 MiB). The first few fit in L2, and the last measures HBM.
 GLOBAL_STEPS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64, 256)
 SHARED_WORDS = (1 << 10, 4 << 10, 16 << 10, 32 << 10)
 HBM_STRIDES = (1, 2, 4, 8, 16)
@@ -56,7 +56,7 @@ def launch(kind: Kind, data: Tensor, blocks: int, rounds: int, stride: int = 1) 
 
 
 def link_at_random(data: Tensor, stride: int) -> None:
-    """Makes every stride-th word the index of another, in one cycle, so that no prefetcher can guess the next."""
+    """Links every stride-th word into one random cycle for pointer chasing, which no prefetcher can predict."""
     order = torch.randperm(len(data) // stride, device=data.device) * stride
     data[order] = order.roll(-1).int()
 
@@ -80,7 +80,7 @@ def probe(device: str) -> Findings:
         return working_set(words, Kind.READ_GLOBAL, math.ceil(READ_STEPS / steps), Kind.CHASE_GLOBAL, LINE_WORDS)
 
     def products(kind: Kind, dtype: torch.dtype) -> Products:
-        # Zeros would draw less power, and so keep a clock that real data cannot.
+        # Zeros would draw less power, and so run at a higher clock than real data.
         values = torch.randn(SHARED_WORDS[-1] * WORD_BYTES // dtype.itemsize, device=device).to(dtype)
         run = median(kind, values.view(torch.int32), PRODUCT_ROUNDS)
         return Products(run.rate, run.clock_hertz)

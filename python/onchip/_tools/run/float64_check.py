@@ -1,4 +1,4 @@
-"""Compares an output with plain attention in float64, a block of rows at a time so that memory stays bounded."""
+"""Compares an output with plain attention in float64, a few rows at a time so that memory stays bounded."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ BLOCK_SCORES = 1 << 21
 class Error:
     relative: float  # |out - exact| / |exact|, in the 2-norm
     largest: float
-    of_rounding: float  # the relative error of the exact result in the output's type, which nothing can beat
+    of_rounding: float  # the relative error of rounding the exact result to the output's type; a lower bound
 
 
 def compare(out: NDArray[Any], arrays: Arrays, options: Mapping[str, Any], advance: Callable[[int], None]) -> Error:

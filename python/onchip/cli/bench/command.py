@@ -1,8 +1,6 @@
 """Time onchip beside PyTorch's attention backends."""
 
 import argparse
-from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
@@ -10,12 +8,10 @@ from rich.console import Console
 from onchip._tools.bench import saved
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.kernels import compile_ahead
-from onchip._tools.bench.plans import plan_of
 from onchip._tools.bench.results import CPU_PEERS, GPU_PEERS, Report
 from onchip._tools.bench.suites import CPU_SUITES, GPU_SUITES, SUITES, is_survey, matching
 from onchip._tools.devices import choose_device
 from onchip._tools.errors import CommandError, require
-from onchip._tools.explain.gpus import present_gpu
 from onchip.cli import arguments, outputs
 from onchip.cli.bench import custom, sweep, table
 from onchip.cli.terminal import plain_console, progress_bar
@@ -28,12 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--match", type=arguments.regex, default="", metavar="REGEX", help="time only the cases whose names match")
     add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: a Hopper GPU if there is one)")
     peers = arguments.list_of(arguments.one_of([*GPU_PEERS, *CPU_PEERS, "none"]))
-    add(
-        "--peers",
-        type=peers,
-        metavar="LIST",
-        help=f"of {','.join(GPU_PEERS)}; fused on the CPU; or none (default: all; in a survey, the first)",
-    )
+    peers_help = f"of {','.join(GPU_PEERS)}; fused on the CPU; or none (default: all; in a survey, the first)"
+    add("--peers", type=peers, metavar="LIST", help=peers_help)
     add("--rounds", type=arguments.positive, default=5, metavar="N", help="report the median of N turns (default: 5)")
     outputs.add_arguments(parser)
     add("--from", dest="saved", type=Path, metavar="FILE", help="time nothing: show the suites that --json saved")
@@ -110,38 +102,29 @@ def _run(args: argparse.Namespace, console: Console, files: outputs.Outputs) -> 
     require("torch", extra="torch", purpose="timing")
     device, suites = _choose_cases(args)
     peers = _choose_peers(args.peers, device)
-    if device != "cpu":
-        compile_ahead(case for cases in suites.values() for case in cases)
-
     # These load PyTorch, which --help and --from should not wait for.
-    import torch
+    from onchip._tools.bench import machine, measure
 
-    from onchip._tools.bench.machine import describe, read_bandwidth
-    from onchip._tools.bench.measure import measure
-
-    saves_each_case = files.json and not files.json.is_stream
-    gpu = None if device == "cpu" else present_gpu(torch.device(device).index)
-    with nullcontext() if device == "cpu" else torch.cuda.device(device):
-        report = Report(describe(device))
-        if any(case.is_bound_by_memory for cases in suites.values() for case in cases):
-            report.machine = replace(report.machine, read_bandwidth=read_bandwidth(device))
-        table.print_machine(console, report.machine)
-        try:
-            for suite, cases in suites.items():
-                survey = is_survey(suite)
-                rivals = peers[:1] if survey and args.peers is None else peers
-                with progress_bar(suite, len(cases)) as advance:
-                    for case in cases:
-                        advance(0, f"{suite}: {case.label:<28}")
-                        result = measure(case, rivals, device, args.rounds, only_peers=survey)
-                        if survey and gpu and not result.failed:
-                            result.plan = plan_of(case, gpu)
-                        report.suites.setdefault(suite, []).append(result)
-                        if saves_each_case:  # a run that is killed keeps what it measured
-                            files.write_json(saved.to_json(report))
-                        advance(1)
-                table.print_suite(console, suite, report.suites[suite], report.machine)
-        finally:
-            if report.suites and not saves_each_case:
-                files.write_json(saved.to_json(report))
+    every_case = [case for cases in suites.values() for case in cases]
+    if device != "cpu":
+        compile_ahead(every_case)
+    report = Report(machine.describe(device, every_case))
+    table.print_machine(console, report.machine)
+    saves_each_case = files.json and not files.json.is_stream  # so that a run that is killed keeps its results
+    try:
+        for suite, cases in suites.items():
+            survey = is_survey(suite)
+            rivals = peers[:1] if survey and args.peers is None else peers
+            with progress_bar(suite, len(cases)) as advance:
+                for case in cases:
+                    advance(0, f"{suite}: {case.label:<28}")
+                    result = measure.measure(case, rivals, device, args.rounds, survey=survey)
+                    report.suites.setdefault(suite, []).append(result)
+                    if saves_each_case:
+                        files.write_json(saved.to_json(report))
+                    advance(1)
+            table.print_suite(console, suite, report.suites[suite], report.machine)
+    finally:
+        if report.suites and not saves_each_case:
+            files.write_json(saved.to_json(report))
     return report

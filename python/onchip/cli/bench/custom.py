@@ -15,13 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seq", type=arguments.list_of(positive), metavar="N[,N...]", help="tokens; several make a packed batch")
     add("--kv-seq", type=positive, metavar="N", help="keys (default: --seq)")
     add("--batch", type=positive, metavar="N", help="default: 1")
-    add("--heads", type=positive, metavar="N", help="default: 16")
-    add("--kv-heads", type=positive, metavar="N", help="default: --heads")
-    add("--head-dim", type=arguments.head_dims, metavar="D[/DV]", help="default: 128")
     add("--dtype", type=arguments.dtype, help="bf16, fp16 or fp32 (default: bf16 on a GPU, fp32 on the CPU)")
-    add("--causal", action="store_true", default=None, help="hide later keys")
-    add("--window", type=arguments.at_least(0), metavar="N", help="causal, and a row sees only N keys before its own")
-    add("--backward", action="store_true", default=None, help="time the backward pass")
+    arguments.add_attention_flags(add)
 
 
 def case_from(args: argparse.Namespace, device: str) -> Case | None:

@@ -1,4 +1,4 @@
-"""Cases that walk one size in fine steps."""
+"""The flags of a sweep: cases that vary one size in fine steps."""
 
 import argparse
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 from onchip._layout import LARGEST_HEAD_DIM
 from onchip._tools.bench.cases import Case
 from onchip._tools.errors import CommandError
+from onchip._tools.explain.model import PAGE_SIZE
 from onchip.cli import arguments
 from onchip.cli.bench import custom
 
@@ -15,7 +16,6 @@ DEFAULT_STEPS = {"length": range(256, 8193, 211), "batch": range(1, 33), "head-d
 DECODE_BATCHES = range(4, 261, 8)
 AXIS_FLAGS = {"length": "seq", "batch": "batch", "head-dim": "head_dim"}
 MOST_STEPS = 1000
-PAGE_SIZE = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def suites_from(args: argparse.Namespace, device: str) -> dict[str, list[Case]]:
-    """By a name that `axis_of` reads."""
+    """Each suite is named like "forward by length"."""
     axis = args.sweep
     if getattr(args, AXIS_FLAGS[axis]) is not None:
         flag = AXIS_FLAGS[axis].replace("_", "-")

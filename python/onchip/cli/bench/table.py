@@ -6,19 +6,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from onchip._tools.bench import ratios
 from onchip._tools.bench import results as names
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.cliffs import CLIFF, describe, find_cliffs
-from onchip._tools.bench.ratios import (
-    BEST,
-    ESTIMATED_BEST,
-    ESTIMATED_FA3,
-    RANK_SPREAD,
-    RECORDED,
-    ratios,
-    recorded_seconds,
-    summarise,
-)
 from onchip._tools.bench.results import OURS, PEERS, QUANTIZER, Machine, Result, entrants_of, title_of
 from onchip._tools.bench.suites import axis_of, is_survey
 from onchip._tools.text import duration
@@ -36,12 +27,12 @@ RATIO_TITLES = {
     names.CONTIGUOUS: "vs\ncontiguous",
     names.APART: "vs\napart",
     names.SINGLE: "time /\nsingle",
-    RANK_SPREAD: "slowest /\nfastest",
+    ratios.RANK_SPREAD: "slowest /\nfastest",
     "flex": "vs\nflex",
     "cudnn": "vs\ncuDNN",
-    BEST: "vs best\nin run",
-    ESTIMATED_FA3: "est. vs\nFA3",
-    ESTIMATED_BEST: "est. vs\nbest peer",
+    ratios.BEST: "vs best\nin run",
+    ratios.ESTIMATED_FA3: "est. vs\nFA3",
+    ratios.ESTIMATED_BEST: "est. vs\nbest peer",
 }
 
 
@@ -53,7 +44,7 @@ def print_machine(console: Console, machine: Machine) -> None:
 
 def print_suite(console: Console, suite: str, results: list[Result], machine: Machine) -> None:
     columns = _measured_columns(suite, results, machine)
-    rows = [ratios(suite, result, machine) for result in results]
+    rows = [ratios.ratios(suite, result, machine) for result in results]
     ratio_titles = _ratio_titles(rows, entrants_of(results))
 
     def ratio_cells(row: dict[str, float]) -> list[str]:
@@ -67,14 +58,14 @@ def print_suite(console: Console, suite: str, results: list[Result], machine: Ma
         table.add_row(result.case.label, *(cell(result) for _, cell in columns), *ratio_cells(row))
     if ratio_titles and len(results) > 1:
         table.add_section()
-        for name, row in summarise(rows).items():
+        for name, row in ratios.summarise(rows).items():
             table.add_row(name, *[""] * len(columns), *ratio_cells(row), style="bold")
 
     # A narrow terminal should wrap lines rather than have digits cut.
     table.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print()
     console.print(table, crop=False)
-    notes = _notes(results, estimated=ESTIMATED_FA3 in ratio_titles)
+    notes = _notes(results, estimated=ratios.ESTIMATED_FA3 in ratio_titles)
     if is_survey(suite):
         notes += _worst_places(results, rows)
     if axis_of(suite):
@@ -84,7 +75,7 @@ def print_suite(console: Console, suite: str, results: list[Result], machine: Ma
 
 
 def _worst_places(results: list[Result], rows: list[dict[str, float]]) -> list[str]:
-    raced = [(row[BEST], result) for result, row in zip(results, rows, strict=True) if BEST in row]
+    raced = [(row[ratios.BEST], result) for result, row in zip(results, rows, strict=True) if ratios.BEST in row]
     if not raced:
         return []
     worst = sorted(raced, key=lambda place: place[0])[:WORST_PLACES]
@@ -110,7 +101,7 @@ def _measured_columns(suite: str, results: list[Result], machine: Machine) -> li
         return lambda result: result.seconds.get(entrant) if applies(result.case) else None
 
     def of_fa3(result: Result) -> float | None:
-        return recorded_seconds(suite, result, machine).get("fa3")
+        return ratios.recorded_seconds(suite, result, machine).get("fa3")
 
     def speed(case: Case, seconds: float) -> str:
         rate = machine.in_unit(case.flops / seconds)
@@ -141,12 +132,12 @@ def _measured_columns(suite: str, results: list[Result], machine: Machine) -> li
             column("of\nread", reading, lambda case, time: f"{case.bytes_moved / time / read:.1%}" if read else DASH),
         )
     has_peak = of(OURS, lambda case: not case.fp8)
-    is_lean = any(case.is_sparse or case.q_len < case.kv_len for case in cases)
+    shows_bandwidth = any(case.is_sparse or case.q_len < case.kv_len for case in cases)
     return filled(
         column("onchip\ntime", of(OURS), lambda _, time: duration(time)),
         column("quantiser\ntime", of(QUANTIZER), lambda _, time: duration(time)),
         column("of\npeak", has_peak, lambda case, time: f"{case.flops / time / machine.peak_flops:.0%}"),
-        column("GB/s", of(OURS, lambda _: is_lean), bandwidth),
+        column("GB/s", of(OURS, lambda _: shows_bandwidth), bandwidth),
     ) + [column(f"{title}\n{machine.unit}", seconds_of, speed) for title, seconds_of in entrants.items()]
 
 
@@ -157,9 +148,9 @@ def _microseconds(_: Case, seconds: float) -> str:
 def _ratio_titles(rows: list[dict[str, float]], entrants: list[str]) -> dict[str, str]:
     titles = {name: title for name, title in RATIO_TITLES.items() if any(name in row for row in rows)}
     peers = [name for name in entrants if name in PEERS]
-    if BEST in titles and len(peers) == 1:
+    if ratios.BEST in titles and len(peers) == 1:
         titles.pop(peers[0], None)
-        titles[BEST] = f"vs\n{title_of(peers[0])}"
+        titles[ratios.BEST] = f"vs\n{title_of(peers[0])}"
     return titles
 
 
@@ -175,5 +166,7 @@ def _notes(results: list[Result], *, estimated: bool) -> list[str]:
         for name in result.disagreeing
     ]
     if estimated:
-        notes.append(f"est.: FA3 did not run. Estimated from figures recorded on this GPU model: {RECORDED['source']}.")
+        notes.append(
+            f"est.: FA3 did not run. Estimated from figures recorded on this GPU model: {ratios.RECORDED['source']}."
+        )
     return list(dict.fromkeys(notes))
