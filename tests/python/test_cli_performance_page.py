@@ -1,0 +1,82 @@
+"""docs/performance.md, and the tool that writes it. All times here are made up."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from onchip._tools.bench import saved
+from onchip._tools.bench.results import Machine, Report, Result
+from onchip._tools.bench.suites import SUITES
+
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+TOOL = runpy.run_path(str(ROOT / "tools/performance_page.py"))
+H100 = Machine("NVIDIA H100 80GB HBM3", True, "PyTorch 2.11, cuDNN 9.19", 989e12, "datasheet", read_bandwidth=3e12)
+
+
+@pytest.fixture
+def docs(tmp_path):
+    (tmp_path / "results").mkdir()
+    (tmp_path / "performance.md").write_text(PAGE, encoding="utf-8")
+    return tmp_path
+
+
+def save(docs, name="run", **suites):
+    (docs / f"results/{name}.json").write_text(saved.to_json(Report(H100, suites)))
+
+
+def generate(docs):
+    assert TOOL["main"](["--docs", str(docs)]) == 0
+    return (docs / "performance.md").read_text(encoding="utf-8")
+
+
+def parts(page):
+    return dict(TOOL["PART"].findall(page))
+
+
+def test_the_page_is_not_stale():
+    assert TOOL["main"](["--check"]) == 0
+    assert parts(PAGE).keys() == TOOL["PARTS"].keys() == {*SUITES, "predictions"}
+
+
+def test_a_saved_suite_rewrites_its_own_part(docs):
+    cases = SUITES["forward"][:2]  # FA3 was recorded at 338 and 395 TFLOP/s, and cuDNN at 402 and 446
+    times = [
+        {"onchip": case.flops / rate, "cudnn": case.flops / 400e12}
+        for case, rate in zip(cases, (400e12, 900e12), strict=True)
+    ]
+    save(docs, forward=list(map(Result, cases, times)))
+    assert TOOL["main"](["--docs", str(docs), "--check"]) == 1
+    page = generate(docs)
+    assert "| `d64 full 16x1024` | 900 | 2.25 | 2.54 | 2.25 |" in page
+    assert "**1.500 times cuDNN** (least 1.000)" in page
+    assert page.replace(parts(page)["forward"], "") == PAGE.replace(parts(PAGE)["forward"], "")
+    assert TOOL["main"](["--docs", str(docs), "--check"]) == 0
+
+
+def test_every_part_can_be_written_and_no_cell_holds_three_numbers(docs):
+    times = {"onchip": 1e-3, "cudnn": 2e-3, "single": 9e-4, "rank 0": 1e-4}
+    save(docs, **{suite: [Result(case, times) for case in cases] for suite, cases in SUITES.items()})
+    page = generate(docs)
+    assert all(text != parts(PAGE)[name] for name, text in parts(page).items())
+    cells = [cell for line in (PAGE + page).splitlines() if line.startswith("|") for cell in line.split("|")[2:]]
+    assert [cell for cell in cells if len(re.findall(r"(?<![\w.,])\d[\d.,]*", cell)) > 2] == []
+
+
+def test_the_speed_up_of_a_ring_counts_its_transfers(docs):
+    times = {"onchip": 0.160, "single": 0.144, "rank 0": 0.019, "rank 1": 0.018}
+    save(docs, ring=[Result(SUITES["ring"][1], times)])
+    # A rank takes 20 ms. Its K and V travel in 0.149 ms, and their gradients in 0.298.
+    speed_ups = (144 / 20.298, 144 / (20 * 132 / 124 + 0.298), 144 / (20 + 7 * 0.149 + 8 * 0.298))
+    assert " | ".join(f"{x:.1f}" for x in speed_ups) in generate(docs)
+
+
+@pytest.mark.parametrize(("other", "message"), [({}, "another file"), ({"onchip": "no memory"}, "onchip failed")])
+def test_doubtful_results_are_refused(docs, other, message, capsys):
+    for name in "ab":
+        save(docs, name, forward=[Result(SUITES["forward"][0], {"onchip": 1e-3}, skipped=other)])
+    with pytest.raises(SystemExit, match="1"):
+        generate(docs)
+    assert message in capsys.readouterr().err
