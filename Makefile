@@ -88,6 +88,10 @@ test-generated: setup
 sweep-explain: setup
 	$(PYTHON) tools/sweep_explain.py
 
+.PHONY: performance-page
+performance-page: setup
+	$(PYTHON) tools/performance_page.py
+
 lint: lint-format lint-python lint-tidy
 
 lint-format:
