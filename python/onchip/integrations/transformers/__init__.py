@@ -3,7 +3,8 @@
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from onchip.integrations.transformers._attention import attention
-from onchip.integrations.transformers._pattern import describe
+from onchip.integrations.transformers._mask import describe
+from onchip.integrations.transformers._models import check_models
 
 __all__ = ["register"]
 
@@ -12,3 +13,4 @@ def register() -> None:
     """Makes `attn_implementation="onchip"` valid. Call it before a model is built or switched."""
     AttentionInterface.register("onchip", attention)
     AttentionMaskInterface.register("onchip", describe)
+    check_models()

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 import onchip
-from onchip.integrations.transformers._pattern import Pattern, offsets
+from onchip.integrations.transformers._keywords import refuse_unknown
+from onchip.integrations.transformers._lazy_mask import LazyMask
+from onchip.integrations.transformers._models import EAGER_ONLY
+from onchip.integrations.transformers._pattern import Pattern, require, require_end, restarts
 
 
 def attention(
@@ -15,75 +17,126 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Pattern | Tensor | None,
+    attention_mask: LazyMask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | None = None,
     max_length_k: int | None = None,
+    deterministic: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """The callback of AttentionInterface: [batch, heads, seq, dim] in, [batch, seq, heads, dim] and no weights out."""
-    for name in ("indices", "block_indices", "cache"):
-        if others.get(name) is not None:
-            raise NotImplementedError(f'the model passes {name}, which onchip does not take; use "sdpa" for it')
+    layer = type(module).__name__
+    refuse_unknown(layer, others)
     # Norms and rotary tables that are kept in float32 widen q and k alone.
     q, k, v = (tensor.to(value.dtype).transpose(1, 2) for tensor in (query, key, value))
-    options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux}
-    bias = position_bias
-
-    if isinstance(attention_mask, Tensor):
-        # As in eager attention, a tensor is all there is to know.
-        given = attention_mask[..., : k.shape[1]]
-        if given.dtype == torch.bool:
-            options["mask"] = given
-        else:
-            bias = given if bias is None else bias + given
-        return onchip.attention(q, k, v, bias=_as_bias(bias, q), **options), None
-
-    pattern = attention_mask or _pattern_of_layer(module, is_causal, sliding_window)
+    if attention_mask is None:
+        pattern, bias = _pattern_of_layer(module, is_causal, sliding_window), position_bias
+    else:
+        pattern, bias = _pattern_and_bias(attention_mask, position_bias, q, k)
     if pattern.kv_len is not None and pattern.kv_len < k.shape[1]:
         k, v = k[:, : pattern.kv_len], v[:, : pattern.kv_len]
         bias = None if bias is None else bias[..., : pattern.kv_len]
-    options |= {"causal": pattern.causal, "window": pattern.window, "bias": _as_bias(bias, q)}
-    if cu_seq_lens_q is None:
-        if pattern.packing_is_unknown and position_ids is not None and position_ids.shape[1:] == q.shape[1:2]:
-            _find_packing(pattern, position_ids.expand(q.shape[:2]))
-        cu_seq_lens_q = cu_seq_lens_k = pattern.cu_seqlens
-    if pattern.mask is not None or cu_seq_lens_q is None or cu_seq_lens_k is None:
-        return onchip.attention(q, k, v, mask=pattern.mask_for(q), **options), None
-    out = onchip.attention(
-        *(tensor.flatten(0, 1) for tensor in (q, k, v)),
-        cu_seqlens_q=cu_seq_lens_q.to(q.device),
-        cu_seqlens_k=cu_seq_lens_k.to(q.device),
-        max_seqlen_q=max_length_q,
-        max_seqlen_k=max_length_k,
-        **options,
-    )
-    return out.unflatten(0, q.shape[:2]), None
+
+    if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
+        raise ValueError(f"{layer} got only one of cu_seq_lens_q and cu_seq_lens_k; onchip needs both or neither")
+    # Models hand a text's offsets on to an encoder's keys and to vision towers, where no mask of ours vouches for them.
+    if cu_seq_lens_k is not None and (k.shape[1] != q.shape[1] or not isinstance(attention_mask, LazyMask)):
+        require_end(cu_seq_lens_k, k.shape[0] * k.shape[1], _other_keys(layer))
+    if cu_seq_lens_q is None and k.shape[1] == q.shape[1]:
+        cu_seq_lens_q = cu_seq_lens_k = _offsets_from_positions(module, pattern, position_ids, q)
+
+    options: dict[str, Any] = {"causal": pattern.causal, "window": pattern.window, "chunk": pattern.chunk}
+    options |= {"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux}
+    options |= {"deterministic": bool(deterministic), "return_lse": sinks is not None}
+    options["bias"] = bias if bias is None or bias.dtype == q.dtype else bias.float()
+    if cu_seq_lens_q is None or cu_seq_lens_k is None:
+        options["mask"] = pattern.mask_for(q)
+    elif pattern.mask is None and bias is None and sinks is None:
+        options |= {"cu_seqlens_q": cu_seq_lens_q.to(q.device), "cu_seqlens_k": cu_seq_lens_k.to(q.device)}
+        options |= {"max_seqlen_q": max_length_q, "max_seqlen_k": max_length_k}
+        out = _call(layer, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options)
+        return out.unflatten(0, q.shape[:2]), None
+    elif k.shape[1] == q.shape[1]:
+        options["mask"] = pattern.separated_mask_for(q, cu_seq_lens_q)
+    else:
+        raise ValueError(_other_keys(layer))
+    result = _call(layer, q, k, v, options)
+    return (result if sinks is None else _with_sinks_of_each_row(layer, result[0], result[1], sinks)), None
+
+
+def _call(layer: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+    try:
+        return onchip.attention(q, k, v, **options)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise type(error)(f'onchip cannot run {layer}: {error}. attn_implementation="eager" is a way out') from error
 
 
 def _pattern_of_layer(module: torch.nn.Module, is_causal: bool | None, sliding_window: int | None) -> Pattern:
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    return Pattern(causal, None if sliding_window is None else (sliding_window - 1, sliding_window - 1))
+    """With no mask every key is seen, as in eager attention, unless the layer says that it is causal."""
+    says_causal = type(module).__module__ not in EAGER_ONLY and getattr(module, "is_causal", False)
+    causal = bool(says_causal if is_causal is None else is_causal)
+    window = (sliding_window - 1, 0) if causal and sliding_window is not None else None
+    return Pattern(causal, window, packing_is_unknown=True)
 
 
-def _find_packing(pattern: Pattern, position_ids: Tensor) -> None:
-    restarts = position_ids[:, 1:] == 0
-    if is_tracing(position_ids):
-        # Reading them would break the graph in every layer.
-        torch._assert_async(~restarts.any(), "position_ids restart in a compiled model; pass cu_seq_lens_q and _k too")
-        return
-    pattern.cu_seqlens = offsets(restarts) if restarts.any() else None
-    pattern.packing_is_unknown = False
+def _pattern_and_bias(
+    mask: LazyMask | Tensor, bias: Tensor | None, q: Tensor, k: Tensor
+) -> tuple[Pattern, Tensor | None]:
+    if isinstance(mask, LazyMask):
+        if mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1]) and not mask.may_be_edited():
+            return mask.pattern, bias
+        mask = mask.tensor()
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attention_mask is a {type(mask).__name__}; give onchip a tensor or None")
+    # As in eager attention, a tensor is all there is to know.
+    given = mask[..., : k.shape[1]].to(q.device)
+    if given.dtype == torch.bool:
+        return Pattern(mask=given), bias
+    return Pattern(), given if bias is None else bias + given
 
 
-def _as_bias(bias: Tensor | None, q: Tensor) -> Tensor | None:
-    return bias if bias is None or bias.dtype == q.dtype else bias.float()
+def _offsets_from_positions(
+    module: torch.nn.Module, pattern: Pattern, position_ids: Tensor | None, q: Tensor
+) -> Tensor | None:
+    batch, length = q.shape[:2]
+    if not pattern.packing_is_unknown or position_ids is None or length == 1:
+        return pattern.cu_seqlens
+    if position_ids.ndim != 2 or position_ids.shape[1] != length or position_ids.shape[0] not in (1, batch):
+        return None
+    if "Cross" in type(module).__name__ or getattr(module, "is_cross_attention", False):
+        return None
+    config = getattr(module, "config", None)
+    has_encoder = getattr(config, "is_encoder_decoder", False) or getattr(config, "add_cross_attention", False)
+    if has_encoder and not pattern.causal:
+        require(
+            ~restarts(position_ids).any(),
+            "position_ids restart, and onchip cannot tell whether a layer's keys are the same tokens or an encoder's; "
+            "pad the batch in place of packing it",
+        )
+        return None
+    pattern.find_packing(position_ids.expand(batch, length))
+    return pattern.cu_seqlens
+
+
+def _other_keys(layer: str) -> str:
+    return f"cu_seq_lens_k does not describe the keys of {layer}; for onchip, pad the batch in place of packing it"
+
+
+def _with_sinks_of_each_row(layer: str, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """A sink adds to the softmax's denominator alone, so it scales the row's output."""
+    if sinks.shape != (*lse.shape, 1):
+        raise NotImplementedError(
+            f"{layer} passes sinks of shape {tuple(sinks.shape)}, and onchip takes [batch, heads, queries, 1]; "
+            'use attn_implementation="eager"'
+        )
+    return (out * torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)).to(out.dtype)
