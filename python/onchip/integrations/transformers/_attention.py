@@ -93,7 +93,9 @@ def _pattern_and_bias(
     mask: LazyMask | Tensor, bias: Tensor | None, q: Tensor, k: Tensor
 ) -> tuple[Pattern, Tensor | None]:
     if isinstance(mask, LazyMask):
-        if mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1]) and not mask.may_be_edited():
+        # Where nothing is hidden eager attention has no mask, so a model may give one the wrong lengths.
+        fits = mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1]) or mask.pattern.hides_nothing()
+        if fits and not mask.may_be_edited():
             return mask.pattern, bias
         mask = mask.tensor()
     if not isinstance(mask, Tensor):

@@ -72,7 +72,8 @@ def _without_dense(
         return None
     if rules.packed and (real is not None or filled != q_length or _is_capturing()):
         return None
-    return Pattern(rules.causal, rules.window, rules.chunk, filled, None if real is None else real[:, None, None], real)
+    mask = None if real is None else real[:, None, None]
+    return Pattern(rules.causal, rules.window, rules.chunk, filled if rules.causal else None, mask, real)
 
 
 def _real_keys(attention_mask: Tensor | None, kv_offset: int, kv_len: int) -> Tensor | None:

@@ -32,6 +32,9 @@ class Pattern:
         self.prepared = None if self.mask is None else onchip.prepare_mask(self.mask)
         return self
 
+    def hides_nothing(self) -> bool:
+        return not self.causal and self.window is None and self.mask is None and self.cu_seqlens is None
+
     def mask_for(self, q: Tensor) -> Any:
         """A model may be spread over devices, and a prepared mask serves only its own."""
         if self.mask is None or (self.prepared is not None and self.mask.device == q.device):
