@@ -84,6 +84,10 @@ test-python: setup
 test-generated: setup
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n $(JOBS) tests/python/generated
 
+.PHONY: sweep-transformers
+sweep-transformers: setup
+	$(PYTHON) tests/python/sweep_transformers.py $(TYPES)
+
 .PHONY: sweep-explain
 sweep-explain: setup
 	$(PYTHON) tools/sweep_explain.py
