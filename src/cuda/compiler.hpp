@@ -14,7 +14,7 @@ class Compiler {
  public:
   Compiler();
 
-  // Covers all that goes into the cubin except NVRTC's version, which cannot be known without loading it.
+  // Covers all that goes into the cubin except NVRTC's version, so that a machine without NVRTC can compute it.
   [[nodiscard]] std::string fingerprint(const KernelSource& source) const;
 
   [[nodiscard]] Compiled compile(const KernelSource& source) const;

@@ -1,13 +1,15 @@
-// Compiled kernels on disk. An entry is a cubin followed by its checksum.
+// Compiled kernels on disk. An entry is a cubin followed by its checksum, in a file named
+// <entry point>-<fingerprint>-nvrtc<version>.cubin.
 #pragma once
 
 #include <optional>
 #include <span>
 #include <string>
-#include <system_error>
 #include <vector>
 
+#include "core/error.hpp"
 #include "cuda/compiler.hpp"
+#include "cuda/files.hpp"
 
 namespace onchip::cuda {
 
@@ -17,22 +19,27 @@ std::string cache_directory();
 struct Cubin {
   std::string bytes;
   bool from_cache = false;
-  std::error_code store_error;  // why a newly compiled one is not in the cache
+  std::string store_error;  // why a newly compiled one is not in the cache; else empty
 };
 
 class KernelCache {
  public:
-  // Reads the cubins that are there and intact; compiles the others side by side, and tries to store them.
+  explicit KernelCache(Readers readers = Readers::kOwner) : readers_(readers) {}
+
+  // Reads the cubins that this machine's NVRTC has made; compiles the others in parallel, and tries to store them.
+  // Without NVRTC it takes the cubins of the newest version that the driver can load.
   [[nodiscard]] std::vector<Cubin> get(std::span<const KernelSource> sources) const;
 
   // Compiles, and tries to replace whatever the cache holds.
   [[nodiscard]] Cubin rebuild(const KernelSource& source) const;
 
  private:
-  [[nodiscard]] std::string path_of(const KernelSource& source) const;
-  [[nodiscard]] std::string checksum(const KernelSource& source, const std::string& cubin) const;
-  [[nodiscard]] std::optional<std::string> read(const KernelSource& source) const;
+  [[nodiscard]] std::string stem_of(const KernelSource& source) const;
+  [[nodiscard]] std::string name_of(const KernelSource& source, int nvrtc_version) const;
+  [[nodiscard]] std::optional<std::string> read(const std::string& name) const;
+  [[nodiscard]] Cubin read_without_nvrtc(const KernelSource& source, const Failure& no_nvrtc) const;
 
+  Readers readers_;
   std::string directory_ = cache_directory();
   Compiler compiler_;
 };

@@ -32,7 +32,7 @@ abi::Result load_cubin(const Cubin& cubin, const Device& device, const KernelSou
 Kernel load_kernel(const Device& device, const KernelSource& source, const Cubin& cubin, const KernelCache& cache) {
   Kernel kernel{.shared_bytes = source.shared_bytes};
   abi::Result result = load_cubin(cubin, device, source, kernel.handle);
-  // An intact entry may still come from an NVRTC that is too new for this driver.
+  // An intact entry may still be one that this driver rejects.
   if (result != abi::kSuccess && result != abi::kOutOfMemory && cubin.from_cache) {
     result = load_cubin(cache.rebuild(source), device, source, kernel.handle);
   }

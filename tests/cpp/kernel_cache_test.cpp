@@ -1,24 +1,31 @@
 #include "cuda/kernel_cache.hpp"
 
 #include <gmock/gmock.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
+#include <array>
 #include <cstdio>
+#include <functional>
 
 #include "cache_fixture.hpp"
 #include "core/error.hpp"
 #include "cuda/files.hpp"
+#include "cuda/shared_library.hpp"
 #include "sample_kernel.hpp"
 
 namespace onchip::test {
 namespace {
 
 using ::testing::AllOf;
+using ::testing::EndsWith;
 using ::testing::HasSubstr;
 using ::testing::SizeIs;
 using ::testing::StartsWith;
 using ::testing::ThrowsMessage;
 
 constexpr const char* kElfMagic = "\177ELF";
+constexpr uid_t kNobody = 65534;
 
 cuda::Cubin get(const cuda::KernelSource& source) { return cuda::KernelCache().get({&source, 1}).front(); }
 
@@ -36,6 +43,12 @@ std::string output_of(FILE* probe) {
 class KernelCache : public WithEmptyCache {
  protected:
   [[nodiscard]] std::string only_entry() const { return cache_ + "/" + cuda::list_files(cache_).at(0); }
+
+  // In a process of its own, because this one has found NVRTC.
+  [[nodiscard]] std::string probe_without_nvrtc() const {
+    const ScopedVariable nvrtc("ONCHIP_NVRTC", scratch_.c_str());
+    return output_of(start_probe());
+  }
 };
 
 TEST_F(KernelCache, CompilesOnceAndThenReads) {
@@ -89,14 +102,68 @@ TEST_F(KernelCache, IsFilledByEightProcessesAtOnce) {
   EXPECT_TRUE(get(sample_kernel()).from_cache);
 }
 
-TEST_F(KernelCache, HitDoesNotLoadNvrtc) {
-  EXPECT_THAT(output_of(start_probe()), HasSubstr("libnvrtc"));
-  EXPECT_EQ(output_of(start_probe()), "NVRTC: not loaded");
+TEST_F(KernelCache, EntryOfAnotherNvrtcMissesButServesAMachineWithNone) {
+  get(sample_kernel());
+  const std::string path = only_entry();
+  const std::string name = std::filesystem::path(path).filename();
+  const std::string version = "-nvrtc" + cuda::version_text(info().nvrtc_version) + ".cubin";
+  ASSERT_THAT(name, EndsWith(version));
+  std::filesystem::remove(path);
+  for (const std::string other : {"12.1", "12.10", "12.2"}) {
+    const std::string other_name = name.substr(0, name.size() - version.size()) + "-nvrtc" + other + ".cubin";
+    const std::string cubin = "made by " + other;
+    ASSERT_FALSE(cuda::replace_file(cache_ + "/" + other_name, cubin + cuda::Hash().add(other_name).add(cubin).hex()));
+  }
+  EXPECT_EQ(probe_without_nvrtc(), "NVRTC: not loaded; made by 12.10");
+  EXPECT_FALSE(get(sample_kernel()).from_cache);
+}
+
+TEST_F(KernelCache, FoldersAreWritableByTheirOwnerAloneUnderAnyUmask) {
+  using std::filesystem::perms;
+  const auto mode_of = [](const std::string& path) { return std::filesystem::status(path).permissions(); };
+  const mode_t old_umask = umask(0);
+  get(sample_kernel());
+  EXPECT_EQ(mode_of(cache_), perms{0700});
+  EXPECT_EQ(mode_of(scratch_ + "/not"), perms{0700});
+  std::filesystem::remove_all(scratch_ + "/not");
+  cuda::fill_cache(std::array{sample_kernel()});
+  EXPECT_EQ(mode_of(cache_), perms{0755});
+  EXPECT_EQ(mode_of(scratch_ + "/not"), perms{0755});
+  EXPECT_EQ(mode_of(only_entry()), perms{0644});
+  umask(old_umask);
+}
+
+TEST_F(KernelCache, ReplacesEntriesThatOthersCanHaveWritten) {
+  get(sample_kernel());
+  const std::string path = only_entry();
+  const std::string elsewhere = scratch_ + "/elsewhere";
+  std::vector<std::function<bool()>> changes = {
+      [&] { return chmod(path.c_str(), 0664) == 0; }, [&] { return chmod(path.c_str(), 0646) == 0; },
+      [&] { return rename(path.c_str(), elsewhere.c_str()) == 0 && symlink(elsewhere.c_str(), path.c_str()) == 0; },
+      [&] { return unlink(path.c_str()) == 0 && mkfifo(path.c_str(), 0644) == 0; }};
+  if (geteuid() == 0) changes.emplace_back([&] { return chown(path.c_str(), kNobody, kNobody) == 0; });
+  ASSERT_EQ(chmod(cache_.c_str(), 0777), 0);
+  for (const auto& change : changes) {
+    ASSERT_TRUE(change());
+    EXPECT_THAT(probe_without_nvrtc(), AllOf(StartsWith("status 4"), HasSubstr("that nobody else can write")));
+    EXPECT_FALSE(get(sample_kernel()).from_cache);
+    EXPECT_TRUE(get(sample_kernel()).from_cache);
+  }
+}
+
+TEST_F(KernelCache, FilledByRootServesAnotherUser) {
+  if (geteuid() != 0) GTEST_SKIP() << "needs root";
+  const mode_t old_umask = umask(022);
+  cuda::fill_cache(std::array{sample_kernel()});
+  umask(old_umask);
+  ASSERT_EQ(chmod(scratch_.c_str(), 0755), 0);
+  ASSERT_EQ(seteuid(kNobody), 0);
+  EXPECT_NO_THROW(EXPECT_TRUE(get(sample_kernel()).from_cache));
+  ASSERT_EQ(seteuid(0), 0);
 }
 
 TEST_F(KernelCache, MissWithoutNvrtcSaysWhatToInstall) {
-  const ScopedVariable nvrtc("ONCHIP_NVRTC", scratch_.c_str());
-  EXPECT_THAT(output_of(start_probe()),
+  EXPECT_THAT(probe_without_nvrtc(),
               AllOf(StartsWith("status 4"), HasSubstr(scratch_), HasSubstr("pip install nvidia-cuda-nvrtc")));
 }
 
