@@ -16,6 +16,17 @@ TEST_P(CpuForward, MatchesTheReferenceOnRandomProblems) {
   }
 }
 
+TEST_P(CpuForward, IsAccurateUnderAnySoftcapInBothPasses) {
+  using Float = std::numeric_limits<float>;
+  for (const float softcap :
+       {Float::min(), 1e-30F, 1e-6F, 1.0F, 3e3F, 1e5F, 1e20F, 1e36F, 1e37F, 1e38F, Float::max()}) {
+    SCOPED_TRACE(softcap);
+    Case problem({.queries = 50, .keys = 110, .softcap = softcap});
+    check_forward(problem);
+    check_backward(problem);
+  }
+}
+
 TEST_P(CpuForward, TakesLargeHeads) {
   for (const auto& [dim, v_dim] : {std::pair{128, 128}, {192, 128}, {256, 256}, {255, 241}}) {
     Case problem({.queries = 26, .keys = 100, .dim = dim, .v_dim = v_dim, .scale = 0.08F});

@@ -10,13 +10,18 @@ namespace onchip::cpu::ONCHIP_CPU_ISA {
 ONCHIP_INLINE int offset_of(ScoreTile tile, int key, int row) { return (key - tile.keys.begin) * kPanelRows + row; }
 
 inline void cap_scores(const Panel& panel, ScoreTile scores, float softcap, float* derivatives) {
-  // A finite inverse keeps a score of 0 from turning into NaN under the tiniest cap.
-  const float inverse = lesser(1 / softcap, std::numeric_limits<float>::max());
+  // The inverse of a cap near the largest float would be subnormal, and flushed to 0.
+  const float prescale = softcap > 1 ? 0.25F : 1;
+  const float inverse = 1 / (softcap * prescale);
+  // Below this, tanh(x) rounds to x. The score is then kept as it is, because x may have underflowed.
+  constexpr float kLinearBound = 0x1p-12F;
   for (int row = 0; row < panel.rows; row += kLanes) {
     for (int key = scores.keys.begin; key < scores.keys.end; ++key) {
       const int at = offset_of(scores, key, row);
-      const Floats tangent = hyperbolic_tangent(load(scores.data + at) * inverse);
-      store(tangent * softcap, scores.data + at);
+      const Floats score = load(scores.data + at);
+      const Floats ratio = score * prescale * inverse;
+      const Floats tangent = hyperbolic_tangent(ratio);
+      store(if_less(abs(ratio), kLinearBound, score, tangent * softcap), scores.data + at);
       if (derivatives != nullptr) store(1.0F - tangent * tangent, derivatives + at);
     }
   }
