@@ -6,10 +6,24 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(onchip_python NB_SUPPRESS_WARNINGS
-                    binding/arguments.cpp binding/dlpack.cpp binding/module.cpp binding/tensor.cpp)
+                    binding/arguments.cpp binding/dlpack.cpp binding/fields.cpp binding/module.cpp binding/tensor.cpp)
 target_compile_options(onchip_python PRIVATE ${ONCHIP_WARNINGS})
 target_link_libraries(onchip_python PRIVATE onchip)
 set_target_properties(onchip_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN")
+
+# A process holds one copy of each runtime library, so the import must not load a system copy that is too old for a
+# PyTorch imported later. Unlike RUNPATH, RPATH leaves the interpreter's own search path in force, which in a conda
+# environment finds that environment's libraries.
+target_link_options(onchip_python PRIVATE LINKER:--disable-new-dtags)
+# The environment's libstdc++ may in turn be too old for this compiler. No C++ type crosses either library's border,
+# so each takes a private copy where the toolchain has one.
+include(CheckLinkerFlag)
+check_linker_flag(CXX -static-libstdc++ ONCHIP_HAS_STATIC_LIBSTDCXX)
+if(ONCHIP_HAS_STATIC_LIBSTDCXX)
+  foreach(target onchip onchip_python)
+    target_link_options(${target} PRIVATE -static-libstdc++ LINKER:--exclude-libs,libstdc++.a,--gc-sections)
+  endforeach()
+endif()
 
 install(TARGETS onchip_python LIBRARY DESTINATION onchip COMPONENT python)
 # A wheel cannot hold symbolic links, so the library goes in once, under the name that the loader asks for.

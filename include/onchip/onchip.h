@@ -25,7 +25,8 @@ typedef enum onchip_status {
   ONCHIP_MISSING_DEPENDENCY = 4, /* no CUDA driver, or no NVRTC */
   ONCHIP_CUDA_ERROR = 5,
   ONCHIP_OUT_OF_MEMORY = 6,
-  ONCHIP_INTERNAL_ERROR = 7
+  ONCHIP_INTERNAL_ERROR = 7,
+  ONCHIP_INTERRUPTED = 8 /* see onchip_set_interrupt_check */
 } onchip_status;
 
 typedef enum onchip_dtype {
@@ -92,7 +93,6 @@ typedef struct onchip_attention_args {
 
   int32_t deterministic; /* gradients with identical bits on every run; the forward pass always has them */
 
-  /* The alignment keeps these out of the padding that ended the struct before it had them. */
   int64_t max_multiprocessors; /* that the attention kernels may take, to leave room for others; 0: all */
   int32_t precision;           /* an onchip_precision */
   /* Optional, and not for packed batches: [batch, heads, q_len, kv_len], where any side may be 1 to stand for all. */
@@ -130,10 +130,11 @@ typedef struct onchip_paged_args {
   const onchip_attention_args* attention;
   onchip_tensor page_table; /* int32 [sequences, most pages]; absent: sequence i has page i alone */
   onchip_tensor kv_lens;    /* int32 [sequences]; the queries are the last of these tokens */
-  /* Both or neither, for E4M3; float32; a value is its stored number times this. Static: [kv_heads] or
-   * [sequences, kv_heads], where a side may be 1. Dynamic: [pages, page_size, kv_heads]. */
+  /* For E4M3 alone, which needs both or else unit_scales; float32; a value is its stored number times this. Static:
+   * [kv_heads] or [sequences, kv_heads], where a side may be 1. Dynamic: [pages, page_size, kv_heads]. */
   onchip_tensor k_scale, v_scale;
   int32_t share_prefixes; /* look for sequences that begin with the same pages, and read those once */
+  int64_t unit_scales;    /* in place of k_scale and v_scale: both are 1, so an E4M3 cache holds values up to 448 */
 } onchip_paged_args;
 
 /* Rotates new tokens, quantises them if the cache is E4M3, and writes them into their pages. */
@@ -149,6 +150,7 @@ typedef struct onchip_append_args {
   int32_t rotary_interleaved; /* pair channel 2i with 2i + 1, rather than i with i + pairs */
   onchip_tensor positions; /* optional; int32 [sequences, new tokens] or [tokens]; else a token's place in the cache */
   onchip_tensor q, q_out;  /* optional, both or neither: queries of the new tokens, turned alike; q_out may be q */
+  int64_t unit_scales;     /* as for onchip_paged_attention */
 } onchip_append_args;
 
 /* Joins results over disjoint sets of keys. */
@@ -364,6 +366,10 @@ ONCHIP_API onchip_status onchip_get_gpu_memory(int32_t device, onchip_gpu_memory
 /* Adds a folder to those searched for NVRTC, such as one of pip's nvidia/ folders. It loads nothing, and has no effect
  * once NVRTC has been found. */
 ONCHIP_API onchip_status onchip_add_nvrtc_directory(const char* directory);
+
+/* Lets this thread's CPU calls be stopped. While one runs, this thread calls check(context) about every 50 ms; if that
+ * returns nonzero, the call returns ONCHIP_INTERRUPTED with its outputs partly written. Null removes the check. */
+ONCHIP_API void onchip_set_interrupt_check(int32_t (*check)(void* context), void* context);
 
 /* Why this thread's last call failed. Valid until its next call. */
 ONCHIP_API const char* onchip_last_error(void);

@@ -1,78 +1,11 @@
 #include "arguments.hpp"
 
 #include <array>
-#include <cmath>
+
+#include "fields.hpp"
 
 namespace onchip::python {
 namespace {
-
-[[noreturn]] void refuse(PyObject* kind, const char* name, nb::handle value, const char* accepted) {
-  PyErr_Clear();
-  PyErr_Format(kind, "%s is %R; expected %s", name, value.ptr(), accepted);
-  throw nb::python_error();
-}
-
-// Reads the fields of a named tuple in their order, which is several times faster than by name.
-class Fields {
- public:
-  explicit Fields(nb::handle tuple) : tuple_(tuple) {}
-
-  onchip_tensor tensor(const char* name) { return read_tensor(next(), name); }
-
-  bool flag() {
-    const int truth = PyObject_IsTrue(next().ptr());
-    if (truth < 0) throw nb::python_error();
-    return truth != 0;
-  }
-
-  // C spells "absent" as NaN or as a negative count, so from Python neither may pass for a value.
-  double real(const char* name, double if_none) {
-    const nb::handle value = next();
-    if (value.is_none()) return if_none;
-    if (!PyFloat_Check(value.ptr()) && nb::getattr(value, "requires_grad", nb::none()).is(Py_True)) {
-      refuse(PyExc_TypeError, name, value, "a number, as it gets no gradient");
-    }
-    const double number = PyFloat_AsDouble(value.ptr());
-    if (PyErr_Occurred() != nullptr) refuse(PyExc_TypeError, name, value, "a number");
-    if (std::isnan(number)) refuse(PyExc_ValueError, name, value, "a finite number");
-    return number;
-  }
-
-  int64_t count(const char* name, int64_t if_none) {
-    const nb::handle value = next();
-    if (value.is_none()) return if_none;
-    const int64_t number = PyNumber_AsSsize_t(value.ptr(), nullptr);  // saturates
-    if (PyErr_Occurred() != nullptr) refuse(PyExc_TypeError, name, value, "an integer or None");
-    if (number < 0) refuse(PyExc_ValueError, name, value, "None or an integer that is not negative");
-    return number;
-  }
-
-  uint64_t bits(const char* name) {
-    const nb::handle value = next();
-    const uint64_t number = PyLong_AsUnsignedLongLongMask(value.ptr());
-    if (PyErr_Occurred() != nullptr) refuse(PyExc_TypeError, name, value, "an integer");
-    return number;
-  }
-
-  onchip_precision precision() {
-    const nb::handle value = next();
-    if (value.is_none()) return ONCHIP_PRECISION_OF_INPUTS;
-    if (!PyUnicode_Check(value.ptr()) || PyUnicode_CompareWithASCIIString(value.ptr(), "fp8") != 0) {
-      refuse(PyExc_ValueError, "precision", value, "None or 'fp8'");
-    }
-    return ONCHIP_PRECISION_FP8;
-  }
-
-  nb::handle next() {
-    PyObject* field = PyTuple_GetItem(tuple_.ptr(), position_++);
-    if (field == nullptr) throw nb::python_error();
-    return field;
-  }
-
- private:
-  nb::handle tuple_;
-  Py_ssize_t position_ = 0;
-};
 
 using Names = std::array<const char*, 3>;
 constexpr Names kOperandNames{"q", "k", "v"};
@@ -85,49 +18,48 @@ nb::object third_of(nb::handle shapes, size_t part) {
   return shapes[nb::slice(part * rank, (part + 1) * rank)];
 }
 
-void read_options(Fields& option, onchip_attention_args& args) {
-  args.max_seqlen_q = option.count("max_seqlen_q", 0);
-  args.max_seqlen_k = option.count("max_seqlen_k", 0);
-  args.scale = option.real("scale", NAN);
-  args.causal = option.flag();
-  args.window_left = option.count("window[0]", ONCHIP_OPEN);
-  args.window_right = option.count("window[1]", ONCHIP_OPEN);
-  args.chunk = option.count("chunk", 0);
-  args.softcap = option.real("softcap", 0);
-  args.dropout = option.real("dropout", 0);
-  args.dropout_seed = option.bits("dropout_seed");
-  args.deterministic = option.flag();
-  args.max_multiprocessors = option.count("max_multiprocessors", 0);
-  args.precision = option.precision();
+void read_options(OptionReader& option, onchip_attention_args& args) {
+  option.count("max_seqlen_q"_key, args.max_seqlen_q);
+  option.count("max_seqlen_k"_key, args.max_seqlen_k);
+  option.real("scale"_key, args.scale);
+  option.flag("causal"_key, args.causal);
+  option.count("window_left"_key, args.window_left, "window[0]");
+  option.count("window_right"_key, args.window_right, "window[1]");
+  option.count("chunk"_key, args.chunk);
+  option.real("softcap"_key, args.softcap);
+  option.real("dropout"_key, args.dropout);
+  option.bits("dropout_seed"_key, args.dropout_seed);
+  option.flag("deterministic"_key, args.deterministic);
+  option.count("max_multiprocessors"_key, args.max_multiprocessors);
+  option.precision("precision"_key, args.precision);
 }
 
-onchip_attention_args read_call(const Names& names, const nb::tuple& inputs, const nb::tuple& options, nb::handle out,
+onchip_attention_args read_call(const Names& names, nb::handle inputs, OptionReader& option, nb::handle out,
                                 nb::handle lse) {
   onchip_attention_args args;
   onchip_attention_args_init(&args);
-
-  Fields option(options);
   read_options(option, args);
-  const nb::handle quantized_shapes = option.next();
-  const nb::handle prepared_mask_shape = option.next();
+  const nb::handle quantized_shapes = option.object("quantized_shapes"_key);
+  const nb::handle prepared_mask_shape = option.object("prepared_mask_shape"_key);
+  option.finish();
 
-  Fields input(inputs);
-  const auto operand = [&](size_t part) {
-    if (quantized_shapes.is_none()) return input.tensor(names[part]);
-    return read_opaque(input.next(), names[part], ONCHIP_QUANTIZED, third_of(quantized_shapes, part));
+  const auto operand = [&](Key key, size_t part) {
+    if (!quantized_shapes) return read_tensor(field(inputs, key), names[part]);
+    return read_opaque(field(inputs, key), names[part], ONCHIP_QUANTIZED, third_of(quantized_shapes, part));
   };
-  args.q = operand(0);
-  args.k = operand(1);
-  args.v = operand(2);
-  args.sinks = input.tensor("sinks");
-  args.alibi_slopes = input.tensor("alibi_slopes");
-  args.cu_seqlens_q = input.tensor("cu_seqlens_q");
-  args.cu_seqlens_k = input.tensor("cu_seqlens_k");
-  args.dropout_seed_tensor = input.tensor("dropout_seed");
-  args.mask = prepared_mask_shape.is_none()
-                  ? read_mask(input.next())
-                  : with_rank(read_opaque(input.next(), "mask", ONCHIP_PREPARED_MASK, prepared_mask_shape), kScoreRank);
-  args.bias = with_rank(input.tensor("bias"), kScoreRank);
+  args.q = operand("q"_key, 0);
+  args.k = operand("k"_key, 1);
+  args.v = operand("v"_key, 2);
+  args.sinks = tensor_field(inputs, "sinks"_key);
+  args.alibi_slopes = tensor_field(inputs, "alibi_slopes"_key);
+  args.cu_seqlens_q = tensor_field(inputs, "cu_seqlens_q"_key);
+  args.cu_seqlens_k = tensor_field(inputs, "cu_seqlens_k"_key);
+  args.dropout_seed_tensor = read_tensor(field(inputs, "dropout_seed_tensor"_key), "dropout_seed");
+  const nb::object mask = field(inputs, "mask"_key);
+  args.mask = prepared_mask_shape
+                  ? with_rank(read_opaque(mask, "mask", ONCHIP_PREPARED_MASK, prepared_mask_shape), kScoreRank)
+                  : read_mask(mask);
+  args.bias = with_rank(tensor_field(inputs, "bias"_key), kScoreRank);
   args.out = read_tensor(out, "out");
   args.lse = read_tensor(lse, "lse");
   return args;
@@ -144,84 +76,81 @@ void refuse_plain_fp8(const onchip_tensor& tensor, const char* name) {
 }
 
 template <class Args>
-void read_pages(const nb::tuple& pages, Args& args) {
-  Fields field(pages);
-  args.page_table = field.tensor("page_table");
-  args.kv_lens = field.tensor("kv_lens");
-  args.k_scale = with_rank(field.tensor("k_scale"), 1);
-  args.v_scale = with_rank(field.tensor("v_scale"), 1);
+void read_pages(nb::handle pages, OptionReader& option, Args& args) {
+  args.page_table = tensor_field(pages, "page_table"_key);
+  args.kv_lens = tensor_field(pages, "kv_lens"_key);
+  args.k_scale = with_rank(tensor_field(pages, "k_scale"_key), 1);
+  args.v_scale = with_rank(tensor_field(pages, "v_scale"_key), 1);
+  option.flag("unit_scales"_key, args.unit_scales);
 }
 
 }  // namespace
 
-onchip_attention_args read_attention(const nb::tuple& inputs, const nb::tuple& options, nb::handle out,
-                                     nb::handle lse) {
-  const onchip_attention_args args = read_call(kOperandNames, inputs, options, out, lse);
+onchip_attention_args read_attention(nb::handle inputs, const nb::dict& options, nb::handle out, nb::handle lse) {
+  OptionReader option(options);
+  const onchip_attention_args args = read_call(kOperandNames, inputs, option, out, lse);
   refuse_plain_fp8(args.q, "q");
   refuse_plain_fp8(args.k, "k");
   refuse_plain_fp8(args.v, "v");
   return args;
 }
 
-onchip_backward_args read_backward(const onchip_attention_args& forward, const nb::tuple& gradients, bool accumulate) {
+onchip_backward_args read_backward(const onchip_attention_args& forward, nb::handle gradients, bool accumulate) {
   onchip_backward_args args;
   onchip_backward_args_init(&args);
   args.forward = &forward;
   args.accumulate = accumulate;
-
-  Fields gradient(gradients);
-  args.d_out = gradient.tensor("d_out");
-  args.d_lse = gradient.tensor("d_lse");
-  args.d_q = gradient.tensor("d_q");
-  args.d_k = gradient.tensor("d_k");
-  args.d_v = gradient.tensor("d_v");
-  args.d_sinks = gradient.tensor("d_sinks");
-  args.d_bias = with_rank(gradient.tensor("d_bias"), kScoreRank);
+  args.d_out = tensor_field(gradients, "d_out"_key);
+  args.d_lse = tensor_field(gradients, "d_lse"_key);
+  args.d_q = tensor_field(gradients, "d_q"_key);
+  args.d_k = tensor_field(gradients, "d_k"_key);
+  args.d_v = tensor_field(gradients, "d_v"_key);
+  args.d_sinks = tensor_field(gradients, "d_sinks"_key);
+  args.d_bias = with_rank(tensor_field(gradients, "d_bias"_key), kScoreRank);
   return args;
 }
 
-onchip_quantize_args read_quantize(const nb::tuple& inputs) {
+onchip_quantize_args read_quantize(nb::handle inputs) {
   onchip_quantize_args args;
   onchip_quantize_args_init(&args);
-  args.q = read_tensor(inputs.attr("q"), "q");
-  args.k = read_tensor(inputs.attr("k"), "k");
-  args.v = read_tensor(inputs.attr("v"), "v");
-  args.cu_seqlens_q = read_tensor(inputs.attr("cu_seqlens_q"), "cu_seqlens_q");
-  args.cu_seqlens_k = read_tensor(inputs.attr("cu_seqlens_k"), "cu_seqlens_k");
+  args.q = tensor_field(inputs, "q"_key);
+  args.k = tensor_field(inputs, "k"_key);
+  args.v = tensor_field(inputs, "v"_key);
+  args.cu_seqlens_q = tensor_field(inputs, "cu_seqlens_q"_key);
+  args.cu_seqlens_k = tensor_field(inputs, "cu_seqlens_k"_key);
   return args;
 }
 
-onchip_attention_args read_cached_attention(const nb::tuple& inputs, const nb::tuple& options, nb::handle out,
-                                            nb::handle lse) {
-  return read_call(kCacheNames, inputs, options, out, lse);
-}
-
-onchip_paged_args read_paged(const onchip_attention_args& attention, const nb::tuple& pages, bool share_prefixes) {
+onchip_paged_args read_paged(nb::handle inputs, const nb::dict& options, nb::handle pages, nb::handle out,
+                             nb::handle lse, onchip_attention_args& attention) {
   onchip_paged_args args;
   onchip_paged_args_init(&args);
+  OptionReader option(options);
+  option.flag("share_prefixes"_key, args.share_prefixes);
+  read_pages(pages, option, args);
+  attention = read_call(kCacheNames, inputs, option, out, lse);
   args.attention = &attention;
-  args.share_prefixes = share_prefixes;
-  read_pages(pages, args);
   return args;
 }
 
-onchip_append_args read_append(const nb::tuple& tokens, nb::handle k_cache, nb::handle v_cache, const nb::tuple& pages,
-                               nb::handle q_out, bool interleaved) {
+onchip_append_args read_append(nb::handle new_tokens, nb::handle k_cache, nb::handle v_cache, nb::handle pages,
+                               const nb::dict& options, nb::handle q_out) {
   onchip_append_args args;
   onchip_append_args_init(&args);
-  Fields field(tokens);
-  args.k = field.tensor("k");
-  args.v = field.tensor("v");
-  args.q = field.tensor("q");
-  args.cu_seqlens = field.tensor("cu_seqlens");
-  args.positions = field.tensor("positions");
-  args.rotary_cos = field.tensor("rotary_cos");
-  args.rotary_sin = field.tensor("rotary_sin");
+  args.k = tensor_field(new_tokens, "k"_key);
+  args.v = tensor_field(new_tokens, "v"_key);
+  args.q = tensor_field(new_tokens, "q"_key);
+  args.cu_seqlens = tensor_field(new_tokens, "cu_seqlens"_key);
+  args.positions = tensor_field(new_tokens, "positions"_key);
+  args.rotary_cos = tensor_field(new_tokens, "rotary_cos"_key);
+  args.rotary_sin = tensor_field(new_tokens, "rotary_sin"_key);
   args.k_cache = read_tensor(k_cache, "k_cache");
   args.v_cache = read_tensor(v_cache, "v_cache");
-  read_pages(pages, args);
   args.q_out = read_tensor(q_out, "q_out");
-  args.rotary_interleaved = interleaved;
+  OptionReader option(options);
+  option.flag("rotary_interleaved"_key, args.rotary_interleaved);
+  read_pages(pages, option, args);
+  option.finish();
   return args;
 }
 

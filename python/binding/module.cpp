@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "arguments.hpp"
+#include "fields.hpp"
 
 namespace onchip::python {
 namespace {
@@ -25,45 +26,62 @@ PyObject* exception_for(onchip_status status) {
   }
 }
 
+// Runs Python's signal handlers. What one of them raises stays set until `call` throws it.
+int32_t handle_signals(void* /*context*/) {
+  const nb::gil_scoped_acquire locked;
+  return PyErr_CheckSignals();
+}
+
+// Python handles signals on its main thread alone, so no other thread needs to take the GIL for them.
+void watch_signals_if_main_thread() {
+  thread_local bool is_decided = false;
+  if (is_decided) return;
+  const nb::object main_thread = nb::module_::import_("threading").attr("main_thread")();
+  const bool is_main = nb::cast<unsigned long>(main_thread.attr("ident")) == PyThread_get_thread_ident();
+  if (is_main) onchip_set_interrupt_check(handle_signals, nullptr);
+  is_decided = true;
+}
+
 // Any call into the library may compute or compile, so each runs without the GIL.
 template <class Function, class... Arguments>
 void call(Function function, Arguments... arguments) {
+  watch_signals_if_main_thread();
   onchip_status status = ONCHIP_OK;
   {
     const nb::gil_scoped_release unlocked;
     status = function(arguments...);
   }
   if (status == ONCHIP_OK) return;
-  PyErr_Format(exception_for(status), "%s", onchip_last_error());
+  if (PyErr_Occurred() == nullptr) PyErr_Format(exception_for(status), "%s", onchip_last_error());
   throw nb::python_error();
 }
 
 void* as_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 template <auto kWorkspaceBytes, auto kRun, class Args>
-void run(const Args& args, int32_t device, nb::handle q, nb::handle allocate, uintptr_t stream) {
+void run(const Args& args, int32_t device, nb::handle inputs, nb::handle allocate, uintptr_t stream) {
   size_t bytes = 0;
   if (device != ONCHIP_CPU) call(kWorkspaceBytes, &args, &bytes);
   nb::object workspace;
   void* address = nullptr;
   if (bytes != 0) {
-    workspace = allocate(q, bytes);
+    workspace = allocate(field(inputs, "q"_key), bytes);
     address = address_of(workspace);
   }
   call(kRun, &args, address, bytes, as_pointer(stream));
 }
 
-void attention(const nb::tuple& inputs, const nb::tuple& options, nb::handle out, nb::handle lse, nb::handle allocate,
+void attention(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse, nb::handle allocate,
                uintptr_t stream) {
   const onchip_attention_args args = read_attention(inputs, options, out, lse);
-  run<onchip_attention_workspace, onchip_attention>(args, args.q.device, inputs[0], allocate, stream);
+  run<onchip_attention_workspace, onchip_attention>(args, args.q.device, inputs, allocate, stream);
 }
 
-void backward(const nb::tuple& inputs, const nb::tuple& options, nb::handle out, nb::handle lse,
+void backward(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse,
               const nb::tuple& gradients, bool accumulate, nb::handle allocate, uintptr_t stream) {
   const onchip_attention_args forward = read_attention(inputs, options, out, lse);
   const onchip_backward_args args = read_backward(forward, gradients, accumulate);
-  run<onchip_backward_workspace, onchip_backward>(args, forward.q.device, inputs[0], allocate, stream);
+  run<onchip_backward_workspace, onchip_backward>(args, forward.q.device, inputs, allocate, stream);
 }
 
 nb::tuple quantized_bytes(const nb::tuple& inputs) {
@@ -93,16 +111,16 @@ void prepare_mask(nb::handle source, nb::handle prepared, uintptr_t stream) {
   call(onchip_prepare_mask, &mask, address_of(prepared), as_pointer(stream));
 }
 
-void paged_attention(const nb::tuple& inputs, const nb::tuple& options, const nb::tuple& pages, bool share_prefixes,
-                     nb::handle out, nb::handle lse, nb::handle allocate, uintptr_t stream) {
-  const onchip_attention_args cached = read_cached_attention(inputs, options, out, lse);
-  const onchip_paged_args args = read_paged(cached, pages, share_prefixes);
-  run<onchip_paged_attention_workspace, onchip_paged_attention>(args, cached.q.device, inputs[0], allocate, stream);
+void paged_attention(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& pages, nb::handle out,
+                     nb::handle lse, nb::handle allocate, uintptr_t stream) {
+  onchip_attention_args cached;
+  const onchip_paged_args args = read_paged(inputs, options, pages, out, lse, cached);
+  run<onchip_paged_attention_workspace, onchip_paged_attention>(args, cached.q.device, inputs, allocate, stream);
 }
 
 void append_kv(const nb::tuple& tokens, nb::handle k_cache, nb::handle v_cache, const nb::tuple& pages,
-               nb::handle q_out, bool interleaved, uintptr_t stream) {
-  const onchip_append_args args = read_append(tokens, k_cache, v_cache, pages, q_out, interleaved);
+               const nb::dict& options, nb::handle q_out, uintptr_t stream) {
+  const onchip_append_args args = read_append(tokens, k_cache, v_cache, pages, options, q_out);
   call(onchip_append_kv, &args, as_pointer(stream));
 }
 
@@ -127,19 +145,19 @@ void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handl
   }
 }
 
-void precompile(const nb::tuple& inputs, const nb::tuple& options, nb::handle out, nb::handle lse,
+void precompile(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse,
                 nb::handle gradients) {
   const onchip_attention_args forward = read_attention(inputs, options, out, lse);
   call(onchip_attention_precompile, &forward);
   if (gradients.is_none()) return;
-  const onchip_backward_args args = read_backward(forward, nb::cast<nb::tuple>(gradients), false);
+  const onchip_backward_args args = read_backward(forward, gradients, false);
   call(onchip_backward_precompile, &args);
 }
 
-void precompile_paged(const nb::tuple& inputs, const nb::tuple& options, const nb::tuple& pages, bool share_prefixes,
-                      nb::handle out, nb::handle lse) {
-  const onchip_attention_args cached = read_cached_attention(inputs, options, out, lse);
-  const onchip_paged_args args = read_paged(cached, pages, share_prefixes);
+void precompile_paged(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& pages, nb::handle out,
+                      nb::handle lse) {
+  onchip_attention_args cached;
+  const onchip_paged_args args = read_paged(inputs, options, pages, out, lse, cached);
   call(onchip_paged_attention_precompile, &args);
 }
 
@@ -180,23 +198,23 @@ nb::dict explanation_of(const onchip_explain_args& args) {
   return fields;
 }
 
-nb::dict explain(const nb::tuple& inputs, const nb::tuple& options, nb::handle out, nb::handle lse,
-                 nb::handle gradients, nb::handle gpu) {
+nb::dict explain(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse, nb::handle gradients,
+                 nb::handle gpu) {
   const onchip_attention_args forward = read_attention(inputs, options, out, lse);
   onchip_explain_args args = explain_args_for(gpu);
   if (gradients.is_none()) {
     args.attention = &forward;
     return explanation_of(args);
   }
-  const onchip_backward_args backward = read_backward(forward, nb::cast<nb::tuple>(gradients), false);
+  const onchip_backward_args backward = read_backward(forward, gradients, false);
   args.backward = &backward;
   return explanation_of(args);
 }
 
-nb::dict explain_paged(const nb::tuple& inputs, const nb::tuple& options, const nb::tuple& pages, nb::handle out,
+nb::dict explain_paged(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& pages, nb::handle out,
                        nb::handle gpu) {
-  const onchip_attention_args cached = read_cached_attention(inputs, options, out, nb::none());
-  const onchip_paged_args paged = read_paged(cached, pages, false);
+  onchip_attention_args cached;
+  const onchip_paged_args paged = read_paged(inputs, options, pages, out, nb::none(), cached);
   onchip_explain_args args = explain_args_for(gpu);
   args.paged = &paged;
   return explanation_of(args);
@@ -272,14 +290,13 @@ NB_MODULE(_core, module) {
   module.def("quantize", quantize, "inputs"_a, "q_out"_a, "k_out"_a, "v_out"_a, "stream"_a);
   module.def("prepared_mask_bytes", prepared_mask_bytes, "mask"_a);
   module.def("prepare_mask", prepare_mask, "mask"_a, "prepared"_a, "stream"_a);
-  module.def("paged_attention", paged_attention, "inputs"_a, "options"_a, "pages"_a, "share_prefixes"_a, "out"_a,
-             "lse"_a.none(), "allocate"_a.none(), "stream"_a);
-  module.def("append_kv", append_kv, "tokens"_a, "k_cache"_a, "v_cache"_a, "pages"_a, "q_out"_a.none(), "interleaved"_a,
+  module.def("paged_attention", paged_attention, "inputs"_a, "options"_a, "pages"_a, "out"_a, "lse"_a.none(),
+             "allocate"_a.none(), "stream"_a);
+  module.def("append_kv", append_kv, "tokens"_a, "k_cache"_a, "v_cache"_a, "pages"_a, "options"_a, "q_out"_a.none(),
              "stream"_a);
   module.def("merge", merge, "outs"_a, "lses"_a, "out"_a, "lse"_a, "stream"_a);
   module.def("precompile", precompile, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a.none());
-  module.def("precompile_paged", precompile_paged, "inputs"_a, "options"_a, "pages"_a, "share_prefixes"_a, "out"_a,
-             "lse"_a);
+  module.def("precompile_paged", precompile_paged, "inputs"_a, "options"_a, "pages"_a, "out"_a, "lse"_a);
   module.def("explain", explain, "inputs"_a, "options"_a, "out"_a, "lse"_a.none(), "gradients"_a.none(), "gpu"_a);
   module.def("explain_paged", explain_paged, "inputs"_a, "options"_a, "pages"_a, "out"_a, "gpu"_a);
   module.def("probe", probe, "kind"_a, "data"_a, "rounds"_a, "stride"_a, "results"_a, "stream"_a);

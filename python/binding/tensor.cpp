@@ -13,9 +13,6 @@
 namespace onchip::python {
 namespace {
 
-// Interned once, and never freed because static destructors run after the interpreter has gone.
-nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
-
 nb::object checked(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);

@@ -8,6 +8,9 @@ namespace onchip::python {
 
 namespace nb = nanobind;
 
+// For a static variable. It is never freed, because static destructors run after the interpreter has gone.
+inline nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+
 // Views a PyTorch tensor or an onchip._layout.Layout; None gives an absent tensor. `name` is for error messages.
 onchip_tensor read_tensor(nb::handle source, const char* name);
 

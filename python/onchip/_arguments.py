@@ -1,11 +1,11 @@
-"""The arguments of a call on their way to the library.
+"""The one declaration of what a call passes to the library.
 
-The extension and the PyTorch operators take these fields by position: keep binding/arguments.cpp and _torch/ops.py
-in the same order.
+The extension reads these fields by name, and the schemas of the PyTorch operators are generated from them.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, TypeVar
+
+Fields = TypeVar("Fields", bound=NamedTuple)
 
 
 class Inputs(NamedTuple):
@@ -18,28 +18,42 @@ class Inputs(NamedTuple):
     alibi_slopes: Any = None
     cu_seqlens_q: Any = None
     cu_seqlens_k: Any = None
-    dropout_seed: Any = None
+    dropout_seed_tensor: Any = None
     mask: Any = None
     bias: Any = None
 
 
-class Options(NamedTuple):
-    max_seqlen_q: int | None = None
-    max_seqlen_k: int | None = None
-    scale: float | None = None
-    causal: bool = False
-    window_left: int | None = None
-    window_right: int | None = None
-    chunk: int | None = None
-    softcap: float | None = None
-    dropout: float = 0.0
-    dropout_seed: int = 0
-    deterministic: bool = False
-    max_multiprocessors: int | None = None
-    precision: str | None = None
+class Options(TypedDict, total=False):
+    """An absent option has the library's default. A dict is built several times faster than any class by keyword."""
+
+    max_seqlen_q: int | None
+    max_seqlen_k: int | None
+    scale: float | None
+    causal: bool
+    window_left: int | None
+    window_right: int | None
+    chunk: int | None
+    softcap: float | None
+    dropout: float | None
+    dropout_seed: int | None
+    deterministic: bool
+    max_multiprocessors: int | None
+    precision: str | None
     # With one of these, the inputs that it describes are arrays of opaque bytes.
-    quantized_shapes: Sequence[int] | None = None  # those of q, k and v, end to end
-    prepared_mask_shape: Sequence[int] | None = None
+    quantized_shapes: tuple[int, ...] | None  # those of q, k and v, end to end
+    prepared_mask_shape: tuple[int, ...] | None
+
+
+class CacheOptions(TypedDict, total=False):
+    unit_scales: bool  # in place of k_scale and v_scale: both are 1
+
+
+class PagedOptions(Options, CacheOptions, total=False):
+    share_prefixes: bool
+
+
+class AppendOptions(CacheOptions, total=False):
+    rotary_interleaved: bool
 
 
 class Gradients(NamedTuple):
@@ -55,7 +69,7 @@ class Gradients(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """Where the tokens of two caches lie, and what their numbers are multiplied by."""
+    """What the K and V caches are read and written with."""
 
     page_table: Any
     kv_lens: Any
@@ -73,3 +87,10 @@ class NewTokens(NamedTuple):
     positions: Any = None
     rotary_cos: Any = None
     rotary_sin: Any = None
+
+
+def replaced(fields: Fields, **changes: Any) -> Fields:
+    """`fields._replace`, which torch.compile cannot trace in the oldest PyTorch versions."""
+    kind: Any = type(fields)
+    result: Fields = kind(*[changes.get(name, getattr(fields, name)) for name in kind._fields])
+    return result

@@ -8,6 +8,7 @@ from onchip import _numpy
 from onchip._arguments import Inputs, Options
 from onchip._layout import out_shape
 from onchip._opaque import PreparedMask, QuantizedOperand, open_mask, open_operands
+from onchip._scalars import flag
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -127,25 +128,39 @@ def attention(
         The output, shaped as q with v's dim. With `return_lse`, also a float32 [batch, heads, q_len] or
         [heads, tokens].
     """
-    left, right = (None, None) if window is None else window_sides(window)
-    seed, seed_tensor = (0, None) if dropout_seed is None else _split_seed(dropout_seed)
+    return_lse = flag(return_lse, "return_lse")
+    options: Options = {
+        "scale": scale,
+        "causal": causal,
+        "chunk": chunk,
+        "softcap": softcap,
+        "dropout": None if dropout is False else dropout,  # `training and p` gives False
+        "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_k": max_seqlen_k,
+        "precision": precision,
+        "deterministic": deterministic,
+        "max_multiprocessors": max_multiprocessors,
+    }
+    if window is not None:
+        options["window_left"], options["window_right"] = window_sides(window)
     draw_seed = dropout_seed is None and dropout is not None and dropout != 0
-    inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seed_tensor, mask, bias)
-    options = Options(
-        max_seqlen_q,
-        max_seqlen_k,
-        scale,
-        causal,
-        left,
-        right,
-        chunk,
-        softcap,
-        dropout,
-        seed,
-        deterministic,
-        max_multiprocessors,
-        precision,
-    )
+    if dropout_seed is not None:
+        options["dropout_seed"], dropout_seed = _split_seed(dropout_seed)
+    if sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is dropout_seed is mask is bias is None:
+        inputs = Inputs(q, k, v)  # keywords would cost half a microsecond
+    else:
+        inputs = Inputs(
+            q,
+            k,
+            v,
+            sinks=sinks,
+            alibi_slopes=alibi_slopes,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            dropout_seed_tensor=dropout_seed,
+            mask=mask,
+            bias=bias,
+        )
     if isinstance(mask, PreparedMask):
         inputs, options = open_mask(inputs, options)
     if isinstance(q, QuantizedOperand):
@@ -185,7 +200,7 @@ def _new_out(like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
 
 def _split_seed(seed: Any) -> tuple[int, Any]:
     """Gives the seed as a signed 64-bit number, which is what an operator can carry, or else as a tensor."""
-    if isinstance(seed, (int, integer)):
+    if isinstance(seed, (int, integer)) and not isinstance(seed, bool):
         number = int(seed)
         if not -(2**63) <= number < 2**64:
             raise ValueError(f"dropout_seed is {number}; expected an integer that fits 64 bits")

@@ -3,7 +3,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from onchip._arguments import Gradients, Inputs, NewTokens, Options, Pages
+from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
 from onchip._layout import Layout
 from onchip._tools.explain.gpus import Gpu
 
@@ -35,22 +35,25 @@ def prepared_mask_bytes(mask: _View) -> int: ...
 def prepare_mask(mask: _View, prepared: _View, stream: int) -> None: ...
 def paged_attention(
     inputs: Inputs,
-    options: Options,
+    options: PagedOptions,
     pages: Pages,
-    share_prefixes: bool,
     out: _View,
     lse: _View | None,
     allocate: _Allocate | None,
     stream: int,
 ) -> None: ...
 def append_kv(
-    tokens: NewTokens, k_cache: _View, v_cache: _View, pages: Pages, q_out: _View | None, interleaved: bool, stream: int
+    tokens: NewTokens,
+    k_cache: _View,
+    v_cache: _View,
+    pages: Pages,
+    options: AppendOptions,
+    q_out: _View | None,
+    stream: int,
 ) -> None: ...
 def merge(outs: list[Any], lses: list[Any], out: _View, lse: _View, stream: int) -> None: ...
 def precompile(inputs: Inputs, options: Options, out: Layout, lse: Layout, gradients: Gradients | None) -> None: ...
-def precompile_paged(
-    inputs: Inputs, options: Options, pages: Pages, share_prefixes: bool, out: Layout, lse: Layout
-) -> None: ...
+def precompile_paged(inputs: Inputs, options: PagedOptions, pages: Pages, out: Layout, lse: Layout) -> None: ...
 def explain(
     inputs: Inputs, options: Options, out: Layout, lse: Layout | None, gradients: Gradients | None, gpu: Gpu
 ) -> dict[str, Any]: ...

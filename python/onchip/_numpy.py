@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onchip import _core
-from onchip._arguments import Inputs, NewTokens, Options, Pages
+from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
 from onchip._arrays import addressable, as_float32, as_int32, in_place, layout, layouts, optional, unexpanded
 from onchip._layout import lse_shape, out_shape
 from onchip._opaque import PreparedMask, Quantized
@@ -15,7 +15,7 @@ from onchip._opaque import PreparedMask, Quantized
 def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw_seed: bool) -> tuple[Any, Any]:
     inputs = _prepared(inputs)
     if draw_seed:
-        options = options._replace(dropout_seed=int(np.random.randint(2**62)))
+        options["dropout_seed"] = int(np.random.randint(2**62))
     out, lse = _results(inputs, out, return_lse)
     _core.attention(Inputs(*layouts(inputs)), options, layout(out), layout(lse), None, 0)
     return out, lse
@@ -36,18 +36,16 @@ def prepare_mask(mask: NDArray[Any]) -> PreparedMask[NDArray[Any]]:
     return PreparedMask(prepared, mask.shape)
 
 
-def paged_attention(
-    inputs: Inputs, options: Options, pages: Pages, share_prefixes: bool, out: Any, return_lse: bool
-) -> tuple[Any, Any]:
+def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: Any, return_lse: bool) -> tuple[Any, Any]:
     pages = _prepared_pages(inputs.k, inputs.v, pages, written=False)
     inputs = _prepared(inputs)
     out, lse = _results(inputs, out, return_lse)
     described = Inputs(*layouts(inputs)), options, Pages(*layouts(pages))
-    _core.paged_attention(*described, share_prefixes, layout(out), layout(lse), None, 0)
+    _core.paged_attention(*described, layout(out), layout(lse), None, 0)
     return out, lse
 
 
-def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, interleaved: bool) -> Any:
+def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, options: AppendOptions) -> Any:
     pages = _prepared_pages(k_cache, v_cache, pages, written=True)
     tokens = NewTokens(
         k=addressable(tokens.k, "k"),
@@ -60,7 +58,7 @@ def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, inter
     )
     q_out = None if tokens.q is None else np.empty(tokens.q.shape, tokens.q.dtype)
     described = NewTokens(*layouts(tokens)), layout(k_cache), layout(v_cache), Pages(*layouts(pages))
-    _core.append_kv(*described, layout(q_out), interleaved, 0)
+    _core.append_kv(*described, options, layout(q_out), 0)
     return q_out
 
 
@@ -85,7 +83,7 @@ def _prepared(inputs: Inputs) -> Inputs:
         alibi_slopes=as_float32(inputs.alibi_slopes, "alibi_slopes"),
         cu_seqlens_q=as_int32(inputs.cu_seqlens_q, "cu_seqlens_q"),
         cu_seqlens_k=as_int32(inputs.cu_seqlens_k, "cu_seqlens_k"),
-        dropout_seed=optional(inputs.dropout_seed, "dropout_seed"),
+        dropout_seed_tensor=optional(inputs.dropout_seed_tensor, "dropout_seed"),
         mask=optional(inputs.mask, "mask"),
         bias=as_float32(inputs.bias, "bias", unless=q.dtype),
     )
@@ -93,6 +91,8 @@ def _prepared(inputs: Inputs) -> Inputs:
 
 def _prepared_pages(k_cache: Any, v_cache: Any, pages: Pages, *, written: bool) -> Pages:
     def scale(array: Any, name: str) -> Any:
+        if isinstance(array, float):
+            return np.array(array, np.float32)
         dynamic = isinstance(array, np.ndarray) and array.ndim == 3
         return in_place(array, name, written=written) if dynamic else as_float32(array, name)
 

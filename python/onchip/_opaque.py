@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from onchip._arguments import Inputs, Options
+from onchip._arguments import Inputs, Options, replaced
 
 Bytes = TypeVar("Bytes")
 
@@ -42,7 +42,7 @@ class PreparedMask(Generic[Bytes]):
 
 
 def open_mask(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
-    return inputs._replace(mask=inputs.mask._data), options._replace(prepared_mask_shape=inputs.mask.shape)
+    return replaced(inputs, mask=inputs.mask._data), {**options, "prepared_mask_shape": inputs.mask.shape}
 
 
 def open_operands(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
@@ -58,8 +58,8 @@ def open_operands(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
     _require_same(inputs.cu_seqlens_q, whole.cu_seqlens_q, "cu_seqlens_q")
     _require_same(inputs.cu_seqlens_k, whole.cu_seqlens_k, "cu_seqlens_k")
     q, k, v = whole.parts
-    opened = inputs._replace(q=q, k=k, v=v, cu_seqlens_q=whole.cu_seqlens_q, cu_seqlens_k=whole.cu_seqlens_k)
-    return opened, options._replace(quantized_shapes=(*inputs.q.shape, *inputs.k.shape, *inputs.v.shape))
+    opened = replaced(inputs, q=q, k=k, v=v, cu_seqlens_q=whole.cu_seqlens_q, cu_seqlens_k=whole.cu_seqlens_k)
+    return opened, {**options, "quantized_shapes": (*inputs.q.shape, *inputs.k.shape, *inputs.v.shape)}
 
 
 def _require_same(given: Any, remembered: Any, name: str) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
-from numpy import ndarray
+from numpy import finfo, float32, generic, ndarray
 
 from onchip import _numpy
-from onchip._arguments import Inputs, NewTokens, Options, Pages
+from onchip._arguments import AppendOptions, Inputs, NewTokens, PagedOptions, Pages
 from onchip._attention import require_tensor, window_sides
+from onchip._scalars import flag, require_number
 
 if TYPE_CHECKING:
     from typing_extensions import TypedDict, Unpack
@@ -16,18 +17,21 @@ if TYPE_CHECKING:
     from onchip._attention import Array, SharedKeywords
 
     class PagedKeywords(SharedKeywords[Array], total=False):
-        k_scale: Array | None
-        v_scale: Array | None
+        k_scale: Array | float | None
+        v_scale: Array | float | None
         share_prefixes: bool
 
     class AppendKeywords(TypedDict, Generic[Array], total=False):
         cu_seqlens: Array | None
-        k_scale: Array | None
-        v_scale: Array | None
+        k_scale: Array | float | None
+        v_scale: Array | float | None
         rotary_cos: Array | None
         rotary_sin: Array | None
         rotary_interleaved: bool
         positions: Array | None
+
+
+_LEAST_SCALE, _MOST_SCALE = float(finfo(float32).tiny), float(finfo(float32).max)
 
 
 @overload
@@ -98,36 +102,37 @@ def paged_attention(
         v_cache: As k_cache, with a dim of its own.
         page_table: [sequences, most pages]: the pages of each sequence, in order. None gives sequence i page i alone.
         kv_lens: [sequences]: the tokens in the cache, including the new ones.
-        k_scale: What the numbers of an FP8 cache are multiplied by. Static: one number, [kv_heads] or
-            [sequences, kv_heads]. Dynamic: [pages, page_size, kv_heads], in float32.
+        k_scale: What the numbers of an FP8 cache are multiplied by; such a cache requires it. Static: a number, or a
+            tensor of shape [], [kv_heads] or [sequences, kv_heads]. Dynamic: [pages, page_size, kv_heads], in float32.
         v_scale: The same for v_cache.
         share_prefixes: Look for sequences that begin with the same pages, and read those pages once.
         deterministic: Make each sequence's bits independent of the rest of the batch.
     """
-    left, right = (None, None) if window is None else window_sides(window)
-    inputs = Inputs(q, k_cache, v_cache, sinks, alibi_slopes, cu_seqlens_q)
-    options = Options(
-        max_seqlen_q,
-        max_seqlen_k,
-        scale,
-        causal,
-        left,
-        right,
-        chunk,
-        softcap,
-        0.0,
-        0,
-        deterministic,
-        max_multiprocessors,
-    )
+    return_lse = flag(return_lse, "return_lse")
+    options: PagedOptions = {
+        "scale": scale,
+        "causal": causal,
+        "chunk": chunk,
+        "softcap": softcap,
+        "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_k": max_seqlen_k,
+        "share_prefixes": share_prefixes,
+        "deterministic": deterministic,
+        "max_multiprocessors": max_multiprocessors,
+    }
+    if window is not None:
+        options["window_left"], options["window_right"] = window_sides(window)
+    if k_scale is not None or v_scale is not None:
+        k_scale, v_scale, options["unit_scales"] = _scales(k_scale, v_scale)
+    inputs = Inputs(q, k_cache, v_cache, sinks=sinks, alibi_slopes=alibi_slopes, cu_seqlens_q=cu_seqlens_q)
     pages = Pages(page_table, kv_lens, k_scale, v_scale)
     if isinstance(q, ndarray):
-        result = _numpy.paged_attention(inputs, options, pages, bool(share_prefixes), out, return_lse)
+        result = _numpy.paged_attention(inputs, options, pages, out, return_lse)
     else:
         require_tensor(q, "q")
         import onchip._torch.paged as on_torch
 
-        result = on_torch.paged_attention(inputs, options, pages, bool(share_prefixes), out, return_lse)
+        result = on_torch.paged_attention(inputs, options, pages, out, return_lse)
     return result if return_lse else result[0]
 
 
@@ -193,11 +198,32 @@ def append_kv(
     Returns:
         The rotated q in a new tensor, or None without q.
     """
+    options: AppendOptions = {"rotary_interleaved": rotary_interleaved}
+    if k_scale is not None or v_scale is not None:
+        k_scale, v_scale, options["unit_scales"] = _scales(k_scale, v_scale)
     tokens = NewTokens(k, v, q, cu_seqlens, positions, rotary_cos, rotary_sin)
     pages = Pages(page_table, kv_lens, k_scale, v_scale)
     if isinstance(k, ndarray):
-        return _numpy.append_kv(tokens, k_cache, v_cache, pages, bool(rotary_interleaved))
+        return _numpy.append_kv(tokens, k_cache, v_cache, pages, options)
     require_tensor(k, "k")
     import onchip._torch.paged as on_torch
 
-    return on_torch.append_kv(tokens, k_cache, v_cache, pages, bool(rotary_interleaved))
+    return on_torch.append_kv(tokens, k_cache, v_cache, pages, options)
+
+
+def _scales(k_scale: Any, v_scale: Any) -> tuple[Any, Any, bool]:
+    """Gives the scales and unit_scales, with which a GPU needs no kernels to fill tensors with 1."""
+    k_scale, v_scale = _checked_scale(k_scale, "k_scale"), _checked_scale(v_scale, "v_scale")
+    if isinstance(k_scale, float) and isinstance(v_scale, float) and k_scale == 1 and v_scale == 1:
+        return None, None, True
+    return k_scale, v_scale, False
+
+
+def _checked_scale(scale: Any, name: str) -> Any:
+    """Checks a plain number here, because its value can no longer be read once it is on a GPU."""
+    if not isinstance(scale, (int, float, generic)):
+        return scale
+    require_number(scale, name)
+    if not _LEAST_SCALE <= float(scale) <= _MOST_SCALE:
+        raise ValueError(f"{name} is {scale}; expected a number that is positive and finite in float32")
+    return float(scale)

@@ -1,7 +1,7 @@
 """Fills the kernel cache ahead of time, which needs NVRTC but neither a GPU nor PyTorch."""
 
 from onchip import _core
-from onchip._arguments import Gradients, Inputs, Options, Pages
+from onchip._arguments import Gradients, Inputs, Options, PagedOptions, Pages
 from onchip._layout import Layout, imagined, readable_row_length
 
 # Kernels do not depend on these sizes, as long as the sequence is so long that a window or a chunk hides something.
@@ -45,9 +45,8 @@ def precompile(
         mask=_on_gpu("bool", scores) if dense_mask else None,
         bias=_on_gpu(bias, scores) if bias else None,
     )
-    options = _options(causal, window, chunk, softcap, deterministic)._replace(
-        dropout=0.1 if dropout else 0.0, precision="fp8" if fp8 else None
-    )
+    options = _options(causal, window, chunk, softcap, deterministic)
+    options["dropout"], options["precision"] = 0.1 if dropout else None, "fp8" if fp8 else None
     lse = _on_gpu("float32", (_BATCH, _HEADS, _TOKENS))
     gradients = Gradients(d_out=v, d_q=d_qk, d_k=d_qk, d_v=out) if backward else None
     _core.precompile(inputs, options, out, lse, gradients)
@@ -81,10 +80,14 @@ def precompile_paged(
         scale = _on_gpu("float32", {"static": (_HEADS,), "dynamic": slots}[fp8_scales])
         caches = [imagined("float8_e4m3fn", 0, (*slots, dim), -(-dim // 16) * 16) for dim in (head_dim, v_head_dim)]
     inputs = Inputs(_readable(dtype, (*rows, head_dim)), caches[0], caches[1], alibi_slopes=_slopes(alibi))
-    options = _options(causal, window, chunk, softcap, deterministic)
+    options: PagedOptions = {
+        **_options(causal, window, chunk, softcap, deterministic),
+        "share_prefixes": share_prefixes,
+        "unit_scales": False,
+    }
     pages = Pages(_on_gpu("int32", (_BATCH, page_count)), _on_gpu("int32", (_BATCH,)), scale, scale)
     out, lse = _on_gpu(dtype, (*rows, v_head_dim)), _on_gpu("float32", (_BATCH, _HEADS, rows[1]))
-    _core.precompile_paged(inputs, options, pages, share_prefixes, out, lse)
+    _core.precompile_paged(inputs, options, pages, out, lse)
 
 
 def _options(causal: bool, window: _Window, chunk: int | None, softcap: bool, deterministic: bool) -> Options:

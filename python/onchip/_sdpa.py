@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from onchip._scalars import flag
+
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
@@ -46,4 +48,4 @@ def override_sdpa(enabled: bool = True) -> AbstractContextManager[object]:
     """
     import onchip._torch.sdpa_override as override
 
-    return override.switch(enabled)
+    return override.switch(flag(enabled, "enabled"))

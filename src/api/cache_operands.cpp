@@ -45,7 +45,16 @@ Shape cache_scale_shape(const onchip_tensor& scale, bool dynamic, const Rows& ca
 
 CacheScales add_scales(const CacheTensors& tensors, const Rows& cache, int sequences, Access access,
                        Operands& operands) {
-  if (!check_pair("k_scale", tensors.k_scale, "v_scale", tensors.v_scale)) return {};
+  if (!check_pair("k_scale", tensors.k_scale, "v_scale", tensors.v_scale)) {
+    // The kernels and their cost are those of static scales, so a call that only plans needs none.
+    if (tensors.k.dtype == ONCHIP_FLOAT8_E4M3 && !tensors.unit_scales && operands.purpose() != Purpose::kPrecompile) {
+      refuse(
+          {"k_cache has dtype float8_e4m3, which holds nothing above 448, and k_scale and v_scale are not given; "
+           "give both, or say that both are 1: k_scale=1.0, v_scale=1.0 in Python, unit_scales in C"});
+    }
+    return {};
+  }
+  if (tensors.unit_scales) refuse({"unit_scales is set and k_scale is given; give one or the other"});
   if (tensors.k.dtype != ONCHIP_FLOAT8_E4M3) {
     refuse({"k_scale is given, but k_cache has dtype ", dtype_name(tensors.k.dtype), "; only float8_e4m3 has scales"});
   }

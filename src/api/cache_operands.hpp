@@ -7,6 +7,7 @@ namespace onchip::api {
 
 struct CacheTensors {
   const onchip_tensor &k, &v, &page_table, &kv_lens, &k_scale, &v_scale;
+  bool unit_scales;
 };
 
 struct Cache {

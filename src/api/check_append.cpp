@@ -61,8 +61,8 @@ Append check(const onchip_append_args* given) {
 
   const Rows pages = check_cache_rows({"k_cache"}, args->k_cache);
   const auto in_pages = [&](int dim) { return Rows{false, pages.batch, pages.tokens, k.heads, dim}; };
-  const CacheTensors tensors{args->k_cache, args->v_cache, args->page_table,
-                             args->kv_lens, args->k_scale, args->v_scale};
+  const CacheTensors tensors{args->k_cache, args->v_cache, args->page_table,      args->kv_lens,
+                             args->k_scale, args->v_scale, args->unit_scales != 0};
   const Cache cache =
       add_cache(tensors, in_pages(k.dim), in_pages(v.dim), problem.batch, problem.k.dtype, Access::kWrite, operands);
   problem.k_cache = cache.k;

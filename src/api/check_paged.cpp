@@ -30,7 +30,8 @@ Paged check(const onchip_paged_args* given, Purpose purpose) {
   Attention& attention = problem.attention;
   add_queries(Inputs(*call), sizes, kAnyFloat, operands, attention);
 
-  const CacheTensors tensors{call->k, call->v, args->page_table, args->kv_lens, args->k_scale, args->v_scale};
+  const CacheTensors tensors{call->k,       call->v,       args->page_table,      args->kv_lens,
+                             args->k_scale, args->v_scale, args->unit_scales != 0};
   const Cache cache = add_cache(tensors, sizes.k, sizes.v, attention.batch, call->q.dtype, Access::kRead, operands);
   attention.k = cache.k;
   attention.v = cache.v;

@@ -2,6 +2,7 @@
 #include "api/checks.hpp"
 #include "api/status.hpp"
 #include "cpu/backend.hpp"
+#include "cpu/parallel.hpp"
 #include "cuda/backend.hpp"
 
 namespace onchip::api {
@@ -31,7 +32,8 @@ void run(const Args* args, const cuda::Queue& queue, void (*on_cpu)(const Proble
 void merge(const onchip_merge_args* args, void* stream) {
   thread_local Merge problem;  // keeps its list of parts, so that later calls allocate nothing
   check(args, problem);
-  if (problem.device == ONCHIP_CPU) return cpu::merge(problem);
+  // A copy, because an interrupt check may itself call onchip_merge.
+  if (problem.device == ONCHIP_CPU) return cpu::merge(Merge(problem));
   cuda::merge(problem, stream);
 }
 
@@ -132,6 +134,10 @@ onchip_status onchip_prepared_mask_bytes(const onchip_tensor* mask, size_t* byte
 
 onchip_status onchip_prepare_mask(const onchip_tensor* mask, void* prepared, void* stream) {
   return guarded([&] { api::prepare_mask(mask, prepared, stream); });
+}
+
+void onchip_set_interrupt_check(int32_t (*check)(void* context), void* context) {
+  cpu::set_interrupt_check({check, context});
 }
 
 int32_t onchip_tensor_is_readable(const onchip_tensor* tensor) {

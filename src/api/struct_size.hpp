@@ -11,13 +11,13 @@ namespace onchip::api {
 // Far above any real struct; a larger size is uninitialised memory.
 inline constexpr size_t kMaxStructSize = 4096;
 
-// The size of a struct's first release. A struct grows by a field that begins past the padding which ended it.
+// A struct's size in the oldest release. A new field must begin past the padding that ended the struct before.
 template <typename Struct>
 inline constexpr size_t kFirstSize = sizeof(Struct);
 template <>
-inline constexpr size_t kFirstSize<onchip_attention_args> = offsetof(onchip_attention_args, max_multiprocessors);
+inline constexpr size_t kFirstSize<onchip_paged_args> = offsetof(onchip_paged_args, unit_scales);
 template <>
-inline constexpr size_t kFirstSize<onchip_backward_args> = offsetof(onchip_backward_args, d_bias);
+inline constexpr size_t kFirstSize<onchip_append_args> = offsetof(onchip_append_args, unit_scales);
 
 template <typename Struct>
 void check_struct_size(const char* name, const Struct* value, const char* initializer) {

@@ -57,7 +57,7 @@ void prepare_mask(const PrepareMask& problem) {
   const MaskLayout layout = {problem.batch, problem.heads, problem.queries, problem.keys};
   if (layout.bytes() == 0) return;
   const PreparedMask prepared = PreparedMask::at(problem.prepared, layout);
-  for_each_row(layout.batch, layout.bands(), layout.heads, layout.keys,
+  for_each_row(layout.batch, layout.bands(), layout.heads, int64_t{kWordKeys} * layout.keys,
                [&](RowIndex band) { prepare_band(problem.mask, prepared, band.batch, band.token, band.head); });
 }
 

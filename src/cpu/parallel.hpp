@@ -11,17 +11,29 @@ namespace onchip::cpu {
 // What the plans aim for, so that the threads finish together.
 inline constexpr int kTasksPerThread = 4;
 
+// As for onchip_set_interrupt_check.
+struct InterruptCheck {
+  int32_t (*function)(void*) = nullptr;
+  void* context = nullptr;
+};
+
+// For the calls that this thread makes.
+void set_interrupt_check(InterruptCheck check);
+
+// Throws if the call was interrupted or another worker has failed. It takes nanoseconds. Taking a task calls it, and a
+// task that can last over 100 ms must call it too.
+void stop_if_cancelled();
+
 // Hands out 0, 1, 2 ... to whichever thread asks.
 class TaskQueue {
  public:
   explicit TaskQueue(int64_t count) : count_(count) {}
 
   bool take(int64_t& task) {
+    stop_if_cancelled();
     task = next_.fetch_add(1, std::memory_order_relaxed);
     return task < count_;
   }
-
-  void cancel() { next_.store(count_, std::memory_order_relaxed); }
 
  private:
   int64_t count_;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cpu/masks.hpp"
+#include "cpu/parallel.hpp"
 #include "cpu/sequences.hpp"
 
 namespace onchip::cpu {
@@ -21,6 +22,7 @@ class Scoring {
   template <typename Load, typename Visit>
   void for_each_tile(Range keys, std::span<const Panel> panels, Load load, Visit visit) {
     while (keys.size() > 0) {
+      stop_if_cancelled();
       const Range tile = first_tile(keys);
       bool loaded = false;
       for (int index = 0; index < std::ssize(panels); ++index) {

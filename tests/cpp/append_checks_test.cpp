@@ -32,7 +32,10 @@ TEST_F(AppendChecks, RefusesShapesTypesAndOverlaps) {
   EXPECT_TRUE(refused(run_with(append_.k_cache.data, append_.v_cache.data), "overlaps k_cache"));
   EXPECT_TRUE(refused(run_with(append_.k.data, append_.k_cache.data), "overlaps k at"));
   append_.k_cache.dtype = append_.v_cache.dtype = ONCHIP_FLOAT8_E4M3;
+  EXPECT_TRUE(refused(run(), "k_scale and v_scale are not given"));
+  EXPECT_EQ(run_with(append_.unit_scales, 1), ONCHIP_OK);
   append_.k_scale = append_.v_scale = filled({1}, {2.0F});
+  EXPECT_TRUE(refused(run_with(append_.unit_scales, 1), "give one or the other"));
   EXPECT_EQ(run(), ONCHIP_OK);
   EXPECT_TRUE(refused(run_with(append_.k_scale, filled({2}, {1.0F, 0.0F})), "k_scale is 0 for KV head 1"));
   append_.k_scale = append_.v_scale = zeros({4, 4, 2}, ONCHIP_FLOAT32);

@@ -1,5 +1,7 @@
 #include <stdexcept>
+#include <thread>
 
+#include "core/error.hpp"
 #include "cpu/backward_plan.hpp"
 #include "cpu/forward_plan.hpp"
 #include "cpu/parallel.hpp"
@@ -50,6 +52,60 @@ TEST(CpuThreads, HandAnExceptionToTheCaller) {
     }
   };
   with_threads(4, [&] { EXPECT_THROW(cpu::run_workers(100, 1e12, worker), std::length_error); });
+}
+
+// Interrupts at its third check.
+class CpuInterrupt : public testing::Test {
+ protected:
+  CpuInterrupt() { onchip_set_interrupt_check(check, this); }
+  ~CpuInterrupt() override { onchip_set_interrupt_check(nullptr, nullptr); }
+
+  static int32_t check(void* context) {
+    auto* test = static_cast<CpuInterrupt*>(context);
+    EXPECT_EQ(std::this_thread::get_id(), test->caller_);
+    const volatile float smallest_normal = std::numeric_limits<float>::min();
+    EXPECT_GT(smallest_normal / 3, 0) << "the check runs in the workers' floating-point mode";
+    return ++test->checks_ == 3 ? 1 : 0;
+  }
+
+  // Ends after ten seconds, so that a test fails instead of hanging.
+  static void long_task() {
+    for (int step = 0; step < 10000; ++step) {
+      cpu::stop_if_cancelled();
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    ADD_FAILURE() << "a task ran to its end";
+  }
+
+  static onchip_status status_of(int threads, const std::function<void(cpu::TaskQueue&)>& worker) {
+    onchip_status status = ONCHIP_OK;
+    with_threads(threads, [&] {
+      try {
+        cpu::run_workers(threads, 1e12, worker);
+      } catch (const Failure& failure) {
+        status = failure.status();
+      }
+    });
+    return status;
+  }
+
+  std::thread::id caller_ = std::this_thread::get_id();
+  int checks_ = 0;
+};
+
+TEST_F(CpuInterrupt, StopsEveryThread) {
+  for (const int threads : {1, 3}) {
+    checks_ = 0;
+    EXPECT_EQ(status_of(threads, [](cpu::TaskQueue&) { long_task(); }), ONCHIP_INTERRUPTED);
+    EXPECT_EQ(checks_, 3);
+  }
+}
+
+TEST_F(CpuInterrupt, IsNoticedAfterTheCallerHasRunOutOfTasks) {
+  const auto worker = [](cpu::TaskQueue&) {
+    if (omp_get_thread_num() == 2) long_task();
+  };
+  EXPECT_EQ(status_of(3, worker), ONCHIP_INTERRUPTED);
 }
 
 }  // namespace

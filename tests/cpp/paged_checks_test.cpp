@@ -71,6 +71,12 @@ TEST_F(PagedChecks, ScalesAreStaticOrDynamicAndForE4M3Alone) {
   EXPECT_TRUE(checked().scales.dynamic);
 }
 
+TEST_F(PagedChecks, AnE4M3CacheNeedsScales) {
+  args_.k.dtype = args_.v.dtype = ONCHIP_FLOAT8_E4M3;
+  EXPECT_TRUE(refused(run(), "k_scale and v_scale are not given"));
+  EXPECT_EQ(run_with(paged_.unit_scales, 1), ONCHIP_OK);
+}
+
 TEST_F(PagedChecks, VerifiesLengthsAndThePagesThatAreFollowed) {
   EXPECT_EQ(run_with(paged_.kv_lens, offsets({8, 0})), ONCHIP_OK);
   EXPECT_TRUE(refused(run_with(paged_.kv_lens, offsets({7, -1})), "kv_lens[1] is -1"));

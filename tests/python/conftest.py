@@ -38,6 +38,16 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def data_dependent_values():
+    """Lets older compilers trace these, as fullgraph=True does by itself in newer ones."""
+    from torch._dynamo import config
+
+    names = ("capture_scalar_outputs", "capture_dynamic_output_shape_ops") if torch.__version__ < "2.11" else ()
+    with config.patch(dict.fromkeys(names, True)):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def dirty_memory(monkeypatch):
     """Results, workspaces and padded copies start as NaN."""

@@ -46,7 +46,7 @@ class Call(NamedTuple):
         exact = reference.attention(q, k, v, **options)
         # A scaled key may be rounded to the type of q, which moves a score by up to that share of itself.
         largest = exact[1].nan_to_num(0, 0, 0).abs().max().item() if lse.numel() else 0
-        slack = torch.finfo(q.dtype).eps / 2 * max(largest, 3) if "k_scale" in self.options else 0.0
+        slack = torch.finfo(q.dtype).eps / 2 * max(largest, 3) if torch.is_tensor(self.options.get("k_scale")) else 0.0
         assert_lse(lse, exact[1], q.dtype, options.get("softcap"), slack=slack)
         assert_out(out, exact[0], reference.attention(q, k, v, precision=q.dtype, **options)[0], q.dtype)
 
@@ -64,7 +64,9 @@ class Call(NamedTuple):
         sequences, pages, places = self.slots()
         cache, scale = getattr(self, f"{name}_cache"), self.options.get(f"{name}_scale")
         values = as_integers(cache)[pages, places].view(cache.dtype).double()
-        if scale is not None and scale.dim() == 3:
+        if isinstance(scale, float):
+            values *= scale
+        elif scale is not None and scale.dim() == 3:
             values *= scale[pages, places, :, None]
         elif scale is not None:
             values *= scale.expand(len(self.kv_lens), cache.shape[2])[sequences, :, None]
@@ -147,7 +149,7 @@ class Paged:
         values = torch.randn(*slots, dim, generator=generator, device=device)
         values[unused] = torch.nan
         if self.fp8 in (None, "unscaled"):
-            return values.to(E4M3 if self.fp8 else self.dtype), None
+            return values.to(E4M3 if self.fp8 else self.dtype), 1.0 if self.fp8 else None
         shape = {"head": slots[2:], "sequence": (len(self.kv_lens), self.kv_heads), "token": slots}[self.fp8]
         scale = (0.5 + torch.rand(shape, generator=generator, device=device)) / 50
         if self.fp8 == "token":

@@ -34,7 +34,8 @@ class Append:
         return onchip.append_kv(self.k, self.v, *self.call[1:5], cu_seqlens=cu_seqlens, **self.scales | options)
 
     def written(self):
-        return {"k_cache": self.call.k_cache, "v_cache": self.call.v_cache} | self.scales
+        tensors = {name: scale for name, scale in self.scales.items() if torch.is_tensor(scale)}
+        return {"k_cache": self.call.k_cache, "v_cache": self.call.v_cache} | tensors
 
     def check(self, expected_k=None, **options):
         """Gives what append_kv returned."""
@@ -56,7 +57,8 @@ class Append:
         expected = expected.double().flatten(0, -3)
         allowed = RESOLUTION[self.k.dtype] * expected.abs() + 1e-5 if rounded else torch.zeros_like(expected)
         if self.call.k_cache.element_size() == 1:  # half a step of E4M3, normal or subnormal
-            allowed += expected.abs() / 16 + (expected.abs().amax(-1, keepdim=True) * 2e-5 if self.scales else 2**-10)
+            scaled = torch.is_tensor(self.scales["k_scale"])
+            allowed += expected.abs() / 16 + (expected.abs().amax(-1, keepdim=True) * 2e-5 if scaled else 2**-10)
         assert_close(f"the new {name}", self.call.contents(name)[self.is_new], expected, allowed)
 
 

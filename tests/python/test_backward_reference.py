@@ -85,7 +85,9 @@ def test_pytorchs_switch_turns_determinism_on(device, monkeypatch):
     expected = gradients(*arguments, return_lse=True, deterministic=True, **options)
 
     asked, backward = [], onchip._core.backward
-    monkeypatch.setattr(onchip._core, "backward", lambda *call: asked.append(call[1].deterministic) or backward(*call))
+    monkeypatch.setattr(
+        onchip._core, "backward", lambda *call: asked.append(call[1]["deterministic"]) or backward(*call)
+    )
     # The public setter imports Inductor, which takes seconds.
     torch._C._set_deterministic_algorithms(True)
     try:

@@ -9,7 +9,7 @@ import onchip
 from catalogue import each
 from checks import assert_same_bits
 from onchip._arguments import Inputs, Options
-from onchip._torch import kernels, ops
+from onchip._torch import ops
 from onchip.compat.fa3 import flash_attn_func, flash_attn_varlen_func
 from problems import Problem
 from processes import run_python
@@ -45,25 +45,15 @@ def test_opcheck(problem, device):
     side = {name: options.get(name) for name in ("sinks", "cu_seqlens_q", "cu_seqlens_k")}
     if not problem.sinks:
         side |= {"mask": torch.arange(50, device=device) % 3 > 0, "bias": qkv[0][:, :, 0, :50].unsqueeze(1).half()}
-    call = kernels.pack(
-        Inputs(*qkv, **side), Options(causal=problem.causal, dropout=problem.dropout, deterministic=True)
-    )
-    out, lse = ops.attention(*call)
-    torch.library.opcheck(ops.attention_into, (torch.zeros_like(out), *call))
-    torch.library.opcheck(ops.attention_backward, ([True, False, True, problem.sinks], out, None, out, lse, *call))
+    inputs, options = Inputs(*qkv, **side), Options(causal=problem.causal, dropout=problem.dropout, deterministic=True)
+    out, lse = ops.attention(*inputs, **options)
+    torch.library.opcheck(ops.attention_into, (torch.zeros_like(out), *inputs), options)
+    wanted = [True, False, True, problem.sinks, False]
+    torch.library.opcheck(ops.attention_backward, (wanted, out, None, out, lse, *inputs), options)
     for tensor in (*qkv, out, lse, *([] if problem.sinks else [side["bias"]])):
         tensor.requires_grad_()
-    torch.library.opcheck(ops.attention, call)
+    torch.library.opcheck(ops.attention, tuple(inputs), options)
     torch.library.opcheck(ops.merge, ([out, out], [lse, lse]))
-
-
-def test_operators_take_calls_without_their_later_arguments():
-    q, k, v = (tensor.clone().requires_grad_() for tensor in Problem(10).make("cpu")[:3])
-    call = (q, k, v, *[None] * 8, True, None, None, None, None, 0.0, 0, False)
-    out, lse = torch.ops.onchip.attention(*call)
-    assert_same_bits(out, onchip.attention(q, k, v, causal=True))
-    (d_v,) = torch.ops.onchip.attention_backward([False, False, True, False], out, None, out, lse, *call)
-    assert_same_bits(d_v, torch.autograd.grad(out, v, out)[0])
 
 
 def test_one_graph_serves_every_length_and_window(device):
@@ -96,6 +86,7 @@ def test_merge_autocast_and_the_flash_attention_interface(device):
     torch.testing.assert_close(with_gradients(compiled, q, k, v), with_gradients(blocks, q, k, v))
 
 
+@pytest.mark.usefixtures("data_dependent_values")
 def test_options_may_be_numpy_scalars():
     q, k, v, _ = Problem(40).make("cpu")
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")

@@ -7,8 +7,9 @@ import torch
 
 import onchip
 from checks import assert_same_bits
-from onchip._arguments import Inputs, NewTokens, Options
-from onchip._torch import kernels, ops
+from onchip._arguments import Inputs, NewTokens
+from onchip._torch import ops
+from onchip.compat import fa2, fa3
 from paged import Paged
 from problems import Problem, randn
 
@@ -33,13 +34,13 @@ def test_opcheck(device):
     call = Paged((20, 33)).make(device)
     q, k, v = call.q, randn(2, 1, 2, 128, seed=0, device=device), randn(2, 1, 2, 128, seed=1, device=device)
     caches, pages = [cache.nan_to_num() for cache in call[1:3]], (call.page_table, call.kv_lens, None, None)
-    attend = kernels.pack(Inputs(q, *caches), Options(causal=True))
-    opcheck(ops.paged_attention, (torch.zeros_like(q), None, *pages, False, *attend))
-    opcheck(ops.append_kv, (*caches, None, None, torch.zeros_like(q), False, *pages, *NewTokens(k, v, q)))
+    opcheck(ops.paged_attention, (torch.zeros_like(q), None, *pages, *Inputs(q, *caches)), {"causal": True})
+    opcheck(ops.append_kv, (*caches, None, None, torch.zeros_like(q), *pages, *NewTokens(k, v, q)))
     opcheck(ops.quantize, (q, k, v, None, None))
     opcheck(ops.prepare_mask, (q > 0,))
 
 
+@pytest.mark.usefixtures("data_dependent_values")
 def test_one_graph_quantises_and_prepares_masks_at_every_length(device):
     def layer(q, k, v, mask):
         in_fp8 = onchip.attention(*onchip.quantize(q, k, v), causal=True)
@@ -77,6 +78,19 @@ def test_a_step_writes_the_caches_in_place(scales, device):
     new = randn(2, 4, 1, 2, 128, seed=0, device=device)
     actual, expected = compile_for(device, step)(new, *compiled), step(new, *eager)
     for pair in zip((*actual, *compiled[1:3]), (*expected, *eager[1:3]), strict=True):
+        assert_same_bits(*pair)
+
+
+@pytest.mark.parametrize("interface", [fa2, fa3], ids=["fa2", "fa3"])
+def test_flash_attentions_step(interface, device):
+    q, k, v, angles = randn(4, 2, 1, 2, 64, seed=0, device=device)
+    rotary = {"rotary_cos": angles.view(8, 32).cos(), "rotary_sin": angles.view(8, 32).sin()}
+    lengths, rows = torch.tensor([[3, 7], [1, 0]], dtype=torch.int32, device=device)
+    results = []
+    for step in (interface.flash_attn_with_kvcache, compile_for(device, interface.flash_attn_with_kvcache)):
+        caches = [randn(2, 8, 2, 64, seed=seed, device=device) for seed in (1, 2)]
+        results.append((step(q, *caches, k, v, cache_seqlens=lengths, cache_batch_idx=rows, **rotary), *caches))
+    for pair in zip(*results, strict=True):
         assert_same_bits(*pair)
 
 

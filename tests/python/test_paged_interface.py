@@ -22,7 +22,7 @@ MISTAKES = {
     "lengths None": (lambda call: {"kv_lens": None}, TypeError, "kv_lens is a NoneType"),
     "lengths float": (lambda call: {"kv_lens": call.kv_lens.float()}, ValueError, "kv_lens.*float32"),
     "one scale": (lambda call: {"v_scale": None}, ValueError, "v_scale"),
-    "scale number": (lambda call: {"k_scale": 0.5}, TypeError, "k_scale is a float"),
+    "scale list": (lambda call: {"k_scale": [1.0]}, TypeError, "k_scale is a list"),
     "dynamic scale type": (lambda call: {"k_scale": call.options["k_scale"].half()}, ValueError, "k_scale.*float16"),
     "gradient": (lambda call: {"q": call.q.requires_grad_()}, NotImplementedError, "no gradients"),
 }

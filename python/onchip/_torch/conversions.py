@@ -1,12 +1,8 @@
 """Brings arguments into the types that the library takes, with operators that autograd and the compiler see."""
 
-from typing import Any
-
 import torch
-from numpy import ndarray
 from torch import Tensor
 
-from onchip._arguments import Options
 from onchip._layout import INT32_MAX
 from onchip._torch.routing import require_tensor
 
@@ -30,11 +26,3 @@ def as_int32(tensor: Tensor | None, name: str) -> Tensor | None:
     require_tensor(tensor, name)
     # An index that is out of range must stay so, not wrap around into a valid one.
     return tensor.clamp(-1, INT32_MAX).int() if tensor.dtype == torch.int64 else tensor
-
-
-def for_operator(options: Options) -> Options:
-    """An operator takes only Python's numbers, and torch.compile presents a NumPy scalar as an array."""
-    # Reading a hint from a tensor would synchronise and break the graph, which costs more than the hint saves.
-    hints = [None if isinstance(hint, Tensor) else hint for hint in (options.max_seqlen_q, options.max_seqlen_k)]
-    values: tuple[Any, ...] = (*hints, *options[len(hints) :])
-    return Options(*[value.item() if isinstance(value, ndarray) else value for value in values])

@@ -1,6 +1,6 @@
 """Autograd formulas of the operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -8,41 +8,48 @@ from torch import Tensor
 
 from onchip._torch import kernels
 from onchip._torch.routing import DIRECT, route
+from onchip._torch.schemas import for_operator
 
 
-def save_attention(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    tensors, ctx.options = kernels.unpack(inputs)
-    ctx.save_for_backward(*output, *tensors)
+def save_attention(
+    ctx: Any, inputs: Sequence[Any], keyword_only_inputs: dict[str, Any], output: tuple[Tensor, Tensor]
+) -> None:
+    ctx.options = keyword_only_inputs
+    ctx.save_for_backward(*output, *inputs)
     ctx.set_materialize_grads(False)
 
 
 def of_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *inputs = ctx.saved_tensors
-    # PyTorch leaves out the last arguments where they have their defaults.
     needed = ctx.needs_input_grad
-    places = [place for place in kernels.DIFFERENTIABLE if place < len(needed)]
-    wanted = [needed[place] for place in places]
+    wanted = [needed[place] for place in kernels.DIFFERENTIABLE]
     if d_out is None:
         d_out = torch.zeros_like(out)
-    direct = route((d_out, d_lse, out, *inputs)) == DIRECT
-    backward = kernels.attention_backward if direct else torch.ops.onchip.attention_backward.default
-    results = backward(wanted, d_out, d_lse, out, lse, *kernels.pack(inputs, ctx.options))
+    if route((d_out, d_lse, out, *inputs)) == DIRECT:
+        results = kernels.attention_backward(wanted, d_out, d_lse, out, lse, *inputs, **ctx.options)
+    else:
+        options = for_operator(ctx.options)
+        results = torch.ops.onchip.attention_backward.default(wanted, d_out, d_lse, out, lse, *inputs, **options)
     gradients: list[Tensor | None] = [None] * len(needed)
-    for place, gradient in zip(places, kernels.spread(results, wanted), strict=True):
+    for place, gradient in zip(kernels.DIFFERENTIABLE, kernels.spread(results, wanted), strict=True):
         gradients[place] = gradient
     return tuple(gradients)
 
 
-class EagerAttention(torch.autograd.Function):
+class _EagerAttention(torch.autograd.Function):
     """The operator's formula without the operator, whose generated wrapper takes hundreds of microseconds a call."""
 
     @staticmethod
-    def forward(ctx: Any, *call: Any) -> tuple[Tensor, Tensor]:
-        results = kernels.attention(*call)
-        save_attention(ctx, call, results)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        *inputs, options = arguments
+        results = kernels.attention(*inputs, **options)
+        save_attention(ctx, inputs, options, results)
         return results
 
     backward = staticmethod(of_attention)
+
+
+eager_attention: Callable[..., tuple[Tensor, Tensor]] = _EagerAttention.apply
 
 
 def refuse_second_order(ctx: Any, *gradients: Any) -> NoReturn:

@@ -1,69 +1,57 @@
-"""The bodies of the operators, and their fakes (new_*). `call` is what `pack` gives."""
+"""The bodies of the operators, and their fakes (new_*)."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from onchip import _core
-from onchip._arguments import Gradients, Inputs, NewTokens, Options, Pages
+from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
 from onchip._layout import CPU, Layout, imagined, readable_row_length
 from onchip._torch import launch
 
-# A schema may only grow at its end, so the options stand between the inputs: before the mask and the bias.
-_OPTIONS_BEGIN = Inputs._fields.index("mask")
-_OPTIONS_END = _OPTIONS_BEGIN + len(Options._fields)
-_BIAS = _OPTIONS_END + 1
-DIFFERENTIABLE = (0, 1, 2, 3, _BIAS)  # the places in a call of q, k, v, sinks and bias
+# The places in an Inputs of those that have gradients, in the order of Gradients' fields.
+DIFFERENTIABLE = tuple(Inputs._fields.index(name) for name in ("q", "k", "v", "sinks", "bias"))
 
 
-def pack(inputs: Sequence[Any], options: Options) -> tuple[Any, ...]:
-    return (*inputs[:_OPTIONS_BEGIN], *options, *inputs[_OPTIONS_BEGIN:])
-
-
-def unpack(call: Sequence[Any]) -> tuple[Inputs, Options]:
-    return Inputs(*call[:_OPTIONS_BEGIN], *call[_OPTIONS_END:]), Options(*call[_OPTIONS_BEGIN:_OPTIONS_END])
-
-
-def new_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def new_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> tuple[Tensor, Tensor]:
     return launch.new_out(q, v), launch.new_lse(q)
 
 
-def attention(*call: Any) -> tuple[Tensor, Tensor]:
-    out, lse = new_results(*call)
-    launch.attention(*unpack(call), out, lse)
+def attention(*inputs: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    out, lse = new_results(*inputs)
+    launch.attention(Inputs(*inputs), cast(Options, options), out, lse)
     return out, lse
 
 
-def new_lse(out: Tensor, *rest: Any) -> Tensor:
+def new_lse(out: Tensor, *inputs: Any, **options: Any) -> Tensor:
     return launch.new_lse(out)
 
 
-def attention_into(out: Tensor, *call: Any) -> Tensor:
-    lse = new_lse(out, *call)
-    launch.attention(*unpack(call), out, lse)
+def attention_into(out: Tensor, *inputs: Any, **options: Any) -> Tensor:
+    lse = launch.new_lse(out)
+    launch.attention(Inputs(*inputs), cast(Options, options), out, lse)
     return lse
 
 
 def new_gradients(
-    wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *call: Any
+    wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *inputs: Any, **options: Any
 ) -> list[Tensor]:
-    """One for each of q, k, v, sinks and bias that is wanted."""
-    tensors = [call[place] for place, want in zip(DIFFERENTIABLE, wanted, strict=False) if want]
+    """One for each differentiable input that is wanted."""
+    tensors = [inputs[place] for place, want in zip(DIFFERENTIABLE, wanted, strict=True) if want]
     return [launch.new_empty(tensor, size=tensor.shape) for tensor in tensors]
 
 
 def attention_backward(
-    wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *call: Any
+    wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *tensors: Any, **options: Any
 ) -> list[Tensor]:
-    results = new_gradients(wanted, d_out, d_lse, out, lse, *call)
-    inputs, options = unpack(call)
-    gradients = Gradients(d_out, d_lse, *spread(results, wanted))
+    results = new_gradients(wanted, d_out, d_lse, out, lse, *tensors)
+    inputs, gradients = Inputs(*tensors), Gradients(d_out, d_lse, *spread(results, wanted))
     d_bias = gradients.d_bias
     if d_bias is not None and d_bias.dtype != launch.bias_dtype(d_bias, inputs.q):
         gradients = gradients._replace(d_bias=launch.new_empty(d_bias, size=d_bias.shape, dtype=torch.float32))
-    launch.backward(inputs, options, out, lse, gradients)
+    launch.backward(inputs, cast(Options, options), out, lse, gradients)
     if gradients.d_bias is not d_bias:
         d_bias.copy_(gradients.d_bias)
     return results
@@ -90,17 +78,9 @@ def new_prepared_mask(mask: Tensor) -> Tensor:
     return _new_opaque(1, lambda layout: [_core.prepared_mask_bytes(layout)], [mask])[0]
 
 
-def paged_attention(
-    out: Tensor,
-    lse: Tensor | None,
-    page_table: Tensor | None,
-    kv_lens: Tensor,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    share_prefixes: bool,
-    *call: Any,
-) -> None:
-    launch.paged_attention(*unpack(call), Pages(page_table, kv_lens, k_scale, v_scale), share_prefixes, out, lse)
+def paged_attention(out: Tensor, lse: Tensor | None, *tensors: Any, **options: Any) -> None:
+    pages, inputs = Pages(*tensors[: len(Pages._fields)]), Inputs(*tensors[len(Pages._fields) :])
+    launch.paged_attention(inputs, cast(PagedOptions, options), pages, out, lse)
 
 
 def append_kv(
@@ -109,16 +89,16 @@ def append_kv(
     dynamic_k_scale: Tensor | None,
     dynamic_v_scale: Tensor | None,
     q_out: Tensor | None,
-    interleaved: bool,
-    *rest: Any,
+    *tensors: Any,
+    **options: Any,
 ) -> None:
-    pages, tokens = Pages(*rest[: len(Pages._fields)]), NewTokens(*rest[len(Pages._fields) :])
+    pages, tokens = Pages(*tensors[: len(Pages._fields)]), NewTokens(*tensors[len(Pages._fields) :])
     if dynamic_k_scale is not None:
         pages = pages._replace(k_scale=dynamic_k_scale, v_scale=dynamic_v_scale)
-    launch.append_kv(tokens, k_cache, v_cache, pages, q_out, interleaved)
+    launch.append_kv(tokens, k_cache, v_cache, pages, cast(AppendOptions, options), q_out)
 
 
-def no_results(*arguments: Any) -> None:
+def no_results(*arguments: Any, **options: Any) -> None:
     """The fake of an operator that only writes into its arguments."""
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from onchip import _core
-from onchip._arguments import Gradients, Inputs, NewTokens, Options, Pages
+from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
 from onchip._layout import lse_shape, out_shape, readable_row_length, without_repeats
 
 # Every result and workspace comes from here, so that tests can hand out dirty memory. Passing `size` by
@@ -48,7 +48,7 @@ def backward(
     inputs: Inputs, options: Options, out: Tensor, lse: Tensor, gradients: Gradients, accumulate: bool = False
 ) -> None:
     if torch.are_deterministic_algorithms_enabled():
-        options = options._replace(deterministic=True)
+        options = {**options, "deterministic": True}
     if inputs.bias is not None:
         inputs = _with_readable_bias(inputs)
     stream = _current_stream(inputs.q)
@@ -72,28 +72,26 @@ def prepare_mask(mask: Tensor) -> Tensor:
     return prepared
 
 
-def paged_attention(
-    inputs: Inputs, options: Options, pages: Pages, share_prefixes: bool, out: Tensor, lse: Tensor | None
-) -> None:
+def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: Tensor, lse: Tensor | None) -> None:
     stream = _current_stream(inputs.q)
     try:
-        _core.paged_attention(inputs, options, pages, share_prefixes, out, lse, new_bytes, stream)
+        _core.paged_attention(inputs, options, pages, out, lse, new_bytes, stream)
     except _core.UnreadableLayoutError:
         # A copy of the caches would cost more than the call, so an unreadable one stays an error.
         inputs = inputs._replace(q=_readable(inputs.q))
-        _core.paged_attention(inputs, options, pages, share_prefixes, out, lse, new_bytes, stream)
+        _core.paged_attention(inputs, options, pages, out, lse, new_bytes, stream)
 
 
 def append_kv(
-    tokens: NewTokens, k_cache: Tensor, v_cache: Tensor, pages: Pages, q_out: Tensor | None, interleaved: bool
+    tokens: NewTokens, k_cache: Tensor, v_cache: Tensor, pages: Pages, options: AppendOptions, q_out: Tensor | None
 ) -> None:
     stream = _current_stream(tokens.k)
     try:
-        _core.append_kv(tokens, k_cache, v_cache, pages, q_out, interleaved, stream)
+        _core.append_kv(tokens, k_cache, v_cache, pages, options, q_out, stream)
     except _core.UnreadableLayoutError:
         q = None if tokens.q is None else _readable(tokens.q)
         tokens = tokens._replace(k=_readable(tokens.k), v=_readable(tokens.v), q=q)
-        _core.append_kv(tokens, k_cache, v_cache, pages, q_out, interleaved, stream)
+        _core.append_kv(tokens, k_cache, v_cache, pages, options, q_out, stream)
 
 
 def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:

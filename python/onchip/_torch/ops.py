@@ -9,20 +9,11 @@ from typing import Any
 
 import torch
 
-from onchip._torch import gradients, kernels, launch
+from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._torch import gradients, kernels, launch, schemas
 
-# As kernels.pack orders them.
-_CALL = (
-    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? alibi_slopes, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
-    "Tensor? dropout_seed_tensor, SymInt? max_seqlen_q, SymInt? max_seqlen_k, float? scale, bool causal, "
-    "SymInt? window_left, SymInt? window_right, SymInt? chunk, float? softcap, float dropout, SymInt dropout_seed, "
-    "bool deterministic, SymInt? max_multiprocessors=None, str? precision=None, SymInt[]? quantized_shapes=None, "
-    "SymInt[]? prepared_mask_shape=None, Tensor? mask=None, Tensor? bias=None"
-)
-_PAGES = "Tensor? page_table, Tensor kv_lens, Tensor? k_scale, Tensor? v_scale"
-_NEW_TOKENS = (
-    "Tensor k, Tensor v, Tensor? q, Tensor? cu_seqlens, Tensor? positions, Tensor? rotary_cos, Tensor? rotary_sin"
-)
+_INPUTS, _PAGES = schemas.tensors(Inputs), schemas.tensors(Pages)
+_CALL = f"{_INPUTS}, {schemas.options(Options)}"
 
 _library = torch.library.Library("onchip", "DEF")
 
@@ -54,7 +45,7 @@ quantize = _define(
 prepare_mask = _define("prepare_mask", "(Tensor mask) -> Tensor", launch.prepare_mask, kernels.new_prepared_mask)
 paged_attention = _define(
     "paged_attention",
-    f"(Tensor(a!) out, Tensor(b!)? lse, {_PAGES}, bool share_prefixes, {_CALL}) -> ()",
+    f"(Tensor(a!) out, Tensor(b!)? lse, {_PAGES}, {_INPUTS}, {schemas.options(PagedOptions)}) -> ()",
     kernels.paged_attention,
     kernels.no_results,
 )
@@ -62,7 +53,7 @@ paged_attention = _define(
 append_kv = _define(
     "append_kv",
     "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!)? dynamic_k_scale, Tensor(d!)? dynamic_v_scale, "
-    f"Tensor(e!)? q_out, bool interleaved, {_PAGES}, {_NEW_TOKENS}) -> ()",
+    f"Tensor(e!)? q_out, {_PAGES}, {schemas.tensors(NewTokens)}, {schemas.options(AppendOptions)}) -> ()",
     kernels.append_kv,
     kernels.no_results,
 )

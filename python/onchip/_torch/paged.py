@@ -2,24 +2,25 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, float32
 from torch.autograd.graph import increment_version
 
-from onchip._arguments import Inputs, NewTokens, Options, Pages
-from onchip._torch import kernels, launch, ops
-from onchip._torch.conversions import as_float32, as_int32, for_operator
+from onchip._arguments import AppendOptions, Inputs, NewTokens, PagedOptions, Pages
+from onchip._torch import launch, ops
+from onchip._torch.conversions import as_float32, as_int32
 from onchip._torch.routing import DIRECT, refuse_gradients, require_tensor, route
+from onchip._torch.schemas import for_operator
 
 
-def paged_attention(
-    inputs: Inputs, options: Options, pages: Pages, share_prefixes: bool, out: Any, return_lse: bool
-) -> tuple[Any, Any]:
-    q, k_cache, v_cache, sinks, slopes, cu_seqlens_q = inputs[:6]
+def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: Any, return_lse: bool) -> tuple[Any, Any]:
+    q, k_cache, v_cache = inputs.q, inputs.k, inputs.v
+    sinks, slopes, cu_seqlens_q = inputs.sinks, inputs.alibi_slopes, inputs.cu_seqlens_q
     require_tensor(q, "q")
     pages = _prepared(k_cache, v_cache, pages)
     if not (sinks is slopes is cu_seqlens_q is None):
         sinks, slopes = as_float32(sinks, "sinks"), as_float32(slopes, "alibi_slopes")
-        inputs = Inputs(q, k_cache, v_cache, sinks, slopes, as_int32(cu_seqlens_q, "cu_seqlens_q"))
+        cu_seqlens_q = as_int32(cu_seqlens_q, "cu_seqlens_q")
+        inputs = Inputs(q, k_cache, v_cache, sinks=sinks, alibi_slopes=slopes, cu_seqlens_q=cu_seqlens_q)
     tensors = (q, k_cache, v_cache, sinks, slopes, cu_seqlens_q, *pages, out)
     direct = route(tensors) == DIRECT
     if out is None:
@@ -30,14 +31,14 @@ def paged_attention(
         require_tensor(out, "out")
     lse = launch.new_lse(q) if return_lse else None
     if direct:
-        launch.paged_attention(inputs, options, pages, share_prefixes, out, lse)
+        launch.paged_attention(inputs, options, pages, out, lse)
     else:
         refuse_gradients(tensors, "onchip.paged_attention")
-        ops.paged_attention(out, lse, *pages, share_prefixes, *kernels.pack(inputs, for_operator(options)))
+        ops.paged_attention(out, lse, *pages, *inputs, **for_operator(options))
     return out, lse
 
 
-def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, interleaved: bool) -> Tensor | None:
+def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, options: AppendOptions) -> Tensor | None:
     k, v, q, cu_seqlens, positions, cos, sin = tokens
     require_tensor(k, "k")
     require_tensor(v, "v")
@@ -52,12 +53,12 @@ def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, inter
     tensors = (*tokens, k_cache, v_cache, *pages)
     if route(tensors) == DIRECT:
         increment_version((k_cache, v_cache, pages.k_scale, pages.v_scale) if dynamic else (k_cache, v_cache))
-        launch.append_kv(tokens, k_cache, v_cache, pages, q_out, interleaved)
+        launch.append_kv(tokens, k_cache, v_cache, pages, options, q_out)
         return q_out
     refuse_gradients(tensors, "onchip.append_kv")
     written = (pages.k_scale, pages.v_scale) if dynamic else (None, None)
     read = Pages(pages.page_table, pages.kv_lens) if dynamic else pages
-    ops.append_kv(k_cache, v_cache, *written, q_out, interleaved, *read, *tokens)
+    ops.append_kv(k_cache, v_cache, *written, q_out, *read, *tokens, **for_operator(options))
     return q_out
 
 
@@ -67,12 +68,15 @@ def _prepared(k_cache: Any, v_cache: Any, pages: Pages) -> Pages:
     require_tensor(v_cache, "v_cache")
     require_tensor(lengths, "kv_lens")
     if not (k_scale is v_scale is None):
-        k_scale, v_scale = _scale(k_scale, "k_scale"), _scale(v_scale, "v_scale")
+        k_scale, v_scale = _scale(k_scale, "k_scale", k_cache), _scale(v_scale, "v_scale", v_cache)
     return Pages(as_int32(table, "page_table"), as_int32(lengths, "kv_lens"), k_scale, v_scale)
 
 
-def _scale(scale: Any, name: str) -> Any:
-    """Dynamic scales are part of the cache, and so are never copied."""
+def _scale(scale: Any, name: str, cache: Tensor) -> Any:
+    if isinstance(scale, float):
+        # A fill, unlike a copy from the host, does not synchronise and can be captured in a CUDA graph.
+        return cache.new_full((), scale, dtype=float32)
+    # Dynamic scales are part of the cache, and so are never copied.
     return scale if _is_dynamic(scale) else as_float32(scale, name)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import onchip
+from onchip._scalars import flag
 from onchip._torch.routing import require_tensor
 
 
@@ -27,6 +28,7 @@ def attention(
             raise NotImplementedError(f"{name} is a nested tensor; pass its values and offsets to onchip.attention")
         if tensor.dim() < 2:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [..., length, dim]")
+    is_causal, enable_gqa = flag(is_causal, "is_causal"), flag(enable_gqa, "enable_gqa")
     rank = max(query.dim(), key.dim(), value.dim())
     q, k, v = (_with_rank(tensor, max(rank, 4)) for tensor in (query, key, value))
     batch = _batch_sides(q, k, v)
@@ -101,8 +103,8 @@ def _with_sides(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
 
 def _folded_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
     require_tensor(mask, "attn_mask")
-    sides = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > len(scores) or any(own != 1 and own != full for own, full in sides):
+    sides = range(-mask.dim(), 0)
+    if mask.dim() > len(scores) or any(mask.shape[at] != 1 and mask.shape[at] != scores[at] for at in sides):
         raise ValueError(f"attn_mask has shape {list(mask.shape)}; expected one that broadcasts to {list(scores)}")
     mask = _with_rank(mask, len(scores))
     if any(side != 1 for side in mask.shape[:-3]):

@@ -51,11 +51,14 @@ def _install() -> contextlib.ExitStack:
         # Inference mode skips the autograd keys.
         for key in ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA"):
             library.impl(_OPERATOR, _kernel, key)
+        # In inference mode, this version's compiler decomposes the operator before it reaches any of those keys.
+        if torch.__version__ < "2.7":
+            undo.callback(_OPERATOR.py_kernels.pop, DispatchKey.CompositeImplicitAutograd)
+            _OPERATOR.py_impl(DispatchKey.CompositeImplicitAutograd)(_kernel)
         # The compiler's caches on disk would otherwise mix up graphs traced with and without this.
         config = torch.compiler.config
-        if hasattr(config, "cache_key_tag"):
-            undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
-            config.cache_key_tag += "onchip"
+        undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
+        config.cache_key_tag += "onchip"
         return undo.pop_all()
 
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 import onchip
+from onchip._arguments import replaced
+from onchip._scalars import require_integer
 from onchip.compat._batch import (
     Batch,
     interleaved,
@@ -16,15 +18,15 @@ from onchip.compat._batch import (
     used_range,
 )
 from onchip.compat._e4m3 import E4M3, Descales, widened
-from onchip.compat._options import Keywords, require_shape
+from onchip.compat._options import Keywords, flag, require_shape
 
 
 class Cache(NamedTuple):
     k: Tensor
     v: Tensor
-    page_table: Tensor | None = None
-    batch_idx: Tensor | None = None  # for each sequence, its row of the table, or of a cache that has none
-    descales: Descales = Descales()
+    page_table: Tensor | None
+    batch_idx: Tensor | None  # for each sequence, its row of the table, or of a cache that has none
+    descales: Descales
 
 
 class NewTokens(NamedTuple):
@@ -40,6 +42,7 @@ class NewTokens(NamedTuple):
 def lengths_of(cache_seqlens: int | Tensor | None, q: Tensor, cu_seqlens_q: Tensor | None = None) -> Tensor | None:
     if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
         return cache_seqlens
+    require_integer(cache_seqlens, "cache_seqlens")
     return q.new_full((sequence_count(q, cu_seqlens_q),), cache_seqlens, dtype=torch.int32)
 
 
@@ -48,7 +51,7 @@ def attention(q: Tensor, cache: Cache, new: NewTokens, batch: Batch, options: Ke
     sequences = sequence_count(q, batch.cu_seqlens_q)
     _check(sequences, cache, new, batch)
     cache = _paged(cache, batch)
-    cache = cache._replace(descales=_effective_descales(q, cache, sequences))
+    cache = replaced(cache, descales=_effective_descales(q, cache, sequences))
     lengths = _old_lengths(cache, batch, sequences)
     q = widened(q)
     if new.k is not None:
@@ -91,6 +94,8 @@ def _check(sequences: int, cache: Cache, new: NewTokens, batch: Batch) -> None:
         ("rotary_seqlens", new.rotary_seqlens),
     ):
         require_shape(tensor, name, sequences)
+    if batch.max_seqlen_q is not None:
+        require_integer(batch.max_seqlen_q, "max_seqlen_q")
     require_shape(new.cu_seqlens, "cu_seqlens_k_new", sequences + 1)
     if (new.k is None) != (new.v is None):
         raise ValueError("only one of the new k and v is given; expected both or neither")
@@ -98,6 +103,14 @@ def _check(sequences: int, cache: Cache, new: NewTokens, batch: Batch) -> None:
         raise ValueError("rotary_cos or rotary_sin is given without new k and v; expected them together")
     if new.k is not None and batch.seqused_k is None:
         raise ValueError("new k and v are given without cache_seqlens; expected the lengths at which to write them")
+    quantizes = (
+        new.k is not None and new.v is not None and cache.k.dtype == E4M3 and not new.k.dtype == new.v.dtype == E4M3
+    )
+    if quantizes and (cache.descales.k is None or cache.descales.v is None):
+        raise ValueError(
+            "new k and v would be cut off at 448 in an E4M3 cache without descales; expected them in E4M3, or "
+            "FlashAttention-3's k_descale and v_descale"
+        )
 
 
 def _paged(cache: Cache, batch: Batch) -> Cache:
@@ -105,11 +118,13 @@ def _paged(cache: Cache, batch: Batch) -> Cache:
     if cache.page_table is None and batch.cu_seqlens_k is not None:
         begin, end = batch.cu_seqlens_k[:-1, None], batch.cu_seqlens_k[1:, None]
         places = begin + torch.arange(cache.k.shape[0], dtype=torch.int32, device=begin.device)
-        cache = cache._replace(k=cache.k[:, None], v=cache.v[:, None], page_table=places.masked_fill(places >= end, -1))
+        cache = replaced(
+            cache, k=cache.k[:, None], v=cache.v[:, None], page_table=places.masked_fill(places >= end, -1)
+        )
     if cache.batch_idx is None:
         return cache
     table = cache.batch_idx[:, None] if cache.page_table is None else cache.page_table[cache.batch_idx]
-    return cache._replace(page_table=table, batch_idx=None)
+    return replaced(cache, page_table=table, batch_idx=None)
 
 
 def _effective_descales(q: Tensor, cache: Cache, sequences: int) -> Descales:
@@ -120,7 +135,10 @@ def _effective_descales(q: Tensor, cache: Cache, sequences: int) -> Descales:
         return Descales()
     shape = (sequences, cache.k.shape[2])
     cache.descales.check(*shape)
-    k, v = (q.new_ones(shape, dtype=torch.float32) if given is None else given for given in cache.descales[1:])
+    k, v = (
+        q.new_ones(shape, dtype=torch.float32) if given is None else given
+        for given in (cache.descales.k, cache.descales.v)
+    )
     return Descales(cache.descales.q if q.dtype == E4M3 else None, k, v)
 
 
@@ -141,10 +159,12 @@ def _append(
     assert new.v is not None
     lengths = old_lengths + (new.k.shape[1] if new.cu_seqlens is None else new.cu_seqlens.diff())
     # New tokens in E4M3 are descaled already.
-    keywords: Keywords = {} if new.k.dtype == E4M3 else {"k_scale": cache.descales.k, "v_scale": cache.descales.v}
+    k_scale, v_scale = (1.0, 1.0) if new.k.dtype == E4M3 else (cache.descales.k, cache.descales.v)
+    keywords: Keywords = {"k_scale": k_scale, "v_scale": v_scale}
     if new.rotary_cos is not None or new.rotary_sin is not None:
-        rotary = {name: getattr(new, name) for name in ("rotary_cos", "rotary_sin", "rotary_interleaved")}
-        keywords |= rotary
+        rotary: Keywords = {"rotary_cos": new.rotary_cos, "rotary_sin": new.rotary_sin}
+        rotary["rotary_interleaved"] = flag(new.rotary_interleaved, "rotary_interleaved")
+        keywords.update(rotary)
         first = old_lengths if new.rotary_seqlens is None else new.rotary_seqlens
         if new.rotary_seqlens is not None:
             keywords["positions"] = _positions(new.k, new.cu_seqlens, first, in_order=True)
@@ -190,7 +210,7 @@ def _without_left_padding(cache: Cache, leftpad: Tensor) -> Cache:
     capacity = table.shape[1] * page_size
     places = (leftpad[:, None] + torch.arange(capacity, device=table.device)).clamp(0, capacity - 1)
     table = table.gather(1, places // page_size) * page_size + places % page_size
-    return cache._replace(k=tokens(cache.k)[:, None], v=tokens(cache.v)[:, None], page_table=table.int())
+    return replaced(cache, k=tokens(cache.k)[:, None], v=tokens(cache.v)[:, None], page_table=table.int())
 
 
 def _table(cache: Cache) -> Tensor:

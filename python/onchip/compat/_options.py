@@ -6,17 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onchip import _scalars
+from onchip._scalars import require_integer, require_number
+
+# Never joined with |, which torch.compile cannot trace in the oldest PyTorch versions.
 Keywords = dict[str, Any]
 
 
+def flag(value: object, name: str) -> bool:
+    """FlashAttention takes None for False."""
+    return value is not None and _scalars.flag(value, name)
+
+
 def scores(scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, chunk: int = 0) -> Keywords:
-    """The keywords that `attention` and `paged_attention` share."""
+    """The keywords that `attention` and `paged_attention` share, checked before anything is written to a cache."""
     left, right = window_size
+    require_integer(left, "window_size[0]")
+    require_integer(right, "window_size[1]")
+    if scale is not None:
+        require_number(scale, "softmax_scale")
+    if softcap is not None:
+        require_number(softcap, "softcap")
+    if chunk is not None:
+        require_integer(chunk, "attention_chunk")
+    causal = flag(causal, "causal")
     window = (None if left < 0 else left, None if right < 0 else right)
     return {"scale": scale, "causal": causal, "window": window, "chunk": chunk or None, "softcap": softcap or None}
 
 
 def margin(q: Tensor, sm_margin: int) -> Keywords:
+    if sm_margin is not None:
+        require_integer(sm_margin, "sm_margin")
     if not sm_margin or not q.is_cuda:
         return {}
     count = torch.cuda.get_device_properties(q.device).multi_processor_count

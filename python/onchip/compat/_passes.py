@@ -1,6 +1,6 @@
 """The forward and backward passes behind both interfaces, for keys that are not in a cache."""
 
-from typing import Any
+from typing import cast
 
 from torch import Tensor
 
@@ -8,13 +8,13 @@ import onchip
 from onchip import _backward
 from onchip._arguments import Gradients, Inputs, Options
 from onchip.compat._batch import Batch, shaped_as, tokens
-from onchip.compat._options import Keywords
+from onchip.compat._options import Keywords, flag
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Keywords, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    options = options | batch.keywords(q, k, options.get("alibi_slopes"))
+    options = {**options, **batch.keywords(q, k, options.get("alibi_slopes"))}
     if not batch.has_gaps():
         return onchip.attention(q, k, v, return_lse=True, out=out, **options)
     result, lse = shaped_as(q, *onchip.attention(tokens(q), tokens(k), tokens(v), return_lse=True, **options))
@@ -25,15 +25,17 @@ def backward(
     q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Keywords, out: Tensor, lse: Tensor, gradients: Gradients
 ) -> None:
     """Fills d_q, d_k and d_v. `out` and `lse` may cover more keys than `k` holds."""
-    options = options | batch.keywords(q, k, options.get("alibi_slopes"))
+    options = {**options, **batch.keywords(q, k, options.get("alibi_slopes"))}
     options["window_left"], options["window_right"] = options.pop("window")
     given = gradients
     if batch.has_gaps():
         lse = lse.transpose(0, 1).flatten(1) if q.dim() == 4 else lse
         q, k, v, out = (tokens(tensor) for tensor in (q, k, v, out))
         gradients = Gradients(*(None if tensor is None else tokens(tensor) for tensor in given))
-    tensors: dict[str, Any] = {name: options.pop(name) for name in Inputs._fields if name in options}
-    _backward.backward(Inputs(q, k, v, **tensors), Options(**options), out, lse, gradients)
+    options["deterministic"] = flag(options["deterministic"], "deterministic")
+    options["dropout_seed_tensor"] = options.pop("dropout_seed", None)
+    tensors = {name: options.pop(name) for name in Inputs._fields if name in options}
+    _backward.backward(Inputs(q, k, v, **tensors), cast(Options, options), out, lse, gradients)
     for target, filled in zip(given[1:], gradients[1:], strict=True):
         # Strides that allow no view have made `tokens` copy.
         if filled is not target and filled.data_ptr() != target.data_ptr():

@@ -8,8 +8,9 @@ from torch import Tensor
 from onchip._arguments import Gradients
 from onchip.compat import _kvcache, _passes, bert_padding
 from onchip.compat._batch import Batch
+from onchip.compat._e4m3 import Descales
 from onchip.compat._kvcache import Cache, NewTokens
-from onchip.compat._options import Keywords, scores
+from onchip.compat._options import Keywords, flag, scores
 
 __all__ = [
     "bert_padding",
@@ -39,7 +40,8 @@ def flash_attn_func(
 ) -> Any:
     """Attention on [batch, seq, heads, dim]; gives the output, or (output, LSE, empty) with `return_attn_probs`."""
     options = scores(softmax_scale, causal, window_size, softcap)
-    options |= {"dropout": dropout_p, "alibi_slopes": alibi_slopes, "deterministic": deterministic}
+    deterministic = flag(deterministic, "deterministic")
+    options.update({"dropout": dropout_p, "alibi_slopes": alibi_slopes, "deterministic": deterministic})
     return _results(*_passes.forward(q, k, v, Batch(), options), return_attn_probs)
 
 
@@ -100,7 +102,8 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention on packed [tokens, heads, dim]. With `block_table`, k and v are [pages, page_size, kv_heads, dim]."""
     options = scores(softmax_scale, causal, window_size, softcap)
-    options |= {"dropout": dropout_p, "alibi_slopes": alibi_slopes, "deterministic": deterministic}
+    deterministic = flag(deterministic, "deterministic")
+    options.update({"dropout": dropout_p, "alibi_slopes": alibi_slopes, "deterministic": deterministic})
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     return _results(*_packed_forward(q, k, v, batch, block_table, options), return_attn_probs)
 
@@ -198,12 +201,13 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Writes k and v into the caches at `cache_seqlens`, and attends to the old and new tokens."""
+    return_softmax_lse = flag(return_softmax_lse, "return_softmax_lse")
     out, lse = _kvcache.attention(
         q,
-        Cache(k_cache, v_cache, block_table, cache_batch_idx),
+        Cache(k_cache, v_cache, block_table, cache_batch_idx, Descales()),
         NewTokens(k, v, None, rotary_cos, rotary_sin, rotary_interleaved),
         Batch(seqused_k=_kvcache.lengths_of(cache_seqlens, q), leftpad_k=cache_leftpad),
-        scores(softmax_scale, causal, window_size, softcap) | {"alibi_slopes": alibi_slopes},
+        {**scores(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes},
     )
     return (out, _their_lse(lse)) if return_softmax_lse else out
 
@@ -224,7 +228,7 @@ def _flash_attn_forward(
     """Gives (output, LSE, empty, rng_state)."""
     rng_state = _new_rng_state(q, dropout_p)
     options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options |= _dropout(dropout_p, rng_state) | {"alibi_slopes": alibi_slopes}
+    options = {**options, **_dropout(dropout_p, rng_state), "alibi_slopes": alibi_slopes}
     out, lse = _passes.forward(q, k, v, Batch(), options)
     return out, _their_lse(lse), out.new_empty(0), rng_state
 
@@ -254,7 +258,7 @@ def _flash_attn_varlen_forward(
     """Gives (output, LSE, empty, rng_state)."""
     rng_state = _new_rng_state(q, dropout_p)
     options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options |= _dropout(dropout_p, rng_state) | {"alibi_slopes": alibi_slopes}
+    options = {**options, **_dropout(dropout_p, rng_state), "alibi_slopes": alibi_slopes}
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k=seqused_k, leftpad_k=leftpad_k)
     out, lse = _packed_forward(q, k, v, batch, block_table, options)
     return out, _their_lse(lse), out.new_empty(0), rng_state
@@ -282,7 +286,7 @@ def _flash_attn_backward(
 ) -> None:
     """Fills dq, dk and dv. `out` and `softmax_lse` may cover more keys than k holds, as in ring attention."""
     options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options |= _dropout(dropout_p, rng_state) | {"alibi_slopes": alibi_slopes, "deterministic": deterministic}
+    options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes, deterministic=deterministic)
     _passes.backward(q, k, v, Batch(), options, out, _our_lse(softmax_lse), Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
 
 
@@ -313,7 +317,7 @@ def _flash_attn_varlen_backward(
 ) -> None:
     """`_flash_attn_backward` for a packed batch."""
     options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options |= _dropout(dropout_p, rng_state) | {"alibi_slopes": alibi_slopes, "deterministic": deterministic}
+    options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes, deterministic=deterministic)
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     _passes.backward(q, k, v, batch, options, out, _our_lse(softmax_lse), Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
 
@@ -327,7 +331,7 @@ def _packed_forward(
         raise NotImplementedError(
             f"dropout_p is {dropout} with a block_table; expected 0, as paged keys have no dropout"
         )
-    return _kvcache.attention(q, Cache(k, v, block_table), NewTokens(), batch, options)
+    return _kvcache.attention(q, Cache(k, v, block_table, None, Descales()), NewTokens(), batch, options)
 
 
 def _unbound(packed: Tensor, name: str, parts: int) -> tuple[Tensor, ...]:
@@ -337,7 +341,7 @@ def _unbound(packed: Tensor, name: str, parts: int) -> tuple[Tensor, ...]:
 
 
 def _results(out: Tensor, lse: Tensor, return_attn_probs: bool) -> Any:
-    return (out, _their_lse(lse), out.new_empty(0)) if return_attn_probs else out
+    return (out, _their_lse(lse), out.new_empty(0)) if flag(return_attn_probs, "return_attn_probs") else out
 
 
 def _their_lse(lse: Tensor) -> Tensor:

@@ -7,11 +7,12 @@ from torch import Tensor
 
 import onchip
 from onchip._arguments import Gradients
+from onchip._scalars import require_integer
 from onchip.compat import _e4m3, _kvcache, _passes
 from onchip.compat._batch import Batch
 from onchip.compat._e4m3 import E4M3, Descales
 from onchip.compat._kvcache import Cache, NewTokens
-from onchip.compat._options import Keywords, margin, scores
+from onchip.compat._options import Keywords, flag, margin, scores
 
 __all__ = [
     "flash_attn_combine",
@@ -46,9 +47,9 @@ def flash_attn_func(
     """Attention on [batch, seq, heads, dim]; gives the output, or (output, LSE) with `return_attn_probs`."""
     _refuse_qv(qv)
     options = scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    options |= margin(q, sm_margin) | {"deterministic": deterministic}
+    options = {**options, **margin(q, sm_margin), "deterministic": flag(deterministic, "deterministic")}
     out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options)
-    return (out, lse) if return_attn_probs else out
+    return (out, lse) if flag(return_attn_probs, "return_attn_probs") else out
 
 
 def flash_attn_qkvpacked_func(
@@ -67,6 +68,8 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` with qkv as [batch, seq, 3, heads, dim], or [batch, seq, num_heads_q + 2 * kv_heads, dim]."""
+    if num_heads_q is not None:
+        require_integer(num_heads_q, "num_heads_q")
     if qkv.dim() == 5 and qkv.shape[2] == 3:
         q, k, v = qkv.unbind(2)
     elif qkv.dim() == 4 and num_heads_q and qkv.shape[2] > num_heads_q and (qkv.shape[2] - num_heads_q) % 2 == 0:
@@ -78,9 +81,9 @@ def flash_attn_qkvpacked_func(
             "expected [batch, seq, 3, heads, dim] or [batch, seq, num_heads_q + 2 * kv_heads, dim]"
         )
     options = scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    options |= margin(q, sm_margin) | {"deterministic": deterministic}
+    options = {**options, **margin(q, sm_margin), "deterministic": flag(deterministic, "deterministic")}
     out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options)
-    return (out, lse) if return_attn_probs else out
+    return (out, lse) if flag(return_attn_probs, "return_attn_probs") else out
 
 
 def flash_attn_varlen_func(
@@ -111,10 +114,10 @@ def flash_attn_varlen_func(
     """Attention on packed [tokens, heads, dim]; gives the output, or (output, LSE) with `return_attn_probs`."""
     _refuse_qv(qv)
     options = scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    options |= margin(q, sm_margin) | {"deterministic": deterministic}
+    options = {**options, **margin(q, sm_margin), "deterministic": flag(deterministic, "deterministic")}
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
     out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), batch, options)
-    return (out, lse) if return_attn_probs else out
+    return (out, lse) if flag(return_attn_probs, "return_attn_probs") else out
 
 
 def flash_attn_with_kvcache(
@@ -150,6 +153,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Writes k and v into the caches at `cache_seqlens`, and attends to the old and new tokens."""
+    return_softmax_lse = flag(return_softmax_lse, "return_softmax_lse")
     _refuse_qv(qv)
     lengths = _kvcache.lengths_of(cache_seqlens, q, cu_seqlens_q)
     out, lse = _kvcache.attention(
@@ -157,7 +161,7 @@ def flash_attn_with_kvcache(
         Cache(k_cache, v_cache, page_table, cache_batch_idx, Descales(q_descale, k_descale, v_descale)),
         NewTokens(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
         Batch(cu_seqlens_q, max_seqlen_q=max_seqlen_q, seqused_k=lengths, leftpad_k=cache_leftpad),
-        scores(softmax_scale, causal, window_size, softcap, attention_chunk) | margin(q, sm_margin),
+        {**scores(softmax_scale, causal, window_size, softcap, attention_chunk), **margin(q, sm_margin)},
     )
     return _with_accumulators(out, lse) if return_softmax_lse else out
 
@@ -239,7 +243,7 @@ def _flash_attn_forward(
     """Gives (output, LSE, empty, empty)."""
     _refuse_qv(qv)
     options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap, attention_chunk)
-    options |= margin(q, sm_margin)
+    options = {**options, **margin(q, sm_margin)}
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, leftpad_k)
     descales = Descales(q_descale, k_descale, v_descale)
     cache_only = (k_new, v_new, page_table, kv_batch_idx, rotary_cos, rotary_sin)
@@ -278,7 +282,7 @@ def _flash_attn_backward(
     if q.dtype == E4M3:
         raise NotImplementedError("q is E4M3, which has no gradients; expected bfloat16 or float16")
     options = scores(softmax_scale, is_causal, (window_size_left, window_size_right), softcap)
-    options |= margin(q, sm_margin) | {"deterministic": deterministic}
+    options = {**options, **margin(q, sm_margin), "deterministic": flag(deterministic, "deterministic")}
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, sequed_q, sequed_k)
     _passes.backward(q, k, v, batch, options, out, softmax_lse, Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from onchip._arguments import Inputs, Options
+from onchip._scalars import flag
 from onchip._torch.attention import prepared
 from onchip.distributed import _ring, _ulysses
 from onchip.distributed._ranks import Ranks
@@ -44,21 +45,23 @@ def attention(
         The shard of the output, and with `return_lse` the [batch, heads, tokens] of the same rows.
     """
     ranks = Ranks(group)
-    options: dict[str, Any] = {
+    options: Options = {
         "causal": causal,
         "scale": scale,
         "softcap": softcap,
         "deterministic": deterministic,
         "max_multiprocessors": max_multiprocessors,
     }
-    if check_ranks:
+    if flag(check_ranks, "check_ranks"):
         autocast = [torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
         tensors = {"q": q, "k": k, "v": v, "sinks": sinks}
         choices = {"strategy": strategy, "window": window, "return_lse": return_lse, "autocast": autocast}
         ranks.require_agreement({"the function": "attention", **tensors, **choices, **options})
 
     # From here on, whatever one rank refuses all do.
-    q, k, v, sinks, *_ = prepared(Inputs(q, k, v, sinks=sinks), draw_seed=False)
+    causal, return_lse = flag(causal, "causal"), flag(return_lse, "return_lse")
+    inputs = prepared(Inputs(q, k, v, sinks=sinks), draw_seed=False)
+    q, k, v, sinks = inputs.q, inputs.k, inputs.v, inputs.sinks
     for name, tensor in {"q": q, "k": k, "v": v}.items():
         if tensor.dim() != 4:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [batch, tokens, heads, dim]")
@@ -72,5 +75,5 @@ def attention(
     elif causal and q.shape[1] != k.shape[1]:
         raise ValueError(f"q has {q.shape[1]} tokens and k has {k.shape[1]}; a causal ring expects as many of each")
     else:
-        out, lse = _ring.attention(q, k, v, sinks, Options(**options), ranks)
+        out, lse = _ring.attention(q, k, v, sinks, options, ranks)
     return (out, lse) if return_lse else out

@@ -6,6 +6,7 @@ from torch.distributed import ProcessGroup
 
 import onchip
 from onchip._layout import out_shape
+from onchip._scalars import flag, require_integer
 from onchip._torch.routing import require_tensor
 from onchip.distributed._ranks import Ranks
 
@@ -22,8 +23,8 @@ def paged_attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
     max_seqlen_k: int | None = None,
     share_prefixes: bool = False,
     deterministic: bool = False,
@@ -43,8 +44,10 @@ def paged_attention(
             results, for which the host must wait.
     """
     ranks = Ranks(group)
+    check_ranks = flag(check_ranks, "check_ranks")
     failure = out = None
     try:
+        return_lse = flag(return_lse, "return_lse")
         _check_queries(q, newest_rank, ranks)
         require_tensor(v_cache, "v_cache")
         out, lse = onchip.paged_attention(
@@ -85,6 +88,8 @@ def _check_queries(q: Tensor, newest_rank: int | None, ranks: Ranks) -> None:
     require_tensor(q, "q")
     if q.dim() != 4:
         raise ValueError(f"q has shape {list(q.shape)}; expected [batch, q_len, heads, dim]")
+    if newest_rank is not None:
+        require_integer(newest_rank, "newest_rank")
     if newest_rank not in range(ranks.size) and (newest_rank is not None or q.shape[1] > 1):
         raise ValueError(
             f"newest_rank is {newest_rank!r}; expected the rank, from 0 to {ranks.size - 1}, that holds the keys of "

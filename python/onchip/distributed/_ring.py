@@ -112,14 +112,14 @@ def _go_round(
     half = q.shape[1] // 2
     for step in range(ring.size):
         rows, keys = ALL, ALL
-        if options.causal and step > 0:
+        if options.get("causal") and step > 0:
             # An earlier rank's early piece precedes all of ours, and its late one follows. Both pieces of a later
             # rank lie between ours.
             rows, keys = (ALL, slice(half)) if step <= ring.rank else (slice(half, None), ALL)
         block = Inputs(q[:, rows], k[:, keys], v[:, keys], sinks=inputs.sinks if step == 0 else None)
         arrival = ring.pass_on((k, v), 1) if step + 1 < ring.size else None
         try:
-            compute(step, block, options if step == 0 else options._replace(causal=False), rows, keys)
+            compute(step, block, options if step == 0 else {**options, "causal": False}, rows, keys)
         finally:  # arguments that the library refuses must leave no transfer behind
             if arrival:
                 k, v = arrival()

@@ -176,7 +176,7 @@ def _ask(shape: Shape, gpu: Gpu) -> dict[str, Any]:
         return _core.explain_paged(Inputs(q, k, v), options, pages, out, gpu)
     k, v = (_tensor(dtype, shape.batch, shape.kv_len, shape.kv_heads, dim) for dim in dims)
     if shape.dtype == "fp8":
-        options = options._replace(quantized_shapes=(*q.shape, *k.shape, *v.shape))
+        options["quantized_shapes"] = (*q.shape, *k.shape, *v.shape)
     lse = _tensor("float32", shape.batch, shape.heads, shape.q_len) if shape.backward else None
     gradients = Gradients(d_out=out, d_q=q, d_k=k, d_v=v) if shape.backward else None
     return _core.explain(Inputs(q, k, v), options, out, lse, gradients, gpu)

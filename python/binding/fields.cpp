@@ -1,0 +1,93 @@
+#include "fields.hpp"
+
+#include <cmath>
+#include <string_view>
+
+namespace onchip::python {
+namespace {
+
+[[noreturn]] void refuse(PyObject* kind, const char* name, nb::handle value, const char* accepted) {
+  PyErr_Clear();
+  PyErr_Format(kind, "%s is %R; expected %s", name, value.ptr(), accepted);
+  throw nb::python_error();
+}
+
+// Python and NumPy would convert these to numbers.
+bool is_flag_or_text(nb::handle value) {
+  if (PyFloat_CheckExact(value.ptr()) || PyLong_CheckExact(value.ptr())) return false;
+  const nb::str dtype(nb::getattr(value, "dtype", nb::none()));
+  return PyBool_Check(value.ptr()) || PyUnicode_Check(value.ptr()) || std::string_view(dtype.c_str()).ends_with("bool");
+}
+
+}  // namespace
+
+nb::object field(nb::handle tuple, Key key) { return nb::getattr(tuple, key.interned); }
+
+onchip_tensor tensor_field(nb::handle tuple, Key key) { return read_tensor(field(tuple, key), key.text); }
+
+// C spells "absent" as NaN or as a negative count, so from Python neither may pass for a value.
+void OptionReader::real(Key key, double& target) {
+  const nb::handle value = object(key);
+  if (!value) return;
+  if (!PyFloat_Check(value.ptr()) && nb::getattr(value, "requires_grad", nb::none()).is(Py_True)) {
+    refuse(PyExc_TypeError, key.text, value, "a number, as it gets no gradient");
+  }
+  if (is_flag_or_text(value)) refuse(PyExc_TypeError, key.text, value, "a number");
+  target = PyFloat_AsDouble(value.ptr());
+  if (PyErr_Occurred() != nullptr) refuse(PyExc_TypeError, key.text, value, "a number");
+  if (std::isnan(target)) refuse(PyExc_ValueError, key.text, value, "a finite number");
+}
+
+void OptionReader::count(Key key, int64_t& target, const char* name) {
+  const nb::handle value = object(key);
+  if (!value) return;
+  if (name == nullptr) name = key.text;
+  if (is_flag_or_text(value)) refuse(PyExc_TypeError, name, value, "an integer or None");
+  target = PyNumber_AsSsize_t(value.ptr(), nullptr);  // saturates
+  if (PyErr_Occurred() != nullptr) refuse(PyExc_TypeError, name, value, "an integer or None");
+  if (target < 0) refuse(PyExc_ValueError, name, value, "None or an integer that is not negative");
+}
+
+void OptionReader::bits(Key key, uint64_t& target) {
+  const nb::handle value = object(key);
+  if (!value) return;
+  target = PyLong_AsUnsignedLongLongMask(value.ptr());
+  if (PyErr_Occurred() != nullptr) refuse(PyExc_TypeError, key.text, value, "an integer");
+}
+
+void OptionReader::precision(Key key, int32_t& target) {
+  const nb::handle value = object(key);
+  if (!value) return;
+  if (!PyUnicode_Check(value.ptr()) || PyUnicode_CompareWithASCIIString(value.ptr(), "fp8") != 0) {
+    refuse(PyExc_ValueError, key.text, value, "None or 'fp8'");
+  }
+  target = ONCHIP_PRECISION_FP8;
+}
+
+nb::handle OptionReader::object(Key key) {
+  const nb::handle value = find(key);
+  return value.is_none() ? nb::handle() : value;
+}
+
+void OptionReader::finish() const {
+  if (found_ == PyDict_Size(options_.ptr())) return;
+  refuse(PyExc_TypeError, "options", options_, "only those that this call takes");
+}
+
+// Truth alone would take "false" for True.
+bool OptionReader::truth_of(nb::handle value, const char* name) {
+  if (PyBool_Check(value.ptr())) return value.is(Py_True);
+  const nb::int_ zero(0), one(1);
+  if (!nb::getattr(value, "ndim", zero).equal(zero) || !(value.equal(zero) || value.equal(one))) {
+    refuse(PyExc_TypeError, name, value, "True or False");
+  }
+  return value.equal(one);
+}
+
+nb::handle OptionReader::find(Key key) {
+  PyObject* value = PyDict_GetItemWithError(options_.ptr(), key.interned.ptr());
+  if (value != nullptr) ++found_;
+  return value;
+}
+
+}  // namespace onchip::python
