@@ -1,9 +1,10 @@
-# make demo | setup | test | lint | format | check-wheel | clean; docs/development.md explains each.
+# make demo | setup | test | lint | format | check-wheel | clean and more; docs/development.md explains each.
 # They set up .venv on first use. With PYTHON=..., they use that environment unchanged and download nothing.
 
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
-.PHONY: demo setup test test-cpp test-python test-generated tools lint lint-format lint-python lint-tidy format check-wheel clean
+.PHONY: demo setup test test-cpp test-python test-generated tools lint lint-format lint-python lint-tidy format clean
+.PHONY: wheel check-wheel check-versions check-nvrtc
 .NOTPARALLEL:
 
 # The release whose cuDNN the recorded benchmark figures were taken with.
@@ -121,10 +122,19 @@ format: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check --fix-only --quiet
 	$(PYTHON) -m ruff format
 
-check-wheel: setup
+wheel: setup
 	rm -rf $(BUILD)/wheel
 	$(PIP) wheel $(OFFLINE_BUILD_FLAGS) --wheel-dir $(BUILD)/wheel .
+
+check-wheel: wheel
 	.ci/check-wheel $(PYTHON) $(BUILD)/wheel/*.whl
+
+check-versions: wheel
+	.ci/check-versions $(PYTHON) $(BUILD)/wheel/*.whl oldest
+	.ci/check-versions $(PYTHON) $(BUILD)/wheel/*.whl newest
+
+check-nvrtc: test-cpp
+	.ci/check-nvrtc $(PYTHON) $(BUILD)/cmake/tests/cpp/onchip_tests
 
 clean:
 	rm -rf build dist .mypy_cache .pytest_cache .ruff_cache
