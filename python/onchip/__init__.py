@@ -4,11 +4,11 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
 from onchip import _core, _nvrtc
-from onchip._attention import attention
-from onchip._merge import merge
-from onchip._operands import prepare_mask, quantize
-from onchip._paged import append_kv, paged_attention
-from onchip._sdpa import override_sdpa, scaled_dot_product_attention
+from onchip._api.attention import attention
+from onchip._api.merge import merge
+from onchip._api.operands import prepare_mask, quantize
+from onchip._api.paged import append_kv, paged_attention
+from onchip._api.sdpa import override_sdpa, scaled_dot_product_attention
 from onchip._tools.explain import explain
 
 __all__ = [

@@ -5,8 +5,8 @@ from typing import cast
 from torch import Tensor
 
 import onchip
-from onchip import _backward
 from onchip._arguments import Gradients, Inputs, Options
+from onchip._torch.backward import backward as block_backward
 from onchip.compat._batch import Batch, shaped_as, tokens
 from onchip.compat._options import Keywords, flag
 
@@ -35,7 +35,7 @@ def backward(
     options["deterministic"] = flag(options["deterministic"], "deterministic")
     options["dropout_seed_tensor"] = options.pop("dropout_seed", None)
     tensors = {name: options.pop(name) for name in Inputs._fields if name in options}
-    _backward.backward(Inputs(q, k, v, **tensors), cast(Options, options), out, lse, gradients)
+    block_backward(Inputs(q, k, v, **tensors), cast(Options, options), out, lse, gradients)
     for target, filled in zip(given[1:], gradients[1:], strict=True):
         # Strides that allow no view have made `tokens` copy.
         if filled is not target and filled.data_ptr() != target.data_ptr():

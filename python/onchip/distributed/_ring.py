@@ -9,9 +9,9 @@ from torch.autograd.function import once_differentiable
 
 from onchip import _core
 from onchip._arguments import Gradients, Inputs, Options
-from onchip._backward import backward as block_backward
 from onchip._layout import out_shape
 from onchip._torch import launch
+from onchip._torch.backward import backward as block_backward
 from onchip.distributed._ranks import Arrival
 
 ALL = slice(None)

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 from numpy import finfo, float32, generic, ndarray
 
-from onchip import _numpy
+from onchip._api.attention import require_tensor, window_sides
 from onchip._arguments import AppendOptions, Inputs, NewTokens, PagedOptions, Pages
-from onchip._attention import require_tensor, window_sides
+from onchip._numpy import calls as on_numpy
 from onchip._scalars import flag, require_number
 
 if TYPE_CHECKING:
     from typing_extensions import TypedDict, Unpack
 
-    from onchip._attention import Array, SharedKeywords
+    from onchip._api.attention import Array, SharedKeywords
 
     class PagedKeywords(SharedKeywords[Array], total=False):
         k_scale: Array | float | None
@@ -127,7 +127,7 @@ def paged_attention(
     inputs = Inputs(q, k_cache, v_cache, sinks=sinks, alibi_slopes=alibi_slopes, cu_seqlens_q=cu_seqlens_q)
     pages = Pages(page_table, kv_lens, k_scale, v_scale)
     if isinstance(q, ndarray):
-        result = _numpy.paged_attention(inputs, options, pages, out, return_lse)
+        result = on_numpy.paged_attention(inputs, options, pages, out, return_lse)
     else:
         require_tensor(q, "q")
         import onchip._torch.paged as on_torch
@@ -204,7 +204,7 @@ def append_kv(
     tokens = NewTokens(k, v, q, cu_seqlens, positions, rotary_cos, rotary_sin)
     pages = Pages(page_table, kv_lens, k_scale, v_scale)
     if isinstance(k, ndarray):
-        return _numpy.append_kv(tokens, k_cache, v_cache, pages, options)
+        return on_numpy.append_kv(tokens, k_cache, v_cache, pages, options)
     require_tensor(k, "k")
     import onchip._torch.paged as on_torch
 

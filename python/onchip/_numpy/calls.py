@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from onchip import _core
 from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
-from onchip._arrays import addressable, as_float32, as_int32, in_place, layout, layouts, optional, unexpanded
 from onchip._layout import lse_shape, out_shape
+from onchip._numpy.conversions import addressable, as_float32, as_int32, in_place, layout, layouts, optional, unexpanded
 from onchip._opaque import PreparedMask, Quantized
 
 

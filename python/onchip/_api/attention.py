@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, ove
 
 from numpy import empty, integer, ndarray
 
-from onchip import _numpy
 from onchip._arguments import Inputs, Options
 from onchip._layout import out_shape
+from onchip._numpy import calls as on_numpy
 from onchip._opaque import PreparedMask, QuantizedOperand, open_mask, open_operands
 from onchip._scalars import flag
 
@@ -168,7 +168,7 @@ def attention(
         if out is None:
             out = _new_out(inputs.q, out_shape(q.shape, v.shape), q.dtype)
     if isinstance(inputs.q, ndarray):
-        result = _numpy.attention(inputs, options, out, return_lse, draw_seed)
+        result = on_numpy.attention(inputs, options, out, return_lse, draw_seed)
     else:
         require_tensor(inputs.q, "q")
         # torch.compile runs an import for real, so this registers the operators even inside a first compiled call.

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from numpy import ndarray
 
-from onchip import _numpy
+from onchip._api.attention import require_tensor
 from onchip._arguments import Inputs
-from onchip._attention import require_tensor
+from onchip._numpy import calls as on_numpy
 from onchip._opaque import PreparedMask, QuantizedOperand
 
 if TYPE_CHECKING:
-    from onchip._attention import Array
+    from onchip._api.attention import Array
 
 
 def quantize(
@@ -31,7 +31,7 @@ def quantize(
     """
     inputs = Inputs(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     if isinstance(q, ndarray):
-        whole = _numpy.quantize(inputs)
+        whole = on_numpy.quantize(inputs)
     else:
         require_tensor(q, "q")
         import onchip._torch.operands as on_torch
@@ -50,7 +50,7 @@ def prepare_mask(mask: Array) -> PreparedMask[Array]:
     The result is a copy, valid on this device and in this release: it is not a storage format.
     """
     if isinstance(mask, ndarray):
-        return _numpy.prepare_mask(mask)
+        return on_numpy.prepare_mask(mask)
     require_tensor(mask, "mask")
     import onchip._torch.operands as on_torch
 

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING
 
 from numpy import ndarray
 
-from onchip import _numpy
-from onchip._attention import require_tensor
+from onchip._api.attention import require_tensor
+from onchip._numpy import calls as on_numpy
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from onchip._attention import Array
+    from onchip._api.attention import Array
 
 
 def merge(outs: Sequence[Array] | Array, lses: Sequence[Array] | Array) -> tuple[Array, Array]:
@@ -29,7 +29,7 @@ def merge(outs: Sequence[Array] | Array, lses: Sequence[Array] | Array) -> tuple
             f"outs has {len(out_parts)} parts and lses has {len(lse_parts)}; expected the same number, at least 1"
         )
     if isinstance(out_parts[0], ndarray):
-        return _numpy.merge(out_parts, lse_parts)
+        return on_numpy.merge(out_parts, lse_parts)
     require_tensor(out_parts[0], "outs[0]")
     import onchip._torch.merge as on_torch
 
