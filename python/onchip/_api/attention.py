@@ -2,11 +2,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, overload
 
-from numpy import empty, integer, ndarray
+from numpy import integer
 
+from onchip._api.framework import calls_for
 from onchip._arguments import Inputs, Options
 from onchip._layout import out_shape
-from onchip._numpy import calls as on_numpy
 from onchip._opaque import PreparedMask, QuantizedOperand, open_mask, open_operands
 from onchip._scalars import flag
 
@@ -166,36 +166,15 @@ def attention(
     if isinstance(q, QuantizedOperand):
         inputs, options = open_operands(inputs, options)
         if out is None:
-            out = _new_out(inputs.q, out_shape(q.shape, v.shape), q.dtype)
-    if isinstance(inputs.q, ndarray):
-        result = on_numpy.attention(inputs, options, out, return_lse, draw_seed)
-    else:
-        require_tensor(inputs.q, "q")
-        # torch.compile runs an import for real, so this registers the operators even inside a first compiled call.
-        import onchip._torch.attention as on_torch
-
-        result = on_torch.attention(inputs, options, out, return_lse, draw_seed)
-    return result if return_lse else result[0]
-
-
-def require_tensor(value: object, name: str) -> None:
-    """Turns away foreign objects before PyTorch is imported on their account."""
-    if not hasattr(value, "requires_grad"):
-        raise TypeError(f"{name} is a {type(value).__name__}; expected a PyTorch tensor or a NumPy array")
+            out = calls_for(inputs.q, "q").new_empty(inputs.q, out_shape(q.shape, v.shape), q.dtype)
+    out, lse = calls_for(inputs.q, "q").attention(inputs, options, out, return_lse, draw_seed)
+    return (out, lse) if return_lse else out
 
 
 def window_sides(window: tuple[int | None, int | None]) -> tuple[int | None, int | None]:
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window is {window!r}; expected (left, right), each an integer or None")
     return window
-
-
-def _new_out(like: Any, shape: tuple[int, ...], dtype: Any) -> Any:
-    if isinstance(like, ndarray):
-        return empty(shape, dtype)
-    import onchip._torch.launch as launch
-
-    return launch.new_empty(like, size=shape, dtype=dtype)
 
 
 def _split_seed(seed: Any) -> tuple[int, Any]:

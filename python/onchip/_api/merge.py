@@ -2,10 +2,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from numpy import ndarray
-
-from onchip._api.attention import require_tensor
-from onchip._numpy import calls as on_numpy
+from onchip._api.framework import calls_for
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -28,9 +25,5 @@ def merge(outs: Sequence[Array] | Array, lses: Sequence[Array] | Array) -> tuple
         raise ValueError(
             f"outs has {len(out_parts)} parts and lses has {len(lse_parts)}; expected the same number, at least 1"
         )
-    if isinstance(out_parts[0], ndarray):
-        return on_numpy.merge(out_parts, lse_parts)
-    require_tensor(out_parts[0], "outs[0]")
-    import onchip._torch.merge as on_torch
-
-    return on_torch.merge(out_parts, lse_parts)
+    out, lse = calls_for(out_parts[0], "outs[0]").merge(out_parts, lse_parts)
+    return out, lse

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from numpy import ndarray
-
-from onchip._api.attention import require_tensor
+from onchip._api.framework import calls_for
 from onchip._arguments import Inputs
-from onchip._numpy import calls as on_numpy
 from onchip._opaque import PreparedMask, QuantizedOperand
 
 if TYPE_CHECKING:
@@ -30,13 +27,7 @@ def quantize(
         cu_seqlens_k: The same for k and v.
     """
     inputs = Inputs(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    if isinstance(q, ndarray):
-        whole = on_numpy.quantize(inputs)
-    else:
-        require_tensor(q, "q")
-        import onchip._torch.operands as on_torch
-
-        whole = on_torch.quantize(inputs)
+    whole = calls_for(q, "q").quantize(inputs)
     return (
         QuantizedOperand(whole, "q", tuple(q.shape)),
         QuantizedOperand(whole, "k", tuple(k.shape)),
@@ -49,9 +40,5 @@ def prepare_mask(mask: Array) -> PreparedMask[Array]:
 
     The result is a copy, valid on this device and in this release: it is not a storage format.
     """
-    if isinstance(mask, ndarray):
-        return on_numpy.prepare_mask(mask)
-    require_tensor(mask, "mask")
-    import onchip._torch.operands as on_torch
-
-    return on_torch.prepare_mask(mask)
+    prepared: PreparedMask[Array] = calls_for(mask, "mask").prepare_mask(mask)
+    return prepared

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
-from numpy import finfo, float32, generic, ndarray
+from numpy import finfo, float32, generic
 
-from onchip._api.attention import require_tensor, window_sides
+from onchip._api.attention import window_sides
+from onchip._api.framework import calls_for
 from onchip._arguments import AppendOptions, Inputs, NewTokens, PagedOptions, Pages
-from onchip._numpy import calls as on_numpy
 from onchip._scalars import flag, require_number
 
 if TYPE_CHECKING:
@@ -126,14 +126,8 @@ def paged_attention(
         k_scale, v_scale, options["unit_scales"] = _scales(k_scale, v_scale)
     inputs = Inputs(q, k_cache, v_cache, sinks=sinks, alibi_slopes=alibi_slopes, cu_seqlens_q=cu_seqlens_q)
     pages = Pages(page_table, kv_lens, k_scale, v_scale)
-    if isinstance(q, ndarray):
-        result = on_numpy.paged_attention(inputs, options, pages, out, return_lse)
-    else:
-        require_tensor(q, "q")
-        import onchip._torch.paged as on_torch
-
-        result = on_torch.paged_attention(inputs, options, pages, out, return_lse)
-    return result if return_lse else result[0]
+    out, lse = calls_for(q, "q").paged_attention(inputs, options, pages, out, return_lse)
+    return (out, lse) if return_lse else out
 
 
 @overload
@@ -203,12 +197,7 @@ def append_kv(
         k_scale, v_scale, options["unit_scales"] = _scales(k_scale, v_scale)
     tokens = NewTokens(k, v, q, cu_seqlens, positions, rotary_cos, rotary_sin)
     pages = Pages(page_table, kv_lens, k_scale, v_scale)
-    if isinstance(k, ndarray):
-        return on_numpy.append_kv(tokens, k_cache, v_cache, pages, options)
-    require_tensor(k, "k")
-    import onchip._torch.paged as on_torch
-
-    return on_torch.append_kv(tokens, k_cache, v_cache, pages, options)
+    return calls_for(k, "k").append_kv(tokens, k_cache, v_cache, pages, options)
 
 
 def _scales(k_scale: Any, v_scale: Any) -> tuple[Any, Any, bool]:

@@ -73,6 +73,10 @@ def merge(outs: list[Any], lses: list[Any]) -> tuple[Any, Any]:
     return out.astype(dtype, copy=False), lse
 
 
+def new_empty(like: NDArray[Any], shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    return np.empty(shape, dtype)
+
+
 def _prepared(inputs: Inputs) -> Inputs:
     q = addressable(inputs.q, "q")
     return Inputs(

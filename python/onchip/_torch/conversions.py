@@ -1,10 +1,74 @@
 """Brings arguments into the types that the library takes, with operators that autograd and the compiler see."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from onchip._arguments import Inputs, Pages
 from onchip._layout import INT32_MAX
-from onchip._torch.routing import require_tensor
+from onchip._torch import internals
+
+
+def prepared(inputs: Inputs, draw_seed: bool) -> Inputs:
+    q, k, v, *optional = inputs
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        require_tensor(q, "q")
+        require_tensor(k, "k")
+        require_tensor(v, "v")
+    if internals.is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    elif not draw_seed and _are_absent(optional):
+        return inputs
+    if inputs.mask is not None:
+        require_tensor(inputs.mask, "mask")
+    if inputs.bias is not None:
+        require_tensor(inputs.bias, "bias")
+    seed = inputs.dropout_seed_tensor
+    if draw_seed:
+        # Drawn on the device, it is new at each replay of a CUDA graph, and the same under activation checkpointing.
+        seed = torch.randint(2**62, (1,), dtype=torch.int64, device=q.device)
+    elif seed is not None and not isinstance(seed, Tensor):
+        raise TypeError(f"dropout_seed is {seed!r}; expected an integer or an int64 tensor of shape [1]")
+    return Inputs(
+        q,
+        k,
+        v,
+        sinks=as_float32(inputs.sinks, "sinks"),
+        alibi_slopes=as_float32(inputs.alibi_slopes, "alibi_slopes"),
+        cu_seqlens_q=as_int32(inputs.cu_seqlens_q, "cu_seqlens_q"),
+        cu_seqlens_k=as_int32(inputs.cu_seqlens_k, "cu_seqlens_k"),
+        dropout_seed_tensor=seed,
+        mask=inputs.mask,
+        bias=inputs.bias,
+    )
+
+
+def prepared_pages(k_cache: Any, v_cache: Any, pages: Pages) -> Pages:
+    table, lengths, k_scale, v_scale = pages
+    require_tensor(k_cache, "k_cache")
+    require_tensor(v_cache, "v_cache")
+    require_tensor(lengths, "kv_lens")
+    if not (k_scale is v_scale is None):
+        k_scale, v_scale = _scale(k_scale, "k_scale", k_cache), _scale(v_scale, "v_scale", v_cache)
+    return Pages(as_int32(table, "page_table"), as_int32(lengths, "kv_lens"), k_scale, v_scale)
+
+
+def _scale(scale: Any, name: str, cache: Tensor) -> Any:
+    if isinstance(scale, float):
+        # A fill, unlike a copy from the host, does not synchronise and can be captured in a CUDA graph.
+        return cache.new_full((), scale, dtype=torch.float32)
+    # Dynamic scales are part of the cache, and so are never copied.
+    return scale if is_dynamic(scale) else as_float32(scale, name)
+
+
+def is_dynamic(scale: Any) -> bool:
+    return isinstance(scale, Tensor) and scale.dim() == 3
+
+
+def require_tensor(value: object, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a PyTorch tensor, as the first argument is")
 
 
 def autocast(tensor: Tensor) -> Tensor:
@@ -26,3 +90,10 @@ def as_int32(tensor: Tensor | None, name: str) -> Tensor | None:
     require_tensor(tensor, name)
     # An index that is out of range must stay so, not wrap around into a valid one.
     return tensor.clamp(-1, INT32_MAX).int() if tensor.dtype == torch.int64 else tensor
+
+
+def _are_absent(tensors: list[Any]) -> bool:
+    for tensor in tensors:  # noqa: SIM110 - all() over a generator takes several times as long
+        if tensor is not None:
+            return False
+    return True

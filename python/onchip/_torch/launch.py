@@ -1,11 +1,17 @@
 """Hands PyTorch's memory and current stream to the library. Nothing here knows of autograd or tracing."""
 
+from collections.abc import Callable
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
 from onchip import _core
-from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages, replaced
 from onchip._layout import lse_shape, out_shape, readable_row_length, without_repeats
+from onchip._torch import internals
+
+_QKV = ("q", "k", "v")
 
 # Every result and workspace comes from here, so that tests can hand out dirty memory. Passing `size` by
 # keyword saves PyTorch's argument parser a microsecond or two.
@@ -37,11 +43,7 @@ def merged_dtype(outs: list[Tensor]) -> torch.dtype:
 def attention(inputs: Inputs, options: Options, out: Tensor, lse: Tensor | None) -> None:
     if inputs.bias is not None:
         inputs = _with_readable_bias(inputs)
-    stream = _current_stream(inputs.q)
-    try:
-        _core.attention(inputs, options, out, lse, new_bytes, stream)
-    except _core.UnreadableLayoutError:
-        _core.attention(_with_readable_qkv(inputs), options, out, lse, new_bytes, stream)
+    _call(_core.attention, _QKV, inputs, options, out, lse, new_bytes, _current_stream(inputs.q))
 
 
 def backward(
@@ -52,18 +54,12 @@ def backward(
     if inputs.bias is not None:
         inputs = _with_readable_bias(inputs)
     stream = _current_stream(inputs.q)
-    try:
-        _core.backward(inputs, options, out, lse, gradients, accumulate, new_bytes, stream)
-    except _core.UnreadableLayoutError:
-        gradients = gradients._replace(d_out=_readable(gradients.d_out))
-        _core.backward(_with_readable_qkv(inputs), options, out, lse, gradients, accumulate, new_bytes, stream)
+    _call(_core.backward, (*_QKV, "d_out"), inputs, options, out, lse, gradients, accumulate, new_bytes, stream)
 
 
 def quantize(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-    try:
-        return _quantize(inputs)
-    except _core.UnreadableLayoutError:
-        return _quantize(_with_readable_qkv(inputs))
+    q, k, v = _call(_quantize, _QKV, inputs)
+    return q, k, v
 
 
 def prepare_mask(mask: Tensor) -> Tensor:
@@ -73,25 +69,14 @@ def prepare_mask(mask: Tensor) -> Tensor:
 
 
 def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: Tensor, lse: Tensor | None) -> None:
-    stream = _current_stream(inputs.q)
-    try:
-        _core.paged_attention(inputs, options, pages, out, lse, new_bytes, stream)
-    except _core.UnreadableLayoutError:
-        # A copy of the caches would cost more than the call, so an unreadable one stays an error.
-        inputs = inputs._replace(q=_readable(inputs.q))
-        _core.paged_attention(inputs, options, pages, out, lse, new_bytes, stream)
+    # A copy of the caches would cost more than the call, so an unreadable cache stays an error.
+    _call(_core.paged_attention, ("q",), inputs, options, pages, out, lse, new_bytes, _current_stream(inputs.q))
 
 
 def append_kv(
     tokens: NewTokens, k_cache: Tensor, v_cache: Tensor, pages: Pages, options: AppendOptions, q_out: Tensor | None
 ) -> None:
-    stream = _current_stream(tokens.k)
-    try:
-        _core.append_kv(tokens, k_cache, v_cache, pages, options, q_out, stream)
-    except _core.UnreadableLayoutError:
-        q = None if tokens.q is None else _readable(tokens.q)
-        tokens = tokens._replace(k=_readable(tokens.k), v=_readable(tokens.v), q=q)
-        _core.append_kv(tokens, k_cache, v_cache, pages, options, q_out, stream)
+    _call(_core.append_kv, _QKV, tokens, k_cache, v_cache, pages, options, q_out, _current_stream(tokens.k))
 
 
 def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -99,8 +84,30 @@ def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     # With more parts than one call takes, the result so far is read back, and must not be rounded in between.
     out = new_empty(first, size=first.shape, dtype=torch.float32 if len(outs) > _core.MAX_MERGE_PARTS else dtype)
     lse = new_lse(first)
-    _core.merge(outs, lses, out, lse, _current_stream(first))
+    merge_into(outs, lses, out, lse)
     return out.to(dtype), lse
+
+
+def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> None:
+    _core.merge(outs, lses, out, lse, _current_stream(out))
+
+
+def _call(function: Callable[..., Any], copyable: tuple[str, ...], *arguments: Any) -> Any:
+    """If the GPU cannot read a layout, calls again with aligned copies of the named tuples' `copyable` fields.
+
+    Checking the layouts first would slow every call for the sake of a few.
+    """
+    try:
+        return function(*arguments)
+    except _core.UnreadableLayoutError:
+        return function(*(_with_readable(argument, copyable) for argument in arguments))
+
+
+def _with_readable(argument: Any, names: tuple[str, ...]) -> Any:
+    if not isinstance(argument, tuple):
+        return argument
+    tensors = {name: getattr(argument, name, None) for name in names}
+    return replaced(cast(Any, argument), **{name: _readable(x) for name, x in tensors.items() if x is not None})
 
 
 def _quantize(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -110,12 +117,7 @@ def _quantize(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _current_stream(tensor: Tensor) -> int:
-    # torch.cuda.current_stream builds a Stream object, which takes several microseconds.
-    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
-
-
-def _with_readable_qkv(inputs: Inputs) -> Inputs:
-    return inputs._replace(q=_readable(inputs.q), k=_readable(inputs.k), v=_readable(inputs.v))
+    return internals.raw_stream(tensor.get_device()) if tensor.is_cuda else 0
 
 
 def _with_readable_bias(inputs: Inputs) -> Inputs:

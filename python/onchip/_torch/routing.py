@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
+
+from onchip._torch import internals
 
 DIRECT = "direct"  # ordinary tensors that need no gradient
 AUTOGRAD = "autograd"  # ordinary tensors, some of which need a gradient
@@ -16,10 +17,12 @@ DISPATCHER = "dispatcher"  # tensor subclasses, or something is tracing or inter
 
 def route(tensors: Sequence[Any]) -> str:
     """The cheapest way for a call on these tensors, of which all but the first may be None."""
-    if is_compiling() or _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
+    if is_compiling():
         return DISPATCHER
-    if forward_ad._current_level >= 0:
+    if internals.is_forward_mode():
         _refuse_tangents(tensors)
+    if internals.has_dispatch_modes() or internals.has_func_transforms() or internals.is_jit_tracing():
+        return DISPATCHER
     found = DIRECT
     for tensor in tensors:
         if tensor is None:
@@ -42,12 +45,7 @@ def refuse_gradients(tensors: Sequence[Any], what: str) -> None:
         )
 
 
-def require_tensor(value: object, name: str) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}; expected a PyTorch tensor, as the first argument is")
-
-
 def _refuse_tangents(tensors: Sequence[Any]) -> None:
-    # PyTorch would drop them without a word.
+    # PyTorch would drop the tangents silently.
     if any(isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise NotImplementedError("onchip has no forward-mode derivative; use reverse mode")

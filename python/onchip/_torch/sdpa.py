@@ -8,7 +8,7 @@ from torch import Tensor
 
 import onchip
 from onchip._scalars import flag
-from onchip._torch.routing import require_tensor
+from onchip._torch.conversions import require_tensor
 
 
 def attention(

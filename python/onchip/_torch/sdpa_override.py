@@ -11,17 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
 from onchip._info import info
 from onchip._layout import LARGEST_HEAD_DIM
-from onchip._torch import sdpa
-
-_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
-_ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+from onchip._torch import internals, sdpa
 
 _installation: contextlib.ExitStack | None = None
 _reasons_given: set[str] = set()
@@ -41,20 +34,12 @@ def _set(enabled: bool) -> None:
     elif not enabled and _installation is not None:
         _installation.close()
         _installation = None
-    # The compiler traces through a dispatcher in Python, which remembers the kernels that it has found.
-    _OPERATOR._dispatch_cache.clear()
 
 
 def _install() -> contextlib.ExitStack:
+    dispatch = internals.SdpaDispatch()
     with contextlib.ExitStack() as undo:
-        library = undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
-        # Inference mode skips the autograd keys.
-        for key in ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA"):
-            library.impl(_OPERATOR, _kernel, key)
-        # In inference mode, this version's compiler decomposes the operator before it reaches any of those keys.
-        if torch.__version__ < "2.7":
-            undo.callback(_OPERATOR.py_kernels.pop, DispatchKey.CompositeImplicitAutograd)
-            _OPERATOR.py_impl(DispatchKey.CompositeImplicitAutograd)(_kernel)
+        dispatch.replace(functools.partial(_kernel, dispatch), undo)
         # The compiler's caches on disk would otherwise mix up graphs traced with and without this.
         config = torch.compiler.config
         undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
@@ -62,25 +47,27 @@ def _install() -> contextlib.ExitStack:
         return undo.pop_all()
 
 
-def _kernel(*arguments: Any, **keywords: Any) -> Any:
-    reason = _obstacle(*arguments[:5])
+def _kernel(dispatch: internals.SdpaDispatch, /, *arguments: Any, **keywords: Any) -> Any:
+    reason = _obstacle(dispatch.tracing_types, *arguments[:5])
     if reason is None:
         try:
             return sdpa.attention(*arguments, **keywords)
         except (TypeError, ValueError, NotImplementedError) as refusal:
             reason = str(refusal)
     # PyTorch goes first, so that arguments that are simply wrong get its error and no warning.
-    out = _OPERATOR._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, **keywords)
+    out = dispatch.call_original(*arguments, **keywords)
     if reason not in _reasons_given:
         _reasons_given.add(reason)
         warnings.warn(f"onchip leaves scaled_dot_product_attention to PyTorch where {reason}", stacklevel=2)
     return out
 
 
-def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0) -> str | None:
-    """The limits that valid calls meet. The library's own refusal would come too late for a compiled graph."""
+def _obstacle(
+    tracing_types: tuple[type, ...], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0
+) -> str | None:
+    """Why onchip cannot serve a valid call. The library's own refusal would come too late for a compiled graph."""
     for tensor in (q, k, v, mask):
-        if tensor is not None and type(tensor) not in _ORDINARY:
+        if tensor is not None and type(tensor) not in (Tensor, torch.nn.Parameter, *tracing_types):
             return f"a tensor is a {type(tensor).__name__}"
     if q.dtype not in (torch.bfloat16, torch.float16) and not (q.is_cpu and q.dtype == torch.float32):
         return f"the type is {q.dtype} on {q.device.type}"
@@ -90,7 +77,7 @@ def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropo
         return f"a head dim is not from 1 to {LARGEST_HEAD_DIM}"
     if not 0 <= dropout < 1:
         return "dropout_p is not in [0, 1)"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if internals.has_func_transforms() or internals.is_forward_mode():
         return "a torch.func transform or forward-mode differentiation is active"
     return None
 

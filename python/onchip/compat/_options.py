@@ -18,8 +18,16 @@ def flag(value: object, name: str) -> bool:
     return value is not None and _scalars.flag(value, name)
 
 
-def scores(scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, chunk: int = 0) -> Keywords:
-    """The keywords that `attention` and `paged_attention` share, checked before anything is written to a cache."""
+def keywords(
+    scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float,
+    deterministic: bool = False,
+    chunk: int = 0,
+    **more: Any,
+) -> Keywords:
+    """Checks the options that `attention` and `paged_attention` share, before anything is written to a cache."""
     left, right = window_size
     require_integer(left, "window_size[0]")
     require_integer(right, "window_size[1]")
@@ -29,12 +37,13 @@ def scores(scale: float | None, causal: bool, window_size: Sequence[int], softca
         require_number(softcap, "softcap")
     if chunk is not None:
         require_integer(chunk, "attention_chunk")
-    causal = flag(causal, "causal")
     window = (None if left < 0 else left, None if right < 0 else right)
-    return {"scale": scale, "causal": causal, "window": window, "chunk": chunk or None, "softcap": softcap or None}
+    flags = {"causal": flag(causal, "causal"), "deterministic": flag(deterministic, "deterministic")}
+    return {"scale": scale, "window": window, "chunk": chunk or None, "softcap": softcap or None, **flags, **more}
 
 
-def margin(q: Tensor, sm_margin: int) -> Keywords:
+def sms(q: Tensor, sm_margin: int) -> Keywords:
+    """The keyword that leaves `sm_margin` SMs free."""
     if sm_margin is not None:
         require_integer(sm_margin, "sm_margin")
     if not sm_margin or not q.is_cuda:

@@ -6,9 +6,9 @@ from torch import Tensor
 
 import onchip
 from onchip._arguments import Gradients, Inputs, Options
-from onchip._torch.backward import backward as block_backward
+from onchip._torch.calls import backward as block_backward
 from onchip.compat._batch import Batch, shaped_as, tokens
-from onchip.compat._options import Keywords, flag
+from onchip.compat._options import Keywords
 
 
 def forward(
@@ -32,7 +32,6 @@ def backward(
         lse = lse.transpose(0, 1).flatten(1) if q.dim() == 4 else lse
         q, k, v, out = (tokens(tensor) for tensor in (q, k, v, out))
         gradients = Gradients(*(None if tensor is None else tokens(tensor) for tensor in given))
-    options["deterministic"] = flag(options["deterministic"], "deterministic")
     options["dropout_seed_tensor"] = options.pop("dropout_seed", None)
     tensors = {name: options.pop(name) for name in Inputs._fields if name in options}
     block_backward(Inputs(q, k, v, **tensors), cast(Options, options), out, lse, gradients)

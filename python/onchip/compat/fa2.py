@@ -10,7 +10,7 @@ from onchip.compat import _kvcache, _passes, bert_padding
 from onchip.compat._batch import Batch
 from onchip.compat._e4m3 import Descales
 from onchip.compat._kvcache import Cache, NewTokens
-from onchip.compat._options import Keywords, flag, scores
+from onchip.compat._options import Keywords, flag, keywords
 
 __all__ = [
     "bert_padding",
@@ -39,9 +39,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on [batch, seq, heads, dim]; gives the output, or (output, LSE, empty) with `return_attn_probs`."""
-    options = scores(softmax_scale, causal, window_size, softcap)
-    deterministic = flag(deterministic, "deterministic")
-    options.update({"dropout": dropout_p, "alibi_slopes": alibi_slopes, "deterministic": deterministic})
+    options = keywords(softmax_scale, causal, window_size, softcap, deterministic, alibi_slopes=alibi_slopes)
+    options["dropout"] = dropout_p
     return _results(*_passes.forward(q, k, v, Batch(), options), return_attn_probs)
 
 
@@ -101,9 +100,8 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Attention on packed [tokens, heads, dim]. With `block_table`, k and v are [pages, page_size, kv_heads, dim]."""
-    options = scores(softmax_scale, causal, window_size, softcap)
-    deterministic = flag(deterministic, "deterministic")
-    options.update({"dropout": dropout_p, "alibi_slopes": alibi_slopes, "deterministic": deterministic})
+    options = keywords(softmax_scale, causal, window_size, softcap, deterministic, alibi_slopes=alibi_slopes)
+    options["dropout"] = dropout_p
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     return _results(*_packed_forward(q, k, v, batch, block_table, options), return_attn_probs)
 
@@ -126,23 +124,8 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with kv as [tokens, 2, kv_heads, dim]."""
     k, v = _unbound(kv, "kv", 2)
-    return flash_attn_varlen_func(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-        deterministic,
-        return_attn_probs,
-    )
+    rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *rest)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -160,23 +143,8 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` with qkv as [tokens, 3, heads, dim]."""
     q, k, v = _unbound(qkv, "qkv", 3)
-    return flash_attn_varlen_func(
-        q,
-        k,
-        v,
-        cu_seqlens,
-        cu_seqlens,
-        max_seqlen,
-        max_seqlen,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-        deterministic,
-        return_attn_probs,
-    )
+    rest = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *rest)
 
 
 def flash_attn_with_kvcache(
@@ -207,7 +175,7 @@ def flash_attn_with_kvcache(
         Cache(k_cache, v_cache, block_table, cache_batch_idx, Descales()),
         NewTokens(k, v, None, rotary_cos, rotary_sin, rotary_interleaved),
         Batch(seqused_k=_kvcache.lengths_of(cache_seqlens, q), leftpad_k=cache_leftpad),
-        {**scores(softmax_scale, causal, window_size, softcap), "alibi_slopes": alibi_slopes},
+        keywords(softmax_scale, causal, window_size, softcap, alibi_slopes=alibi_slopes),
     )
     return (out, _their_lse(lse)) if return_softmax_lse else out
 
@@ -227,8 +195,8 @@ def _flash_attn_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gives (output, LSE, empty, rng_state)."""
     rng_state = _new_rng_state(q, dropout_p)
-    options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options = {**options, **_dropout(dropout_p, rng_state), "alibi_slopes": alibi_slopes}
+    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes)
     out, lse = _passes.forward(q, k, v, Batch(), options)
     return out, _their_lse(lse), out.new_empty(0), rng_state
 
@@ -257,8 +225,8 @@ def _flash_attn_varlen_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gives (output, LSE, empty, rng_state)."""
     rng_state = _new_rng_state(q, dropout_p)
-    options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options = {**options, **_dropout(dropout_p, rng_state), "alibi_slopes": alibi_slopes}
+    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes)
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k=seqused_k, leftpad_k=leftpad_k)
     out, lse = _packed_forward(q, k, v, batch, block_table, options)
     return out, _their_lse(lse), out.new_empty(0), rng_state
@@ -285,8 +253,8 @@ def _flash_attn_backward(
     rng_state: Tensor | None = None,
 ) -> None:
     """Fills dq, dk and dv. `out` and `softmax_lse` may cover more keys than k holds, as in ring attention."""
-    options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes, deterministic=deterministic)
+    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, deterministic)
+    options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes)
     _passes.backward(q, k, v, Batch(), options, out, _our_lse(softmax_lse), Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
 
 
@@ -316,8 +284,8 @@ def _flash_attn_varlen_backward(
     zero_tensors: bool = False,
 ) -> None:
     """`_flash_attn_backward` for a packed batch."""
-    options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes, deterministic=deterministic)
+    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, deterministic)
+    options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes)
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     _passes.backward(q, k, v, batch, options, out, _our_lse(softmax_lse), Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
 

@@ -12,7 +12,7 @@ from onchip.compat import _e4m3, _kvcache, _passes
 from onchip.compat._batch import Batch
 from onchip.compat._e4m3 import E4M3, Descales
 from onchip.compat._kvcache import Cache, NewTokens
-from onchip.compat._options import Keywords, flag, margin, scores
+from onchip.compat._options import Keywords, flag, keywords, sms
 
 __all__ = [
     "flash_attn_combine",
@@ -46,8 +46,7 @@ def flash_attn_func(
 ) -> Any:
     """Attention on [batch, seq, heads, dim]; gives the output, or (output, LSE) with `return_attn_probs`."""
     _refuse_qv(qv)
-    options = scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    options = {**options, **margin(q, sm_margin), "deterministic": flag(deterministic, "deterministic")}
+    options = keywords(softmax_scale, causal, window_size, softcap, deterministic, attention_chunk, **sms(q, sm_margin))
     out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options)
     return (out, lse) if flag(return_attn_probs, "return_attn_probs") else out
 
@@ -80,8 +79,7 @@ def flash_attn_qkvpacked_func(
             f"qkv has shape {list(qkv.shape)} and num_heads_q is {num_heads_q}; "
             "expected [batch, seq, 3, heads, dim] or [batch, seq, num_heads_q + 2 * kv_heads, dim]"
         )
-    options = scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    options = {**options, **margin(q, sm_margin), "deterministic": flag(deterministic, "deterministic")}
+    options = keywords(softmax_scale, causal, window_size, softcap, deterministic, attention_chunk, **sms(q, sm_margin))
     out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options)
     return (out, lse) if flag(return_attn_probs, "return_attn_probs") else out
 
@@ -113,8 +111,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """Attention on packed [tokens, heads, dim]; gives the output, or (output, LSE) with `return_attn_probs`."""
     _refuse_qv(qv)
-    options = scores(softmax_scale, causal, window_size, softcap, attention_chunk)
-    options = {**options, **margin(q, sm_margin), "deterministic": flag(deterministic, "deterministic")}
+    options = keywords(softmax_scale, causal, window_size, softcap, deterministic, attention_chunk, **sms(q, sm_margin))
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
     out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), batch, options)
     return (out, lse) if flag(return_attn_probs, "return_attn_probs") else out
@@ -161,7 +158,7 @@ def flash_attn_with_kvcache(
         Cache(k_cache, v_cache, page_table, cache_batch_idx, Descales(q_descale, k_descale, v_descale)),
         NewTokens(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
         Batch(cu_seqlens_q, max_seqlen_q=max_seqlen_q, seqused_k=lengths, leftpad_k=cache_leftpad),
-        {**scores(softmax_scale, causal, window_size, softcap, attention_chunk), **margin(q, sm_margin)},
+        keywords(softmax_scale, causal, window_size, softcap, chunk=attention_chunk, **sms(q, sm_margin)),
     )
     return _with_accumulators(out, lse) if return_softmax_lse else out
 
@@ -242,8 +239,8 @@ def _flash_attn_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Gives (output, LSE, empty, empty)."""
     _refuse_qv(qv)
-    options = scores(softmax_scale, causal, (window_size_left, window_size_right), softcap, attention_chunk)
-    options = {**options, **margin(q, sm_margin)}
+    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, chunk=attention_chunk)
+    options.update(sms(q, sm_margin))
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, leftpad_k)
     descales = Descales(q_descale, k_descale, v_descale)
     cache_only = (k_new, v_new, page_table, kv_batch_idx, rotary_cos, rotary_sin)
@@ -281,8 +278,8 @@ def _flash_attn_backward(
     """Fills dq, dk and dv. `out` and `softmax_lse` may cover more keys than k holds, as in ring attention."""
     if q.dtype == E4M3:
         raise NotImplementedError("q is E4M3, which has no gradients; expected bfloat16 or float16")
-    options = scores(softmax_scale, is_causal, (window_size_left, window_size_right), softcap)
-    options = {**options, **margin(q, sm_margin), "deterministic": flag(deterministic, "deterministic")}
+    options = keywords(softmax_scale, is_causal, (window_size_left, window_size_right), softcap, deterministic)
+    options.update(sms(q, sm_margin))
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, sequed_q, sequed_k)
     _passes.backward(q, k, v, batch, options, out, softmax_lse, Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
 

@@ -6,7 +6,7 @@ from torch.distributed import ProcessGroup
 
 from onchip._arguments import Inputs, Options
 from onchip._scalars import flag
-from onchip._torch.attention import prepared
+from onchip._torch.conversions import prepared
 from onchip.distributed import _ring, _ulysses
 from onchip.distributed._ranks import Ranks
 from onchip.distributed._shards import require_shard

@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 import onchip
 from onchip._layout import out_shape
 from onchip._scalars import flag, require_integer
-from onchip._torch.routing import require_tensor
+from onchip._torch.conversions import require_tensor
 from onchip.distributed._ranks import Ranks
 
 

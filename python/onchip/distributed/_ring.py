@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from onchip import _core
 from onchip._arguments import Gradients, Inputs, Options
 from onchip._layout import out_shape
 from onchip._torch import launch
-from onchip._torch.backward import backward as block_backward
+from onchip._torch.calls import backward as block_backward
 from onchip.distributed._ranks import Arrival
 
 ALL = slice(None)
@@ -140,7 +139,7 @@ class _Results:
         self._lses.append(lse)
 
     def merge_into(self, out: Tensor, lse: Tensor) -> None:
-        _core.merge(self._outs, self._lses, out, lse, launch._current_stream(out))
+        launch.merge_into(self._outs, self._lses, out, lse)
 
 
 def _new_sum(like: Tensor) -> Tensor:

@@ -1,0 +1,20 @@
+"""Chooses between NumPy and PyTorch by a call's first argument."""
+
+from typing import Any
+
+from numpy import ndarray
+
+from onchip._numpy import calls as numpy_calls
+
+
+def calls_for(first: object, name: str) -> Any:
+    """Returns onchip._numpy.calls or onchip._torch.calls, which have the same functions."""
+    if isinstance(first, ndarray):
+        return numpy_calls
+    # A foreign object must not cause PyTorch to be imported.
+    if not hasattr(first, "requires_grad"):
+        raise TypeError(f"{name} is a {type(first).__name__}; expected a PyTorch tensor or a NumPy array")
+    # torch.compile runs an import for real, so this registers the operators even inside a first compiled call.
+    import onchip._torch.calls as torch_calls
+
+    return torch_calls

@@ -1,0 +1,143 @@
+"""The public calls on PyTorch tensors. Each goes straight to the library where it can, or else through an operator."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._layout import without_repeats
+from onchip._opaque import PreparedMask, Quantized, open_mask
+from onchip._torch import launch, ops
+from onchip._torch.conversions import as_float32, as_int32, is_dynamic, prepared, prepared_pages, require_tensor
+from onchip._torch.gradients import eager_attention
+from onchip._torch.routing import AUTOGRAD, DIRECT, needs_gradient, refuse_gradients, route
+from onchip._torch.schemas import for_operator
+
+
+def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw_seed: bool) -> tuple[Any, Any]:
+    inputs = prepared(inputs, draw_seed)
+    way = route(inputs if out is None else (*inputs, out))
+    if way != DIRECT:
+        return _through_pytorch(way, inputs, options, out)
+    if out is None:
+        out = launch.new_out(inputs.q, inputs.v)
+    else:
+        increment_version(out)
+    lse = launch.new_lse(out) if return_lse else None
+    launch.attention(inputs, options, out, lse)
+    return out, lse
+
+
+def backward(
+    inputs: Inputs, options: Options, out: Tensor, lse: Tensor, gradients: Gradients, *, accumulate: bool = False
+) -> None:
+    """The backward pass without autograd: writes the tensors in `gradients`, or with `accumulate` adds to them.
+
+    `out` and `lse` may cover more keys than `inputs.k` holds. Then d_q is this block's share of the whole, and the
+    sinks belong to one block only.
+    """
+    if isinstance(inputs.mask, PreparedMask):
+        inputs, options = open_mask(inputs, options)
+    launch.backward(prepared(inputs, draw_seed=False), options, out, lse, gradients, accumulate)
+
+
+def quantize(given: Inputs) -> Quantized:
+    inputs = prepared(given, draw_seed=False)
+    if route(inputs) == DIRECT:
+        parts = launch.quantize(inputs)
+    else:
+        refuse_gradients(inputs, "onchip.quantize")
+        parts = ops.quantize(inputs.q, inputs.k, inputs.v, inputs.cu_seqlens_q, inputs.cu_seqlens_k)
+    return Quantized(parts, inputs.q.dtype, given.cu_seqlens_q, given.cu_seqlens_k)
+
+
+def prepare_mask(mask: Tensor) -> PreparedMask[Tensor]:
+    if 0 in mask.stride():
+        mask = mask[without_repeats(mask.stride())]
+    prepare = launch.prepare_mask if route((mask,)) == DIRECT else ops.prepare_mask
+    return PreparedMask(prepare(mask), tuple(mask.shape))
+
+
+def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: Any, return_lse: bool) -> tuple[Any, Any]:
+    """Autocast affects neither this nor append_kv, because a cache's type is fixed."""
+    q, k_cache, v_cache = inputs.q, inputs.k, inputs.v
+    sinks, slopes, cu_seqlens_q = inputs.sinks, inputs.alibi_slopes, inputs.cu_seqlens_q
+    require_tensor(q, "q")
+    pages = prepared_pages(k_cache, v_cache, pages)
+    if not (sinks is slopes is cu_seqlens_q is None):
+        sinks, slopes = as_float32(sinks, "sinks"), as_float32(slopes, "alibi_slopes")
+        cu_seqlens_q = as_int32(cu_seqlens_q, "cu_seqlens_q")
+        inputs = Inputs(q, k_cache, v_cache, sinks=sinks, alibi_slopes=slopes, cu_seqlens_q=cu_seqlens_q)
+    tensors = (q, k_cache, v_cache, sinks, slopes, cu_seqlens_q, *pages, out)
+    direct = route(tensors) == DIRECT
+    if out is None:
+        out = launch.new_out(q, v_cache)
+    elif direct:
+        increment_version(out)
+    else:
+        require_tensor(out, "out")
+    lse = launch.new_lse(q) if return_lse else None
+    if direct:
+        launch.paged_attention(inputs, options, pages, out, lse)
+    else:
+        refuse_gradients(tensors, "onchip.paged_attention")
+        ops.paged_attention(out, lse, *pages, *inputs, **for_operator(options))
+    return out, lse
+
+
+def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, options: AppendOptions) -> Tensor | None:
+    k, v, q, cu_seqlens, positions, cos, sin = tokens
+    require_tensor(k, "k")
+    require_tensor(v, "v")
+    pages = prepared_pages(k_cache, v_cache, pages)
+    for name, tensor in (("q", q), ("rotary_cos", cos), ("rotary_sin", sin)):
+        if tensor is not None:
+            require_tensor(tensor, name)
+    if not (cu_seqlens is positions is None):
+        tokens = NewTokens(k, v, q, as_int32(cu_seqlens, "cu_seqlens"), as_int32(positions, "positions"), cos, sin)
+    q_out = None if q is None else launch.new_out(q, q)
+    dynamic = is_dynamic(pages.k_scale) and is_dynamic(pages.v_scale)
+    tensors = (*tokens, k_cache, v_cache, *pages)
+    if route(tensors) == DIRECT:
+        increment_version((k_cache, v_cache, pages.k_scale, pages.v_scale) if dynamic else (k_cache, v_cache))
+        launch.append_kv(tokens, k_cache, v_cache, pages, options, q_out)
+        return q_out
+    refuse_gradients(tensors, "onchip.append_kv")
+    written = (pages.k_scale, pages.v_scale) if dynamic else (None, None)
+    read = Pages(pages.page_table, pages.kv_lens) if dynamic else pages
+    ops.append_kv(k_cache, v_cache, *written, q_out, *read, *tokens, **for_operator(options))
+    return q_out
+
+
+def merge(outs: list[Any], lses: list[Any]) -> tuple[Any, Any]:
+    for name, parts in (("outs", outs), ("lses", lses)):
+        for index, part in enumerate(parts):
+            require_tensor(part, f"{name}[{index}]")
+    if route(outs + lses) == DIRECT:
+        return launch.merge(outs, lses)
+    out, lse = ops.merge(outs, lses)
+    return out, lse
+
+
+def new_empty(like: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
+    return launch.new_empty(like, size=shape, dtype=dtype)
+
+
+def _through_pytorch(way: str, inputs: Inputs, options: Options, out: Any) -> tuple[Any, Any]:
+    if options["precision"] == "fp8" or "quantized_shapes" in options:
+        refuse_gradients(inputs, "FP8 attention")
+    if needs_gradient(inputs.alibi_slopes):
+        raise NotImplementedError("alibi_slopes requires grad, but slopes have no gradient; pass alibi_slopes.detach()")
+    if out is not None:
+        require_tensor(out, "out")
+        if any(needs_gradient(tensor) for tensor in (*inputs, out)):
+            raise ValueError(
+                "out= cannot be differentiated, but a tensor requires grad; omit it or use torch.no_grad()"
+            )
+        return out, ops.attention_into(out, *inputs, **for_operator(options))
+    if way == AUTOGRAD:
+        out, lse = eager_attention(*inputs, options)
+    else:
+        out, lse = ops.attention(*inputs, **for_operator(options))
+    return out, lse

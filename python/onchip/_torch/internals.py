@@ -1,0 +1,74 @@
+"""The private names of PyTorch that the calls use. Where one is missing, a slower way or an error takes its place."""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def _find(name: str, fallback: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return fallback
+
+
+def _maybe() -> bool:
+    """The safe answer to each question below: it only sends a call the slower way."""
+    return True
+
+
+is_any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled", _maybe)
+has_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _maybe)
+has_func_transforms = _find("torch._C:_are_functorch_transforms_active", _maybe)
+is_jit_tracing = _find("torch._C:_is_tracing", _maybe)
+_FORWARD_LEVEL = "torch.autograd.forward_ad:_current_level"
+is_forward_mode = _maybe if _find(_FORWARD_LEVEL) is None else lambda: forward_ad._current_level >= 0
+# The public function builds a Stream object, which takes several microseconds.
+raw_stream: Callable[[int], int] = _find(
+    "torch._C:_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+
+class SdpaDispatch:
+    """The dispatcher's entry for aten::scaled_dot_product_attention."""
+
+    def __init__(self) -> None:
+        def require(name: str) -> Any:
+            if (found := _find(name)) is None:
+                raise NotImplementedError(
+                    f"override_sdpa needs {name.replace(':', '.')}, which PyTorch {torch.__version__} lacks; call "
+                    "onchip.scaled_dot_product_attention instead"
+                )
+            return found
+
+        self._operator = torch.ops.aten.scaled_dot_product_attention.default
+        self._call_kernel = require("torch.ops:aten.scaled_dot_product_attention.default._op_dk")
+        self._cache = require("torch.ops:aten.scaled_dot_product_attention.default._dispatch_cache")
+        self._composite = require("torch._C:DispatchKey.CompositeImplicitAutograd")
+        self._scoped_library = require("torch.library:_scoped_library")
+        self.tracing_types = (
+            require("torch._subclasses.fake_tensor:FakeTensor"),
+            require("torch._subclasses.functional_tensor:FunctionalTensor"),
+        )
+        # Without these, every call would be left to PyTorch.
+        require("torch._C:_are_functorch_transforms_active")
+        require(_FORWARD_LEVEL)
+
+    def replace(self, kernel: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+        # The compiler traces through a dispatcher in Python, which caches the kernels that it has found.
+        undo.callback(self._cache.clear)
+        library = undo.enter_context(self._scoped_library("aten", "IMPL"))
+        for key in ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA"):  # inference mode skips the first two
+            library.impl(self._operator, kernel, key)
+        # In inference mode, this version's compiler decomposes the operator before it reaches any of those keys.
+        if torch.__version__ < "2.7":
+            undo.callback(self._operator.py_kernels.pop, self._composite)
+            self._operator.py_impl(self._composite)(kernel)
+        self._cache.clear()
+
+    def call_original(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._call_kernel(self._composite, *arguments, **keywords)
