@@ -5,7 +5,7 @@ if(NOT SKBUILD AND NOT nanobind_DIR AND NOT nanobind_ROOT)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(onchip_python NB_SUPPRESS_WARNINGS
+nanobind_add_module(onchip_python NB_SUPPRESS_WARNINGS NOMINSIZE
                     binding/arguments.cpp binding/dlpack.cpp binding/fields.cpp binding/module.cpp binding/tensor.cpp)
 target_compile_options(onchip_python PRIVATE ${ONCHIP_WARNINGS})
 target_link_libraries(onchip_python PRIVATE onchip)

@@ -95,7 +95,7 @@ typedef struct onchip_attention_args {
 
   int64_t max_multiprocessors; /* that the attention kernels may take, to leave room for others; 0: all */
   int32_t precision;           /* an onchip_precision */
-  /* Optional, and not for packed batches: [batch, heads, q_len, kv_len], where any side may be 1 to stand for all. */
+  /* Optional, and not for packed batches: [batch, heads, q_len, kv_len], where a dimension of 1 broadcasts. */
   onchip_tensor mask; /* bool or prepared: false hides a key */
   onchip_tensor bias; /* Q's type or float32; -inf hides a key */
 } onchip_attention_args;
@@ -131,7 +131,7 @@ typedef struct onchip_paged_args {
   onchip_tensor page_table; /* int32 [sequences, most pages]; absent: sequence i has page i alone */
   onchip_tensor kv_lens;    /* int32 [sequences]; the queries are the last of these tokens */
   /* For E4M3 alone, which needs both or else unit_scales; float32; a value is its stored number times this. Static:
-   * [kv_heads] or [sequences, kv_heads], where a side may be 1. Dynamic: [pages, page_size, kv_heads]. */
+   * [kv_heads] or [sequences, kv_heads], where 1 broadcasts. Dynamic: [pages, page_size, kv_heads]. */
   onchip_tensor k_scale, v_scale;
   int32_t share_prefixes; /* look for sequences that begin with the same pages, and read those once */
   int64_t unit_scales;    /* in place of k_scale and v_scale: both are 1, so an E4M3 cache holds values up to 448 */
@@ -145,11 +145,11 @@ typedef struct onchip_append_args {
   /* As for onchip_paged_attention, so kv_lens counts the new tokens already. Dynamic scales are written. */
   onchip_tensor k_cache, v_cache, page_table, kv_lens, k_scale, v_scale;
 
-  /* Optional, both or neither: [positions, pairs], of K's type or float32. They turn the first 2 * pairs channels. */
+  /* Optional, both or neither: [positions, pairs], of K's type or float32. They rotate 2 * pairs channels. */
   onchip_tensor rotary_cos, rotary_sin;
   int32_t rotary_interleaved; /* pair channel 2i with 2i + 1, rather than i with i + pairs */
   onchip_tensor positions; /* optional; int32 [sequences, new tokens] or [tokens]; else a token's place in the cache */
-  onchip_tensor q, q_out;  /* optional, both or neither: queries of the new tokens, turned alike; q_out may be q */
+  onchip_tensor q, q_out;  /* optional, both or neither: queries of the new tokens, rotated alike; q_out may be q */
   int64_t unit_scales;     /* as for onchip_paged_attention */
 } onchip_append_args;
 
@@ -189,13 +189,13 @@ typedef struct onchip_explanation {
   int32_t tile_rows, tile_keys; /* of one step of its main loop */
   int32_t packed_heads;         /* query heads that share a tile */
   int32_t splits;               /* tiles that share one tile's work, for want of tiles */
-  int32_t shared_bytes;         /* of a multiprocessor */
+  int32_t shared_bytes;         /* of an SM */
   int32_t registers;            /* that a computing thread may use */
   int64_t tiles;
   double waves; /* tiles over the tiles that run at once */
   /* Shares of the products: on rows, keys or channels that only fill a tile; on scores that are then masked. */
   double padded_waste, masked_waste;
-  double last_wave_waste; /* the share of the multiprocessors' time spent waiting for the last */
+  double last_wave_waste; /* the share of the SMs' time spent waiting for the last */
   /* What the tiles of one KV head all read: K and V, or in the backward pass Q, d_out and the sums of d_q. */
   double streamed_bytes;
   int64_t fits_l2; /* whether that stays in L2 from one wave to the next */
@@ -219,7 +219,7 @@ typedef struct onchip_probe_args {
   int32_t rounds;     /* 1 to 65,536 */
   int32_t stride;     /* 1 to 1,024 */
   onchip_tensor data; /* int32 [words], contiguous: the working set */
-  /* int64 [blocks, 5], contiguous; a block runs for each row, alone on its multiprocessor, and writes its work, its
+  /* int64 [blocks, 5], contiguous; a block runs for each row, alone on its SM, and writes its work, its
    * cycles, its first and last nanosecond, and a checksum. */
   onchip_tensor results;
 } onchip_probe_args;
@@ -351,7 +351,8 @@ ONCHIP_API onchip_status onchip_paged_attention_precompile(const onchip_paged_ar
 ONCHIP_API onchip_status onchip_explain(const onchip_explain_args* args, onchip_explanation* explanation);
 
 /* Whether a tensor can serve as q, k, v or d_out where it lies. On the CPU any can. A GPU needs a last stride of 1,
- * and an address and other strides that are multiples of 16 bytes and not negative; sides of length 1 do not count. */
+ * and an address and other strides that are multiples of 16 bytes and not negative. Dimensions of length 1
+ * do not count. */
 ONCHIP_API int32_t onchip_tensor_is_readable(const onchip_tensor* tensor);
 
 /* Queues one measurement of a GPU's memory or tensor cores. */

@@ -20,7 +20,7 @@ onchip_tensor read_opaque(nb::handle bytes, const char* name, onchip_dtype dtype
 // Where a PyTorch tensor or a Layout begins.
 void* address_of(nb::handle source);
 
-// Puts sides of length 1 in front of a tensor that is present, as broadcasting does, until it has `rank`.
+// Puts dimensions of length 1 in front of a tensor that is present, as broadcasting does, until it has `rank`.
 onchip_tensor with_rank(onchip_tensor tensor, int32_t rank);
 
 }  // namespace onchip::python

@@ -69,7 +69,7 @@ class Gradients(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """What the K and V caches are read and written with."""
+    """The page table, lengths and FP8 scales of a KV cache."""
 
     page_table: Any
     kv_lens: Any
@@ -78,7 +78,7 @@ class Pages(NamedTuple):
 
 
 class NewTokens(NamedTuple):
-    """What append_kv reads."""
+    """The inputs of append_kv."""
 
     k: Any
     v: Any
@@ -92,5 +92,8 @@ class NewTokens(NamedTuple):
 def replaced(fields: Fields, **changes: Any) -> Fields:
     """`fields._replace`, which torch.compile cannot trace in the oldest PyTorch versions."""
     kind: Any = type(fields)
-    result: Fields = kind(*[changes.get(name, getattr(fields, name)) for name in kind._fields])
+    values = [*fields]
+    for name, value in changes.items():
+        values[kind._fields.index(name)] = value
+    result: Fields = kind(*values)
     return result

@@ -8,7 +8,7 @@ from onchip._layout import Layout
 from onchip._tools.explain.gpus import Gpu
 
 _View: TypeAlias = Tensor | Layout
-# Gives a workspace of so many bytes on the device of that tensor.
+# Returns a workspace of so many bytes on the device of that tensor.
 _Allocate: TypeAlias = Callable[[Tensor, int], Tensor]
 
 MAX_MERGE_PARTS: int

@@ -19,29 +19,29 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # in elements
 
 
-# These two accept any rank, so that a wrong one reaches the library and gets its error message. They slice
-# plain tuples, because slicing a torch.Size is slow.
+# These two accept any rank, so that the library reports a wrong one. They slice plain
+# tuples, because slicing a torch.Size is slow.
 def out_shape(q_shape: Sequence[int], v_shape: Sequence[int]) -> tuple[int, ...]:
     return (*q_shape,)[:-1] + (*v_shape,)[-1:]
 
 
 def lse_shape(q_shape: Sequence[int]) -> tuple[int, ...]:
-    sides = (*q_shape,)
-    return sides[:-3] + sides[-2:-1] + sides[-3:-2]
+    shape = (*q_shape,)
+    return shape[:-3] + shape[-2:-1] + shape[-3:-2]
 
 
-def without_repeats(strides: Sequence[int]) -> tuple[slice, ...]:
-    """The index that cuts each expanded side back to length 1."""
+def unexpand_index(strides: Sequence[int]) -> tuple[slice, ...]:
+    """The index that cuts each expanded dimension back to length 1."""
     return tuple([slice(1) if stride == 0 else slice(None) for stride in strides])
 
 
-def imagined(dtype: str, device: int, shape: Sequence[int], row_length: int | None = None) -> Layout:
-    """A tensor without memory, for questions that depend on shapes alone; contiguous but for its `row_length`."""
+def without_memory(dtype: str, device: int, shape: Sequence[int], row_length: int | None = None) -> Layout:
+    """For calls that read shapes alone. It is contiguous, with its rows padded to `row_length` if that is given."""
     extents = (*shape[:-1], row_length) if row_length else shape
-    strides = tuple(math.prod(extents[side + 1 :]) for side in range(len(shape)))
+    strides = tuple(math.prod(extents[axis + 1 :]) for axis in range(len(shape)))
     return Layout(0, dtype, device, tuple(shape), strides)
 
 
-def readable_row_length(head_dim: int) -> int:
+def aligned_row_length(head_dim: int) -> int:
     """The shortest row of 16-bit elements that holds `head_dim` and keeps the next row aligned for the GPU."""
     return (head_dim + 7) // 8 * 8

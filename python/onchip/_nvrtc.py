@@ -1,4 +1,4 @@
-"""Tells the library where pip puts NVRTC, which is on no path that the dynamic loader searches."""
+"""Tells the library where pip puts NVRTC, because the dynamic loader does not search there."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ _PIP_DIRECTORIES = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib")
 
 def announce_pip_directories() -> None:
     for root in sys.path:
-        # The empty entry is the working directory, which is no place to load a shared library from.
+        # The empty entry is the working directory, from which it is unsafe to load a shared library.
         if not isinstance(root, str) or not root:
             continue
         for directory in _PIP_DIRECTORIES:

@@ -1,4 +1,4 @@
-"""What quantize and prepare_mask return, and how attention opens it. Bytes are a PyTorch tensor or a NumPy array."""
+"""What quantize and prepare_mask return, and how attention unwraps it. Bytes are a PyTorch tensor or a NumPy array."""
 
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -31,7 +31,7 @@ class QuantizedOperand(Generic[Bytes]):
 
 
 class PreparedMask(Generic[Bytes]):
-    """A bool mask in the form that the kernels read. Its `shape` has length 1 on the sides that were expanded."""
+    """A bool mask in the form that the kernels read. Its `shape` has length 1 in the dimensions that were expanded."""
 
     def __init__(self, data: Bytes, shape: tuple[int, ...]) -> None:
         self._data = data
@@ -46,7 +46,7 @@ def open_mask(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
 
 
 def open_operands(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
-    """Puts the bytes of quantised operands in their place, and the offsets that they were made with."""
+    """Replaces quantised operands by their bytes, and adds the offsets that they were made with."""
     whole = inputs.q._whole
     for name, operand in (("q", inputs.q), ("k", inputs.k), ("v", inputs.v)):
         if not isinstance(operand, QuantizedOperand):

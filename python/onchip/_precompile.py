@@ -2,9 +2,9 @@
 
 from onchip import _core
 from onchip._arguments import Gradients, Inputs, Options, PagedOptions, Pages
-from onchip._layout import Layout, imagined, readable_row_length
+from onchip._layout import Layout, aligned_row_length, without_memory
 
-# Kernels do not depend on these sizes, as long as the sequence is so long that a window or a chunk hides something.
+# Kernels do not depend on these sizes, but the sequence must be long enough for any window or chunk to hide keys.
 _BATCH, _TOKENS, _HEADS = 1, 1 << 24, 2
 
 _Window = tuple[int | None, int | None] | None
@@ -78,7 +78,9 @@ def precompile_paged(
         caches = [_readable(dtype, (*slots, dim)) for dim in (head_dim, v_head_dim)]
     else:
         scale = _on_gpu("float32", {"static": (_HEADS,), "dynamic": slots}[fp8_scales])
-        caches = [imagined("float8_e4m3fn", 0, (*slots, dim), -(-dim // 16) * 16) for dim in (head_dim, v_head_dim)]
+        caches = [
+            without_memory("float8_e4m3fn", 0, (*slots, dim), -(-dim // 16) * 16) for dim in (head_dim, v_head_dim)
+        ]
     inputs = Inputs(_readable(dtype, (*rows, head_dim)), caches[0], caches[1], alibi_slopes=_slopes(alibi))
     options: PagedOptions = {
         **_options(causal, window, chunk, softcap, deterministic),
@@ -107,8 +109,8 @@ def _slopes(alibi: bool) -> Layout | None:
 
 
 def _readable(dtype: str, shape: tuple[int, ...]) -> Layout:
-    return imagined(dtype, 0, shape, readable_row_length(shape[-1]))
+    return without_memory(dtype, 0, shape, aligned_row_length(shape[-1]))
 
 
 def _on_gpu(dtype: str, shape: tuple[int, ...]) -> Layout:
-    return imagined(dtype, 0, shape)
+    return without_memory(dtype, 0, shape)

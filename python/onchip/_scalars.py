@@ -18,10 +18,12 @@ def flag(value: Any, name: str) -> bool:
 
 
 def require_number(value: Any, name: str) -> None:
-    if isinstance(value, (bool, np.bool_, str)) or not (isinstance(value, (int, float)) or hasattr(value, "__float__")):
+    if type(value) is float or type(value) is int:
+        return
+    if isinstance(value, (bool, np.bool_, str)) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} is {value!r}; expected a number")
 
 
 def require_integer(value: Any, name: str) -> None:
-    if isinstance(value, (bool, np.bool_)) or not (isinstance(value, int) or hasattr(value, "__index__")):
+    if type(value) is not int and (isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__")):
         raise TypeError(f"{name} is {value!r}; expected an integer")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     Array = TypeVar("Array", NDArray[Any], Tensor)
 
     class SharedKeywords(TypedDict, Generic[Array], total=False):
-        """Those that paged_attention has too."""
+        """The keywords that paged_attention has too."""
 
         scale: float | None
         causal: bool
@@ -97,7 +97,7 @@ def attention(
 
     q, k and v may also be the three results of `quantize`.
 
-    Row i stands at position p = i + kv_len - q_len. A row that sees no key gives output 0 and LSE -inf.
+    Row i is at position p = i + kv_len - q_len. A row that sees no key gives output 0 and LSE -inf.
 
     Args:
         q: [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`; any strides.
@@ -109,7 +109,7 @@ def attention(
         chunk: Keep keys with j // chunk == p // chunk.
         softcap: Replace each scaled score s by softcap * tanh(s / softcap).
         alibi_slopes: [heads] or [batch, heads]; subtracts slope * |p - j| after the cap.
-        sinks: [heads]; one more logit a head, with no value.
+        sinks: [heads]; one extra logit for each head, which joins the softmax but has no value vector.
         mask: Bool, broadcast against [batch, heads, q_len, kv_len], or from `prepare_mask`; False hides a key.
         bias: Broadcast likewise; added to the scores after the cap.
         dropout: The share of probabilities to drop.
@@ -120,7 +120,7 @@ def attention(
         max_seqlen_k: The same for keys.
         precision: "fp8" quantises q, k and v first, as `quantize` does.
         deterministic: Give gradients with identical bits on every run, as the output always has.
-        max_multiprocessors: How many of the GPU's the kernels may take, in both passes; all by default.
+        max_multiprocessors: How many SMs the kernels may use, in both passes; all by default.
         return_lse: Also return the natural log of each row's softmax denominator.
         out: Where to write the output, in q's type or float32.
 
@@ -147,7 +147,7 @@ def attention(
     if dropout_seed is not None:
         options["dropout_seed"], dropout_seed = _split_seed(dropout_seed)
     if sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is dropout_seed is mask is bias is None:
-        inputs = Inputs(q, k, v)  # keywords would cost half a microsecond
+        inputs = Inputs(q, k, v)  # the common case skips the cost of keyword arguments
     else:
         inputs = Inputs(
             q,
@@ -178,7 +178,7 @@ def window_sides(window: tuple[int | None, int | None]) -> tuple[int | None, int
 
 
 def _split_seed(seed: Any) -> tuple[int, Any]:
-    """Gives the seed as a signed 64-bit number, which is what an operator can carry, or else as a tensor."""
+    """Returns (number, None) or (0, tensor). The number is signed, because an operator's integers are."""
     if isinstance(seed, (int, integer)) and not isinstance(seed, bool):
         number = int(seed)
         if not -(2**63) <= number < 2**64:

@@ -4,6 +4,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from onchip import _torch
 from onchip._numpy import calls as numpy_calls
 
 
@@ -14,7 +15,4 @@ def calls_for(first: object, name: str) -> Any:
     # A foreign object must not cause PyTorch to be imported.
     if not hasattr(first, "requires_grad"):
         raise TypeError(f"{name} is a {type(first).__name__}; expected a PyTorch tensor or a NumPy array")
-    # torch.compile runs an import for real, so this registers the operators even inside a first compiled call.
-    import onchip._torch.calls as torch_calls
-
-    return torch_calls
+    return _torch.calls

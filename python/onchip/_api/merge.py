@@ -14,7 +14,7 @@ def merge(outs: Sequence[Array] | Array, lses: Sequence[Array] | Array) -> tuple
     """Joins the results of the same queries over disjoint sets of keys into the result over all of them.
 
     Args:
-        outs: The outputs of `attention`, as a sequence or stacked along a new first side.
+        outs: The outputs of `attention`, as a sequence or stacked along a new first dimension.
         lses: Their LSEs, likewise.
 
     Returns:

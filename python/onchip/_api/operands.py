@@ -1,4 +1,4 @@
-"""The functions that put an operand of attention into another form ahead of the call."""
+"""The functions that convert an operand of attention ahead of the call."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def quantize(
 
 
 def prepare_mask(mask: Array) -> PreparedMask[Array]:
-    """Does once what each call of `attention` with this bool mask would do again; pass the result as its `mask`.
+    """Packs a bool mask into bits once, instead of in each call of `attention`; pass the result as its `mask`.
 
     The result is a copy, valid on this device and in this release: it is not a storage format.
     """

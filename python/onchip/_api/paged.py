@@ -1,4 +1,4 @@
-"""Attention over a paged cache of keys and values, and the way into that cache."""
+"""Attention over a paged KV cache, and appending to that cache."""
 
 from __future__ import annotations
 
@@ -124,7 +124,10 @@ def paged_attention(
         options["window_left"], options["window_right"] = window_sides(window)
     if k_scale is not None or v_scale is not None:
         k_scale, v_scale, options["unit_scales"] = _scales(k_scale, v_scale)
-    inputs = Inputs(q, k_cache, v_cache, sinks=sinks, alibi_slopes=alibi_slopes, cu_seqlens_q=cu_seqlens_q)
+    if sinks is alibi_slopes is cu_seqlens_q is None:
+        inputs = Inputs(q, k_cache, v_cache)
+    else:
+        inputs = Inputs(q, k_cache, v_cache, sinks=sinks, alibi_slopes=alibi_slopes, cu_seqlens_q=cu_seqlens_q)
     pages = Pages(page_table, kv_lens, k_scale, v_scale)
     out, lse = calls_for(q, "q").paged_attention(inputs, options, pages, out, return_lse)
     return (out, lse) if return_lse else out
@@ -184,10 +187,10 @@ def append_kv(
         k_scale: As for `paged_attention`. Static scales are read, and dynamic ones written.
         v_scale: Likewise.
         q: The queries of the new tokens, to be rotated as k is.
-        rotary_cos: [positions, pairs], of k's type or float32; turns the first 2 * pairs channels of k and q.
+        rotary_cos: [positions, pairs], of k's type or float32; rotates the first 2 * pairs channels of k and q.
         rotary_sin: Likewise.
         rotary_interleaved: Pair channel 2i with 2i + 1, rather than i with i + pairs.
-        positions: [sequences, new tokens] or [tokens]: rows of the rotary tables; by default, places in the cache.
+        positions: [sequences, new tokens] or [tokens]: rows of the rotary tables; by default, indices in the sequence.
 
     Returns:
         The rotated q in a new tensor, or None without q.
@@ -201,7 +204,7 @@ def append_kv(
 
 
 def _scales(k_scale: Any, v_scale: Any) -> tuple[Any, Any, bool]:
-    """Gives the scales and unit_scales, with which a GPU needs no kernels to fill tensors with 1."""
+    """Returns (k_scale, v_scale, unit_scales). That option saves the two kernels that would fill tensors with 1."""
     k_scale, v_scale = _checked_scale(k_scale, "k_scale"), _checked_scale(v_scale, "v_scale")
     if isinstance(k_scale, float) and isinstance(v_scale, float) and k_scale == 1 and v_scale == 1:
         return None, None, True

@@ -1,4 +1,4 @@
-"""PyTorch's scaled_dot_product_attention, and the switch that sends its callers here."""
+"""PyTorch's scaled_dot_product_attention, and the switch that redirects its callers to onchip."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def scaled_dot_product_attention(
     """`torch.nn.functional.scaled_dot_product_attention`, computed by onchip.
 
     Args:
-        query: [..., heads, q_len, dim]. The leading sides of query, key and value broadcast.
+        query: [..., heads, q_len, dim]. The leading dimensions of query, key and value broadcast.
         key: [..., kv_heads, kv_len, dim].
         value: [..., kv_heads, kv_len, v_dim].
         attn_mask: Broadcasts to [..., heads, q_len, kv_len]. False hides a key, and a number is added to its score.

@@ -1,4 +1,4 @@
-"""Brings NumPy arrays into the types and layouts that the library takes. Absent ones stay None."""
+"""Converts NumPy arrays to the types and layouts that the library takes. Absent ones stay None."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onchip._layout import CPU, INT32_MAX, Layout, without_repeats
+from onchip._layout import CPU, INT32_MAX, Layout, unexpand_index
 
 
 def require_array(value: object, name: str) -> None:
@@ -15,7 +15,7 @@ def require_array(value: object, name: str) -> None:
 
 
 def in_place(array: Any, name: str, *, written: bool) -> Any:
-    """Checks an array for which no copy can stand in."""
+    """Checks an array that must not be copied, such as a cache or `out`."""
     require_array(array, name)
     if written and not array.flags.writeable:
         raise ValueError(f"{name} is read-only; expected a writable array")
@@ -49,7 +49,7 @@ def as_int32(array: Any, name: str) -> Any:
 
 
 def unexpanded(array: NDArray[Any]) -> NDArray[Any]:
-    return array[without_repeats(array.strides)] if array.ndim else array
+    return array[unexpand_index(array.strides)] if array.ndim else array
 
 
 def layout(array: NDArray[Any] | None) -> Any:

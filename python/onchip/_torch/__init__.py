@@ -1,1 +1,11 @@
-"""Everything that needs PyTorch. It is imported on the first call with a tensor."""
+"""Everything that needs PyTorch. This file does not import it."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `calls` on first use, even under torch.compile. An import statement would slow every call."""
+    if name == "calls":
+        return import_module(f"{__name__}.calls")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

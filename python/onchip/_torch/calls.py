@@ -6,10 +6,17 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
-from onchip._layout import without_repeats
+from onchip._layout import unexpand_index
 from onchip._opaque import PreparedMask, Quantized, open_mask
 from onchip._torch import launch, ops
-from onchip._torch.conversions import as_float32, as_int32, is_dynamic, prepared, prepared_pages, require_tensor
+from onchip._torch.conversions import (
+    as_int32,
+    is_dynamic,
+    prepared,
+    prepared_pages,
+    require_tensor,
+    with_small_inputs_converted,
+)
 from onchip._torch.gradients import eager_attention
 from onchip._torch.routing import AUTOGRAD, DIRECT, needs_gradient, refuse_gradients, route
 from onchip._torch.schemas import for_operator
@@ -54,22 +61,18 @@ def quantize(given: Inputs) -> Quantized:
 
 def prepare_mask(mask: Tensor) -> PreparedMask[Tensor]:
     if 0 in mask.stride():
-        mask = mask[without_repeats(mask.stride())]
+        mask = mask[unexpand_index(mask.stride())]
     prepare = launch.prepare_mask if route((mask,)) == DIRECT else ops.prepare_mask
     return PreparedMask(prepare(mask), tuple(mask.shape))
 
 
 def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: Any, return_lse: bool) -> tuple[Any, Any]:
     """Autocast affects neither this nor append_kv, because a cache's type is fixed."""
-    q, k_cache, v_cache = inputs.q, inputs.k, inputs.v
-    sinks, slopes, cu_seqlens_q = inputs.sinks, inputs.alibi_slopes, inputs.cu_seqlens_q
+    q, v_cache = inputs.q, inputs.v
     require_tensor(q, "q")
-    pages = prepared_pages(k_cache, v_cache, pages)
-    if not (sinks is slopes is cu_seqlens_q is None):
-        sinks, slopes = as_float32(sinks, "sinks"), as_float32(slopes, "alibi_slopes")
-        cu_seqlens_q = as_int32(cu_seqlens_q, "cu_seqlens_q")
-        inputs = Inputs(q, k_cache, v_cache, sinks=sinks, alibi_slopes=slopes, cu_seqlens_q=cu_seqlens_q)
-    tensors = (q, k_cache, v_cache, sinks, slopes, cu_seqlens_q, *pages, out)
+    pages = prepared_pages(inputs.k, v_cache, pages)
+    inputs = with_small_inputs_converted(inputs)
+    tensors = (q, inputs.k, v_cache, inputs.sinks, inputs.alibi_slopes, inputs.cu_seqlens_q, *pages, out)
     direct = route(tensors) == DIRECT
     if out is None:
         out = launch.new_out(q, v_cache)

@@ -1,47 +1,44 @@
-"""Brings arguments into the types that the library takes, with operators that autograd and the compiler see."""
+"""Converts arguments to the types that the library takes, with operators that autograd and the compiler see."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onchip._arguments import Inputs, Pages
+from onchip._arguments import Inputs, Pages, replaced
 from onchip._layout import INT32_MAX
 from onchip._torch import internals
 
 
 def prepared(inputs: Inputs, draw_seed: bool) -> Inputs:
-    q, k, v, *optional = inputs
+    q, k, v, seed, mask, bias = inputs.q, inputs.k, inputs.v, inputs.dropout_seed_tensor, inputs.mask, inputs.bias
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         require_tensor(q, "q")
         require_tensor(k, "k")
         require_tensor(v, "v")
+    if mask is not None:
+        require_tensor(mask, "mask")
+    if bias is not None:
+        require_tensor(bias, "bias")
     if internals.is_any_autocast_enabled():
-        q, k, v = autocast(q), autocast(k), autocast(v)
-    elif not draw_seed and _are_absent(optional):
-        return inputs
-    if inputs.mask is not None:
-        require_tensor(inputs.mask, "mask")
-    if inputs.bias is not None:
-        require_tensor(inputs.bias, "bias")
-    seed = inputs.dropout_seed_tensor
+        inputs = replaced(inputs, q=autocast(q), k=autocast(k), v=autocast(v))
     if draw_seed:
         # Drawn on the device, it is new at each replay of a CUDA graph, and the same under activation checkpointing.
-        seed = torch.randint(2**62, (1,), dtype=torch.int64, device=q.device)
+        inputs = replaced(inputs, dropout_seed_tensor=torch.randint(2**62, (1,), dtype=torch.int64, device=q.device))
     elif seed is not None and not isinstance(seed, Tensor):
         raise TypeError(f"dropout_seed is {seed!r}; expected an integer or an int64 tensor of shape [1]")
-    return Inputs(
-        q,
-        k,
-        v,
-        sinks=as_float32(inputs.sinks, "sinks"),
-        alibi_slopes=as_float32(inputs.alibi_slopes, "alibi_slopes"),
-        cu_seqlens_q=as_int32(inputs.cu_seqlens_q, "cu_seqlens_q"),
-        cu_seqlens_k=as_int32(inputs.cu_seqlens_k, "cu_seqlens_k"),
-        dropout_seed_tensor=seed,
-        mask=inputs.mask,
-        bias=inputs.bias,
-    )
+    return with_small_inputs_converted(inputs)
+
+
+def with_small_inputs_converted(inputs: Inputs) -> Inputs:
+    sinks, slopes, of_q, of_k = inputs.sinks, inputs.alibi_slopes, inputs.cu_seqlens_q, inputs.cu_seqlens_k
+    if sinks is slopes is of_q is of_k is None:
+        return inputs
+    new_sinks, new_slopes = as_float32(sinks, "sinks"), as_float32(slopes, "alibi_slopes")
+    new_of_q, new_of_k = as_int32(of_q, "cu_seqlens_q"), as_int32(of_k, "cu_seqlens_k")
+    if new_sinks is sinks and new_slopes is slopes and new_of_q is of_q and new_of_k is of_k:
+        return inputs
+    return replaced(inputs, sinks=new_sinks, alibi_slopes=new_slopes, cu_seqlens_q=new_of_q, cu_seqlens_k=new_of_k)
 
 
 def prepared_pages(k_cache: Any, v_cache: Any, pages: Pages) -> Pages:
@@ -90,10 +87,3 @@ def as_int32(tensor: Tensor | None, name: str) -> Tensor | None:
     require_tensor(tensor, name)
     # An index that is out of range must stay so, not wrap around into a valid one.
     return tensor.clamp(-1, INT32_MAX).int() if tensor.dtype == torch.int64 else tensor
-
-
-def _are_absent(tensors: list[Any]) -> bool:
-    for tensor in tensors:  # noqa: SIM110 - all() over a generator takes several times as long
-        if tensor is not None:
-            return False
-    return True

@@ -37,7 +37,7 @@ def of_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[
 
 
 class _EagerAttention(torch.autograd.Function):
-    """The operator's formula without the operator, whose generated wrapper takes hundreds of microseconds a call."""
+    """Autograd for eager calls. The wrapper that torch.library generates takes hundreds of microseconds a call."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -62,7 +62,7 @@ def save_merge(ctx: Any, inputs: tuple[list[Tensor], list[Tensor]], output: tupl
 
 
 def of_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """With weights w = softmax(lses): d_outs = w * d_out, and d_lses = w * (d_lse + d_out . (outs - out))."""
+    """With w = softmax(lses): d_outs = w * d_out, and d_lses = w * (d_lse + d_out . (outs - out))."""
     saved = ctx.saved_tensors
     outs, lses = saved[: len(saved) // 2], torch.stack(saved[len(saved) // 2 :])
     keyless = lses == -torch.inf

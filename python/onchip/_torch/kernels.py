@@ -1,4 +1,4 @@
-"""The bodies of the operators, and their fakes (new_*)."""
+"""The implementations of the operators. The new_* functions only allocate results, and serve as fake kernels."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from onchip import _core
 from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
-from onchip._layout import CPU, Layout, imagined, readable_row_length
+from onchip._layout import CPU, Layout, aligned_row_length, without_memory
 from onchip._torch import launch
 
 # The places in an Inputs of those that have gradients, in the order of Gradients' fields.
@@ -109,14 +109,15 @@ def spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | N
 
 
 def _new_opaque(count: int, sizes_of: Callable[..., Sequence[int]], tensors: Sequence[Any]) -> tuple[Tensor, ...]:
-    """Only the library knows these sizes. Asking it would fix symbolic shapes, so with those they stay unknown."""
-    if all(isinstance(side, int) for tensor in tensors if tensor is not None for side in tensor.shape):
-        sizes: Sequence[Any] = sizes_of(*(None if tensor is None else _imagined(tensor) for tensor in tensors))
+    """Only the library knows the byte sizes. Asking it would specialise symbolic shapes, so those get unknown sizes."""
+    if all(isinstance(size, int) for tensor in tensors if tensor is not None for size in tensor.shape):
+        sizes: Sequence[Any] = sizes_of(*(None if tensor is None else _without_memory(tensor) for tensor in tensors))
     else:
         sizes = [torch.library.get_ctx().new_dynamic_size() for _ in range(count)]
     return tuple(launch.new_bytes(tensors[0], size) for size in sizes)
 
 
-def _imagined(tensor: Tensor) -> Layout:
-    row_length = readable_row_length(tensor.shape[-1]) if tensor.dim() else None
-    return imagined(str(tensor.dtype), tensor.device.index or 0 if tensor.is_cuda else CPU, tensor.shape, row_length)
+def _without_memory(tensor: Tensor) -> Layout:
+    row_length = aligned_row_length(tensor.shape[-1]) if tensor.dim() else None
+    device = tensor.device.index or 0 if tensor.is_cuda else CPU
+    return without_memory(str(tensor.dtype), device, tensor.shape, row_length)

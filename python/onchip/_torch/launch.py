@@ -1,4 +1,4 @@
-"""Hands PyTorch's memory and current stream to the library. Nothing here knows of autograd or tracing."""
+"""Hands PyTorch's memory and current stream to the library. It runs below autograd and tracing."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -8,12 +8,12 @@ from torch import Tensor
 
 from onchip import _core
 from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages, replaced
-from onchip._layout import lse_shape, out_shape, readable_row_length, without_repeats
+from onchip._layout import aligned_row_length, lse_shape, out_shape, unexpand_index
 from onchip._torch import internals
 
 _QKV = ("q", "k", "v")
 
-# Every result and workspace comes from here, so that tests can hand out dirty memory. Passing `size` by
+# Every result and workspace comes from here, so that tests can fill them with NaN first. Passing `size` by
 # keyword saves PyTorch's argument parser a microsecond or two.
 new_empty = Tensor.new_empty
 
@@ -27,7 +27,7 @@ def new_lse(q: Tensor) -> Tensor:
 
 
 def new_bytes(like: Tensor, size: int) -> Tensor:
-    # The GPU's allocator aligns to 512 bytes, and reuses freed memory only in stream order.
+    # This suits a workspace: the GPU's allocator aligns to 512 bytes, and reuses freed memory only in stream order.
     return new_empty(like, size=(size,), dtype=torch.uint8)
 
 
@@ -121,15 +121,15 @@ def _current_stream(tensor: Tensor) -> int:
 
 
 def _with_readable_bias(inputs: Inputs) -> Inputs:
-    """Converts here, below autograd and the compiler, where the strides show which sides are expanded."""
+    """Converts its type here, where the strides are real, so that expanded dimensions are not materialised."""
     bias, dtype = inputs.bias, bias_dtype(inputs.bias, inputs.q)
     if bias.dtype == dtype:
         return inputs
-    return inputs._replace(bias=bias.detach()[without_repeats(bias.stride())].to(dtype).expand(bias.shape))
+    return inputs._replace(bias=bias.detach()[unexpand_index(bias.stride())].to(dtype).expand(bias.shape))
 
 
 def _readable(tensor: Tensor) -> Tensor:
     if _core.is_readable(tensor):
         return tensor
-    *sides, dim = tensor.shape
-    return new_empty(tensor, size=(*sides, readable_row_length(dim)))[..., :dim].copy_(tensor)
+    *leading, dim = tensor.shape
+    return new_empty(tensor, size=(*leading, aligned_row_length(dim)))[..., :dim].copy_(tensor)

@@ -1,4 +1,4 @@
-"""Decides whether a call may skip PyTorch's dispatcher, which costs more host time than all the rest."""
+"""Decides whether a call may skip PyTorch's dispatcher, which takes more host time than the rest of the call."""
 
 from collections.abc import Sequence
 from typing import Any

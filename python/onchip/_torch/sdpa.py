@@ -31,13 +31,13 @@ def attention(
     is_causal, enable_gqa = flag(is_causal, "is_causal"), flag(enable_gqa, "enable_gqa")
     rank = max(query.dim(), key.dim(), value.dim())
     q, k, v = (_with_rank(tensor, max(rank, 4)) for tensor in (query, key, value))
-    batch = _batch_sides(q, k, v)
+    batch = _batch_shape(q, k, v)
     heads, kv_heads = _head_counts(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)
-    q, k, v = _with_sides(q, batch, heads), _with_sides(k, batch, kv_heads), _with_sides(v, batch, kv_heads)
+    q, k, v = _as_4d(q, batch, heads), _as_4d(k, batch, kv_heads), _as_4d(v, batch, kv_heads)
     q_len, kv_len = q.shape[2], k.shape[2]
 
     options: dict[str, Any] = {"scale": scale, "dropout": dropout_p}
-    # torch.nn.attention.bias.CausalBias holds no values. Importing it would load the compiler.
+    # torch.nn.attention.bias.CausalBias only names a causal mask. Importing it for isinstance would load Dynamo.
     if (variant := getattr(attn_mask, "variant", None)) is not None:
         options["causal"] = variant.name == "LOWER_RIGHT"
         is_causal, attn_mask = is_causal or not options["causal"], None
@@ -58,7 +58,7 @@ def attention(
 
 
 def _heads_first_attention(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-    """The result lies in memory as q does, since callers count on that when they view it."""
+    """The result has q's memory layout, because callers rely on that when they view it."""
     unmasked = "mask" not in options and "bias" not in options
     if unmasked and q.shape[1] == k.shape[1] and all(tensor.is_contiguous() for tensor in (q, k, v)):
         # With each head as a sequence of its own, the result and the gradients need no copy.
@@ -72,15 +72,15 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
 
 
-def _batch_sides(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
-    sides = []
+def _batch_shape(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    shape = []
     for lengths in zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True):
         others = [length for length in lengths if length != 1]
         if any(length != others[0] for length in others):
             shapes = [list(tensor.shape) for tensor in (q, k, v)]
-            raise ValueError(f"query, key and value have shapes {shapes}; expected leading sides that broadcast")
-        sides.append(others[0] if others else 1)
-    return tuple(sides)
+            raise ValueError(f"query, key and value have shapes {shapes}; expected leading dimensions that broadcast")
+        shape.append(others[0] if others else 1)
+    return tuple(shape)
 
 
 def _head_counts(of_q: int, of_k: int, of_v: int, enable_gqa: bool) -> tuple[int, int]:
@@ -92,8 +92,8 @@ def _head_counts(of_q: int, of_k: int, of_v: int, enable_gqa: bool) -> tuple[int
     return heads, of_k if of_k == of_v else math.lcm(of_k, of_v)
 
 
-def _with_sides(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
-    """Gives [batch, heads, length, dim], with all leading sides in one."""
+def _as_4d(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    """Returns [batch, heads, length, dim], with all leading dimensions flattened."""
     if tensor.shape[-3] != heads and tensor.shape[-3] != 1:
         tensor = tensor.repeat_interleave(heads // tensor.shape[-3], dim=-3)
     if tensor.shape[:-2] != (*batch, heads):
@@ -103,10 +103,10 @@ def _with_sides(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
 
 def _folded_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
     require_tensor(mask, "attn_mask")
-    sides = range(-mask.dim(), 0)
-    if mask.dim() > len(scores) or any(mask.shape[at] != 1 and mask.shape[at] != scores[at] for at in sides):
+    axes = range(-mask.dim(), 0)
+    if mask.dim() > len(scores) or any(mask.shape[at] != 1 and mask.shape[at] != scores[at] for at in axes):
         raise ValueError(f"attn_mask has shape {list(mask.shape)}; expected one that broadcasts to {list(scores)}")
     mask = _with_rank(mask, len(scores))
-    if any(side != 1 for side in mask.shape[:-3]):
+    if any(size != 1 for size in mask.shape[:-3]):
         mask = mask.expand(*scores[:-3], -1, -1, -1)
     return mask.flatten(0, -4)

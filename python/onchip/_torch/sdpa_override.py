@@ -1,4 +1,4 @@
-"""Puts onchip behind aten::scaled_dot_product_attention.
+"""Registers onchip as the kernel of aten::scaled_dot_product_attention.
 
 A kernel in the dispatcher is reached under any Python name, from C++ and from every thread, and costs other
 operators nothing. Replacing the function or entering a TorchFunctionMode would miss some of those callers.

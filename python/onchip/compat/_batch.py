@@ -1,4 +1,4 @@
-"""Batches that use only a part of each sequence, served as packed ones without moving a token."""
+"""Describes a batch with unused tokens (seqused_*, leftpad_k) as a packed batch, without copying any."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from onchip.compat._options import Keywords, require_shape
 
 
 class Batch(NamedTuple):
-    """Where the sequences lie. Queries or keys without offsets are [batch, seq, heads, dim]."""
+    """Where the sequences are. Queries or keys without offsets are [batch, seq, heads, dim]."""
 
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     leftpad_k: Tensor | None = None
 
     def has_gaps(self) -> bool:
-        """Whether the library needs `keywords` to pack it, and `tokens` of each tensor."""
+        """Whether it must be passed as a packed batch, with offsets from `keywords` and tensors from `tokens`."""
         trimmed = self.seqused_q is not None or self.seqused_k is not None or self.leftpad_k is not None
         return trimmed or (self.cu_seqlens_q is None) != (self.cu_seqlens_k is None)
 
@@ -57,7 +57,7 @@ def tokens(tensor: Tensor) -> Tensor:
 
 
 def shaped_as(q: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-    """The results of `tokens(q)` as those of q."""
+    """Reshapes the results of a call on `tokens(q)` to match q."""
     if out.dim() == q.dim():
         return out, lse
     return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
@@ -77,7 +77,7 @@ def used_range(tensor: Tensor, cu_seqlens: Tensor | None, used: Tensor | None, n
 
 
 def sequence_of_each_token(tensor: Tensor, cu_seqlens: Tensor) -> Tensor:
-    """A token outside every sequence counts to the nearest."""
+    """A token outside every sequence is assigned to the nearest one."""
     index = torch.arange(tensor.shape[0], dtype=cu_seqlens.dtype, device=tensor.device)
     return torch.searchsorted(cu_seqlens[1:-1].contiguous(), index, right=True)
 

@@ -1,6 +1,6 @@
 """Plain E4M3 tensors with a descale for each sequence and KV head.
 
-Every E4M3 number is a bfloat16 one, so the 16-bit kernels serve them without the drift of FP8 accumulators.
+bfloat16 holds every E4M3 value exactly, so the 16-bit kernels serve them, without the error of FP8 accumulators.
 """
 
 from typing import NamedTuple
@@ -38,7 +38,7 @@ def widened(tensor: Tensor) -> Tensor:
 def forward(
     q: Tensor, k: Tensor, v: Tensor, descales: Descales, batch: Batch, options: Keywords, out: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Beyond the 16-bit kernel's own roundings there is one, of q times the descales of q and k."""
+    """Folds the descales of q and k into q, which adds one rounding to those of the 16-bit kernel."""
     if not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one type")
     if any(needs_gradient(tensor) for tensor in (q, k, v, *descales)):

@@ -50,7 +50,7 @@ def _alias(name: str, source: ModuleType) -> ModuleType:
 
 
 def _tell_transformers() -> None:
-    """It lists the distributions when it is imported, and remembers what it has concluded from them."""
+    """transformers lists the installed distributions at import, and caches whether FlashAttention is among them."""
     lookups = vars(sys.modules.get("transformers.utils.import_utils", ModuleType("absent")))
     for distribution, module in _DISTRIBUTIONS.items():
         lookups.get("PACKAGE_DISTRIBUTION_MAPPING", {})[module] = [distribution]

@@ -36,7 +36,7 @@ class NewTokens(NamedTuple):
     rotary_cos: Tensor | None = None
     rotary_sin: Tensor | None = None
     rotary_interleaved: bool = True
-    rotary_seqlens: Tensor | None = None  # where the first one turns, if not at its place in the cache
+    rotary_seqlens: Tensor | None = None  # the first new token's rotary position, if not its index in the cache
 
 
 def lengths_of(cache_seqlens: int | Tensor | None, q: Tensor, cu_seqlens_q: Tensor | None = None) -> Tensor | None:
@@ -63,7 +63,7 @@ def attention(q: Tensor, cache: Cache, new: NewTokens, batch: Batch, options: Ke
     rows, cu_seqlens_q, table = q, batch.cu_seqlens_q, cache.page_table
     scales = [cache.descales.of_scores(), cache.descales.v]
     if batch.seqused_q is not None and sequences:
-        # The unused queries after each sequence become one more, which has no keys.
+        # The unused queries after each sequence become an extra sequence with no keys.
         rows, cu_seqlens_q = tokens(q), interleaved(*used_range(q, cu_seqlens_q, batch.seqused_q, "seqused_q"))
         lengths = interleaved(lengths, torch.zeros_like(lengths))[:-1]
         table = _table(cache).repeat_interleave(2, dim=0)[:-1]
@@ -154,11 +154,11 @@ def _old_lengths(cache: Cache, batch: Batch, sequences: int) -> Tensor:
 def _append(
     q: Tensor, cu_seqlens_q: Tensor | None, cache: Cache, new: NewTokens, old_lengths: Tensor, in_order: bool
 ) -> tuple[Tensor, Tensor]:
-    """Gives the turned queries and the new lengths. Queries that are not `in_order` all turn as the first one."""
+    """Returns the rotated queries and the new lengths. Unless `in_order`, all queries have the first one's position."""
     assert new.k is not None
     assert new.v is not None
     lengths = old_lengths + (new.k.shape[1] if new.cu_seqlens is None else new.cu_seqlens.diff())
-    # New tokens in E4M3 are descaled already.
+    # New tokens in E4M3 are stored as they are.
     k_scale, v_scale = (1.0, 1.0) if new.k.dtype == E4M3 else (cache.descales.k, cache.descales.v)
     keywords: Keywords = {"k_scale": k_scale, "v_scale": v_scale}
     if new.rotary_cos is not None or new.rotary_sin is not None:
@@ -172,8 +172,8 @@ def _append(
         if same_tokens and (in_order or (cu_seqlens_q is None and q.shape[1] == 1)):
             keywords["q"] = q
         else:
-            q = _turned(q, _positions(q, cu_seqlens_q, first, in_order), rotary)
-    turned = onchip.append_kv(
+            q = _rotated(q, _positions(q, cu_seqlens_q, first, in_order), rotary)
+    rotated = onchip.append_kv(
         widened(new.k),
         widened(new.v),
         cache.k,
@@ -183,7 +183,7 @@ def _append(
         cu_seqlens=new.cu_seqlens,
         **keywords,
     )
-    return (q if turned is None else turned), lengths
+    return (q if rotated is None else rotated), lengths
 
 
 def _positions(rows: Tensor, cu_seqlens: Tensor | None, first: Tensor, in_order: bool) -> Tensor:
@@ -195,17 +195,17 @@ def _positions(rows: Tensor, cu_seqlens: Tensor | None, first: Tensor, in_order:
     return positions.masked_fill((index < cu_seqlens[0]) | (index >= cu_seqlens[-1]), 0)
 
 
-def _turned(q: Tensor, positions: Tensor, rotary: Keywords) -> Tensor:
-    """Queries that do not go with the new keys are turned as keys are: by appending them to a cache of their own."""
+def _rotated(q: Tensor, positions: Tensor, rotary: Keywords) -> Tensor:
+    """Rotates queries that do not line up with the new keys, by appending them as keys to a scratch cache."""
     rows = tokens(q)[None]
-    turned, unused = rows.new_empty(rows.shape), rows.new_empty(rows.shape)
+    rotated, unused = rows.new_empty(rows.shape), rows.new_empty(rows.shape)
     length = q.new_full((1,), rows.shape[1], dtype=torch.int32)
-    onchip.append_kv(rows, rows, turned, unused, None, length, positions=positions.reshape(1, -1), **rotary)
-    return turned.view(q.shape)
+    onchip.append_kv(rows, rows, rotated, unused, None, length, positions=positions.reshape(1, -1), **rotary)
+    return rotated.view(q.shape)
 
 
 def _without_left_padding(cache: Cache, leftpad: Tensor) -> Cache:
-    """In pages of one token, a sequence can begin anywhere."""
+    """Views the cache as pages of one token, in which a sequence can begin anywhere."""
     table, page_size = _table(cache), cache.k.shape[1]
     capacity = table.shape[1] * page_size
     places = (leftpad[:, None] + torch.arange(capacity, device=table.device)).clamp(0, capacity - 1)

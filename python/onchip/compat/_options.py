@@ -15,7 +15,7 @@ Keywords = dict[str, Any]
 
 def flag(value: object, name: str) -> bool:
     """FlashAttention takes None for False."""
-    return value is not None and _scalars.flag(value, name)
+    return value is not False and value is not None and _scalars.flag(value, name)
 
 
 def keywords(
@@ -55,6 +55,6 @@ def sms(q: Tensor, sm_margin: int) -> Keywords:
 
 
 def require_shape(tensor: Tensor | None, name: str, *shape: int) -> None:
-    """For tensors that are consumed by index arithmetic here, so that the library never sees them."""
+    """For tensors that only index arithmetic here uses, so that the library cannot check them."""
     if tensor is not None and tensor.shape != shape:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(shape)}")

@@ -36,7 +36,7 @@ def backward(
     tensors = {name: options.pop(name) for name in Inputs._fields if name in options}
     block_backward(Inputs(q, k, v, **tensors), cast(Options, options), out, lse, gradients)
     for target, filled in zip(given[1:], gradients[1:], strict=True):
-        # Strides that allow no view have made `tokens` copy.
+        # `tokens` has made a copy if the strides allow no view.
         if filled is not target and filled.data_ptr() != target.data_ptr():
             target.copy_(filled.view_as(target))
 

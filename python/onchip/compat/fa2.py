@@ -38,7 +38,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention on [batch, seq, heads, dim]; gives the output, or (output, LSE, empty) with `return_attn_probs`."""
+    """Attention on [batch, seq, heads, dim]; returns the output, or (output, LSE, empty) with `return_attn_probs`."""
     options = keywords(softmax_scale, causal, window_size, softcap, deterministic, alibi_slopes=alibi_slopes)
     options["dropout"] = dropout_p
     return _results(*_passes.forward(q, k, v, Batch(), options), return_attn_probs)
@@ -193,7 +193,7 @@ def _flash_attn_forward(
     alibi_slopes: Tensor | None,
     return_softmax: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gives (output, LSE, empty, rng_state)."""
+    """Returns (output, LSE, empty, rng_state)."""
     rng_state = _new_rng_state(q, dropout_p)
     options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap)
     options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes)
@@ -223,7 +223,7 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
     num_splits: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gives (output, LSE, empty, rng_state)."""
+    """Returns (output, LSE, empty, rng_state)."""
     rng_state = _new_rng_state(q, dropout_p)
     options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap)
     options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes)

@@ -44,7 +44,7 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention on [batch, seq, heads, dim]; gives the output, or (output, LSE) with `return_attn_probs`."""
+    """Attention on [batch, seq, heads, dim]; returns the output, or (output, LSE) with `return_attn_probs`."""
     _refuse_qv(qv)
     options = keywords(softmax_scale, causal, window_size, softcap, deterministic, attention_chunk, **sms(q, sm_margin))
     out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options)
@@ -109,7 +109,7 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention on packed [tokens, heads, dim]; gives the output, or (output, LSE) with `return_attn_probs`."""
+    """Attention on packed [tokens, heads, dim]; returns the output, or (output, LSE) with `return_attn_probs`."""
     _refuse_qv(qv)
     options = keywords(softmax_scale, causal, window_size, softcap, deterministic, attention_chunk, **sms(q, sm_margin))
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
@@ -169,7 +169,7 @@ def flash_attn_combine(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Joins outputs [parts, batch, seq, heads, dim] by their LSEs [parts, batch, seq, heads]; gives (output, LSE)."""
+    """Joins outputs [parts, batch, seq, heads, dim] by their LSEs [parts, batch, seq, heads]; returns (output, LSE)."""
     merged, lse = onchip.merge(out_partial, lse_partial.mT)
     return _passes.written(merged.to(out_dtype or merged.dtype), out), lse.mT
 
@@ -197,7 +197,7 @@ def get_scheduler_metadata(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> Tensor:
-    """Gives an empty tensor: each call plans its own work."""
+    """Returns an empty tensor: each call plans its own work."""
     return cache_seqlens.new_empty(0, dtype=torch.int32)
 
 
@@ -237,7 +237,7 @@ def _flash_attn_forward(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gives (output, LSE, empty, empty)."""
+    """Returns (output, LSE, empty, empty)."""
     _refuse_qv(qv)
     options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, chunk=attention_chunk)
     options.update(sms(q, sm_margin))
@@ -293,7 +293,7 @@ def _forward(
 
 
 def _with_accumulators(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The last two stand for the partial results of FlashAttention's splits."""
+    """The last two are placeholders for FlashAttention's split-KV accumulators."""
     return out, lse, lse.new_empty(0), lse.new_empty(0)
 
 

@@ -58,7 +58,7 @@ def attention(
         choices = {"strategy": strategy, "window": window, "return_lse": return_lse, "autocast": autocast}
         ranks.require_agreement({"the function": "attention", **tensors, **choices, **options})
 
-    # From here on, whatever one rank refuses all do.
+    # The ranks now have the same arguments, so each error below is raised on all of them.
     causal, return_lse = flag(causal, "causal"), flag(return_lse, "return_lse")
     inputs = prepared(Inputs(q, k, v, sinks=sinks), draw_seed=False)
     q, k, v, sinks = inputs.q, inputs.k, inputs.v, inputs.sinks

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Waits for tensors that are on their way, and returns them. With NCCL it is the stream that waits, not the host.
+# Waits for tensors in flight, and returns them. With NCCL it is the stream that waits, not the host.
 Arrival = Callable[[], Sequence[Tensor]]
 
 
@@ -48,7 +48,7 @@ class Ranks:
         return stacked
 
     def swap(self, stacked: Tensor) -> Tensor:
-        """Sends entry r of the first side to rank r, and puts what that rank sends in its place."""
+        """Sends entry r of the first dimension to rank r, and puts what that rank sends in its place."""
         received = stacked.new_empty(stacked.shape)
         dist.all_to_all_single(received, stacked.contiguous(), group=self.group)
         return received
@@ -66,7 +66,7 @@ class Ranks:
         def arrival() -> Sequence[Tensor]:
             for work in works:
                 work.wait()
-            transfers.clear()  # which has kept the sent tensors alive
+            transfers.clear()  # the list has kept the sent tensors alive until now
             return received
 
         return arrival

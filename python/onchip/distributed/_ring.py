@@ -1,4 +1,4 @@
-"""Queries stay where they are, and each rank's keys and values visit every other rank in turn."""
+"""Ring attention: queries stay where they are, and each rank's keys and values visit every other rank in turn."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -39,7 +39,7 @@ def forward(inputs: Inputs, options: Options, ring: Ring) -> tuple[Tensor, Tenso
             out, lse = out[:, half:], lse[..., half:]
         late.add(out, lse)
 
-    _go_round(inputs, options, ring, attend)
+    _for_each_step(inputs, options, ring, attend)
     out, lse = launch.new_out(q, inputs.v), launch.new_lse(q)
     early.merge_into(out[:, :half], lse[..., :half])
     late.merge_into(out[:, half:], lse[..., half:])
@@ -51,9 +51,9 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of q, k and v, and what this rank's rows add to that of the sinks.
 
-    The float32 sums of dK and dV follow their keys. A single pair would have to travel between two steps, with the GPU
-    idle, or else be added by a kernel of its own. So there are two, for even and for odd steps: each skips a rank, and
-    travels during the step that it sits out.
+    The float32 accumulators of dK and dV go round the ring with their keys. With one pair, the GPU would idle while it
+    is sent, or an extra kernel would have to add to it. So there are two pairs, for even and for odd steps. Each skips
+    a rank, and is sent during the step that does not use it.
     """
     q, k, v = inputs.q, inputs.k, inputs.v
     d_q = _new_sum(q)
@@ -77,7 +77,7 @@ def backward(
         hops = min(2, ring.size - step)  # the last one ends at the keys' owner
         travelling.append(ring.pass_on(sums, hops) if hops < ring.size else lambda: sums)
 
-    _go_round(inputs, options, ring, differentiate)
+    _for_each_step(inputs, options, ring, differentiate)
     d_q = d_q.to(q.dtype)
     d_k, d_v = (_total(sums, q.dtype) for sums in zip(*(arrival() for arrival in travelling), strict=True))
     return d_q, d_k, d_v, d_sinks
@@ -103,7 +103,7 @@ class _RingAttention(torch.autograd.Function):
 attention: Callable[..., tuple[Tensor, Tensor]] = _RingAttention.apply
 
 
-def _go_round(
+def _for_each_step(
     inputs: Inputs, options: Options, ring: Ring, compute: Callable[[int, Inputs, Options, slice, slice], None]
 ) -> None:
     """Calls `compute` for each step, with the rows and keys that see each other, while the next keys travel."""
@@ -112,14 +112,14 @@ def _go_round(
     for step in range(ring.size):
         rows, keys = ALL, ALL
         if options.get("causal") and step > 0:
-            # An earlier rank's early piece precedes all of ours, and its late one follows. Both pieces of a later
-            # rank lie between ours.
+            # In the zigzag layout, all our rows see a lower rank's first half and none its second. Only our second
+            # half sees a higher rank's keys.
             rows, keys = (ALL, slice(half)) if step <= ring.rank else (slice(half, None), ALL)
         block = Inputs(q[:, rows], k[:, keys], v[:, keys], sinks=inputs.sinks if step == 0 else None)
         arrival = ring.pass_on((k, v), 1) if step + 1 < ring.size else None
         try:
             compute(step, block, options if step == 0 else {**options, "causal": False}, rows, keys)
-        finally:  # arguments that the library refuses must leave no transfer behind
+        finally:  # an error must not leave a transfer pending
             if arrival:
                 k, v = arrival()
 

@@ -1,7 +1,7 @@
-"""Which tokens a rank holds.
+"""The zigzag layout: which tokens a rank holds.
 
 A sequence is cut into two pieces for each rank, and rank r holds piece r and the r-th from the end. Under a causal
-mask the one has as little work as the other has much, so all ranks have the same.
+mask, every such pair has the same work.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Each rank trades its tokens of all heads for all tokens of some heads, attends, and trades back."""
+"""Ulysses: an all-to-all gives each rank all tokens of some heads, and a second one undoes that after attention."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import onchip
 from onchip.distributed._ranks import Ranks
 from onchip.distributed._shards import joined, pieces_by_rank, stacked_pieces
 
-Trade = Callable[[Tensor, Ranks], Tensor]
+Exchange = Callable[[Tensor, Ranks], Tensor]
 
 
 def attention(
@@ -20,7 +20,7 @@ def attention(
     heads, kv_heads = q.shape[2], k.shape[2]
     if heads % ranks.size:
         raise ValueError(f'q has {heads} heads; strategy "ulysses" expects a multiple of the {ranks.size} ranks')
-    # The library would see only a rank's part of these.
+    # The library sees only this rank's heads, so it cannot check these.
     if v.shape[2] != kv_heads or kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"k has {kv_heads} heads and v {v.shape[2]}; expected one number that divides q's {heads}")
     if sinks is not None and sinks.shape != (heads,):
@@ -29,11 +29,11 @@ def attention(
     # A KV head goes to every rank that gets some of its query heads.
     if (copies := ranks.size // math.gcd(ranks.size, kv_heads)) > 1:
         k, v = k.repeat_interleave(copies, dim=2), v.repeat_interleave(copies, dim=2)
-    q, k, v = (_trade(x, ranks, _for_heads, _for_tokens) for x in (q, k, v))
+    q, k, v = (_all_to_all(x, ranks, _for_heads, _for_tokens) for x in (q, k, v))
     own_sinks = None if sinks is None else sinks.chunk(ranks.size)[ranks.rank]
     out, lse = onchip.attention(q, k, v, sinks=own_sinks, return_lse=True, **options)
-    out = _trade(out, ranks, _for_tokens, _for_heads)
-    return out, _trade(lse.mT, ranks, _for_tokens, _for_heads).mT if return_lse else None
+    out = _all_to_all(out, ranks, _for_tokens, _for_heads)
+    return out, _all_to_all(lse.mT, ranks, _for_tokens, _for_heads).mT if return_lse else None
 
 
 def _for_heads(x: Tensor, ranks: Ranks) -> Tensor:
@@ -49,17 +49,17 @@ def _for_tokens(x: Tensor, ranks: Ranks) -> Tensor:
     return by_sender.movedim((0, 1), (3, 1)).flatten(3, 4).flatten(1, 2)
 
 
-class _Trade(torch.autograd.Function):
-    """A trade only moves elements, so the gradient takes the way back."""
+class _AllToAll(torch.autograd.Function):
+    """An all-to-all only moves elements, so its gradient is the inverse all-to-all."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ranks: Ranks, there: Trade, back: Trade) -> Tensor:
+    def forward(ctx: Any, x: Tensor, ranks: Ranks, there: Exchange, back: Exchange) -> Tensor:
         ctx.way_back = (ranks, back, there)
         return there(x, ranks)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _trade(gradient, *ctx.way_back), None, None, None
+        return _all_to_all(gradient, *ctx.way_back), None, None, None
 
 
-_trade: Callable[[Tensor, Ranks, Trade, Trade], Tensor] = _Trade.apply
+_all_to_all: Callable[[Tensor, Ranks, Exchange, Exchange], Tensor] = _AllToAll.apply
