@@ -31,6 +31,20 @@ ONCHIP_INLINE void pin(u32* registers) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
+// Goes after a loop whose products read their A operand from these registers. Up to CUDA 13.0, ptxas takes such
+// registers for dead if the loop holds another product of the same shape, and overwrites them. A store that never
+// happens is a use that it cannot overlook.
+template <int kCount>
+ONCHIP_INLINE void keep_alive(const u32* registers) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 4) {
+    asm volatile(
+        "{.reg .pred p; .reg .b32 bytes; mov.u32 bytes, %%dynamic_smem_size; setp.eq.b32 p, bytes, 0;"
+        "@p st.shared.v4.b32 [bytes], {%0, %1, %2, %3};}" ::"r"(registers[i]),
+        "r"(registers[i + 1]), "r"(registers[i + 2]), "r"(registers[i + 3]));
+  }
+}
+
 // Describes an operand in shared memory with the 128-byte swizzle and 1,024 bytes between groups of 8 rows.
 // `address16` is its address over 16. A transposed operand wider than 64 continues `slab_bytes` further on.
 ONCHIP_INLINE u64 wgmma_descriptor(u32 address16, u32 slab_bytes) {
@@ -88,7 +102,8 @@ struct Wgmma;
 #define ONCHIP_D64(F, M) ONCHIP_D48(F, M) M(24, 25, 26, 27) M(28, 29, 30, 31)
 #define ONCHIP_D80(F, M) ONCHIP_D64(F, M) M(32, 33, 34, 35) M(36, 37, 38, 39)
 #define ONCHIP_D96(F, M) ONCHIP_D80(F, M) M(40, 41, 42, 43) M(44, 45, 46, 47)
-#define ONCHIP_D112(F, M) ONCHIP_D96(F, M) M(48, 49, 50, 51) M(52, 53, 54, 55)
+#define ONCHIP_D104(F, M) ONCHIP_D96(F, M) M(48, 49, 50, 51)
+#define ONCHIP_D112(F, M) ONCHIP_D104(F, M) M(52, 53, 54, 55)
 #define ONCHIP_D128(F, M) ONCHIP_D112(F, M) M(56, 57, 58, 59) M(60, 61, 62, 63)
 #define ONCHIP_D144(F, M) ONCHIP_D128(F, M) M(64, 65, 66, 67) M(68, 69, 70, 71)
 #define ONCHIP_D160(F, M) ONCHIP_D144(F, M) M(72, 73, 74, 75) M(76, 77, 78, 79)
@@ -105,6 +120,7 @@ ONCHIP_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 ONCHIP_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 ONCHIP_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 ONCHIP_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+ONCHIP_WGMMA(104, 52, 53, 54, 55, 56, 57, 58)
 ONCHIP_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
 ONCHIP_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
 ONCHIP_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)

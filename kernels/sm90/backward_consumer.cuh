@@ -42,6 +42,8 @@ class BackwardConsumer {
           first_row -= kRows * params_.work.splits.value();
         }
       }
+      ptx::keep_alive<kHeldKeys / 4>(keys_);
+      ptx::keep_alive<kHeldValues / 4>(values_);
       if constexpr (!kSums) d_q_.wait_for_idle_buffer();
       KeyEpilogue{shared_, params_, tile, warp_, d_q_.idle_buffer()}.run(d_k_, d_v_, tile_at_);
       __syncwarp();  // or the compiler takes the whole loop for divergent
@@ -83,7 +85,7 @@ class BackwardConsumer {
     q_at_.advance();
     d_out_at_.advance();
 
-    Scores fresh, d_weights;
+    [[maybe_unused]] Scores fresh, d_weights;
     Scores& scores = kShiftsFirst ? scores_ : fresh;
     PackedScores weights, d_scores;
     if constexpr (kShiftsFirst) ptx::pin(scores_);

@@ -26,6 +26,7 @@ class ForwardConsumer {
       bool has_output = false;
 #pragma unroll 1
       for (; key_ != last_key_; has_output = true) step(has_output);
+      ptx::keep_alive<kHeld / 4>(queries_);
 
       const TilePlace finished = place_;
       const Weigher::Sums sums = weigher_.sums(params_);
@@ -165,7 +166,7 @@ class ForwardConsumer {
   u32 queries_[kDepth / 4];
   float scores_[kKeys / 2];
   u32 weights_[kWeights];
-  float out_[kColumns / 2];
+  float out_[kColumns / 2] = {};  // the first product ignores it, but ptxas 12 serialises every wgmma if it is undefined
   Weigher weigher_;
   MaskWalk masks_;
   DropoutRow dropout_[2];
