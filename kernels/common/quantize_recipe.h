@@ -21,7 +21,7 @@ ONCHIP_INLINE float quotient(float a, float b) {
 
 ONCHIP_CONSTEXPR float power_of_two(int exponent) { return __builtin_bit_cast(float, (exponent + 127) << 23); }
 
-// Centres. Any vector gives exact attention, so a sample of the keys will do, and the tensors are read only once.
+// V's centre. Any vector gives exact attention, so a sample of the keys will do, and the tensors are read only once.
 // Each channel is averaged over groups of samples, leaving out what is not finite; a mean of nothing is 0.
 
 inline constexpr int kSampleGroups = 8;
@@ -51,6 +51,47 @@ ONCHIP_CONSTEXPR float centre_of(float* means) {
     }
   }
   return clamped(0.0F, means[kSampleGroups / 2 - 1], means[kSampleGroups / 2]);
+}
+
+// K's centres. Each block takes out the mean of a sample of its keys. A mask shows a row the start or the end of a
+// block, and the rest may hold anything. So if the sample is mixed, each key chooses among the mean, the block's first
+// key, its last key and the origin. A sample whose squared length is not finite counts as zeros, and makes it mixed.
+
+inline constexpr int kKeySamples = 16;
+
+// From the first key that exists to the last.
+ONCHIP_CONSTEXPR int sampled_key(int sample, int missing) {
+  return missing + (kQuantizedBlockKeys - 1 - missing) * sample / (kKeySamples - 1);
+}
+
+// The squared distances from a key to each Centre.
+struct Distances {
+  float to[kCentres];
+
+  // Whether another centre would serve this sample far better. `nearest` is the least distance of any to the mean.
+  [[nodiscard]] ONCHIP_CONSTEXPR bool is_apart(int sample, float nearest) const {
+    const float own = to[kMeanKey];
+    return own > 2 * to[kNoCentre] || own > 8 * nearest || (sample > 0 && own > 8 * to[kFirstKey]) ||
+           (sample < kKeySamples - 1 && own > 8 * to[kLastKey]);
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int nearest() const {
+    int best = kNoCentre;
+    float least = to[kNoCentre];
+    for (int centre = 0; centre < kNoCentre; ++centre) {
+      if (to[centre] < least) best = centre, least = to[centre];
+    }
+    return best;
+  }
+};
+
+// From the sums of the samples' distances. A mean that is within its own sampling noise would only add to the error.
+ONCHIP_CONSTEXPR bool mean_stands_out(float to_origin, float to_mean) {
+  return to_origin > to_mean * (1 + 2.0F / kKeySamples);
+}
+
+ONCHIP_CONSTEXPR float centre_scale(float magnitude) {
+  return greater(magnitude * (1 / kLargestE4M3), float{kLeastQuantizedScale});
 }
 
 // The rotation flips some signs, then multiplies each run of rotation_width() channels by Sylvester's Hadamard matrix
@@ -105,6 +146,9 @@ struct Peak {
   [[nodiscard]] ONCHIP_INLINE float gain() const { return quotient(top(), magnitude()); }
 };
 
+// Whether rows of K with these largest magnitudes need scales of their own, lest the smaller turn subnormal.
+ONCHIP_CONSTEXPR bool keys_are_uneven(Peak least, Peak most) { return most.magnitude() > 1024 * least.magnitude(); }
+
 // The error that lies along a row itself matters most, because a large score comes from a query and a key that point
 // the same way. With x a value times its gain, `drift` sums (stored - x) * x, and `squares` sums x * x.
 ONCHIP_INLINE float excess(float drift, float squares) {
@@ -123,13 +167,15 @@ ONCHIP_CONSTEXPR bool compensates(int channel) { return channel % 8 >= 6; }
 
 ONCHIP_INLINE float compensation(float drift, float squares) { return 1 - 0.625F * excess(drift, squares); }
 
-// V. A value that is further than this from its centre, or is not finite, is stored as NaN and does not count towards
-// its block's largest magnitude.
+// V. A key with a value that is further than this from its centre, or is not finite, gives NaN to the rows that see it.
 inline constexpr float kLargestValue = kLargestE4M3 * (i64{1} << kMostValueExponent);
 
 // The least for which `magnitude` is at most 448 * 2^exponent. The sum carries if the mantissa is above 448's.
 ONCHIP_CONSTEXPR int value_exponent(float magnitude) {
   return greater(((__builtin_bit_cast(int, magnitude) + 0x1fffff) >> 23) - 127 - 8, kLeastValueExponent);
 }
+
+// Likewise, from the least and the most exponent of a block's keys. Keys of zeros do not count.
+ONCHIP_CONSTEXPR bool values_are_uneven(int least, int most) { return most - least > 9; }
 
 }  // namespace onchip::recipe

@@ -1,9 +1,12 @@
 // The layout of the block-scaled FP8 operands, for whatever writes or reads them on either backend.
 //
-// With R the rotation, and c and d the centres of a sequence's KV head:
-//   R q       = row.scale * stored        row.shift = q . c
-//   R (k - c) = block scale * stored      so q . k = row.scale * block scale * (stored q . stored k) + row.shift
+// With R the rotation, c a centre of the key's block, and d the centre of V (or 0):
+//   R q       = row.scale * stored + rounding error      row.shift = that error . c, for the c of the row's own position
+//   R k       = key scale * stored + c
 //   v - d     = 2^exponent * stored
+//
+// Nothing about a key depends on tokens outside its block, other than d, which only calls without a mask use. So a row
+// is untouched by blocks that it does not see.
 #pragma once
 
 #include "common/sequences.h"
@@ -19,37 +22,81 @@ inline constexpr float kLeastQuantizedScale = 0x1p-40F;
 inline constexpr int kLeastValueExponent = -40;
 inline constexpr int kMostValueExponent = 60;
 
-// Keys share scales in blocks, which are counted back from the end of their sequence as the forward kernel's are, so
-// the first may begin with keys that do not exist. In V those are zeros. Each block of a KV head has a slot. Slot 0 is
-// an empty block with scale 1 and exponent 0, for tiles that see no key; slots that no block takes are never read.
+// A warp's 16 rows vote together, so a row's bits can depend on tokens up to 15 + 95 positions past its keys.
+inline constexpr int kQuantizedBlockKeys = 96;
+
+// A block of K ends in its centres, each the sum of two rows of E4M3. They go through Q K^T like keys, which leaves
+// lane i of a quad with the product of centre i.
+enum Centre : int { kMeanKey, kFirstKey, kLastKey, kNoCentre, kCentres };
+inline constexpr int kQuantizedBlockRows = kQuantizedBlockKeys + 2 * kCentres;
+
+// Where a block lists what belongs to one key: each lane of a quad finds its 24 keys side by side.
+ONCHIP_CONSTEXPR int place_in_block(int key) { return key % 8 / 2 * (kQuantizedBlockKeys / 4) + key / 8 * 2 + key % 2; }
+
+// A key's scale, with its Centre in the two lowest bits.
+struct KeyScale {
+  u32 bits;
+
+  static ONCHIP_CONSTEXPR KeyScale of(float scale, int centre) {
+    return {(__builtin_bit_cast(u32, scale) & ~3U) | static_cast<u32>(centre)};
+  }
+  [[nodiscard]] ONCHIP_CONSTEXPR float scale() const { return __builtin_bit_cast(float, bits); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int centre() const { return static_cast<int>(bits & 3); }
+};
+
+// The keys of most blocks share one scale and one centre. In an uneven block each has its own, or keys that a row does
+// not see could spoil those that it does. Attention takes longer over such a block.
+struct alignas(16) KeyBlock {
+  float centre_scales[kCentres];
+  float scale;  // 0 if uneven
+  int mixed;    // whether its centres differ, which makes it uneven
+  alignas(16) KeyScale own[kQuantizedBlockKeys];
+};
+
+struct alignas(16) ValueBlock {
+  float exponent;  // a whole number
+  int uneven;
+  // BF16: how far each key's exponent lies above that. NaN for a value that is not finite, whose numbers are zeros.
+  alignas(16) u16 lifts[kQuantizedBlockKeys];
+};
+
+// Blocks are counted back from the end of their sequence as the forward kernel's are, so the first may begin with keys
+// that do not exist. In V those are zeros. Each block of a KV head has a slot. Slot 0 is an empty block, for tiles that
+// see no key; slots that no block takes are never read.
 //
 // Every array starts on a multiple of 256 bytes, and channels past a head's dim are zeros.
 struct QuantizedLayout {
   int sequences = 0;
   int heads = 0;
   int kv_heads = 0;
-  int depth = 0;       // of Q and K, rounded up to 32
-  int v_columns = 0;   // rounded up to 16
-  int block_keys = 0;  // a multiple of 32
-  i64 q_rows = 0;      // tokens of the whole batch, times heads
-  i64 k_rows = 0;
-  i64 slots = 0;  // of one KV head
+  int depth = 0;      // of Q and K, rounded up to 32
+  int v_columns = 0;  // rounded up to 16
+  // V is kept as it is for calls with a mask, less its centre for the others, or both if the calls are not known yet.
+  bool plain_values = false;
+  bool centred_values = false;
+  i64 q_rows = 0;  // tokens of the whole batch, times heads
+  i64 slots = 0;   // of one KV head
 
   // Q: E4M3 [tokens, heads, depth], then QueryScale [tokens, heads]. Rows outside every sequence are written too.
   [[nodiscard]] ONCHIP_CONSTEXPR i64 q_scales_at() const { return aligned(q_rows * depth); }
   [[nodiscard]] ONCHIP_CONSTEXPR i64 q_bytes() const { return q_scales_at() + aligned(q_rows * 8); }
 
-  // K: E4M3 [tokens, kv_heads, depth], float scales [kv_heads, slots], float R c [sequences, kv_heads, depth].
-  [[nodiscard]] ONCHIP_CONSTEXPR i64 k_scales_at() const { return aligned(k_rows * depth); }
-  [[nodiscard]] ONCHIP_CONSTEXPR i64 k_centres_at() const { return k_scales_at() + per_slot_bytes(); }
-  [[nodiscard]] ONCHIP_CONSTEXPR i64 k_bytes() const { return k_centres_at() + centres_bytes(depth); }
+  // K: E4M3 [kv_heads, slots, kQuantizedBlockRows, depth], then KeyBlock [kv_heads, slots].
+  [[nodiscard]] ONCHIP_CONSTEXPR int k_block_bytes() const { return kQuantizedBlockRows * depth; }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 key_blocks_at() const { return per_slot(k_block_bytes()); }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 k_bytes() const { return key_blocks_at() + per_slot(sizeof(KeyBlock)); }
 
-  // V: E4M3 [kv_heads, slots, v_block_bytes], float exponents [kv_heads, slots], which are whole numbers, and float
-  // centres [sequences, kv_heads, v_columns].
-  [[nodiscard]] ONCHIP_CONSTEXPR int v_block_bytes() const { return block_keys * v_columns; }
-  [[nodiscard]] ONCHIP_CONSTEXPR i64 v_exponents_at() const { return aligned(kv_heads * slots * v_block_bytes()); }
-  [[nodiscard]] ONCHIP_CONSTEXPR i64 v_centres_at() const { return v_exponents_at() + per_slot_bytes(); }
-  [[nodiscard]] ONCHIP_CONSTEXPR i64 v_bytes() const { return v_centres_at() + centres_bytes(v_columns); }
+  // V, in each form: E4M3 [kv_heads, slots, v_block_bytes], then ValueBlock [kv_heads, slots]. After the forms come
+  // float centres [sequences, kv_heads, v_columns].
+  [[nodiscard]] ONCHIP_CONSTEXPR int v_block_bytes() const { return kQuantizedBlockKeys * v_columns; }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 values_at(bool centred) const { return centred && plain_values ? form_bytes() : 0; }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 value_blocks_at(bool centred) const {
+    return values_at(centred) + per_slot(v_block_bytes());
+  }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 v_centres_at() const { return values_at(centred_values) + form_bytes(); }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 v_bytes() const {
+    return v_centres_at() + aligned(i64{sequences} * kv_heads * v_columns * 4);
+  }
 
   // A block of V is as the tensor cores read it from shared memory: 16 keys of one channel make a 16-byte row. They
   // are in the order in which a quad of lanes holds their weights, so that those need no shuffle.
@@ -57,27 +104,27 @@ struct QuantizedLayout {
     return (key / 16 * v_columns + channel) * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
   }
 
-  [[nodiscard]] ONCHIP_CONSTEXPR int blocks(int keys) const { return ceil_div(keys, block_keys); }
+  static ONCHIP_CONSTEXPR int blocks(int keys) { return ceil_div(keys, int{kQuantizedBlockKeys}); }
 
   // Where a sequence's first block begins: at key 0 or before it.
-  [[nodiscard]] ONCHIP_CONSTEXPR int first_key(int keys) const { return keys - blocks(keys) * block_keys; }
+  static ONCHIP_CONSTEXPR int first_key(int keys) { return keys - blocks(keys) * kQuantizedBlockKeys; }
 
   // Each sequence of a packed batch may begin a partial block, so each is given one slot to spare.
-  [[nodiscard]] ONCHIP_CONSTEXPR i64 first_slot(const Sequence& sequence, bool packed) const {
-    return 1 + (packed ? sequence.kv_origin / block_keys + sequence.index
+  static ONCHIP_CONSTEXPR i64 first_slot(const Sequence& sequence, bool packed) {
+    return 1 + (packed ? sequence.kv_origin / kQuantizedBlockKeys + sequence.index
                        : i64{sequence.index} * blocks(sequence.lengths.keys));
   }
 
-  [[nodiscard]] ONCHIP_CONSTEXPR i64 slots_for(const Sequences& batch) const {
-    return 1 + (batch.packed() ? batch.tokens.keys / block_keys + batch.count
+  static ONCHIP_CONSTEXPR i64 slots_for(const Sequences& batch) {
+    return 1 + (batch.packed() ? batch.tokens.keys / kQuantizedBlockKeys + batch.count
                                : i64{batch.count} * blocks(batch.tokens.keys));
   }
 
  private:
   static ONCHIP_CONSTEXPR i64 aligned(i64 bytes) { return round_up<i64>(bytes, 256); }
-  [[nodiscard]] ONCHIP_CONSTEXPR i64 per_slot_bytes() const { return aligned(kv_heads * slots * 4); }
-  [[nodiscard]] ONCHIP_CONSTEXPR i64 centres_bytes(int dim) const {
-    return aligned(i64{sequences} * kv_heads * dim * 4);
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 per_slot(i64 bytes) const { return aligned(kv_heads * slots * bytes); }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 form_bytes() const {
+    return per_slot(v_block_bytes()) + per_slot(sizeof(ValueBlock));
   }
 };
 

@@ -5,11 +5,12 @@
 
 namespace onchip {
 
-// The weight of score s is 2^(gain * s). The block's values are their stored numbers times 2^exponent.
+// The weight of score s is 2^(gain * s + shift). The block's values are their stored numbers times 2^exponent.
 struct BlockScales {
   static constexpr float kTop = 5;
 
   float gain[2];
+  float base[2];  // lift + shift
   float lift;     // exponent + kTop
   float unscale;  // 2^-exponent; negative where the reference may fall
 };
@@ -43,7 +44,7 @@ class ScaledSoftmax {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       highest[r] = kCentred ? fragment::row_max_if_positive<true>(scores, r) : fragment::row_max(scores, r);
-      offset[r] = scales.lift - reference_[r];
+      offset[r] = scales.base[r] - reference_[r];
       steady &= fmaf(highest[r], scales.gain[r], offset[r]) <= ceiling_[r];
     }
     const bool moved = !__all_sync(ptx::kAllLanes, steady);
@@ -70,6 +71,8 @@ class ScaledSoftmax {
     return moved;
   }
 
+  ONCHIP_INLINE void add_weight(int r, float weight) { sum_[r] += weight; }
+
   // The row's weights add up to total * 2^offset. A row without keys has total 0.
   ONCHIP_INLINE float total(int r) const { return fragment::quad_sum(sum_[r]); }
   ONCHIP_INLINE float offset(int r) const { return reference_[r] - kTop; }
@@ -91,14 +94,14 @@ class ScaledSoftmax {
   }
 
   static ONCHIP_INLINE float level(float score, const BlockScales& scales, int r) {
-    return __fadd_rn(__fmul_rn(score, scales.gain[r]), scales.lift - kTop);
+    return __fadd_rn(__fmul_rn(score, scales.gain[r]), scales.base[r] - kTop);
   }
 
   // Gives the offsets for new references. Huge or infinite ones are subtracted here, rounded as they were made.
   template <int kCount>
   ONCHIP_INLINE void settle(float (&scores)[kCount], BlockScales& scales, float (&offset)[2]) const {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) offset[r] = scales.lift - reference_[r];
+    for (int r = 0; r < 2; ++r) offset[r] = scales.base[r] - reference_[r];
     if (__all_sync(ptx::kAllLanes, (fabsf(reference_[0]) < kExtreme) & (fabsf(reference_[1]) < kExtreme))) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

@@ -34,6 +34,10 @@ struct Visibility {
   int right = kOpenSide;
   int chunk = 0;  // 0: no chunks
 
+  [[nodiscard]] ONCHIP_CONSTEXPR bool hides_nothing() const {
+    return left == kOpenSide && right == kOpenSide && chunk == 0;
+  }
+
   [[nodiscard]] ONCHIP_CONSTEXPR Range keys_of(int row, Lengths lengths) const {
     const int position = lengths.position(row);
     const Range keys = within_chunk({position - left, position + right + 1}, position);

@@ -1,6 +1,7 @@
 // What a forward kernel is specialised on.
 #pragma once
 
+#include "common/quantized.h"
 #include "common/score.h"
 #include "common/tile_shape.h"
 
@@ -24,7 +25,7 @@ struct ForwardTiling {
 
 // Where K and V come from, if not from 16-bit tensors.
 struct KeySource {
-  int scale_keys = 0;  // block-scaled FP8 operands, Q too, with this many keys to a scale
+  bool quantized = false;  // block-scaled FP8 operands, Q too
   bool paged = false;
   bool gathered = false;   // by a warpgroup, not the copy engine
   bool fp8_cache = false;  // pages of E4M3, which that widens
@@ -46,7 +47,9 @@ struct ForwardConfig {
 
   [[nodiscard]] ONCHIP_CONSTEXPR int v_columns() const { return round_up(v_dim, 16); }
 
-  [[nodiscard]] ONCHIP_CONSTEXPR bool fp8() const { return source.scale_keys > 0; }
+  [[nodiscard]] ONCHIP_CONSTEXPR bool fp8() const { return source.quantized; }
+  // Of a block of K in shared memory.
+  [[nodiscard]] ONCHIP_CONSTEXPR int key_rows() const { return fp8() ? kQuantizedBlockRows : tiling.keys; }
   [[nodiscard]] ONCHIP_CONSTEXPR int tile_columns() const { return fp8() ? depth / 2 : depth; }
   [[nodiscard]] ONCHIP_CONSTEXPR int weight_registers() const { return tiling.keys / (fp8() ? 8 : 4); }
   [[nodiscard]] ONCHIP_CONSTEXPR int producers() const { return source.gathered ? 2 : 1; }
@@ -63,7 +66,7 @@ struct ForwardConfig {
   [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
     const int v_bytes = fp8() ? round_up(tiling.keys * v_columns(), 1024) : tile_bytes(tiling.keys, v_dim);
     return tiling.q_stages * tile_bytes(tiling.rows(), tile_columns()) +
-           tiling.kv_stages * (tile_bytes(tiling.keys, tile_columns()) + v_bytes) +
+           tiling.kv_stages * (tile_bytes(key_rows(), tile_columns()) + v_bytes) +
            tiling.bias_stages * tile_bytes(tiling.rows(), tiling.keys * bias_width(score.bias)) +
            4 * tiling.warpgroups * staging_buffers() * kStagingBytes + round_up(tiling.rows() * kRowOffsetBytes, 1024) +
            kControlBytes;

@@ -100,7 +100,7 @@ class ForwardConsumer {
     turns_.take();
     ptx::wgmma_fence();
     const auto queries = shared_.q[q_at_.stage()].operand().from_row(group_ * kWarpgroupRows);
-    multiply_by_transpose<kOperandType, kDepth, kHeld>(scores_, queries_, queries, keys, false);
+    multiply_by_transpose<kOperandType, kDepth, kHeld>(products_, queries_, queries, keys, false);
     ptx::wgmma_commit();
   }
 
@@ -112,23 +112,29 @@ class ForwardConsumer {
   }
 
   ONCHIP_INLINE void finish_scores() {
-    ptx::pin(scores_);
+    ptx::pin(products_);
     shared_.k_pipeline.release(k_at_);
     k_at_.advance();
     if (key_ == last_key_) {
       shared_.q_pipeline.release(q_at_);
       q_at_.advance();
     }
-    weigher_.unscale(scores_);
     const int key = masks_.key(key_);
+    weigher_.unscale(products_, rows(), key);
     rows().shape_scores(scores_);
     masks_.add_bias(scores_, shared_, rows());
     rows().add_alibi(scores_, key);
-    if (!unmasked_.contains(key)) rows().mask(scores_, key);
+    weigher_.lift(scores_, rows(), key);
+    if (!unmasked_.contains(key)) {
+      bool sees[2];
+      rows().mask(scores_, key, sees);
+      weigher_.skip_unseen(sees);
+    }
     masks_.hide(scores_);
   }
 
   ONCHIP_INLINE void finish_weights() {
+    weigher_.count_lifted(scores_, rows(), key_);
     if constexpr (kConfig.score.dropout) rows().drop(scores_, dropout_, masks_.key(key_));
     ptx::pin(scores_);
   }
@@ -164,7 +170,10 @@ class ForwardConsumer {
   Range unmasked_;      // first keys of blocks that need no mask
 
   u32 queries_[kDepth / 4];
-  float scores_[kKeys / 2];
+  union {
+    Products products_;
+    Scores scores_;
+  };
   u32 weights_[kWeights];
   float out_[kColumns / 2] = {};  // the first product ignores it, but ptxas 12 serialises every wgmma if it is undefined
   Weigher weigher_;

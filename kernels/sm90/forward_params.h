@@ -12,12 +12,13 @@ namespace onchip {
 
 // What the maps of Q and K leave out of block-scaled operands.
 struct QuantizedInputs {
-  QuantizedLayout layout;
   View q_scales;  // of QueryScale
-  const float* k_scales = nullptr;
+  const KeyBlock* key_blocks = nullptr;
   const char* values = nullptr;
-  const float* v_exponents = nullptr;
-  const float* v_centres = nullptr;
+  const ValueBlock* value_blocks = nullptr;
+  const float* v_centres = nullptr;  // null if the values are not centred
+  int kv_heads = 0;
+  u32 slots = 0;
   int run_blocks = 0;  // that the tensor cores add up before their sums are set aside
 };
 

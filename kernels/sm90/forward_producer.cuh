@@ -45,31 +45,36 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
   }
 }
 
-class NoteWriter {
- public:
-  ONCHIP_INLINE void begin(const ForwardTile& tile, const ForwardParams& params) {
-    block_ = first_quantized_block(tile, params);
-    left_in_run_ = params.quantized.run_blocks;
-    top_exponent_ = kLeastValueExponent;
-  }
+ONCHIP_INLINE void load_quantized_keys(ForwardShared& shared, const ForwardParams& params) {
+  if (!ptx::elect_one()) return;
+  u32 block;
+  int left_in_run;
+  float last_exponent;
+  const auto begin = [&](const ForwardTile& tile) {
+    block = quantized_block(tile, params, tile.first_key);
+    left_in_run = params.quantized.run_blocks;
+    last_exponent = kLeastValueExponent;
+  };
+  for_each_block<true>(shared, begin, [&](Cursor<kStages> at) {
+    const KeyBlock& keys = params.quantized.key_blocks[block];
+    const ValueBlock values{params.quantized.value_blocks[block].exponent, params.quantized.value_blocks[block].uneven};
+    const float gain = kPlainScores ? params.score.gain : 1;
+    BlockNote note{keys.scale * gain, keys.centre_scales[kMeanKey] * gain, values.exponent + BlockScales::kTop,
+                   ptx::exp2(-values.exponent)};
+    if (keys.scale == 0) note.key_scale = gain, note.centre_scale = 0;
+    if (keys.scale == 0 || values.uneven) note.key_scale = -note.key_scale;
+    // After a block of far larger values, weights would be lost beside that one's reference and sums. Only the block
+    // just before may decide this: a row's window can begin far into its tile.
+    if (left_in_run == 0 || values.exponent < last_exponent - 3) note.unscale = -note.unscale;
+    if (values.uneven) note.unscale = BlockNote::kUnevenValues;
+    last_exponent = values.uneven ? 2 * kMostValueExponent : values.exponent;
+    left_in_run = (left_in_run == 0 ? params.quantized.run_blocks : left_in_run) - 1;
 
-  ONCHIP_INLINE BlockNote next(const ForwardParams& params) {
-    const u32 slot = block_++ / greater(kConfig.source.scale_keys / kKeys, 1);
-    const float key_scale = ptx::load_early(params.quantized.k_scales + slot);
-    const float exponent = ptx::load_early(params.quantized.v_exponents + slot);
-    // After a block of far larger values, weights would be lost beside that one's reference and sums.
-    const bool starts_run = left_in_run_ == 0 || exponent < top_exponent_ - 3;
-    top_exponent_ = starts_run ? exponent : fmaxf(top_exponent_, exponent);
-    left_in_run_ = (starts_run ? params.quantized.run_blocks : left_in_run_) - 1;
-    return {kPlainScores ? key_scale * params.score.gain : key_scale, exponent + BlockScales::kTop,
-            starts_run ? -ptx::exp2(-exponent) : ptx::exp2(-exponent)};
-  }
-
- private:
-  u32 block_;
-  int left_in_run_;
-  float top_exponent_;  // of the run's values
-};
+    ptx::Barrier& full = shared.k_pipeline.acquire(at);
+    shared.notes[at.stage()] = note;
+    shared.k[at.stage()].load(params.k, {0, 0, 0, static_cast<int>(block++)}, full, ptx::Eviction::kNormal);
+  });
+}
 
 template <bool kRequests, int kWidth>
 ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap& map,
@@ -78,22 +83,23 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
   if (!ptx::elect_one()) return;
   ptx::Corner corner;
   const ListedBlock* listed;
-  NoteWriter notes;
   for_each_block<kRequests>(
       shared,
       [&](const ForwardTile& tile) {
         corner = {0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
         listed = tile.listed;
-        if constexpr (kFp8) notes.begin(tile, params);
       },
       [&](Cursor<kStages> at) {
         if constexpr (kMasked) corner.token = listed++->id();
-        const BlockNote note = kFp8 ? notes.next(params) : BlockNote{};
-        ptx::Barrier& full = pipeline.acquire(at);
-        if constexpr (kFp8) shared.notes[at.stage()] = note;
-        buffers[at.stage()].load(map, corner, full, ptx::Eviction::kNormal);
+        buffers[at.stage()].load(map, corner, pipeline.acquire(at), ptx::Eviction::kNormal);
         corner.token += kKeys;
       });
+}
+
+template <bool kRequests>
+ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap&,
+                               SharedTile<kQuantizedBlockRows, kDepth> (&)[kStages], Pipeline<kStages>&) {
+  load_quantized_keys(shared, params);
 }
 
 template <bool kRequests>
@@ -102,7 +108,7 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
   if (!ptx::elect_one()) return;
   u64 block;
   for_each_block<kRequests>(
-      shared, [&](const ForwardTile& tile) { block = first_quantized_block(tile, params); },
+      shared, [&](const ForwardTile& tile) { block = quantized_block(tile, params, tile.first_key); },
       [&](Cursor<kStages> at) {
         buffers[at.stage()].load(params.quantized.values + block++ * (kKeys * kColumns), pipeline.acquire(at));
       });

@@ -36,13 +36,15 @@ struct WarpRows {
     }
   }
 
-  ONCHIP_INLINE void mask(float (&scores)[kKeys / 2], int first_key) const {
+  // Tells whether each row sees any of the block.
+  ONCHIP_INLINE void mask(float (&scores)[kKeys / 2], int first_key, bool (&sees)[2]) const {
     Visibility visibility = params.work.visibility;
     if constexpr (!kConfig.chunked) visibility.chunk = 0;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Range keys = visibility.keys_of(own_row(r).token, tile.sequence.lengths);
       fragment::keep_columns(scores, r, {keys.begin - first_key, keys.end - first_key}, ptx::minus_infinity());
+      sees[r] = greater(keys.begin, first_key) < lesser(keys.end, first_key + kKeys);
     }
   }
 

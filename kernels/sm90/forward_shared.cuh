@@ -52,7 +52,12 @@ ONCHIP_INLINE int out_bytes(const ForwardParams& params) { return params.out.dty
 
 // The scales of a block of FP8 keys, which their loader hands over with them. See BlockScales.
 struct alignas(16) BlockNote {
-  float key_scale;  // times the gain, for plain scores
+  // Stands for 2^-exponent where the values are uneven. It adds nothing to the sum of weights, and starts a run.
+  static constexpr float kUnevenValues = -0x1p-126F;
+
+  // Both times the gain, for plain scores.
+  float key_scale;     // negative if the keys or the values are uneven
+  float centre_scale;  // 0 if the keys are
   float lift, unscale;
 };
 
@@ -60,28 +65,26 @@ using BlockBias = BiasTile<kConfig.score.bias, kRows, kKeys>;
 
 struct ForwardShared {
   SharedTile<kRows, kDepth> q[kQueryStages];
-  SharedTile<kKeys, kDepth> k[kStages];
+  SharedTile<kConfig.key_rows(), kDepth> k[kStages];
   IfFp8<TransposedTile<kKeys, kColumns>, SharedTile<kKeys, kColumns>> v[kStages];
   [[no_unique_address]] Buffers<BlockBias, kBiased ? kBiasStages : 0> bias;
   Staging staging[4 * kGroups][kConfig.staging_buffers()];
   RowOffsets row_offsets[round_up(kRows, 1024 / kRowOffsetBytes)];
   TileQueue<ForwardTile> tiles;
   Destination destinations[TileQueue<ForwardTile>::kSlots];  // handed over with Q
-  BlockNote notes[kFp8 ? kStages : 1];
+  [[no_unique_address]] Buffers<BlockNote, kFp8 ? kStages : 0> notes;
   Pipeline<kQueryStages> q_pipeline;
   Pipeline<kStages> k_pipeline;
   Pipeline<kStages> v_pipeline;
   Pipeline<kBiasStages> bias_pipeline;
 };
 
-// The number of a tile's first block among all the blocks of quantised operands.
-ONCHIP_INLINE u32 first_quantized_block(const ForwardTile& tile, const ForwardParams& params) {
-  QuantizedLayout layout = params.quantized.layout;
-  layout.block_keys = greater(kConfig.source.scale_keys, kKeys);  // as a constant, it divides quickly
-  if (tile.first_key + kKeys <= 0) return 0;
-  const u32 slot = tile.kv_head * layout.slots + layout.first_slot(tile.sequence, params.work.grid.sequences.packed());
-  const u32 keys_before = tile.first_key - layout.first_key(tile.sequence.lengths.keys);
-  return slot * (layout.block_keys / kKeys) + keys_before / kKeys;
+// The number of the block that begins with `key` among all the blocks of quantised operands.
+ONCHIP_INLINE u32 quantized_block(const ForwardTile& tile, const ForwardParams& params, int key) {
+  if (key + kKeys <= 0) return 0;
+  const u32 keys_before = key - QuantizedLayout::first_key(tile.sequence.lengths.keys);
+  return tile.kv_head * params.quantized.slots +
+         QuantizedLayout::first_slot(tile.sequence, params.work.grid.sequences.packed()) + keys_before / kKeys;
 }
 
 using TilePlace = TileQueue<ForwardTile>::Place;
@@ -110,6 +113,7 @@ ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load,
 }
 
 static_assert(sizeof(ForwardShared) == kConfig.shared_bytes() && sizeof(ForwardShared) <= kMaxSharedBytes);
+static_assert(!kFp8 || kKeys == kQuantizedBlockKeys);
 // Alive at once: the tile being stored, the one running, one for each stage of K, the one loading and the one posted.
 static_assert(kStages + 4 <= TileQueue<ForwardTile>::kSlots);
 

@@ -9,6 +9,7 @@
 namespace onchip {
 
 using Scores = float[kKeys / 2];
+using Products = float[kConfig.key_rows() / 2];  // the scores, and in FP8 the products with the centres
 using Output = float[kColumns / 2];
 
 class PlainWeigher {
@@ -16,8 +17,11 @@ class PlainWeigher {
   using Sums = RowSums;
 
   ONCHIP_INLINE void begin_tile(const WarpRows&) {}
-  ONCHIP_INLINE void begin_block(const ForwardShared&, int) {}
-  ONCHIP_INLINE void unscale(Scores&) const {}
+  ONCHIP_INLINE void begin_block(ForwardShared&, int) {}
+  ONCHIP_INLINE void unscale(Products&, const WarpRows&, int) {}
+  ONCHIP_INLINE void lift(Scores&, const WarpRows&, int) {}
+  ONCHIP_INLINE void skip_unseen(const bool (&)[2]) {}
+  ONCHIP_INLINE void count_lifted(const Scores&, const WarpRows&, int) {}
   ONCHIP_INLINE void start(Scores& scores, const ForwardParams& params) { softmax_.start(scores, params.score.gain); }
 
   ONCHIP_INLINE bool update(Scores& scores, const ForwardParams& params, float (&correction)[2]) {
@@ -55,17 +59,51 @@ class Fp8Weigher {
     aside_.clear();
   }
 
-  ONCHIP_INLINE void begin_block(const ForwardShared& shared, int stage) { block_ = shared.notes[stage]; }
+  ONCHIP_INLINE void begin_block(ForwardShared& shared, int stage) { block_ = shared.notes[stage]; }
 
-  // Plain scores leave their scales to the softmax's multiply-add, and any but capped ones their shift to the LSE.
-  ONCHIP_INLINE void unscale(Scores& scores) const {
-    if constexpr (!kPlainScores) {
+  // Plain scores leave their scales and their centre to the softmax's multiply-add. Any but capped ones leave the row's
+  // shift to the LSE.
+  ONCHIP_INLINE void unscale(Products& products, const WarpRows& rows, int key) {
+    Scores& scores = reinterpret_cast<Scores&>(products);
+    float centres[2];
 #pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) {
-        const int r = fragment::half(i);
-        scores[i] = fmaf(scores[i], row_scale_[r] * block_.key_scale, kConfig.score.softcap ? row_shift_[r] : 0);
+    for (int r = 0; r < 2; ++r) centres[r] = products[fragment::index(r, kKeys / 4)] + products[fragment::index(r, kKeys / 4 + 1)];
+    if (__any_sync(ptx::kAllLanes, block_.key_scale < 0)) {
+      if (block_.centre_scale == 0) restore_keys(scores, centres, rows.params.quantized.key_blocks[block_of(rows, key)]);
+      if constexpr (kPlainScores) add_lifts(scores, rows, key);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float centre = block_.centre_scale * centres[r];
+      base_[r] = kPlainScores ? fmaf(centre, row_scale_[r], block_.lift) : block_.lift;
+      if constexpr (!kPlainScores) {
+        const float shift = fmaf(centre, row_scale_[r], kConfig.score.softcap ? row_shift_[r] : 0);
+#pragma unroll
+        for (int n = 0; n < kKeys / 4; ++n) {
+          float& score = scores[fragment::index(r, n)];
+          score = fmaf(score, row_scale_[r] * fabsf(block_.key_scale), shift);
+        }
       }
     }
+  }
+
+  // Goes between shaping the scores and masking them.
+  ONCHIP_INLINE void lift(Scores& scores, const WarpRows& rows, int key) {
+    if constexpr (!kPlainScores) add_lifts(scores, rows, key);
+  }
+
+  // A block must leave no trace in rows that see none of it, whatever it holds.
+  ONCHIP_INLINE void skip_unseen(const bool (&sees)[2]) {
+    for (int r = 0; r < 2; ++r) base_[r] = sees[r] ? base_[r] : block_.lift;
+    if (!__any_sync(ptx::kAllLanes, sees[0] | sees[1])) block_.unscale = 1;
+  }
+
+  // The softmax has left the weights of uneven values out of its sums, since each has another scale.
+  ONCHIP_INLINE void count_lifted(const Scores& weights, const WarpRows& rows, int key) {
+    for_each_lift(rows, key, [&](int n, float lift) {
+      const float unscale = ptx::exp2(BlockScales::kTop - block_.lift - fmaxf(lift, 0));
+      for (int r = 0; r < 2; ++r) softmax_.add_weight(r, weights[fragment::index(r, n)] * unscale);
+    });
   }
 
   ONCHIP_INLINE void start(Scores& scores, const ForwardParams& params) { softmax_.start(scores, scales(params)); }
@@ -92,8 +130,8 @@ class Fp8Weigher {
       for (int r = 0; r < 2; ++r) sums.offset[r] += query_scale(rows, r).shift * params.score.inner * params.score.gain;
     }
     sums.aside.take_back(out, store);
-    if (params.quantized.layout.sequences == 0) return;
-    const i64 head = i64{rows.tile.sequence.index} * params.quantized.layout.kv_heads + rows.tile.kv_head;
+    if (params.quantized.v_centres == nullptr) return;
+    const i64 head = i64{rows.tile.sequence.index} * params.quantized.kv_heads + rows.tile.kv_head;
     const auto* centres = reinterpret_cast<const float2*>(params.quantized.v_centres + head * kColumns);
     centres += ptx::lane_here() % 4;
 #pragma unroll
@@ -114,14 +152,55 @@ class Fp8Weigher {
     return scales.as<const QueryScale>()[scales.offset(sequence.q_origin, token, own.head)];
   }
 
+  static ONCHIP_INLINE u32 block_of(const WarpRows& rows, int key) { return quantized_block(rows.tile, rows.params, key); }
+
+  // Gives each key of an uneven block its own scale and centre.
+  static ONCHIP_INLINE void restore_keys(Scores& scores, const float (&centres)[2], const KeyBlock& block) {
+    const int lane = ptx::lane_here() % 4;
+    const float own[2] = {centres[0] * block.centre_scales[lane], centres[1] * block.centre_scales[lane]};
+#pragma unroll
+    for (int n = 0; n < kKeys / 4; n += 2) {
+      const uint2 pair = reinterpret_cast<const uint2*>(block.own + lane * (kKeys / 4))[n / 2];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const KeyScale key{i % 2 == 0 ? pair.x : pair.y};
+        float& score = scores[fragment::index(i / 2, n + i % 2)];
+        score = fmaf(score, key.scale(), __shfl_sync(ptx::kAllLanes, own[i / 2], key.bits, 4));
+      }
+    }
+  }
+
+  // If the block's values are uneven, calls visit(n, lift) for the thread's n-th key.
+  template <typename Visit>
+  ONCHIP_INLINE void for_each_lift(const WarpRows& rows, int key, Visit visit) const {
+    if (!__any_sync(ptx::kAllLanes, block_.unscale == BlockNote::kUnevenValues)) return;
+    const u16* lifts = rows.params.quantized.value_blocks[block_of(rows, key)].lifts + ptx::lane_here() % 4 * (kKeys / 4);
+#pragma unroll
+    for (int n = 0; n < kKeys / 4; n += 2) {
+      const float2 pair = ptx::unpack<kBFloat16>(reinterpret_cast<const u32*>(lifts)[n / 2]);
+      visit(n, pair.x);
+      visit(n + 1, pair.y);
+    }
+  }
+
+  // Each key's own exponent joins its weight through its score.
+  ONCHIP_INLINE void add_lifts(Scores& scores, const WarpRows& rows, int key) const {
+    for_each_lift(rows, key, [&](int n, float lift) {
+      for (int r = 0; r < 2; ++r) scores[fragment::index(r, n)] += lift * ptx::reciprocal(gain(rows.params, r));
+    });
+  }
+
+  ONCHIP_INLINE float gain(const ForwardParams& params, int r) const {
+    return kPlainScores ? row_scale_[r] * fabsf(block_.key_scale) : params.score.gain;
+  }
+
   ONCHIP_INLINE BlockScales scales(const ForwardParams& params) const {
-    const auto gain = [&](int r) { return kPlainScores ? row_scale_[r] * block_.key_scale : params.score.gain; };
-    return {{gain(0), gain(1)}, block_.lift, block_.unscale};
+    return {{gain(params, 0), gain(params, 1)}, {base_[0], base_[1]}, block_.lift, block_.unscale};
   }
 
   ScaledSoftmax<kPlainScores> softmax_;
   LongSums aside_;
-  float row_scale_[2], row_shift_[2];
+  float row_scale_[2], row_shift_[2], base_[2];
   BlockNote block_;
 };
 

@@ -112,6 +112,11 @@ struct RoundedRow {
     return sums([](int) { return true; });
   }
 
+  // After round(): the products of `centre` with the rounding errors, and with the row as it was before rounding.
+  ONCHIP_INLINE float2 project(const Run (&centre)[kRuns]) const {
+    return sums_with([](int) { return true; }, centre);
+  }
+
   ONCHIP_INLINE float2 round_compensated() {
     round_words(factor);
     const float2 others = sums([](int channel) { return !recipe::compensates(channel); });
@@ -136,19 +141,25 @@ struct RoundedRow {
 
   template <typename Takes>
   ONCHIP_INLINE float2 sums(Takes takes) const {
-    u32 drift = 0, squares = 0;
+    const float2 unscaled = sums_with(takes, held);
+    return {unscaled.x * factor, unscaled.y * factor};
+  }
+
+  template <typename Takes>
+  ONCHIP_INLINE float2 sums_with(Takes takes, const Run (&other)[kRuns]) const {
+    u32 errors = 0, products = 0;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
 #pragma unroll
       for (int pair = 0; pair < 8; ++pair) {
         if (!takes(2 * pair)) continue;
-        const u32 x = held[run].pairs[pair];
+        const u32 x = held[run].pairs[pair], y = other[run].pairs[pair];
         const u32 stored = ptx::e4m3_to_halves(words[run][pair / 2] >> pair % 2 * 16);
-        drift = ptx::multiply_add_halves(ptx::multiply_add_halves(x, both_halves(-factor), stored), x, drift);
-        squares = ptx::multiply_add_halves(x, x, squares);
+        errors = ptx::multiply_add_halves(ptx::multiply_add_halves(x, both_halves(-factor), stored), y, errors);
+        products = ptx::multiply_add_halves(x, y, products);
       }
     }
-    return {sum_of_halves(drift) * factor, sum_of_halves(squares) * factor * factor};
+    return {sum_of_halves(errors), sum_of_halves(products) * factor};
   }
 };
 

@@ -18,20 +18,23 @@ class RowQuantizer {
 
   ONCHIP_INLINE void run() const {
     if (tile_.empty()) {
-      if (!kQueries && tile_.slot == 0) write_block_scale(1);
+      if (!kQueries && tile_.slot == 0 && threadIdx.x == 0) key_block().scale = 1;
       return;
     }
     rows_.start_loading(tensor_, tile_);
-    load_centre();
+    const bool mixed = !kQueries && key_block().mixed;
+    load_centres();
     rows_.finish_loading();
-    __syncthreads();  // all warps: the centre is there
+    __syncthreads();  // all warps: the centres are there
 
-    recipe::Peak block_peak;
+    Extremes peaks;
     const int first = greater(rows_.first, tile_.missing / 16 * 16);
 #pragma unroll 1
-    for (int row = first; row < rows_.end(); row += 16) block_peak.bits = greater(block_peak.bits, prepare(row).bits);
+    for (int row = first; row < rows_.end(); row += 16) peaks.add(prepare(row));
     __syncwarp();
-    const float gain = kQueries ? 0 : recipe::Peak{rows_.shared.largest_in_block(block_peak.bits)}.gain();
+    if constexpr (!kQueries) peaks = rows_.shared.extremes_in_block(peaks);
+    const bool own_scales = kQueries || mixed || recipe::keys_are_uneven({lesser(peaks.least, peaks.most)}, {peaks.most});
+    const float gain = own_scales ? 0 : recipe::Peak{peaks.most}.gain();
     float2 sums = {};
 #pragma unroll 2
     for (int row = first; row < rows_.end(); row += 8) {
@@ -40,53 +43,76 @@ class RowQuantizer {
     }
     if constexpr (!kQueries) {
       sums = rows_.shared.sums_in_block(sums);
-      write_block_scale(recipe::fitted_scale(gain, sums.x, sums.y));
+      if (threadIdx.x == 0) key_block().scale = own_scales ? 0 : recipe::fitted_scale(gain, sums.x, sums.y);
     }
   }
 
  private:
-  // What the first pass leaves in a row's spare bytes.
-  struct alignas(8) Note {
-    recipe::Peak peak;
-    float shift;
-  };
+  static constexpr float kCentreUnit = 256;  // keeps sums of products with a centre within float16
 
-  ONCHIP_INLINE void write_block_scale(float scale) const {
-    if (threadIdx.x == 0) static_cast<float*>(tensor_.scales)[tile_.head * params_.layout.slots + tile_.slot] = scale;
+  ONCHIP_INLINE KeyBlock& key_block() const { return params_.key_blocks[tile_.block(params_.layout)]; }
+
+  // Queries take the centres of the keys at their own positions, which every mask lets them see. Both are cut into
+  // blocks from the end, so those keys make one block. Queries that stand before all keys take the first key's.
+  ONCHIP_INLINE void load_centres() const {
+    i64 block = tile_.block(params_.layout);
+    int key = threadIdx.x;
+    if constexpr (kQueries) {
+      block = params_.group.floor(tile_.head) * params_.layout.slots;
+      const Sequence sequence = tile_.sequence < 0 ? Sequence{} : params_.sequences.at(tile_.sequence);
+      const int ahead = sequence.lengths.position(tile_.first_token) - QuantizedLayout::first_key(sequence.lengths.keys);
+      if (sequence.lengths.keys > 0) {
+        block += QuantizedLayout::first_slot(sequence, params_.sequences.packed()) + greater(ahead, 0) / kQuantizedBlockKeys;
+      }
+      if (ahead < 0) key = 0;
+    }
+    QuantizeShared& shared = rows_.shared;
+    const KeyBlock& notes = params_.key_blocks[block];
+    // K's tile may be rewriting this word, but leaves those bits as they are.
+    shared.chosen[threadIdx.x] = notes.own[place_in_block(key)].centre();
+    if (threadIdx.x < kCentres) shared.centre_scales[threadIdx.x] = notes.centre_scales[threadIdx.x];
+#pragma unroll
+    for (int first = 0; first < kDepth; first += kQuantizedBlockKeys) {
+      const int quad = first + threadIdx.x;
+      if (quad >= kDepth) break;
+      const int centre = quad / (kDepth / 4), channel = quad % (kDepth / 4) * 4;
+      const u32* rows = reinterpret_cast<const u32*>(params_.centre_rows(block, centre) + channel);
+      const u32 high = rows[0], low = rows[kDepth / 4];
+      const float scale = kQueries ? 1 / kCentreUnit : notes.centre_scales[centre];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float2 a = ptx::unpack<kFloat16>(ptx::e4m3_to_halves(high >> 16 * i));
+        const float2 b = ptx::unpack<kFloat16>(ptx::e4m3_to_halves(low >> 16 * i));
+        const float2 sum = {(a.x + b.x) * scale, (a.y + b.y) * scale};
+        if constexpr (kQueries) {
+          shared.centres.pairs[centre][channel / 2 + i] = ptx::pack<kFloat16>(sum.x, sum.y);
+        } else {
+          reinterpret_cast<float2*>(shared.centres.exact[centre] + channel)[i] = sum;
+        }
+      }
+    }
   }
 
-  ONCHIP_INLINE void load_centre() const {
-    const int kv_head = kQueries ? params_.group.floor(tile_.head) : tile_.head;
-    const float* centre = params_.k.centres + (i64{tile_.sequence} * params_.layout.kv_heads + kv_head) * kDepth;
-    const int channel = 4 * threadIdx.x;
-    if (channel >= kDepth) return;
-    ptx::copy_up_to_16_bytes(ptx::shared_address(rows_.shared.centre + channel), centre + channel,
-                             tile_.sequence < 0 ? 0 : 16);
-  }
-
-  // Returns the larger peak of this lane's two rows.
-  ONCHIP_INLINE recipe::Peak prepare(int first_row) const {
+  // Leaves each row's Peak in its spare bytes, and returns the bits of those that this lane's two rows have.
+  ONCHIP_INLINE Extremes prepare(int first_row) const {
     constexpr float kGain = recipe::rotation_gain(kDepth);
     constexpr float kGainLeft = kQueries ? kGain : 1;  // K takes it together with its centre
     const int lane = ptx::lane();
     const u32 address = rows_.address(first_row + lane % 16, lane / 16 * 8);
     RotatedRows rotated(address);
-    float shifts[2] = {};
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const float2 centre = reinterpret_cast<const float2*>(rows_.shared.centre)[4 * octet + lane % 4];
-      for (int i = 0; i < 4; ++i) {
-        float& x = rotated.x[octet][i];
-        const float c = i % 2 == 0 ? centre.x : centre.y;
-        if constexpr (kQueries) {
-          shifts[i / 2] += x * c;
-        } else {
-          x = x * kGain - c;
-        }
+    for (int half = 0; half < 2 && !kQueries; ++half) {
+      const float* own = rows_.shared.centres.exact[rows_.shared.chosen[first_row + 8 * half + lane / 4]];
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        const float2 centre = reinterpret_cast<const float2*>(own)[4 * octet + lane % 4];
+        float* x = rotated.x[octet] + 2 * half;
+        x[0] = x[0] * kGain - centre.x;
+        x[1] = x[1] * kGain - centre.y;
       }
     }
 
-    recipe::Peak larger;
+    Extremes peaks;
     u32 held[2][kOctets];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -100,44 +126,62 @@ class RowQuantizer {
         const float* x = rotated.x[octet] + 2 * half;
         held[half][octet] = ptx::pack<kFloat16>(x[0] * factor, x[1] * factor);
       }
-      const Note note{recipe::Peak::of(magnitude, best_phase(held[half])),
-                      kQueries ? fragment::quad_sum(shifts[half]) * kGain : 0};
-      if (lane % 4 == 0) rows_.template at<Note>(row, kDepth) = counts ? note : Note{};
-      if (counts) larger.bits = greater(larger.bits, note.peak.bits);
+      const recipe::Peak peak = recipe::Peak::of(magnitude, best_phase(held[half]));
+      if (lane % 4 == 0) rows_.template at<recipe::Peak>(row, kDepth) = counts ? peak : recipe::Peak{};
+      if (counts && magnitude > 0) peaks.add({peak.bits, peak.bits});
     }
 #pragma unroll
     for (int octet = 0; octet < kOctets; octet += 2) {
       const u32 matrices[4] = {held[0][octet], held[1][octet], held[0][octet + 1], held[1][octet + 1]};
       ptx::store_matrices(address + 16 * octet, matrices);
     }
-    return larger;
+    return peaks;
   }
 
-  // A lane takes 16 of every 64 channels. For K, returns its share of the block's drift and squares.
+  // A lane takes 16 of every 64 channels. A `block_gain` of 0 gives the row a scale of its own. For K, returns the
+  // lane's share of the block's drift and squares.
   ONCHIP_INLINE float2 round(int row, float block_gain) const {
-    const Note note = rows_.template at<Note>(row, kDepth);
-    const float top = kQueries ? note.peak.top() : block_gain * note.peak.magnitude();
+    const recipe::Peak peak = rows_.template at<recipe::Peak>(row, kDepth);
+    const float top = block_gain == 0 ? peak.top() : block_gain * peak.magnitude();
     RoundedRow rounded{top * (1 / kHeldMagnitude)};
 #pragma unroll
     for (int run = 0; run < RoundedRow::kRuns; ++run) {
       if (channel_of(run) < kDepth) rounded.held[run] = rows_.template at<RoundedRow::Run>(row, channel_of(run));
     }
     const float2 sums = kQueries ? rounded.round() : rounded.round_compensated();
-    const float2 of_row = kQueries ? quad_sums(sums) : float2{};
-    if (row < tile_.missing) return {};
-
-    const i64 out_row = (tile_.first_in_batch + row) * tensor_.heads.value() + tile_.head;
-    if (kQueries && ptx::lane() % 4 == 0) {
-      const float scale = recipe::fitted_scale(note.peak.gain(), of_row.x, of_row.y);
-      static_cast<QueryScale*>(tensor_.scales)[out_row] = {scale, note.shift};
+    const i64 out_row = kQueries ? (tile_.first_in_batch + row) * tensor_.heads.value() + tile_.head
+                                 : tile_.block(params_.layout) * kQuantizedBlockRows + row;
+    if (block_gain == 0) {
+      const float2 of_row = quad_sums(sums);
+      const float scale = recipe::fitted_scale(peak.gain(), of_row.x, of_row.y);
+      const float shift = kQueries ? shift_of(rounded, row, peak.gain(), scale) : 0;
+      if (ptx::lane() % 4 == 0 && row >= tile_.missing) {
+        if (kQueries) params_.q_scales[out_row] = {scale, shift};
+        if (!kQueries) key_block().own[place_in_block(row)] = KeyScale::of(scale, rows_.shared.chosen[row]);
+      }
     }
+    if (row < tile_.missing) return {};
 #pragma unroll
     for (int run = 0; run < RoundedRow::kRuns; ++run) {
       const u32* word = rounded.words[run];
-      u8* to = tensor_.numbers + out_row * kDepth + channel_of(run);
+      u8* to = tensor_.operand + out_row * kDepth + channel_of(run);
       if (channel_of(run) < kDepth) *reinterpret_cast<uint4*>(to) = {word[0], word[1], word[2], word[3]};
     }
     return recipe::is_finite(sums.x) ? sums : float2{};
+  }
+
+  // What a query's rounding takes from its product with its centre.
+  ONCHIP_INLINE float shift_of(const RoundedRow& rounded, int row, float gain, float scale) const {
+    const int chosen = rows_.shared.chosen[row];
+    RoundedRow::Run centre[RoundedRow::kRuns] = {};
+#pragma unroll
+    for (int run = 0; run < RoundedRow::kRuns; ++run) {
+      const u32* pairs = rows_.shared.centres.pairs[chosen] + channel_of(run) / 2;
+      if (channel_of(run) < kDepth) centre[run] = *reinterpret_cast<const RoundedRow::Run*>(pairs);
+    }
+    const float2 products = rounded.project(centre);
+    const float lost = fragment::quad_sum(products.y * (recipe::quotient(1, gain) - scale) - products.x * scale);
+    return lost * kCentreUnit * rows_.shared.centre_scales[chosen];
   }
 
   static ONCHIP_INLINE int channel_of(int run) { return 64 * run + ptx::lane() % 4 * 16; }

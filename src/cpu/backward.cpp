@@ -126,11 +126,11 @@ class BackwardWorker {
       std::fill_n(q_.panel(index).row(row), forward_.head_dim, 0.0F);
       std::fill_n(d_out_.panel(index).row(row), forward_.v_head_dim, 0.0F);
     }
-    if (forward_.bias.present() && std::ranges::any_of(terms_[index].lse, is_huge)) restore_lse(index, rows);
+    if (std::ranges::any_of(terms_[index].lse, is_huge)) restore_lse(index, rows);
   }
 
-  // A bias like -3e38 on all keys of a row swallows the logarithm in its LSE, and each key would get probability 1. So
-  // the row's softmax runs again.
+  // Huge scores, as from a bias of -3e38 on all keys of a row, swallow the logarithm in its LSE, and each of the equal
+  // keys would get probability 1. So the row's softmax runs again.
   void restore_lse(int index, Work rows) {
     rows.keys = {0, rows.sequence.lengths.keys};
     Panel panel;

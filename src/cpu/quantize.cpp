@@ -1,8 +1,10 @@
 // Follows common/quantize_recipe.h, which gives the reason for each step.
+#include <bit>
 #include <cmath>
 
 #include "common/quantize_recipe.h"
 #include "cpu/buffer.hpp"
+#include "cpu/centres.hpp"
 #include "cpu/instruction_sets.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/quantized.hpp"
@@ -25,112 +27,16 @@ struct Drift {
   }
 };
 
-class Quantizer {
+class Rotation {
  public:
-  Quantizer(const Quantize& problem, const TileOps& ops)
-      : inputs_(problem.inputs),
-        ops_(ops),
-        out_(inputs_, problem.q_out, problem.k_out, problem.v_out),
-        depth_(out_.layout().depth) {
-    const float gain = recipe::rotation_gain(depth_);
-    for (int at = 0; at < depth_; ++at) signed_gains_[at] = recipe::flips_sign(at) ? -gain : gain;
+  explicit Rotation(int depth) : depth_(depth) {
+    const float gain = recipe::rotation_gain(depth);
+    for (int at = 0; at < depth; ++at) signed_gains_[at] = recipe::flips_sign(at) ? -gain : gain;
   }
 
-  void write_empty_block(int kv_head) const { out_.k_scale(out_.empty_slot(kv_head)) = 1; }
-
-  void write_centres(const Work& head) const {
-    if (head.keys.size() == 0) return;
-    float* k_centres = out_.k_centres(head.sequence.index, head.kv_head);
-    find_centres(inputs_.k, inputs_.head_dim, head, k_centres);
-    rotate(k_centres);
-    find_centres(inputs_.v, inputs_.v_head_dim, head, out_.v_centres(head.sequence.index, head.kv_head));
-  }
-
-  void write_query(RowIndex index, const float* k_centres) const {
-    RowValues row;
-    load_rotated(inputs_.q, index, row.data());
-    float shift = 0;
-    for (int at = 0; at < depth_; ++at) shift += row[at] * k_centres[at];
-    const float gain = peak_of(row.data()).gain();
-    const RowValues stored = rounded(row.data(), gain);
-    Drift drift;
-    for (int at = 0; at < depth_; ++at) drift.add(stored[at], row[at] * gain);
-    ops_.store(stored.data(), 1, depth_, out_.q_row(index), false);
-    out_.q_scale(index) = {recipe::fitted_scale(gain, drift.sum, drift.squares), shift};
-  }
-
-  // In both, block.keys are those of one slot, and `rows` has room for them.
-
-  void write_keys(const Work& block, Matrix rows) const {
-    const float* centres = out_.k_centres(block.sequence.index, block.kv_head);
-    recipe::Peak peak;
-    for (int key = 0; key < block.keys.size(); ++key) {
-      float* row = rows.row(key);
-      load_rotated(inputs_.k, block.key_index(block.keys.begin + key), row);
-      for (int at = 0; at < depth_; ++at) row[at] -= centres[at];
-      peak.bits = greater(peak.bits, peak_of(row).bits);
-    }
-    const float gain = peak.gain();
-    Drift drift;
-    for (int key = 0; key < block.keys.size(); ++key) {
-      const float* row = rows.row(key);
-      const RowValues stored = rounded(compensated(row, gain).data(), gain);
-      ops_.store(stored.data(), 1, depth_, out_.k_row(block.key_index(block.keys.begin + key)), false);
-      if (std::isnan(row[0])) continue;
-      for (int at = 0; at < depth_; ++at) drift.add(stored[at], row[at] * gain);
-    }
-    out_.k_scale(first_place(block).slot) = recipe::fitted_scale(gain, drift.sum, drift.squares);
-  }
-
-  void write_values(const Work& block, Matrix rows) const {
-    const int dim = inputs_.v_head_dim;
-    const float* centres = out_.v_centres(block.sequence.index, block.kv_head);
-    ops_.load(rows_at(inputs_.v, block.key_index(block.keys.begin)), block.keys.size(), dim, rows);
-    float largest = 0;
-    for (int key = 0; key < block.keys.size(); ++key) {
-      for (int at = 0; at < dim; ++at) {
-        const float value = rows.row(key)[at] - centres[at];
-        const bool fits = std::abs(value) <= recipe::kLargestValue;
-        rows.row(key)[at] = fits ? value : kNotANumber;
-        if (fits) largest = greater(largest, std::abs(value));
-      }
-    }
-    const int exponent = recipe::value_exponent(largest);
-    QuantizedOperands::Place place = first_place(block);
-    out_.v_exponent(place.slot) = static_cast<float>(exponent);
-    for (int key = 0; key < block.keys.size(); ++key, ++place.key) {
-      ops_.store(rows.row(key), recipe::power_of_two(-exponent), dim, out_.v_row(place), false);
-    }
-  }
-
-  [[nodiscard]] const QuantizedOperands& operands() const { return out_; }
-
- private:
-  [[nodiscard]] QuantizedOperands::Place first_place(const Work& block) const {
-    return out_.place_of(block.sequence, block.kv_head, block.keys.begin);
-  }
-
-  void find_centres(const View& tensor, int dim, const Work& head, float* centres) const {
-    const recipe::Samples samples = {head.keys.size()};
-    std::array<std::array<float, recipe::kSampleGroups>, ONCHIP_MAX_HEAD_DIM> means;
-    for (int group = 0; group < recipe::kSampleGroups; ++group) {
-      std::array<double, ONCHIP_MAX_HEAD_DIM> sums = {};
-      std::array<int, ONCHIP_MAX_HEAD_DIM> counts = {};
-      for (int sample = 0; sample < samples.per_group(); ++sample) {
-        RowValues row;
-        ops_.load(rows_at(tensor, head.key_index(samples.key(group, sample))), 1, dim, {row.data(), 0});
-        for (int at = 0; at < dim; ++at) {
-          if (!std::isfinite(row[at])) continue;
-          sums[at] += row[at];
-          ++counts[at];
-        }
-      }
-      for (int at = 0; at < dim; ++at) means[at][group] = static_cast<float>(sums[at] / greater(counts[at], 1));
-    }
-    for (int at = 0; at < dim; ++at) centres[at] = recipe::centre_of(means[at].data());
-  }
-
-  void rotate(float* row) const {
+  // Pads the row's `dim` channels with zeros first.
+  void apply(float* row, int dim) const {
+    std::fill(row + dim, row + depth_, 0.0F);
     for (int at = 0; at < depth_; ++at) row[at] *= signed_gains_[at];
     for (int span = 1; span < recipe::rotation_width(depth_); span *= 2) {
       for (int first = 0; first < depth_; first += 2 * span) {
@@ -143,10 +49,140 @@ class Quantizer {
     }
   }
 
+ private:
+  int depth_;
+  RowValues signed_gains_;
+};
+
+class Quantizer {
+ public:
+  Quantizer(const Quantize& problem, const TileOps& ops)
+      : inputs_(problem.inputs),
+        ops_(ops),
+        out_(inputs_, problem.q_out, problem.k_out, problem.v_out),
+        depth_(out_.layout().depth),
+        rotation_(depth_) {}
+
+  void write_value_centres(const Work& head) const {
+    if (head.keys.size() > 0) find_value_centres(inputs_, ops_, head, out_.v_centres(head.sequence.index, head.kv_head));
+  }
+
+  // Needs the keys.
+  void write_query(const Work& block, int number) const {
+    const RowIndex index = block.query_index(number);
+    RowValues row;
+    load_rotated(inputs_.q, index, row.data());
+    const float gain = peak_of(row.data()).gain();
+    const RowValues stored = rounded(row.data(), gain);
+    Drift drift;
+    for (int at = 0; at < depth_; ++at) drift.add(stored[at], row[at] * gain);
+    ops_.store(stored.data(), 1, depth_, out_.q_row(index), false);
+    QueryScale& result = out_.q_scale(index) = {recipe::fitted_scale(gain, drift.sum, drift.squares), 0};
+
+    const Sequence& sequence = block.sequence;
+    if (sequence.lengths.keys == 0) return;
+    const int own_key = greater(sequence.lengths.position(index.token - sequence.first_query), 0);
+    const RowValues centre = out_.centre_of(out_.place_of(sequence, block.kv_head, own_key), ops_);
+    for (int at = 0; at < depth_; ++at) result.shift += (row[at] - stored[at] * result.scale) * centre[at];
+  }
+
+  // In both, block.keys are those of one slot, and `rows` has room for them.
+
+  void write_keys(const Work& block, Matrix rows) const {
+    const int count = block.keys.size();
+    const QuantizedOperands::Place first = first_place(block);
+    const auto place = [&](int key) { return QuantizedOperands::Place{first.slot, first.key + key}; };
+    ops_.load(rows_at(inputs_.k, block.key_index(block.keys.begin)), count, inputs_.head_dim, rows);
+    const KeyCentres centres(rows, count, inputs_.head_dim);
+    for (int centre = 0; centre < kCentres; ++centre) write_centre(first.slot, centre, centres.at(centre));
+
+    std::array<recipe::Peak, kQuantizedBlockKeys> peaks;
+    recipe::Peak least{~0U};
+    recipe::Peak most;
+    for (int key = 0; key < count; ++key) {
+      float* row = rows.row(key);
+      out_.key_scale(place(key)) = KeyScale::of(1, centres.chosen_by(row));
+      const RowValues centre = out_.centre_of(place(key), ops_);
+      rotation_.apply(row, inputs_.head_dim);
+      for (int at = 0; at < depth_; ++at) row[at] -= centre[at];
+      peaks[key] = peak_of(row);
+      most.bits = greater(most.bits, peaks[key].bits);
+      if (peaks[key].bits > 3) least.bits = lesser(least.bits, peaks[key].bits);
+    }
+
+    const bool uneven = centres.mixed() || recipe::keys_are_uneven({lesser(least.bits, most.bits)}, most);
+    Drift drift;
+    for (int key = 0; key < count; ++key) {
+      const float* row = rows.row(key);
+      const float gain = (uneven ? peaks[key] : most).gain();
+      const RowValues stored = rounded(compensated(row, gain).data(), gain);
+      ops_.store(stored.data(), 1, depth_, out_.k_row(place(key)), false);
+      if (uneven) drift = {};
+      for (int at = 0; at < depth_ && !std::isnan(row[0]); ++at) drift.add(stored[at], row[at] * gain);
+      KeyScale& own = out_.key_scale(place(key));
+      if (uneven) own = KeyScale::of(recipe::fitted_scale(gain, drift.sum, drift.squares), own.centre());
+    }
+    out_.key_block(first.slot).scale = uneven ? 0 : recipe::fitted_scale(most.gain(), drift.sum, drift.squares);
+  }
+
+  void write_values(const Work& block, Matrix rows, bool centred) const {
+    constexpr int kSpoilt = 1000;  // as an exponent, too far from any other
+    const int count = block.keys.size();
+    const int dim = inputs_.v_head_dim;
+    const float* centres = centred ? out_.v_centres(block.sequence.index, block.kv_head) : kZeroRow.data();
+    ops_.load(rows_at(inputs_.v, block.key_index(block.keys.begin)), count, dim, rows);
+    std::array<int, kQuantizedBlockKeys> exponents;
+    int least = kMostValueExponent;
+    int most = kLeastValueExponent;
+    for (int key = 0; key < count; ++key) {
+      float largest = 0;
+      bool fits = true;
+      for (int at = 0; at < dim; ++at) {
+        const float magnitude = std::abs(rows.row(key)[at] -= centres[at]);
+        fits = fits && magnitude <= recipe::kLargestValue;
+        largest = greater(largest, magnitude);
+      }
+      exponents[key] = fits ? recipe::value_exponent(largest) : kSpoilt;
+      most = greater(most, exponents[key]);
+      if (largest > 0) least = lesser(least, exponents[key]);
+    }
+
+    QuantizedOperands::Place place = first_place(block);
+    ValueBlock& notes = out_.value_block(place.slot, centred);
+    notes.uneven = recipe::values_are_uneven(least, most);
+    const int base = notes.uneven != 0 ? least : most;
+    notes.exponent = static_cast<float>(base);
+    for (int key = 0; key < count; ++key, ++place.key) {
+      const int exponent = greater(exponents[key], base);
+      const float lift = exponent == kSpoilt ? kNotANumber : static_cast<float>(exponent - base);
+      notes.lifts[place_in_block(place.key)] = std::bit_cast<u32>(lift) >> 16;
+      if (exponent != kSpoilt) ops_.store(rows.row(key), recipe::power_of_two(-exponent), dim, out_.v_row(place, centred), false);
+    }
+  }
+
+  [[nodiscard]] const QuantizedOperands& operands() const { return out_; }
+
+ private:
+  [[nodiscard]] QuantizedOperands::Place first_place(const Work& block) const {
+    return out_.place_of(block.sequence, block.kv_head, block.keys.begin);
+  }
+
+  void write_centre(i64 slot, int centre, RowValues row) const {
+    rotation_.apply(row.data(), inputs_.head_dim);
+    float largest = 0;
+    for (int at = 0; at < depth_; ++at) largest = greater(largest, std::abs(row[at]));
+    const float scale = out_.key_block(slot).centre_scales[centre] = recipe::centre_scale(largest);
+    for (int at = 0; at < depth_; ++at) row[at] /= scale;
+    for (int term = 0; term < 2; ++term) {
+      const RowValues stored = rounded(row.data(), 1);
+      ops_.store(stored.data(), 1, depth_, out_.centre_row(slot, centre, term), false);
+      for (int at = 0; at < depth_; ++at) row[at] -= stored[at];
+    }
+  }
+
   void load_rotated(const View& tensor, RowIndex index, float* row) const {
     ops_.load(rows_at(tensor, index), 1, inputs_.head_dim, {row, 0});
-    std::fill(row + inputs_.head_dim, row + depth_, 0.0F);
-    rotate(row);
+    rotation_.apply(row, inputs_.head_dim);
   }
 
   // The row times `gain`, as E4M3 holds it.
@@ -199,22 +235,22 @@ class Quantizer {
   const TileOps& ops_;
   QuantizedOperands out_;
   int depth_;
-  RowValues signed_gains_;
+  Rotation rotation_;
 };
 
-// The KV heads of all sequences, and the pieces that they are cut into once their centres are known.
+// The KV heads of all sequences, and the pieces that they are cut into.
 struct QuantizePlan {
   std::vector<Work> heads, query_blocks, key_blocks;
 
-  QuantizePlan(const Attention& inputs, const QuantizedLayout& layout) {
+  explicit QuantizePlan(const Attention& inputs) {
     for (int index = 0; index < inputs.batch; ++index) {
       for (int kv_head = 0; kv_head < inputs.kv_heads; ++kv_head) {
         Work head = whole_head(inputs, sequence_of(inputs, index), kv_head);
         heads.push_back(head);
         for (int64_t row = 0; row < head.rows; row += kPanelRows) query_blocks.push_back(head.slice(row, kPanelRows));
         const int keys = head.keys.end;
-        for (int first = layout.first_key(keys); first < keys; first += layout.block_keys) {
-          head.keys = {greater(first, 0), first + layout.block_keys};
+        for (int first = QuantizedLayout::first_key(keys); first < keys; first += kQuantizedBlockKeys) {
+          head.keys = {greater(first, 0), first + kQuantizedBlockKeys};
           key_blocks.push_back(head);
         }
       }
@@ -232,24 +268,23 @@ void quantize(const Quantize& problem, const TileOps& ops) {
   std::fill_n(static_cast<u8*>(problem.q_out), layout.q_bytes(), 0);
   std::fill_n(static_cast<u8*>(problem.k_out), layout.k_bytes(), 0);
   std::fill_n(static_cast<u8*>(problem.v_out), layout.v_bytes(), 0);
-  for (int kv_head = 0; kv_head < inputs.kv_heads; ++kv_head) quantizer.write_empty_block(kv_head);
 
-  const QuantizePlan plan(inputs, layout);
-  const double work = kWorkOfQuantizingAnElement * (layout.q_rows + layout.k_rows) * layout.depth;
+  const QuantizePlan plan(inputs);
+  const double work = kWorkOfQuantizingAnElement * (layout.q_rows + layout.kv_heads * layout.slots * kQuantizedBlockKeys) * layout.depth;
   const auto for_each = [&](const std::vector<Work>& tasks, const auto& visit) {
     run_workers(std::ssize(tasks), work, [&](TaskQueue& queue) {
       for (int64_t number = 0; queue.take(number);) visit(tasks[number]);
     });
   };
-  for_each(plan.heads, [&](const Work& head) { quantizer.write_centres(head); });
+  if (layout.centred_values) for_each(plan.heads, [&](const Work& head) { quantizer.write_value_centres(head); });
   for_each(plan.key_blocks, [&](const Work& block) {
     const MatrixBuffer rows(block.keys.size(), greater(layout.depth, layout.v_columns));
     quantizer.write_keys(block, rows.from_row(0));
-    quantizer.write_values(block, rows.from_row(0));
+    if (layout.plain_values) quantizer.write_values(block, rows.from_row(0), false);
+    if (layout.centred_values) quantizer.write_values(block, rows.from_row(0), true);
   });
   for_each(plan.query_blocks, [&](const Work& block) {
-    const float* centres = quantizer.operands().k_centres(block.sequence.index, block.kv_head);
-    for (int row = 0; row < block.rows; ++row) quantizer.write_query(block.query_index(row), centres);
+    for (int row = 0; row < block.rows; ++row) quantizer.write_query(block, row);
   });
   for (const RowIndex index : unmatched_rows(inputs, inputs.cu_seqlens_q, inputs.q_tokens, inputs.heads)) {
     quantizer.operands().q_scale(index) = {1, 0};

@@ -3,6 +3,7 @@
 // Rows of Q and K get one more channel, which holds the row's shift in Q and 1 in K, so the product includes it.
 #include "cpu/quantized.hpp"
 
+#include <bit>
 #include <cmath>
 
 #include "cpu/forward.hpp"
@@ -22,6 +23,7 @@ RowSource row_by_row(int dim, ReadRow read_row) {
 
 void attend_quantized(const Attention& problem, const QuantizedOperands& operands, const TileOps& ops) {
   const int depth = operands.layout().depth;
+  const bool centred = problem.visibility.hides_nothing();
   const auto load_and_extend = [&](TensorRows codes, float scale, float last_channel, float* row) {
     codes.scales = &scale;
     ops.load(codes, 1, depth, {row, 0});
@@ -33,18 +35,23 @@ void attend_quantized(const Attention& problem, const QuantizedOperands& operand
     load_and_extend(operands.q_row(index), scale.scale, scale.shift, row);
   };
   const auto read_key = [&](const Sequence& sequence, RowIndex index, float* row) {
-    const i64 slot = operands.place_of(sequence, index.head, index.token - sequence.first_key).slot;
-    load_and_extend(operands.k_row(index), operands.k_scale(slot), 1, row);
+    const auto place = operands.place_of(sequence, index.head, index.token - sequence.first_key);
+    const float shared_scale = operands.key_block(place.slot).scale;
+    load_and_extend(operands.k_row(place), shared_scale != 0 ? shared_scale : operands.key_scale(place).scale(), 1, row);
+    const RowValues centre = operands.centre_of(place, ops);
+    for (int at = 0; at < depth; ++at) row[at] += centre[at];
   };
   const auto read_value = [&](const Sequence& sequence, RowIndex index, float* row) {
     const auto place = operands.place_of(sequence, index.head, index.token - sequence.first_key);
     // Side by side, the codes convert a vector at a time.
-    const TensorRows spread = operands.v_row(place);
+    const TensorRows spread = operands.v_row(place, centred);
     std::array<u8, ONCHIP_MAX_HEAD_DIM> codes;
     for (int at = 0; at < problem.v_head_dim; ++at) codes[at] = static_cast<u8*>(spread.data)[at * spread.dim_stride];
     ops.load(QuantizedOperands::codes(codes.data()), 1, problem.v_head_dim, {row, 0});
-    const float scale = std::exp2(operands.v_exponent(place.slot));
-    const float* centres = operands.v_centres(sequence.index, index.head);
+    const ValueBlock& block = operands.value_block(place.slot, centred);
+    const float lift = block.uneven != 0 ? std::bit_cast<float>(u32{block.lifts[place_in_block(place.key)]} << 16) : 0;
+    const float scale = std::exp2(block.exponent + lift);
+    const float* centres = centred ? operands.v_centres(sequence.index, index.head) : kZeroRow.data();
     for (int at = 0; at < problem.v_head_dim; ++at) row[at] = row[at] * scale + centres[at];
   };
   attend(
@@ -54,6 +61,15 @@ void attend_quantized(const Attention& problem, const QuantizedOperands& operand
 }
 
 }  // namespace
+
+RowValues QuantizedOperands::centre_of(Place place, const TileOps& ops) const {
+  const int centre = key_scale(place).centre();
+  std::array<RowValues, 2> terms;
+  for (int term = 0; term < 2; ++term) ops.load(centre_row(place.slot, centre, term), 1, layout_.depth, {terms[term].data(), 0});
+  const float scale = key_block(place.slot).centre_scales[centre];
+  for (int at = 0; at < layout_.depth; ++at) terms[0][at] = (terms[0][at] + terms[1][at]) * scale;
+  return terms[0];
+}
 
 void forward_fp8(const Attention& problem, const TileOps& ops) {
   if (!problem.quantizes)

@@ -23,10 +23,6 @@ class QuantizedOperands {
   [[nodiscard]] QueryScale& q_scale(RowIndex index) const {
     return reinterpret_cast<QueryScale*>(q_ + layout_.q_scales_at())[q_number(index)];
   }
-  [[nodiscard]] TensorRows k_row(RowIndex index) const {
-    return codes(k_ +
-                 ((i64{index.batch} * tokens_.keys + index.token) * layout_.kv_heads + index.head) * layout_.depth);
-  }
 
   // Slots are numbered over all KV heads.
   struct Place {
@@ -34,32 +30,42 @@ class QuantizedOperands {
     int key = 0;  // within the block
   };
 
-  [[nodiscard]] i64 empty_slot(int kv_head) const { return kv_head * layout_.slots; }
   [[nodiscard]] Place place_of(const Sequence& sequence, int kv_head, int key) const {
     const i64 first =
-        layout_.first_slot({sequence.index, sequence.first_query, sequence.first_key, sequence.lengths}, packed_);
-    const int from_first = key - layout_.first_key(sequence.lengths.keys);
-    return {empty_slot(kv_head) + first + from_first / layout_.block_keys, from_first % layout_.block_keys};
+        QuantizedLayout::first_slot({sequence.index, sequence.first_query, sequence.first_key, sequence.lengths}, packed_);
+    const int from_first = key - QuantizedLayout::first_key(sequence.lengths.keys);
+    return {kv_head * layout_.slots + first + from_first / kQuantizedBlockKeys, from_first % kQuantizedBlockKeys};
   }
 
-  [[nodiscard]] float& k_scale(i64 slot) const { return floats(k_ + layout_.k_scales_at())[slot]; }
-  [[nodiscard]] float& v_exponent(i64 slot) const { return floats(v_ + layout_.v_exponents_at())[slot]; }
-  [[nodiscard]] TensorRows v_row(Place place) const {
-    return codes(v_ + place.slot * layout_.v_block_bytes() + layout_.in_v_block(place.key, 0),
+  [[nodiscard]] TensorRows k_row(Place place) const {
+    return codes(k_ + place.slot * layout_.k_block_bytes() + i64{place.key} * layout_.depth);
+  }
+  // `term` is 0 or 1.
+  [[nodiscard]] TensorRows centre_row(i64 slot, int centre, int term) const {
+    return k_row({slot, kQuantizedBlockKeys + 2 * centre + term});
+  }
+  [[nodiscard]] KeyBlock& key_block(i64 slot) const {
+    return reinterpret_cast<KeyBlock*>(k_ + layout_.key_blocks_at())[slot];
+  }
+  [[nodiscard]] KeyScale& key_scale(Place place) const { return key_block(place.slot).own[place_in_block(place.key)]; }
+
+  // The rotated centre that a key has chosen.
+  [[nodiscard]] RowValues centre_of(Place place, const TileOps& ops) const;
+
+  [[nodiscard]] ValueBlock& value_block(i64 slot, bool centred) const {
+    return reinterpret_cast<ValueBlock*>(v_ + layout_.value_blocks_at(centred))[slot];
+  }
+  [[nodiscard]] TensorRows v_row(Place place, bool centred) const {
+    return codes(v_ + layout_.values_at(centred) + place.slot * layout_.v_block_bytes() + layout_.in_v_block(place.key, 0),
                  layout_.in_v_block(0, 1));
   }
-
-  [[nodiscard]] float* k_centres(int sequence, int kv_head) const {
-    return floats(k_ + layout_.k_centres_at()) + (i64{sequence} * layout_.kv_heads + kv_head) * layout_.depth;
-  }
   [[nodiscard]] float* v_centres(int sequence, int kv_head) const {
-    return floats(v_ + layout_.v_centres_at()) + (i64{sequence} * layout_.kv_heads + kv_head) * layout_.v_columns;
+    return reinterpret_cast<float*>(v_ + layout_.v_centres_at()) + (i64{sequence} * layout_.kv_heads + kv_head) * layout_.v_columns;
   }
 
   static TensorRows codes(u8* first, int step = 1) { return {first, ONCHIP_FLOAT8_E4M3, 0, step}; }
 
  private:
-  static float* floats(u8* bytes) { return reinterpret_cast<float*>(bytes); }
   [[nodiscard]] i64 q_number(RowIndex index) const {
     return (i64{index.batch} * tokens_.queries + index.token) * layout_.heads + index.head;
   }

@@ -35,21 +35,24 @@ void read_quantized(ForwardParams& params, const Attention& problem, const plan:
   const QuantizedLayout layout = plan::quantized_layout(problem);
   const auto& [q, k, v] = operands;
   const auto at = [](void* operand, i64 bytes) { return static_cast<char*>(operand) + bytes; };
-  const auto floats = [&](void* operand, i64 bytes) { return reinterpret_cast<const float*>(at(operand, bytes)); };
   // The copy engine takes two E4M3 numbers for one element.
   const int pairs = layout.depth / 2;
   const View queries = dense_view(q, kFloat16, {problem.q_tokens, problem.heads, pairs});
   params.q = query_map(plan::from_token(queries, part.first_query), pairs, part.problem, params.work);
-  params.k = key_map(dense_view(k, kFloat16, {problem.kv_tokens, problem.kv_heads, pairs}), pairs, queries, problem,
-                     params.work);
+  const Extent block{kQuantizedBlockRows, 1, pairs};
+  const int blocks = plan::checked_tracks(layout.slots * layout.kv_heads).value();
+  params.k = slab_map(dense_view(k, kFloat16, block), blocks, block, {kQuantizedBlockRows, 1});
+  const bool centred = problem.visibility.hides_nothing();
   static_assert(sizeof(QueryScale) == element_bytes(ONCHIP_INT64));
   const View q_scales = dense_view(at(q, layout.q_scales_at()), ONCHIP_INT64, {problem.q_tokens, problem.heads, 1});
-  params.quantized = {.layout = layout,
-                      .q_scales = by_origin(plan::from_token(q_scales, part.first_query), problem),
-                      .k_scales = floats(k, layout.k_scales_at()),
-                      .values = at(v, 0),
-                      .v_exponents = floats(v, layout.v_exponents_at()),
-                      .v_centres = floats(v, layout.v_centres_at()),
+  const auto* v_centres = reinterpret_cast<const float*>(at(v, layout.v_centres_at()));
+  params.quantized = {.q_scales = by_origin(plan::from_token(q_scales, part.first_query), problem),
+                      .key_blocks = reinterpret_cast<const KeyBlock*>(at(k, layout.key_blocks_at())),
+                      .values = at(v, layout.values_at(centred)),
+                      .value_blocks = reinterpret_cast<const ValueBlock*>(at(v, layout.value_blocks_at(centred))),
+                      .v_centres = centred && layout.sequences > 0 ? v_centres : nullptr,
+                      .kv_heads = layout.kv_heads,
+                      .slots = static_cast<u32>(layout.slots),
                       .run_blocks = params.work.block_keys.ceil(plan::tuned("run_keys", kRunKeys))};
 }
 

@@ -24,8 +24,8 @@ std::string initialiser(const ScoreKind& score) {
 }
 
 std::string initialiser(const KeySource& source) {
-  const auto& [scale_keys, paged, gathered, fp8_cache] = source;
-  return braced(scale_keys, paged, gathered, fp8_cache);
+  const auto& [quantized, paged, gathered, fp8_cache] = source;
+  return braced(quantized, paged, gathered, fp8_cache);
 }
 
 std::string initialiser(const ForwardTiling& tiling) {

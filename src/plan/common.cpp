@@ -20,7 +20,8 @@ void check_tile_count(double tiles) {
 }  // namespace
 
 ScoreKind score_kind(const Attention& problem) {
-  const bool softcap = problem.softcap > 0;
+  // A larger cap changes no weight that float32 can tell, and the scale over it could underflow.
+  const bool softcap = problem.softcap > 0 && problem.softcap < 0x1p60F;
   // Beyond these bounds a slope over the scale, or the scale times a product, could leave the range of float32.
   const bool serves_as_gain = problem.scale >= 0x1p-40F && problem.scale <= 0x1p40F;
   return {.softcap = softcap,
@@ -34,7 +35,7 @@ ScoreKind score_kind(const Attention& problem) {
 ScoreParams score_params(const Attention& problem) {
   const ScoreKind kind = score_kind(problem);
   float unit = problem.scale;  // the score that a value of 1 stands for
-  if (kind.softcap) unit = problem.softcap;
+  if (kind.softcap) unit = greater(problem.softcap, 0x1p-40F);  // as flat as any smaller cap, and 1 / unit is safe
   if (kind.odd_scale) unit = 1;
   if (kind.bias != 0) {
     const float inner = kind.softcap ? problem.scale / unit : 1;
@@ -81,8 +82,7 @@ int64_t key_rows(const Attention& problem) {
 }
 
 int last_section_tiles(const Attention& problem, const Machine& machine) {
-  const Visibility& seen = problem.visibility;
-  const bool uneven = seen.left < kOpenSide || seen.right < kOpenSide || seen.chunk > 0 || problem.mask.present();
+  const bool uneven = !problem.visibility.hides_nothing() || problem.mask.present();
   return uneven ? tuned("last_tiles", 3 * machine.multiprocessors) : 0;
 }
 

@@ -11,8 +11,7 @@ constexpr double kHbmBytesPerSecond = 3e12;
 
 // Then no row depends on where it stands, and any of them make a problem by themselves.
 bool rows_are_alike(const Attention& problem) {
-  const Visibility& seen = problem.visibility;
-  return !problem.packed() && seen.left == kOpenSide && seen.right == kOpenSide && seen.chunk == 0 &&
+  return !problem.packed() && problem.visibility.hides_nothing() &&
          !problem.alibi_slopes.present() && !problem.mask.present() && !problem.bias.present() && problem.dropout == 0;
 }
 

@@ -3,7 +3,6 @@
 #include <optional>
 
 #include "plan/common.hpp"
-#include "plan/quantized_layout.hpp"
 #include "plan/tuning.hpp"
 
 namespace onchip::plan {
@@ -28,8 +27,8 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded) {
   };
   tiling = {.keys = 32, .take_turns = !narrow};
   // Narrower blocks overhang a window by less, and fit the registers of a gatherer.
-  if (const int scale_keys = config.source.scale_keys; scale_keys > 0) {
-    tiling.keys = banded && scale_keys % 64 == 0 ? scale_keys / 2 : scale_keys;
+  if (config.fp8()) {
+    tiling.keys = kQuantizedBlockKeys;
   } else {
     grow(tiling.keys, 16, config.source.fp8_cache ? 80 : banded || config.source.gathered ? 96 : 128);
   }
@@ -60,7 +59,7 @@ std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width)
 }  // namespace
 
 ForwardFamily::ForwardFamily(const Attention& problem, KeySource source) {
-  if (problem.fp8()) source.scale_keys = quantized_layout(problem).block_keys;
+  source.quantized = problem.fp8();
   const int out_type = problem.out.dtype == kFloat16 ? kFloat16 : kBFloat16;
   const ForwardConfig config{.dtype = problem.fp8() ? out_type : problem.q.dtype,
                              .depth = round_up(problem.head_dim, problem.fp8() ? 32 : 16),
@@ -78,7 +77,7 @@ ForwardFamily::ForwardFamily(const Attention& problem, KeySource source) {
   if (((config.fp8() || config.score.mask) && config.score.softcap) || tuned("warpgroups", 0) != 0) return;
   if (config.score.bias != 0) {
     if (const auto tiling = tall_biased_tiling(config, width)) add(config, *tiling, 1.2, 384);
-  } else if (width <= 64) {
+  } else if (width <= 64 && !config.fp8()) {
     add(config, {.warpgroups = 3, .keys = 128, .q_stages = 2}, 1.25, 384);
   } else if (width <= 96 || config.fp8()) {
     add(config, {.warpgroups = 3, .keys = 96, .q_stages = 2}, 1.15, 768);

@@ -5,7 +5,8 @@
 
 namespace onchip::plan {
 
-// Depends on the problem's sizes alone, so that the quantiser and any call on its result agree.
+// Unless the call quantises for itself, this depends on sizes alone, so that the quantiser and any call on its result
+// agree.
 QuantizedLayout quantized_layout(const Attention& problem);
 
 }  // namespace onchip::plan

@@ -61,17 +61,15 @@ TEST(CpuLayouts, QuantizedValuesLieInBlocksCountedFromTheEnd) {
   cpu::quantize({inputs, q.data(), k.data(), v.data()});
 
   for (int head = 0; head < 2; ++head) {
-    EXPECT_EQ(stored_at<float>(k, layout.k_scales_at(), head * layout.slots), 1);
-    EXPECT_EQ(stored_at<float>(v, layout.v_exponents_at(), head * layout.slots), 0);
     for (int index = 0; index < 4; ++index) {
       const Sequence sequence = plan::sequences_of(inputs).piece(index);
-      const int first_key = layout.first_key(sequence.lengths.keys);
+      const int first_key = QuantizedLayout::first_key(sequence.lengths.keys);
       for (int key = first_key; key < sequence.lengths.keys; ++key) {
         const i64 slot =
-            head * layout.slots + layout.first_slot(sequence, true) + (key - first_key) / layout.block_keys;
+            head * layout.slots + QuantizedLayout::first_slot(sequence, true) + (key - first_key) / kQuantizedBlockKeys;
         for (int at = 0; at < layout.v_columns; ++at) {
-          const int in_block = layout.in_v_block((key - first_key) % layout.block_keys, at);
-          const double stored = decode_e4m3(v[slot * layout.v_block_bytes() + in_block]);
+          const int in_block = layout.in_v_block((key - first_key) % kQuantizedBlockKeys, at);
+          const double stored = decode_e4m3(v[layout.values_at(true) + slot * layout.v_block_bytes() + in_block]);
           if (key < 0 || at >= 24) {
             ASSERT_EQ(stored, 0);
             continue;
@@ -79,7 +77,7 @@ TEST(CpuLayouts, QuantizedValuesLieInBlocksCountedFromTheEnd) {
           const double centre = stored_at<float>(v, layout.v_centres_at(), (index * 2 + head) * layout.v_columns + at);
           const double wanted = problem.v.get({0, sequence.kv_origin + key, head, at}) - centre;
           ASSERT_LT(std::abs(wanted), 4);
-          ASSERT_NEAR(stored * std::exp2(stored_at<float>(v, layout.v_exponents_at(), slot)), wanted,
+          ASSERT_NEAR(stored * std::exp2(stored_at<ValueBlock>(v, layout.value_blocks_at(true), slot).exponent), wanted,
                       std::abs(wanted) / 16 + 1e-4);
         }
       }

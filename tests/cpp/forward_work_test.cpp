@@ -99,16 +99,16 @@ void check_blocks(const Walk& walk) {
   }
 }
 
-// The kernel finds a block's scales and values by its number, so it must be a whole part of a quantised block.
+// The kernel finds a block's scales and values by its number, so it must be a quantised block.
 void check_scale_blocks(const Walk& walk) {
   const QuantizedLayout layout = plan::quantized_layout(walk.problem);
   const int keys = walk.plan.config.tiling.keys;
   for (const ForwardTile& tile : walk.tiles) {
     if (walk.block(tile, 0).end <= 0) continue;
-    const int before = tile.first_key - layout.first_key(tile.sequence.lengths.keys);
-    ASSERT_TRUE(before >= 0 && before % keys == 0 && layout.block_keys % keys == 0) << before << ", " << keys;
-    const int last_block = (before + (tile.blocks - 1) * keys) / layout.block_keys;
-    ASSERT_LT(layout.first_slot(tile.sequence, walk.problem.packed()) + last_block, layout.slots);
+    const int before = tile.first_key - QuantizedLayout::first_key(tile.sequence.lengths.keys);
+    ASSERT_TRUE(before >= 0 && before % keys == 0 && keys == kQuantizedBlockKeys) << before << ", " << keys;
+    const int last_block = (before + (tile.blocks - 1) * keys) / kQuantizedBlockKeys;
+    ASSERT_LT(QuantizedLayout::first_slot(tile.sequence, walk.problem.packed()) + last_block, layout.slots);
   }
 }
 
