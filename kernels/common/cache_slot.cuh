@@ -7,13 +7,23 @@
 
 namespace onchip {
 
+// NaN in every type, as long as the longest row of a cache.
+struct alignas(16) NanRow {
+  u32 words[128];
+
+  ONCHIP_CONSTEXPR NanRow() : words{} {
+    for (u32& word : words) word = ~0U;
+  }
+};
+__device__ const NanRow kNanRow;
+
 struct CacheSlot {
-  int page;  // as the table has it
-  int token;
+  int page;   // as the table has it
+  int token;  // -1 if the key is not wanted
 
   // Keys outside `wanted`, which must lie within the sequence, get page -1 and leave the table unread.
   static ONCHIP_INLINE CacheSlot of(const Pages& pages, int sequence, int key, Range wanted) {
-    if (!wanted.contains(key)) return {-1, 0};
+    if (!wanted.contains(key)) return {-1, -1};
     const int index = pages.size.floor(key);
     return {pages.entry(sequence, index), key - index * pages.size.value()};
   }
@@ -22,6 +32,13 @@ struct CacheSlot {
   template <typename T>
   ONCHIP_INLINE const T* in(const View& view, const Pages& pages, int head) const {
     return pages.checked(page) < 0 ? nullptr : view.as<const T>() + view.offset(page, token, head);
+  }
+
+  // The same, but a wanted key whose page does not exist reads as NaN, so that the result cannot pass for an answer.
+  template <typename T>
+  ONCHIP_INLINE const void* in_or_nan(const View& view, const Pages& pages, int head) const {
+    const void* missing = token < 0 ? nullptr : &kNanRow;
+    return pages.checked(page) < 0 ? missing : view.as<const T>() + view.offset(page, token, head);
   }
 };
 

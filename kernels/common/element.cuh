@@ -89,4 +89,12 @@ struct Elements {
   }
 };
 
+// Marks a row of results as unusable.
+ONCHIP_INLINE void spoil_row(const View& out, const View& lse, RowIndex at, int dim) {
+  const Elements<1> nan{{kNaN}};
+  if (lse.present()) lse.as<float>()[at.in(lse)] = kNaN;
+#pragma unroll 1
+  for (int column = 0; column < dim; ++column) nan.write(out, at.in(out, column));
+}
+
 }  // namespace onchip

@@ -6,46 +6,54 @@
 
 namespace onchip {
 
-class LongSums {
- public:
-  ONCHIP_INLINE void clear() { any_ = false; }
+// A warp's part of shared memory. The loop has no registers for any of it.
+struct LongSums {
+  Staging* store;
+  // What each thread's two rows in the store have yet to be multiplied by; negative while nothing is set aside.
+  float2* pending;
+
+  ONCHIP_INLINE void clear() const { own_factors() = {-1, -1}; }
 
   // The caller scales its own part.
-  ONCHIP_INLINE void scale_rows(const float (&factors)[2]) {
-    for (int r = 0; r < 2; ++r) factors_[r] *= factors[r];
+  ONCHIP_INLINE void scale_rows(const float (&factors)[2]) const {
+    own_factors() = {own_factors().x * factors[0], own_factors().y * factors[1]};
   }
 
   template <int kCount>
-  ONCHIP_INLINE void set_aside(float (&sums)[kCount], Staging* store) {
-    const u32 own = address(store);
-#pragma unroll
-    for (int first = 0; first < kCount; first += 8) {
-      u32 pairs[4] = {};
-      if (any_) read(pairs, own + first * kBytesPerSum);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float* pair = sums + first + 2 * i;
-        add(pair, pairs[i], any_ ? factors_[i % 2] : 0);
-        pairs[i] = ptx::pack<kBFloat16>(pair[0], pair[1]);
-        add(pair, pairs[i], -1);
-      }
-      ptx::store_shared_16_bytes(own + first * kBytesPerSum, pairs);
-    }
-    any_ = true;
-    factors_[0] = factors_[1] = 1;
-  }
-
-  // Makes `sums` whole, and frees the store.
-  template <int kCount>
-  ONCHIP_INLINE void take_back(float (&sums)[kCount], const Staging* store) const {
-    if (!any_) return;
-    const u32 own = address(store);
+  ONCHIP_INLINE void set_aside(float (&sums)[kCount]) const {
+    const u32 own = address();
+    const float factors[2] = {own_factors().x, own_factors().y};
+    const bool any = holds_any();
 #pragma unroll
     for (int first = 0; first < kCount; first += 8) {
       u32 pairs[4];
       read(pairs, own + first * kBytesPerSum);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) add(sums + first + 2 * i, pairs[i], factors_[i % 2]);
+      for (int i = 0; i < 4; ++i) {
+        float* pair = sums + first + 2 * i;
+        if (any) add(pair, pairs[i], factors[i % 2]);
+        pairs[i] = ptx::pack<kBFloat16>(pair[0], pair[1]);
+        add(pair, pairs[i], -1);
+      }
+      ptx::store_shared_16_bytes(own + first * kBytesPerSum, pairs);
+    }
+    own_factors() = {1, 1};
+  }
+
+  // Makes `sums` whole, and frees the store.
+  template <int kCount>
+  ONCHIP_INLINE void take_back(float (&sums)[kCount]) const {
+    const u32 own = address();
+    const float factors[2] = {own_factors().x, own_factors().y};
+    const bool any = holds_any();
+    clear();
+    if (!any) return;
+#pragma unroll
+    for (int first = 0; first < kCount; first += 8) {
+      u32 pairs[4];
+      read(pairs, own + first * kBytesPerSum);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) add(sums + first + 2 * i, pairs[i], factors[i % 2]);
     }
     __syncwarp();
   }
@@ -53,7 +61,10 @@ class LongSums {
  private:
   static constexpr int kBytesPerSum = 2 * 32;  // over the warp
 
-  static ONCHIP_INLINE u32 address(const Staging* store) { return ptx::shared_address(store) + 16 * ptx::lane_here(); }
+  ONCHIP_INLINE u32 address() const { return ptx::shared_address(store) + 16 * ptx::lane_here(); }
+  ONCHIP_INLINE float2& own_factors() const { return pending[ptx::lane_here()]; }
+  // A factor keeps its sign even if it becomes 0.
+  ONCHIP_INLINE bool holds_any() const { return !__any_sync(ptx::kAllLanes, __float_as_int(own_factors().x) < 0); }
 
   static ONCHIP_INLINE void read(u32 (&pairs)[4], u32 from) {
     const uint4 x = ptx::load_shared_16_bytes(from);
@@ -65,9 +76,6 @@ class LongSums {
     pair[0] = fmaf(x.x, factor, pair[0]);
     pair[1] = fmaf(x.y, factor, pair[1]);
   }
-
-  bool any_;
-  float factors_[2] = {};  // that what is set aside has yet to be multiplied by
 };
 
 }  // namespace onchip

@@ -74,6 +74,10 @@ struct PreparedMask {
     return cells + (plane * layout.bands() + index) * layout.spans();
   }
 
+  [[nodiscard]] ONCHIP_INLINE bool keeps(i64 plane, int query, int key) const {
+    return (row(plane, query)[layout.word_of(key)] >> (key & 31) & 1) != 0;
+  }
+
   // Bit i keeps key `first_key + i` of a row().
   [[nodiscard]] ONCHIP_INLINE u32 bits_from(const u32* row, int first_key) const {
     const u64 both = u64{row[layout.word_of((first_key | 31) + 1)]} << 32 | row[layout.word_of(first_key)];
@@ -95,6 +99,30 @@ struct PreparedMask {
     }
     const u64 touched = ((u64{2} << (last - first)) - 1) << (first & 31);
     return {(kept & touched) != 0, (hidden & touched) != 0};
+  }
+};
+
+// A bit for each key that no row sees, and whose K or V is not finite. Loaders turn those into zeros, since a weight of
+// 0 would not cancel them.
+struct SpoiltKeys {
+  u32* words = nullptr;  // [batch, kv_heads, words_in_head]
+  int kv_heads = 0;
+  int words_in_head = 0;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR const u32* of(int sequence, int kv_head) const {
+    return words + (i64{sequence} * kv_heads + kv_head) * words_in_head;
+  }
+
+  // Both take a result of of(). This one may also report keys near the block.
+  [[nodiscard]] ONCHIP_INLINE bool any(const u32* head, int first_key, int keys) const {
+    u32 bits = 0;
+    for (int word = 0; word <= ceil_div(keys, 32); ++word)
+      bits |= head[clamped((first_key >> 5) + word, 0, words_in_head - 1)];
+    return bits != 0;
+  }
+
+  [[nodiscard]] ONCHIP_INLINE bool has(const u32* head, int key) const {
+    return Range{0, 32 * words_in_head}.contains(key) && (head[key >> 5] >> (key & 31) & 1) != 0;
   }
 };
 

@@ -26,6 +26,7 @@ struct MaskParams {
   BiasColumns bias_columns;
   PreparedMask mask;
   BlockLists lists;
+  SpoiltKeys spoilt;
 };
 
 }  // namespace onchip

@@ -57,11 +57,12 @@ template <typename T, int kCount>
 struct Buffers {
   T each[kCount];
   ONCHIP_INLINE T& operator[](int i) { return each[i]; }
+  ONCHIP_INLINE const T& operator[](int i) const { return each[i]; }
 };
 
 template <typename T>
 struct Buffers<T, 0> {
-  ONCHIP_INLINE T& operator[](int) { __builtin_unreachable(); }  // named only in discarded branches
+  ONCHIP_INLINE T& operator[](int) const { __builtin_unreachable(); }  // named only in discarded branches
 };
 
 // Makes warpgroups issue their products one after another, so that each does its other work under those of the rest.

@@ -20,6 +20,8 @@ using u64 = unsigned long long;
 using i64 = long;  // the type of int64_t on 64-bit Linux
 
 inline constexpr float kLog2e = 1.4426950408889634F;
+inline constexpr float kNaN = __builtin_bit_cast(float, 0x7fc00000);
+inline constexpr float kMinusInfinity = __builtin_bit_cast(float, 0xff800000);
 inline constexpr float kLn2 = 0.6931471805599453F;
 
 template <typename T>

@@ -1,9 +1,8 @@
 // The layout of the block-scaled FP8 operands, for whatever writes or reads them on either backend.
 //
 // With R the rotation, c a centre of the key's block, and d the centre of V (or 0):
-//   R q       = row.scale * stored + rounding error      row.shift = that error . c, for the c of the row's own position
-//   R k       = key scale * stored + c
-//   v - d     = 2^exponent * stored
+//   R q       = row.scale * stored + rounding error      row.shift = that error . c, for the c of the row's own
+//   position R k       = key scale * stored + c v - d     = 2^exponent * stored
 //
 // Nothing about a key depends on tokens outside its block, other than d, which only calls without a mask use. So a row
 // is untouched by blocks that it does not see.
@@ -89,7 +88,9 @@ struct QuantizedLayout {
   // V, in each form: E4M3 [kv_heads, slots, v_block_bytes], then ValueBlock [kv_heads, slots]. After the forms come
   // float centres [sequences, kv_heads, v_columns].
   [[nodiscard]] ONCHIP_CONSTEXPR int v_block_bytes() const { return kQuantizedBlockKeys * v_columns; }
-  [[nodiscard]] ONCHIP_CONSTEXPR i64 values_at(bool centred) const { return centred && plain_values ? form_bytes() : 0; }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 values_at(bool centred) const {
+    return centred && plain_values ? form_bytes() : 0;
+  }
   [[nodiscard]] ONCHIP_CONSTEXPR i64 value_blocks_at(bool centred) const {
     return values_at(centred) + per_slot(v_block_bytes());
   }

@@ -71,7 +71,7 @@ class ScaledSoftmax {
     return moved;
   }
 
-  ONCHIP_INLINE void add_weight(int r, float weight) { sum_[r] += weight; }
+  ONCHIP_INLINE float add_weight(int r, float weight) { return sum_[r] += weight; }
 
   // The row's weights add up to total * 2^offset. A row without keys has total 0.
   ONCHIP_INLINE float total(int r) const { return fragment::quad_sum(sum_[r]); }

@@ -27,15 +27,4 @@ ONCHIP_INLINE float with_alibi(float score, float slope, float distance) {
   return fmaf(-slope, fabsf(distance), score);
 }
 
-// A huge LSE is too coarse to give its weights back. Erring upwards makes them 0 rather than infinite.
-ONCHIP_INLINE float base_two_lse(float lse) {
-  const float scaled = lse * kLog2e;
-  return fabsf(scaled) > 0x1p22F ? fmaf(fabsf(scaled), 0x1p-21F, scaled) : scaled;
-}
-
-// What gives a row its weights back when added to its base-2 scores. A bias can leave a finite LSE that overflows.
-ONCHIP_INLINE float biased_shift(float lse) {
-  return lse * kLog2e != ptx::minus_infinity() ? -base_two_lse(lse) : ptx::minus_infinity();
-}
-
 }  // namespace onchip

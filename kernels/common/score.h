@@ -26,6 +26,22 @@ struct ScoreParams {
   View slopes;
 };
 
+// What gives a row its weights back in the backward pass: they are 2^(gain * (v - reference) + shift). Most rows have
+// reference 0, and minus their LSE in base 2 for a shift.
+struct alignas(8) RowSoftmax {
+  // From here on, an LSE is too coarse to give the weights back, so the row's softmax is run again.
+  static constexpr float kHugeLse = 0x1p14F;
+
+  float reference, shift;
+
+  static ONCHIP_CONSTEXPR RowSoftmax weightless() { return {0, kMinusInfinity}; }
+  // A row without keys whose Q or dO is not finite. Loaders turn those into zeros.
+  static ONCHIP_CONSTEXPR RowSoftmax spoilt() { return {1, kMinusInfinity}; }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR bool has_weights() const { return shift != kMinusInfinity; }
+  [[nodiscard]] ONCHIP_CONSTEXPR bool is_spoilt() const { return reference != 0 && !has_weights(); }
+};
+
 struct DropoutParams {
   u64 seed = 0;
   const u64* seed_pointer = nullptr;  // if set, replaces the seed

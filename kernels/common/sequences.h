@@ -43,6 +43,13 @@ struct Sequences {
 
   [[nodiscard]] ONCHIP_INLINE Sequence at(int i) const { return packed() ? piece(i) : unpacked(i); }
 
+  // Whether a sequence's length and offsets are in range, and its neighbours' offsets do not make them overlap it.
+  [[nodiscard]] ONCHIP_INLINE bool is_sound(int i) const {
+    if (is_paged && !Range{0, tokens.keys + 1}.contains(kv_starts[i * kv_starts_stride])) return false;
+    return !is_packed || (has_sound_offsets(q_starts, q_starts_stride, tokens.queries, i) &&
+                          (is_paged || has_sound_offsets(kv_starts, kv_starts_stride, tokens.keys, i)));
+  }
+
   // The sequence of a packed batch that holds a query, or -1.
   [[nodiscard]] ONCHIP_INLINE int holder_of(int token) const {
     int low = -1, high = count + 1;  // the last entry at or before the token is from low to high - 1
@@ -56,6 +63,13 @@ struct Sequences {
  private:
   [[nodiscard]] ONCHIP_INLINE int paged_keys(int i) const {
     return clamped(kv_starts[i * kv_starts_stride], 0, tokens.keys);
+  }
+
+  [[nodiscard]] ONCHIP_INLINE bool has_sound_offsets(const int* starts, i64 stride, int total, int i) const {
+    const int before = starts[greater(i - 1, 0) * stride];
+    const int begin = starts[i * stride];
+    const int end = starts[(i + 1) * stride];
+    return greater(before, 0) <= begin && begin <= end && end <= lesser(starts[lesser(i + 2, count) * stride], total);
   }
 
   [[nodiscard]] ONCHIP_INLINE Range span(const int* starts, i64 stride, int total, int i, int first_stray) const {

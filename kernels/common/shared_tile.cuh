@@ -1,6 +1,7 @@
 // Tiles in shared memory, and the products that read them. Where a tile is of E4M3, its columns count pairs.
 #pragma once
 
+#include "common/sequences.h"
 #include "common/tile_shape.h"
 #include "ptx/control.cuh"
 #include "ptx/tma.cuh"
@@ -10,6 +11,14 @@ namespace onchip {
 
 // The address of 16-byte piece `piece` of a row of a slab. The swizzle spreads a column of pieces over all banks.
 ONCHIP_INLINE u32 swizzled(u32 slab, int row, int piece) { return slab + row * kSlabRowBytes + (piece ^ row % 8) * 16; }
+
+// The maps of K and V begin at the first key that a row sees, so that whatever lies before the window reads as zeros.
+// Each sequence of a packed batch has its own, which joins its origin.
+ONCHIP_INLINE ptx::Corner key_corner(const Sequences& all, const Visibility& visibility, const Sequence& sequence,
+                                     int kv_head, int key) {
+  const int unseen = visibility.first_seen(sequence.lengths);
+  return {0, kv_head, key - unseen, sequence.kv_origin + (all.packed() ? unseen : 0)};
+}
 
 // A tile, or its part from some row or slab on, as the tensor cores read it.
 template <int kSlabBytes>
@@ -49,6 +58,24 @@ class alignas(1024) SharedTile {
     for (int i = 0; i < kSlabs; ++i, corner.column += kSlabColumns) {
       ptx::load_box(slab(i) + first_row * kSlabRowBytes, map, corner, full, eviction);
     }
+  }
+
+  // For a tile that is being loaded on `landed`, a barrier of the caller's own: waits for it, turns the rows that
+  // `is_spoilt` into zeros, and hands it over. One thread calls this, or with kLanes = 32 a warp.
+  template <int kLanes, typename IsSpoilt>
+  ONCHIP_INLINE void clean(ptx::Barrier& landed, ptx::Barrier& full, IsSpoilt is_spoilt) {
+    landed.wait(0);
+#pragma unroll 1
+    for (int piece = kLanes == 1 ? 0 : ptx::lane_here(); piece < 8 * kRows; piece += kLanes) {
+      if (!is_spoilt(piece / 8)) continue;
+#pragma unroll
+      for (int i = 0; i < kSlabs; ++i) ptx::store_shared_16_bytes(slab(i) + 16 * piece, {});
+    }
+    ptx::publish_shared_writes();
+    if constexpr (kLanes > 1) __syncwarp();
+    if (kLanes > 1 && ptx::lane() != 0) return;
+    landed.arrive();  // ends the odd phase too, so that the caller need not count them
+    full.arrive();
   }
 
   static ONCHIP_INLINE void prefetch(const TensorMap& map, ptx::Corner corner, ptx::Eviction eviction) {

@@ -50,6 +50,11 @@ struct Visibility {
     return {greater(positions.begin - first, 0), lesser(positions.end - first, lengths.queries)};
   }
 
+  // No row sees an earlier key.
+  [[nodiscard]] ONCHIP_CONSTEXPR int first_seen(Lengths lengths) const {
+    return lengths.queries > 0 ? keys_of(0, lengths).begin : 0;
+  }
+
   // Covers every key that some row of `rows`, which must not be empty, sees.
   [[nodiscard]] ONCHIP_CONSTEXPR Range keys_of_any(Range rows, Lengths lengths) const {
     return {keys_of(rows.begin, lengths).begin, keys_of(rows.end - 1, lengths).end};

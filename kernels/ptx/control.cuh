@@ -17,6 +17,14 @@ ONCHIP_INLINE int lane_here() {
   return lane;
 }
 
+// 0, but not known until the four registers from `x` on are. Added to an address, it keeps ptxas from starting a load
+// early and spilling for it.
+ONCHIP_INLINE int zero_after(const float* x) {
+  u32 bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  return __float_as_uint(x[0]) & __float_as_uint(x[1]) & __float_as_uint(x[2]) & __float_as_uint(x[3]) & bytes >> 24;
+}
+
 // For a value that is the same in every lane: tells the compiler so, which then keeps it in a uniform register.
 ONCHIP_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

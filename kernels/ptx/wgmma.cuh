@@ -31,6 +31,13 @@ ONCHIP_INLINE void pin(u32* registers) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
+// Ends the life of accumulators that the next product overwrites.
+template <int kCount>
+ONCHIP_INLINE void forget(float* registers) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(registers[i]));
+}
+
 // Goes after a loop whose products read their A operand from these registers. Up to CUDA 13.0, ptxas takes such
 // registers for dead if the loop holds another product of the same shape, and overwrites them. A store that never
 // happens is a use that it cannot overlook.

@@ -51,11 +51,12 @@ class Rotation {
     const View& positions = rotary.positions;
     const int stated = positions.present() ? positions.as<int>()[positions.offset(at.batch, at.token, 0)] : at.place;
     const int position = clamped(stated, 0, rotary.length - 1);
+    const float unless_bad = position == stated ? 1 : kNaN;
 #pragma unroll 2
     for (int pair = ptx::lane(); pair < rotary.pairs; pair += 32) {
       const int first = rotary.interleaved ? 2 * pair : pair;
       const int second = first + (rotary.interleaved ? 1 : rotary.pairs);
-      const float c = entry(rotary.cos, position, pair), s = entry(rotary.sin, position, pair);
+      const float c = entry(rotary.cos, position, pair) * unless_bad, s = entry(rotary.sin, position, pair);
       reinterpret_cast<float*>(cos)[first] = reinterpret_cast<float*>(cos)[second] = c;
       reinterpret_cast<float*>(sin)[first] = -s;
       reinterpret_cast<float*>(sin)[second] = s;

@@ -21,6 +21,7 @@ ONCHIP_INLINE void prepare(BackwardShared& shared, const BackwardParams& params)
       outbox.written.init(kSummingWarps);
     }
     if constexpr (kBiased) shared.bias_pipeline.init(kConsumerWarps);
+    for (auto& barrier : shared.landed) barrier.init(1);
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(params.q);

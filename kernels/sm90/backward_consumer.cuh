@@ -88,6 +88,7 @@ class BackwardConsumer {
     [[maybe_unused]] Scores fresh, d_weights;
     Scores& scores = kShiftsFirst ? scores_ : fresh;
     PackedScores weights, d_scores;
+    const bool looks_up = __any_sync(ptx::kAllLanes, (kShiftsFirst ? scores_[0] : shifts_[0].x) == RowFacts::kLookUp);
     if constexpr (kShiftsFirst) ptx::pin(scores_);
     turns_.take();
     issue_first<kDepth, kHeldKeys>(scores, keys_, shared_.k, queries, kShiftsFirst);
@@ -97,7 +98,7 @@ class BackwardConsumer {
     if constexpr (kBiased) shared_.bias_pipeline.wait(bias_at_);
     ptx::wgmma_wait<kForKeys ? 1 : 0>();
     ptx::pin(scores);
-    block.to_weights(scores, weights, masked, bits, kBiased ? &shared_.bias[bias_at_.stage()] : nullptr);
+    block.to_weights(scores, weights, masked, looks_up, bits, kBiased ? &shared_.bias[bias_at_.stage()] : nullptr);
     if constexpr (kBiased) {
       shared_.bias_pipeline.release(bias_at_);
       bias_at_.advance();

@@ -17,8 +17,8 @@ class BackwardLoader {
       if (!tile.live) return;
       // The buffers of K and V come free last, so these wait in L2 while the first rows go ahead.
       if (ptx::elect_one()) {
-        shared_.k.prefetch(params_.k, key_corner(tile), kOnce);
-        if constexpr (kForKeys) shared_.v[0].prefetch(params_.v, key_corner(tile), kOnce);
+        shared_.k.prefetch(params_.k, corner_of(tile), kOnce);
+        if constexpr (kForKeys) shared_.v[0].prefetch(params_.v, corner_of(tile), kOnce);
       }
       const int steps = tile.blocks * params_.work.group_heads;
       int left = steps;
@@ -39,20 +39,34 @@ class BackwardLoader {
   static constexpr int kLookahead = 2;  // steps left to load when the next tile is requested
   static constexpr int kRowsPerLane = ceil_div(kRows, 32);
 
-  static ONCHIP_INLINE ptx::Corner key_corner(const BackwardTile& tile) {
-    return {0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
+  ONCHIP_INLINE ptx::Corner corner_of(const BackwardTile& tile) const {
+    return key_corner(params_.work.grid.sequences, params_.work.visibility, tile.sequence, tile.kv_head,
+                      tile.first_key);
   }
 
+  // A buffer that needs cleaning is loaded on `landed`.
   template <typename Buffer, int kStages>
   static ONCHIP_INLINE void load(Buffer& buffer, const TensorMap& map, ptx::Corner corner, Pipeline<kStages>& pipeline,
-                                 Cursor<kStages> at, ptx::Eviction eviction = ptx::Eviction::kNormal) {
+                                 Cursor<kStages> at, bool dirty, ptx::Barrier& landed,
+                                 ptx::Eviction eviction = ptx::Eviction::kNormal) {
     ptx::Barrier& full = pipeline.acquire(at);
-    if (ptx::elect_one()) buffer.load(map, corner, full, eviction);
+    if (ptx::elect_one()) buffer.load(map, corner, dirty ? landed : full, eviction);
   }
 
   ONCHIP_INLINE void load_keys(const BackwardTile& tile) {
-    load(shared_.k, params_.k, key_corner(tile), shared_.k_pipeline, tile_at_, kOnce);
-    if constexpr (kForKeys) load(shared_.v[0], params_.v, key_corner(tile), shared_.v_pipeline, tile_at_, kOnce);
+    const SpoiltKeys& spoilt = params_.masks.spoilt;
+    const auto screened = [&] { return spoilt.of(tile.sequence.index, tile.kv_head); };
+    const bool dirty = (kMasked || kBiased) && spoilt.any(screened(), tile.first_key, kKeys);
+    auto& landed = shared_.landed;
+    load(shared_.k, params_.k, corner_of(tile), shared_.k_pipeline, tile_at_, dirty, landed[0], kOnce);
+    if constexpr (kForKeys)
+      load(shared_.v[0], params_.v, corner_of(tile), shared_.v_pipeline, tile_at_, dirty, landed[1], kOnce);
+    if (dirty) {
+      const auto is_spoilt = [&](int row) { return spoilt.has(screened(), tile.first_key + row); };
+      shared_.k.template clean<32>(landed[0], shared_.k_pipeline.full(tile_at_), is_spoilt);
+      if constexpr (kForKeys) shared_.v[0].template clean<32>(landed[1], shared_.v_pipeline.full(tile_at_), is_spoilt);
+    }
+    __syncwarp();
     tile_at_.advance();
   }
 
@@ -63,38 +77,44 @@ class BackwardLoader {
     if constexpr (kBiased && kBiasStages == 1) {
       if (ptx::elect_one()) BlockBias::prefetch(params_.masks.bias, bias_corner, ptx::Eviction::kNormal);
     }
-    float lse[kRowsPerLane], delta[kRowsPerLane];
-    const float* lses = params_.lse.as<const float>() + params_.lse.offset(origin, first_row + ptx::lane(), head);
-    const float* deltas =
-        params_.delta.as<const float>() + params_.delta.offset(origin, 0, head) + first_row + ptx::lane();
+    float shift[kRowsPerLane], delta[kRowsPerLane];
+    const i64 first = params_.delta.offset(origin, 0, head) + first_row;
+    bool has_reference = false;
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int row = 32 * i + ptx::lane();
       const bool exists = row < kRows && first_row + row >= 0;
-      lse[i] = exists ? lses[32 * i * params_.lse.token_stride] : ptx::minus_infinity();
-      delta[i] = exists && kForKeys ? deltas[32 * i] : 0;
+      const RowSoftmax own = exists ? params_.softmaxes[first + row] : RowSoftmax::weightless();
+      shift[i] = own.shift;
+      has_reference |= own.reference != 0;
+      delta[i] = exists && kForKeys ? params_.delta.as<const float>()[first + row] : 0;
     }
+    has_reference = __any_sync(ptx::kAllLanes, has_reference);
 
     const ptx::Corner corner{0, head, first_row, origin};
+    auto& landed = shared_.landed;
     const auto load_d_out = [&] {
-      load(shared_.d_out[d_out_at_.stage()], params_.d_out, corner, shared_.d_out_pipeline, d_out_at_);
+      load(shared_.d_out[d_out_at_.stage()], params_.d_out, corner, shared_.d_out_pipeline, d_out_at_, has_reference,
+           landed[1]);
     };
     // In the order in which their buffers come free.
     if constexpr (kGradientStages >= kQueryStages) load_d_out();
-    load(shared_.q[q_at_.stage()], params_.q, corner, shared_.q_pipeline, q_at_);
+    load(shared_.q[q_at_.stage()], params_.q, corner, shared_.q_pipeline, q_at_, has_reference, landed[0]);
     if constexpr (kGradientStages < kQueryStages) load_d_out();
 
-    const float unit = kShiftsFirst ? -params_.inverse_gain : -1.F;
     RowFacts& facts = shared_.facts[q_at_.stage()];
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int row = 32 * i + ptx::lane();
       if (row >= kRows) continue;
-      const bool has_keys = lse[i] != ptx::minus_infinity();
-      facts.shift[row] = kBiased    ? biased_shift(lse[i])
-                         : has_keys ? base_two_lse(lse[i]) * unit
-                                    : ptx::minus_infinity();
-      facts.delta[row] = has_keys ? delta[i] : 0;
+      facts.shift[row] = has_reference ? RowFacts::kLookUp : shift[i] * (kShiftsFirst ? params_.inverse_gain : 1);
+      facts.delta[row] = shift[i] != kMinusInfinity ? delta[i] : 0;
+    }
+    if (has_reference) {
+      facts.softmaxes = params_.softmaxes + params_.delta.offset(tile.sequence.q_origin, 0, head) + first_row;
+      const auto is_spoilt = [&](int row) { return first_row + row >= 0 && facts.softmaxes[row].is_spoilt(); };
+      shared_.q[q_at_.stage()].template clean<32>(landed[0], shared_.q_pipeline.full(q_at_), is_spoilt);
+      shared_.d_out[d_out_at_.stage()].template clean<32>(landed[1], shared_.d_out_pipeline.full(d_out_at_), is_spoilt);
     }
     if constexpr (kConfig.score.dropout) {
       const u64 head_key = dropout_head_key(params_.dropout.current_seed(), tile.sequence.index, head);
@@ -109,7 +129,8 @@ class BackwardLoader {
     q_at_.advance();
     d_out_at_.advance();
     if constexpr (kBiased) {
-      load(shared_.bias[bias_at_.stage()], params_.masks.bias, bias_corner, shared_.bias_pipeline, bias_at_);
+      load(shared_.bias[bias_at_.stage()], params_.masks.bias, bias_corner, shared_.bias_pipeline, bias_at_, false,
+           landed[0]);
       bias_at_.advance();
     }
   }

@@ -7,7 +7,25 @@
 
 namespace onchip {
 
-// The first kernel: delta = out . d_out - d_lse for each row, and zeroed counters.
+struct RowSoftmaxParams {
+  View q, k;  // by origin: see Sequence
+  View lse, d_out, d_lse, sinks, bias;
+  PreparedMask mask;
+  Sequences sequences;
+  Visibility visibility;
+  ScoreParams score;
+  Divisor group_heads{1};
+  Divisor heads{1};
+  Divisor warps_in_head{1};
+  int head_dim = 0;
+  int v_dim = 0;
+  RowSoftmax* result = nullptr;  // [batch, head, token]
+  int warps = 0;
+  int blocks = 0;
+};
+
+// The first kernel: each row's RowSoftmax in its first blocks; in the rest, delta = out . d_out - d_lse for each row,
+// and zeroed counters.
 struct DeltaParams {
   static constexpr int kThreads = 256;
   static constexpr int kLanesPerRow = 8;
@@ -19,6 +37,7 @@ struct DeltaParams {
   int dim = 0;
   u32* counters = nullptr;
   i64 counter_count = 0;
+  RowSoftmaxParams softmax;
 };
 
 struct BackwardParams {
@@ -26,7 +45,8 @@ struct BackwardParams {
   BackwardWork work;
   Tickets tickets;
   QuerySums d_q;
-  View lse, delta;
+  View delta;
+  const RowSoftmax* softmaxes = nullptr;  // laid out like delta
   View d_k, d_v;
   i64 d_k_split_stride = 0;  // each split writes a part of its own
   i64 d_v_split_stride = 0;

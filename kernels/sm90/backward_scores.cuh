@@ -51,41 +51,24 @@ struct StepScores {
 
   // Turns products into P, negated where dropout strikes. Under a softcap it leaves P times the cap's slope instead,
   // and so must round P itself on the way.
-  ONCHIP_INLINE void to_weights(Scores& scores, PackedScores& weights, bool masked, const KeyBits<kRows>& bits,
-                                const BlockBias* bias) const {
-    // Without dV's products to hold it back, the compiler would lift the wait for dP above the exponentials; a mask
-    // after them keeps it below. Scores that are not linear would not stay -inf, and are masked one by one.
-    if (kLinearScore && kForValues && masked) hide(scores, ptx::minus_infinity());
-    if (kLinearScore && kForValues && kMasked && partial) bits.hide(scores, ptx::minus_infinity());
-    u32 visible[2][ceil_div(kRows / 4, 32)];
-    if constexpr (!kLinearScore) {
+  // `looks_up` says that the shifts are RowFacts::kLookUp.
+  ONCHIP_INLINE void to_weights(Scores& scores, PackedScores& weights, bool masked, bool looks_up,
+                                const KeyBits<kRows>& bits, const BlockBias* bias) const {
+    // Plain scores can take their rows' references beforehand, which spares them a second copy of the exponentials.
+    constexpr bool kPlain = kLinearScore && !kConfig.score.alibi;
+    if (kPlain && looks_up) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) fragment::column_bits(visible[r], masked ? visible_rows(r) : Range{0, kRows});
-    }
-    const int lane = kBiased ? ptx::lane_here() : 0;
-    float biases[8];
+      for (int n = 0; n < kRows / 4; ++n) {
+        const RowSoftmax row = softmax_of(scores, fragment::index(0, n));
 #pragma unroll
-    for (int i = 0; i < kRows / 2; i += 2) {
-      if (kBiased && i % 8 == 0) bias->read_transposed(biases, 2 * i, key_in_tile, lane);
-      float slopes[2];
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        const float shaped = shaped_score<kConfig.score.softcap, kConfig.score.odd_scale>(scores[i + j], params.score);
-        slopes[j] = softcap_slope(shaped);
-        const float score = kBiased ? with_bias(shaped, biases[i % 8 + j], params.score) : shaped;
-        float weight = ptx::exp2(exponent(score, i + j));
-        if (!kLinearScore && kMasked && !bits.keeps(i + j)) weight = 0;
-        if (!kLinearScore && !fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + j)) weight = 0;
-        scores[i + j] = is_dropped(i + j) ? -weight : weight;
-      }
-      if constexpr (kConfig.score.softcap) {
-        weights[i / 2] = rounded(scores, i);
-        scores[i] *= slopes[0];
-        scores[i + 1] *= slopes[1];
+        for (int r = 0; r < 2; ++r) {
+          float& score = scores[fragment::index(r, n)];
+          score = fmaf(row.shift, params.inverse_gain, score - row.reference);
+        }
       }
     }
-    if (kLinearScore && !kForValues && masked) hide(scores, 0);
-    if (kLinearScore && !kForValues && kMasked && partial) bits.hide(scores, 0);
+    if (!kPlain && looks_up) return exponentiate<true>(scores, weights, true, bits, bias);
+    exponentiate<false>(scores, weights, masked | (kPlain & looks_up), bits, bias);
   }
 
   // The next two work on registers `begin` to `end`.
@@ -108,12 +91,60 @@ struct StepScores {
  private:
   ONCHIP_INLINE int own_key(int half) const { return tile.first_key + key_in_tile + fragment::row_in_warp(half); }
 
-  ONCHIP_INLINE float exponent(float score, int i) const {
+  // For register i, once the four before its own four are done.
+  ONCHIP_INLINE RowSoftmax softmax_of(const Scores& scores, int i) const {
+    const int order = i >= 4 ? ptx::zero_after(scores + i / 4 * 4 - 4) : 0;
+    return facts.softmaxes[ptx::lane_here() % 4 * 2 + fragment::column(i) + order];
+  }
+
+  template <bool kLooksUp>
+  ONCHIP_INLINE void exponentiate(Scores& scores, PackedScores& weights, bool masked, const KeyBits<kRows>& bits,
+                                  const BlockBias* bias) const {
+    // Without dV's products to hold it back, the compiler would lift the wait for dP above the exponentials; a mask
+    // after them keeps it below. Scores that are not linear would not stay -inf, and are masked one by one.
+    if (kLinearScore && kForValues && masked) hide(scores, ptx::minus_infinity());
+    if (kLinearScore && kForValues && kMasked && partial) bits.hide(scores, ptx::minus_infinity());
+    u32 visible[2][ceil_div(kRows / 4, 32)];
+    if constexpr (!kLinearScore) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) fragment::column_bits(visible[r], masked ? visible_rows(r) : Range{0, kRows});
+    }
+    const int lane = kBiased ? ptx::lane_here() : 0;
+    float biases[8];
+    RowSoftmax rows[2];
+#pragma unroll
+    for (int i = 0; i < kRows / 2; i += 2) {
+      if (kBiased && i % 8 == 0) bias->read_transposed(biases, 2 * i, key_in_tile, lane);
+      if (kLooksUp && i % 4 == 0) rows[0] = softmax_of(scores, i), rows[1] = softmax_of(scores, i + 1);
+      float slopes[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float shaped = shaped_score<kConfig.score.softcap, kConfig.score.odd_scale>(scores[i + j], params.score);
+        slopes[j] = softcap_slope(shaped);
+        const float score = kBiased ? with_bias(shaped, biases[i % 8 + j], params.score) : shaped;
+        float weight = ptx::exp2(exponent<kLooksUp>(score, i + j, rows[j]));
+        if (!kLinearScore && kMasked && !bits.keeps(i + j)) weight = 0;
+        if (!kLinearScore && !fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + j)) weight = 0;
+        scores[i + j] = is_dropped(i + j) ? -weight : weight;
+      }
+      if constexpr (kConfig.score.softcap) {
+        weights[i / 2] = rounded(scores, i);
+        scores[i] *= slopes[0];
+        scores[i + 1] *= slopes[1];
+      }
+    }
+    if (kLinearScore && !kForValues && masked) hide(scores, 0);
+    if (kLinearScore && !kForValues && kMasked && partial) bits.hide(scores, 0);
+  }
+
+  template <bool kLooksUp>
+  ONCHIP_INLINE float exponent(float score, int i, const RowSoftmax& row) const {
     if constexpr (kConfig.score.alibi) {
       const float distance =
           tile.sequence.lengths.position(first_row) + fragment::first_column() - own_key(fragment::half(i));
       score = with_alibi(score, facts.slope, distance + fragment::column(i));
     }
+    if constexpr (kLooksUp) return fmaf(score - row.reference, params.score.gain, row.shift);
     if constexpr (kShiftsFirst) return score * params.score.gain;
     const float2 shift = shifts[i / 4];
     return fmaf(score, params.score.gain, i % 2 == 0 ? shift.x : shift.y);

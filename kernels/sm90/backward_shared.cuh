@@ -37,11 +37,14 @@ inline constexpr int kSumBytes = kRows / 2 * kPairBytes;
 
 // What the consumers need to know of a block's rows. It travels with Q.
 struct alignas(16) RowFacts {
-  // Minus the LSE, in steps of q.k under kShiftsFirst and else in base 2. -inf for a row that has no keys or does not
-  // exist, which makes its weights 0.
+  // As good as 0. It stands in every shift if a row has a reference, and sends the consumers to `softmaxes`.
+  static constexpr float kLookUp = __builtin_bit_cast(float, 1);
+
+  // Of the RowSoftmax, in steps of q.k under kShiftsFirst. -inf for a row that does not exist.
   float shift[kRows];
   float delta[kRows];
-  DropoutRow dropout[kConfig.score.dropout ? kRows : 1];
+  [[no_unique_address]] Buffers<DropoutRow, kConfig.score.dropout ? kRows : 0> dropout;
+  const RowSoftmax* softmaxes;  // under kLookUp; rows that do not exist have any
   float slope;
   ListedBlock listed;
 };
@@ -83,6 +86,7 @@ struct BackwardShared {
   Pipeline<kGradientStages> d_out_pipeline;
   ptx::Barrier d_scores_written[2];  // the consumer warps arrive; the summing ones wait
   ptx::Barrier d_scores_read[2];     // under kLoneSums, the summing warps arrive and the others wait
+  ptx::Barrier landed[2];            // for the loader alone
   Outbox outboxes[kSenders];
   Pipeline<kBiasStages> bias_pipeline;
 };

@@ -61,8 +61,9 @@ ONCHIP_INLINE void load_visits(BiasGradientShared& shared, const BiasGradientPar
         for (int column = 0; column < slabs * kSlabColumns; column += kSlabColumns, slab_at.advance()) {
           ptx::Barrier& full = shared.slab_pipeline.acquire(slab_at);
           shared.rows[slab_at.stage()].load(rows, {column, at.head, at.first_row, at.sequence}, full, kNormal);
-          shared.keys[slab_at.stage()].load(
-              keys, {column, params.group_heads.floor(at.head), at.first_key, at.sequence}, full, kNormal);
+          const int key = at.first_key - params.visibility.first_seen(params.work.lengths);  // see key_corner
+          shared.keys[slab_at.stage()].load(keys, {column, params.group_heads.floor(at.head), key, at.sequence}, full,
+                                            kNormal);
         }
       };
       load_slabs(params.q, params.k, params.slabs);
@@ -94,19 +95,20 @@ class BiasGradientConsumer {
   }
 
   ONCHIP_INLINE void add_block(Block& sum, const Place& at) {
-    float lse[2], delta[2];
+    RowSoftmax softmaxes[2];
+    float delta[2];
     RowBits bits;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const RowIndex row{at.sequence, greater(own_row(at, r), 0), at.head};
-      lse[r] = params_.lse.as<const float>()[row.in(params_.lse)];
+      softmaxes[r] = params_.softmaxes[row.in(params_.delta)];
       delta[r] = params_.delta.as<const float>()[row.in(params_.delta)];
       const PreparedMask& mask = params_.masks.mask;
       if (kMask) bits.fetch(r, mask, mask.layout.plane(at.sequence, at.head), row.token, at.first_key);
     }
     Block weights, d_weights;
     multiply_slabs(weights, params_.slabs);
-    to_weights(weights, at, lse);
+    to_weights(weights, at, softmaxes);
     if (kMask) bits.hide(weights, 0);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -145,8 +147,7 @@ class BiasGradientConsumer {
     } while (++slab < slabs);
   }
 
-  ONCHIP_INLINE void to_weights(Block& scores, const Place& at, const float (&lse)[2]) {
-    const float shift[2] = {biased_shift(lse[0]), biased_shift(lse[1])};
+  ONCHIP_INLINE void to_weights(Block& scores, const Place& at, const RowSoftmax (&softmaxes)[2]) {
     const float slope = kAlibi ? alibi_slope(params_.score, at.sequence, at.head) : 0;
     const float distance = params_.work.lengths.position(own_row(at, 0)) - at.first_key - fragment::first_column();
     const int lane = ptx::lane_here();
@@ -157,7 +158,9 @@ class BiasGradientConsumer {
       if (i % 8 == 0) shared_.bias[bias_at_.stage()].read(bias, 16 * warp_, 2 * i, lane);
       float score = with_bias(shaped_score<kSoftcap, false>(scores[i], params_.score), bias[i % 8], params_.score);
       if (kAlibi) score = with_alibi(score, slope, distance + (8 * fragment::half(i) - fragment::column(i)));
-      scores[i] = ptx::exp2(fmaf(score, kLog2e, shift[fragment::half(i)]));
+      const RowSoftmax& row = softmaxes[fragment::half(i)];
+      // The test keeps out a NaN at a key that the bias hides.
+      scores[i] = bias[i % 8] == kMinusInfinity ? 0 : ptx::exp2(fmaf(score - row.reference, kLog2e, row.shift));
     }
     shared_.bias_pipeline.release(bias_at_);
     bias_at_.advance();

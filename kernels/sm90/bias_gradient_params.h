@@ -62,7 +62,8 @@ struct BiasGradientParams {
   Divisor group_heads;
   int slabs = 0;  // of Q and K
   int v_slabs = 0;
-  View lse, delta, result;
+  View delta, result;
+  const RowSoftmax* softmaxes = nullptr;  // laid out like delta
   i64 part_stride = 0;
   bool aligned = false;  // the result has whole, dense rows that start and end on 8 elements
   bool accumulate = false;

@@ -112,12 +112,17 @@ class KeyCentres {
     const recipe::Distances of_lane = distances[judged];
     const float nearest = __uint_as_float(__reduce_min_sync(ptx::kAllLanes, __float_as_uint(of_lane.to[kMeanKey])));
     const bool mixed = any_wild || __any_sync(ptx::kAllLanes, of_lane.is_apart(judged, nearest));
-    const bool has_mean = recipe::mean_stands_out(sum_over<16>(of_lane.to[kNoCentre]), sum_over<16>(of_lane.to[kMeanKey]));
+    const bool has_mean =
+        recipe::mean_stands_out(sum_over<16>(of_lane.to[kNoCentre]), sum_over<16>(of_lane.to[kMeanKey]));
     if (threadIdx.x == 0) block().mixed = mixed;
 
     const int centre = threadIdx.x / 32;
     const int source = mixed ? centre : has_mean ? kMeanKey : kNoCentre;
-    write_centre(centre, source == kMeanKey ? mean : source == kFirstKey ? centres[1] : centres[2], source != kNoCentre);
+    write_centre(centre,
+                 source == kMeanKey    ? mean
+                 : source == kFirstKey ? centres[1]
+                                       : centres[2],
+                 source != kNoCentre);
 #pragma unroll 1
     for (int key = sample; key < kQuantizedBlockKeys; key += recipe::kKeySamples) {
       int chosen = kMeanKey;
@@ -150,7 +155,8 @@ class KeyCentres {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const u16* at = row + channel(i);
-      key_[i] = ptx::unpack<kDtype>(dim == kDepth ? *reinterpret_cast<const u32*>(at) : read_pair(at, dim - channel(i)));
+      key_[i] =
+          ptx::unpack<kDtype>(dim == kDepth ? *reinterpret_cast<const u32*>(at) : read_pair(at, dim - channel(i)));
     }
   }
 
@@ -177,7 +183,8 @@ class KeyCentres {
     float x[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float gain = recipe::flips_sign(32 * i + lane) ? -recipe::rotation_gain(kDepth) : recipe::rotation_gain(kDepth);
+      const float gain =
+          recipe::flips_sign(32 * i + lane) ? -recipe::rotation_gain(kDepth) : recipe::rotation_gain(kDepth);
       x[i] = exists ? from[32 * i + lane] * gain : 0;
 #pragma unroll
       for (int bit = 1; bit < 32; bit *= 2) {
@@ -196,7 +203,8 @@ class KeyCentres {
     }
     float largest = 0;
     for (const float value : x) largest = fmaxf(largest, fabsf(value));
-    const float scale = recipe::centre_scale(__uint_as_float(__reduce_max_sync(ptx::kAllLanes, __float_as_uint(largest))));
+    const float scale =
+        recipe::centre_scale(__uint_as_float(__reduce_max_sync(ptx::kAllLanes, __float_as_uint(largest))));
     if (lane == 0) block().centre_scales[centre] = scale;
     u8* const rows = params_.centre_rows(tile_.block(params_.layout), centre) + lane;
 #pragma unroll

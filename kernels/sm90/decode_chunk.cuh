@@ -19,11 +19,12 @@ class Chunk {
  public:
   ONCHIP_INLINE explicit Chunk(u32 address) : address_(address) {}
 
-  // Loads a warp's keys from `first_key` on, for each of which a lane brings the slot. Keys without a page become
-  // zeros.
+  // Loads a warp's keys from `first_key` on, for each of which a lane brings the slot. Those that are not wanted
+  // become zeros.
   ONCHIP_INLINE void load(const DecodeParams& params, int first_key, CacheSlot slot, int kv_head) const {
-    load_rows<kHeadDim>(address_ + first_key * kSlabRowBytes, slot.in<Element>(params.k, params.pages, kv_head));
-    load_rows<kValueDim>(values() + first_key * kSlabRowBytes, slot.in<Element>(params.v, params.pages, kv_head));
+    load_rows<kHeadDim>(address_ + first_key * kSlabRowBytes, slot.in_or_nan<Element>(params.k, params.pages, kv_head));
+    load_rows<kValueDim>(values() + first_key * kSlabRowBytes,
+                         slot.in_or_nan<Element>(params.v, params.pages, kv_head));
     if (kCache == kDynamicFp8Cache && ptx::lane() < kWarpKeys) {
       const u32 to = scales() + 8 * (first_key + ptx::lane());
       ptx::copy_word_or_zero(to, slot.in<float>(params.scales.k, params.pages, kv_head));

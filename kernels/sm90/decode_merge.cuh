@@ -6,7 +6,7 @@
 #include "common/sink.cuh"
 #include "ptx/control.cuh"
 #include "ptx/global.cuh"
-#include "sm90/decode_params.h"
+#include "sm90/paged_check.cuh"
 
 namespace onchip {
 
@@ -84,6 +84,10 @@ ONCHIP_INLINE void write_row(const DecodeMergeParams& params, const PartialRow& 
 extern "C" __global__ void __launch_bounds__(32 * DecodeMergeParams::kWarps, DecodeMergeParams::kMostBlocks)
     onchip_decode_merge(const __grid_constant__ DecodeMergeParams params) {
   ptx::let_next_kernel_start();
+  if (blockIdx.x >= params.merging_blocks) {
+    ptx::forget_loads();
+    return check_sequence(params, blockIdx.x - params.merging_blocks);
+  }
   const DecodeWork& work = params.work;
   const int warp = blockIdx.x * DecodeMergeParams::kWarps + threadIdx.x / 32;
   const int row_warp = params.slices.floor(warp);
@@ -99,13 +103,14 @@ extern "C" __global__ void __launch_bounds__(32 * DecodeMergeParams::kWarps, Dec
   const PartList list = params.parts.lists[index * work.sets + work.crew_heads.floor(kv_head)];
   const SharedPrefix prefix = work.prefixes != nullptr ? work.prefixes[index] : SharedPrefix{};
   const int rows = list.queries * work.group_heads.value();
+  const float no_weight = work.sequences.is_sound(index) ? 0 : kNaN;
 
   ptx::wait_for_previous_kernel();
 #pragma unroll 1
   for (int row = params.row_warps.remainder(row_warp); row < rows; row += params.row_warps.value()) {
     const int token = work.group_heads.floor(row);
     const int head = kv_head * work.group_heads.value() + work.group_heads.remainder(row);
-    PartialRow sum;
+    PartialRow sum{{ptx::minus_infinity(), no_weight}};
     const i64 first = work.part_row(list.first_slot, kv_head, row);
     const int slot_rows = work.crew_heads.value() * work.team_rows();
     sum.add_parts(first_part, part_stride, list.parts, [&](int part) {

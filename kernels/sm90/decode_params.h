@@ -75,6 +75,8 @@ struct DecodeMergeParams {
   static constexpr int kMostBlocks = 8;  // whose registers a multiprocessor holds
 
   DecodeWork work;
+  Pages pages;
+  int merging_blocks = 0;  // any others check one sequence each
   DecodeParts parts;
   int columns = 0;     // of a row of sums
   int part_lanes = 0;  // that read one part, four columns each; a power of two

@@ -51,7 +51,8 @@ class DecodeRows {
     const int quad_lane = ptx::lane() % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float total = kCache == kDynamicFp8Cache ? fragment::quad_sum(unscaled_sum_[r]) : softmax_.total(r);
+      float total = kCache == kDynamicFp8Cache ? fragment::quad_sum(unscaled_sum_[r]) : softmax_.total(r);
+      if (total == 0) total = 0 * out_[2 * r];  // passes on a bad page's NaN even if this row sees none of the part
       if (row(r) >= rows()) continue;
       const i64 at = params_.work.part_row(slot, kv_head_, row(r));
       if (quad_lane == 0) params_.parts.weights[at] = {softmax_.offset(r, params_.score.gain), total};

@@ -1,9 +1,10 @@
-// The kernel before the backward pass. It expects kWidth, the elements that a lane reads at once.
+// The kernel before the backward pass. It expects kWidth, the elements that a lane reads at once, and what
+// row_softmax.cuh does.
 #pragma once
 
 #include "common/element.cuh"
 #include "ptx/control.cuh"
-#include "sm90/backward_params.h"
+#include "sm90/row_softmax.cuh"
 
 namespace onchip {
 
@@ -25,13 +26,17 @@ ONCHIP_INLINE void write_delta(const DeltaParams& params, i64 row) {
   params.delta.as<float>()[at.in(params.delta)] = sum;
 }
 
-extern "C" __global__ void __launch_bounds__(DeltaParams::kThreads)
+extern "C" __global__ void __launch_bounds__(DeltaParams::kThreads, 4)
     onchip_delta(const __grid_constant__ DeltaParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   const i64 thread = i64{blockIdx.x} * DeltaParams::kThreads + threadIdx.x;
   for (i64 i = thread; i < params.counter_count; i += i64{gridDim.x} * DeltaParams::kThreads) params.counters[i] = 0;
-  write_delta(params, thread / DeltaParams::kLanesPerRow);
+  const int block = blockIdx.x - params.softmax.blocks;
+  if (block >= 0)
+    return write_delta(params, (i64{block} * DeltaParams::kThreads + threadIdx.x) / DeltaParams::kLanesPerRow);
+  const int warp = blockIdx.x * (DeltaParams::kThreads / 32) + ptx::uniform(threadIdx.x / 32);
+  if (warp < params.softmax.warps) RowSoftmaxWriter(params.softmax, warp).run();
 }
 
 }  // namespace onchip

@@ -14,6 +14,7 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
     shared.k_pipeline.init(4 * kGroups, kConfig.source.gathered ? 4 : 1);
     shared.v_pipeline.init(4 * kGroups, kConfig.source.gathered ? 4 : 1);
     if constexpr (kBiased) shared.bias_pipeline.init(4 * kGroups);
+    if constexpr (kScreened) shared.landed[0].init(1), shared.landed[1].init(1);
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(params.q);

@@ -69,7 +69,7 @@ struct ForwardConfig {
            tiling.kv_stages * (tile_bytes(key_rows(), tile_columns()) + v_bytes) +
            tiling.bias_stages * tile_bytes(tiling.rows(), tiling.keys * bias_width(score.bias)) +
            4 * tiling.warpgroups * staging_buffers() * kStagingBytes + round_up(tiling.rows() * kRowOffsetBytes, 1024) +
-           kControlBytes;
+           (fp8() ? 8 * kWarpgroupThreads * tiling.warpgroups : 0) + kControlBytes;
   }
 };
 

@@ -17,6 +17,7 @@ class ForwardConsumer {
         warp_(ptx::uniform(threadIdx.x / 32 - 4 * kConfig.producers())) {}
 
   ONCHIP_INLINE void run() {
+    Weigher::prepare(shared_, warp_);
     if (!begin_tile()) return;
     issue_scores();
     wait_for_scores<0>();
@@ -29,7 +30,7 @@ class ForwardConsumer {
       ptx::keep_alive<kHeld / 4>(queries_);
 
       const TilePlace finished = place_;
-      const Weigher::Sums sums = weigher_.sums(params_);
+      const RowSums sums = weigher_.sums(params_);
       place_.advance();
       if (!begin_tile()) {
         issue_output(has_output);
@@ -62,7 +63,9 @@ class ForwardConsumer {
     finish_weights();
     finish_output();
     fragment::pack<kOperandType>(weights_, scores_);
-    if (must_correct) weigher_.correct(out_, correction, shared_.staging[warp_]);
+    // ptxas joins two conversions to E4M3 in one register only if nothing else writes their sources.
+    if constexpr (kFp8) ptx::forget<kKeys / 2>(scores_);
+    if (must_correct) weigher_.correct(out_, correction, shared_, warp_);
   }
 
   ONCHIP_INLINE void first_softmax() {
@@ -72,8 +75,8 @@ class ForwardConsumer {
     finish_weights();
   }
 
-  ONCHIP_INLINE void finish(TilePlace finished, Weigher::Sums sums) {
-    Weigher::complete(out_, sums, {params_, shared_.tiles.slot(finished), 16 * warp_}, shared_.staging[warp_]);
+  ONCHIP_INLINE void finish(TilePlace finished, RowSums sums) {
+    Weigher::complete(out_, sums, {params_, shared_.tiles.slot(finished), 16 * warp_}, shared_, warp_);
     finish_tile(shared_, params_, finished, warp_, out_, sums);
   }
 
@@ -175,7 +178,8 @@ class ForwardConsumer {
     Scores scores_;
   };
   u32 weights_[kWeights];
-  float out_[kColumns / 2] = {};  // the first product ignores it, but ptxas 12 serialises every wgmma if it is undefined
+  float out_[kColumns / 2] =
+      {};  // the first product ignores it, but ptxas 12 serialises every wgmma if it is undefined
   Weigher weigher_;
   MaskWalk masks_;
   DropoutRow dropout_[2];

@@ -20,7 +20,8 @@ struct PagedBlock {
   }
 };
 
-// Unused slots may hold NaN. In K a mask hides that; in V, the run in which the sequence ends goes key by key.
+// Unused slots may hold NaN. In K a mask hides that; in V, the runs in which the wanted keys begin and end go key by
+// key.
 template <bool kIsKeys, int kWidth>
 ONCHIP_INLINE void load_pages(ForwardShared& shared, const ForwardParams& params, const TensorMap& runs,
                               SharedTile<kKeys, kWidth> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
@@ -28,7 +29,7 @@ ONCHIP_INLINE void load_pages(ForwardShared& shared, const ForwardParams& params
   PagedBlock block;
   const auto begin = [&](const ForwardTile& tile) {
     block.begin(tile, params);
-    block.wanted.begin &= -run;
+    if constexpr (kIsKeys) block.wanted.begin &= -run;
   };
   const auto find = [&](int row) {
     return CacheSlot::of(params.paged.pages, block.table_row, row < kKeys ? block.key + row : -1, block.wanted);
@@ -37,8 +38,7 @@ ONCHIP_INLINE void load_pages(ForwardShared& shared, const ForwardParams& params
     const auto copy = [&](const TensorMap& map, int row, CacheSlot slot) {
       buffers[at.stage()].load_rows(map, {0, block.kv_head, slot.token, slot.page}, row, pipeline.full(at));
     };
-    const bool ragged = !kIsKeys && (block.wanted.end & run - 1) != 0;
-    const int ragged_row = ragged ? (block.wanted.end & -run) - block.key : kKeys;
+    const auto cut_by = [&](int key) { return !kIsKeys && (key & run - 1) != 0 ? (key & -run) - block.key : kKeys; };
     int row = ptx::lane_here() * run;
     CacheSlot slot = find(row);
     ptx::Barrier& full = pipeline.acquire(at);
@@ -46,10 +46,13 @@ ONCHIP_INLINE void load_pages(ForwardShared& shared, const ForwardParams& params
     __syncwarp();
 #pragma unroll 1
     for (; row < kKeys; row += 32 * run, slot = find(row)) {
-      if (row != ragged_row) copy(runs, row, slot);
+      if (row != cut_by(block.wanted.begin) && row != cut_by(block.wanted.end)) copy(runs, row, slot);
     }
-    if (Range{0, kKeys}.contains(ragged_row) && ptx::lane_here() < run) {
-      row = ragged_row + ptx::lane_here();
+    // Each half of the warp takes one end, unless both lie in one run.
+    const int lane = ptx::lane_here();
+    row = cut_by(lane < 16 ? block.wanted.end : block.wanted.begin);
+    if (Range{0, kKeys}.contains(row) && lane % 16 < run && (lane < 16 || row != cut_by(block.wanted.end))) {
+      row += lane % 16;
       copy(params.paged.single_values, row, find(row));
     }
     __syncwarp();

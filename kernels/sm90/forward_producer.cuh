@@ -2,6 +2,7 @@
 // also loads any bias.
 #pragma once
 
+#include "common/element.cuh"
 #include "common/scaled_softmax.cuh"
 #include "sm90/forward_pages.cuh"
 
@@ -14,6 +15,17 @@ ONCHIP_INLINE Destination destination_of(const ForwardTile& tile, const ForwardP
   return {params.out.as<char>() + offset(params.out, params.out_split_stride) * out_bytes(params),
           params.lse.as<char>() + offset(params.lse, params.lse_split_stride) * 4,
           {greater(-tile.first_token, 0) * params.work.packed_heads, rows}};
+}
+
+// For a sequence whose offsets are out of range: fills its rows with NaN, and leaves the consumers none to write.
+ONCHIP_INLINE void spoil_rows(ForwardShared& shared, const ForwardParams& params, Destination& to) {
+#pragma unroll 1
+  for (; to.rows.size() > 0; ++to.rows.begin) {
+    View out = params.out, lse = params.lse;
+    out.data = to.out + shared.row_offsets[to.rows.begin].out;
+    lse.data = to.lse + shared.row_offsets[to.rows.begin].lse;
+    spoil_row(out, lse, {}, kConfig.v_dim);
+  }
 }
 
 ONCHIP_INLINE void load_bias(ForwardShared& shared, const ForwardParams& params, const ForwardTile& tile, int block,
@@ -38,6 +50,11 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
     // Otherwise the only buffer comes free too late to hide a trip to HBM.
     if constexpr (kQueryStages == 1) shared.q[0].prefetch(params.q, corner, ptx::Eviction::kFirst);
     shared.destinations[place.stage()] = destination_of(tile, params, rows);
+    if constexpr (!kScreened && !kConfig.source.paged) {
+      const Sequences& all = params.work.grid.sequences;
+      if (all.count > 0 && !all.is_sound(tile.sequence.index))
+        spoil_rows(shared, params, shared.destinations[place.stage()]);
+    }
     if constexpr (kBiased) load_bias(shared, params, tile, 0, bias_at);
     shared.q[at.stage()].load(params.q, corner, shared.q_pipeline.acquire(at), ptx::Eviction::kFirst, rows);
 #pragma unroll 1
@@ -81,19 +98,28 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
                                SharedTile<kKeys, kWidth> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
   if constexpr (kConfig.source.paged) return load_pages<kRequests>(shared, params, map, buffers, pipeline);
   if (!ptx::elect_one()) return;
-  ptx::Corner corner;
+  ptx::Corner corner;  // of key 0
+  int key;
   const ListedBlock* listed;
-  for_each_block<kRequests>(
-      shared,
-      [&](const ForwardTile& tile) {
-        corner = {0, tile.kv_head, tile.first_key, tile.sequence.kv_origin};
-        listed = tile.listed;
-      },
-      [&](Cursor<kStages> at) {
-        if constexpr (kMasked) corner.token = listed++->id();
-        buffers[at.stage()].load(map, corner, pipeline.acquire(at), ptx::Eviction::kNormal);
-        corner.token += kKeys;
-      });
+  const u32* screened;
+  const SpoiltKeys& spoilt = params.masks.spoilt;
+  const auto begin = [&](const ForwardTile& tile) {
+    corner = key_corner(params.work.grid.sequences, params.work.visibility, tile.sequence, tile.kv_head, 0);
+    key = tile.first_key;
+    listed = tile.listed;
+    screened = spoilt.of(tile.sequence.index, tile.kv_head);
+  };
+  for_each_block<kRequests>(shared, begin, [&](Cursor<kStages> at) {
+    if constexpr (kMasked) key = listed++->id();
+    const bool dirty = kScreened && spoilt.any(screened, key, kKeys);
+    ptx::Barrier& full = pipeline.acquire(at);
+    buffers[at.stage()].load(map, {0, corner.head, corner.token + key, corner.origin},
+                             dirty ? shared.landed[kRequests] : full, ptx::Eviction::kNormal);
+    if (dirty)
+      buffers[at.stage()].template clean<1>(shared.landed[kRequests], full,
+                                            [&](int row) { return spoilt.has(screened, key + row); });
+    key += kKeys;
+  });
 }
 
 template <bool kRequests>

@@ -22,6 +22,7 @@ inline constexpr int kBiasStages = kConfig.tiling.bias_stages;
 inline constexpr bool kPlainScores = !kConfig.score.softcap && !kConfig.score.alibi && !kConfig.score.odd_scale;
 inline constexpr bool kMasked = kConfig.score.mask;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
+inline constexpr bool kScreened = kMasked || kBiased;
 
 template <bool kFirst, typename First, typename Second>
 struct Either {
@@ -61,6 +62,11 @@ struct alignas(16) BlockNote {
   float lift, unscale;
 };
 
+// See LongSums.
+struct PendingFactors {
+  float2 factors[32];
+};
+
 using BlockBias = BiasTile<kConfig.score.bias, kRows, kKeys>;
 
 struct ForwardShared {
@@ -69,10 +75,12 @@ struct ForwardShared {
   IfFp8<TransposedTile<kKeys, kColumns>, SharedTile<kKeys, kColumns>> v[kStages];
   [[no_unique_address]] Buffers<BlockBias, kBiased ? kBiasStages : 0> bias;
   Staging staging[4 * kGroups][kConfig.staging_buffers()];
+  [[no_unique_address]] Buffers<PendingFactors, kFp8 ? 4 * kGroups : 0> pending;
   RowOffsets row_offsets[round_up(kRows, 1024 / kRowOffsetBytes)];
   TileQueue<ForwardTile> tiles;
   Destination destinations[TileQueue<ForwardTile>::kSlots];  // handed over with Q
   [[no_unique_address]] Buffers<BlockNote, kFp8 ? kStages : 0> notes;
+  [[no_unique_address]] Buffers<ptx::Barrier, kScreened ? 2 : 0> landed;  // for the loaders of K and V alone
   Pipeline<kQueryStages> q_pipeline;
   Pipeline<kStages> k_pipeline;
   Pipeline<kStages> v_pipeline;

@@ -14,8 +14,7 @@ using Output = float[kColumns / 2];
 
 class PlainWeigher {
  public:
-  using Sums = RowSums;
-
+  static ONCHIP_INLINE void prepare(ForwardShared&, int) {}
   ONCHIP_INLINE void begin_tile(const WarpRows&) {}
   ONCHIP_INLINE void begin_block(ForwardShared&, int) {}
   ONCHIP_INLINE void unscale(Products&, const WarpRows&, int) {}
@@ -28,16 +27,16 @@ class PlainWeigher {
     return softmax_.update(scores, params.score.gain, correction);
   }
 
-  ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], Staging*) {
+  ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], ForwardShared&, int) {
     fragment::scale_rows(out, correction);
   }
 
-  ONCHIP_INLINE Sums sums(const ForwardParams& params) const {
+  ONCHIP_INLINE RowSums sums(const ForwardParams& params) const {
     const float gain = kBiased ? 1 : params.score.gain;
     return {{softmax_.total(0), softmax_.total(1)}, {softmax_.offset(0, gain), softmax_.offset(1, gain)}};
   }
 
-  static ONCHIP_INLINE void complete(Output&, Sums&, const WarpRows&, const Staging*) {}
+  static ONCHIP_INLINE void complete(Output&, RowSums&, const WarpRows&, ForwardShared&, int) {}
 
  private:
   OnlineSoftmax softmax_;
@@ -46,9 +45,7 @@ class PlainWeigher {
 // Blocks come in runs. At the start of each, the sums so far are set aside and the reference may fall.
 class Fp8Weigher {
  public:
-  struct Sums : RowSums {
-    LongSums aside;
-  };
+  static ONCHIP_INLINE void prepare(ForwardShared& shared, int warp) { long_sums(shared, warp).clear(); }
 
   ONCHIP_INLINE void begin_tile(const WarpRows& rows) {
 #pragma unroll
@@ -56,7 +53,6 @@ class Fp8Weigher {
       row_scale_[r] = ptx::load_early(&query_scale(rows, r).scale);
       if constexpr (kConfig.score.softcap) row_shift_[r] = ptx::load_early(&query_scale(rows, r).shift);
     }
-    aside_.clear();
   }
 
   ONCHIP_INLINE void begin_block(ForwardShared& shared, int stage) { block_ = shared.notes[stage]; }
@@ -67,9 +63,13 @@ class Fp8Weigher {
     Scores& scores = reinterpret_cast<Scores&>(products);
     float centres[2];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) centres[r] = products[fragment::index(r, kKeys / 4)] + products[fragment::index(r, kKeys / 4 + 1)];
-    if (__any_sync(ptx::kAllLanes, block_.key_scale < 0)) {
-      if (block_.centre_scale == 0) restore_keys(scores, centres, rows.params.quantized.key_blocks[block_of(rows, key)]);
+    for (int r = 0; r < 2; ++r)
+      centres[r] = products[fragment::index(r, kKeys / 4)] + products[fragment::index(r, kKeys / 4 + 1)];
+    ptx::forget<kCentres>(products + kKeys / 2);  // or ptxas serialises the next product
+    uneven_ = __any_sync(ptx::kAllLanes, block_.key_scale < 0);
+    if (uneven_) {
+      if (block_.centre_scale == 0)
+        restore_keys(scores, centres, rows.params.quantized.key_blocks[block_of(rows, key)]);
       if constexpr (kPlainScores) add_lifts(scores, rows, key);
     }
 #pragma unroll
@@ -100,9 +100,9 @@ class Fp8Weigher {
 
   // The softmax has left the weights of uneven values out of its sums, since each has another scale.
   ONCHIP_INLINE void count_lifted(const Scores& weights, const WarpRows& rows, int key) {
-    for_each_lift(rows, key, [&](int n, float lift) {
-      const float unscale = ptx::exp2(BlockScales::kTop - block_.lift - fmaxf(lift, 0));
-      for (int r = 0; r < 2; ++r) softmax_.add_weight(r, weights[fragment::index(r, n)] * unscale);
+    for_each_lift(rows, key, [&](int i, float lift) {
+      return softmax_.add_weight(fragment::half(i),
+                                 weights[i] * ptx::exp2(BlockScales::kTop - block_.lift - fmaxf(lift, 0)));
     });
   }
 
@@ -112,24 +112,25 @@ class Fp8Weigher {
     return softmax_.update(scores, scales(params), correction);
   }
 
-  ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], Staging* store) {
+  ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], ForwardShared& shared, int warp) {
     fragment::scale_rows(out, correction);
-    aside_.scale_rows(correction);
-    if (__any_sync(ptx::kAllLanes, block_.unscale < 0)) aside_.set_aside(out, store);
+    long_sums(shared, warp).scale_rows(correction);
+    if (__any_sync(ptx::kAllLanes, block_.unscale < 0)) long_sums(shared, warp).set_aside(out);
   }
 
-  ONCHIP_INLINE Sums sums(const ForwardParams&) const {
-    return {{{softmax_.total(0), softmax_.total(1)}, {softmax_.offset(0), softmax_.offset(1)}}, aside_};
+  ONCHIP_INLINE RowSums sums(const ForwardParams&) const {
+    return {{softmax_.total(0), softmax_.total(1)}, {softmax_.offset(0), softmax_.offset(1)}};
   }
 
   // Gives back what was set aside, and the centres that the quantiser took out of K and V.
-  static ONCHIP_INLINE void complete(Output& out, Sums& sums, const WarpRows& rows, const Staging* store) {
+  static ONCHIP_INLINE void complete(Output& out, RowSums& sums, const WarpRows& rows, ForwardShared& shared,
+                                     int warp) {
     const ForwardParams& params = rows.params;
     if (!kConfig.score.softcap && (params.lse.present() || params.sinks.present())) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) sums.offset[r] += query_scale(rows, r).shift * params.score.inner * params.score.gain;
     }
-    sums.aside.take_back(out, store);
+    long_sums(shared, warp).take_back(out);
     if (params.quantized.v_centres == nullptr) return;
     const i64 head = i64{rows.tile.sequence.index} * params.quantized.kv_heads + rows.tile.kv_head;
     const auto* centres = reinterpret_cast<const float2*>(params.quantized.v_centres + head * kColumns);
@@ -143,6 +144,10 @@ class Fp8Weigher {
   }
 
  private:
+  static ONCHIP_INLINE LongSums long_sums(ForwardShared& shared, int warp) {
+    return {shared.staging[warp], shared.pending[warp].factors};
+  }
+
   // Rows that are never stored borrow a neighbour's.
   static ONCHIP_INLINE const QueryScale& query_scale(const WarpRows& rows, int half) {
     const Row own = rows.own_row(half);
@@ -152,41 +157,48 @@ class Fp8Weigher {
     return scales.as<const QueryScale>()[scales.offset(sequence.q_origin, token, own.head)];
   }
 
-  static ONCHIP_INLINE u32 block_of(const WarpRows& rows, int key) { return quantized_block(rows.tile, rows.params, key); }
+  static ONCHIP_INLINE u32 block_of(const WarpRows& rows, int key) {
+    return quantized_block(rows.tile, rows.params, key);
+  }
 
   // Gives each key of an uneven block its own scale and centre.
   static ONCHIP_INLINE void restore_keys(Scores& scores, const float (&centres)[2], const KeyBlock& block) {
     const int lane = ptx::lane_here() % 4;
     const float own[2] = {centres[0] * block.centre_scales[lane], centres[1] * block.centre_scales[lane]};
+    const uint2* pairs = reinterpret_cast<const uint2*>(block.own + lane * (kKeys / 4));
+    uint2 next = pairs[0];
 #pragma unroll
-    for (int n = 0; n < kKeys / 4; n += 2) {
-      const uint2 pair = reinterpret_cast<const uint2*>(block.own + lane * (kKeys / 4))[n / 2];
+    for (int first = 0; first < kKeys / 2; first += 4) {
+      const KeyScale keys[] = {{next.x}, {next.y}};
+      if (first + 4 < kKeys / 2) next = pairs[first / 4 + 1 + (first > 0 ? ptx::zero_after(scores + first - 4) : 0)];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const KeyScale key{i % 2 == 0 ? pair.x : pair.y};
-        float& score = scores[fragment::index(i / 2, n + i % 2)];
-        score = fmaf(score, key.scale(), __shfl_sync(ptx::kAllLanes, own[i / 2], key.bits, 4));
+        const float centre = __shfl_sync(ptx::kAllLanes, own[fragment::half(i)], keys[i % 2].bits, 4);
+        scores[first + i] = fmaf(scores[first + i], keys[i % 2].scale(), centre);
       }
     }
   }
 
-  // If the block's values are uneven, calls visit(n, lift) for the thread's n-th key.
+  // If the block's values are uneven, calls visit(i, lift) for each register of the scores. That returns its result.
   template <typename Visit>
   ONCHIP_INLINE void for_each_lift(const WarpRows& rows, int key, Visit visit) const {
-    if (!__any_sync(ptx::kAllLanes, block_.unscale == BlockNote::kUnevenValues)) return;
-    const u16* lifts = rows.params.quantized.value_blocks[block_of(rows, key)].lifts + ptx::lane_here() % 4 * (kKeys / 4);
+    if (!uneven_ || !__any_sync(ptx::kAllLanes, block_.unscale == BlockNote::kUnevenValues)) return;
+    const u16* lifts =
+        rows.params.quantized.value_blocks[block_of(rows, key)].lifts + ptx::lane_here() % 4 * (kKeys / 4);
+    float results[4] = {};
 #pragma unroll
-    for (int n = 0; n < kKeys / 4; n += 2) {
-      const float2 pair = ptx::unpack<kBFloat16>(reinterpret_cast<const u32*>(lifts)[n / 2]);
-      visit(n, pair.x);
-      visit(n + 1, pair.y);
+    for (int first = 0; first < kKeys / 2; first += 4) {
+      const float2 pair =
+          ptx::unpack<kBFloat16>(reinterpret_cast<const u32*>(lifts)[first / 4 + ptx::zero_after(results)]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) results[i] = visit(first + i, i % 2 == 0 ? pair.x : pair.y);
     }
   }
 
   // Each key's own exponent joins its weight through its score.
   ONCHIP_INLINE void add_lifts(Scores& scores, const WarpRows& rows, int key) const {
-    for_each_lift(rows, key, [&](int n, float lift) {
-      for (int r = 0; r < 2; ++r) scores[fragment::index(r, n)] += lift * ptx::reciprocal(gain(rows.params, r));
+    for_each_lift(rows, key, [&](int i, float lift) {
+      return scores[i] += lift * ptx::reciprocal(gain(rows.params, fragment::half(i)));
     });
   }
 
@@ -199,9 +211,9 @@ class Fp8Weigher {
   }
 
   ScaledSoftmax<kPlainScores> softmax_;
-  LongSums aside_;
   float row_scale_[2], row_shift_[2], base_[2];
   BlockNote block_;
+  bool uneven_;
 };
 
 using Weigher = IfFp8<Fp8Weigher, PlainWeigher>;

@@ -43,7 +43,9 @@ ONCHIP_INLINE void find_group(const PrefixParams& params, int own) {
     int differs = both;
 #pragma unroll 8
     for (int i = threadIdx.x; i < both; i += PrefixParams::kThreads) {
-      if (pages.entry(own, i) != pages.entry(leader, i)) differs = lesser(differs, i);
+      // A bad page is left to the decode kernel, which reports it.
+      const int page = pages.entry(own, i);
+      if (page != pages.entry(leader, i) || pages.checked(page) < 0) differs = lesser(differs, i);
     }
     differs = __reduce_min_sync(ptx::kAllLanes, differs);
     if (ptx::lane() == 0) atomicMin(&common, differs);

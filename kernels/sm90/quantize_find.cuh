@@ -10,11 +10,11 @@ namespace onchip {
 struct QuantizeTile {
   int slot = 0;
   int head = 0;
-  int sequence = -1;         // -1: none holds these tokens
-  int origin = 0;            // see Sequence
-  int first_token = 0;       // counted from the origin
+  int sequence = -1;                  // -1: none holds these tokens
+  int origin = 0;                     // see Sequence
+  int first_token = 0;                // counted from the origin
   int missing = kQuantizedBlockKeys;  // rows before the first that exists
-  i64 first_in_batch = 0;    // the first token, counted through the whole batch
+  i64 first_in_batch = 0;             // the first token, counted through the whole batch
 
   template <bool kQueries>
   static ONCHIP_INLINE QuantizeTile find(const Sequences& batch, const QuantizeParams::Tensor& tensor, int number) {

@@ -33,7 +33,8 @@ class RowQuantizer {
     for (int row = first; row < rows_.end(); row += 16) peaks.add(prepare(row));
     __syncwarp();
     if constexpr (!kQueries) peaks = rows_.shared.extremes_in_block(peaks);
-    const bool own_scales = kQueries || mixed || recipe::keys_are_uneven({lesser(peaks.least, peaks.most)}, {peaks.most});
+    const bool own_scales =
+        kQueries || mixed || recipe::keys_are_uneven({lesser(peaks.least, peaks.most)}, {peaks.most});
     const float gain = own_scales ? 0 : recipe::Peak{peaks.most}.gain();
     float2 sums = {};
 #pragma unroll 2
@@ -60,9 +61,11 @@ class RowQuantizer {
     if constexpr (kQueries) {
       block = params_.group.floor(tile_.head) * params_.layout.slots;
       const Sequence sequence = tile_.sequence < 0 ? Sequence{} : params_.sequences.at(tile_.sequence);
-      const int ahead = sequence.lengths.position(tile_.first_token) - QuantizedLayout::first_key(sequence.lengths.keys);
+      const int ahead =
+          sequence.lengths.position(tile_.first_token) - QuantizedLayout::first_key(sequence.lengths.keys);
       if (sequence.lengths.keys > 0) {
-        block += QuantizedLayout::first_slot(sequence, params_.sequences.packed()) + greater(ahead, 0) / kQuantizedBlockKeys;
+        block +=
+            QuantizedLayout::first_slot(sequence, params_.sequences.packed()) + greater(ahead, 0) / kQuantizedBlockKeys;
       }
       if (ahead < 0) key = 0;
     }

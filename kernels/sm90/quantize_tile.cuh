@@ -9,7 +9,6 @@ namespace onchip {
 
 inline constexpr QuantizeTiling kTiling{kDepth, kVColumns};
 inline constexpr int kWarpRows = 32;
-inline constexpr float kNaN = __builtin_bit_cast(float, 0x7fc00000);
 
 // The least and the most of some numbers. It starts empty.
 struct alignas(8) Extremes {

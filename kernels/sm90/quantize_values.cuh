@@ -48,17 +48,21 @@ class ValueQuantizer {
 
     // In steps above the least exponent. A spoilt key counts as one too far from any other.
     const u32 own = spoilt_ || magnitude == 0 ? 0 : recipe::value_exponent(magnitude) - kLeastValueExponent;
-    const Extremes all = rows_.shared.extremes_in_block(
-        spoilt_ ? Extremes{~0U, kSpoilt} : magnitude == 0 ? Extremes{} : Extremes{own, own}, centred);
+    const Extremes all = rows_.shared.extremes_in_block(spoilt_          ? Extremes{~0U, kSpoilt}
+                                                        : magnitude == 0 ? Extremes{}
+                                                                         : Extremes{own, own},
+                                                        centred);
     const u32 least = all.least == ~0U ? 0 : all.least;
     const bool uneven = recipe::values_are_uneven(least, all.most);
     const u32 base = uneven ? least : all.most;
-    const int exponent = greater(own, base) + kLeastValueExponent;
+    const int exponent = static_cast<int>(greater(own, base)) + kLeastValueExponent;
 
     const i64 index = tile_.block(params_.layout);
-    ValueBlock& block = reinterpret_cast<ValueBlock*>(params_.v.operand + params_.layout.value_blocks_at(centred))[index];
+    ValueBlock& block =
+        reinterpret_cast<ValueBlock*>(params_.v.operand + params_.layout.value_blocks_at(centred))[index];
     if (threadIdx.x == 0) block.exponent = static_cast<int>(base) + kLeastValueExponent, block.uneven = uneven;
-    if (uneven) block.lifts[place_in_block(threadIdx.x)] = ptx::pack<kBFloat16>(spoilt_ ? kNaN : greater(own, base) - base, 0);
+    if (uneven)
+      block.lifts[place_in_block(threadIdx.x)] = ptx::pack<kBFloat16>(spoilt_ ? kNaN : greater(own, base) - base, 0);
     write_numbers(params_.v.operand + params_.layout.values_at(centred) + index * kBlockLayout.v_block_bytes(),
                   recipe::power_of_two(-exponent));
   }
@@ -110,7 +114,8 @@ class ValueQuantizer {
   }
 
   // Visits 16 of the warp's keys in one channel, less its centre. The rows of a matrix are two keys at each of four
-  // octets, so transposing it gives every lane a channel of its own; the keys lie four apart to fall on different banks.
+  // octets, so transposing it gives every lane a channel of its own; the keys lie four apart to fall on different
+  // banks.
   template <typename Visit>
   ONCHIP_INLINE void for_each_column(int first, Visit visit) const {
     const int lane = ptx::lane();

@@ -1,7 +1,7 @@
 // The arguments of the kernels that put a mask or a bias into the form that the attention kernels read.
 #pragma once
 
-#include "common/mask_layout.h"
+#include "common/mask_params.h"
 
 namespace onchip {
 
@@ -31,6 +31,23 @@ struct AlignBiasParams {
   // A warp takes one run of a row at a time.
   [[nodiscard]] ONCHIP_CONSTEXPR int runs_in_row() const { return ceil_div(columns, int{kRunColumns}); }
   [[nodiscard]] ONCHIP_CONSTEXPR i64 runs() const { return sides.planes() * sides.queries * runs_in_row(); }
+};
+
+struct ScreenKeysParams {
+  static constexpr int kThreads = 256;
+  static constexpr int kWarps = kThreads / 32;
+
+  View k, v, bias;
+  PreparedMask mask;
+  Visibility visibility;
+  Lengths lengths;
+  int group_heads = 0;
+  int distinct_heads = 0;       // of a group: 1 if the mask and the bias are both broadcast over heads
+  bool rows_are_alike = false;  // likewise over queries
+  int head_dim = 0;
+  int v_dim = 0;
+  SpoiltKeys spoilt;
+  i64 words = 0;
 };
 
 }  // namespace onchip

@@ -12,7 +12,6 @@
 namespace onchip::cpu {
 namespace {
 
-constexpr float kNotANumber = std::numeric_limits<float>::quiet_NaN();
 // In multiply-adds of a matrix product.
 constexpr double kWorkOfQuantizingAnElement = 256;
 
@@ -64,7 +63,8 @@ class Quantizer {
         rotation_(depth_) {}
 
   void write_value_centres(const Work& head) const {
-    if (head.keys.size() > 0) find_value_centres(inputs_, ops_, head, out_.v_centres(head.sequence.index, head.kv_head));
+    if (head.keys.size() > 0)
+      find_value_centres(inputs_, ops_, head, out_.v_centres(head.sequence.index, head.kv_head));
   }
 
   // Needs the keys.
@@ -154,9 +154,10 @@ class Quantizer {
     notes.exponent = static_cast<float>(base);
     for (int key = 0; key < count; ++key, ++place.key) {
       const int exponent = greater(exponents[key], base);
-      const float lift = exponent == kSpoilt ? kNotANumber : static_cast<float>(exponent - base);
+      const float lift = exponent == kSpoilt ? kNaN : static_cast<float>(exponent - base);
       notes.lifts[place_in_block(place.key)] = std::bit_cast<u32>(lift) >> 16;
-      if (exponent != kSpoilt) ops_.store(rows.row(key), recipe::power_of_two(-exponent), dim, out_.v_row(place, centred), false);
+      if (exponent != kSpoilt)
+        ops_.store(rows.row(key), recipe::power_of_two(-exponent), dim, out_.v_row(place, centred), false);
     }
   }
 
@@ -197,7 +198,7 @@ class Quantizer {
   // Turns a row that is not all finite into NaN.
   [[nodiscard]] recipe::Peak peak_of(float* row) const {
     if (!ops_.all_finite({row, 0}, 1, depth_)) {
-      std::fill_n(row, depth_, kNotANumber);
+      std::fill_n(row, depth_, kNaN);
       return {};
     }
     float largest = 0;
@@ -270,7 +271,8 @@ void quantize(const Quantize& problem, const TileOps& ops) {
   std::fill_n(static_cast<u8*>(problem.v_out), layout.v_bytes(), 0);
 
   const QuantizePlan plan(inputs);
-  const double work = kWorkOfQuantizingAnElement * (layout.q_rows + layout.kv_heads * layout.slots * kQuantizedBlockKeys) * layout.depth;
+  const double work = kWorkOfQuantizingAnElement *
+                      (layout.q_rows + layout.kv_heads * layout.slots * kQuantizedBlockKeys) * layout.depth;
   const auto for_each = [&](const std::vector<Work>& tasks, const auto& visit) {
     run_workers(std::ssize(tasks), work, [&](TaskQueue& queue) {
       for (int64_t number = 0; queue.take(number);) visit(tasks[number]);

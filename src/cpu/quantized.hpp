@@ -31,8 +31,8 @@ class QuantizedOperands {
   };
 
   [[nodiscard]] Place place_of(const Sequence& sequence, int kv_head, int key) const {
-    const i64 first =
-        QuantizedLayout::first_slot({sequence.index, sequence.first_query, sequence.first_key, sequence.lengths}, packed_);
+    const i64 first = QuantizedLayout::first_slot(
+        {sequence.index, sequence.first_query, sequence.first_key, sequence.lengths}, packed_);
     const int from_first = key - QuantizedLayout::first_key(sequence.lengths.keys);
     return {kv_head * layout_.slots + first + from_first / kQuantizedBlockKeys, from_first % kQuantizedBlockKeys};
   }
@@ -56,11 +56,13 @@ class QuantizedOperands {
     return reinterpret_cast<ValueBlock*>(v_ + layout_.value_blocks_at(centred))[slot];
   }
   [[nodiscard]] TensorRows v_row(Place place, bool centred) const {
-    return codes(v_ + layout_.values_at(centred) + place.slot * layout_.v_block_bytes() + layout_.in_v_block(place.key, 0),
-                 layout_.in_v_block(0, 1));
+    return codes(
+        v_ + layout_.values_at(centred) + place.slot * layout_.v_block_bytes() + layout_.in_v_block(place.key, 0),
+        layout_.in_v_block(0, 1));
   }
   [[nodiscard]] float* v_centres(int sequence, int kv_head) const {
-    return reinterpret_cast<float*>(v_ + layout_.v_centres_at()) + (i64{sequence} * layout_.kv_heads + kv_head) * layout_.v_columns;
+    return reinterpret_cast<float*>(v_ + layout_.v_centres_at()) +
+           (i64{sequence} * layout_.kv_heads + kv_head) * layout_.v_columns;
   }
 
   static TensorRows codes(u8* first, int step = 1) { return {first, ONCHIP_FLOAT8_E4M3, 0, step}; }

@@ -12,8 +12,8 @@ bool leaves_some_range(const Panel& panel, Range keys) {
   return keys.begin < panel.keys_of_all.begin || keys.end > panel.keys_of_all.end;
 }
 
-// A hidden pair has probability 0, which does not cancel NaN or infinity. So this goes row by row, with zeros for the terms
-// that the row does not count; the others keep their order, and so the result keeps its bits.
+// A hidden pair has probability 0, which does not cancel NaN or infinity. So this goes row by row, with zeros for the
+// terms that the row does not count; the others keep their order, and so the result keeps its bits.
 template <typename Counts>
 void multiply_counted_terms(const TileOps& ops, Product product, Counts counts) {
   const Matrix right = product.right;

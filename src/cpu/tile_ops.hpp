@@ -17,8 +17,6 @@ inline constexpr int kTileKeys = 96;
 inline constexpr int kWordKeys = 32;
 inline constexpr int kTileWords = kTileKeys / kWordKeys;
 
-inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
-
 template <typename T>
 using PerRow = std::array<T, kPanelRows>;
 

@@ -5,6 +5,7 @@
 
 #include "common/tile_shape.h"
 #include "cuda/runtime.hpp"
+#include "plan/forward_call.hpp"
 
 namespace onchip::cuda {
 
@@ -35,6 +36,14 @@ TensorMap slab_map(const View& view, int origins, Extent extent, Box box) {
 
 TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Box box) {
   return slab_map(by_origin(view, problem), problem.packed() ? extent.tokens : problem.batch, extent, box);
+}
+
+TensorMap key_map(const View& view, int dim, const Attention& problem, int block_keys) {
+  const int unseen = problem.packed() ? 0 : problem.visibility.first_seen({problem.q_tokens, problem.kv_tokens});
+  // Without keys every block lies out of bounds, but a map still needs an address.
+  const View& from = problem.kv_tokens > 0 ? view : problem.q;
+  return slab_map(plan::from_token(from, unseen), problem, {problem.kv_tokens - unseen, problem.kv_heads, dim},
+                  {block_keys, 1});
 }
 
 View dense_view(void* data, int dtype, Extent extent) {

@@ -27,6 +27,9 @@ struct Box {
 TensorMap slab_map(const View& view, int origins, Extent extent, Box box);
 TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Box box);
 
+// Of K or V, from the first key that a row sees on: see key_corner.
+TensorMap key_map(const View& view, int dim, const Attention& problem, int block_keys);
+
 template <typename T>
 T* in_workspace(const Queue& queue, size_t offset) {
   return reinterpret_cast<T*>(static_cast<char*>(queue.workspace) + offset);

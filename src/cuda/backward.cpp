@@ -18,7 +18,14 @@ Specialised delta_config(const Backward& problem) {
   const int dim = problem.forward.v_head_dim;
   const bool aligned = plan::has_aligned_rows(problem.forward.out, dim, kVectorWidth) &&
                        plan::has_aligned_rows(problem.d_out, dim, kVectorWidth);
-  return {"delta", {{{"kWidth", aligned ? kVectorWidth : 1}}}};
+  const ScoreKind score = plan::score_kind(problem.forward);
+  return {"delta",
+          {{{"kWidth", aligned ? kVectorWidth : 1},
+            {"kDtype", problem.forward.q.dtype},
+            {"kSoftcap", score.softcap},
+            {"kAlibi", score.alibi},
+            {"kOddScale", score.odd_scale},
+            {"kBiased", score.bias != 0}}}};
 }
 
 int gather_width(const BackwardConfig& main) { return main.aligned_out ? kVectorWidth : 1; }
@@ -54,10 +61,10 @@ class Launcher {
     // Built first, since it can still refuse the call.
     const GatherParams gather = gather_params();
     const GatherParams bias_gather = bias_gather_params();
+    if (plan_.blocks > 0) masks_.stage();
     launch_delta();
     const auto& [main, values] = plan_.passes;
     if (plan_.blocks > 0) {
-      masks_.stage();
       if (values && problem_.d_v.present()) launch_pass(*values, plan_.values_counter_at);
       if (problem_.d_q.present() || problem_.d_k.present() || (!values && problem_.d_v.present())) {
         launch_pass(main, plan_.main_counter_at);
@@ -86,6 +93,33 @@ class Launcher {
             plan_.turns_per_head};
   }
 
+  [[nodiscard]] RowSoftmax* softmaxes() const { return in_workspace<RowSoftmax>(queue_, plan_.softmaxes_at); }
+
+  [[nodiscard]] RowSoftmaxParams softmax_params() const {
+    if (plan_.blocks == 0 || forward_.q_tokens == 0) return {};
+    const int warps_in_head = ceil_div(forward_.q_tokens, 32);
+    const int warps = blocks_for(i64{forward_.packed() ? 1 : forward_.batch} * forward_.heads * warps_in_head, 1);
+    return {.q = by_origin(forward_.q, forward_),
+            .k = by_origin(forward_.k, forward_),
+            .lse = forward_.lse,
+            .d_out = problem_.d_out,
+            .d_lse = problem_.d_lse,
+            .sinks = forward_.sinks,
+            .bias = forward_.bias,
+            .mask = masks_.mask(),
+            .sequences = plan::sequences_of(forward_),
+            .visibility = forward_.visibility,
+            .score = plan::score_params(forward_),
+            .group_heads = Divisor(plan_.work.group_heads),
+            .heads = Divisor(forward_.heads),
+            .warps_in_head = Divisor(warps_in_head),
+            .head_dim = forward_.head_dim,
+            .v_dim = forward_.v_head_dim,
+            .result = softmaxes(),
+            .warps = warps,
+            .blocks = blocks_for(warps, DeltaParams::kThreads / 32)};
+  }
+
   void launch_delta() const {
     const DeltaParams params{.out = forward_.out,
                              .d_out = problem_.d_out,
@@ -96,20 +130,17 @@ class Launcher {
                              .heads = greater(forward_.heads, 1),
                              .dim = forward_.v_head_dim,
                              .counters = in_workspace<u32>(queue_, 0),
-                             .counter_count = static_cast<i64>(plan_.delta_at / sizeof(u32))};
+                             .counter_count = static_cast<i64>(plan_.delta_at / sizeof(u32)),
+                             .softmax = softmax_params()};
     const int blocks = blocks_for(greater<i64>(params.rows, 1), DeltaParams::kThreads / DeltaParams::kLanesPerRow);
-    launch(kernel(delta_config(problem_)), blocks, DeltaParams::kThreads, &params, queue_.stream);
+    launch(kernel(delta_config(problem_)), params.softmax.blocks + blocks, DeltaParams::kThreads, &params,
+           queue_.stream);
   }
 
   // Where a pass writes dK or dV.
   [[nodiscard]] View key_gradient(const View& result, size_t parts_at, int dim) const {
     if (splits() == 1 || !result.present()) return by_origin(result, forward_);
     return by_origin(dense_floats(queue_, parts_at, {forward_.kv_tokens, forward_.kv_heads, dim}), forward_);
-  }
-
-  [[nodiscard]] TensorMap key_map(const View& view, int dim) const {
-    static_assert(kBiasGradientKeys == kBackwardKeys);
-    return slab_map(view, forward_, {forward_.kv_tokens, forward_.kv_heads, dim}, {kBackwardKeys, 1});
   }
 
   // Without queries no block is read, but a map still needs an address.
@@ -122,14 +153,14 @@ class Launcher {
     const BackwardWork work = plan_.work_of(config);
     const ScoreParams score = plan::score_params(forward_);
     const BackwardParams params{.q = row_map(forward_.q, forward_.head_dim, config.tiling.rows),
-                                .k = key_map(forward_.k, forward_.head_dim),
-                                .v = key_map(forward_.v, forward_.v_head_dim),
+                                .k = key_map(forward_.k, forward_.head_dim, forward_, kBackwardKeys),
+                                .v = key_map(forward_.v, forward_.v_head_dim, forward_, kBackwardKeys),
                                 .d_out = row_map(problem_.d_out, forward_.v_head_dim, config.tiling.rows),
                                 .work = work,
                                 .tickets = {in_workspace<Tickets::Counter>(queue_, counter_at)},
                                 .d_q = query_sums(),
-                                .lse = by_origin(forward_.lse, forward_),
                                 .delta = by_origin(delta(), forward_),
+                                .softmaxes = softmaxes(),
                                 .d_k = key_gradient(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
                                 .d_v = key_gradient(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim),
                                 .d_k_split_stride = plan::key_rows(forward_) * forward_.head_dim,
@@ -151,8 +182,8 @@ class Launcher {
     const View result =
         whole ? problem_.d_bias : broadcast_view(in_workspace<float>(queue_, plan_.d_bias_parts_at), kFloat32, sides);
     const BiasGradientParams params{.q = row_map(forward_.q, forward_.head_dim, kBiasGradientRows),
-                                    .k = key_map(forward_.k, forward_.head_dim),
-                                    .v = key_map(forward_.v, forward_.v_head_dim),
+                                    .k = key_map(forward_.k, forward_.head_dim, forward_, kBiasGradientKeys),
+                                    .v = key_map(forward_.v, forward_.v_head_dim, forward_, kBiasGradientKeys),
                                     .d_out = row_map(problem_.d_out, forward_.v_head_dim, kBiasGradientRows),
                                     .masks = masks_.params({kBiasGradientRows, 1}),
                                     .work = work,
@@ -160,9 +191,9 @@ class Launcher {
                                     .group_heads = Divisor(plan_.work.group_heads),
                                     .slabs = ceil_div(forward_.head_dim, kSlabColumns),
                                     .v_slabs = ceil_div(forward_.v_head_dim, kSlabColumns),
-                                    .lse = forward_.lse,
                                     .delta = delta(),
                                     .result = result,
+                                    .softmaxes = softmaxes(),
                                     .part_stride = sides.elements(),
                                     .aligned = plan::has_aligned_rows(result, sides.keys, kVectorWidth),
                                     .accumulate = problem_.accumulate && whole,

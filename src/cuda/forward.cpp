@@ -18,16 +18,10 @@ constexpr int kRunKeys = 2048;
 
 Specialised split_merger(const ForwardConfig& config) { return merge_kernel(true, config.aligned_out ? 4 : 1); }
 
-// Without keys every block lies out of bounds, but a map still needs an address.
-TensorMap key_map(const View& view, int dim, const View& fallback, const Attention& problem, const ForwardWork& work) {
-  return slab_map(problem.kv_tokens > 0 ? view : fallback, problem, {problem.kv_tokens, problem.kv_heads, dim},
-                  {work.block_keys.value(), 1});
-}
-
 void read_tensors(ForwardParams& params, const Attention& problem) {
   params.q = query_map(problem.q, problem.head_dim, problem, params.work);
-  params.k = key_map(problem.k, problem.head_dim, problem.q, problem, params.work);
-  params.v = key_map(problem.v, problem.v_head_dim, problem.q, problem, params.work);
+  params.k = key_map(problem.k, problem.head_dim, problem, params.work.block_keys.value());
+  params.v = key_map(problem.v, problem.v_head_dim, problem, params.work.block_keys.value());
 }
 
 void read_quantized(ForwardParams& params, const Attention& problem, const plan::ForwardLaunch& part,

@@ -8,6 +8,7 @@ namespace onchip::cuda {
 namespace {
 
 constexpr Specialised kMaskPreparer{"prepare_mask"};
+constexpr Specialised kKeyScreener{"screen_keys"};
 
 Specialised bias_aligner(const View& bias) { return {"align_bias", {{{"kWide", bias.dtype == kFloat32}}}}; }
 
@@ -54,6 +55,7 @@ View broadcast_view(void* data, int dtype, const MaskLayout& sides) {
 void Masks::extend(KernelFamily& family, const Attention& problem, Pass pass) {
   if (problem.mask.present()) family.insert(family.end(), {kMaskPreparer, block_lister(pass)});
   if (problem.bias.present()) family.emplace_back(bias_aligner(problem.bias));
+  if (problem.mask.present() || problem.bias.present()) family.emplace_back(kKeyScreener);
 }
 
 PreparedMask Masks::mask() const {
@@ -69,6 +71,31 @@ View Masks::bias_copy(int columns) const {
   return broadcast_view(in_workspace<char>(queue_, space_.bias_at), problem_.bias.dtype, sides);
 }
 
+SpoiltKeys Masks::spoilt_keys() const {
+  return {in_workspace<u32>(queue_, space_.spoilt_at), problem_.kv_heads, ceil_div(problem_.kv_tokens, 32)};
+}
+
+void Masks::screen_keys() const {
+  const View& given = problem_.mask;
+  const View& bias = problem_.bias;
+  const int group = problem_.heads / problem_.kv_heads;
+  const ScreenKeysParams params{.k = problem_.k,
+                                .v = problem_.v,
+                                .bias = bias,
+                                .mask = mask(),
+                                .visibility = problem_.visibility,
+                                .lengths = {problem_.q_tokens, problem_.kv_tokens},
+                                .group_heads = group,
+                                .distinct_heads = given.head_stride == 0 && bias.head_stride == 0 ? 1 : group,
+                                .rows_are_alike = given.token_stride == 0 && bias.token_stride == 0,
+                                .head_dim = problem_.head_dim,
+                                .v_dim = problem_.v_head_dim,
+                                .spoilt = spoilt_keys(),
+                                .words = plan::spoilt_words(problem_)};
+  launch_looping(problem_.device, kKeyScreener, ceil_div<i64>(params.words, ScreenKeysParams::kWarps), params,
+                 queue_.stream);
+}
+
 void Masks::stage() const {
   if (problem_.mask.dtype == ONCHIP_BOOL) launch_preparer(problem_.device, problem_.mask, mask(), queue_.stream);
   if (const int columns = plan::copied_bias_columns(problem_); columns > 0) {
@@ -76,6 +103,7 @@ void Masks::stage() const {
     launch_looping(problem_.device, bias_aligner(problem_.bias), ceil_div<i64>(params.runs(), AlignBiasParams::kWarps),
                    params, queue_.stream);
   }
+  if (plan::spoilt_words(problem_) > 0) screen_keys();
 }
 
 template <typename Work>
@@ -101,6 +129,7 @@ MaskParams Masks::params(Box box, const BlockLists& lists) const {
   MaskParams params;
   params.mask = mask();
   params.lists = lists;
+  params.spoilt = spoilt_keys();
   if (!problem_.bias.present()) return params;
 
   const int copied = plan::copied_bias_columns(problem_);

@@ -18,7 +18,7 @@ class Masks {
   // Adds the kernels that such calls can need, at any length and alignment.
   static void extend(KernelFamily& family, const Attention& problem, Pass pass);
 
-  // Prepares a dense mask, and copies a bias that cannot be read where it lies.
+  // Prepares a dense mask, copies a bias that cannot be read where it lies, and finds the spoilt keys.
   void stage() const;
 
   // These two come after stage(). Each overwrites the lists of the one before.
@@ -28,8 +28,11 @@ class Masks {
   // `box` is the rows of a tile of the bias.
   [[nodiscard]] MaskParams params(Box box, const BlockLists& lists = {}) const;
 
- private:
   [[nodiscard]] PreparedMask mask() const;
+
+ private:
+  [[nodiscard]] SpoiltKeys spoilt_keys() const;
+  void screen_keys() const;
   [[nodiscard]] View bias_copy(int columns) const;
 
   template <typename Work>

@@ -42,8 +42,7 @@ class PagedLauncher {
       ForwardParams params = paged_forward_params(problem_, plan_.prefill);
       launch_forward(kernel(plan_.prefill.config), params, problem_, plan_.prefill, queue_);
     }
-    if (plan_.decode.blocks == 0) return;
-    launch_decode();
+    if (plan_.decode.blocks > 0) launch_decode();
     launch_decode_merge();
   }
 
@@ -149,7 +148,10 @@ class PagedLauncher {
     const plan::DecodePlan& plan = plan_.decode;
     const plan::PrefixPlan& prefix = plan_.prefix;
     const int slices = ceil_div(problem_.v_head_dim, 4 * plan.part_lanes);
+    const int warps = plan.blocks > 0 ? problem_.batch * problem_.kv_heads * plan.row_warps * slices : 0;
     const DecodeMergeParams params{.work = decode_work(),
+                                   .pages = paged_.pages,
+                                   .merging_blocks = ceil_div(warps, DecodeMergeParams::kWarps),
                                    .parts = parts(),
                                    .columns = plan.shape.padded(problem_.v_head_dim),
                                    .part_lanes = plan.part_lanes,
@@ -166,9 +168,8 @@ class PagedLauncher {
                                    .prefix_lses = at<float>(prefix.forward.lses_at),
                                    .prefix_splits = prefix.forward.work.splits.value(),
                                    .prefix_rows = plan::query_rows(prefix.gathered)};
-    const int warps = problem_.batch * problem_.kv_heads * plan.row_warps * slices;
-    launch(kernel(kDecodeMerge), ceil_div(warps, DecodeMergeParams::kWarps), 32 * DecodeMergeParams::kWarps, &params,
-           queue_.stream);
+    const int blocks = params.merging_blocks + (plan_.prefill.blocks > 0 ? problem_.batch : 0);
+    if (blocks > 0) launch(kernel(kDecodeMerge), blocks, 32 * DecodeMergeParams::kWarps, &params, queue_.stream);
   }
 
   const Paged& paged_;

@@ -71,7 +71,8 @@ void quantize(const Quantize& problem, void* stream) {
     const Kernel kernel = kernel_for(inputs.device, config, [&] { return quantize_family(inputs); });
     launch(kernel, blocks, threads, &params, stream);
   };
-  run(centres_kernel(inputs.q.dtype, tiling.depth), params.v_centre_blocks + params.kv_tiles, QuantizeParams::kCentresThreads);
+  run(centres_kernel(inputs.q.dtype, tiling.depth), params.v_centre_blocks + params.kv_tiles,
+      QuantizeParams::kCentresThreads);
   run(quantize_kernel(inputs.q.dtype, tiling), tiles, 32 * QuantizeTiling::kWarps);
 }
 

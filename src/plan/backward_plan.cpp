@@ -104,6 +104,8 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   plan.values_counter_at = arena.take(sizeof(Tickets::Counter));
   plan.turns_at = arena.take(sizeof(u32) * forward.heads * plan.turns_per_head);
   plan.delta_at = arena.take(sizeof(float) * query_rows(forward));
+  arena.take(sizeof(RowSoftmax) * kBackwardKeys);  // read for rows before the first, and ignored
+  plan.softmaxes_at = arena.take(sizeof(RowSoftmax) * query_rows(forward));
   plan.pairs_at = arena.take(plan.pairs_per_head * forward.heads * config.slabs() * QuerySums::kSlabBytes);
   if (const int splits = plan.work.splits.value(); splits > 1) {
     plan.d_k_parts_at = arena.take(sizeof(float) * splits * key_rows(forward) * forward.head_dim);

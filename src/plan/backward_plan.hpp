@@ -24,6 +24,7 @@ struct BackwardPlan {
   size_t values_counter_at = 0;
   size_t turns_at = 0;
   size_t delta_at = 0;
+  size_t softmaxes_at = 0;
   size_t pairs_at = 0;
   size_t d_k_parts_at = 0;
   size_t d_v_parts_at = 0;

@@ -34,7 +34,7 @@ ScoreKind score_kind(const Attention& problem) {
 
 ScoreParams score_params(const Attention& problem) {
   const ScoreKind kind = score_kind(problem);
-  float unit = problem.scale;  // the score that a value of 1 stands for
+  float unit = problem.scale;                                   // the score that a value of 1 stands for
   if (kind.softcap) unit = greater(problem.softcap, 0x1p-40F);  // as flat as any smaller cap, and 1 / unit is safe
   if (kind.odd_scale) unit = 1;
   if (kind.bias != 0) {

@@ -89,6 +89,8 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
   plan.shape = decode_shape(paged, tuned("team", team_warps_for(int64_t{likely_queries(problem, group)} * group)));
   int most_queries = plan.shape.team_warps * kDecodeWarpRows / group;
   if (problem.deterministic) most_queries = lesser(most_queries, kSpeculated);  // each costs many parts' room
+  plan.work.sequences = sequences;  // the merge checks the long ones even if none is short
+  plan.work.visibility = problem.visibility;
   if (problem.batch == 0 || most_queries < (problem.packed() ? 1 : problem.q_tokens)) return plan;
 
   const int block_teams = plan.shape.warps / plan.shape.team_warps;

@@ -11,8 +11,8 @@ constexpr double kHbmBytesPerSecond = 3e12;
 
 // Then no row depends on where it stands, and any of them make a problem by themselves.
 bool rows_are_alike(const Attention& problem) {
-  return !problem.packed() && problem.visibility.hides_nothing() &&
-         !problem.alibi_slopes.present() && !problem.mask.present() && !problem.bias.present() && problem.dropout == 0;
+  return !problem.packed() && problem.visibility.hides_nothing() && !problem.alibi_slopes.present() &&
+         !problem.mask.present() && !problem.bias.present() && problem.dropout == 0;
 }
 
 Attention only_queries(Attention problem, Range queries) {

@@ -61,6 +61,11 @@ BiasSharers bias_sharers(const Attention& problem) {
   return {.sequences = sides.batch == 1 ? factor(problem.batch, most) : 1};
 }
 
+int64_t spoilt_words(const Attention& problem) {
+  if (!problem.mask.present() && !problem.bias.present()) return 0;
+  return int64_t{problem.batch} * problem.kv_heads * ceil_div(problem.kv_tokens, 32);
+}
+
 MaskSpace take_mask_space(Arena& arena, const Attention& problem, int64_t list_bytes) {
   const MaskLayout bias = own_sides(problem.bias, problem);
   const int64_t bias_row_bytes = int64_t{copied_bias_columns(problem)} * element_bytes(problem.bias.dtype);
@@ -68,6 +73,7 @@ MaskSpace take_mask_space(Arena& arena, const Attention& problem, int64_t list_b
   space.mask_at = arena.take(problem.mask.dtype == ONCHIP_BOOL ? own_sides(problem.mask, problem).bytes() : 0);
   space.bias_at = arena.take(bias.planes() * bias.queries * bias_row_bytes);
   space.lists_at = arena.take(list_bytes);
+  space.spoilt_at = arena.take(sizeof(u32) * spoilt_words(problem));
   return space;
 }
 

@@ -35,11 +35,15 @@ struct BiasSharers {
 
 BiasSharers bias_sharers(const Attention& problem);
 
+// Of SpoiltKeys; 0 without a mask or a bias.
+int64_t spoilt_words(const Attention& problem);
+
 // Offsets in the workspace.
 struct MaskSpace {
   size_t mask_at = 0;  // a dense mask, prepared
   size_t bias_at = 0;
   size_t lists_at = 0;
+  size_t spoilt_at = 0;
 };
 
 MaskSpace take_mask_space(Arena& arena, const Attention& problem, int64_t list_bytes);

@@ -133,7 +133,13 @@ class RepresentativeKernels {
     // The narrowest stores, and the most registers.
     if (!main.aligned_out || main.slabs() == 4) {
       const int width = main.aligned_out ? 8 : 1;
-      family.emplace_back(cuda::Specialised{"delta", {{{"kWidth", width}}}});
+      family.emplace_back(cuda::Specialised{"delta",
+                                            {{{"kWidth", width},
+                                              {"kDtype", variant.dtype},
+                                              {"kSoftcap", 1},
+                                              {"kAlibi", 1},
+                                              {"kOddScale", 0},
+                                              {"kBiased", 1}}}});
       family.emplace_back(
           cuda::Specialised{"gather", {{{"kWidth", width}, {"kRows", main.tiling.rows}, {"kSlabs", main.slabs()}}}});
     }

@@ -204,6 +204,16 @@ def test_bad_contents_overwrite_nothing(fault):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("position", [-1, 2**20])
+def test_a_position_outside_the_rotary_tables_gives_nan(position):
+    append = Append(Paged((20, 63, 40), 3), "cuda")
+    positions = torch.zeros(3, 3, dtype=torch.int32, device="cuda")
+    positions[1, 2] = position
+    append.run(positions=positions, **rotary_tables(64, "cuda"))
+    assert append.call.contents("k").isnan().any(-1).all(-1).nonzero().flatten().tolist() == [20 + 62]
+
+
+@pytest.mark.gpu
 def test_a_page_past_four_gigabytes():
     k_cache, v_cache = torch.zeros(2, 131_080, 16, 8, 128, dtype=torch.bfloat16, device="cuda")
     k, v = randn(2, 1, 16, 8, 128, seed=0, device="cuda")

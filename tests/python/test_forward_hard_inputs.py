@@ -172,6 +172,18 @@ def test_bad_offsets_stay_inside_the_tensors_on_the_gpu(bad, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
+@pytest.mark.parametrize(("bad", "first_wrong"), [([0, 100, 200, 301], 200), ([0, 100, 50, 300], 0)], ids=str)
+def test_bad_offsets_give_nan_on_the_gpu(bad, first_wrong, name):
+    q, k, v, options = Problem((100, 100, 100), causal=True).make("cuda")
+    expected = onchip.attention(q, k, v, **options)
+    out = torch.zeros_like(q)
+    onchip.attention(q, k, v, out=out, **options | {name: torch.tensor(bad, dtype=torch.int32, device="cuda")})
+    assert out[first_wrong:].isnan().all()
+    assert_same_bits(out[:first_wrong], expected[:first_wrong])
+
+
+@pytest.mark.gpu
 def test_bad_offsets_are_an_error_on_the_gpu_when_checking():
     script = """
 import torch, onchip

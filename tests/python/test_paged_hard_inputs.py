@@ -119,13 +119,27 @@ def test_bad_contents_are_an_error_where_they_are_checked(fault, device, monkeyp
 
 @pytest.mark.gpu
 @pytest.mark.small
-@pytest.mark.parametrize("q_len", [1, 40])
+@pytest.mark.parametrize("fp8", [None, "token"])
+@pytest.mark.parametrize("q_len", [1, 4, 40, (40, 1, 1, 2), (1, 60, 1, 2)], ids=str)
 @pytest.mark.parametrize("fault", BAD_CONTENTS)
-def test_bad_contents_spare_the_other_sequences(fault, q_len):
-    call = Paged(q_len=q_len).make("cuda")
+def test_bad_contents_give_nan_and_spare_the_other_sequences(fault, q_len, fp8):
+    call = Paged(q_len=q_len, fp8=fp8).make("cuda")
     expected, _ = call.run(deterministic=True)
     BAD_CONTENTS[fault][0](call)
-    assert_same_bits(call.run(deterministic=True)[0][[0, 2, 3]], expected[[0, 2, 3]])
+    out, _ = call.run(deterministic=True)
+    own = slice(q_len[0], q_len[0] + q_len[1]) if isinstance(q_len, tuple) else 1
+    assert out[own].isnan().all()
+    out[own] = expected[own]
+    assert_same_bits(out, expected)
+
+
+@pytest.mark.gpu
+def test_a_bad_page_in_a_shared_prefix_gives_nan():
+    call = Paged((1_300, 1_400, 1_500, 90), follows=(None, (0, 80), (0, 80), None)).make("cuda")
+    call.page_table[:3, 50] = -7
+    out, _ = call.run(share_prefixes=True)
+    assert out[:3].isnan().all()
+    assert out[3].isfinite().all()
 
 
 @pytest.mark.parametrize("q_len", [1, 40])
