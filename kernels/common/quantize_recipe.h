@@ -75,11 +75,16 @@ struct Distances {
            (sample < kKeySamples - 1 && own > 8 * to[kLastKey]);
   }
 
-  [[nodiscard]] ONCHIP_CONSTEXPR int nearest() const {
+  // A key that is a centre itself takes that. Its query does not: one key says nothing of what the others share.
+  [[nodiscard]] ONCHIP_CONSTEXPR KeyScale choose(bool is_first, bool is_last) const {
+    return KeyScale::of(nearest(kCentres), nearest(is_first ? kFirstKey : is_last ? kLastKey : kCentres));
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int nearest(int excluded) const {
     int best = kNoCentre;
     float least = to[kNoCentre];
     for (int centre = 0; centre < kNoCentre; ++centre) {
-      if (to[centre] < least) best = centre, least = to[centre];
+      if (centre != excluded && to[centre] < least) best = centre, least = to[centre];
     }
     return best;
   }

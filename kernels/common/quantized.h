@@ -32,15 +32,21 @@ inline constexpr int kQuantizedBlockRows = kQuantizedBlockKeys + 2 * kCentres;
 // Where a block lists what belongs to one key: each lane of a quad finds its 24 keys side by side.
 ONCHIP_CONSTEXPR int place_in_block(int key) { return key % 8 / 2 * (kQuantizedBlockKeys / 4) + key / 8 * 2 + key % 2; }
 
-// A key's scale, with its Centre in the two lowest bits.
+// A key's scale. Its four lowest bits name two centres: the key's own, and that for the shift of the query at its
+// position.
 struct KeyScale {
   u32 bits;
 
-  static ONCHIP_CONSTEXPR KeyScale of(float scale, int centre) {
-    return {(__builtin_bit_cast(u32, scale) & ~3U) | static_cast<u32>(centre)};
+  static ONCHIP_CONSTEXPR KeyScale of(int centre, int query_centre) {
+    return {static_cast<u32>(centre | query_centre << 2)};
   }
+  [[nodiscard]] ONCHIP_CONSTEXPR KeyScale with(float scale) const {
+    return {(__builtin_bit_cast(u32, scale) & ~15U) | (bits & 15)};
+  }
+
   [[nodiscard]] ONCHIP_CONSTEXPR float scale() const { return __builtin_bit_cast(float, bits); }
   [[nodiscard]] ONCHIP_CONSTEXPR int centre() const { return static_cast<int>(bits & 3); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int query_centre() const { return static_cast<int>(bits >> 2 & 3); }
 };
 
 // The keys of most blocks share one scale and one centre. In an uneven block each has its own, or keys that a row does

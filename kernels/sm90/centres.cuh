@@ -125,12 +125,12 @@ class KeyCentres {
                  source != kNoCentre);
 #pragma unroll 1
     for (int key = sample; key < kQuantizedBlockKeys; key += recipe::kKeySamples) {
-      int chosen = kMeanKey;
+      KeyScale chosen = KeyScale::of(kMeanKey, kMeanKey);
       if (mixed) {
         read_key(greater(key, tile_.missing));
-        chosen = distances_to(centres).nearest();
+        chosen = distances_to(centres).choose(key <= tile_.missing, key == kQuantizedBlockKeys - 1);
       }
-      if (threadIdx.x % 8 == 0) block().own[place_in_block(key)] = KeyScale::of(1, chosen);
+      if (threadIdx.x % 8 == 0) block().own[place_in_block(key)] = chosen;
     }
   }
 

@@ -53,6 +53,8 @@ class RowQuantizer {
 
   ONCHIP_INLINE KeyBlock& key_block() const { return params_.key_blocks[tile_.block(params_.layout)]; }
 
+  ONCHIP_INLINE KeyScale chosen_by(int row) const { return {rows_.shared.chosen[row]}; }
+
   // Queries take the centres of the keys at their own positions, which every mask lets them see. Both are cut into
   // blocks from the end, so those keys make one block. Queries that stand before all keys take the first key's.
   ONCHIP_INLINE void load_centres() const {
@@ -72,7 +74,7 @@ class RowQuantizer {
     QuantizeShared& shared = rows_.shared;
     const KeyBlock& notes = params_.key_blocks[block];
     // K's tile may be rewriting this word, but leaves those bits as they are.
-    shared.chosen[threadIdx.x] = notes.own[place_in_block(key)].centre();
+    shared.chosen[threadIdx.x] = notes.own[place_in_block(key)].bits;
     if (threadIdx.x < kCentres) shared.centre_scales[threadIdx.x] = notes.centre_scales[threadIdx.x];
 #pragma unroll
     for (int first = 0; first < kDepth; first += kQuantizedBlockKeys) {
@@ -105,7 +107,7 @@ class RowQuantizer {
     RotatedRows rotated(address);
 #pragma unroll
     for (int half = 0; half < 2 && !kQueries; ++half) {
-      const float* own = rows_.shared.centres.exact[rows_.shared.chosen[first_row + 8 * half + lane / 4]];
+      const float* own = rows_.shared.centres.exact[chosen_by(first_row + 8 * half + lane / 4).centre()];
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
         const float2 centre = reinterpret_cast<const float2*>(own)[4 * octet + lane % 4];
@@ -160,7 +162,7 @@ class RowQuantizer {
       const float shift = kQueries ? shift_of(rounded, row, peak.gain(), scale) : 0;
       if (ptx::lane() % 4 == 0 && row >= tile_.missing) {
         if (kQueries) params_.q_scales[out_row] = {scale, shift};
-        if (!kQueries) key_block().own[place_in_block(row)] = KeyScale::of(scale, rows_.shared.chosen[row]);
+        if (!kQueries) key_block().own[place_in_block(row)] = chosen_by(row).with(scale);
       }
     }
     if (row < tile_.missing) return {};
@@ -175,7 +177,7 @@ class RowQuantizer {
 
   // What a query's rounding takes from its product with its centre.
   ONCHIP_INLINE float shift_of(const RoundedRow& rounded, int row, float gain, float scale) const {
-    const int chosen = rows_.shared.chosen[row];
+    const int chosen = chosen_by(row).query_centre();
     RoundedRow::Run centre[RoundedRow::kRuns] = {};
 #pragma unroll
     for (int run = 0; run < RoundedRow::kRuns; ++run) {

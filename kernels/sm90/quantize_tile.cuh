@@ -23,7 +23,7 @@ struct QuantizeShared {
     float exact[kCentres][kDepth];    // for K
     u32 pairs[kCentres][kDepth / 2];  // for Q: float16, in units of kCentreUnit times their scale
   } centres;
-  u8 chosen[kQuantizedBlockKeys];  // the Centre of each row
+  u8 chosen[kQuantizedBlockKeys];  // the lowest bits of each row's KeyScale
   float centre_scales[kCentres];
   float2 sums[kTiling.kWarps];  // of each warp
   Extremes extremes[2][kTiling.kWarps];

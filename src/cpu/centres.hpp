@@ -18,7 +18,9 @@ class KeyCentres {
 
   [[nodiscard]] bool mixed() const { return mixed_; }
   [[nodiscard]] const RowValues& at(int centre) const { return centres_[centre]; }
-  [[nodiscard]] int chosen_by(const float* key) const { return mixed_ ? distances(key).nearest() : kMeanKey; }
+  [[nodiscard]] KeyScale chosen_by(const float* key, bool is_first, bool is_last) const {
+    return mixed_ ? distances(key).choose(is_first, is_last) : KeyScale::of(kMeanKey, kMeanKey);
+  }
 
  private:
   [[nodiscard]] recipe::Distances distances(const float* key) const;

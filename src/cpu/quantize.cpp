@@ -82,7 +82,8 @@ class Quantizer {
     const Sequence& sequence = block.sequence;
     if (sequence.lengths.keys == 0) return;
     const int own_key = greater(sequence.lengths.position(index.token - sequence.first_query), 0);
-    const RowValues centre = out_.centre_of(out_.place_of(sequence, block.kv_head, own_key), ops_);
+    const QuantizedOperands::Place place = out_.place_of(sequence, block.kv_head, own_key);
+    const RowValues centre = out_.centre_of(place.slot, out_.key_scale(place).query_centre(), ops_);
     for (int at = 0; at < depth_; ++at) result.shift += (row[at] - stored[at] * result.scale) * centre[at];
   }
 
@@ -101,8 +102,8 @@ class Quantizer {
     recipe::Peak most;
     for (int key = 0; key < count; ++key) {
       float* row = rows.row(key);
-      out_.key_scale(place(key)) = KeyScale::of(1, centres.chosen_by(row));
-      const RowValues centre = out_.centre_of(place(key), ops_);
+      out_.key_scale(place(key)) = centres.chosen_by(row, key == 0, key == count - 1);
+      const RowValues centre = out_.centre_of(first.slot, out_.key_scale(place(key)).centre(), ops_);
       rotation_.apply(row, inputs_.head_dim);
       for (int at = 0; at < depth_; ++at) row[at] -= centre[at];
       peaks[key] = peak_of(row);
@@ -120,7 +121,7 @@ class Quantizer {
       if (uneven) drift = {};
       for (int at = 0; at < depth_ && !std::isnan(row[0]); ++at) drift.add(stored[at], row[at] * gain);
       KeyScale& own = out_.key_scale(place(key));
-      if (uneven) own = KeyScale::of(recipe::fitted_scale(gain, drift.sum, drift.squares), own.centre());
+      if (uneven) own = own.with(recipe::fitted_scale(gain, drift.sum, drift.squares));
     }
     out_.key_block(first.slot).scale = uneven ? 0 : recipe::fitted_scale(most.gain(), drift.sum, drift.squares);
   }

@@ -39,7 +39,7 @@ void attend_quantized(const Attention& problem, const QuantizedOperands& operand
     const float shared_scale = operands.key_block(place.slot).scale;
     load_and_extend(operands.k_row(place), shared_scale != 0 ? shared_scale : operands.key_scale(place).scale(), 1,
                     row);
-    const RowValues centre = operands.centre_of(place, ops);
+    const RowValues centre = operands.centre_of(place.slot, operands.key_scale(place).centre(), ops);
     for (int at = 0; at < depth; ++at) row[at] += centre[at];
   };
   const auto read_value = [&](const Sequence& sequence, RowIndex index, float* row) {
@@ -63,12 +63,11 @@ void attend_quantized(const Attention& problem, const QuantizedOperands& operand
 
 }  // namespace
 
-RowValues QuantizedOperands::centre_of(Place place, const TileOps& ops) const {
-  const int centre = key_scale(place).centre();
+RowValues QuantizedOperands::centre_of(i64 slot, int centre, const TileOps& ops) const {
   std::array<RowValues, 2> terms;
   for (int term = 0; term < 2; ++term)
-    ops.load(centre_row(place.slot, centre, term), 1, layout_.depth, {terms[term].data(), 0});
-  const float scale = key_block(place.slot).centre_scales[centre];
+    ops.load(centre_row(slot, centre, term), 1, layout_.depth, {terms[term].data(), 0});
+  const float scale = key_block(slot).centre_scales[centre];
   for (int at = 0; at < layout_.depth; ++at) terms[0][at] = (terms[0][at] + terms[1][at]) * scale;
   return terms[0];
 }

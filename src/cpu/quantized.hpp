@@ -49,8 +49,8 @@ class QuantizedOperands {
   }
   [[nodiscard]] KeyScale& key_scale(Place place) const { return key_block(place.slot).own[place_in_block(place.key)]; }
 
-  // The rotated centre that a key has chosen.
-  [[nodiscard]] RowValues centre_of(Place place, const TileOps& ops) const;
+  // Rotated.
+  [[nodiscard]] RowValues centre_of(i64 slot, int centre, const TileOps& ops) const;
 
   [[nodiscard]] ValueBlock& value_block(i64 slot, bool centred) const {
     return reinterpret_cast<ValueBlock*>(v_ + layout_.value_blocks_at(centred))[slot];

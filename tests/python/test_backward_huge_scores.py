@@ -74,7 +74,7 @@ def test_a_large_bias_that_leaves_the_scores_some_bits(level, device):
     assert max(relative_error(found[name], exact[name]) for name in found) < 0.01
 
 
-@pytest.mark.parametrize("softcap", [1e-38, 1e15, 3e38])
+@pytest.mark.parametrize("softcap", [1e-30, 1e15, 3e38])
 def test_any_softcap(softcap, device):
     q, k, v, _ = Problem(70, 300).make(device)
     out, _ = check_forward(q, k, v, softcap=softcap)

@@ -63,7 +63,7 @@ def test_tokens_before_the_window(name, change, device):
 
 @EACH_TENSOR
 def test_tokens_of_another_chunk(name, device):
-    rows, near, far = slice(200, None), slice(200, 230), slice(200 + REACH, None)
+    rows, near, far = slice(200, None), slice(200, 230), slice(400, None)
     assert_unharmed(small(450, device, chunk=200), device, name, "plus 100", slice(200), rows, near, far)
 
 
