@@ -8,7 +8,7 @@ foreach(file IN LISTS files)
 endforeach()
 
 file(WRITE ${OUTPUT} "// Generated from kernels/ by write_embedded_kernels.cmake.
-#include \"cuda/kernel_files.hpp\"
+#include \"gpu/jit/kernel_files.hpp\"
 
 std::vector<onchip::cuda::KernelFile> onchip::cuda::embedded_kernel_files() {
   return {

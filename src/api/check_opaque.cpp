@@ -3,7 +3,7 @@
 #include "api/checks.hpp"
 #include "api/struct_size.hpp"
 #include "common/mask_layout.h"
-#include "plan/quantized_layout.hpp"
+#include "gpu/plan/quantized_layout.hpp"
 
 namespace onchip::api {
 

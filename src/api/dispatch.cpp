@@ -3,7 +3,7 @@
 #include "api/status.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/parallel.hpp"
-#include "cuda/backend.hpp"
+#include "gpu/backend.hpp"
 
 namespace onchip::api {
 namespace {

@@ -4,7 +4,7 @@
 #include "api/checks.hpp"
 #include "api/status.hpp"
 #include "api/struct_size.hpp"
-#include "plan/cost.hpp"
+#include "gpu/plan/cost.hpp"
 
 namespace onchip::api {
 namespace {

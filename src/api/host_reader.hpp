@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/environment.hpp"
-#include "cuda/runtime.hpp"
+#include "gpu/runtime.hpp"
 #include "onchip/onchip.h"
 
 namespace onchip::api {

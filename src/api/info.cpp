@@ -6,10 +6,10 @@
 #include "api/struct_size.hpp"
 #include "core/error.hpp"
 #include "cpu/backend.hpp"
-#include "cuda/device.hpp"
-#include "cuda/driver.hpp"
-#include "cuda/kernel_cache.hpp"
-#include "cuda/nvrtc.hpp"
+#include "gpu/driver/device.hpp"
+#include "gpu/driver/driver.hpp"
+#include "gpu/jit/kernel_cache.hpp"
+#include "gpu/jit/nvrtc.hpp"
 
 namespace onchip::api {
 namespace {

@@ -1,5 +1,5 @@
 // The entry point that measures a GPU.
-#include "cuda/probe.hpp"
+#include "gpu/launch/probe.hpp"
 
 #include "api/operands.hpp"
 #include "api/status.hpp"

@@ -13,13 +13,15 @@ function(onchip_add_tests name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
 endfunction()
 
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cpp)
+list(FILTER test_sources EXCLUDE REGEX /fake_driver/)
 onchip_add_tests(onchip_tests ${test_sources})
 if(NOT CMAKE_UNITY_BUILD)
   target_precompile_headers(onchip_tests PRIVATE <gmock/gmock.h>)
 endif()
 
-add_executable(onchip_cache_probe cache_probe.cpp)
+add_executable(onchip_cache_probe jit/cache_probe.cpp)
+target_include_directories(onchip_cache_probe PRIVATE .)
 target_link_libraries(onchip_cache_probe PRIVATE onchip_core)
 add_dependencies(onchip_tests onchip_cache_probe)
 target_compile_definitions(onchip_tests PRIVATE ONCHIP_CACHE_PROBE="$<TARGET_FILE:onchip_cache_probe>"

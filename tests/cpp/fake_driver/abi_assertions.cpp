@@ -4,8 +4,8 @@
 
 #include <type_traits>
 
-#include "cuda/driver_abi.hpp"
-#include "cuda/nvrtc.hpp"
+#include "gpu/driver/driver_abi.hpp"
+#include "gpu/jit/nvrtc.hpp"
 
 namespace onchip::cuda::abi {
 namespace {

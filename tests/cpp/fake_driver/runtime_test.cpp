@@ -3,11 +3,11 @@
 #include <thread>
 
 #include "api/checks.hpp"
-#include "cache_fixture.hpp"
-#include "call_fixture.hpp"
 #include "core/error.hpp"
 #include "fake_driver.hpp"
-#include "sample_kernel.hpp"
+#include "support/cache_fixture.hpp"
+#include "support/call_fixture.hpp"
+#include "support/sample_kernel.hpp"
 
 namespace onchip::test {
 namespace {

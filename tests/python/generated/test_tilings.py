@@ -1,4 +1,4 @@
-"""Runs the cases of tests/tilings.txt, which tests/cpp/tilings_test.cpp holds to every tiling of the planner."""
+"""Runs the cases of tests/tilings.txt, which tests/cpp/jit/tilings_test.cpp holds to every tiling of the planner."""
 
 import itertools
 from pathlib import Path

@@ -1,0 +1,107 @@
+#include "gpu/driver/device.hpp"
+
+#include <atomic>
+#include <vector>
+
+#include "core/error.hpp"
+#include "gpu/driver/driver.hpp"
+
+namespace onchip::cuda {
+namespace {
+
+int attribute_of(const Device& device, int which) {
+  int value = 0;
+  check(driver().cuDeviceGetAttribute(&value, which, device.handle), "reading a GPU's properties");
+  return value;
+}
+
+Device inspect(int ordinal) {
+  Device device;
+  check(driver().cuDeviceGet(&device.handle, ordinal), "finding a GPU");
+  char name[256] = {};
+  check(driver().cuDeviceGetName(name, sizeof name - 1, device.handle), "reading a GPU's name");
+  device.name = name;
+  device.major = attribute_of(device, abi::kComputeCapabilityMajor);
+  device.minor = attribute_of(device, abi::kComputeCapabilityMinor);
+  device.limits = {attribute_of(device, abi::kMultiprocessorCount), attribute_of(device, abi::kL2CacheSize)};
+  return device;
+}
+
+std::vector<Device> inspect_all() {
+  int count = 0;
+  check(driver().cuDeviceGetCount(&count), "counting GPUs");
+  std::vector<Device> all(count);
+  for (int ordinal = 0; ordinal < count; ++ordinal) all[ordinal] = inspect(ordinal);
+  return all;
+}
+
+// Retained on first use and never released, because the loaded kernels live in it.
+void* primary_context(int ordinal) {
+  static auto* const contexts = new std::atomic<void*>[devices().size()]();
+  void* context = contexts[ordinal].load();
+  if (context == nullptr) {
+    const RelaxedCapture relaxed;
+    check(driver().cuDevicePrimaryCtxRetain(&context, devices()[ordinal].handle), "creating a CUDA context");
+    contexts[ordinal].store(context);  // threads that race here all get the same context
+  }
+  return context;
+}
+
+bool is_current(const Device& device) {
+  void* context = nullptr;
+  check(driver().cuCtxGetCurrent(&context), "reading the current CUDA context");
+  int current = 0;
+  return context != nullptr && driver().cuCtxGetDevice(&current) == abi::kSuccess && current == device.handle;
+}
+
+const Device& device_at(int ordinal) {
+  const std::span<const Device> all = devices();
+  if (ordinal < 0 || static_cast<size_t>(ordinal) >= all.size()) {
+    throw Failure(ONCHIP_INVALID_ARGUMENT, "device is " + std::to_string(ordinal) + "; it must be less than " +
+                                               std::to_string(all.size()) + ", the number of visible GPUs");
+  }
+  return all[ordinal];
+}
+
+}  // namespace
+
+std::span<const Device> devices() {
+  // Never destroyed: other threads may still be calling while the process exits.
+  static const auto* const all = new std::vector<Device>(inspect_all());
+  return *all;
+}
+
+DeviceMemory device_memory(int ordinal) {
+  const Device& device = device_at(ordinal);
+  size_t bytes = 0;
+  check(driver().cuDeviceTotalMem_v2(&bytes, device.handle), "reading the size of a GPU's memory");
+  const double transfers_per_second = 2e3 * attribute_of(device, abi::kMemoryKilohertz);  // two a cycle
+  return {static_cast<int64_t>(bytes), device.limits.l2_bytes,
+          transfers_per_second * attribute_of(device, abi::kMemoryBusBits) / 8};
+}
+
+const Device& supported_device(int ordinal) {
+  const Device& device = device_at(ordinal);
+  if (!device.supported()) {
+    throw Failure(ONCHIP_UNSUPPORTED, "GPU " + std::to_string(ordinal) + " is " + device.name +
+                                          ", of compute capability " + std::to_string(device.major) + "." +
+                                          std::to_string(device.minor) +
+                                          "; onchip needs a Hopper GPU (9.0), such as an H100 or H200");
+  }
+  return device;
+}
+
+const DeviceLimits& device_limits(int device) { return supported_device(device).limits; }
+
+DeviceScope::DeviceScope(int device) {
+  if (is_current(supported_device(device))) return;
+  check(driver().cuCtxPushCurrent_v2(primary_context(device)), "making a CUDA context current");
+  pushed_ = true;
+}
+
+DeviceScope::~DeviceScope() {
+  void* popped = nullptr;
+  if (pushed_) driver().cuCtxPopCurrent_v2(&popped);
+}
+
+}  // namespace onchip::cuda

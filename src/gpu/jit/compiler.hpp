@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "gpu/jit/hash.hpp"
+#include "gpu/jit/kernel_files.hpp"
+#include "gpu/runtime.hpp"
+
+namespace onchip::cuda {
+
+// Holds one reading of the kernel files and the options, so that a fingerprint and a cubin always belong together.
+class Compiler {
+ public:
+  Compiler();
+
+  // Covers all that goes into the cubin except NVRTC's version, so that a machine without NVRTC can compute it.
+  [[nodiscard]] std::string fingerprint(const KernelSource& source) const;
+
+  [[nodiscard]] Compiled compile(const KernelSource& source) const;
+
+ private:
+  std::vector<KernelFile> files_;
+  std::vector<const char*> options_;
+  Hash hash_;  // of the two above
+};
+
+}  // namespace onchip::cuda

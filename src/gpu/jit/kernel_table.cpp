@@ -1,0 +1,56 @@
+#include "gpu/jit/kernel_table.hpp"
+
+#include <mutex>
+#include <shared_mutex>
+
+namespace onchip::cuda {
+namespace {
+
+struct Entry {
+  int device;
+  KernelConfig config;
+  Kernel kernel;
+};
+
+struct Table {
+  std::shared_mutex entries_mutex;
+  std::mutex loading_mutex;  // apart from the other, so that a compile does not hold up calls that need none
+  std::vector<Entry> entries;
+};
+
+// Never destroyed: other threads may still call while the process exits.
+Table& table() {
+  static auto* const instance = new Table;
+  return *instance;
+}
+
+std::vector<KernelSource> sources_of(const KernelFamily& family) {
+  std::vector<KernelSource> sources;
+  for (const KernelConfig& config : family) {
+    sources.push_back(std::visit([](const auto& known) { return source_of(known); }, config));
+  }
+  return sources;
+}
+
+}  // namespace
+
+std::optional<Kernel> find_kernel(int device, const KernelConfig& config) {
+  const std::shared_lock lock(table().entries_mutex);
+  for (const Entry& entry : table().entries) {
+    if (entry.device == device && entry.config == config) return entry.kernel;
+  }
+  return std::nullopt;
+}
+
+void load_family(int device, const KernelFamily& family) {
+  const std::lock_guard loading(table().loading_mutex);
+  KernelFamily missing = family;
+  std::erase_if(missing, [&](const KernelConfig& config) { return find_kernel(device, config).has_value(); });
+  const std::vector<Kernel> kernels = load(device, sources_of(missing));
+  const std::lock_guard lock(table().entries_mutex);
+  for (size_t i = 0; i < missing.size(); ++i) table().entries.push_back({device, missing[i], kernels[i]});
+}
+
+void precompile_family(const KernelFamily& family) { fill_cache(sources_of(family)); }
+
+}  // namespace onchip::cuda

@@ -1,0 +1,58 @@
+// Kernels are loaded as CUkernel handles, which launch in any context of their device.
+#include "gpu/driver/device.hpp"
+#include "gpu/driver/driver.hpp"
+#include "gpu/jit/kernel_cache.hpp"
+
+namespace onchip::cuda {
+namespace {
+
+abi::Result prepare(void* library, const Device& device, const KernelSource& source, void*& kernel) {
+  abi::Result result = driver().cuLibraryGetKernel(&kernel, library, source.entry.c_str());
+  if (result != abi::kSuccess) return result;
+  result = driver().cuKernelSetAttribute(abi::kMaxDynamicSharedBytes, source.shared_bytes, kernel, device.handle);
+  if (result == abi::kSuccess && source.most_shared) {
+    result = driver().cuKernelSetAttribute(abi::kPreferredSharedPercent, 100, kernel, device.handle);
+  }
+  if (result != abi::kSuccess) return result;
+  // Loading is lazy, and a first launch that loads code may wait for the GPU. Asking for the function loads it now.
+  void* function = nullptr;
+  return driver().cuKernelGetFunction(&function, kernel);
+}
+
+abi::Result load_cubin(const Cubin& cubin, const Device& device, const KernelSource& source, void*& kernel) {
+  void* library = nullptr;
+  abi::Result result =
+      driver().cuLibraryLoadData(&library, cubin.bytes.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+  if (result != abi::kSuccess) return result;
+  result = prepare(library, device, source, kernel);
+  if (result != abi::kSuccess) driver().cuLibraryUnload(library);
+  return result;
+}
+
+Kernel load_kernel(const Device& device, const KernelSource& source, const Cubin& cubin, const KernelCache& cache) {
+  Kernel kernel{.shared_bytes = source.shared_bytes};
+  abi::Result result = load_cubin(cubin, device, source, kernel.handle);
+  // An intact entry may still be one that this driver rejects.
+  if (result != abi::kSuccess && result != abi::kOutOfMemory && cubin.from_cache) {
+    result = load_cubin(cache.rebuild(source), device, source, kernel.handle);
+  }
+  if (result != abi::kSuccess) {
+    fail(result,
+         "loading " + source.entry + " with " + std::to_string(source.shared_bytes) + " bytes of shared memory");
+  }
+  return kernel;
+}
+
+}  // namespace
+
+std::vector<Kernel> load(int device, std::span<const KernelSource> sources) {
+  const Device& gpu = supported_device(device);
+  const RelaxedCapture relaxed;
+  const KernelCache cache;
+  const std::vector<Cubin> cubins = cache.get(sources);
+  std::vector<Kernel> kernels(sources.size());
+  for (size_t i = 0; i < sources.size(); ++i) kernels[i] = load_kernel(gpu, sources[i], cubins[i], cache);
+  return kernels;
+}
+
+}  // namespace onchip::cuda

@@ -1,0 +1,278 @@
+// Launches the backward pass: delta, then one or two passes over the keys, any gradient of a bias, and the gathering
+// of partial sums.
+#include "core/error.hpp"
+#include "gpu/backend.hpp"
+#include "gpu/jit/kernel_table.hpp"
+#include "gpu/launch/arguments.hpp"
+#include "gpu/launch/masks.hpp"
+#include "gpu/plan/backward_plan.hpp"
+#include "gpu/plan/common.hpp"
+#include "sm90/backward_params.h"
+
+namespace onchip::cuda {
+namespace {
+
+constexpr int kVectorWidth = 8;
+
+Specialised delta_config(const Backward& problem) {
+  const int dim = problem.forward.v_head_dim;
+  const bool aligned = plan::has_aligned_rows(problem.forward.out, dim, kVectorWidth) &&
+                       plan::has_aligned_rows(problem.d_out, dim, kVectorWidth);
+  const ScoreKind score = plan::score_kind(problem.forward);
+  return {"delta",
+          {{{"kWidth", aligned ? kVectorWidth : 1},
+            {"kDtype", problem.forward.q.dtype},
+            {"kSoftcap", score.softcap},
+            {"kAlibi", score.alibi},
+            {"kOddScale", score.odd_scale},
+            {"kBiased", score.bias != 0}}}};
+}
+
+int gather_width(const BackwardConfig& main) { return main.aligned_out ? kVectorWidth : 1; }
+
+Specialised gather_config(const BackwardConfig& main, int width) {
+  return {"gather", {{{"kWidth", width}, {"kRows", main.tiling.rows}, {"kSlabs", main.slabs()}}}};
+}
+
+KernelFamily family_of(const Backward& problem) {
+  const plan::BackwardPasses passes = plan::backward_passes(problem);
+  KernelFamily family{passes.main, delta_config(problem), gather_config(passes.main, gather_width(passes.main))};
+  if (passes.values) family.emplace_back(*passes.values);
+  Masks::extend(family, problem.forward, Masks::Pass::kBackward);
+  if (problem.d_bias.present()) {
+    family.emplace_back(bias_gradient_kernel(problem.forward));
+    if (passes.main.aligned_out) family.emplace_back(gather_config(passes.main, 1));
+  }
+  return family;
+}
+
+int blocks_for(i64 items, int per_block) {
+  const i64 blocks = ceil_div<i64>(items, per_block);
+  if (blocks >= 1 << 29) throw Failure(ONCHIP_UNSUPPORTED, "the gradients have too many rows for one call on the GPU");
+  return static_cast<int>(blocks);
+}
+
+class Launcher {
+ public:
+  Launcher(const Backward& problem, const plan::BackwardPlan& plan, const Queue& queue)
+      : problem_(problem), forward_(problem.forward), plan_(plan), queue_(queue), masks_(forward_, plan.masks, queue) {}
+
+  void run() const {
+    // Built first, since it can still refuse the call.
+    const GatherParams gather = gather_params();
+    const GatherParams bias_gather = bias_gather_params();
+    if (plan_.blocks > 0) masks_.stage();
+    launch_delta();
+    const auto& [main, values] = plan_.passes;
+    if (plan_.blocks > 0) {
+      if (values && problem_.d_v.present()) launch_pass(*values, plan_.values_counter_at);
+      if (problem_.d_q.present() || problem_.d_k.present() || (!values && problem_.d_v.present())) {
+        launch_pass(main, plan_.main_counter_at);
+      }
+    }
+    launch_gather(gather, gather_width(main));
+    if (plan_.bias_work.tiles > 0) launch_bias_gradient();
+    launch_gather(bias_gather, 1);
+  }
+
+ private:
+  [[nodiscard]] Kernel kernel(const KernelConfig& config) const {
+    return kernel_for(forward_.device, config, [&] { return family_of(problem_); });
+  }
+
+  [[nodiscard]] int splits() const { return plan_.work.splits.value(); }
+
+  // [batch, head, token], so that a block's rows lie together.
+  [[nodiscard]] View delta() const {
+    const i64 tokens = forward_.q_tokens;
+    return {in_workspace<float>(queue_, plan_.delta_at), kFloat32, tokens * forward_.heads, 1, tokens, 0};
+  }
+
+  [[nodiscard]] QuerySums query_sums() const {
+    return {in_workspace<char>(queue_, plan_.pairs_at), in_workspace<u32>(queue_, plan_.turns_at), plan_.pairs_per_head,
+            plan_.turns_per_head};
+  }
+
+  [[nodiscard]] RowSoftmax* softmaxes() const { return in_workspace<RowSoftmax>(queue_, plan_.softmaxes_at); }
+
+  [[nodiscard]] RowSoftmaxParams softmax_params() const {
+    if (plan_.blocks == 0 || forward_.q_tokens == 0) return {};
+    const int warps_in_head = ceil_div(forward_.q_tokens, 32);
+    const int warps = blocks_for(i64{forward_.packed() ? 1 : forward_.batch} * forward_.heads * warps_in_head, 1);
+    return {.q = by_origin(forward_.q, forward_),
+            .k = by_origin(forward_.k, forward_),
+            .lse = forward_.lse,
+            .d_out = problem_.d_out,
+            .d_lse = problem_.d_lse,
+            .sinks = forward_.sinks,
+            .bias = forward_.bias,
+            .mask = masks_.mask(),
+            .sequences = plan::sequences_of(forward_),
+            .visibility = forward_.visibility,
+            .score = plan::score_params(forward_),
+            .group_heads = Divisor(plan_.work.group_heads),
+            .heads = Divisor(forward_.heads),
+            .warps_in_head = Divisor(warps_in_head),
+            .head_dim = forward_.head_dim,
+            .v_dim = forward_.v_head_dim,
+            .result = softmaxes(),
+            .warps = warps,
+            .blocks = blocks_for(warps, DeltaParams::kThreads / 32)};
+  }
+
+  void launch_delta() const {
+    const DeltaParams params{.out = forward_.out,
+                             .d_out = problem_.d_out,
+                             .d_lse = problem_.d_lse,
+                             .delta = delta(),
+                             .rows = plan::query_rows(forward_),
+                             .tokens = greater(forward_.q_tokens, 1),
+                             .heads = greater(forward_.heads, 1),
+                             .dim = forward_.v_head_dim,
+                             .counters = in_workspace<u32>(queue_, 0),
+                             .counter_count = static_cast<i64>(plan_.delta_at / sizeof(u32)),
+                             .softmax = softmax_params()};
+    const int blocks = blocks_for(greater<i64>(params.rows, 1), DeltaParams::kThreads / DeltaParams::kLanesPerRow);
+    launch(kernel(delta_config(problem_)), params.softmax.blocks + blocks, DeltaParams::kThreads, &params,
+           queue_.stream);
+  }
+
+  // Where a pass writes dK or dV.
+  [[nodiscard]] View key_gradient(const View& result, size_t parts_at, int dim) const {
+    if (splits() == 1 || !result.present()) return by_origin(result, forward_);
+    return by_origin(dense_floats(queue_, parts_at, {forward_.kv_tokens, forward_.kv_heads, dim}), forward_);
+  }
+
+  // Without queries no block is read, but a map still needs an address.
+  [[nodiscard]] TensorMap row_map(const View& view, int dim, int rows) const {
+    return slab_map(forward_.q_tokens > 0 ? view : forward_.k, forward_, {forward_.q_tokens, forward_.heads, dim},
+                    {rows, 1});
+  }
+
+  void launch_pass(const BackwardConfig& config, size_t counter_at) const {
+    const BackwardWork work = plan_.work_of(config);
+    const ScoreParams score = plan::score_params(forward_);
+    const BackwardParams params{.q = row_map(forward_.q, forward_.head_dim, config.tiling.rows),
+                                .k = key_map(forward_.k, forward_.head_dim, forward_, kBackwardKeys),
+                                .v = key_map(forward_.v, forward_.v_head_dim, forward_, kBackwardKeys),
+                                .d_out = row_map(problem_.d_out, forward_.v_head_dim, config.tiling.rows),
+                                .work = work,
+                                .tickets = {in_workspace<Tickets::Counter>(queue_, counter_at)},
+                                .d_q = query_sums(),
+                                .delta = by_origin(delta(), forward_),
+                                .softmaxes = softmaxes(),
+                                .d_k = key_gradient(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
+                                .d_v = key_gradient(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim),
+                                .d_k_split_stride = plan::key_rows(forward_) * forward_.head_dim,
+                                .d_v_split_stride = plan::key_rows(forward_) * forward_.v_head_dim,
+                                .accumulate = problem_.accumulate && splits() == 1,
+                                .deterministic = forward_.deterministic,
+                                .scale = forward_.scale,
+                                .inverse_gain = 1 / score.gain,
+                                .score = score,
+                                .dropout = plan::dropout_params(forward_),
+                                .masks = masks_.params({config.tiling.rows, 1}, masks_.list_blocks(work))};
+    launch(kernel(config), plan_.blocks, kBackwardThreads, &params, queue_.stream);
+  }
+
+  void launch_bias_gradient() const {
+    const BiasGradientWork& work = plan_.bias_work;
+    const MaskLayout sides = plan::own_sides(problem_.d_bias, forward_);
+    const bool whole = work.parts() == 1;
+    const View result =
+        whole ? problem_.d_bias : broadcast_view(in_workspace<float>(queue_, plan_.d_bias_parts_at), kFloat32, sides);
+    const BiasGradientParams params{.q = row_map(forward_.q, forward_.head_dim, kBiasGradientRows),
+                                    .k = key_map(forward_.k, forward_.head_dim, forward_, kBiasGradientKeys),
+                                    .v = key_map(forward_.v, forward_.v_head_dim, forward_, kBiasGradientKeys),
+                                    .d_out = row_map(problem_.d_out, forward_.v_head_dim, kBiasGradientRows),
+                                    .masks = masks_.params({kBiasGradientRows, 1}),
+                                    .work = work,
+                                    .visibility = forward_.visibility,
+                                    .group_heads = Divisor(plan_.work.group_heads),
+                                    .slabs = ceil_div(forward_.head_dim, kSlabColumns),
+                                    .v_slabs = ceil_div(forward_.v_head_dim, kSlabColumns),
+                                    .delta = delta(),
+                                    .result = result,
+                                    .softmaxes = softmaxes(),
+                                    .part_stride = sides.elements(),
+                                    .aligned = plan::has_aligned_rows(result, sides.keys, kVectorWidth),
+                                    .accumulate = problem_.accumulate && whole,
+                                    .score = plan::score_params(forward_),
+                                    .dropout = plan::dropout_params(forward_)};
+    const int blocks = lesser(work.tiles, machine_of(forward_).multiprocessors);
+    launch(kernel(bias_gradient_kernel(forward_)), blocks, kBiasGradientThreads, &params, queue_.stream);
+  }
+
+  void launch_gather(const GatherParams& job, int width) const {
+    const int blocks = job.sinks.blocks + job.queries.blocks + job.keys.blocks + job.values.blocks;
+    if (blocks == 0) return;
+    launch(kernel(gather_config(plan_.passes.main, width)), blocks, GatherParams::kThreads, &job, queue_.stream);
+  }
+
+  // A launch of its own, since these rows have any length. With no parts, it writes zeros.
+  [[nodiscard]] GatherParams bias_gather_params() const {
+    GatherParams params;
+    const int parts = plan_.bias_work.parts();
+    if (!problem_.d_bias.present() || parts == 1) return params;
+    const MaskLayout sides = plan::own_sides(problem_.d_bias, forward_);
+    params.accumulate = problem_.accumulate;
+    params.keys = {in_workspace<float>(queue_, plan_.d_bias_parts_at),
+                   problem_.d_bias,
+                   sides.elements(),
+                   parts,
+                   sides.queries,
+                   sides.heads,
+                   sides.keys,
+                   blocks_for(sides.elements(), GatherParams::kThreads)};
+    return params;
+  }
+
+  [[nodiscard]] GatherParams::Splits splits_job(const View& result, size_t parts_at, int dim) const {
+    if (splits() == 1 || !result.present()) return {};
+    const i64 elements = plan::key_rows(forward_) * dim;
+    return {in_workspace<float>(queue_, parts_at),
+            result,
+            elements,
+            splits(),
+            forward_.kv_tokens,
+            forward_.kv_heads,
+            dim,
+            blocks_for(elements, GatherParams::kThreads * gather_width(plan_.passes.main))};
+  }
+
+  [[nodiscard]] GatherParams gather_params() const {
+    const i64 token_pairs = i64{forward_.packed() ? 1 : forward_.batch} * ceil_div(forward_.q_tokens, 2);
+    const i64 warps = problem_.d_q.present() ? token_pairs * ceil_div(forward_.heads, GatherParams::kHeadsPerWarp) : 0;
+    return {.sequences = plan::sequences_of(forward_),
+            .heads = forward_.heads,
+            .accumulate = problem_.accumulate,
+            .sinks = {forward_.sinks, problem_.d_sinks, forward_.lse, delta(),
+                      problem_.d_sinks.present() ? forward_.heads : 0},
+            .queries = {query_sums(), problem_.d_q, forward_.scale, forward_.head_dim, warps,
+                        blocks_for(warps, GatherParams::kWarps)},
+            .keys = splits_job(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
+            .values = splits_job(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim)};
+  }
+
+  const Backward& problem_;
+  const Attention& forward_;
+  const plan::BackwardPlan& plan_;
+  const Queue& queue_;
+  const Masks masks_;
+};
+
+}  // namespace
+
+size_t workspace_bytes(const Backward& problem) {
+  return plan::plan_backward(problem, machine_of(problem.forward)).workspace_bytes;
+}
+
+void backward(const Backward& problem, const Queue& queue) {
+  const plan::BackwardPlan plan = plan::plan_backward(problem, machine_of(problem.forward));
+  const DeviceScope scope(problem.forward.device);
+  Launcher(problem, plan, queue).run();
+}
+
+void precompile(const Backward& problem) { precompile_family(family_of(problem)); }
+
+}  // namespace onchip::cuda

@@ -1,0 +1,148 @@
+// Launches the forward pass.
+#include "gpu/launch/forward.hpp"
+
+#include "gpu/launch/arguments.hpp"
+#include "gpu/launch/masks.hpp"
+#include "gpu/launch/merge.hpp"
+#include "gpu/launch/quantize.hpp"
+#include "gpu/plan/forward_call.hpp"
+#include "gpu/plan/forward_tiles.hpp"
+#include "gpu/plan/quantized_layout.hpp"
+#include "gpu/plan/tuning.hpp"
+
+namespace onchip::cuda {
+namespace {
+
+// Longer runs are a little faster; but over this many keys, what the tensor cores drop stays under E4M3's own rounding.
+constexpr int kRunKeys = 2048;
+
+Specialised split_merger(const ForwardConfig& config) { return merge_kernel(true, config.aligned_out ? 4 : 1); }
+
+void read_tensors(ForwardParams& params, const Attention& problem) {
+  params.q = query_map(problem.q, problem.head_dim, problem, params.work);
+  params.k = key_map(problem.k, problem.head_dim, problem, params.work.block_keys.value());
+  params.v = key_map(problem.v, problem.v_head_dim, problem, params.work.block_keys.value());
+}
+
+void read_quantized(ForwardParams& params, const Attention& problem, const plan::ForwardLaunch& part,
+                    const std::array<void*, 3>& operands) {
+  const QuantizedLayout layout = plan::quantized_layout(problem);
+  const auto& [q, k, v] = operands;
+  const auto at = [](void* operand, i64 bytes) { return static_cast<char*>(operand) + bytes; };
+  // The copy engine takes two E4M3 numbers for one element.
+  const int pairs = layout.depth / 2;
+  const View queries = dense_view(q, kFloat16, {problem.q_tokens, problem.heads, pairs});
+  params.q = query_map(plan::from_token(queries, part.first_query), pairs, part.problem, params.work);
+  const Extent block{kQuantizedBlockRows, 1, pairs};
+  const int blocks = plan::checked_tracks(layout.slots * layout.kv_heads).value();
+  params.k = slab_map(dense_view(k, kFloat16, block), blocks, block, {kQuantizedBlockRows, 1});
+  const bool centred = problem.visibility.hides_nothing();
+  static_assert(sizeof(QueryScale) == element_bytes(ONCHIP_INT64));
+  const View q_scales = dense_view(at(q, layout.q_scales_at()), ONCHIP_INT64, {problem.q_tokens, problem.heads, 1});
+  const auto* v_centres = reinterpret_cast<const float*>(at(v, layout.v_centres_at()));
+  params.quantized = {.q_scales = by_origin(plan::from_token(q_scales, part.first_query), problem),
+                      .key_blocks = reinterpret_cast<const KeyBlock*>(at(k, layout.key_blocks_at())),
+                      .values = at(v, layout.values_at(centred)),
+                      .value_blocks = reinterpret_cast<const ValueBlock*>(at(v, layout.value_blocks_at(centred))),
+                      .v_centres = centred && layout.sequences > 0 ? v_centres : nullptr,
+                      .kv_heads = layout.kv_heads,
+                      .slots = static_cast<u32>(layout.slots),
+                      .run_blocks = params.work.block_keys.ceil(plan::tuned("run_keys", kRunKeys))};
+}
+
+// Sends each split's result to the workspace, and returns what joins them.
+MergeParams divert_to_splits(ForwardParams& params, const Attention& problem, const plan::ForwardPlan& plan,
+                             const Queue& queue) {
+  const auto dense = [&](size_t at, int dim) {
+    return dense_floats(queue, at, {problem.q_tokens, problem.heads, dim});
+  };
+  MergeParams merge;
+  merge.parts = plan.work.splits.value();
+  merge.tokens = problem.q_tokens;
+  merge.heads = problem.heads;
+  merge.dim = problem.v_head_dim;
+  merge.rows = plan::query_rows(problem);
+  merge.result = {problem.out, problem.lse};
+  merge.views[0] = {dense(plan.outs_at, problem.v_head_dim), dense(plan.lses_at, 1)};
+  params.out = by_origin(merge.views[0].out, problem);
+  params.lse = by_origin(merge.views[0].lse, problem);
+  params.out_split_stride = merge.out_part_stride = merge.rows * problem.v_head_dim;
+  params.lse_split_stride = merge.lse_part_stride = merge.rows;
+  if (problem.bias.present()) params.lse_rest_bytes = static_cast<i64>(plan.lse_rests_at - plan.lses_at);
+  merge.lse_rests = params.lse_rest_bytes / i64{sizeof(float)};
+  return merge;
+}
+
+}  // namespace
+
+KernelFamily forward_family(const Attention& problem, KeySource source) {
+  const plan::ForwardFamily tiles(problem, source);
+  KernelFamily family = problem.quantizes ? quantize_family(problem) : KernelFamily{};
+  for (const plan::ForwardChoice& choice : tiles.members()) family.emplace_back(choice.config);
+  family.emplace_back(split_merger(tiles.members().front().config));
+  Masks::extend(family, problem, Masks::Pass::kForward);
+  return family;
+}
+
+TensorMap query_map(const View& view, int dim, const Attention& problem, const ForwardWork& work) {
+  return slab_map(view, problem, {problem.q_tokens, problem.heads, dim}, {work.tile_tokens(), work.packed_heads});
+}
+
+ForwardParams forward_params(const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue) {
+  ForwardParams params;
+  params.work = plan.work;
+  params.tickets = new_tickets(queue, plan.counter_at);
+  params.out = by_origin(problem.out, problem);
+  params.lse = by_origin(problem.lse, problem);
+  params.sinks = problem.sinks;
+  params.score = plan::score_params(problem);
+  params.dropout = plan::dropout_params(problem);
+  return params;
+}
+
+void launch_forward(const Kernel& kernel, ForwardParams& params, const Attention& problem,
+                    const plan::ForwardPlan& plan, const Queue& queue) {
+  const auto run = [&] { launch(kernel, plan.blocks, plan.config.threads(), &params, queue.stream); };
+  if (plan.work.splits.value() == 1) return run();
+  const MergeParams merge = divert_to_splits(params, problem, plan, queue);
+  run();
+  launch_merge(problem.device, split_merger(plan.config), merge, queue.stream);
+}
+
+size_t workspace_bytes(const Attention& problem) {
+  return plan::plan_forward_call(problem, machine_of(problem)).workspace_bytes;
+}
+
+void forward(const Attention& problem, const Queue& queue) {
+  const plan::ForwardCall call = plan::plan_forward_call(problem, machine_of(problem));
+  if (call.body.plan.blocks == 0) return;
+  const DeviceScope scope(problem.device);
+  const auto kernel_of = [&](const plan::ForwardLaunch& part) {
+    return kernel_for(problem.device, part.plan.config, [&] { return forward_family(problem); });
+  };
+  const Kernel kernel = kernel_of(call.body);  // first, so that the quantiser is compiled beside it
+  std::array<void*, 3> operands{problem.q.data, problem.k.data, problem.v.data};
+  if (problem.quantizes) {
+    for (size_t i = 0; i < operands.size(); ++i) operands[i] = in_workspace<char>(queue, call.quantized_at[i]);
+    quantize({problem, operands[0], operands[1], operands[2]}, queue.stream);
+  }
+  const auto run = [&](const plan::ForwardLaunch& part, const Kernel& its_kernel) {
+    const ForwardWork& work = part.plan.work;
+    ForwardParams params = forward_params(part.problem, part.plan, queue);
+    problem.fp8() ? read_quantized(params, problem, part, operands) : read_tensors(params, part.problem);
+    const Masks masks(part.problem, part.plan.masks, queue);
+    masks.stage();
+    params.masks = masks.params({work.tile_tokens(), work.packed_heads}, masks.list_blocks(work));
+    launch_forward(its_kernel, params, part.problem, part.plan, queue);
+  };
+  run(call.body, kernel);
+  if (call.tail) run(*call.tail, kernel_of(*call.tail));
+}
+
+void precompile(const Attention& problem) {
+  KernelFamily family = forward_family(problem);
+  for (const KernelConfig& config : merge_family()) family.push_back(config);
+  precompile_family(family);
+}
+
+}  // namespace onchip::cuda

@@ -1,0 +1,51 @@
+// What runs ahead of an attention kernel that has a mask or a bias.
+#pragma once
+
+#include "gpu/jit/kernel_table.hpp"
+#include "gpu/launch/arguments.hpp"
+#include "gpu/plan/mask_plan.hpp"
+
+namespace onchip::cuda {
+
+// Each method does nothing about a mask or a bias that the call lacks. Those that launch need a DeviceScope.
+class Masks {
+ public:
+  enum class Pass : uint8_t { kForward, kBackward };
+
+  Masks(const Attention& problem, const plan::MaskSpace& space, const Queue& queue)
+      : problem_(problem), space_(space), queue_(queue) {}
+
+  // Adds the kernels that such calls can need, at any length and alignment.
+  static void extend(KernelFamily& family, const Attention& problem, Pass pass);
+
+  // Prepares a dense mask, copies a bias that cannot be read where it lies, and finds the spoilt keys.
+  void stage() const;
+
+  // These two come after stage(). Each overwrites the lists of the one before.
+  [[nodiscard]] BlockLists list_blocks(const ForwardWork& work) const;
+  [[nodiscard]] BlockLists list_blocks(const BackwardWork& work) const;
+
+  // `box` is the rows of a tile of the bias.
+  [[nodiscard]] MaskParams params(Box box, const BlockLists& lists = {}) const;
+
+  [[nodiscard]] PreparedMask mask() const;
+
+ private:
+  [[nodiscard]] SpoiltKeys spoilt_keys() const;
+  void screen_keys() const;
+  [[nodiscard]] View bias_copy(int columns) const;
+
+  template <typename Work>
+  BlockLists list(const Work& work, Pass pass, bool looks_across) const;
+
+  const Attention& problem_;
+  const plan::MaskSpace& space_;
+  const Queue& queue_;
+};
+
+Specialised bias_gradient_kernel(const Attention& problem);
+
+// A float32 or 16-bit tensor without gaps that has these sides, and stride 0 on those of 1.
+View broadcast_view(void* data, int dtype, const MaskLayout& sides);
+
+}  // namespace onchip::cuda

@@ -1,0 +1,39 @@
+#include "gpu/launch/merge.hpp"
+
+#include "gpu/backend.hpp"
+#include "gpu/plan/common.hpp"
+
+namespace onchip::cuda {
+
+static_assert(MergeParams::kMaxViews == ONCHIP_MAX_MERGE_PARTS);
+
+Specialised merge_kernel(bool stacked, int width) { return {"merge", {{{"kStacked", stacked}, {"kWidth", width}}}}; }
+
+KernelFamily merge_family() { return {merge_kernel(false, 1), merge_kernel(false, 4)}; }
+
+void launch_merge(int device, const Specialised& config, const MergeParams& params, void* stream) {
+  const Kernel kernel = kernel_for(device, config, [&] { return KernelFamily{config}; });
+  const i64 blocks = lesser<i64>(ceil_div<i64>(params.rows, MergeParams::kRowsPerBlock), 1 << 20);
+  launch(kernel, static_cast<int>(blocks), MergeParams::kThreads, &params, stream);
+}
+
+void merge(const Merge& problem, void* stream) {
+  device_limits(problem.device);
+  MergeParams params;
+  params.parts = static_cast<int>(problem.parts.size());
+  params.tokens = problem.tokens;
+  params.heads = problem.heads;
+  params.dim = problem.dim;
+  params.rows = i64{problem.batch} * problem.tokens * problem.heads;
+  if (params.rows == 0) return;
+  params.result = {problem.result.out, problem.result.lse};
+  bool aligned = plan::has_aligned_rows(problem.result.out, problem.dim, 4);
+  for (int i = 0; i < params.parts; ++i) {
+    params.views[i] = {problem.parts[i].out, problem.parts[i].lse};
+    aligned = aligned && plan::has_aligned_rows(problem.parts[i].out, problem.dim, 4);
+  }
+  const DeviceScope scope(problem.device);
+  launch_merge(problem.device, merge_kernel(false, aligned ? 4 : 1), params, stream);
+}
+
+}  // namespace onchip::cuda

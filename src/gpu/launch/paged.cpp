@@ -1,0 +1,205 @@
+// Launches a step of serving: shared prefixes, then long sequences, then decode and its merge.
+#include "gpu/launch/paged.hpp"
+
+#include "gpu/launch/arguments.hpp"
+#include "gpu/launch/forward.hpp"
+#include "gpu/plan/paged_plan.hpp"
+#include "gpu/plan/tuning.hpp"
+
+namespace onchip::cuda {
+namespace {
+
+constexpr Specialised kDecodeMerge{.name = "decode_merge", .most_shared = true};
+
+Specialised prefix_kernel(bool gathers) { return {"prefix", {{{"kGathers", gathers}}}}; }
+
+Specialised decode_kernel(const Attention& problem, const DecodeShape& shape) {
+  const ScoreKind score = plan::score_kind(problem);
+  return {"decode",
+          {{{"kDtype", problem.q.dtype},
+            {"kCache", shape.cache},
+            {"kHeadDim", shape.head_dim},
+            {"kValueDim", shape.v_dim},
+            {"kTeamWarps", shape.team_warps},
+            {"kWarps", shape.warps},
+            {"kWarpKeys", shape.warp_keys},
+            {"kStages", shape.stages},
+            {"kSoftcap", score.softcap},
+            {"kAlibi", score.alibi},
+            {"kOddScale", score.odd_scale}}},
+          shape.shared_bytes(),
+          true};
+}
+
+class PagedLauncher {
+ public:
+  PagedLauncher(const Paged& paged, const plan::PagedPlan& plan, const Queue& queue)
+      : paged_(paged), problem_(paged.attention), plan_(plan), queue_(queue) {}
+
+  void run() const {
+    if (shares()) launch_prefixes();
+    if (plan_.prefill.blocks > 0) {
+      ForwardParams params = paged_forward_params(problem_, plan_.prefill);
+      launch_forward(kernel(plan_.prefill.config), params, problem_, plan_.prefill, queue_);
+    }
+    if (plan_.decode.blocks > 0) launch_decode();
+    launch_decode_merge();
+  }
+
+ private:
+  [[nodiscard]] Kernel kernel(const KernelConfig& config) const {
+    return kernel_for(problem_.device, config, [&] { return paged_family(paged_); });
+  }
+
+  template <typename T>
+  [[nodiscard]] T* at(size_t offset) const {
+    return in_workspace<T>(queue_, offset);
+  }
+
+  [[nodiscard]] bool shares() const { return plan_.prefix.forward.blocks > 0; }
+
+  // A cache without pages is never read, but a map still needs an address.
+  [[nodiscard]] TensorMap page_map(const View& cache, int dim, int run) const {
+    return slab_map(paged_.pages.count > 0 ? cache : problem_.q, paged_.pages.count,
+                    {paged_.pages.size.value(), problem_.kv_heads, dim}, {run, 1});
+  }
+
+  [[nodiscard]] ForwardParams paged_forward_params(const Attention& problem, const plan::ForwardPlan& plan) const {
+    ForwardParams params = forward_params(problem, plan, queue_);
+    params.q = query_map(problem.q, problem.head_dim, problem, plan.work);
+    params.paged = {.single_values = {},
+                    .pages = paged_.pages,
+                    .k = problem.k,
+                    .v = problem.v,
+                    .head_dim = problem.head_dim,
+                    .scales = paged_.scales};
+    if (!plan.config.source.gathered) {
+      params.k = page_map(problem.k, problem.head_dim, plan.work.key_grain.value());
+      params.v = page_map(problem.v, problem.v_head_dim, plan.work.key_grain.value());
+      params.paged.single_values = page_map(problem.v, problem.v_head_dim, 1);
+    }
+    return params;
+  }
+
+  void launch_prefixes() const {
+    const plan::PrefixPlan& plan = plan_.prefix;
+    Attention gathered = plan.gathered;
+    const auto extent = [&](int dim) { return Extent{gathered.q_tokens, gathered.heads, dim}; };
+    gathered.q = dense_view(at<void>(plan.queries_at), problem_.q.dtype, extent(gathered.head_dim));
+    gathered.out = dense_floats(queue_, plan.forward.outs_at, extent(gathered.v_head_dim));
+    gathered.lse = dense_floats(queue_, plan.forward.lses_at, extent(1));
+
+    const PrefixParams search{.work = plan_.decode.work,
+                              .pages = paged_.pages,
+                              .matches = at<PrefixParams::Match>(plan.matches_at),
+                              .prefixes = at<SharedPrefix>(plan.prefixes_at),
+                              .starts = at<int>(plan.starts_at),
+                              .lengths = at<int>(plan.lengths_at),
+                              .table_rows = at<int>(plan.table_rows_at),
+                              .q = by_origin(problem_.q, problem_),
+                              .gathered = by_origin(gathered.q, gathered),
+                              .gathered_tokens = gathered.q_tokens,
+                              .heads = gathered.heads,
+                              .head_dim = gathered.head_dim};
+    for (const bool gathers : {false, true}) {
+      launch(kernel(prefix_kernel(gathers)), problem_.batch, PrefixParams::kThreads, &search, queue_.stream);
+    }
+
+    ForwardParams params = paged_forward_params(gathered, plan.forward);
+    params.work.grid.sequences.q_starts = search.starts;
+    params.work.grid.sequences.kv_starts = search.lengths;
+    params.paged.table_rows = search.table_rows;
+    params.lse_split_stride = plan::query_rows(gathered);
+    params.out_split_stride = params.lse_split_stride * gathered.v_head_dim;
+    launch(kernel(plan.forward.config), plan.forward.blocks, plan.forward.config.threads(), &params, queue_.stream);
+  }
+
+  [[nodiscard]] DecodeWork decode_work() const {
+    DecodeWork work = plan_.decode.work;
+    if (shares()) work.prefixes = at<SharedPrefix>(plan_.prefix.prefixes_at);
+    return work;
+  }
+
+  [[nodiscard]] DecodeParts parts() const {
+    const plan::DecodePlan& plan = plan_.decode;
+    return {at<PartList>(plan.lists_at), at<PartWeight>(plan.weights_at), at<float>(plan.sums_at)};
+  }
+
+  void launch_decode() const {
+    const plan::DecodePlan& plan = plan_.decode;
+    const bool after_forward = plan_.prefill.blocks > 0 || shares();
+    const DecodeParams params{
+        .work = decode_work(),
+        .pages = paged_.pages,
+        .q = by_origin(problem_.q, problem_),
+        .k = problem_.k,
+        .v = problem_.v,
+        .scales = paged_.scales,
+        .score = plan::score_params(problem_),
+        .parts = parts(),
+        .follows_forward = after_forward && problem_.max_multiprocessors == 0,
+        .lockstep = plan.lockstep,
+        .prefetch_steps = plan::tuned("prefetch", 2),
+    };
+    launch(kernel(decode_kernel(problem_, plan.shape)), plan.blocks, 32 * plan.shape.warps, &params, queue_.stream);
+  }
+
+  void launch_decode_merge() const {
+    const plan::DecodePlan& plan = plan_.decode;
+    const plan::PrefixPlan& prefix = plan_.prefix;
+    const int slices = ceil_div(problem_.v_head_dim, 4 * plan.part_lanes);
+    const int warps = plan.blocks > 0 ? problem_.batch * problem_.kv_heads * plan.row_warps * slices : 0;
+    const DecodeMergeParams params{.work = decode_work(),
+                                   .pages = paged_.pages,
+                                   .merging_blocks = ceil_div(warps, DecodeMergeParams::kWarps),
+                                   .parts = parts(),
+                                   .columns = plan.shape.padded(problem_.v_head_dim),
+                                   .part_lanes = plan.part_lanes,
+                                   .slices = Divisor(slices),
+                                   .row_warps = Divisor(plan.row_warps),
+                                   .kv_heads = Divisor(problem_.kv_heads),
+                                   .heads = problem_.heads,
+                                   .dim = problem_.v_head_dim,
+                                   .aligned_out = plan::has_aligned_rows(problem_.out, problem_.v_head_dim, 4),
+                                   .out = by_origin(problem_.out, problem_),
+                                   .lse = by_origin(problem_.lse, problem_),
+                                   .sinks = problem_.sinks,
+                                   .prefix_outs = at<float>(prefix.forward.outs_at),
+                                   .prefix_lses = at<float>(prefix.forward.lses_at),
+                                   .prefix_splits = prefix.forward.work.splits.value(),
+                                   .prefix_rows = plan::query_rows(prefix.gathered)};
+    const int blocks = params.merging_blocks + (plan_.prefill.blocks > 0 ? problem_.batch : 0);
+    if (blocks > 0) launch(kernel(kDecodeMerge), blocks, 32 * DecodeMergeParams::kWarps, &params, queue_.stream);
+  }
+
+  const Paged& paged_;
+  const Attention& problem_;
+  const plan::PagedPlan& plan_;
+  const Queue& queue_;
+};
+
+}  // namespace
+
+KernelFamily paged_family(const Paged& problem) {
+  KernelFamily family = forward_family(problem.attention, plan::key_source(problem));
+  for (const int team_warps : plan::kTeamSizes) {
+    family.emplace_back(decode_kernel(problem.attention, plan::decode_shape(problem, team_warps)));
+  }
+  family.emplace_back(kDecodeMerge);
+  if (problem.share_prefixes) family.insert(family.end(), {prefix_kernel(false), prefix_kernel(true)});
+  return family;
+}
+
+size_t workspace_bytes(const Paged& problem) {
+  return plan::plan_paged(problem, machine_of(problem.attention)).workspace_bytes;
+}
+
+void paged(const Paged& problem, const Queue& queue) {
+  const plan::PagedPlan plan = plan::plan_paged(problem, machine_of(problem.attention));
+  const DeviceScope scope(problem.attention.device);
+  PagedLauncher(problem, plan, queue).run();
+}
+
+void precompile(const Paged& problem) { precompile_family(paged_family(problem)); }
+
+}  // namespace onchip::cuda

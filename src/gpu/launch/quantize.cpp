@@ -1,0 +1,79 @@
+#include "gpu/launch/quantize.hpp"
+
+#include "gpu/launch/arguments.hpp"
+#include "gpu/plan/common.hpp"
+#include "gpu/plan/quantized_layout.hpp"
+#include "sm90/quantize_params.h"
+
+namespace onchip::cuda {
+namespace {
+
+QuantizeTiling tiling_of(const QuantizedLayout& layout) { return {layout.depth, layout.v_columns}; }
+
+Specialised centres_kernel(int dtype, int depth) { return {"centres", {{{"kDtype", dtype}, {"kDepth", depth}}}}; }
+
+Specialised quantize_kernel(int dtype, QuantizeTiling tiling) {
+  return {"quantize",
+          {{{"kDtype", dtype}, {"kDepth", tiling.depth}, {"kVColumns", tiling.v_columns}}},
+          tiling.shared_bytes()};
+}
+
+QuantizeParams quantize_params(const Quantize& problem, const QuantizedLayout& layout) {
+  const Attention& inputs = problem.inputs;
+  const auto tensor = [&](const View& input, int tokens, int heads, int dim, void* out) {
+    return QuantizeParams::Tensor{.input = by_origin(input, inputs),
+                                  .dim = dim,
+                                  .heads = Divisor(greater(heads, 1)),
+                                  .blocks = Divisor(greater(QuantizedLayout::blocks(tokens), 1)),
+                                  .operand = static_cast<u8*>(out)};
+  };
+  const auto at = [](void* operand, i64 bytes) { return static_cast<u8*>(operand) + bytes; };
+  const i64 centred_heads = layout.centred_values ? i64{inputs.batch} * inputs.kv_heads : 0;
+  return {.q = tensor(inputs.q, inputs.q_tokens, inputs.heads, inputs.head_dim, problem.q_out),
+          .k = tensor(inputs.k, inputs.kv_tokens, inputs.kv_heads, inputs.head_dim, problem.k_out),
+          .v = tensor(inputs.v, inputs.kv_tokens, inputs.kv_heads, inputs.v_head_dim, problem.v_out),
+          .q_scales = reinterpret_cast<QueryScale*>(at(problem.q_out, layout.q_scales_at())),
+          .key_blocks = reinterpret_cast<KeyBlock*>(at(problem.k_out, layout.key_blocks_at())),
+          .v_centres = reinterpret_cast<float*>(at(problem.v_out, layout.v_centres_at())),
+          .sequences = plan::sequences_of(inputs),
+          .layout = layout,
+          .group = Divisor(greater(inputs.heads / inputs.kv_heads, 1)),
+          .kv_tiles = plan::checked_tracks(layout.slots * inputs.kv_heads).value(),
+          .v_centre_blocks =
+              centred_heads == 0 ? 0 : plan::checked_tracks(centred_heads * ceil_div(layout.v_columns, 32)).value()};
+}
+
+// Queries take slots as keys do, and those after the last sequence of a packed batch may need one more.
+i64 query_slots(Sequences batch) {
+  batch.tokens.keys = batch.tokens.queries;
+  return QuantizedLayout::slots_for(batch) + (batch.packed() ? 1 : 0);
+}
+
+}  // namespace
+
+KernelFamily quantize_family(const Attention& inputs) {
+  const QuantizeTiling tiling = tiling_of(plan::quantized_layout(inputs));
+  return {centres_kernel(inputs.q.dtype, tiling.depth), quantize_kernel(inputs.q.dtype, tiling)};
+}
+
+void quantize(const Quantize& problem, void* stream) {
+  const Attention& inputs = problem.inputs;
+  device_limits(inputs.device);
+  if (inputs.kv_heads == 0) return;
+  const QuantizedLayout layout = plan::quantized_layout(inputs);
+  const QuantizeTiling tiling = tiling_of(layout);
+  const QuantizeParams params = quantize_params(problem, layout);
+  const i64 q_tiles = query_slots(params.sequences) * inputs.heads;
+  const int tiles = plan::checked_tracks(2 * i64{params.kv_tiles} + q_tiles).value();
+
+  const DeviceScope scope(inputs.device);
+  const auto run = [&](const Specialised& config, int blocks, int threads) {
+    const Kernel kernel = kernel_for(inputs.device, config, [&] { return quantize_family(inputs); });
+    launch(kernel, blocks, threads, &params, stream);
+  };
+  run(centres_kernel(inputs.q.dtype, tiling.depth), params.v_centre_blocks + params.kv_tiles,
+      QuantizeParams::kCentresThreads);
+  run(quantize_kernel(inputs.q.dtype, tiling), tiles, 32 * QuantizeTiling::kWarps);
+}
+
+}  // namespace onchip::cuda

@@ -1,0 +1,44 @@
+// Chooses the splits, the order of work and the workspace for a backward pass.
+#pragma once
+
+#include <cstddef>
+
+#include "core/problem.hpp"
+#include "gpu/plan/backward_tiles.hpp"
+#include "gpu/plan/machine.hpp"
+#include "gpu/plan/mask_plan.hpp"
+#include "sm90/backward_work.h"
+
+namespace onchip::plan {
+
+struct BackwardPlan {
+  BackwardPasses passes;
+  BackwardWork work;  // of the main pass; the other differs only in its rows
+  int blocks = 0;     // 0: no keys
+  int64_t pairs_per_head = 0;
+  int64_t turns_per_head = 0;
+  BiasGradientWork bias_work;
+
+  // Offsets in the workspace. All before `delta_at` must start as zero.
+  size_t main_counter_at = 0;
+  size_t values_counter_at = 0;
+  size_t turns_at = 0;
+  size_t delta_at = 0;
+  size_t softmaxes_at = 0;
+  size_t pairs_at = 0;
+  size_t d_k_parts_at = 0;
+  size_t d_v_parts_at = 0;
+  size_t d_bias_parts_at = 0;
+  MaskSpace masks;
+  size_t workspace_bytes = 0;
+
+  [[nodiscard]] BackwardWork work_of(const BackwardConfig& pass) const {
+    BackwardWork own = work;
+    own.block_rows = Divisor(pass.tiling.rows);
+    return own;
+  }
+};
+
+BackwardPlan plan_backward(const Backward& problem, const Machine& machine);
+
+}  // namespace onchip::plan

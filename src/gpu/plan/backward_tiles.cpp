@@ -1,0 +1,87 @@
+#include "gpu/plan/backward_tiles.hpp"
+
+#include "gpu/plan/common.hpp"
+#include "gpu/plan/tuning.hpp"
+
+namespace onchip::plan {
+namespace {
+
+bool fits(const BackwardConfig& config) { return config.shared_bytes() <= kMaxSharedBytes; }
+
+int block_rows(const BackwardConfig& config) {
+  const ScoreKind& score = config.score;
+  const int sum_registers = (config.depth() + (config.for_values ? config.v_columns() : 0)) / 2;
+  if (config.depth() <= 64 && config.v_dim <= 64 && score == ScoreKind{.mask = score.mask}) return 128;
+  if (config.slabs() > 2) return 48;
+  const bool crowded = score.dropout || (score.bias != 0 && score.softcap);
+  if (!crowded || sum_registers <= (score.dropout && score.bias != 0 ? 64 : 96)) return 64;
+  // With one slab the warpgroups halve the rows, which must stay a multiple of 16.
+  return config.slabs() == 1 || (score.softcap && score.dropout) ? 32 : 48;
+}
+
+BackwardTiling main_tiling(BackwardConfig config) {
+  const bool spare_registers = config.slabs() == 4 && config.score == ScoreKind{};
+  BackwardTiling& tiling = config.tiling;
+  for (int rows = tuned("b_rows", block_rows(config));; rows -= 16) {
+    tiling = {.rows = rows, .d_q_buffers = 2, .held_keys = spare_registers ? 64 : 0, .value_parts = rows / 32};
+    // Gives up buffers, the least useful first, until the rest fit.
+    if (!fits(config)) tiling.own_staging = false;
+    if (!fits(config)) tiling.d_q_buffers = 1;
+    if (!fits(config) && config.score.bias != 0) tiling.bias_stages = 1;
+    if (!fits(config) && !config.for_values) tiling.d_out_stages = 1;
+    if (!fits(config)) tiling.d_q_buffers = 0;
+    if (fits(config) || rows <= 32) break;
+  }
+  return {.rows = tiling.rows,
+          .q_stages = tuned("b_q_stages", tiling.q_stages),
+          .d_out_stages = tuned("b_d_out_stages", tiling.d_out_stages),
+          .d_q_buffers = tuned("b_buffers", tiling.d_q_buffers),
+          .held_keys = tuned("b_k", tiling.held_keys),
+          .held_values = tuned("b_v", tiling.held_values),
+          .value_parts = tuned("b_parts", tiling.value_parts),
+          .own_staging = tuned("b_staging", tiling.own_staging),
+          .take_turns = tuned("b_turns", tiling.take_turns),
+          .lone_d_q = tuned("b_lone", tiling.rows == 128),
+          .bias_stages = tuned("b_bias_stages", tiling.bias_stages)};
+}
+
+BackwardTiling values_tiling(BackwardConfig config) {
+  BackwardTiling& tiling = config.tiling;
+  tiling = {.rows = 64,
+            .d_q_buffers = 0,
+            .held_keys = tuned("v_k", lesser(config.depth(), 64)),
+            .take_turns = tuned("v_turns", true)};
+  if (!fits(config)) tiling.bias_stages = 1;
+  if (!fits(config)) tiling.rows = 48;
+  return tiling;
+}
+
+}  // namespace
+
+BackwardPasses backward_passes(const Backward& problem) {
+  const Attention& forward = problem.forward;
+  const auto aligned = [](const View& view, int dim) {
+    return view.present() ? has_aligned_rows(view, dim, 8) : dim % 8 == 0;
+  };
+  BackwardConfig config{.dtype = forward.q.dtype,
+                        .head_dim = forward.head_dim,
+                        .v_dim = forward.v_head_dim,
+                        .aligned_out = aligned(problem.d_q, forward.head_dim) &&
+                                       aligned(problem.d_k, forward.head_dim) &&
+                                       aligned(problem.d_v, forward.v_head_dim),
+                        .chunked = forward.visibility.chunk > 0,
+                        .score = score_kind(forward),
+                        .tiling = {}};
+  BackwardPasses passes;
+  if (config.depth() + config.v_columns() > 256 || config.slabs() > 2) {
+    passes.values = config;
+    passes.values->for_keys = false;
+    passes.values->tiling = values_tiling(*passes.values);
+    config.for_values = false;
+  }
+  config.tiling = main_tiling(config);
+  passes.main = config;
+  return passes;
+}
+
+}  // namespace onchip::plan

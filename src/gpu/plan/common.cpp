@@ -1,0 +1,105 @@
+#include "gpu/plan/common.hpp"
+
+#include <cstdint>
+#include <string>
+
+#include "common/dropout.h"
+#include "core/error.hpp"
+#include "gpu/plan/tuning.hpp"
+
+namespace onchip::plan {
+namespace {
+
+void check_tile_count(double tiles) {
+  constexpr int kMaxTiles = 1 << 30;
+  if (tiles < kMaxTiles) return;
+  throw Failure(ONCHIP_UNSUPPORTED, "batch, heads and length together make " + std::to_string(int64_t(tiles)) +
+                                        " tiles; the GPU takes fewer than " + std::to_string(kMaxTiles) + " in a call");
+}
+
+}  // namespace
+
+ScoreKind score_kind(const Attention& problem) {
+  // A larger cap changes no weight that float32 can tell, and the scale over it could underflow.
+  const bool softcap = problem.softcap > 0 && problem.softcap < 0x1p60F;
+  // Beyond these bounds a slope over the scale, or the scale times a product, could leave the range of float32.
+  const bool serves_as_gain = problem.scale >= 0x1p-40F && problem.scale <= 0x1p40F;
+  return {.softcap = softcap,
+          .alibi = problem.alibi_slopes.present() && problem.batch > 0,  // else there may be no slope to read
+          .odd_scale = !softcap && !serves_as_gain && !problem.bias.present(),
+          .dropout = problem.dropout > 0,
+          .mask = problem.mask.present(),
+          .bias = problem.bias.dtype};
+}
+
+ScoreParams score_params(const Attention& problem) {
+  const ScoreKind kind = score_kind(problem);
+  float unit = problem.scale;                                   // the score that a value of 1 stands for
+  if (kind.softcap) unit = greater(problem.softcap, 0x1p-40F);  // as flat as any smaller cap, and 1 / unit is safe
+  if (kind.odd_scale) unit = 1;
+  if (kind.bias != 0) {
+    const float inner = kind.softcap ? problem.scale / unit : 1;
+    return {.inner = inner, .gain = kLog2e, .slope_unit = 1, .outer = unit, .slopes = problem.alibi_slopes};
+  }
+  return {.inner = problem.scale / unit, .gain = unit * kLog2e, .slope_unit = 1 / unit, .slopes = problem.alibi_slopes};
+}
+
+DropoutParams dropout_params(const Attention& problem) {
+  return {.seed = problem.dropout_seed,
+          .seed_pointer = problem.dropout_seed_tensor.as<const u64>(),
+          .threshold = dropout_threshold(problem.dropout),
+          .kept_scale = 1 / (1 - problem.dropout)};
+}
+
+Sequences sequences_of(const Attention& problem) {
+  return {.count = problem.batch,
+          .tokens = {problem.q_tokens, problem.kv_tokens},
+          .is_packed = problem.packed(),
+          .q_starts = problem.cu_seqlens_q.as<const int>(),
+          .kv_starts = problem.cu_seqlens_k.as<const int>(),
+          .q_starts_stride = problem.cu_seqlens_q.batch_stride,
+          .kv_starts_stride = problem.cu_seqlens_k.batch_stride};
+}
+
+Lengths typical_lengths(const Attention& problem) {
+  const int share = problem.packed() ? greater(problem.batch, 1) : 1;
+  return {ceil_div(problem.q_tokens, share), ceil_div(problem.kv_tokens, share)};
+}
+
+bool has_aligned_rows(const View& view, int dim, int elements) {
+  const auto address = reinterpret_cast<uintptr_t>(view.data);
+  const int64_t steps = view.batch_stride | view.token_stride | view.head_stride | dim;
+  const int bytes = lesser(elements * element_bytes(view.dtype), 16);
+  return view.dim_stride == 1 && steps % elements == 0 && address % bytes == 0;
+}
+
+int64_t query_rows(const Attention& problem) {
+  return int64_t{problem.packed() ? 1 : problem.batch} * problem.q_tokens * problem.heads;
+}
+
+int64_t key_rows(const Attention& problem) {
+  return int64_t{problem.packed() ? 1 : problem.batch} * problem.kv_tokens * problem.kv_heads;
+}
+
+int last_section_tiles(const Attention& problem, const Machine& machine) {
+  const bool uneven = !problem.visibility.hides_nothing() || problem.mask.present();
+  return uneven ? tuned("last_tiles", 3 * machine.multiprocessors) : 0;
+}
+
+Divisor checked_tracks(int64_t tracks) {
+  check_tile_count(static_cast<double>(tracks));
+  return Divisor(static_cast<int>(tracks));
+}
+
+int order_work(WorkGrid& grid, const Machine& machine) {
+  const Sequences& sequences = grid.sequences;
+  const double ranks = grid.ranks(sequences.tokens);
+  // Each piece of a packed batch may end in a partial tile.
+  const double most_tiles =
+      (sequences.packed() ? ranks + sequences.count + 1 : ranks * sequences.count) * grid.tracks.value();
+  check_tile_count(most_tiles);
+  if (!sequences.packed()) grid.order = grid.order_of(sequences.count, sequences.tokens, true);
+  return static_cast<int>(lesser<double>(most_tiles, machine.multiprocessors));
+}
+
+}  // namespace onchip::plan

@@ -1,0 +1,50 @@
+// The parts of a plan that the forward and backward passes share.
+#pragma once
+
+#include <cstddef>
+
+#include "common/score.h"
+#include "common/work_grid.h"
+#include "core/problem.hpp"
+#include "gpu/plan/machine.hpp"
+
+namespace onchip::plan {
+
+ScoreKind score_kind(const Attention& problem);
+ScoreParams score_params(const Attention& problem);
+DropoutParams dropout_params(const Attention& problem);
+Sequences sequences_of(const Attention& problem);
+
+// The lengths of a sequence or, when packed, of an average one.
+Lengths typical_lengths(const Attention& problem);
+
+// Whether every row is dense and starts and ends on a multiple of `elements`.
+bool has_aligned_rows(const View& view, int dim, int elements);
+
+// Tokens times heads, over the whole batch.
+int64_t query_rows(const Attention& problem);
+int64_t key_rows(const Attention& problem);
+
+int last_section_tiles(const Attention& problem, const Machine& machine);
+
+// These two refuse a problem with more tiles than a kernel can number.
+Divisor checked_tracks(int64_t tracks);
+// Completes the grid, and returns the blocks to launch.
+int order_work(WorkGrid& grid, const Machine& machine);
+
+// Lays out a workspace.
+class Arena {
+ public:
+  size_t take(size_t bytes) {
+    const size_t at = size_;
+    size_ += round_up<size_t>(bytes, 256);
+    return at;
+  }
+
+  [[nodiscard]] size_t size() const { return size_; }
+
+ private:
+  size_t size_ = 0;
+};
+
+}  // namespace onchip::plan

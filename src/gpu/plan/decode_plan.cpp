@@ -1,0 +1,125 @@
+#include "gpu/plan/decode_plan.hpp"
+
+#include <string>
+
+#include "core/error.hpp"
+#include "gpu/plan/tuning.hpp"
+
+namespace onchip::plan {
+namespace {
+
+constexpr int kMostRows = 4 * kDecodeWarpRows;
+constexpr int kSharedBytes = kMaxSharedBytes - 5 * 1024;  // less what the kernel declares itself
+
+constexpr int kBytesUnderWay = 64 * 1024;
+constexpr int kSpeculated = 4;
+
+// A deterministic sequence has at most this many parts, of at least this many keys.
+constexpr int kFixedParts = 32;
+constexpr int kLeastFixedKeys = 256;
+
+// The queries that a team should have room for. Where nothing tells, or the batch must not matter: a few speculated.
+int likely_queries(const Attention& problem, int group) {
+  if (problem.deterministic) return kSpeculated;
+  if (problem.packed() && problem.q_tokens <= problem.batch) return 1;
+  return !problem.packed() || problem.max_q_len <= kMostRows / group ? problem.max_q_len : kSpeculated;
+}
+
+int team_warps_for(int64_t rows) {
+  for (const int warps : kTeamSizes) {
+    if (rows <= int64_t{warps} * kDecodeWarpRows) return warps;
+  }
+  return kMostRows / kDecodeWarpRows;
+}
+
+int crew_heads_for(int kv_heads, int teams) {
+  int heads = lesser(tuned("crew", 8), teams);
+  while (kv_heads % heads != 0) --heads;
+  return heads;
+}
+
+// Spreads the merge over as many warps as fit beside a decode kernel: first row by row, then within rows.
+void spread_merge(DecodePlan& plan, const Attention& problem, const Machine& machine) {
+  constexpr int kBesideDecode = DecodeMergeParams::kMostBlocks / 2;
+  const int rows = problem.packed() ? plan.work.group_heads.value() : plan.work.team_rows();
+  const int64_t teams = int64_t{problem.batch} * problem.kv_heads;
+  // Each row that a warp takes in turn costs a trip to L2, so many rows are worth the whole multiprocessor.
+  const int64_t wanted = teams * rows / DecodeMergeParams::kWarps / machine.multiprocessors;
+  const int64_t blocks = clamped<int64_t>(wanted, kBesideDecode, DecodeMergeParams::kMostBlocks);
+  const int64_t most = tuned("merge_blocks", blocks) * DecodeMergeParams::kWarps * machine.multiprocessors;
+  const auto warps = [&](int lanes) { return teams * ceil_div(problem.v_head_dim, 4 * lanes); };
+  if (problem.deterministic) plan.part_lanes = 16;  // it sets the order of the sum
+  plan.row_warps = static_cast<int>(clamped<int64_t>(most / warps(plan.part_lanes), 1, rows));
+  while (!problem.deterministic && plan.part_lanes > 2 && warps(plan.part_lanes / 2) * rows <= most)
+    plan.part_lanes /= 2;
+}
+
+// The kernels count steps, and the merge's warps, in 32 bits.
+void check_counts(const DecodeWork& work, const Attention& problem) {
+  constexpr double kMost = 1 << 30;
+  const double steps = double(problem.batch) * work.sets * (work.step_keys.ceil(work.sequences.tokens.keys) + 1);
+  if (steps < kMost && 16.0 * problem.batch * work.most_queries * problem.heads < kMost) return;
+  throw Failure(ONCHIP_UNSUPPORTED, std::to_string(problem.batch) + " sequences with room for " +
+                                        std::to_string(work.sequences.tokens.keys) +
+                                        " tokens each are too many for one call; pass fewer, or a narrower page_table");
+}
+
+}  // namespace
+
+int cache_kind(const Paged& problem) {
+  if (problem.attention.k.dtype != kE4M3) return kPlainCache;
+  return problem.scales.dynamic ? kDynamicFp8Cache : kStaticFp8Cache;
+}
+
+DecodeShape decode_shape(const Paged& problem, int team_warps) {
+  DecodeShape shape{cache_kind(problem), problem.attention.head_dim, problem.attention.v_head_dim, team_warps};
+  // Four warps keep up with the memory, unless keys are small or several of them have to see each key.
+  shape.warps = tuned("warps", shape.key_bytes() <= (team_warps > 1 ? 512 : 256) ? 8 : 4);
+  if (shape.shared_bytes() > kSharedBytes || shape.v_dim > 192) shape.warp_keys = 16;
+  shape.warp_keys = tuned("warp_keys", shape.warp_keys);
+  // More keys under way than hide the latency only make the teams finish further apart.
+  shape.stages = tuned("stages", clamped(1 + kBytesUnderWay / (shape.warps * shape.bytes_of(shape.warp_keys)), 2, 4));
+  return shape;
+}
+
+DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Machine& machine, Arena& arena) {
+  const Attention& problem = paged.attention;
+  const int group = problem.heads / problem.kv_heads;
+  DecodePlan plan;
+  plan.shape = decode_shape(paged, tuned("team", team_warps_for(int64_t{likely_queries(problem, group)} * group)));
+  int most_queries = plan.shape.team_warps * kDecodeWarpRows / group;
+  if (problem.deterministic) most_queries = lesser(most_queries, kSpeculated);  // each costs many parts' room
+  plan.work.sequences = sequences;  // the merge checks the long ones even if none is short
+  plan.work.visibility = problem.visibility;
+  if (problem.batch == 0 || most_queries < (problem.packed() ? 1 : problem.q_tokens)) return plan;
+
+  const int block_teams = plan.shape.warps / plan.shape.team_warps;
+  const int teams = machine.multiprocessors * block_teams;
+  const int crew_heads = crew_heads_for(problem.kv_heads, teams);
+  const int step_keys = plan.shape.team_warps * plan.shape.warp_keys;
+  plan.work = {.sequences = sequences,
+               .visibility = problem.visibility,
+               .most_queries = lesser(most_queries, problem.q_tokens),
+               .group_heads = Divisor(group),
+               .crew_heads = Divisor(crew_heads),
+               .sets = problem.kv_heads / crew_heads,
+               .crews = Divisor(teams / crew_heads),
+               .step_keys = Divisor(step_keys),
+               .fixed_parts = problem.deterministic
+                                  ? clamped(ceil_div(sequences.tokens.keys, kLeastFixedKeys), 1, kFixedParts)
+                                  : 0,
+               .least_fixed_steps = kLeastFixedKeys / step_keys};
+  check_counts(plan.work, problem);
+  plan.blocks = ceil_div(teams / crew_heads * crew_heads, block_teams);
+  // Rows of one line are too short for HBM to serve well one by one; for longer ones the barrier only costs.
+  plan.lockstep = tuned("lockstep", plan.shape.key_bytes() <= 256) && crew_heads % block_teams == 0;
+  spread_merge(plan, problem, machine);
+
+  const size_t rows = plan.work.slots() * crew_heads * plan.work.team_rows();
+  plan.lists_at = arena.take(sizeof(PartList) * problem.batch * plan.work.sets);
+  plan.weights_at = arena.take(sizeof(PartWeight) * rows);
+  plan.sums_at = arena.take(sizeof(float) * rows * plan.shape.padded(problem.v_head_dim));
+  return plan;
+}
+
+}  // namespace onchip::plan

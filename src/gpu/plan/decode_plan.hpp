@@ -1,0 +1,32 @@
+// Chooses the decode kernel's shape and shares its work out.
+#pragma once
+
+#include <cstddef>
+
+#include "gpu/plan/common.hpp"
+#include "sm90/decode_params.h"
+
+namespace onchip::plan {
+
+inline constexpr int kTeamSizes[] = {1, 2, 4};
+
+struct DecodePlan {
+  DecodeShape shape;
+  DecodeWork work;
+  int blocks = 0;  // 0: the forward kernel takes every sequence
+  bool lockstep = false;
+  // Of the merge; see DecodeMergeParams.
+  int part_lanes = 32;
+  int row_warps = 1;
+
+  // Offsets in the workspace.
+  size_t lists_at = 0;
+  size_t weights_at = 0;
+  size_t sums_at = 0;
+};
+
+int cache_kind(const Paged& problem);
+DecodeShape decode_shape(const Paged& problem, int team_warps);
+DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Machine& machine, Arena& arena);
+
+}  // namespace onchip::plan

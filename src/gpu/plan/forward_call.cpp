@@ -1,0 +1,73 @@
+#include "gpu/plan/forward_call.hpp"
+
+#include "gpu/plan/quantized_layout.hpp"
+#include "gpu/plan/tuning.hpp"
+
+namespace onchip::plan {
+namespace {
+
+constexpr double kSecondLaunchSeconds = 5e-6;
+constexpr double kHbmBytesPerSecond = 3e12;
+
+// Then no row depends on where it stands, and any of them make a problem by themselves.
+bool rows_are_alike(const Attention& problem) {
+  return !problem.packed() && problem.visibility.hides_nothing() && !problem.alibi_slopes.present() &&
+         !problem.mask.present() && !problem.bias.present() && problem.dropout == 0;
+}
+
+Attention only_queries(Attention problem, Range queries) {
+  if (!problem.fp8()) problem.q = from_token(problem.q, queries.begin);
+  problem.out = from_token(problem.out, queries.begin);
+  problem.lse = from_token(problem.lse, queries.begin);
+  problem.q_tokens = problem.max_q_len = queries.size();
+  return problem;
+}
+
+// The queries that whole waves leave over, if a launch of their own is clearly quicker; else 0.
+int tail_queries(const Attention& problem, const ForwardCut& cut, const Machine& machine) {
+  if (cut.splits > 1 || !rows_are_alike(problem) || !tuned("tail", true)) return 0;
+  const int tokens = cut.config.tiling.rows() / cut.packed_heads;
+  const int64_t tracks = int64_t{problem.batch} * (problem.heads / cut.packed_heads);
+  const int64_t tiles = tracks * ceil_div(problem.q_tokens, tokens);
+  const int64_t waves = tiles / machine.multiprocessors;
+  const int64_t body = waves * machine.multiprocessors / tracks * tokens;
+  if (body == 0 || body >= problem.q_tokens) return 0;
+  const int tail = problem.q_tokens - static_cast<int>(body);
+  const double wave_seconds = cut.seconds / double(waves + 1);
+  // Its few queries read all of K and V again, and cannot hide that.
+  const double bytes = double(key_rows(problem)) * (problem.head_dim + problem.v_head_dim) * (problem.fp8() ? 1 : 2);
+  const double tail_seconds = choose_cut(only_queries(problem, {0, tail}), {}, machine).seconds;
+  const double saved = wave_seconds - tail_seconds - bytes / kHbmBytesPerSecond;
+  return saved > kSecondLaunchSeconds + 0.015 * cut.seconds ? tail : 0;
+}
+
+}  // namespace
+
+View from_token(View view, int token) {
+  if (view.data != nullptr) view.data = view.as<char>() + token * view.token_stride * element_bytes(view.dtype);
+  return view;
+}
+
+ForwardCall plan_forward_call(const Attention& problem, const Machine& machine) {
+  ForwardCall call;
+  if (query_rows(problem) == 0) return call;
+  Arena arena;
+  const auto launch = [&](const Attention& part, int first_query, const ForwardCut& cut) {
+    return ForwardLaunch{first_query, part, lay_out(part, sequences_of(part), cut, machine, arena)};
+  };
+  const ForwardCut cut = choose_cut(problem, {}, machine);
+  const int tail = tail_queries(problem, cut, machine);
+  call.body = launch(tail > 0 ? only_queries(problem, {tail, problem.q_tokens}) : problem, tail, cut);
+  if (tail > 0) {
+    const Attention first = only_queries(problem, {0, tail});
+    call.tail = launch(first, 0, choose_cut(first, {}, machine));
+  }
+  if (problem.quantizes) {
+    const QuantizedLayout layout = quantized_layout(problem);
+    call.quantized_at = {arena.take(layout.q_bytes()), arena.take(layout.k_bytes()), arena.take(layout.v_bytes())};
+  }
+  call.workspace_bytes = arena.size();
+  return call;
+}
+
+}  // namespace onchip::plan

@@ -1,0 +1,31 @@
+// All launches of one forward call, and their workspace.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "gpu/plan/forward_plan.hpp"
+
+namespace onchip::plan {
+
+struct ForwardLaunch {
+  int first_query = 0;
+  Attention problem;  // of those queries alone
+  ForwardPlan plan;
+};
+
+// Without a mask all tiles take as long, so a last wave that is far from full idles most of the GPU for a whole tile.
+// Its queries then get a launch of their own, which can be split along the keys.
+struct ForwardCall {
+  ForwardLaunch body;
+  std::optional<ForwardLaunch> tail;
+  std::array<size_t, 3> quantized_at{};  // Q, K and V, if the call quantises them
+  size_t workspace_bytes = 0;
+};
+
+ForwardCall plan_forward_call(const Attention& problem, const Machine& machine);
+
+// The view from a token on.
+View from_token(View view, int token);
+
+}  // namespace onchip::plan

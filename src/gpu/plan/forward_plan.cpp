@@ -1,0 +1,185 @@
+#include "gpu/plan/forward_plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "gpu/plan/common.hpp"
+#include "gpu/plan/forward_tiles.hpp"
+#include "gpu/plan/tuning.hpp"
+
+namespace onchip::plan {
+namespace {
+
+constexpr int kMaxSplits = 128;
+
+// Rough costs on an H100. They only rank one plan against another.
+constexpr double kFlopsPerSecond = 6e12;  // of one multiprocessor
+constexpr double kRowSeconds = 6e-9;      // to start and finish a tile, for each of its rows
+constexpr double kMergeSeconds = 3e-6;
+constexpr double kMergeBytesPerSecond = 2e12;
+
+struct Estimate {
+  ForwardChoice choice;
+  int packed_heads = 1;
+  double tiles = 0;
+  double blocks = 0;  // in an average tile
+
+  [[nodiscard]] double tile_seconds(double tile_blocks) const {
+    const ForwardConfig& config = choice.config;
+    const double width = std::max(config.depth + config.v_columns(), 176);  // narrower heads wait for the softmax
+    const double block = 2 * width * config.tiling.keys / kFlopsPerSecond / choice.speed;
+    return config.tiling.rows() * (std::max(tile_blocks, 1.0) * block + kRowSeconds);
+  }
+
+  [[nodiscard]] double seconds(int splits, const Machine& machine) const {
+    const double waves = tiles * splits / machine.multiprocessors;
+    // After a few waves, uneven tiles have blurred their edges.
+    return (waves < 4 ? std::ceil(waves) : waves + 0.5) * tile_seconds(blocks / splits);
+  }
+};
+
+// A few rows stand for all. They are unevenly spaced, or they could all fall on the starts of chunks.
+double mean_visible_keys(const Visibility& visibility, Lengths lengths) {
+  double keys = 0;
+  for (const double share : {0.113, 0.379, 0.621, 0.887}) {
+    keys += visibility.keys_of(static_cast<int>(share * lengths.queries), lengths).size();
+  }
+  return keys / 4;
+}
+
+Estimate estimate(const Attention& problem, const ForwardChoice& choice, int packed_heads, double keys) {
+  const Lengths lengths = typical_lengths(problem);
+  const ForwardTiling& tiling = choice.config.tiling;
+  const int tokens = tiling.rows() / packed_heads;
+  const double ranks =
+      problem.packed() ? std::max(1.0, double(lengths.queries) / tokens + 0.5) : ceil_div(lengths.queries, tokens);
+  // A tile spans more keys than one of its rows sees, and its blocks overhang them.
+  const Visibility& visibility = problem.visibility;
+  const double spread = std::min(tokens, lengths.queries) - 1;
+  double blocks = std::ceil(keys / tiling.keys);
+  if (visibility.left < kOpenSide) {
+    blocks = std::ceil(std::min<double>(keys + spread, lengths.keys) / tiling.keys);
+  } else if (keys < lengths.keys) {
+    blocks = keys / tiling.keys + 0.5;
+  }
+  const int packs = problem.heads / packed_heads;
+  return {choice, packed_heads, ranks * greater(problem.batch, 1) * packs, blocks};
+}
+
+Estimate cheapest_tiling(const Attention& problem, KeySource source, const Machine& machine) {
+  const int group = problem.heads / problem.kv_heads;
+  const double keys = mean_visible_keys(problem.visibility, typical_lengths(problem));
+  const ForwardFamily family(problem, source);
+  Estimate best;
+  double best_seconds = INFINITY;
+  for (const ForwardChoice& choice : family.members()) {
+    if (keys < choice.fewest_keys) continue;
+    for (int heads = std::min(group, choice.config.tiling.rows()); heads >= 1; --heads) {
+      if (group % heads != 0) continue;
+      const Estimate candidate = estimate(problem, choice, heads, keys);
+      // Splits can fill a thin wave, so total work decides. On a tie, more packing means fewer reads of K and V.
+      const double seconds =
+          (candidate.tiles + 0.25 * machine.multiprocessors) * candidate.tile_seconds(candidate.blocks);
+      if (seconds < 0.995 * best_seconds) {
+        best = candidate;
+        best_seconds = seconds;
+      }
+    }
+  }
+  return best;
+}
+
+double merge_seconds(const Attention& problem, int splits) {
+  const double split_bytes = 2 * sizeof(float) * double(query_rows(problem)) * problem.v_head_dim;
+  return splits > 1 ? kMergeSeconds + splits * split_bytes / kMergeBytesPerSecond : 0;
+}
+
+int cheapest_splits(const Attention& problem, const Estimate& tiling, const Machine& machine) {
+  const ForwardTiling& tile = tiling.choice.config.tiling;
+  // The last row stands for the longest tile; of a packed batch, only the caller's hint can tell.
+  const bool hinted = problem.packed() && problem.max_kv_len < problem.kv_tokens;
+  const int longest_keys = hinted ? problem.max_kv_len : typical_lengths(problem).keys;
+  const double longest =
+      std::max(tiling.blocks, double(problem.visibility.keys_of(0, {1, longest_keys}).size()) / tile.keys);
+  const auto seconds = [&](int splits) {
+    return std::max(tiling.seconds(splits, machine), tiling.tile_seconds(longest / splits));
+  };
+  const double most = std::min<double>(most_splits(problem, tiling.choice.config, machine), longest / 2);
+  int best = 1;
+  double best_seconds = 0.9 * seconds(1);  // a close call is not worth the workspace
+  for (int splits = 2; splits <= most; ++splits) {
+    const double total = seconds(splits) + merge_seconds(problem, splits);
+    if (total < best_seconds) {
+      best = splits;
+      best_seconds = total;
+    }
+  }
+  return tuned("splits", best);
+}
+
+ForwardWork divide_work(const Attention& problem, const Sequences& sequences, const ForwardCut& cut,
+                        const Machine& machine) {
+  const auto& [config, packed_heads, splits, seconds] = cut;
+  const int group = problem.heads / problem.kv_heads;
+  const int64_t section_bytes = tuned("section_kb", machine.l2_bytes / 24 / 1024) * 1024;
+  const int token_bytes = (problem.head_dim + problem.v_head_dim) * (config.fp8() || config.source.fp8_cache ? 1 : 2);
+  const BiasSharers sharers = bias_sharers(problem);
+  const int together = sharers.sequences * sharers.kv_heads;
+  const WorkGrid grid{.sequences = sequences,
+                      .keeps_keys = false,
+                      .tile_tokens = Divisor(config.tiling.rows() / packed_heads),
+                      .tracks = checked_tracks(int64_t{problem.heads} / packed_heads * splits),
+                      .sharing_tracks = Divisor(group / packed_heads * splits * together),
+                      .section_tokens = static_cast<int>(section_bytes / token_bytes / together),
+                      .last_section_tiles = last_section_tiles(problem, machine),
+                      .order = {}};
+  const int grain = problem.bias.present() ? kBiasAlignment : 1;
+  ForwardWork work{.grid = grid,
+                   .visibility = problem.visibility,
+                   .block_keys = Divisor(config.tiling.keys),
+                   .group_heads = Divisor(group),
+                   .splits = Divisor(splits),
+                   .key_grain = Divisor(config.fp8() ? config.tiling.keys : grain),
+                   .bias_sharers = Divisor(sharers.sequences)};
+  work.pack_heads(packed_heads);
+  return work;
+}
+
+}  // namespace
+
+// The workspace holds no more rows than a few waves of tiles do.
+int most_splits(const Attention& problem, const ForwardConfig& config, const Machine& machine) {
+  const int64_t room = int64_t{4} * machine.multiprocessors * config.tiling.rows();
+  return static_cast<int>(lesser<int64_t>(room / query_rows(problem), kMaxSplits));
+}
+
+ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine& machine) {
+  const Estimate tiling = cheapest_tiling(problem, source, machine);
+  const int splits = cheapest_splits(problem, tiling, machine);
+  const double waves = std::ceil(tiling.tiles * splits / machine.multiprocessors);
+  return {tiling.choice.config, tiling.packed_heads, splits,
+          waves * tiling.tile_seconds(tiling.blocks / splits) + merge_seconds(problem, splits)};
+}
+
+ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const ForwardCut& cut, const Machine& machine,
+                    Arena& arena) {
+  ForwardPlan plan{.config = cut.config, .work = divide_work(problem, sequences, cut, machine)};
+  plan.blocks = order_work(plan.work.grid, machine);
+  plan.counter_at = arena.take(sizeof(Tickets::Counter));
+  if (cut.splits > 1) {
+    plan.outs_at = arena.take(sizeof(float) * cut.splits * query_rows(problem) * problem.v_head_dim);
+    plan.lses_at = arena.take(sizeof(float) * cut.splits * query_rows(problem));
+    if (problem.bias.present()) plan.lse_rests_at = arena.take(sizeof(float) * cut.splits * query_rows(problem));
+  }
+  plan.masks = take_mask_space(arena, problem, block_lists(problem, plan.work).bytes());
+  plan.workspace_bytes = arena.size();
+  return plan;
+}
+
+ForwardPlan plan_forward(const Attention& problem, const Machine& machine) {
+  if (query_rows(problem) == 0) return ForwardPlan();
+  Arena arena;
+  return lay_out(problem, sequences_of(problem), choose_cut(problem, {}, machine), machine, arena);
+}
+
+}  // namespace onchip::plan

@@ -1,0 +1,44 @@
+// Chooses the tile, the packing of heads, the splits and the order of work for a forward pass.
+#pragma once
+
+#include <cstddef>
+
+#include "core/problem.hpp"
+#include "gpu/plan/common.hpp"
+#include "gpu/plan/mask_plan.hpp"
+#include "sm90/forward_config.h"
+#include "sm90/forward_work.h"
+
+namespace onchip::plan {
+
+struct ForwardCut {
+  ForwardConfig config;
+  int packed_heads = 1;
+  int splits = 1;
+  double seconds = 0;  // roughly, if all tiles take as long
+};
+
+struct ForwardPlan {
+  ForwardConfig config;
+  ForwardWork work;
+  int blocks = 0;  // 0: nothing to do
+
+  // Offsets in the workspace. With splits, it holds each one's float32 output and LSE.
+  size_t counter_at = 0;
+  size_t outs_at = 0;
+  size_t lses_at = 0;
+  size_t lse_rests_at = 0;  // under a bias
+  MaskSpace masks{};
+  size_t workspace_bytes = 0;
+};
+
+// As one launch.
+ForwardPlan plan_forward(const Attention& problem, const Machine& machine);
+
+// Its two steps, for calls whose lengths only the device knows. The cut can come from a stand-in with likely lengths.
+ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine& machine);
+int most_splits(const Attention& problem, const ForwardConfig& config, const Machine& machine);
+ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const ForwardCut& cut, const Machine& machine,
+                    Arena& arena);
+
+}  // namespace onchip::plan

@@ -1,0 +1,100 @@
+#include "gpu/plan/forward_tiles.hpp"
+
+#include <optional>
+
+#include "gpu/plan/common.hpp"
+#include "gpu/plan/tuning.hpp"
+
+namespace onchip::plan {
+namespace {
+
+// Two warpgroups, with the widest block of keys that fits.
+ForwardTiling general_tiling(ForwardConfig config, bool banded) {
+  // Of a consumer's registers, these may hold fragments before the rest spills.
+  const ScoreKind& score = config.score;
+  const int others = (score.alibi || score.dropout ? 64 : score.softcap ? 52 : 32) + (score.mask ? 12 : 0);
+  const int budget = config.consumer_registers() - (config.fp8() ? 44 : others) - (config.source.gathered ? 12 : 0);
+  const bool narrow = config.depth <= 64 && config.v_dim <= 64;
+  ForwardTiling& tiling = config.tiling;
+  const auto fits = [&] {
+    const int registers = (config.v_columns() + tiling.keys) / 2 + config.weight_registers() + tiling.held_columns / 4;
+    return config.shared_bytes() <= kMaxSharedBytes && registers <= budget;
+  };
+  const auto grow = [&](int& amount, int step, int most) {  // to the most that fits
+    const int least = amount;
+    amount = most;
+    while (amount > least && !fits()) amount -= step;
+  };
+  tiling = {.keys = 32, .take_turns = !narrow};
+  // Narrower blocks overhang a window by less, and fit the registers of a gatherer.
+  if (config.fp8()) {
+    tiling.keys = kQuantizedBlockKeys;
+  } else {
+    grow(tiling.keys, 16, config.source.fp8_cache ? 80 : banded || config.source.gathered ? 96 : 128);
+  }
+  if (config.score.bias != 0) {
+    // A bias is read in whole slabs.
+    const int slab_keys = kSlabColumns / bias_width(config.score.bias);
+    if (tiling.keys > slab_keys) tiling.keys -= tiling.keys % slab_keys;
+    grow(tiling.bias_stages, 1, 3);
+  }
+  grow(tiling.q_stages, 1, 2);
+  grow(tiling.kv_stages, 2, narrow && !config.fp8() ? 4 : 2);  // kControlBytes has room for two stages' FP8 scales
+  grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? lesser(config.tile_columns(), 96) : 0);
+  return tiling;
+}
+
+// Three warpgroups, if a bias leaves room for them.
+std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width) {
+  ForwardTiling& tiling = config.tiling;
+  const bool narrow = width <= 64 && config.score.bias != kFloat32 && !config.score.mask;
+  tiling = {.warpgroups = 3, .keys = narrow ? 128 : 64, .q_stages = 2, .bias_stages = 3};
+  if (!narrow && config.score == ScoreKind{.bias = config.score.bias}) tiling.held_columns = lesser(config.depth, 64);
+  const auto fits = [&] { return config.shared_bytes() <= kMaxSharedBytes; };
+  if (!fits()) tiling.q_stages = 1;
+  if (!fits()) tiling.bias_stages = 2;
+  return fits() ? std::optional(tiling) : std::nullopt;
+}
+
+}  // namespace
+
+ForwardFamily::ForwardFamily(const Attention& problem, KeySource source) {
+  source.quantized = problem.fp8();
+  const int out_type = problem.out.dtype == kFloat16 ? kFloat16 : kBFloat16;
+  const ForwardConfig config{.dtype = problem.fp8() ? out_type : problem.q.dtype,
+                             .depth = round_up(problem.head_dim, problem.fp8() ? 32 : 16),
+                             .v_dim = problem.v_head_dim,
+                             .aligned_out = has_aligned_rows(problem.out, problem.v_head_dim, 8),
+                             .chunked = problem.visibility.chunk > 0,
+                             .source = source,
+                             .score = score_kind(problem),
+                             .tiling = {}};
+  add(config, general_tiling(config, problem.visibility.left < kOpenSide), 1, 0);
+
+  // A third warpgroup keeps the exponential unit busier and reads K and V less often, but has only 160 registers.
+  const int width = greater(config.depth, config.v_columns());
+  if (config.score.alibi || config.score.dropout || width > 128 || source.gathered) return;
+  if (((config.fp8() || config.score.mask) && config.score.softcap) || tuned("warpgroups", 0) != 0) return;
+  if (config.score.bias != 0) {
+    if (const auto tiling = tall_biased_tiling(config, width)) add(config, *tiling, 1.2, 384);
+  } else if (width <= 64 && !config.fp8()) {
+    add(config, {.warpgroups = 3, .keys = 128, .q_stages = 2}, 1.25, 384);
+  } else if (width <= 96 || config.fp8()) {
+    add(config, {.warpgroups = 3, .keys = 96, .q_stages = 2}, 1.15, 768);
+  } else {
+    add(config, {.warpgroups = 3, .keys = 80, .q_stages = 2}, 1.06, 1536);
+  }
+}
+
+void ForwardFamily::add(ForwardConfig config, ForwardTiling tiling, double speed, int fewest_keys) {
+  config.tiling = {.warpgroups = tuned("warpgroups", tiling.warpgroups),
+                   .keys = tuned("keys", tiling.keys),
+                   .q_stages = tuned("q_stages", tiling.q_stages),
+                   .kv_stages = tuned("kv_stages", tiling.kv_stages),
+                   .held_columns = tuned("held", tiling.held_columns),
+                   .take_turns = tuned("turns", tiling.take_turns),
+                   .bias_stages = tuned("bias_stages", tiling.bias_stages)};
+  members_.at(size_++) = {config, speed, fewest_keys};
+}
+
+}  // namespace onchip::plan

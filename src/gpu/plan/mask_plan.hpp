@@ -1,0 +1,53 @@
+// The parts of a plan that only a mask or a bias needs.
+#pragma once
+
+#include <cstddef>
+
+#include "common/mask_params.h"
+#include "core/problem.hpp"
+#include "gpu/plan/machine.hpp"
+#include "sm90/backward_work.h"
+#include "sm90/bias_gradient_params.h"
+#include "sm90/forward_work.h"
+
+namespace onchip::plan {
+
+class Arena;
+
+// The sides of a mask, a bias or its gradient: 1 where it is broadcast.
+MaskLayout own_sides(const View& view, const Attention& problem);
+
+// The columns of the copy that kernels read in place of the bias, or 0 if they can read it where it lies.
+int copied_bias_columns(const Attention& problem);
+
+// For work that has tiles. They are empty without a mask, and their `words` are null.
+BlockLists block_lists(const Attention& problem, const ForwardWork& work);
+BlockLists block_lists(const Attention& problem, const BackwardWork& work);
+
+// Whether it pays to sort the tiles of a masked forward pass by their cost.
+bool sorts_tiles(const ForwardWork& work, const Machine& machine);
+
+// How many sequences, or else KV heads, run side by side in a forward pass so that their bias comes from HBM once.
+struct BiasSharers {
+  int sequences = 1;
+  int kv_heads = 1;
+};
+
+BiasSharers bias_sharers(const Attention& problem);
+
+// Of SpoiltKeys; 0 without a mask or a bias.
+int64_t spoilt_words(const Attention& problem);
+
+// Offsets in the workspace.
+struct MaskSpace {
+  size_t mask_at = 0;  // a dense mask, prepared
+  size_t bias_at = 0;
+  size_t lists_at = 0;
+  size_t spoilt_at = 0;
+};
+
+MaskSpace take_mask_space(Arena& arena, const Attention& problem, int64_t list_bytes);
+
+BiasGradientWork divide_bias_gradient(const Backward& problem, const Machine& machine);
+
+}  // namespace onchip::plan

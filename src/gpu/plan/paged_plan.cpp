@@ -1,0 +1,124 @@
+#include "gpu/plan/paged_plan.hpp"
+
+#include <numeric>
+
+#include "gpu/plan/tuning.hpp"
+
+namespace onchip::plan {
+namespace {
+
+Sequences paged_sequences(const Paged& problem) {
+  Sequences sequences = sequences_of(problem.attention);
+  sequences.is_paged = true;
+  sequences.tokens.keys = problem.pages.count > 0 ? problem.pages.capacity : 0;
+  sequences.kv_starts = problem.pages.lengths;
+  sequences.kv_starts_stride = problem.pages.lengths_stride;
+  return sequences;
+}
+
+// The keys that one copy takes: they must lie in one page, and divide every block.
+Divisor run_keys(const Pages& pages) {
+  constexpr int kMost = 16;
+  return Divisor(pages.table == nullptr ? kMost : std::gcd(pages.size.value(), kMost));
+}
+
+Attention unpacked_like(Attention problem, int batch, int queries, int keys) {
+  problem.cu_seqlens_q = {};
+  problem.batch = batch;
+  problem.q_tokens = problem.max_q_len = queries;
+  problem.kv_tokens = problem.max_kv_len = keys;
+  return problem;
+}
+
+ForwardCut prefill_cut(const Paged& paged, int decoded_queries, const Machine& machine) {
+  const Attention& problem = paged.attention;
+  const auto unsplit = [&](const Machine& on) {
+    ForwardCut cut = choose_cut(unpacked_like(problem, 8, 1024, 4096), key_source(paged), on);
+    cut.splits = 1;
+    return cut;
+  };
+  if (problem.deterministic) return unsplit({});
+  const int keys = greater(problem.max_kv_len, 1);
+  if (!problem.packed()) {
+    return choose_cut(unpacked_like(problem, problem.batch, problem.q_tokens, keys), key_source(paged), machine);
+  }
+  // Most sequences of a mixed batch decode, and the rest are taken to be as long as they may be.
+  const int spare_tokens = problem.q_tokens - (decoded_queries > 0 ? problem.batch - 1 : 0);
+  const int queries = lesser(problem.max_q_len, spare_tokens);
+  if (queries <= decoded_queries) return unsplit(machine);
+  const Attention likely = unpacked_like(problem, ceil_div(spare_tokens, queries), queries, keys);
+  ForwardCut cut = choose_cut(likely, key_source(paged), machine);
+  cut.splits = clamped(most_splits(problem, cut.config, machine), 1, cut.splits);  // each holds decode's rows too
+  return cut;
+}
+
+// A prefix must look the same to all who share it, and a deterministic sequence must not care who they are.
+bool may_share(const Paged& paged) {
+  const Attention& problem = paged.attention;
+  const bool own_scales = !paged.scales.dynamic && (paged.scales.k.batch_stride | paged.scales.v.batch_stride) != 0;
+  return paged.share_prefixes && !problem.deterministic && !own_scales && !problem.alibi_slopes.present() &&
+         problem.visibility.left == kOpenSide && problem.visibility.chunk == 0 && paged.pages.table != nullptr &&
+         problem.batch > 1 && problem.batch <= PrefixParams::kMaxSequences &&
+         paged.pages.capacity > PrefixParams::kLeastKeys;
+}
+
+PrefixPlan plan_prefixes(const Paged& paged, const DecodeWork& decode, const Machine& machine, Arena& arena) {
+  const Attention& problem = paged.attention;
+  const int most = problem.batch * decode.most_queries;
+  const int tokens = problem.packed() ? lesser(most, problem.q_tokens) : most;
+  PrefixPlan plan;
+  plan.gathered = unpacked_like(problem, 1, tokens, greater(problem.max_kv_len, 1));
+  plan.gathered.visibility = {};
+  plan.gathered.sinks = {};
+  const ForwardCut cut = choose_cut(plan.gathered, key_source(paged), machine);  // for one group of them all
+  plan.gathered.cu_seqlens_q.dtype = ONCHIP_INT32;
+
+  const Sequences groups{.count = problem.batch,
+                         .tokens = {tokens, decode.sequences.tokens.keys},
+                         .is_packed = true,
+                         .is_paged = true,
+                         .q_starts_stride = 1,
+                         .kv_starts_stride = 1};
+  plan.forward = lay_out(plan.gathered, groups, cut, machine, arena);
+  plan.forward.work.key_grain = run_keys(paged.pages);
+  plan.forward.work.grid.skips_strays = true;
+  if (cut.splits == 1) {  // its result is a part all the same
+    plan.forward.outs_at = arena.take(sizeof(float) * query_rows(plan.gathered) * problem.v_head_dim);
+    plan.forward.lses_at = arena.take(sizeof(float) * query_rows(plan.gathered));
+  }
+  plan.matches_at = arena.take(sizeof(PrefixParams::Match) * problem.batch);
+  plan.prefixes_at = arena.take(sizeof(SharedPrefix) * problem.batch);
+  plan.starts_at = arena.take(sizeof(int) * (problem.batch + 1));
+  plan.lengths_at = arena.take(sizeof(int) * problem.batch);
+  plan.table_rows_at = arena.take(sizeof(int) * problem.batch);
+  plan.queries_at = arena.take(sizeof(u16) * query_rows(plan.gathered) * problem.head_dim);
+  return plan;
+}
+
+}  // namespace
+
+KeySource key_source(const Paged& problem) {
+  const bool fp8_cache = cache_kind(problem) != kPlainCache;
+  const bool too_many_copies = run_keys(problem.pages).value() < tuned("least_run", 4);
+  return {.paged = true, .gathered = fp8_cache || too_many_copies, .fp8_cache = fp8_cache};
+}
+
+PagedPlan plan_paged(const Paged& paged, const Machine& machine) {
+  const Attention& problem = paged.attention;
+  PagedPlan plan;
+  if (query_rows(problem) == 0) return plan;
+  const Sequences sequences = paged_sequences(paged);
+  Arena arena;
+  plan.decode = plan_decode(paged, sequences, machine, arena);
+  if (problem.packed() || plan.decode.blocks == 0) {
+    const int decoded_queries = plan.decode.work.most_queries;
+    plan.prefill = lay_out(problem, sequences, prefill_cut(paged, decoded_queries, machine), machine, arena);
+    plan.prefill.work.key_grain = run_keys(paged.pages);
+    plan.prefill.work.grid.skipped_queries = decoded_queries;
+  }
+  if (plan.decode.blocks > 0 && may_share(paged)) plan.prefix = plan_prefixes(paged, plan.decode.work, machine, arena);
+  plan.workspace_bytes = arena.size();
+  return plan;
+}
+
+}  // namespace onchip::plan

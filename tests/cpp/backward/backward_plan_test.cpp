@@ -1,0 +1,107 @@
+#include "gpu/plan/backward_plan.hpp"
+
+#include <gmock/gmock.h>
+
+#include <utility>
+
+#include "core/error.hpp"
+#include "gpu/plan/common.hpp"
+#include "support/plan_random.hpp"
+
+namespace onchip::plan_test {
+namespace {
+
+using ::testing::Property;
+using ::testing::Throws;
+
+plan::BackwardPlan plan_of(const Attention& problem, const plan::Machine& machine = {}) {
+  return plan::plan_backward(backward_of(problem), machine);
+}
+
+size_t float_d_q_bytes(const Attention& problem) {
+  return sizeof(float) * plan::query_rows(problem) * problem.head_dim;
+}
+
+TEST(BackwardPlan, SplitsOnlyWorkThatCannotFillTheGpu) {
+  EXPECT_GT(plan_of(dense_problem(1, {65'536, 128}, 8, 8)).work.splits.value(), 1);
+  EXPECT_GT(plan_of(dense_problem(1, {4096, 4096}, 32, 1)).work.splits.value(), 1);
+  EXPECT_EQ(plan_of(dense_problem(4, {4096, 4096}, 16, 16)).work.splits.value(), 1);
+  EXPECT_EQ(plan_of(dense_problem(1, {1, 128}, 1, 1)).work.splits.value(), 1);
+}
+
+TEST(BackwardPlan, NeedsLittleMoreWorkspaceThanDQInFloat32) {
+  Attention problem = dense_problem(1, {1 << 20, 1 << 20}, 8, 2);
+  problem.visibility.right = 0;
+  EXPECT_LE(plan_of(problem).workspace_bytes, float_d_q_bytes(problem) * 11 / 10);
+}
+
+TEST(BackwardPlan, DoesNotPadShortSequencesToWholeBlocks) {
+  const Attention problem = dense_problem(8200, {2, 2}, 16, 16);
+  EXPECT_LE(plan_of(problem).workspace_bytes, 2 * float_d_q_bytes(problem));
+}
+
+TEST(BackwardPlan, KeepsThePartsOfTheWorkspaceApart) {
+  for (int seed = 0; seed < 2000; ++seed) {
+    SCOPED_TRACE(seed);
+    const RandomProblem random(seed);
+    const Attention& problem = random.attention;
+    const plan::BackwardPlan plan = plan_of(problem, random.machine);
+    // In this order, since all before delta is zeroed.
+    std::vector<std::pair<size_t, size_t>> parts{
+        {plan.main_counter_at, sizeof(Tickets::Counter)},
+        {plan.values_counter_at, sizeof(Tickets::Counter)},
+        {plan.turns_at, sizeof(u32) * problem.heads * plan.turns_per_head},
+        {plan.delta_at, sizeof(float) * plan::query_rows(problem)},
+        {plan.pairs_at, problem.heads * plan.pairs_per_head * plan.passes.main.slabs() * QuerySums::kSlabBytes}};
+    if (const int splits = plan.work.splits.value(); splits > 1) {
+      parts.emplace_back(plan.d_k_parts_at, sizeof(float) * splits * plan::key_rows(problem) * problem.head_dim);
+      parts.emplace_back(plan.d_v_parts_at, sizeof(float) * splits * plan::key_rows(problem) * problem.v_head_dim);
+    }
+    size_t end = 0;
+    for (const auto& [at, bytes] : parts) {
+      ASSERT_GE(at, end);
+      ASSERT_EQ(at % 16, 0);
+      end = at + bytes;
+    }
+    ASSERT_LE(end, plan.workspace_bytes);
+  }
+}
+
+TEST(BackwardPlan, CompilesNothingNewForOtherLengthsHeadsOrWindows) {
+  for (int seed = 0; seed < 2000; ++seed) {
+    const RandomProblem random(seed);
+    const Attention& problem = random.attention;
+    Attention tiny =
+        with_score(dense_problem(1, {1, 1}, 1, 1, problem.head_dim, problem.v_head_dim), plan::score_kind(problem));
+    tiny.visibility.chunk = std::min(problem.visibility.chunk, 1);
+    const plan::BackwardPasses passes = plan_of(problem, random.machine).passes;
+    const plan::BackwardPasses known = plan::backward_passes(backward_of(tiny));
+    ASSERT_TRUE(passes.main == known.main && passes.values == known.values) << "seed " << seed;
+  }
+}
+
+TEST(BackwardPlan, FitsSharedMemoryAndMakesEachGradientOnceForEveryPairOfHeadDims) {
+  for (int bits = 0; bits < kScoreKinds; ++bits) {
+    for (int dim = 1; dim <= 256; ++dim) {
+      for (int v_dim = 1; v_dim <= 256; ++v_dim) {
+        const Attention problem = with_score(dense_problem(1, {1, 1}, 1, 1, dim, v_dim), score_numbered(bits));
+        const auto [main, values] = plan::backward_passes(backward_of(problem));
+        const int bytes = std::max(main.shared_bytes(), values.value_or(main).shared_bytes());
+        const bool each_once =
+            main.for_keys && (values ? values->for_values && !values->for_keys && !main.for_values : main.for_values);
+        ASSERT_LE(bytes, kMaxSharedBytes) << dim << "/" << v_dim << ", score kind " << bits;
+        ASSERT_TRUE(each_once) << dim << "/" << v_dim << ", score kind " << bits;
+      }
+    }
+  }
+}
+
+TEST(BackwardPlan, RefusesMoreTilesThanAKernelCanNumber) {
+  for (const Attention& problem :
+       {dense_problem(1 << 20, {1, 1}, 1 << 12, 1 << 12), dense_problem(1, {1, kMaxTokens}, 1024, 1024)}) {
+    EXPECT_THAT([&] { plan_of(problem); }, Throws<Failure>(Property(&Failure::status, ONCHIP_UNSUPPORTED)));
+  }
+}
+
+}  // namespace
+}  // namespace onchip::plan_test

@@ -1,0 +1,102 @@
+// The tiles of random backward plans, against brute force.
+#include "sm90/backward_work.h"
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <tuple>
+
+#include "backward/backward_walk.hpp"
+
+namespace onchip::plan_test {
+namespace {
+
+void check_bounds(const BackwardWalk& walk) {
+  for (const BackwardTile& tile : walk.tiles) {
+    ASSERT_TRUE(tile.live);
+    ASSERT_TRUE(in_tensors(walk.problem, tile.sequence));
+    ASSERT_GT(walk.keys(tile).size(), 0);
+    ASSERT_LE(tile.first_key + kBackwardKeys, tile.sequence.lengths.keys);
+    ASSERT_TRUE(tile.split >= 0 && tile.split < walk.splits());
+    ASSERT_TRUE(holds({0, walk.problem.heads}, walk.heads(tile)));
+    ASSERT_GE(tile.blocks, 0);
+    for (const int block : walk.blocks(tile)) ASSERT_TRUE(block >= 0 && walk.queries(tile, block).size() > 0) << block;
+  }
+}
+
+void check_coverage(const BackwardWalk& walk) {
+  const Attention& problem = walk.problem;
+  const std::vector<Range> seen = keys_seen(problem);
+  std::vector<std::vector<Range>> visits(seen.size() * problem.heads);
+  std::vector<int> writes(all_keys(problem) * problem.kv_heads * walk.splits());
+  for (const BackwardTile& tile : walk.tiles) {
+    const Range keys = walk.keys(tile);
+    const Range heads = walk.heads(tile);
+    for (int key = keys.begin; key < keys.end; ++key)
+      ++writes.at((key * problem.kv_heads + tile.kv_head) * walk.splits() + tile.split);
+    for (const int block : walk.blocks(tile)) {
+      const Range queries = walk.queries(tile, block);
+      for (int query = queries.begin; query < queries.end; ++query) {
+        for (int head = heads.begin; head < heads.end; ++head) visits.at(query * problem.heads + head).push_back(keys);
+      }
+    }
+  }
+  ASSERT_EQ(std::ranges::count(writes, 1), std::ssize(writes));
+  for (size_t row = 0; row < visits.size(); ++row)
+    ASSERT_TRUE(covered_once(seen[row / problem.heads], visits[row])) << "row " << row;
+}
+
+void check_blocks(const BackwardWalk& walk) {
+  const std::vector<Range> seen = keys_seen(walk.problem);
+  for (const BackwardTile& tile : walk.tiles) {
+    for (const int block : walk.blocks(tile)) {
+      const Range queries = walk.queries(tile, block);
+      bool any = false, all = tile.first_key >= 0;
+      for (int query = queries.begin; query < queries.end; ++query) {
+        any = any || overlap(seen.at(query), walk.keys(tile)).size() > 0;
+        all = all && holds(seen.at(query), walk.keys(tile));
+      }
+      const Range rows = shifted({0, walk.rows}, walk.work.first_row(tile.sequence.lengths, block));
+      ASSERT_TRUE(any) << "key " << tile.first_key << ", block " << block;
+      ASSERT_EQ(holds(tile.unmasked, rows), all) << "key " << tile.first_key << ", block " << block;
+    }
+  }
+}
+
+// A tile waits for `turn` visitors. If just that many drew their tickets before it, none can wait for a later one.
+void check_turns(const BackwardWalk& walk) {
+  struct Visitors {
+    int count = 0;
+    int last_key = INT32_MIN;
+  };
+  std::map<std::tuple<int, int, int>, Visitors> visitors;
+  for (const BackwardTile& tile : walk.tiles) {
+    for (const int block : walk.blocks(tile)) {
+      Visitors& earlier = visitors[{tile.sequence.index, tile.kv_head, block}];
+      ASSERT_EQ(walk.work.turn(tile, block), earlier.count) << "key " << tile.first_key << ", block " << block;
+      ASSERT_LT(earlier.last_key, tile.first_key);
+      earlier = {earlier.count + 1, tile.first_key};
+    }
+  }
+}
+
+TEST(BackwardWork, StaysInsideItsSequence) { for_random_passes(Offsets::kSound, Passes::kBoth, check_bounds); }
+
+TEST(BackwardWork, StaysInsideTheTensorsWithBadOffsets) {
+  for_random_passes(Offsets::kBad, Passes::kBoth, check_bounds);
+}
+
+TEST(BackwardWork, WritesEachKeyOnceASplitAndVisitsEachVisiblePairOnce) {
+  for_random_passes(Offsets::kSound, Passes::kBoth, check_coverage);
+}
+
+TEST(BackwardWork, SkipsHiddenBlocksAndMasksJustThePartialOnes) {
+  for_random_passes(Offsets::kSound, Passes::kBoth, check_blocks);
+}
+
+TEST(BackwardWork, WaitsOnlyForLowerTickets) { for_random_passes(Offsets::kSound, Passes::kMain, check_turns); }
+
+TEST(BackwardWork, CannotDeadlockWithBadOffsets) { for_random_passes(Offsets::kBad, Passes::kMain, check_turns); }
+
+}  // namespace
+}  // namespace onchip::plan_test

@@ -1,0 +1,215 @@
+// Compiles a representative set of kernels, and reads the assembler's report for whatever would slow them down.
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <future>
+#include <sstream>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "core/error.hpp"
+#include "gpu/jit/sources.hpp"
+#include "gpu/launch/append.hpp"
+#include "gpu/launch/forward.hpp"
+#include "gpu/launch/masks.hpp"
+#include "gpu/launch/merge.hpp"
+#include "gpu/launch/paged.hpp"
+#include "gpu/launch/probe.hpp"
+#include "gpu/plan/backward_tiles.hpp"
+#include "onchip/onchip.hpp"
+#include "support/plan_random.hpp"
+
+namespace onchip::plan_test {
+namespace {
+
+using ::testing::Contains;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::SizeIs;
+
+using Lines = std::vector<std::string>;
+
+Lines faults_in(const std::string& report) {
+  Lines faults;
+  bool has_resources = false;
+  std::istringstream lines(report);
+  for (std::string line; std::getline(lines, line);) {
+    const auto has = [&](const char* text) { return line.find(text) != std::string::npos; };
+    has_resources = has_resources || has("stack frame");
+    const bool uses_stack =
+        has("stack frame") && !has(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
+    // C7508 is an ignored setmaxnreg; the others are serialised wgmmas.
+    const auto signs = {"C7508", "C7510", "C7512", "C7520", "Performance Loss", "warning"};
+    if (uses_stack || std::ranges::any_of(signs, has)) faults.push_back(line);
+  }
+  if (!has_resources) faults.push_back("no report of resources in: " + report);
+  return faults;
+}
+
+Lines faults_of(const cuda::KernelSource& source) {
+  try {
+    return faults_in(cuda::compile(source).report);
+  } catch (const Failure& failure) {
+    return {failure.what()};
+  }
+}
+
+struct Variant {
+  const char* name;
+  int dtype, dim, v_dim;
+  ScoreKind score = {};
+  int chunk = 0;
+
+  [[nodiscard]] Attention problem() const {
+    Attention made = with_score(dense_problem(1, {1, 1}, 1, 1, dim, v_dim), score);
+    made.q.dtype = made.k.dtype = made.v.dtype = made.out.dtype = dtype;
+    made.visibility.chunk = chunk;
+    if (score.mask) made.mask.dtype = ONCHIP_BOOL;
+    made.bias.dtype = score.bias;
+    return made;
+  }
+};
+
+constexpr Variant kVariants[] = {
+    {"BF16 64", kBFloat16, 64, 64},
+    {"BF16 128", kBFloat16, 128, 128},
+    {"BF16 192/128", kBFloat16, 192, 128},
+    {"BF16 256", kBFloat16, 256, 256},
+    {"FP16 80, chunk", kFloat16, 80, 80, {}, 512},
+    {"FP16 46, ALiBi, odd scale", kFloat16, 46, 46, {.alibi = true, .odd_scale = true}},
+    {"BF16 128, softcap", kBFloat16, 128, 128, {.softcap = true}},
+    {"BF16 128, dropout", kBFloat16, 128, 128, {.dropout = true}},
+    {"BF16 128, mask", kBFloat16, 128, 128, {.mask = true}},
+    {"FP16 64, bias", kFloat16, 64, 64, {.bias = kFloat16}},
+};
+
+struct Job {
+  std::string name;
+  cuda::KernelSource source;
+};
+
+// A big kernel takes seconds to compile, so each is here for something that no other shows.
+class RepresentativeKernels {
+ public:
+  RepresentativeKernels() {
+    for (const Variant& variant : kVariants) add_both_passes(variant);
+    add("merge of tensors", {cuda::merge_kernel(false, 1)});
+    for (const int dim : {64, 128, 256}) {
+      Attention problem = dense_problem(1, {1, 1}, 1, 1, dim, dim);
+      problem.quantizes = true;
+      add("FP8 " + std::to_string(dim), cuda::forward_family(problem));
+    }
+    add_paged("pages of BF16 128", 128, kPlainCache, true, 1);
+    add_paged("pages of E4M3 128, dynamic scales", 128, kDynamicFp8Cache, true, 2);
+    add_paged("pages of BF16 256", 256, kPlainCache, false, 4);
+    add_paged("pages of E4M3 256, static scales", 256, kStaticFp8Cache, false, 1);
+    add("probe", cuda::probe_family());
+    add("append", {cuda::append_kernel(kBFloat16, true), cuda::append_kernel(kFloat16, false)});
+  }
+
+  std::vector<Job> jobs;
+
+ private:
+  void add(const std::string& name, const cuda::KernelFamily& family) {
+    for (const cuda::KernelConfig& config : family) {
+      cuda::KernelSource source = std::visit([](const auto& known) { return cuda::source_of(known); }, config);
+      const auto same = [&](const Job& job) { return job.source.text == source.text; };
+      if (std::ranges::none_of(jobs, same)) jobs.push_back({name, std::move(source)});
+    }
+  }
+
+  void add_both_passes(const Variant& variant) {
+    const Attention problem = variant.problem();
+    cuda::KernelFamily family = cuda::forward_family(problem);
+    const auto [main, values] = plan::backward_passes(backward_of(problem));
+    family.emplace_back(main);
+    if (values) family.emplace_back(*values);
+    cuda::Masks::extend(family, problem, cuda::Masks::Pass::kBackward);
+    if (problem.bias.present()) family.emplace_back(cuda::bias_gradient_kernel(problem));
+    // The narrowest stores, and the most registers.
+    if (!main.aligned_out || main.slabs() == 4) {
+      const int width = main.aligned_out ? 8 : 1;
+      family.emplace_back(cuda::Specialised{"delta",
+                                            {{{"kWidth", width},
+                                              {"kDtype", variant.dtype},
+                                              {"kSoftcap", 1},
+                                              {"kAlibi", 1},
+                                              {"kOddScale", 0},
+                                              {"kBiased", 1}}}});
+      family.emplace_back(
+          cuda::Specialised{"gather", {{{"kWidth", width}, {"kRows", main.tiling.rows}, {"kSlabs", main.slabs()}}}});
+    }
+    add(variant.name, family);
+  }
+
+  // The decode kernel for one size of team, the general forward kernel if asked, and the small ones around them.
+  void add_paged(const std::string& name, int dim, int cache, bool with_forward, int team_warps) {
+    Paged problem = paged_problem(dense_problem(1, {1, 16}, 1, 1, dim, dim), 16, cache);
+    problem.share_prefixes = true;
+    const auto other_team = [&](const cuda::Specialised::Constant& constant) {
+      return constant.name == "kTeamWarps" && constant.value != team_warps;
+    };
+    for (const cuda::KernelConfig& config : cuda::paged_family(problem)) {
+      const auto* small = std::get_if<cuda::Specialised>(&config);
+      if (small != nullptr ? std::ranges::none_of(small->constants, other_team) : std::exchange(with_forward, false))
+        add(name, {config});
+    }
+  }
+};
+
+class KernelCompile : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    const onchip_info machine = info();
+    if (machine.nvrtc_version != 0) return;
+    const char* ci = std::getenv("CI");
+    ASSERT_STRNE(ci, "true") << "CI must compile the kernels. " << machine.nvrtc_problem;
+    GTEST_SKIP() << machine.nvrtc_problem;
+  }
+};
+
+TEST_F(KernelCompile, FindsNoSpillSerialisedWgmmaOrWarning) {
+  const std::vector<Job> jobs = RepresentativeKernels().jobs;
+  std::vector<Lines> faults(jobs.size());
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t i = next++; i < jobs.size(); i = next++) faults[i] = faults_of(jobs[i].source);
+  };
+  std::future<void> helper = std::async(std::launch::async, work);
+  work();
+  helper.get();
+  for (size_t i = 0; i < jobs.size(); ++i)
+    EXPECT_THAT(faults[i], IsEmpty()) << jobs[i].name << "\n" << jobs[i].source.text;
+}
+
+TEST_F(KernelCompile, CatchesAKernelThatSpills) {
+  // Two blocks of 1,024 threads leave each thread 32 registers, and volatile keeps all 64 values alive.
+  const cuda::KernelSource source{"spills", R"(
+    extern "C" __global__ void __launch_bounds__(1024, 2) spills(volatile float* data) {
+      float held[64];
+      #pragma unroll
+      for (int i = 0; i < 64; ++i) held[i] = data[i];
+      #pragma unroll
+      for (int i = 0; i < 64; ++i) data[i] = held[63 - i];
+    })"};
+  EXPECT_THAT(faults_in(cuda::compile(source).report), Contains(HasSubstr("bytes spill stores")));
+}
+
+TEST(AssemblerReport, IsCleanOnlyWithResourcesAndNoComplaint) {
+  const std::string clean = "ptxas         .     0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\n";
+  EXPECT_THAT(faults_in(clean), IsEmpty());
+  EXPECT_THAT(faults_in(""), SizeIs(1));
+  for (const char* line :
+       {"    80 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads",
+        "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized",
+        "ptxas info    : (C7508) 'setmaxnreg' ignored", "a.cu(3): warning #177-D: never referenced"}) {
+    EXPECT_THAT(faults_in(clean + line), SizeIs(1)) << line;
+  }
+}
+
+}  // namespace
+}  // namespace onchip::plan_test
