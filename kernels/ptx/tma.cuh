@@ -1,8 +1,8 @@
 // The copy engine (TMA).
 #pragma once
 
-#include "common/tensor_map.h"
 #include "ptx/barrier.cuh"
+#include "sm90/common/tensor_map.h"
 
 namespace onchip::ptx {
 

@@ -1,5 +1,6 @@
 #include "gpu/jit/sources.hpp"
 
+#include <map>
 #include <string>
 
 namespace onchip::cuda {
@@ -52,7 +53,7 @@ std::string initialiser(const BackwardConfig& config) {
                 initialiser(tiling));
 }
 
-std::string include(const std::string& file) { return "#include \"sm90/" + file + "\"\n"; }
+std::string include(const std::string& file) { return "#include \"" + file + "\"\n"; }
 
 template <typename T>
 std::string constant(const std::string& name, const T& value) {
@@ -60,19 +61,38 @@ std::string constant(const std::string& name, const T& value) {
 }
 
 KernelSource kernel(const std::string& name, const std::string& constants, int shared_bytes = 0) {
-  return {"onchip_" + name, constants + include(name + ".cuh"), shared_bytes};
+  static const std::map<std::string, std::string> files = {
+      {"forward", "sm90/forward/forward.cuh"},
+      {"backward", "sm90/backward/backward.cuh"},
+      {"bias_gradient", "sm90/backward/bias_gradient.cuh"},
+      {"delta", "portable/backward/preprocess.cuh"},
+      {"gather", "portable/backward/postprocess.cuh"},
+      {"merge", "portable/combine/combine.cuh"},
+      {"decode", "portable/decode/decode.cuh"},
+      {"decode_merge", "portable/decode/combine.cuh"},
+      {"prefix", "portable/decode/prefix.cuh"},
+      {"centres", "portable/quantize/centres.cuh"},
+      {"quantize", "portable/quantize/quantize.cuh"},
+      {"append", "portable/append/append.cuh"},
+      {"probe", "sm90/probe/probe.cuh"},
+      {"align_bias", "portable/mask/align_bias.cuh"},
+      {"list_blocks", "portable/mask/list_blocks.cuh"},
+      {"prepare_mask", "portable/mask/prepare_mask.cuh"},
+      {"screen_keys", "portable/mask/screen_keys.cuh"},
+  };
+  return {"onchip_" + name, constants + include(files.at(name)), shared_bytes};
 }
 
 }  // namespace
 
 KernelSource source_of(const ForwardConfig& config) {
   const std::string value = "onchip::ForwardConfig" + initialiser(config);
-  return kernel("forward", include("forward_config.h") + constant("kConfig", value), config.shared_bytes());
+  return kernel("forward", include("sm90/forward/config.h") + constant("kConfig", value), config.shared_bytes());
 }
 
 KernelSource source_of(const BackwardConfig& config) {
   const std::string value = "onchip::BackwardConfig" + initialiser(config);
-  return kernel("backward", include("backward_config.h") + constant("kConfig", value), config.shared_bytes());
+  return kernel("backward", include("sm90/backward/config.h") + constant("kConfig", value), config.shared_bytes());
 }
 
 KernelSource source_of(const Specialised& config) {

@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "gpu/runtime.hpp"
-#include "sm90/backward_config.h"
-#include "sm90/forward_config.h"
+#include "sm90/backward/config.h"
+#include "sm90/forward/config.h"
 
 namespace onchip::cuda {
 

@@ -5,7 +5,7 @@
 #include "gpu/backend.hpp"
 #include "gpu/jit/kernel_table.hpp"
 #include "gpu/plan/common.hpp"
-#include "sm90/append_params.h"
+#include "portable/append/params.h"
 
 namespace onchip::cuda {
 namespace {

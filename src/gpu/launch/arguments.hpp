@@ -1,11 +1,11 @@
 // Pieces of kernel arguments that several launchers build alike.
 #pragma once
 
-#include "common/tensor_map.h"
 #include "common/work_order.h"
 #include "core/problem.hpp"
 #include "gpu/backend.hpp"
 #include "gpu/plan/machine.hpp"
+#include "sm90/common/tensor_map.h"
 
 namespace onchip::cuda {
 

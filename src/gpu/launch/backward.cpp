@@ -7,7 +7,7 @@
 #include "gpu/launch/masks.hpp"
 #include "gpu/plan/backward_plan.hpp"
 #include "gpu/plan/common.hpp"
-#include "sm90/backward_params.h"
+#include "sm90/backward/params.h"
 
 namespace onchip::cuda {
 namespace {

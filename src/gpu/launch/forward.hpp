@@ -4,7 +4,7 @@
 #include "gpu/backend.hpp"
 #include "gpu/jit/kernel_table.hpp"
 #include "gpu/plan/forward_plan.hpp"
-#include "sm90/forward_params.h"
+#include "sm90/forward/params.h"
 
 namespace onchip::cuda {
 

@@ -1,8 +1,8 @@
 #include "gpu/launch/masks.hpp"
 
 #include "gpu/plan/common.hpp"
-#include "sm90/list_blocks_params.h"
-#include "sm90/staging_params.h"
+#include "portable/mask/list_blocks_params.h"
+#include "portable/mask/params.h"
 
 namespace onchip::cuda {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/jit/kernel_table.hpp"
-#include "sm90/merge_params.h"
+#include "portable/combine/params.h"
 
 namespace onchip::cuda {
 

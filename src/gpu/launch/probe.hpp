@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/jit/kernel_table.hpp"
-#include "sm90/probe_params.h"
+#include "sm90/probe/params.h"
 
 namespace onchip::cuda {
 

@@ -3,7 +3,7 @@
 #include "gpu/launch/arguments.hpp"
 #include "gpu/plan/common.hpp"
 #include "gpu/plan/quantized_layout.hpp"
-#include "sm90/quantize_params.h"
+#include "portable/quantize/params.h"
 
 namespace onchip::cuda {
 namespace {

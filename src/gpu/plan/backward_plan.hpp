@@ -3,11 +3,11 @@
 
 #include <cstddef>
 
+#include "common/backward_work.h"
 #include "core/problem.hpp"
 #include "gpu/plan/backward_tiles.hpp"
 #include "gpu/plan/machine.hpp"
 #include "gpu/plan/mask_plan.hpp"
-#include "sm90/backward_work.h"
 
 namespace onchip::plan {
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "core/problem.hpp"
-#include "sm90/backward_config.h"
+#include "sm90/backward/config.h"
 
 namespace onchip::plan {
 

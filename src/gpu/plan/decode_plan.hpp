@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "gpu/plan/common.hpp"
-#include "sm90/decode_params.h"
+#include "portable/decode/params.h"
 
 namespace onchip::plan {
 

@@ -3,11 +3,11 @@
 
 #include <cstddef>
 
+#include "common/forward_work.h"
 #include "core/problem.hpp"
 #include "gpu/plan/common.hpp"
 #include "gpu/plan/mask_plan.hpp"
-#include "sm90/forward_config.h"
-#include "sm90/forward_work.h"
+#include "sm90/forward/config.h"
 
 namespace onchip::plan {
 

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "core/problem.hpp"
-#include "sm90/forward_config.h"
+#include "sm90/forward/config.h"
 
 namespace onchip::plan {
 

@@ -3,12 +3,12 @@
 
 #include <cstddef>
 
-#include "common/mask_params.h"
+#include "common/backward_work.h"
+#include "common/forward_work.h"
 #include "core/problem.hpp"
 #include "gpu/plan/machine.hpp"
-#include "sm90/backward_work.h"
-#include "sm90/bias_gradient_params.h"
-#include "sm90/forward_work.h"
+#include "sm90/backward/bias_gradient_params.h"
+#include "sm90/common/mask_params.h"
 
 namespace onchip::plan {
 

@@ -1,5 +1,5 @@
 // The tiles of random backward plans, against brute force.
-#include "sm90/backward_work.h"
+#include "common/backward_work.h"
 
 #include <gtest/gtest.h>
 

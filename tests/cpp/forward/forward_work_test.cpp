@@ -1,5 +1,5 @@
 // The tiles of random forward plans, against brute force.
-#include "sm90/forward_work.h"
+#include "common/forward_work.h"
 
 #include <gtest/gtest.h>
 

@@ -7,7 +7,7 @@
 #include "gpu/plan/backward_plan.hpp"
 #include "gpu/plan/forward_plan.hpp"
 #include "gpu/plan/forward_tiles.hpp"
-#include "sm90/list_blocks_params.h"
+#include "portable/mask/list_blocks_params.h"
 #include "support/plan_random.hpp"
 #include "support/plan_reference.hpp"
 

@@ -9,7 +9,7 @@
 #include "common/score.h"
 #include "core/problem.hpp"
 #include "gpu/plan/machine.hpp"
-#include "sm90/decode_params.h"
+#include "portable/decode/params.h"
 
 namespace onchip::plan_test {
 

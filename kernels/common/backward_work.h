@@ -1,0 +1,116 @@
+// How the backward pass is cut into tiles, and where the partial sums of dQ live.
+#pragma once
+
+#include "common/block_lists.h"
+#include "sm90/backward/config.h"
+
+namespace onchip {
+
+// A tile keeps 128 keys of one KV head and visits blocks of queries, last first, each for every head of the group.
+// As in the forward pass both sides are cut from the end, so what sticks out lies at negative coordinates.
+struct alignas(16) BackwardTile {
+  int live = 0;  // 0 ends the stream
+  int first_key = 0;
+  Range unmasked;       // rows that see every key, or do not exist
+  int first_block = 0;  // block b holds the rows before queries - b * rows
+  int blocks = 0;       // `splits` apart
+  int kv_head = 0;
+  int split = 0;
+  Sequence sequence;
+  ListedBlock* listed = nullptr;  // under a mask, which then sets `blocks` too
+};
+
+struct BackwardWork {
+  WorkGrid grid;  // a track is a split of a KV head; rank 0 holds the first keys
+  Visibility visibility;
+  Divisor block_rows;
+  Divisor splits;       // deal a tile's blocks out among several, when there are too few tiles
+  int group_heads = 1;  // query heads for each KV head
+
+  ONCHIP_INLINE void describe(BackwardTile& tile, const WorkItem& item) const {
+    const Lengths lengths = item.sequence.lengths;
+    const int split = splits.remainder(item.track);
+    tile.live = 1;
+    tile.sequence = item.sequence;
+    tile.split = split;
+    tile.kv_head = splits.floor(item.track);
+
+    const int first_key = lengths.keys - (grid.ranks(lengths) - item.rank) * kBackwardKeys;
+    const Range keys{greater(first_key, 0), first_key + kBackwardKeys};
+    const Range all = visibility.rows_of_all(keys, lengths);
+    tile.first_key = first_key;
+    tile.unmasked = first_key < 0 ? Range{} : Range{all.begin == 0 ? -block_rows.value() : all.begin, all.end};
+
+    const Range rows = visibility.rows_of_any(keys, lengths);
+    Range blocks;
+    if (rows.size() > 0)
+      blocks = {block_rows.floor(lengths.queries - rows.end), block_rows.ceil(lengths.queries - rows.begin)};
+    const int first = splits.ceil(blocks.begin - split);
+    tile.first_block = first * splits.value() + split;
+    tile.blocks = splits.ceil(blocks.end - split) - first;
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int first_row(Lengths lengths, int block) const {
+    return lengths.queries - (block + 1) * block_rows.value();
+  }
+
+  // How many tiles of earlier keys visit this block.
+  [[nodiscard]] ONCHIP_CONSTEXPR int turn(const BackwardTile& tile, int block) const {
+    const Lengths lengths = tile.sequence.lengths;
+    const int first_seen = visibility.keys_of(greater(first_row(lengths, block), 0), lengths).begin;
+    return ceil_div(greater(tile.first_key - first_seen, 0), kBackwardKeys);
+  }
+};
+
+// The same under a mask.
+struct ListedBackwardWork {
+  const BackwardWork& work;
+  const BlockLists& lists;
+  const WorkGrid& grid = work.grid;
+
+  ONCHIP_INLINE void describe(BackwardTile& tile, const WorkItem& item) const {
+    work.describe(tile, item);
+    BlockList& list = lists.list(lists.line_of(item), item.rank);
+    tile.blocks = list.size;
+    tile.listed = list.blocks();
+  }
+
+  [[nodiscard]] ONCHIP_INLINE int turn(const BackwardTile& tile, int block) const {
+    return lists.turns(tile.listed)[work.splits.floor(block)];
+  }
+};
+
+// The float32 sums of dQ, in the order of the registers that hold them, and padded only to pairs of tokens.
+//
+// A head's sums are a row of pairs, counted from the end of their sequence. A pair holds 32 quads a slab; quad
+// 8w + (i ^ swizzle) is column 16w + i of both tokens, then column 16w + i + 8 of both.
+struct QuerySums {
+  static constexpr int kSlabBytes = 32 * 16;
+
+  char* pairs = nullptr;
+  // For each block and head, how many visitors have announced their part. The first stores, so nothing needs zeroing.
+  u32* turns = nullptr;
+  i64 pairs_per_head = 0;
+  i64 turns_per_head = 0;
+
+  // Spreads over all banks the four pairs that a quad of lanes holds. `pair` counts from the start of a block.
+  static ONCHIP_CONSTEXPR int swizzle(int pair) { return pair % 4 * 2; }
+
+  static ONCHIP_CONSTEXPR i64 tokens_before(const Sequences& all, const Sequence& sequence) {
+    return all.packed() ? sequence.q_origin : i64{sequence.index} * all.tokens.queries;
+  }
+
+  // Just past the sequence's last pair.
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 end_pair(const Sequences& all, const Sequence& sequence, int head) const {
+    return head * pairs_per_head + ((tokens_before(all, sequence) + sequence.index) >> 1) +
+           ((sequence.lengths.queries + 1) >> 1);
+  }
+
+  template <int kRows>
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 first_turn(const Sequences& all, const Sequence& sequence, int head) const {
+    return head * turns_per_head + static_cast<i64>(static_cast<u64>(tokens_before(all, sequence)) / kRows) +
+           sequence.index;
+  }
+};
+
+}  // namespace onchip

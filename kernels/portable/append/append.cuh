@@ -1,0 +1,251 @@
+// The append kernel: rotates the new tokens' Q and K, and writes K and V into their pages. It expects two constants:
+// kDtype, and kFp8Cache. A lane holds the same eight channels of several heads, so it reads the rotary tables once.
+#pragma once
+
+#include "common/cache_slot.cuh"
+#include "common/quantize_recipe.h"
+#include "portable/append/params.h"
+#include "ptx/convert.cuh"
+#include "ptx/global.cuh"
+
+namespace onchip {
+
+inline constexpr int kRows = AppendParams::kRowsPerLane;
+inline constexpr int kChannels = AppendParams::kLaneChannels;
+
+struct NewToken {
+  int batch, token;  // its coordinates in the inputs
+  int sequence = batch;
+  int place = -1;  // among the keys of its sequence; negative if it has none
+
+  // From the stated length: a clamped one would move the new tokens onto older ones.
+  ONCHIP_INLINE void find_place(const AppendParams& params) {
+    const Sequences& sequences = params.sequences;
+    int end = sequences.tokens.queries;
+    if (sequences.packed()) {
+      sequence = sequences.holder_of(token);
+      if (sequence < 0) return;
+      end = lesser(end, sequences.q_starts[(sequence + 1) * sequences.q_starts_stride]);
+    }
+    place = greater(params.pages.stated_length(sequence), 0) - (end - token);
+  }
+};
+
+ONCHIP_INLINE void widen(float (&x)[kChannels], uint4 packed) {
+  const u32 pairs[] = {packed.x, packed.y, packed.z, packed.w};
+  for (int i = 0; i < kChannels; i += 2) {
+    const float2 pair = ptx::unpack<kDtype>(pairs[i / 2]);
+    x[i] = pair.x;
+    x[i + 1] = pair.y;
+  }
+}
+
+// Turns a lane's channels: each becomes itself times a cosine plus its partner times a signed sine.
+class Rotation {
+ public:
+  // The warp reads a row of the tables together, and spreads it over the channels in shared memory.
+  ONCHIP_INLINE Rotation(const AppendParams::Rotary& rotary, const NewToken& at, int channel)
+      : rotary_(rotary), channel_(channel) {
+    __shared__ Factors of_warp[AppendParams::kWarps][2][32];
+    auto& [cos, sin] = of_warp[threadIdx.x / 32];
+    const View& positions = rotary.positions;
+    const int stated = positions.present() ? positions.as<int>()[positions.offset(at.batch, at.token, 0)] : at.place;
+    const int position = clamped(stated, 0, rotary.length - 1);
+    const float unless_bad = position == stated ? 1 : kNaN;
+#pragma unroll 2
+    for (int pair = ptx::lane(); pair < rotary.pairs; pair += 32) {
+      const int first = rotary.interleaved ? 2 * pair : pair;
+      const int second = first + (rotary.interleaved ? 1 : rotary.pairs);
+      const float c = entry(rotary.cos, position, pair) * unless_bad, s = entry(rotary.sin, position, pair);
+      reinterpret_cast<float*>(cos)[first] = reinterpret_cast<float*>(cos)[second] = c;
+      reinterpret_cast<float*>(sin)[first] = -s;
+      reinterpret_cast<float*>(sin)[second] = s;
+    }
+    __syncwarp();
+    cos_ = cos[channel / kChannels];
+    sin_ = sin[channel / kChannels];
+  }
+
+  ONCHIP_INLINE void apply(float (&x)[kRows][kChannels], const uint4 (&packed)[kRows]) const {
+    uint4 partners[kRows];
+    find_partners(partners, packed);
+    const int pairs_left = rotary_.pairs - channel_ / 2;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      float partner[kChannels];
+      widen(partner, partners[row]);
+      for (int i = 0; i < kChannels; ++i) {
+        const float turned = x[row][i] * cos_.x[i] + partner[i] * sin_.x[i];
+        x[row][i] = i / 2 < pairs_left ? turned : x[row][i];
+      }
+    }
+  }
+
+ private:
+  struct alignas(16) Factors {
+    float x[kChannels];
+  };
+
+  static ONCHIP_INLINE float entry(const View& table, int position, int pair) {
+    const i64 offset = table.offset(0, position, 0) + pair * table.dim_stride;
+    return table.dtype == kFloat32 ? table.as<float>()[offset] : ptx::unpack<kDtype>(table.as<u16>()[offset]).x;
+  }
+
+  ONCHIP_INLINE int to_partner(int channel) const {
+    const int pairs = rotary_.pairs;
+    return channel < pairs ? pairs : channel < 2 * pairs ? -pairs : 0;
+  }
+
+  ONCHIP_INLINE void find_partners(uint4 (&partners)[kRows], const uint4 (&packed)[kRows]) const {
+    if (rotary_.interleaved) {
+      const auto swapped = [](u32 pair) { return __byte_perm(pair, 0, 0x1032); };
+      for (int row = 0; row < kRows; ++row) {
+        partners[row] = {swapped(packed[row].x), swapped(packed[row].y), swapped(packed[row].z),
+                         swapped(packed[row].w)};
+      }
+      return;
+    }
+    __shared__ uint4 copies[kRows][32 * AppendParams::kWarps];
+    for (int row = 0; row < kRows; ++row) copies[row][threadIdx.x] = packed[row];
+    __syncwarp();
+    if (rotary_.pairs % kChannels == 0) {
+      for (int row = 0; row < kRows; ++row) partners[row] = copies[row][threadIdx.x + to_partner(channel_) / kChannels];
+      return;
+    }
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const u16* own = reinterpret_cast<const u16*>(&copies[row][threadIdx.x]);
+      const auto one = [&](int i) { return u32{own[i + to_partner(channel_ + i)]}; };
+      const auto two = [&](int i) { return one(i) | one(i + 1) << 16; };
+      partners[row] = {two(0), two(2), two(4), two(6)};
+    }
+  }
+
+  const AppendParams::Rotary& rotary_;
+  int channel_;
+  Factors cos_, sin_;  // anything past the turned channels
+};
+
+class LaneRows {
+ public:
+  // The loads go out first, and are under way while the token's place is found.
+  ONCHIP_INLINE LaneRows(const AppendParams::Tensor& tensor, const NewToken& at, int warp)
+      : tensor_(tensor),
+        first_head_((warp - tensor.first_warp) * tensor.heads_per_warp() + (ptx::lane() >> tensor.log2_row_lanes)),
+        channel_((ptx::lane() & ((1 << tensor.log2_row_lanes) - 1)) * kChannels) {
+    const int heads_left = channel_ < tensor.dim ? tensor.heads - first_head_ : 0;
+    for (int row = 0; row < kRows; ++row) exists_[row] = row * tensor.heads_at_once() < heads_left;
+    const auto from = rows_of<u16>(tensor.from, at.batch, at.token, channel_);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) packed_[row] = ptx::load_16_bytes(from[row], exists_[row]);
+  }
+
+  // `turns` is the same in the whole warp.
+  ONCHIP_INLINE void prepare(const AppendParams::Rotary& rotary, const NewToken& at, bool turns) {
+    const auto widen_all = [&] {
+      for (int row = 0; row < kRows; ++row) widen(x_[row], packed_[row]);
+    };
+    if (!turns) return widen_all();
+    const Rotation rotation(rotary, at, channel_);
+    widen_all();
+    rotation.apply(x_, packed_);
+  }
+
+  ONCHIP_INLINE void write(int batch, int token) const {
+    const auto to = rows_of<u16>(tensor_.to, batch, token, channel_);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const auto pair = [&](int i) { return ptx::pack<kDtype>(x_[row][i], x_[row][i + 1]); };
+      if (exists_[row]) *reinterpret_cast<uint4*>(to[row]) = {pair(0), pair(2), pair(4), pair(6)};
+    }
+  }
+
+  ONCHIP_INLINE void read_static_scales(int sequence) {
+    const auto from = rows_of<float>(tensor_.scales, sequence, 0, 0);
+    for (int row = 0; row < kRows; ++row) scales_[row] = exists_[row] && tensor_.scales.present() ? *from[row] : 1;
+  }
+
+  ONCHIP_INLINE void write_dynamic_scales(CacheSlot slot) {
+    float most[kRows] = {};
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      for (const float x : x_[row]) most[row] = fmaxf(most[row], fabsf(x));
+    }
+    for (int bit = 0; bit < tensor_.log2_row_lanes; ++bit) {
+      for (float& x : most) x = fmaxf(x, __shfl_xor_sync(ptx::kAllLanes, x, 1 << bit));
+    }
+    const auto to = rows_of<float>(tensor_.scales, slot.page, slot.token, 0);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const float scale = most[row] / recipe::kLargestE4M3;
+      scales_[row] = scale > 0 ? scale : 1;
+      if (exists_[row] && channel_ == 0) *to[row] = scales_[row];
+    }
+  }
+
+  // Divides: a reciprocal would break ties the other way now and then.
+  ONCHIP_INLINE void write_e4m3(CacheSlot slot) const {
+    const auto to = rows_of<u8>(tensor_.to, slot.page, slot.token, channel_);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const auto y = [&](int i) { return x_[row][i] / scales_[row]; };
+      const auto four = [&](int i) { return ptx::pack_e4m3(y(i), y(i + 1), y(i + 2), y(i + 3)); };
+      if (exists_[row]) *reinterpret_cast<uint2*>(to[row]) = {four(0), four(4)};
+    }
+  }
+
+ private:
+  template <typename T>
+  struct Addresses {
+    T* first;
+    i64 step;
+
+    ONCHIP_INLINE T* operator[](int row) const { return first + row * step; }
+  };
+
+  template <typename T>
+  ONCHIP_INLINE Addresses<T> rows_of(const View& view, int batch, int token, int channel) const {
+    return {view.as<T>() + view.offset(batch, token, first_head_) + channel,
+            view.head_stride * tensor_.heads_at_once()};
+  }
+
+  const AppendParams::Tensor& tensor_;
+  int first_head_;
+  int channel_;
+  bool exists_[kRows];
+  uint4 packed_[kRows];
+  float x_[kRows][kChannels];
+  float scales_[kRows];
+};
+
+extern "C" __global__ void __launch_bounds__(32 * AppendParams::kWarps, kDtype == kBFloat16 && !kFp8Cache ? 6 : 5)
+    onchip_append(const __grid_constant__ AppendParams params) {
+  ptx::let_next_kernel_start();
+  const int number = blockIdx.x * AppendParams::kWarps + ptx::uniform(threadIdx.x / 32);
+  const int token = params.token_warps.floor(number);
+  const int warp = params.token_warps.remainder(number);
+  const bool of_queries = warp < params.k.first_warp;
+  const bool of_values = warp >= params.v.first_warp;
+  NewToken at{params.tokens.floor(token), params.tokens.remainder(token)};
+  ptx::wait_for_previous_kernel();
+  if (number >= params.warps) return;
+
+  LaneRows rows(of_queries ? params.q : of_values ? params.v : params.k, at, warp);
+  at.find_place(params);
+  if (!of_queries && at.place < 0) return;
+  const CacheSlot slot =
+      CacheSlot::of(params.pages, at.sequence, at.place, {0, of_queries ? 0 : params.pages.capacity});
+  if (kFp8Cache && !of_queries && !params.dynamic_scales) rows.read_static_scales(at.sequence);
+  rows.prepare(params.rotary, at, params.rotary.pairs > 0 && !of_values && at.place >= 0);
+
+  if (of_queries) return rows.write(at.batch, at.token);
+  if (params.pages.checked(slot.page) < 0) return;
+  if constexpr (kFp8Cache) {
+    if (params.dynamic_scales) rows.write_dynamic_scales(slot);
+    rows.write_e4m3(slot);
+  } else {
+    rows.write(slot.page, slot.token);
+  }
+}
+
+}  // namespace onchip

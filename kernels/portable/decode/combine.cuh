@@ -1,0 +1,132 @@
+// Joins the decode kernel's parts, and those of a shared prefix. A warp takes some columns of a row, and reads many
+// parts at once: one long sequence has a part from every crew, and its time here is all latency.
+#pragma once
+
+#include "common/element.cuh"
+#include "common/sink.cuh"
+#include "portable/decode/paged_check.cuh"
+#include "ptx/control.cuh"
+#include "ptx/global.cuh"
+
+namespace onchip {
+
+struct PartialRow {
+  PartWeight weight = {ptx::minus_infinity(), 0};
+  float4 sums = {};
+
+  // Takes every `stride`-th part from `first` on. One whose total is 0 has offset -inf, and its sums may be anything.
+  template <typename Read>
+  ONCHIP_INLINE void add_parts(int first, int stride, int parts, Read read) {
+    constexpr int kAtOnce = 4;
+#pragma unroll 1
+    for (; first < parts; first += kAtOnce * stride) {
+      PartialRow batch[kAtOnce];
+      float top = weight.offset;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * stride < parts) batch[i] = read(first + i * stride);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) top = fmaxf(top, batch[i].weight.offset);
+      raise_offset(top);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float factor = ptx::exp2(batch[i].weight.offset - top);
+        if (batch[i].weight.total != 0)
+          combine(batch[i], [&](float own, float other) { return fmaf(other, factor, own); });
+      }
+    }
+  }
+
+  // Over the lanes that are a multiple of `lanes` apart.
+  ONCHIP_INLINE void add_across(int lanes) {
+    float top = weight.offset;
+#pragma unroll 1
+    for (int mask = lanes; mask < 32; mask *= 2) top = fmaxf(top, __shfl_xor_sync(ptx::kAllLanes, top, mask));
+    raise_offset(top);
+#pragma unroll 1
+    for (int mask = lanes; mask < 32; mask *= 2) {
+      combine(*this, [&](float own, float) { return own + __shfl_xor_sync(ptx::kAllLanes, own, mask); });
+    }
+  }
+
+ private:
+  template <typename Join>
+  ONCHIP_INLINE void combine(const PartialRow& other, Join join) {
+    weight.total = join(weight.total, other.weight.total);
+    sums = {join(sums.x, other.sums.x), join(sums.y, other.sums.y), join(sums.z, other.sums.z),
+            join(sums.w, other.sums.w)};
+  }
+
+  ONCHIP_INLINE void raise_offset(float offset) {
+    const float factor = offset == weight.offset ? 1 : ptx::exp2(weight.offset - offset);
+    combine(*this, [&](float own, float) { return own * factor; });
+    weight.offset = offset;
+  }
+};
+
+ONCHIP_INLINE void write_row(const DecodeMergeParams& params, const PartialRow& row, RowIndex at, int column) {
+  float total = row.weight.total;
+  float lse = row.weight.offset + ptx::log2(total);
+  if (params.sinks.present()) {
+    add_sink(params.sinks.as<const float>()[at.head * params.sinks.head_stride] * kLog2e, row.weight.offset, lse,
+             total);
+  }
+  if (column == 0 && params.lse.present()) params.lse.as<float>()[at.in(params.lse)] = lse * kLn2;
+  const float factor = row.weight.total == 0 ? 0 : ptx::reciprocal(total);
+  const Elements<4> out{{row.sums.x * factor, row.sums.y * factor, row.sums.z * factor, row.sums.w * factor}};
+  if (params.aligned_out) return out.write(params.out, at.in(params.out, column));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) Elements<1>{{out.x[i]}}.write(params.out, at.in(params.out, column + i));
+}
+
+// The host keeps the grid to one wave that leaves room for the next decode kernel, which can then start early.
+extern "C" __global__ void __launch_bounds__(32 * DecodeMergeParams::kWarps, DecodeMergeParams::kMostBlocks)
+    onchip_decode_merge(const __grid_constant__ DecodeMergeParams params) {
+  ptx::let_next_kernel_start();
+  if (blockIdx.x >= params.merging_blocks) {
+    ptx::forget_loads();
+    return check_sequence(params, blockIdx.x - params.merging_blocks);
+  }
+  const DecodeWork& work = params.work;
+  const int warp = blockIdx.x * DecodeMergeParams::kWarps + threadIdx.x / 32;
+  const int row_warp = params.slices.floor(warp);
+  const int team = params.row_warps.floor(row_warp);
+  const int kv_head = params.kv_heads.remainder(team), index = params.kv_heads.floor(team);
+  const int lanes = params.part_lanes;
+  const int column = 4 * (params.slices.remainder(warp) * lanes + (ptx::lane() & lanes - 1));
+  const int read_column = column < params.dim ? column : 0;
+  const int first_part = quotient(ptx::lane(), lanes), part_stride = quotient(32, lanes);
+
+  if (index >= work.sequences.count) return;
+  ptx::forget_loads();
+  const PartList list = params.parts.lists[index * work.sets + work.crew_heads.floor(kv_head)];
+  const SharedPrefix prefix = work.prefixes != nullptr ? work.prefixes[index] : SharedPrefix{};
+  const int rows = list.queries * work.group_heads.value();
+  const float no_weight = work.sequences.is_sound(index) ? 0 : kNaN;
+
+  ptx::wait_for_previous_kernel();
+#pragma unroll 1
+  for (int row = params.row_warps.remainder(row_warp); row < rows; row += params.row_warps.value()) {
+    const int token = work.group_heads.floor(row);
+    const int head = kv_head * work.group_heads.value() + work.group_heads.remainder(row);
+    PartialRow sum{{ptx::minus_infinity(), no_weight}};
+    const i64 first = work.part_row(list.first_slot, kv_head, row);
+    const int slot_rows = work.crew_heads.value() * work.team_rows();
+    sum.add_parts(first_part, part_stride, list.parts, [&](int part) {
+      const i64 at = first + i64{part} * slot_rows;
+      const float* sums = params.parts.sums + at * params.columns + read_column;
+      return PartialRow{params.parts.weights[at], *reinterpret_cast<const float4*>(sums)};
+    });
+    sum.add_parts(first_part, part_stride, prefix.keys > 0 ? params.prefix_splits : 0, [&](int split) {
+      const i64 at = split * params.prefix_rows + i64{prefix.first_token + token} * params.heads + head;
+      const float lse = params.prefix_lses[at];
+      return PartialRow{{lse * kLog2e, lse == ptx::minus_infinity() ? 0.F : 1.F},
+                        *reinterpret_cast<const float4*>(params.prefix_outs + at * params.dim + read_column)};
+    });
+    sum.add_across(lanes);
+    if (first_part == 0 && column < params.dim) write_row(params, sum, {list.q_origin, token, head}, column);
+  }
+}
+
+}  // namespace onchip

@@ -1,0 +1,121 @@
+// The arguments of the decode kernel and of those around it, and the shape that the planner and the kernel agree on.
+#pragma once
+
+#include "common/pages.h"
+#include "common/score.h"
+#include "common/tile_shape.h"
+#include "portable/decode/work.h"
+
+namespace onchip {
+
+inline constexpr int kDecodeWarpRows = 16;
+inline constexpr int kDecodeRegisters = 255;  // at most
+
+enum CacheKind { kPlainCache, kStaticFp8Cache, kDynamicFp8Cache };
+
+struct DecodeShape {
+  int cache = kPlainCache;
+  int head_dim = 0;
+  int v_dim = 0;
+  int team_warps = 1;  // that share keys, each with its own rows
+  int warps = 4;       // in a block
+  int warp_keys = 32;  // that each warp of a team loads in a step
+  int stages = 2;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int row_bytes(int dim) const { return cache == kPlainCache ? 2 * dim : dim; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int slabs(int dim) const { return ceil_div(row_bytes(dim), kSlabRowBytes); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int key_bytes() const { return (slabs(head_dim) + slabs(v_dim)) * kSlabRowBytes; }
+
+  // A product takes 32 bytes of a row at a time.
+  [[nodiscard]] ONCHIP_CONSTEXPR int padded(int dim) const { return round_up(dim, 32 / row_bytes(1)); }
+
+  // The keys that a warp attends to at once. They lie in shared memory as slabs of K, slabs of V, and any scales.
+  [[nodiscard]] ONCHIP_CONSTEXPR int chunk_keys() const { return team_warps > 1 && v_dim <= 192 ? 32 : warp_keys; }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int bytes_of(int keys) const {
+    return keys * (key_bytes() + (cache == kDynamicFp8Cache ? 8 : 0));
+  }
+
+  // Of Q, which wait in shared memory when the output leaves too few registers.
+  [[nodiscard]] ONCHIP_CONSTEXPR int parked_columns() const {
+    return greater(padded(head_dim) - (padded(v_dim) > 192 ? 64 : padded(v_dim) > 128 ? 128 : 192), 0);
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int parked_bytes() const { return 2 * kDecodeWarpRows * parked_columns(); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
+    return warps * (stages * bytes_of(warp_keys) + parked_bytes());
+  }
+};
+
+// A row of a part holds sums of weighted values, and the weights add up to total * 2^offset.
+struct alignas(8) PartWeight {
+  float offset, total;
+};
+
+struct DecodeParts {
+  PartList* lists = nullptr;
+  PartWeight* weights = nullptr;
+  float* sums = nullptr;
+};
+
+struct DecodeParams {
+  DecodeWork work;
+  Pages pages;
+  View q, k, v;
+  CacheScales scales;
+  ScoreParams score;
+  DecodeParts parts;
+  bool follows_forward = false;  // which has waited for the inputs already, and writes other rows
+  bool lockstep = false;         // a block's teams, all of one crew, ask for their heads of a token together
+  int prefetch_steps = 0;        // at least 1, that each team asks for while the kernel ahead still runs
+};
+
+struct DecodeMergeParams {
+  static constexpr int kWarps = 4;
+  static constexpr int kMostBlocks = 8;  // whose registers a multiprocessor holds
+
+  DecodeWork work;
+  Pages pages;
+  int merging_blocks = 0;  // any others check one sequence each
+  DecodeParts parts;
+  int columns = 0;     // of a row of sums
+  int part_lanes = 0;  // that read one part, four columns each; a power of two
+  Divisor slices;      // warps for a row
+  Divisor row_warps;   // that share out a team's rows
+  Divisor kv_heads;
+  int heads = 0;
+  int dim = 0;
+  bool aligned_out = false;
+  View out, lse, sinks;
+  // The forward kernel's results for the shared prefixes: [splits, gathered tokens * heads, ...].
+  const float* prefix_outs = nullptr;
+  const float* prefix_lses = nullptr;
+  int prefix_splits = 0;
+  i64 prefix_rows = 0;
+};
+
+struct PrefixParams {
+  static constexpr int kThreads = 256;
+  static constexpr int kMaxSequences = 4096;  // each is compared with every other
+  static constexpr int kLeastKeys = 512;      // that are worth sharing
+
+  struct alignas(8) Match {
+    int group, pages;
+  };
+
+  DecodeWork work;
+  Pages pages;
+  Match* matches = nullptr;
+  SharedPrefix* prefixes = nullptr;
+
+  // A packed batch for the forward kernel, with a sequence for each group and the rest empty.
+  int* starts = nullptr;
+  int* lengths = nullptr;
+  int* table_rows = nullptr;
+  View q, gathered;
+  int gathered_tokens = 0;
+  int heads = 0;
+  int head_dim = 0;
+};
+
+}  // namespace onchip

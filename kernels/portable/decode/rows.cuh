@@ -1,0 +1,130 @@
+// A decode warp's 16 rows, which are the query heads of one KV head, token by token: their attention over some keys.
+#pragma once
+
+#include "common/online_softmax.cuh"
+#include "portable/decode/kv_block.cuh"
+
+namespace onchip {
+
+class DecodeRows {
+ public:
+  ONCHIP_INLINE DecodeRows(const DecodeParams& params, const Sequence& sequence, int kv_head, int first_row,
+                           u32 parking)
+      : params_(params), sequence_(sequence), kv_head_(kv_head), first_row_(first_row) {
+    unmasked_ = params.work.visibility.keys_of_all({0, sequence.lengths.queries}, sequence.lengths);
+    softmax_.reset();
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      row_scale_[r] = queries_.load(r, params.q.as<u16>() + params.q.offset(sequence.q_origin, token(r), head(r)));
+      if constexpr (kCache == kStaticFp8Cache) row_scale_[r] *= static_scale(params.scales.k, sequence.index, kv_head);
+    }
+    queries_.park(parking);
+  }
+
+  ONCHIP_INLINE bool exist() const { return kTeamWarps == 1 || first_row_ < rows(); }
+
+  ONCHIP_INLINE void attend(Chunk chunk, int first_key) {
+    Scores scores;
+    chunk.score(scores, queries_);
+    float2 scales[kChunkKeys / 4];
+    if constexpr (kCache == kDynamicFp8Cache) {
+#pragma unroll
+      for (int n = 0; n < kChunkKeys / 4; n += 2) chunk.read_scales(scales + n, n);
+    }
+    shape(scores, scales, first_key);
+
+    float correction[2];
+    if (softmax_.update(scores, params_.score.gain, correction)) {
+      fragment::scale_rows(out_, correction);
+      for (int r = 0; r < 2; ++r) unscaled_sum_[r] *= correction[r];
+    }
+    if constexpr (kCache == kDynamicFp8Cache) {
+      for_each_score([&](int i, int r, int n) { unscaled_sum_[r] += scores[i] * ptx::reciprocal(scales[n].y); });
+    }
+    u32 weights[kChunkKeys / 4];
+    fragment::pack<kProductType>(weights, scores);
+    chunk.add_values(out_, weights);
+  }
+
+  ONCHIP_INLINE void store(int slot) const {
+    const float scale = kCache == kStaticFp8Cache ? static_scale(params_.scales.v, sequence_.index, kv_head_) : 1;
+    const int quad_lane = ptx::lane() % 4;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float total = kCache == kDynamicFp8Cache ? fragment::quad_sum(unscaled_sum_[r]) : softmax_.total(r);
+      if (total == 0) total = 0 * out_[2 * r];  // passes on a bad page's NaN even if this row sees none of the part
+      if (row(r) >= rows()) continue;
+      const i64 at = params_.work.part_row(slot, kv_head_, row(r));
+      if (quad_lane == 0) params_.parts.weights[at] = {softmax_.offset(r, params_.score.gain), total};
+      float* to = params_.parts.sums + at * kColumns;
+#pragma unroll
+      for (int column = 0; column < kColumns; column += kFp8Cache ? 16 : 8) {
+        const float* x = out_ + column / 2 + 2 * r;
+        if constexpr (kFp8Cache) {
+          reinterpret_cast<float4*>(to + column)[quad_lane] = {x[0] * scale, x[4] * scale, x[1] * scale, x[5] * scale};
+        } else {
+          reinterpret_cast<float2*>(to + column)[quad_lane] = {x[0], x[1]};
+        }
+      }
+    }
+  }
+
+ private:
+  ONCHIP_INLINE int rows() const { return sequence_.lengths.queries * params_.work.group_heads.value(); }
+  ONCHIP_INLINE int row(int half) const { return first_row_ + fragment::row_in_warp(half); }
+
+  // Rows past the last repeat it, and are not stored.
+  ONCHIP_INLINE int token(int half) const { return params_.work.group_heads.floor(lesser(row(half), rows() - 1)); }
+  ONCHIP_INLINE int head(int half) const {
+    const Divisor& group = params_.work.group_heads;
+    return kv_head_ * group.value() + group.remainder(lesser(row(half), rows() - 1));
+  }
+
+  template <typename Visit>
+  static ONCHIP_INLINE void for_each_score(Visit visit) {
+#pragma unroll
+    for (int n = 0; n < kChunkKeys / 4; ++n) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) visit(fragment::index(r, n), r, n);
+    }
+  }
+
+  // A token's scale of V joins its weight through the exponent, so that float16 holds the product at any magnitude.
+  ONCHIP_INLINE void shape(Scores& scores, float2 (&scales)[kChunkKeys / 4], int first_key) const {
+    const ScoreParams& score = params_.score;
+    for_each_score([&](int i, int r, int n) {
+      if constexpr (kFp8Cache) scores[i] *= kCache == kDynamicFp8Cache ? row_scale_[r] * scales[n].x : row_scale_[r];
+      scores[i] = shaped_score<kSoftcap, kOddScale>(scores[i], score);
+      if constexpr (kCache == kDynamicFp8Cache) {
+        scales[n].y = greater(scales[n].y, 0x1p-80F);
+        scores[i] = fmaf(ptx::log2(scales[n].y), ptx::reciprocal(score.gain), scores[i]);
+      }
+    });
+    if constexpr (kAlibi) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        fragment::add_alibi(scores, r, alibi_slope(score, sequence_.index, head(r)),
+                            sequence_.lengths.position(token(r)) - first_key);
+      }
+    }
+    if (unmasked_.begin <= first_key && first_key + kChunkKeys <= unmasked_.end) return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Range keys = params_.work.visibility.keys_of(token(r), sequence_.lengths);
+      fragment::keep_columns(scores, r, {keys.begin - first_key, keys.end - first_key}, ptx::minus_infinity());
+    }
+  }
+
+  const DecodeParams& params_;
+  const Sequence& sequence_;
+  const int kv_head_, first_row_;
+  Range unmasked_;
+
+  DecodeQueries queries_;
+  float row_scale_[2];
+  float out_[kColumns / 2] = {};
+  OnlineSoftmax softmax_;
+  float unscaled_sum_[2] = {};  // of weights without V's dynamic scales
+};
+
+}  // namespace onchip

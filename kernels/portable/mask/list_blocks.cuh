@@ -1,0 +1,95 @@
+// Fills in the BlockLists of a masked call. It expects kBackward, which says for which pass.
+#pragma once
+
+#include "portable/mask/list_blocks_params.h"
+#include "ptx/control.cuh"
+
+namespace onchip {
+
+template <bool kKeepsKeys>
+struct Pass {
+  using Work = ForwardWork;
+  using Tile = ForwardTile;
+};
+
+template <>
+struct Pass<true> {
+  using Work = BackwardWork;
+  using Tile = BackwardTile;
+};
+
+using Params = ListParams<Pass<kBackward>::Work>;
+
+// Returns `count` plus the votes of earlier lanes, and adds all the votes to `count`.
+ONCHIP_INLINE int count_off(int& count, bool vote) {
+  const u32 votes = __ballot_sync(ptx::kAllLanes, vote);
+  const int before = count + __popc(votes & ((1U << ptx::lane()) - 1));
+  count += __popc(votes);
+  return before;
+}
+
+ONCHIP_INLINE void make_list(const Params& params, int line, int rank) {
+  const BlockLists& lists = params.lists;
+  Pass<kBackward>::Tile tile;
+  params.work.describe(tile, lists.item(params.work.grid.sequences, line, rank));
+  const Range own = candidates(params.work, tile);
+  BlockList& list = lists.list(line, rank);
+  int size = 0;
+  for (int first = 0; first < lists.capacity; first += 32) {
+    const int candidate = first + ptx::lane();
+    const MaskPatch patch = patch_of(params.work, tile, candidate);
+    const MaskContent content =
+        own.contains(candidate) ? content_of(params.mask, tile.sequence.index, patch) : MaskContent{};
+    const int place = count_off(size, content.kept);
+    if (content.kept) list.blocks()[place] = ListedBlock::of(patch.id, content.hidden);
+    if (lists.with_turns && candidate < lists.capacity) lists.turns(list.blocks())[candidate] = content.kept;
+  }
+  if (ptx::lane() != 0) return;
+  // A forward tile needs one block, and this one is all hidden.
+  if (!kBackward && size == 0) list.blocks()[size++] = ListedBlock::of(patch_of(params.work, tile, 0).id, true);
+  list.size = size;
+  list.rank = rank;
+}
+
+// Turns the visits to one block into their running count.
+ONCHIP_INLINE void count_turns(const BlockLists& lists, int line, int candidate) {
+  int visitors = 0;
+  for (int first = 0; first < lists.ranks.value(); first += 32) {
+    const int rank = first + ptx::lane();
+    const bool exists = rank < lists.ranks.value();
+    int* const turn = lists.turns(lists.list(line, exists ? rank : 0).blocks()) + candidate;
+    const int before = count_off(visitors, exists && *turn != 0);
+    if (exists) *turn = before;
+  }
+}
+
+// Sorts a line by counting the tiles that go before this one.
+ONCHIP_INLINE void place_tile(const BlockLists& lists, int line, int rank) {
+  const int size = lists.list(line, rank).size;
+  int place = 0;
+  for (int other = ptx::lane(); other < lists.ranks.value(); other += 32) {
+    place += lists.list(line, other).size + (other < rank) > size;
+  }
+  place = __reduce_add_sync(ptx::kAllLanes, place);
+  if (ptx::lane() == 0) lists.list(line, place).rank = rank;
+}
+
+extern "C" __global__ void __launch_bounds__(Params::kThreads)
+    onchip_list_blocks(const __grid_constant__ Params params) {
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  const i64 step = i64{gridDim.x} * Params::kWarps;
+  for (i64 warp = i64{blockIdx.x} * Params::kWarps + threadIdx.x / 32; warp < params.warps(); warp += step) {
+    const int line = warp / params.warps_in_line();
+    const int in_line = warp - i64{line} * params.warps_in_line();
+    if (!params.across) {
+      make_list(params, line, in_line);
+    } else if (kBackward) {
+      count_turns(params.lists, line, in_line);
+    } else {
+      place_tile(params.lists, line, in_line);
+    }
+  }
+}
+
+}  // namespace onchip

@@ -1,0 +1,68 @@
+// What the kernel that lists blocks needs to know of either pass.
+#pragma once
+
+#include "common/backward_work.h"
+#include "common/forward_work.h"
+#include "sm90/common/mask_params.h"
+
+namespace onchip {
+
+// The part of the mask under one block of a tile.
+struct MaskPatch {
+  int id;
+  Range heads, rows, keys;
+};
+
+// A tile's blocks without the mask are its candidates. They are numbered from 0 to the capacity of a list.
+ONCHIP_CONSTEXPR Range candidates(const ForwardWork&, const ForwardTile& tile) { return {0, tile.blocks}; }
+
+ONCHIP_CONSTEXPR Range candidates(const BackwardWork& work, const BackwardTile& tile) {
+  const int first = work.splits.floor(tile.first_block);
+  return {first, first + tile.blocks};
+}
+
+ONCHIP_CONSTEXPR MaskPatch patch_of(const ForwardWork& work, const ForwardTile& tile, int candidate) {
+  const int key = tile.first_key + candidate * work.block_keys.value();
+  return {key,
+          {tile.first_head, tile.first_head + work.packed_heads},
+          {tile.first_token, tile.first_token + work.tile_tokens()},
+          {key, key + work.block_keys.value()}};
+}
+
+ONCHIP_CONSTEXPR MaskPatch patch_of(const BackwardWork& work, const BackwardTile& tile, int candidate) {
+  const int block = candidate * work.splits.value() + tile.split;
+  const int row = work.first_row(tile.sequence.lengths, block);
+  return {block,
+          {tile.kv_head * work.group_heads, (tile.kv_head + 1) * work.group_heads},
+          {row, row + work.block_rows.value()},
+          {tile.first_key, tile.first_key + kBackwardKeys}};
+}
+
+ONCHIP_INLINE MaskContent content_of(const PreparedMask& mask, int sequence, const MaskPatch& patch) {
+  MaskContent all;
+  const i64 last = mask.layout.plane(sequence, patch.heads.end - 1);
+  for (i64 plane = mask.layout.plane(sequence, patch.heads.begin); plane <= last; ++plane) {
+    const MaskContent one = mask.content(plane, patch.rows, patch.keys);
+    all = {all.kept || one.kept, all.hidden || one.hidden};
+  }
+  return all;
+}
+
+// The kernel runs twice: first a warp makes each list, and then warps look across the lists of a line.
+template <typename Work>
+struct ListParams {
+  static constexpr int kThreads = 128;
+  static constexpr int kWarps = kThreads / 32;
+
+  Work work;
+  PreparedMask mask;
+  BlockLists lists;
+  bool across = false;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int warps_in_line() const {
+    return across && lists.with_turns ? lists.capacity : lists.ranks.value();
+  }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 warps() const { return i64{lists.lines()} * warps_in_line(); }
+};
+
+}  // namespace onchip

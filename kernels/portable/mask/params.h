@@ -1,0 +1,53 @@
+// The arguments of the kernels that put a mask or a bias into the form that the attention kernels read.
+#pragma once
+
+#include "sm90/common/mask_params.h"
+
+namespace onchip {
+
+struct PrepareMaskParams {
+  static constexpr int kThreads = 256;
+
+  View dense;
+  PreparedMask prepared;
+  bool aligned = false;  // rows are contiguous and start on 16 bytes
+
+  // A block takes one span of one band at a time.
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 spans() const {
+    return prepared.layout.planes() * prepared.layout.bands() * prepared.layout.spans();
+  }
+};
+
+// The copy is [batch, queries, heads, columns], dense, with the last key in the last column.
+struct AlignBiasParams {
+  static constexpr int kThreads = 256;
+  static constexpr int kWarps = kThreads / 32;
+  static constexpr int kRunColumns = 256;
+
+  View bias, copy;
+  MaskLayout sides;
+  int columns = 0;
+
+  // A warp takes one run of a row at a time.
+  [[nodiscard]] ONCHIP_CONSTEXPR int runs_in_row() const { return ceil_div(columns, int{kRunColumns}); }
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 runs() const { return sides.planes() * sides.queries * runs_in_row(); }
+};
+
+struct ScreenKeysParams {
+  static constexpr int kThreads = 256;
+  static constexpr int kWarps = kThreads / 32;
+
+  View k, v, bias;
+  PreparedMask mask;
+  Visibility visibility;
+  Lengths lengths;
+  int group_heads = 0;
+  int distinct_heads = 0;       // of a group: 1 if the mask and the bias are both broadcast over heads
+  bool rows_are_alike = false;  // likewise over queries
+  int head_dim = 0;
+  int v_dim = 0;
+  SpoiltKeys spoilt;
+  i64 words = 0;
+};
+
+}  // namespace onchip

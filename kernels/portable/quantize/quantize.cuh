@@ -1,0 +1,29 @@
+// The quantiser: each block turns one tile of K, V or Q into E4M3, reading it once. It runs after the centres kernel,
+// and expects the constants kDtype, kDepth and kVColumns.
+#pragma once
+
+#include "portable/quantize/rows.cuh"
+#include "portable/quantize/values.cuh"
+
+namespace onchip {
+
+// Several blocks share a multiprocessor, so that some load while others compute; each thread holds depth / 2 floats.
+inline constexpr int kResidentWarps = kDepth <= 64 ? 24 : kDepth <= 128 ? 16 : 12;
+
+extern "C" __global__ void __launch_bounds__(32 * kTiling.kWarps, kResidentWarps / kTiling.kWarps)
+    onchip_quantize(const __grid_constant__ QuantizeParams params) {
+  extern __shared__ QuantizeShared quantize_shared[];
+  QuantizeShared& shared = quantize_shared[0];
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  const int number = blockIdx.x;
+  if (number < params.kv_tiles) {
+    RowQuantizer<false>(shared, params, number).run();
+  } else if (number < 2 * params.kv_tiles) {
+    ValueQuantizer(shared, params, number - params.kv_tiles).run();
+  } else {
+    RowQuantizer<true>(shared, params, number - 2 * params.kv_tiles).run();
+  }
+}
+
+}  // namespace onchip

@@ -1,0 +1,149 @@
+// Quantises a tile of V and transposes it, in two passes over shared memory: the first finds the keys' exponents.
+#pragma once
+
+#include "portable/quantize/tile.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/math.cuh"
+#include "ptx/shared.cuh"
+
+namespace onchip {
+
+class ValueQuantizer {
+ public:
+  ONCHIP_INLINE ValueQuantizer(QuantizeShared& shared, const QuantizeParams& params, int number)
+      : params_(params), tile_(QuantizeTile::find<false>(params.sequences, params.v, number)), rows_{shared} {}
+
+  ONCHIP_INLINE void run() {
+    if (tile_.empty() && tile_.slot != 0) return;
+    rows_.start_loading(params_.v, tile_);
+    load_centres(!params_.layout.plain_values);
+    rows_.finish_loading();
+#pragma unroll 1
+    for (int centred = !params_.layout.plain_values;; load_centres(++centred)) {
+      write_form(centred);
+      if (centred || !params_.layout.centred_values) return;
+    }
+  }
+
+ private:
+  static constexpr int kSteps = kTiling.v_width() / 32;
+  static constexpr QuantizedLayout kBlockLayout{.v_columns = kVColumns};
+
+  // A lane has one channel of every 32, and answers for one of its warp's keys.
+  static ONCHIP_INLINE int channel_of(int step) { return 32 * step + ptx::lane() % 4 * 8 + ptx::lane() / 4; }
+
+  ONCHIP_INLINE void load_centres(bool centred) {
+    const float* centre = params_.v_centres + (i64{tile_.sequence} * params_.layout.kv_heads + tile_.head) * kVColumns;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      centres_[step] = centred && tile_.sequence >= 0 && channel_of(step) < kVColumns ? centre[channel_of(step)] : 0;
+    }
+  }
+
+  ONCHIP_INLINE void write_form(bool centred) {
+    clear_keys(threadIdx.x < tile_.missing || spoilt_);
+    const float magnitude = own_magnitude();
+    spoilt_ |= !(magnitude <= recipe::kLargestValue);
+    clear_keys(spoilt_);
+
+    // In steps above the least exponent. A spoilt key counts as one too far from any other.
+    const u32 own = spoilt_ || magnitude == 0 ? 0 : recipe::value_exponent(magnitude) - kLeastValueExponent;
+    const Extremes all = rows_.shared.extremes_in_block(spoilt_          ? Extremes{~0U, kSpoilt}
+                                                        : magnitude == 0 ? Extremes{}
+                                                                         : Extremes{own, own},
+                                                        centred);
+    const u32 least = all.least == ~0U ? 0 : all.least;
+    const bool uneven = recipe::values_are_uneven(least, all.most);
+    const u32 base = uneven ? least : all.most;
+    const int exponent = static_cast<int>(greater(own, base)) + kLeastValueExponent;
+
+    const i64 index = tile_.block(params_.layout);
+    ValueBlock& block =
+        reinterpret_cast<ValueBlock*>(params_.v.operand + params_.layout.value_blocks_at(centred))[index];
+    if (threadIdx.x == 0) block.exponent = static_cast<int>(base) + kLeastValueExponent, block.uneven = uneven;
+    if (uneven)
+      block.lifts[place_in_block(threadIdx.x)] = ptx::pack<kBFloat16>(spoilt_ ? kNaN : greater(own, base) - base, 0);
+    write_numbers(params_.v.operand + params_.layout.values_at(centred) + index * kBlockLayout.v_block_bytes(),
+                  recipe::power_of_two(-exponent));
+  }
+
+  // Fills the keys of the lanes that ask for it with the centre, so that they come out as zeros.
+  ONCHIP_INLINE void clear_keys(bool own) const {
+#pragma unroll 1
+    for (u32 keys = __ballot_sync(ptx::kAllLanes, own); keys != 0; keys &= keys - 1) {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        rows_.at<u16>(rows_.first + __ffs(keys) - 1, channel_of(step)) = ptx::pack<kDtype>(centres_[step], 0);
+      }
+    }
+    __syncwarp();
+  }
+
+  // NaN if the key holds one.
+  ONCHIP_INLINE float own_magnitude() const {
+    u32 own = 0;
+#pragma unroll 1
+    for (int first = 0; first < kWarpRows; first += 16) {
+      float most[16] = {};
+      for_each_column(first, [&](int, const float(&x)[16]) {
+        for (int key = 0; key < 16; ++key) most[key] = ptx::max_or_nan(most[key], fabsf(x[key]));
+      });
+#pragma unroll
+      for (int key = 0; key < 16; ++key) {
+        const u32 of_key = __reduce_max_sync(ptx::kAllLanes, __float_as_uint(most[key]));
+        if (ptx::lane() == first + key) own = of_key;
+      }
+    }
+    return __uint_as_float(own);
+  }
+
+  ONCHIP_INLINE void write_numbers(u8* numbers, float own_gain) const {
+#pragma unroll 1
+    for (int first = 0; first < kWarpRows; first += 16) {
+      float gains[16];
+      for (int key = 0; key < 16; ++key) gains[key] = __shfl_sync(ptx::kAllLanes, own_gain, first + key);
+      for_each_column(first, [&](int channel, const float(&x)[16]) {
+        float y[16];
+        for (int key = 0; key < 16; ++key) y[kBlockLayout.in_v_block(key, 0)] = x[key] * gains[key];
+        const auto word = [&](int i) { return ptx::pack_e4m3(y[i], y[i + 1], y[i + 2], y[i + 3]); };
+        if (channel >= kVColumns) return;
+        u8* const to = numbers + kBlockLayout.in_v_block(rows_.first + first, channel);
+        *reinterpret_cast<uint4*>(to) = {word(0), word(4), word(8), word(12)};
+      });
+    }
+  }
+
+  // Visits 16 of the warp's keys in one channel, less its centre. The rows of a matrix are two keys at each of four
+  // octets, so transposing it gives every lane a channel of its own; the keys lie four apart to fall on different
+  // banks.
+  template <typename Visit>
+  ONCHIP_INLINE void for_each_column(int first, Visit visit) const {
+    const int lane = ptx::lane();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      float x[16];
+#pragma unroll
+      for (int key = 0; key < 16; key += 8) {
+        u32 pairs[4];
+        ptx::load_matrices_transposed(
+            pairs, rows_.address(rows_.first + first + key + lane / 8 + lane % 2 * 4, 32 * step + lane % 8 / 2 * 8));
+        for (int i = 0; i < 4; ++i) {
+          const float2 pair = ptx::unpack<kDtype>(pairs[i]);
+          x[key + i] = pair.x - centres_[step];
+          x[key + i + 4] = pair.y - centres_[step];
+        }
+      }
+      visit(channel_of(step), x);
+    }
+  }
+
+  static constexpr u32 kSpoilt = 1000;
+
+  const QuantizeParams& params_;
+  QuantizeTile tile_;
+  WarpRows<kTiling.v_width()> rows_;
+  float centres_[kSteps];
+  bool spoilt_ = false;  // this lane's key holds a value that cannot be stored
+};
+
+}  // namespace onchip

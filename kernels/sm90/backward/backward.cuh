@@ -1,0 +1,68 @@
+// The backward kernel: persistent blocks of a scheduler, a loader and two sender warps, and two consumer warpgroups.
+#pragma once
+
+#include "sm90/backward/consumer.cuh"
+#include "sm90/backward/loader.cuh"
+#include "sm90/backward/sender.cuh"
+
+namespace onchip {
+
+ONCHIP_INLINE void prepare(BackwardShared& shared, const BackwardParams& params) {
+  if (threadIdx.x == 0) {
+    shared.tiles.init();
+    shared.k_pipeline.init(kConsumerWarps + (kForKeys ? kSenders : 0));
+    shared.v_pipeline.init(kConsumerWarps);
+    shared.q_pipeline.init(kConsumerWarps, 2);  // Q, and the facts of its rows
+    shared.d_out_pipeline.init(kConsumerWarps);
+    for (auto& barrier : shared.d_scores_written) barrier.init(kConsumerWarps);
+    for (auto& barrier : shared.d_scores_read) barrier.init(kSummingWarps);
+    for (auto& outbox : shared.outboxes) {
+      outbox.ready.init(1);
+      outbox.written.init(kSummingWarps);
+    }
+    if constexpr (kBiased) shared.bias_pipeline.init(kConsumerWarps);
+    for (auto& barrier : shared.landed) barrier.init(1);
+    ptx::publish_barriers();
+  } else if (threadIdx.x == 32) {
+    ptx::prefetch_map(params.q);
+    ptx::prefetch_map(params.k);
+    ptx::prefetch_map(params.v);
+    ptx::prefetch_map(params.d_out);
+    if constexpr (kBiased) ptx::prefetch_map(params.masks.bias);
+  }
+  __syncthreads();
+}
+
+ONCHIP_INLINE void produce(BackwardShared& shared, const BackwardParams& params) {
+  const int warp = ptx::uniform(threadIdx.x / 32);
+  if (warp == 0 && kMasked) {
+    return schedule<true>(shared.tiles, ListedBackwardWork{params.work, params.masks.lists}, params.tickets);
+  }
+  if (warp == 0) return schedule<true>(shared.tiles, params.work, params.tickets);
+  if (warp == 1) return BackwardLoader(shared, params).run();
+  if constexpr (kForKeys) {
+    if (ptx::elect_one()) send_query_gradients(shared, params, warp - 2);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kBackwardThreads, 1)
+    onchip_backward(const __grid_constant__ BackwardParams params) {
+  extern __shared__ BackwardShared backward_shared[];
+  BackwardShared& shared = backward_shared[0];
+  prepare(shared, params);
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
+  if (warpgroup == 0) {
+    ptx::shrink_registers<40>();
+    produce(shared, params);
+  } else {
+    ptx::grow_registers<kBackwardConsumerRegisters>();
+    if constexpr (kLoneSums) {
+      if (warpgroup == 1) return BackwardConsumer<!kLoneSums>(shared, params, 0).run();
+    }
+    BackwardConsumer<true>(shared, params, warpgroup - 1).run();
+  }
+}
+
+}  // namespace onchip

@@ -1,0 +1,146 @@
+// The backward kernel's loader warp: K and V once a tile; Q, dO, the facts of their rows and any bias once a step.
+#pragma once
+
+#include "common/score.cuh"
+#include "sm90/backward/shared.cuh"
+
+namespace onchip {
+
+class BackwardLoader {
+ public:
+  ONCHIP_INLINE BackwardLoader(BackwardShared& shared, const BackwardParams& params)
+      : shared_(shared), params_(params) {}
+
+  ONCHIP_INLINE void run() {
+    for (TilePlace place;; place.advance()) {
+      const BackwardTile& tile = shared_.tiles.wait(place);
+      if (!tile.live) return;
+      // The buffers of K and V come free last, so these wait in L2 while the first rows go ahead.
+      if (ptx::elect_one()) {
+        shared_.k.prefetch(params_.k, corner_of(tile), kOnce);
+        if constexpr (kForKeys) shared_.v[0].prefetch(params_.v, corner_of(tile), kOnce);
+      }
+      const int steps = tile.blocks * params_.work.group_heads;
+      int left = steps;
+      for_each_step(tile, params_.work, [&](int block, int head, ListedBlock listed) {
+        if (left == lesser(steps, kLookahead) && ptx::elect_one()) shared_.tiles.request_next();
+        load_rows(tile, params_.work.first_row(tile.sequence.lengths, block), head, listed);
+        if (left-- == steps) load_keys(tile);
+      });
+      if (steps == 0) {
+        load_keys(tile);
+        if (ptx::elect_one()) shared_.tiles.request_next();
+      }
+    }
+  }
+
+ private:
+  static constexpr ptx::Eviction kOnce = ptx::Eviction::kFirst;
+  static constexpr int kLookahead = 2;  // steps left to load when the next tile is requested
+  static constexpr int kRowsPerLane = ceil_div(kRows, 32);
+
+  ONCHIP_INLINE ptx::Corner corner_of(const BackwardTile& tile) const {
+    return key_corner(params_.work.grid.sequences, params_.work.visibility, tile.sequence, tile.kv_head,
+                      tile.first_key);
+  }
+
+  // A buffer that needs cleaning is loaded on `landed`.
+  template <typename Buffer, int kStages>
+  static ONCHIP_INLINE void load(Buffer& buffer, const TensorMap& map, ptx::Corner corner, Pipeline<kStages>& pipeline,
+                                 Cursor<kStages> at, bool dirty, ptx::Barrier& landed,
+                                 ptx::Eviction eviction = ptx::Eviction::kNormal) {
+    ptx::Barrier& full = pipeline.acquire(at);
+    if (ptx::elect_one()) buffer.load(map, corner, dirty ? landed : full, eviction);
+  }
+
+  ONCHIP_INLINE void load_keys(const BackwardTile& tile) {
+    const SpoiltKeys& spoilt = params_.masks.spoilt;
+    const auto screened = [&] { return spoilt.of(tile.sequence.index, tile.kv_head); };
+    const bool dirty = (kMasked || kBiased) && spoilt.any(screened(), tile.first_key, kKeys);
+    auto& landed = shared_.landed;
+    load(shared_.k, params_.k, corner_of(tile), shared_.k_pipeline, tile_at_, dirty, landed[0], kOnce);
+    if constexpr (kForKeys)
+      load(shared_.v[0], params_.v, corner_of(tile), shared_.v_pipeline, tile_at_, dirty, landed[1], kOnce);
+    if (dirty) {
+      const auto is_spoilt = [&](int row) { return spoilt.has(screened(), tile.first_key + row); };
+      shared_.k.template clean<32>(landed[0], shared_.k_pipeline.full(tile_at_), is_spoilt);
+      if constexpr (kForKeys) shared_.v[0].template clean<32>(landed[1], shared_.v_pipeline.full(tile_at_), is_spoilt);
+    }
+    __syncwarp();
+    tile_at_.advance();
+  }
+
+  ONCHIP_INLINE void load_rows(const BackwardTile& tile, int first_row, int head, ListedBlock listed) {
+    const int origin = tile.sequence.q_origin;
+    const ptx::Corner bias_corner{params_.masks.bias_columns.of(tile.first_key), head, first_row, origin};
+    // Otherwise the only buffer comes free too late to hide a trip to HBM.
+    if constexpr (kBiased && kBiasStages == 1) {
+      if (ptx::elect_one()) BlockBias::prefetch(params_.masks.bias, bias_corner, ptx::Eviction::kNormal);
+    }
+    float shift[kRowsPerLane], delta[kRowsPerLane];
+    const i64 first = params_.delta.offset(origin, 0, head) + first_row;
+    bool has_reference = false;
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const int row = 32 * i + ptx::lane();
+      const bool exists = row < kRows && first_row + row >= 0;
+      const RowSoftmax own = exists ? params_.softmaxes[first + row] : RowSoftmax::weightless();
+      shift[i] = own.shift;
+      has_reference |= own.reference != 0;
+      delta[i] = exists && kForKeys ? params_.delta.as<const float>()[first + row] : 0;
+    }
+    has_reference = __any_sync(ptx::kAllLanes, has_reference);
+
+    const ptx::Corner corner{0, head, first_row, origin};
+    auto& landed = shared_.landed;
+    const auto load_d_out = [&] {
+      load(shared_.d_out[d_out_at_.stage()], params_.d_out, corner, shared_.d_out_pipeline, d_out_at_, has_reference,
+           landed[1]);
+    };
+    // In the order in which their buffers come free.
+    if constexpr (kGradientStages >= kQueryStages) load_d_out();
+    load(shared_.q[q_at_.stage()], params_.q, corner, shared_.q_pipeline, q_at_, has_reference, landed[0]);
+    if constexpr (kGradientStages < kQueryStages) load_d_out();
+
+    RowFacts& facts = shared_.facts[q_at_.stage()];
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const int row = 32 * i + ptx::lane();
+      if (row >= kRows) continue;
+      facts.shift[row] = has_reference ? RowFacts::kLookUp : shift[i] * (kShiftsFirst ? params_.inverse_gain : 1);
+      facts.delta[row] = shift[i] != kMinusInfinity ? delta[i] : 0;
+    }
+    if (has_reference) {
+      facts.softmaxes = params_.softmaxes + params_.delta.offset(tile.sequence.q_origin, 0, head) + first_row;
+      const auto is_spoilt = [&](int row) { return first_row + row >= 0 && facts.softmaxes[row].is_spoilt(); };
+      shared_.q[q_at_.stage()].template clean<32>(landed[0], shared_.q_pipeline.full(q_at_), is_spoilt);
+      shared_.d_out[d_out_at_.stage()].template clean<32>(landed[1], shared_.d_out_pipeline.full(d_out_at_), is_spoilt);
+    }
+    if constexpr (kConfig.score.dropout) {
+      const u64 head_key = dropout_head_key(params_.dropout.current_seed(), tile.sequence.index, head);
+      for (int row = ptx::lane(); row < kRows; row += 32) facts.dropout[row] = dropout_row(head_key, first_row + row);
+    }
+    if constexpr (kConfig.score.alibi) {
+      if (ptx::lane() == 0) facts.slope = alibi_slope(params_.score, tile.sequence.index, head);
+    }
+    if (kMasked && ptx::lane() == 0) facts.listed = listed;
+    __syncwarp();
+    shared_.q_pipeline.full(q_at_).arrive_as_warp();
+    q_at_.advance();
+    d_out_at_.advance();
+    if constexpr (kBiased) {
+      load(shared_.bias[bias_at_.stage()], params_.masks.bias, bias_corner, shared_.bias_pipeline, bias_at_, false,
+           landed[0]);
+      bias_at_.advance();
+    }
+  }
+
+  BackwardShared& shared_;
+  const BackwardParams& params_;
+  Cursor<1> tile_at_;
+  Cursor<kQueryStages> q_at_;
+  Cursor<kGradientStages> d_out_at_;
+  Cursor<kBiasStages> bias_at_;
+};
+
+}  // namespace onchip

@@ -1,0 +1,183 @@
+// The element-wise part of a backward step. Products are transposed here: a thread holds two keys and many queries.
+#pragma once
+
+#include "common/mask_bits.cuh"
+#include "common/score.cuh"
+#include "sm90/backward/shared.cuh"
+
+namespace onchip {
+
+using Scores = float[kRows / 2];
+using PackedScores = u32[kRows / 4];
+
+// The facts of the two neighbouring rows that registers i and i + 1 hold.
+ONCHIP_INLINE float2 row_pair(const float (&facts)[kRows], int i) {
+  return *reinterpret_cast<const float2*>(facts + fragment::first_column() + fragment::column(i));
+}
+
+using Shifts = float2[kRows / 8];
+
+ONCHIP_INLINE void read_shifts(Shifts& shifts, Scores& scores, const RowFacts& facts) {
+#pragma unroll
+  for (int i = 0; i < kRows / 2; i += 4) {
+    const float2 shift = shifts[i / 4] = row_pair(facts.shift, i);
+    if constexpr (kShiftsFirst) {
+      scores[i] = scores[i + 2] = shift.x;
+      scores[i + 1] = scores[i + 3] = shift.y;
+    }
+  }
+}
+
+// One consumer warp's 16 keys against a block of rows.
+struct StepScores {
+  const BackwardParams& params;
+  const BackwardTile& tile;
+  const RowFacts& facts;
+  const Shifts& shifts;
+  int first_row;
+  int key_in_tile;
+  int head_in_group;
+  bool partial;  // under a dense mask
+
+  ONCHIP_INLINE KeyBits<kRows> fetch_mask() const {
+    KeyBits<kRows> bits;
+    if (kMasked && partial) {
+      const PreparedMask& mask = params.masks.mask;
+      const i64 plane = mask.layout.plane(tile.sequence.index, tile.kv_head * params.work.group_heads + head_in_group);
+      bits.fetch(mask, plane, first_row, tile.first_key + key_in_tile);
+    }
+    return bits;
+  }
+
+  // Turns products into P, negated where dropout strikes. Under a softcap it leaves P times the cap's slope instead,
+  // and so must round P itself on the way.
+  // `looks_up` says that the shifts are RowFacts::kLookUp.
+  ONCHIP_INLINE void to_weights(Scores& scores, PackedScores& weights, bool masked, bool looks_up,
+                                const KeyBits<kRows>& bits, const BlockBias* bias) const {
+    // Plain scores can take their rows' references beforehand, which spares them a second copy of the exponentials.
+    constexpr bool kPlain = kLinearScore && !kConfig.score.alibi;
+    if (kPlain && looks_up) {
+#pragma unroll
+      for (int n = 0; n < kRows / 4; ++n) {
+        const RowSoftmax row = softmax_of(scores, fragment::index(0, n));
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          float& score = scores[fragment::index(r, n)];
+          score = fmaf(row.shift, params.inverse_gain, score - row.reference);
+        }
+      }
+    }
+    if (!kPlain && looks_up) return exponentiate<true>(scores, weights, true, bits, bias);
+    exponentiate<false>(scores, weights, masked | (kPlain & looks_up), bits, bias);
+  }
+
+  // The next two work on registers `begin` to `end`.
+  ONCHIP_INLINE void pack_weights(PackedScores& weights, const Scores& scores, int begin, int end) const {
+#pragma unroll
+    for (int i = begin; i < end && !kConfig.score.softcap; i += 2) weights[i / 2] = rounded(scores, i);
+  }
+
+  // dS = P (dP - delta), short of the scale, which goes on dK and dQ instead.
+  ONCHIP_INLINE void to_gradients(PackedScores& d_scores, const Scores& weights, const Scores& d_weights, int begin,
+                                  int end) const {
+#pragma unroll
+    for (int i = begin; i < end; i += 2) {
+      const float2 delta = row_pair(facts.delta, i);
+      d_scores[i / 2] = ptx::pack<kDtype>(gradient(weights[i], d_weights[i], delta.x),
+                                          gradient(weights[i + 1], d_weights[i + 1], delta.y));
+    }
+  }
+
+ private:
+  ONCHIP_INLINE int own_key(int half) const { return tile.first_key + key_in_tile + fragment::row_in_warp(half); }
+
+  // For register i, once the four before its own four are done.
+  ONCHIP_INLINE RowSoftmax softmax_of(const Scores& scores, int i) const {
+    const int order = i >= 4 ? ptx::zero_after(scores + i / 4 * 4 - 4) : 0;
+    return facts.softmaxes[ptx::lane_here() % 4 * 2 + fragment::column(i) + order];
+  }
+
+  template <bool kLooksUp>
+  ONCHIP_INLINE void exponentiate(Scores& scores, PackedScores& weights, bool masked, const KeyBits<kRows>& bits,
+                                  const BlockBias* bias) const {
+    // Without dV's products to hold it back, the compiler would lift the wait for dP above the exponentials; a mask
+    // after them keeps it below. Scores that are not linear would not stay -inf, and are masked one by one.
+    if (kLinearScore && kForValues && masked) hide(scores, ptx::minus_infinity());
+    if (kLinearScore && kForValues && kMasked && partial) bits.hide(scores, ptx::minus_infinity());
+    u32 visible[2][ceil_div(kRows / 4, 32)];
+    if constexpr (!kLinearScore) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) fragment::column_bits(visible[r], masked ? visible_rows(r) : Range{0, kRows});
+    }
+    const int lane = kBiased ? ptx::lane_here() : 0;
+    float biases[8];
+    RowSoftmax rows[2];
+#pragma unroll
+    for (int i = 0; i < kRows / 2; i += 2) {
+      if (kBiased && i % 8 == 0) bias->read_transposed(biases, 2 * i, key_in_tile, lane);
+      if (kLooksUp && i % 4 == 0) rows[0] = softmax_of(scores, i), rows[1] = softmax_of(scores, i + 1);
+      float slopes[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const float shaped = shaped_score<kConfig.score.softcap, kConfig.score.odd_scale>(scores[i + j], params.score);
+        slopes[j] = softcap_slope(shaped);
+        const float score = kBiased ? with_bias(shaped, biases[i % 8 + j], params.score) : shaped;
+        float weight = ptx::exp2(exponent<kLooksUp>(score, i + j, rows[j]));
+        if (!kLinearScore && kMasked && !bits.keeps(i + j)) weight = 0;
+        if (!kLinearScore && !fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + j)) weight = 0;
+        scores[i + j] = is_dropped(i + j) ? -weight : weight;
+      }
+      if constexpr (kConfig.score.softcap) {
+        weights[i / 2] = rounded(scores, i);
+        scores[i] *= slopes[0];
+        scores[i + 1] *= slopes[1];
+      }
+    }
+    if (kLinearScore && !kForValues && masked) hide(scores, 0);
+    if (kLinearScore && !kForValues && kMasked && partial) bits.hide(scores, 0);
+  }
+
+  template <bool kLooksUp>
+  ONCHIP_INLINE float exponent(float score, int i, const RowSoftmax& row) const {
+    if constexpr (kConfig.score.alibi) {
+      const float distance =
+          tile.sequence.lengths.position(first_row) + fragment::first_column() - own_key(fragment::half(i));
+      score = with_alibi(score, facts.slope, distance + fragment::column(i));
+    }
+    if constexpr (kLooksUp) return fmaf(score - row.reference, params.score.gain, row.shift);
+    if constexpr (kShiftsFirst) return score * params.score.gain;
+    const float2 shift = shifts[i / 4];
+    return fmaf(score, params.score.gain, i % 2 == 0 ? shift.x : shift.y);
+  }
+
+  ONCHIP_INLINE bool is_dropped(int i) const {
+    if constexpr (!kConfig.score.dropout) return false;
+    return !dropout_keeps(facts.dropout[fragment::first_column() + fragment::column(i)], own_key(fragment::half(i)),
+                          params.dropout.threshold);
+  }
+
+  static ONCHIP_INLINE u32 rounded(const Scores& weights, int i) {
+    return ptx::pack<kDtype, kConfig.score.dropout>(weights[i], weights[i + 1]);
+  }
+
+  ONCHIP_INLINE float gradient(float weight, float d_weight, float delta) const {
+    if constexpr (!kConfig.score.dropout) return weight * (d_weight - delta);
+    return weight * (weight > 0 ? fmaf(d_weight, params.dropout.kept_scale, -delta) : delta);
+  }
+
+  ONCHIP_INLINE void hide(Scores& scores, float hidden) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) fragment::keep_columns(scores, r, visible_rows(r), hidden);
+  }
+
+  // Within the block.
+  ONCHIP_INLINE Range visible_rows(int half) const {
+    Visibility visibility = params.work.visibility;
+    if constexpr (!kConfig.chunked) visibility.chunk = 0;
+    const int key = own_key(half);
+    const Range rows = visibility.rows_of(key, tile.sequence.lengths);
+    return {rows.begin - first_row, key < 0 ? 0 : rows.end - first_row};
+  }
+};
+
+}  // namespace onchip

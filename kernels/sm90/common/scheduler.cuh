@@ -1,0 +1,128 @@
+// One warp of each persistent block finds its next tile and tells the other warps.
+#pragma once
+
+#include "common/work_grid.h"
+#include "ptx/global.cuh"
+#include "sm90/common/pipeline.cuh"
+
+namespace onchip {
+
+// Lives in shared memory. The scheduler posts one tile for each request, and the loader that requests is never more
+// than its few stages ahead of the slowest reader, so slots need no barrier to free them.
+template <typename Tile>
+class TileQueue {
+ public:
+  static constexpr int kSlots = 8;
+  using Place = Cursor<kSlots>;
+
+  ONCHIP_INLINE void init() {
+    for (auto& barrier : posted_) barrier.init(1);
+    requested_.init(1);
+  }
+
+  ONCHIP_INLINE Tile& slot(Place at) { return tiles_[at.stage()]; }
+  ONCHIP_INLINE void post(Place at) { posted_[at.stage()].arrive(); }
+  ONCHIP_INLINE void request_next() { requested_.arrive(); }
+  ONCHIP_INLINE void wait_for_request(Place last_posted) { requested_.wait(last_posted.stage() % 2); }
+
+  ONCHIP_INLINE const Tile& wait(Place at) {
+    posted_[at.stage()].wait(at.parity());
+    return slot(at);
+  }
+
+ private:
+  Tile tiles_[kSlots];
+  ptx::Barrier posted_[kSlots];  // the scheduler arrives; every other warp waits
+  ptx::Barrier requested_;       // one loader arrives, near the end of its tile; the scheduler waits
+};
+
+// Finds the piece of a packed batch that holds a tile. Tile numbers only grow, so the warp keeps a window on 32 pieces
+// and slides it forward: no kernel has to run first to list the tiles.
+class PieceFinder {
+ public:
+  // Returns false past the last tile.
+  ONCHIP_INLINE bool find(const WorkGrid& grid, int tile) {
+    while (tile >= tiles_seen()) {
+      if (next_piece_ >= grid.sequences.pieces()) return false;
+      slide(grid);
+    }
+    const int owner = __popc(__ballot_sync(ptx::kAllLanes, end_ <= tile));
+    piece = next_piece_ - 32 + owner;
+    first_tile = __shfl_sync(ptx::kAllLanes, begin_, owner);
+    return true;
+  }
+
+  ONCHIP_INLINE int tiles_seen() const { return __shfl_sync(ptx::kAllLanes, end_, 31); }
+
+  int piece = 0;
+  int first_tile = 0;
+
+ private:
+  ONCHIP_INLINE void slide(const WorkGrid& grid) {
+    const int own = grid.tiles_of_piece(next_piece_ + ptx::lane());
+    // Saturates, since offsets that fall can count the same tokens many times over.
+    constexpr u32 kMost = 1U << 30;
+    u32 sum = own;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const u32 earlier = __shfl_up_sync(ptx::kAllLanes, sum, distance);
+      if (ptx::lane() >= distance) sum = lesser(sum + earlier, kMost);
+    }
+    end_ = lesser(tiles_seen() + sum, kMost);
+    begin_ = end_ - own;
+    next_piece_ += 32;
+  }
+
+  int next_piece_ = 0;
+  int begin_ = 0;  // the tiles of this lane's piece
+  int end_ = 0;
+};
+
+// The counter starts as garbage, which spares each call a memset. Block 0 zeroes it and then writes the launch's stamp,
+// which the others wait for; whoever draws the last ticket wipes the stamp, so that a graph can replay the launch.
+ONCHIP_INLINE void open_tickets(const Tickets& tickets) {
+  ptx::wait_for_previous_kernel();
+  if (blockIdx.x == 0) {
+    tickets.counter->drawn = 0;
+    ptx::store_release(&tickets.counter->stamp, tickets.stamp);
+  } else {
+    while (ptx::load_acquire(&tickets.counter->stamp) != tickets.stamp) {
+    }
+  }
+}
+
+// The scheduler warp. A block draws a ticket after each tile, and a zeroed tile ends its stream.
+//
+// Without kChained, a block starts on the tile of its own number. With it, tiles may wait for earlier ones, which must
+// then never belong to a block that has yet to start: the first tile is drawn too, from a counter zeroed beforehand.
+template <bool kChained, typename Tile, typename Work>
+ONCHIP_INLINE void schedule(TileQueue<Tile>& queue, const Work& work, const Tickets& tickets) {
+  const WorkGrid& grid = work.grid;
+  const bool packed = grid.sequences.packed();
+  const bool leader = ptx::lane() == 0;
+  const auto draw = [&] { return (kChained ? 0 : gridDim.x) + atomicAdd(&tickets.counter->drawn, 1); };
+  typename TileQueue<Tile>::Place place;
+  PieceFinder finder;
+  int index = blockIdx.x;
+  if (kChained || packed) ptx::wait_for_previous_kernel();
+  if (kChained && leader) index = draw();
+  for (;; place.advance()) {
+    index = __shfl_sync(ptx::kAllLanes, index, 0);
+    if (packed ? !finder.find(grid, index) : index >= grid.order.size()) break;
+    if (leader) {
+      work.describe(queue.slot(place), grid.item(finder.piece, index - finder.first_tile));
+      queue.post(place);
+      if (!kChained && index == blockIdx.x) open_tickets(tickets);
+      queue.wait_for_request(place);
+      index = draw();
+    }
+  }
+  const int tiles = packed ? finder.tiles_seen() : grid.order.size();
+  if (leader) {
+    queue.slot(place) = Tile{};
+    queue.post(place);
+    if (!kChained && tiles > 0 && index == gridDim.x + tiles - 1) tickets.counter->stamp = 0;
+  }
+}
+
+}  // namespace onchip

@@ -1,0 +1,188 @@
+// A consumer warpgroup of the forward kernel. It issues each block's Q K^T together with the block before's P V, and
+// takes the softmax of the one while the tensor cores work on the other. That carries on from tile to tile.
+#pragma once
+
+#include "sm90/forward/masks.cuh"
+#include "sm90/forward/softmax.cuh"
+
+namespace onchip {
+
+class ForwardConsumer {
+ public:
+  ONCHIP_INLINE ForwardConsumer(ForwardShared& shared, const ForwardParams& params, int group)
+      : shared_(shared),
+        params_(params),
+        turns_(group),
+        group_(group),
+        warp_(ptx::uniform(threadIdx.x / 32 - 4 * kConfig.producers())) {}
+
+  ONCHIP_INLINE void run() {
+    Weigher::prepare(shared_, warp_);
+    if (!begin_tile()) return;
+    issue_scores();
+    wait_for_scores<0>();
+    first_softmax();
+    fragment::pack<kOperandType>(weights_, scores_);
+    while (true) {
+      bool has_output = false;
+#pragma unroll 1
+      for (; key_ != last_key_; has_output = true) step(has_output);
+      ptx::keep_alive<kHeld / 4>(queries_);
+
+      const TilePlace finished = place_;
+      const RowSums sums = weigher_.sums(params_);
+      place_.advance();
+      if (!begin_tile()) {
+        issue_output(has_output);
+        finish_output();
+        return finish(finished, sums);
+      }
+      issue_scores();
+      issue_output(has_output);
+      wait_for_scores<1>();
+      first_softmax();
+      finish_output();
+      fragment::pack<kOperandType>(weights_, scores_);
+      finish(finished, sums);
+      __syncwarp();  // or the compiler takes the whole loop for divergent
+    }
+  }
+
+ private:
+  static constexpr int kHeld = kConfig.tiling.held_columns;
+  static constexpr int kWeights = kConfig.weight_registers();
+
+  ONCHIP_INLINE void step(bool has_output) {
+    key_ += kKeys;
+    issue_scores();
+    issue_output(has_output);
+    wait_for_scores<1>();
+    finish_scores();
+    float correction[2];
+    const bool must_correct = weigher_.update(scores_, params_, correction);
+    finish_weights();
+    finish_output();
+    fragment::pack<kOperandType>(weights_, scores_);
+    // ptxas joins two conversions to E4M3 in one register only if nothing else writes their sources.
+    if constexpr (kFp8) ptx::forget<kKeys / 2>(scores_);
+    if (must_correct) weigher_.correct(out_, correction, shared_, warp_);
+  }
+
+  ONCHIP_INLINE void first_softmax() {
+    finish_scores();
+    weigher_.start(scores_, params_);
+    if constexpr (kConfig.score.dropout) rows().start_dropout(dropout_);
+    finish_weights();
+  }
+
+  ONCHIP_INLINE void finish(TilePlace finished, RowSums sums) {
+    Weigher::complete(out_, sums, {params_, shared_.tiles.slot(finished), 16 * warp_}, shared_, warp_);
+    finish_tile(shared_, params_, finished, warp_, out_, sums);
+  }
+
+  ONCHIP_INLINE WarpRows rows() const { return {params_, shared_.tiles.slot(place_), 16 * warp_}; }
+
+  ONCHIP_INLINE bool begin_tile() {
+    const ForwardTile& tile = shared_.tiles.wait(place_);
+    const int blocks = ptx::uniform(tile.blocks);
+    if (blocks == 0) return false;
+    key_ = ptx::uniform(tile.first_key);
+    last_key_ = key_ + (blocks - 1) * kKeys;
+    unmasked_ = {ptx::uniform(tile.unmasked.begin), ptx::uniform(tile.unmasked.end - kKeys + 1)};
+    weigher_.begin_tile(rows());
+    masks_.begin_tile(tile);
+    shared_.q_pipeline.wait(q_at_);
+    shared_.q[q_at_.stage()].read_fragment<kHeld>(queries_, 16 * warp_);
+    return true;
+  }
+
+  ONCHIP_INLINE void issue_scores() {
+    const auto keys = shared_.k[k_at_.stage()].operand();
+    shared_.k_pipeline.wait(k_at_);
+    weigher_.begin_block(shared_, k_at_.stage());
+    turns_.take();
+    ptx::wgmma_fence();
+    const auto queries = shared_.q[q_at_.stage()].operand().from_row(group_ * kWarpgroupRows);
+    multiply_by_transpose<kOperandType, kDepth, kHeld>(products_, queries_, queries, keys, false);
+    ptx::wgmma_commit();
+  }
+
+  template <int kPending>
+  ONCHIP_INLINE void wait_for_scores() {
+    turns_.pass();
+    masks_.next_block(shared_, rows());
+    ptx::wgmma_wait<kPending>();
+  }
+
+  ONCHIP_INLINE void finish_scores() {
+    ptx::pin(products_);
+    shared_.k_pipeline.release(k_at_);
+    k_at_.advance();
+    if (key_ == last_key_) {
+      shared_.q_pipeline.release(q_at_);
+      q_at_.advance();
+    }
+    const int key = masks_.key(key_);
+    weigher_.unscale(products_, rows(), key);
+    rows().shape_scores(scores_);
+    masks_.add_bias(scores_, shared_, rows());
+    rows().add_alibi(scores_, key);
+    weigher_.lift(scores_, rows(), key);
+    if (!unmasked_.contains(key)) {
+      bool sees[2];
+      rows().mask(scores_, key, sees);
+      weigher_.skip_unseen(sees);
+    }
+    masks_.hide(scores_);
+  }
+
+  ONCHIP_INLINE void finish_weights() {
+    weigher_.count_lifted(scores_, rows(), key_);
+    if constexpr (kConfig.score.dropout) rows().drop(scores_, dropout_, masks_.key(key_));
+    ptx::pin(scores_);
+  }
+
+  ONCHIP_INLINE void issue_output(bool add) {
+    const auto values = shared_.v[v_at_.stage()].operand();
+    shared_.v_pipeline.wait(v_at_);
+    ptx::pin(out_);
+    ptx::pin<kWeights>(weights_);
+    ptx::wgmma_fence();
+    multiply<kOperandType, kKeys, kConfig.source.gathered>(out_, weights_, values, add);
+    ptx::wgmma_commit();
+  }
+
+  ONCHIP_INLINE void finish_output() {
+    ptx::wgmma_wait<0>();
+    ptx::pin(out_);
+    ptx::pin<kWeights>(weights_);
+    shared_.v_pipeline.release(v_at_);
+    v_at_.advance();
+  }
+
+  ForwardShared& shared_;
+  const ForwardParams& params_;
+  const Turns<kGroups, kConfig.tiling.take_turns> turns_;
+  const int group_;
+  const int warp_;
+
+  TilePlace place_;
+  Cursor<kQueryStages> q_at_;
+  Cursor<kStages> k_at_, v_at_;
+  int key_, last_key_;  // the first keys of the current block and of the tile's last, if none were skipped
+  Range unmasked_;      // first keys of blocks that need no mask
+
+  u32 queries_[kDepth / 4];
+  union {
+    Products products_;
+    Scores scores_;
+  };
+  u32 weights_[kWeights];
+  float out_[kColumns / 2] =
+      {};  // the first product ignores it, but ptxas 12 serialises every wgmma if it is undefined
+  Weigher weigher_;
+  MaskWalk masks_;
+  DropoutRow dropout_[2];
+};
+
+}  // namespace onchip

@@ -1,0 +1,67 @@
+// A forward consumer's way through a dense mask and a bias. Without them, none of this leaves any code.
+#pragma once
+
+#include "common/mask_bits.cuh"
+#include "sm90/forward/rows.cuh"
+
+namespace onchip {
+
+class MaskWalk {
+ public:
+  ONCHIP_INLINE void begin_tile(const ForwardTile& tile) {
+    if constexpr (kMasked) {
+      next_ = tile.listed;
+      upcoming_ = *next_;
+    }
+  }
+
+  // Goes between issuing a block's product and waiting for it, which hides these waits.
+  ONCHIP_INLINE void next_block(ForwardShared& shared, const WarpRows& rows) {
+    if constexpr (kMasked) {
+      block_ = {ptx::uniform(upcoming_.code)};
+      upcoming_ = *++next_;
+      if (block_.partial()) fetch_bits(rows);
+    }
+    if constexpr (kBiased) shared.bias_pipeline.wait(bias_at_);
+  }
+
+  // The block's first key, given what that would be if no block were skipped.
+  ONCHIP_INLINE int key(int in_order) const { return kMasked ? block_.id() : in_order; }
+
+  ONCHIP_INLINE void add_bias(float (&scores)[kKeys / 2], ForwardShared& shared, const WarpRows& rows) {
+    if constexpr (kBiased) {
+      const int lane = ptx::lane_here();
+      float bias[8];
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        if (i % 8 == 0) shared.bias[bias_at_.stage()].read(bias, rows.first, 2 * i, lane);
+        scores[i] = with_bias(scores[i], bias[i % 8], rows.params.score);
+      }
+      shared.bias_pipeline.release(bias_at_);
+      bias_at_.advance();
+    }
+  }
+
+  ONCHIP_INLINE void hide(float (&scores)[kKeys / 2]) const {
+    if constexpr (kMasked) {
+      if (block_.partial()) bits_.hide(scores, ptx::minus_infinity());
+    }
+  }
+
+ private:
+  ONCHIP_INLINE void fetch_bits(const WarpRows& rows) {
+    const PreparedMask& mask = rows.params.masks.mask;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Row own = rows.own_row(r);
+      bits_.fetch(r, mask, mask.layout.plane(rows.tile.sequence.index, own.head), own.token, block_.id());
+    }
+  }
+
+  const ListedBlock* next_;
+  ListedBlock block_, upcoming_;
+  RowBits bits_;
+  Cursor<kBiasStages> bias_at_;
+};
+
+}  // namespace onchip

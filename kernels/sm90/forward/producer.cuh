@@ -1,0 +1,157 @@
+// The forward kernel's loaders: one thread each for Q, K and V, so that none waits behind another's full ring. Q's
+// also loads any bias.
+#pragma once
+
+#include "common/element.cuh"
+#include "common/scaled_softmax.cuh"
+#include "sm90/forward/pages.cuh"
+
+namespace onchip {
+
+ONCHIP_INLINE Destination destination_of(const ForwardTile& tile, const ForwardParams& params, int rows) {
+  const auto offset = [&](const View& view, i64 split_stride) {
+    return view.offset(tile.sequence.q_origin, tile.first_token, tile.first_head) + tile.split * split_stride;
+  };
+  return {params.out.as<char>() + offset(params.out, params.out_split_stride) * out_bytes(params),
+          params.lse.as<char>() + offset(params.lse, params.lse_split_stride) * 4,
+          {greater(-tile.first_token, 0) * params.work.packed_heads, rows}};
+}
+
+// For a sequence whose offsets are out of range: fills its rows with NaN, and leaves the consumers none to write.
+ONCHIP_INLINE void spoil_rows(ForwardShared& shared, const ForwardParams& params, Destination& to) {
+#pragma unroll 1
+  for (; to.rows.size() > 0; ++to.rows.begin) {
+    View out = params.out, lse = params.lse;
+    out.data = to.out + shared.row_offsets[to.rows.begin].out;
+    lse.data = to.lse + shared.row_offsets[to.rows.begin].lse;
+    spoil_row(out, lse, {}, kConfig.v_dim);
+  }
+}
+
+ONCHIP_INLINE void load_bias(ForwardShared& shared, const ForwardParams& params, const ForwardTile& tile, int block,
+                             Cursor<kBiasStages>& at) {
+  const int key = kMasked ? tile.listed[block].id() : tile.first_key + block * kKeys;
+  const ptx::Corner corner{params.masks.bias_columns.of(key), tile.first_head, tile.first_token,
+                           tile.sequence.q_origin};
+  if constexpr (kBiasStages == 1) BlockBias::prefetch(params.masks.bias, corner, ptx::Eviction::kNormal);
+  shared.bias[at.stage()].load(params.masks.bias, corner, shared.bias_pipeline.acquire(at), ptx::Eviction::kNormal,
+                               params.work.tile_tokens() * params.work.packed_heads);
+  at.advance();
+}
+
+ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& params) {
+  const int rows = params.work.tile_tokens() * params.work.packed_heads;
+  Cursor<kQueryStages> at;
+  Cursor<kBiasStages> bias_at;
+  for (TilePlace place;; place.advance(), at.advance()) {
+    const ForwardTile& tile = shared.tiles.wait(place);
+    if (tile.blocks == 0) return;
+    const ptx::Corner corner{0, tile.first_head, tile.first_token, tile.sequence.q_origin};
+    // Otherwise the only buffer comes free too late to hide a trip to HBM.
+    if constexpr (kQueryStages == 1) shared.q[0].prefetch(params.q, corner, ptx::Eviction::kFirst);
+    shared.destinations[place.stage()] = destination_of(tile, params, rows);
+    if constexpr (!kScreened && !kConfig.source.paged) {
+      const Sequences& all = params.work.grid.sequences;
+      if (all.count > 0 && !all.is_sound(tile.sequence.index))
+        spoil_rows(shared, params, shared.destinations[place.stage()]);
+    }
+    if constexpr (kBiased) load_bias(shared, params, tile, 0, bias_at);
+    shared.q[at.stage()].load(params.q, corner, shared.q_pipeline.acquire(at), ptx::Eviction::kFirst, rows);
+#pragma unroll 1
+    for (int block = 1; kBiased && block < tile.blocks; ++block) load_bias(shared, params, tile, block, bias_at);
+  }
+}
+
+ONCHIP_INLINE void load_quantized_keys(ForwardShared& shared, const ForwardParams& params) {
+  if (!ptx::elect_one()) return;
+  u32 block;
+  int left_in_run;
+  float last_exponent;
+  const auto begin = [&](const ForwardTile& tile) {
+    block = quantized_block(tile, params, tile.first_key);
+    left_in_run = params.quantized.run_blocks;
+    last_exponent = kLeastValueExponent;
+  };
+  for_each_block<true>(shared, begin, [&](Cursor<kStages> at) {
+    const KeyBlock& keys = params.quantized.key_blocks[block];
+    const ValueBlock values{params.quantized.value_blocks[block].exponent, params.quantized.value_blocks[block].uneven};
+    const float gain = kPlainScores ? params.score.gain : 1;
+    BlockNote note{keys.scale * gain, keys.centre_scales[kMeanKey] * gain, values.exponent + BlockScales::kTop,
+                   ptx::exp2(-values.exponent)};
+    if (keys.scale == 0) note.key_scale = gain, note.centre_scale = 0;
+    if (keys.scale == 0 || values.uneven) note.key_scale = -note.key_scale;
+    // After a block of far larger values, weights would be lost beside that one's reference and sums. Only the block
+    // just before may decide this: a row's window can begin far into its tile.
+    if (left_in_run == 0 || values.exponent < last_exponent - 3) note.unscale = -note.unscale;
+    if (values.uneven) note.unscale = BlockNote::kUnevenValues;
+    last_exponent = values.uneven ? 2 * kMostValueExponent : values.exponent;
+    left_in_run = (left_in_run == 0 ? params.quantized.run_blocks : left_in_run) - 1;
+
+    ptx::Barrier& full = shared.k_pipeline.acquire(at);
+    shared.notes[at.stage()] = note;
+    shared.k[at.stage()].load(params.k, {0, 0, 0, static_cast<int>(block++)}, full, ptx::Eviction::kNormal);
+  });
+}
+
+template <bool kRequests, int kWidth>
+ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap& map,
+                               SharedTile<kKeys, kWidth> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
+  if constexpr (kConfig.source.paged) return load_pages<kRequests>(shared, params, map, buffers, pipeline);
+  if (!ptx::elect_one()) return;
+  ptx::Corner corner;  // of key 0
+  int key;
+  const ListedBlock* listed;
+  const u32* screened;
+  const SpoiltKeys& spoilt = params.masks.spoilt;
+  const auto begin = [&](const ForwardTile& tile) {
+    corner = key_corner(params.work.grid.sequences, params.work.visibility, tile.sequence, tile.kv_head, 0);
+    key = tile.first_key;
+    listed = tile.listed;
+    screened = spoilt.of(tile.sequence.index, tile.kv_head);
+  };
+  for_each_block<kRequests>(shared, begin, [&](Cursor<kStages> at) {
+    if constexpr (kMasked) key = listed++->id();
+    const bool dirty = kScreened && spoilt.any(screened, key, kKeys);
+    ptx::Barrier& full = pipeline.acquire(at);
+    buffers[at.stage()].load(map, {0, corner.head, corner.token + key, corner.origin},
+                             dirty ? shared.landed[kRequests] : full, ptx::Eviction::kNormal);
+    if (dirty)
+      buffers[at.stage()].template clean<1>(shared.landed[kRequests], full,
+                                            [&](int row) { return spoilt.has(screened, key + row); });
+    key += kKeys;
+  });
+}
+
+template <bool kRequests>
+ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap&,
+                               SharedTile<kQuantizedBlockRows, kDepth> (&)[kStages], Pipeline<kStages>&) {
+  load_quantized_keys(shared, params);
+}
+
+template <bool kRequests>
+ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap&,
+                               TransposedTile<kKeys, kColumns> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
+  if (!ptx::elect_one()) return;
+  u64 block;
+  for_each_block<kRequests>(
+      shared, [&](const ForwardTile& tile) { block = quantized_block(tile, params, tile.first_key); },
+      [&](Cursor<kStages> at) {
+        buffers[at.stage()].load(params.quantized.values + block++ * (kKeys * kColumns), pipeline.acquire(at));
+      });
+}
+
+ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
+  const int warp = ptx::uniform(threadIdx.x / 32);
+  if (warp == 0 && (kMasked || kBiased)) {
+    if constexpr (kMasked) ptx::wait_for_previous_kernel();
+    return schedule<false>(shared.tiles, ArrangedForwardWork<kMasked>{params.work, params.masks.lists}, params.tickets);
+  }
+  if (warp == 0) return schedule<false>(shared.tiles, params.work, params.tickets);
+  ptx::wait_for_previous_kernel();
+  if (warp == 1 && ptx::elect_one()) load_queries(shared, params);
+  if constexpr (kConfig.source.gathered) return;
+  if (warp == 2) load_blocks<true>(shared, params, params.k, shared.k, shared.k_pipeline);
+  if (warp == 3) load_blocks<false>(shared, params, params.v, shared.v, shared.v_pipeline);
+}
+
+}  // namespace onchip

@@ -1,0 +1,81 @@
+// Adding E4M3 products, the tensor cores drop whatever lies 13 bits below their running sum. So the sums are set aside
+// in shared memory now and then, as BF16. What that rounding leaves stays in the registers, and nothing is lost.
+#pragma once
+
+#include "sm90/common/store.cuh"
+
+namespace onchip {
+
+// A warp's part of shared memory. The loop has no registers for any of it.
+struct LongSums {
+  Staging* store;
+  // What each thread's two rows in the store have yet to be multiplied by; negative while nothing is set aside.
+  float2* pending;
+
+  ONCHIP_INLINE void clear() const { own_factors() = {-1, -1}; }
+
+  // The caller scales its own part.
+  ONCHIP_INLINE void scale_rows(const float (&factors)[2]) const {
+    own_factors() = {own_factors().x * factors[0], own_factors().y * factors[1]};
+  }
+
+  template <int kCount>
+  ONCHIP_INLINE void set_aside(float (&sums)[kCount]) const {
+    const u32 own = address();
+    const float factors[2] = {own_factors().x, own_factors().y};
+    const bool any = holds_any();
+#pragma unroll
+    for (int first = 0; first < kCount; first += 8) {
+      u32 pairs[4];
+      read(pairs, own + first * kBytesPerSum);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float* pair = sums + first + 2 * i;
+        if (any) add(pair, pairs[i], factors[i % 2]);
+        pairs[i] = ptx::pack<kBFloat16>(pair[0], pair[1]);
+        add(pair, pairs[i], -1);
+      }
+      ptx::store_shared_16_bytes(own + first * kBytesPerSum, pairs);
+    }
+    own_factors() = {1, 1};
+  }
+
+  // Makes `sums` whole, and frees the store.
+  template <int kCount>
+  ONCHIP_INLINE void take_back(float (&sums)[kCount]) const {
+    const u32 own = address();
+    const float factors[2] = {own_factors().x, own_factors().y};
+    const bool any = holds_any();
+    clear();
+    if (!any) return;
+#pragma unroll
+    for (int first = 0; first < kCount; first += 8) {
+      u32 pairs[4];
+      read(pairs, own + first * kBytesPerSum);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) add(sums + first + 2 * i, pairs[i], factors[i % 2]);
+    }
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kBytesPerSum = 2 * 32;  // over the warp
+
+  ONCHIP_INLINE u32 address() const { return ptx::shared_address(store) + 16 * ptx::lane_here(); }
+  ONCHIP_INLINE float2& own_factors() const { return pending[ptx::lane_here()]; }
+  // A factor keeps its sign even if it becomes 0.
+  ONCHIP_INLINE bool holds_any() const { return !__any_sync(ptx::kAllLanes, __float_as_int(own_factors().x) < 0); }
+
+  static ONCHIP_INLINE void read(u32 (&pairs)[4], u32 from) {
+    const uint4 x = ptx::load_shared_16_bytes(from);
+    pairs[0] = x.x, pairs[1] = x.y, pairs[2] = x.z, pairs[3] = x.w;
+  }
+
+  static ONCHIP_INLINE void add(float* pair, u32 packed, float factor) {
+    const float2 x = ptx::unpack<kBFloat16>(packed);
+    pair[0] = fmaf(x.x, factor, pair[0]);
+    pair[1] = fmaf(x.y, factor, pair[1]);
+  }
+};
+
+}  // namespace onchip

@@ -1,0 +1,69 @@
+// What depends on which token and head a row of a forward tile is: scores, masks and dropout.
+#pragma once
+
+#include "common/dropout.h"
+#include "common/score.cuh"
+#include "sm90/forward/shared.cuh"
+
+namespace onchip {
+
+// The 16 rows of a tile that one consumer warp owns.
+struct WarpRows {
+  const ForwardParams& params;
+  const ForwardTile& tile;
+  int first;
+
+  ONCHIP_INLINE Row own_row(int half) const {
+    const Row step = params.work.row_from_first(first + fragment::row_in_warp(half));
+    return {tile.first_token + step.token, tile.first_head + step.head};
+  }
+
+  ONCHIP_INLINE void shape_scores(float (&scores)[kKeys / 2]) const {
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      scores[i] = shaped_score<kConfig.score.softcap, kConfig.score.odd_scale>(scores[i], params.score);
+    }
+  }
+
+  ONCHIP_INLINE void add_alibi(float (&scores)[kKeys / 2], int first_key) const {
+    if constexpr (kConfig.score.alibi) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const Row own = own_row(r);
+        fragment::add_alibi(scores, r, alibi_slope(params.score, tile.sequence.index, own.head),
+                            tile.sequence.lengths.position(own.token) - first_key);
+      }
+    }
+  }
+
+  // Tells whether each row sees any of the block.
+  ONCHIP_INLINE void mask(float (&scores)[kKeys / 2], int first_key, bool (&sees)[2]) const {
+    Visibility visibility = params.work.visibility;
+    if constexpr (!kConfig.chunked) visibility.chunk = 0;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Range keys = visibility.keys_of(own_row(r).token, tile.sequence.lengths);
+      fragment::keep_columns(scores, r, {keys.begin - first_key, keys.end - first_key}, ptx::minus_infinity());
+      sees[r] = greater(keys.begin, first_key) < lesser(keys.end, first_key + kKeys);
+    }
+  }
+
+  ONCHIP_INLINE void start_dropout(DropoutRow (&streams)[2]) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Row own = own_row(r);
+      streams[r] =
+          dropout_row(dropout_head_key(params.dropout.current_seed(), tile.sequence.index, own.head), own.token);
+    }
+  }
+
+  ONCHIP_INLINE void drop(float (&weights)[kKeys / 2], const DropoutRow (&streams)[2], int first_key) const {
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const int key = first_key + fragment::first_column() + fragment::column(i);
+      if (!dropout_keeps(streams[fragment::half(i)], key, params.dropout.threshold)) weights[i] = 0;
+    }
+  }
+};
+
+}  // namespace onchip

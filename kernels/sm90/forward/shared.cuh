@@ -1,0 +1,128 @@
+// The forward kernel's shared memory. Like the other forward_*.cuh files, it expects a ForwardConfig named kConfig.
+#pragma once
+
+#include "sm90/common/bias_tile.cuh"
+#include "sm90/common/scheduler.cuh"
+#include "sm90/common/store.cuh"
+#include "sm90/forward/params.h"
+
+namespace onchip {
+
+inline constexpr int kDtype = kConfig.dtype;
+inline constexpr bool kFp8 = kConfig.fp8();
+inline constexpr int kOperandType = kFp8 ? kE4M3 : kDtype;
+inline constexpr int kGroups = kConfig.tiling.warpgroups;
+inline constexpr int kRows = kConfig.tiling.rows();
+inline constexpr int kKeys = kConfig.tiling.keys;
+inline constexpr int kDepth = kConfig.tile_columns();
+inline constexpr int kColumns = kConfig.v_columns();
+inline constexpr int kQueryStages = kConfig.tiling.q_stages;
+inline constexpr int kStages = kConfig.tiling.kv_stages;
+inline constexpr int kBiasStages = kConfig.tiling.bias_stages;
+inline constexpr bool kPlainScores = !kConfig.score.softcap && !kConfig.score.alibi && !kConfig.score.odd_scale;
+inline constexpr bool kMasked = kConfig.score.mask;
+inline constexpr bool kBiased = kConfig.score.bias != 0;
+inline constexpr bool kScreened = kMasked || kBiased;
+
+template <bool kFirst, typename First, typename Second>
+struct Either {
+  using Type = First;
+};
+
+template <typename First, typename Second>
+struct Either<false, First, Second> {
+  using Type = Second;
+};
+
+template <typename Fp8, typename Other>
+using IfFp8 = typename Either<kFp8, Fp8, Other>::Type;
+
+// Bytes from a tile's first row to one of its rows. The same for every tile.
+struct RowOffsets {
+  i64 out, lse;
+};
+
+// Where a tile's first row goes, and which rows exist. Worked out by a loader, since consumers have no time to spare.
+struct Destination {
+  char* out;
+  char* lse;
+  Range rows;
+};
+
+ONCHIP_INLINE int out_bytes(const ForwardParams& params) { return params.out.dtype == kFloat32 ? 4 : 2; }
+
+// The scales of a block of FP8 keys, which their loader hands over with them. See BlockScales.
+struct alignas(16) BlockNote {
+  // Stands for 2^-exponent where the values are uneven. It adds nothing to the sum of weights, and starts a run.
+  static constexpr float kUnevenValues = -0x1p-126F;
+
+  // Both times the gain, for plain scores.
+  float key_scale;     // negative if the keys or the values are uneven
+  float centre_scale;  // 0 if the keys are
+  float lift, unscale;
+};
+
+// See LongSums.
+struct PendingFactors {
+  float2 factors[32];
+};
+
+using BlockBias = BiasTile<kConfig.score.bias, kRows, kKeys>;
+
+struct ForwardShared {
+  SharedTile<kRows, kDepth> q[kQueryStages];
+  SharedTile<kConfig.key_rows(), kDepth> k[kStages];
+  IfFp8<TransposedTile<kKeys, kColumns>, SharedTile<kKeys, kColumns>> v[kStages];
+  [[no_unique_address]] Buffers<BlockBias, kBiased ? kBiasStages : 0> bias;
+  Staging staging[4 * kGroups][kConfig.staging_buffers()];
+  [[no_unique_address]] Buffers<PendingFactors, kFp8 ? 4 * kGroups : 0> pending;
+  RowOffsets row_offsets[round_up(kRows, 1024 / kRowOffsetBytes)];
+  TileQueue<ForwardTile> tiles;
+  Destination destinations[TileQueue<ForwardTile>::kSlots];  // handed over with Q
+  [[no_unique_address]] Buffers<BlockNote, kFp8 ? kStages : 0> notes;
+  [[no_unique_address]] Buffers<ptx::Barrier, kScreened ? 2 : 0> landed;  // for the loaders of K and V alone
+  Pipeline<kQueryStages> q_pipeline;
+  Pipeline<kStages> k_pipeline;
+  Pipeline<kStages> v_pipeline;
+  Pipeline<kBiasStages> bias_pipeline;
+};
+
+// The number of the block that begins with `key` among all the blocks of quantised operands.
+ONCHIP_INLINE u32 quantized_block(const ForwardTile& tile, const ForwardParams& params, int key) {
+  if (key + kKeys <= 0) return 0;
+  const u32 keys_before = key - QuantizedLayout::first_key(tile.sequence.lengths.keys);
+  return tile.kv_head * params.quantized.slots +
+         QuantizedLayout::first_slot(tile.sequence, params.work.grid.sequences.packed()) + keys_before / kKeys;
+}
+
+using TilePlace = TileQueue<ForwardTile>::Place;
+
+struct Alone {
+  ONCHIP_INLINE bool operator()() const { return true; }
+};
+
+// A loader's walk: begin(tile) for each tile, then load(stage) for each of its blocks. With kRequests, it asks for the
+// next tile on reaching the last block of this one: early enough to hide the scheduler, late enough that the tile goes
+// to the block that will be free first. Several threads may walk together if `speaks()` is true in one alone.
+template <bool kRequests, typename Begin, typename Load, typename Speaks = Alone>
+ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load, Speaks speaks = {}) {
+  Cursor<kStages> at;
+  for (TilePlace place;; place.advance()) {
+    const ForwardTile& tile = shared.tiles.wait(place);
+    if (tile.blocks == 0) return;
+    begin(tile);
+#pragma unroll 1
+    for (int left = tile.blocks; left > 0; --left, at.advance()) {
+      // Under a mask the scheduler has lists to read, and needs longer.
+      if (kRequests && left == (kMasked ? lesser(tile.blocks, 2) : 1) && speaks()) shared.tiles.request_next();
+      load(at);
+    }
+  }
+}
+
+static_assert(sizeof(ForwardShared) == kConfig.shared_bytes() && sizeof(ForwardShared) <= kMaxSharedBytes);
+static_assert(!kFp8 || kKeys == kQuantizedBlockKeys);
+// Alive at once: the tile being stored, the one running, one for each stage of K, the one loading and the one posted.
+static_assert(kStages + 4 <= TileQueue<ForwardTile>::kSlots);
+
+}  // namespace onchip
