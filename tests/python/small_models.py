@@ -152,7 +152,9 @@ def field(config, *names, default=None):
 
 def image_shape(config):
     size = field(config, "image_size", default=64)
-    return field(config, "num_channels", default=3), *((size, size) if isinstance(size, int) else tuple(size)[-2:])
+    sides = (size, size) if isinstance(size, int) else tuple(size)[-2:]
+    # A model that insists on a huge image is not a small one.
+    return field(config, "num_channels", default=3), *(side if side <= 512 else 256 for side in sides)
 
 
 def patch_shapes(config):
