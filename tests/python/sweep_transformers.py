@@ -121,12 +121,15 @@ def error_of(found, expected):
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
 
 
-def documented_differences():
-    """Makes eager attention keep packed texts apart where it is told their positions, and give 0 for no key."""
+def documented_differences(model):
+    """Makes eager attention keep packed texts apart, give 0 for no key, and be causal where "sdpa" would."""
 
     def get_interface(self, name, eager):
         def attention(module, query, key, value, attention_mask=None, *args, **kwargs):
             positions, lowest = kwargs.get("position_ids"), torch.finfo(query.dtype).min
+            if attention_mask is None and model._supports_sdpa and getattr(module, "is_causal", False):
+                attention_mask = torch.full((1, 1, query.shape[2], key.shape[2]), lowest)
+                attention_mask = attention_mask.triu(1 + key.shape[2] - query.shape[2])
             if positions is not None and positions.shape == (len(query), query.shape[2]) == (len(key), key.shape[2]):
                 text = (positions == 0).cumsum(1)
                 attention_mask = torch.zeros(()) if attention_mask is None else attention_mask
@@ -210,8 +213,8 @@ def compare(model_type, on_built=lambda: None):
             if refusal[0] == WRONG:
                 return refusal
             continue
-        if (error := error_of(found, expected)) > TOLERANCE and name != "unpadded":
-            with documented_differences():
+        if (error := error_of(found, expected)) > TOLERANCE:
+            with documented_differences(eager):
                 name, error = f"{name}*", error_of(found, run(eager))
         errors[name] = error
     detail = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())

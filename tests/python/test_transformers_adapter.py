@@ -226,3 +226,9 @@ def test_a_part_that_computes_attention_itself_stays_with_eager_attention():
     assert [part.config._attn_implementation for part in (ours.encoder, ours.decoder)] == ["eager", "onchip"]
     given = {"input_ids": TOKENS, "attention_mask": POSITIONS != 1, "decoder_input_ids": TOKENS}
     assert_close(ours(**given).logits, build(transformers.EncoderDecoderModel, config, "eager")(**given).logits)
+
+
+def test_a_mask_that_the_model_did_not_extend_to_its_keys():
+    q, k, v = operands()
+    with pytest.raises(NotImplementedError, match=r'48 keys, and left onchip.s mask at 24; .*"eager"'):
+        attention(torch.nn.Module(), q, k.repeat(1, 1, 2, 1), v.repeat(1, 1, 2, 1), causal_mask("onchip"))

@@ -97,6 +97,11 @@ def _pattern_and_bias(
         fits = mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1]) or mask.pattern.hides_nothing()
         if fits and not mask.may_be_edited():
             return mask.pattern, bias
+        if 1 < mask.shape[3] < k.shape[1]:
+            raise NotImplementedError(
+                f"the model extends only a tensor to its {k.shape[1]} keys, and left onchip's mask at {mask.shape[3]}; "
+                'use attn_implementation="eager"'
+            )
         mask = mask.tensor()
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask is a {type(mask).__name__}; give onchip a tensor or None")
