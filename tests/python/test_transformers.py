@@ -19,6 +19,8 @@ from onchip.integrations.transformers import register
 
 register()
 
+compiles_models = pytest.mark.skipif(torch.__version__ < "2.7", reason="it cannot trace transformers' own decorators")
+
 LENGTH, VOCABULARY = 40, 96
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -201,6 +203,8 @@ def test_an_encoder_and_decoder_with_position_biases():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@compiles_models
+@pytest.mark.usefixtures("data_dependent_values")
 @pytest.mark.parametrize("kind", ["left", "packed"])
 def test_compiled_training(kind, device):
     torch.compiler.reset()
@@ -214,6 +218,7 @@ def test_compiled_training(kind, device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@compiles_models
 def test_compiled_decoding_from_a_static_cache():
     torch.compiler.reset()
     arguments, _ = batch_of("left")

@@ -64,8 +64,8 @@ class SdpaDispatch:
         library = undo.enter_context(self._scoped_library("aten", "IMPL"))
         for key in ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA"):  # inference mode skips the first two
             library.impl(self._operator, kernel, key)
-        # In inference mode, this version's compiler decomposes the operator before it reaches any of those keys.
-        if torch.__version__ < "2.7":
+        # In inference mode, older compilers decompose the operator before it reaches any of those keys.
+        if torch.__version__ < "2.8":
             undo.callback(self._operator.py_kernels.pop, self._composite)
             self._operator.py_impl(self._composite)(kernel)
         self._cache.clear()
