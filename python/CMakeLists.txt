@@ -5,11 +5,14 @@ if(NOT SKBUILD AND NOT nanobind_DIR AND NOT nanobind_ROOT)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
+# The sources of older nanobind versions cannot be compiled as one.
+set(unity_build ${CMAKE_UNITY_BUILD})
+set(CMAKE_UNITY_BUILD OFF)
 nanobind_add_module(onchip_python NB_SUPPRESS_WARNINGS NOMINSIZE
                     binding/arguments.cpp binding/dlpack.cpp binding/fields.cpp binding/module.cpp binding/tensor.cpp)
 target_compile_options(onchip_python PRIVATE ${ONCHIP_WARNINGS})
 target_link_libraries(onchip_python PRIVATE onchip)
-set_target_properties(onchip_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN")
+set_target_properties(onchip_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN" UNITY_BUILD "${unity_build}")
 
 # A process holds one copy of each runtime library, so the import must not load a system copy that is too old for a
 # PyTorch imported later. Unlike RUNPATH, RPATH leaves the interpreter's own search path in force, which in a conda

@@ -56,14 +56,14 @@ def attention(
         cu_seq_lens_q = cu_seq_lens_k = _offsets_from_positions(module, pattern, position_ids, q)
 
     options: dict[str, Any] = {"causal": pattern.causal, "window": pattern.window, "chunk": pattern.chunk}
-    options |= {"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux}
-    options |= {"deterministic": bool(deterministic), "return_lse": sinks is not None}
+    options.update({"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux})
+    options.update({"deterministic": bool(deterministic), "return_lse": sinks is not None})
     options["bias"] = bias if bias is None or bias.dtype == q.dtype else bias.float()
     if cu_seq_lens_q is None or cu_seq_lens_k is None:
         options["mask"] = pattern.mask_for(q)
     elif pattern.mask is None and bias is None and sinks is None:
-        options |= {"cu_seqlens_q": cu_seq_lens_q.to(q.device), "cu_seqlens_k": cu_seq_lens_k.to(q.device)}
-        options |= {"max_seqlen_q": max_length_q, "max_seqlen_k": max_length_k}
+        options.update({"cu_seqlens_q": cu_seq_lens_q.to(q.device), "cu_seqlens_k": cu_seq_lens_k.to(q.device)})
+        options.update({"max_seqlen_q": max_length_q, "max_seqlen_k": max_length_k})
         out = _call(layer, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options)
         return out.unflatten(0, q.shape[:2]), None
     elif k.shape[1] == q.shape[1]:
