@@ -335,6 +335,17 @@ ONCHIP_API onchip_status onchip_paged_attention_workspace(const onchip_paged_arg
 ONCHIP_API onchip_status onchip_paged_attention(const onchip_paged_args* args, void* workspace, size_t workspace_bytes,
                                                 void* stream);
 
+/* The same three calls, for a program with a fast allocator. They check and plan once, where asking for the size first
+ * does both twice. If a workspace is needed, they call allocate(context, bytes) once, on this thread, before they queue
+ * anything. The memory stays the caller's to free; null makes the call return ONCHIP_OUT_OF_MEMORY. */
+typedef void* (*onchip_allocator)(void* context, size_t bytes);
+ONCHIP_API onchip_status onchip_attention_allocating(const onchip_attention_args* args, onchip_allocator allocate,
+                                                     void* context, void* stream);
+ONCHIP_API onchip_status onchip_backward_allocating(const onchip_backward_args* args, onchip_allocator allocate,
+                                                    void* context, void* stream);
+ONCHIP_API onchip_status onchip_paged_attention_allocating(const onchip_paged_args* args, onchip_allocator allocate,
+                                                           void* context, void* stream);
+
 ONCHIP_API onchip_status onchip_append_kv(const onchip_append_args* args, void* stream);
 
 /* Does once what each call with this bool mask would do again. */

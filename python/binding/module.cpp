@@ -58,30 +58,42 @@ void call(Function function, Arguments... arguments) {
 
 void* as_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
-template <auto kWorkspaceBytes, auto kRun, class Args>
-void run(const Args& args, int32_t device, nb::handle inputs, nb::handle allocate, uintptr_t stream) {
-  size_t bytes = 0;
-  if (device != ONCHIP_CPU) call(kWorkspaceBytes, &args, &bytes);
-  nb::object workspace;
-  void* address = nullptr;
-  if (bytes != 0) {
-    workspace = allocate(field(inputs, "q"_key), bytes);
-    address = address_of(workspace);
+// Takes a call's workspace from Python, and holds it until the work is queued.
+struct Workspace {
+  nb::handle allocate, inputs;
+  nb::object memory;
+
+  // What Python raises stays set until `call` throws it.
+  static void* take(void* context, size_t bytes) {
+    auto& workspace = *static_cast<Workspace*>(context);
+    const nb::gil_scoped_acquire locked;
+    try {
+      workspace.memory = workspace.allocate(field(workspace.inputs, "q"_key), bytes);
+      return address_of(workspace.memory);
+    } catch (nb::python_error& error) {
+      error.restore();
+      return nullptr;
+    }
   }
-  call(kRun, &args, address, bytes, as_pointer(stream));
+};
+
+template <class Function, class Args>
+void run(Function function, const Args& args, nb::handle inputs, nb::handle allocate, uintptr_t stream) {
+  Workspace workspace{allocate, inputs, {}};
+  call(function, &args, Workspace::take, &workspace, as_pointer(stream));
 }
 
 void attention(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse, nb::handle allocate,
                uintptr_t stream) {
   const onchip_attention_args args = read_attention(inputs, options, out, lse);
-  run<onchip_attention_workspace, onchip_attention>(args, args.q.device, inputs, allocate, stream);
+  run(onchip_attention_allocating, args, inputs, allocate, stream);
 }
 
 void backward(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse,
               const nb::tuple& gradients, bool accumulate, nb::handle allocate, uintptr_t stream) {
   const onchip_attention_args forward = read_attention(inputs, options, out, lse);
   const onchip_backward_args args = read_backward(forward, gradients, accumulate);
-  run<onchip_backward_workspace, onchip_backward>(args, forward.q.device, inputs, allocate, stream);
+  run(onchip_backward_allocating, args, inputs, allocate, stream);
 }
 
 nb::tuple quantized_bytes(const nb::tuple& inputs) {
@@ -115,7 +127,7 @@ void paged_attention(const nb::tuple& inputs, const nb::dict& options, const nb:
                      nb::handle lse, nb::handle allocate, uintptr_t stream) {
   onchip_attention_args cached;
   const onchip_paged_args args = read_paged(inputs, options, pages, out, lse, cached);
-  run<onchip_paged_attention_workspace, onchip_paged_attention>(args, cached.q.device, inputs, allocate, stream);
+  run(onchip_paged_attention_allocating, args, inputs, allocate, stream);
 }
 
 void append_kv(const nb::tuple& tokens, nb::handle k_cache, nb::handle v_cache, const nb::tuple& pages,

@@ -5,9 +5,7 @@ namespace onchip::api {
 
 void check(const onchip_merge_args* given, Merge& problem) {
   const Arguments args("args", given, "onchip_merge_args_init");
-  if (args->parts < 1 || args->parts > ONCHIP_MAX_MERGE_PARTS) {
-    refuse({"parts is ", args->parts, "; it must be from 1 to ", ONCHIP_MAX_MERGE_PARTS});
-  }
+  within("parts", args->parts, 1, ONCHIP_MAX_MERGE_PARTS);
   if (args->outs == nullptr || args->lses == nullptr) {
     refuse({args->outs == nullptr ? "outs" : "lses", " is null; it must point to ", args->parts, " tensors"});
   }

@@ -33,8 +33,6 @@ inline void check_contents(const Backward& problem, void* stream) { check_conten
 void check_contents(const Paged& problem, void* stream);
 void check_contents(const Append& problem, void* stream);
 
-void check_workspace(const void* workspace, size_t bytes, size_t needed);
-
 // The sizes of opaque data. They refuse sizes that no memory could hold.
 std::array<int64_t, 3> quantized_bytes(const Attention& problem);
 int64_t prepared_bytes(const PrepareMask& problem);

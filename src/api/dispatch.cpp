@@ -19,14 +19,37 @@ void measure_workspace(const Args* args, size_t* bytes) {
   *bytes = forward_of(problem).device == ONCHIP_CPU ? 0 : cuda::workspace_bytes(problem);
 }
 
+void* checked_workspace(void* workspace) {
+  if (workspace == nullptr || reinterpret_cast<uintptr_t>(workspace) % kGpuBlockAlignment != 0) {
+    refuse({"workspace is ", workspace, "; it must be device memory aligned to ", kGpuBlockAlignment, " bytes"});
+  }
+  return workspace;
+}
+
+auto given_workspace(void* workspace, size_t bytes) {
+  return [=](size_t needed) {
+    if (bytes < needed) refuse({"workspace_bytes is ", bytes, "; this call needs at least ", needed});
+    return needed == 0 ? nullptr : checked_workspace(workspace);
+  };
+}
+
+auto allocated_workspace(onchip_allocator allocate, void* context) {
+  if (allocate == nullptr) refuse({"allocate is null; it must be a function that returns device memory"});
+  return [=](size_t needed) -> void* {
+    if (needed == 0) return nullptr;
+    void* workspace = allocate(context, needed);
+    if (workspace == nullptr) refuse({"allocate gave no workspace of ", needed, " bytes"}, ONCHIP_OUT_OF_MEMORY);
+    return checked_workspace(workspace);
+  };
+}
+
 template <typename Args, typename Problem>
-void run(const Args* args, const cuda::Queue& queue, void (*on_cpu)(const Problem&),
-         void (*on_gpu)(const Problem&, const cuda::Queue&)) {
+void run(const Args* args, const cuda::Allocate& allocate, void* stream, void (*on_cpu)(const Problem&),
+         void (*on_gpu)(const Problem&, const cuda::Allocate&, void*)) {
   const Problem problem = check(args, Purpose::kRun);
-  check_contents(problem, queue.stream);
+  check_contents(problem, stream);
   if (forward_of(problem).device == ONCHIP_CPU) return on_cpu(problem);
-  check_workspace(queue.workspace, queue.workspace_bytes, cuda::workspace_bytes(problem));
-  on_gpu(problem, queue);
+  on_gpu(problem, allocate, stream);
 }
 
 void merge(const onchip_merge_args* args, void* stream) {
@@ -80,11 +103,18 @@ onchip_status onchip_attention_workspace(const onchip_attention_args* args, size
 
 onchip_status onchip_attention(const onchip_attention_args* args, void* workspace, size_t workspace_bytes,
                                void* stream) {
-  return guarded([&] { api::run(args, {stream, workspace, workspace_bytes}, cpu::forward, cuda::forward); });
+  return guarded(
+      [&] { api::run(args, api::given_workspace(workspace, workspace_bytes), stream, cpu::forward, cuda::forward); });
+}
+
+onchip_status onchip_attention_allocating(const onchip_attention_args* args, onchip_allocator allocate, void* context,
+                                          void* stream) {
+  return guarded(
+      [&] { api::run(args, api::allocated_workspace(allocate, context), stream, cpu::forward, cuda::forward); });
 }
 
 onchip_status onchip_attention_precompile(const onchip_attention_args* args) {
-  return guarded([&] { cuda::precompile(api::check(args, api::Purpose::kPrecompile)); });
+  return guarded([&] { cuda::precompile(api::check(args, api::Purpose::kPrecompile), kHopper); });
 }
 
 onchip_status onchip_backward_workspace(const onchip_backward_args* args, size_t* bytes) {
@@ -92,11 +122,18 @@ onchip_status onchip_backward_workspace(const onchip_backward_args* args, size_t
 }
 
 onchip_status onchip_backward(const onchip_backward_args* args, void* workspace, size_t workspace_bytes, void* stream) {
-  return guarded([&] { api::run(args, {stream, workspace, workspace_bytes}, cpu::backward, cuda::backward); });
+  return guarded(
+      [&] { api::run(args, api::given_workspace(workspace, workspace_bytes), stream, cpu::backward, cuda::backward); });
+}
+
+onchip_status onchip_backward_allocating(const onchip_backward_args* args, onchip_allocator allocate, void* context,
+                                         void* stream) {
+  return guarded(
+      [&] { api::run(args, api::allocated_workspace(allocate, context), stream, cpu::backward, cuda::backward); });
 }
 
 onchip_status onchip_backward_precompile(const onchip_backward_args* args) {
-  return guarded([&] { cuda::precompile(api::check(args, api::Purpose::kPrecompile)); });
+  return guarded([&] { cuda::precompile(api::check(args, api::Purpose::kPrecompile), kHopper); });
 }
 
 onchip_status onchip_merge(const onchip_merge_args* args, void* stream) {
@@ -117,11 +154,17 @@ onchip_status onchip_paged_attention_workspace(const onchip_paged_args* args, si
 
 onchip_status onchip_paged_attention(const onchip_paged_args* args, void* workspace, size_t workspace_bytes,
                                      void* stream) {
-  return guarded([&] { api::run(args, {stream, workspace, workspace_bytes}, cpu::paged, cuda::paged); });
+  return guarded(
+      [&] { api::run(args, api::given_workspace(workspace, workspace_bytes), stream, cpu::paged, cuda::paged); });
+}
+
+onchip_status onchip_paged_attention_allocating(const onchip_paged_args* args, onchip_allocator allocate, void* context,
+                                                void* stream) {
+  return guarded([&] { api::run(args, api::allocated_workspace(allocate, context), stream, cpu::paged, cuda::paged); });
 }
 
 onchip_status onchip_paged_attention_precompile(const onchip_paged_args* args) {
-  return guarded([&] { cuda::precompile(api::check(args, api::Purpose::kPrecompile)); });
+  return guarded([&] { cuda::precompile(api::check(args, api::Purpose::kPrecompile), kHopper); });
 }
 
 onchip_status onchip_append_kv(const onchip_append_args* args, void* stream) {

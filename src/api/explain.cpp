@@ -1,6 +1,4 @@
 // The entry point that plans a call for an imagined GPU.
-#include <cmath>
-
 #include "api/checks.hpp"
 #include "api/status.hpp"
 #include "api/struct_size.hpp"
@@ -9,21 +7,13 @@
 namespace onchip::api {
 namespace {
 
-void check_figure(const char* name, double value, double least, double most) {
-  if (std::isnan(value) || value < least || value > most) {
-    refuse({name, " is ", value, "; it must be from ", least, " to ", most});
-  }
-}
-
-plan::RatedMachine rated_machine(const onchip_explain_args& args, int max_multiprocessors) {
-  check_figure("multiprocessors", double(args.multiprocessors), 1, 4096);
-  check_figure("l2_bytes", double(args.l2_bytes), 1e6, 1e10);
-  check_figure("flops_per_second", args.flops_per_second, 1e9, 1e21);
-  check_figure("bytes_per_second", args.bytes_per_second, 1e9, 1e21);
-  const int all = static_cast<int>(args.multiprocessors);
-  return {{max_multiprocessors > 0 ? lesser(max_multiprocessors, all) : all, args.l2_bytes},
-          args.flops_per_second / all,
-          args.bytes_per_second};
+plan::RatedMachine rated_machine(const onchip_explain_args& args, int max_sms) {
+  within("multiprocessors", double(args.multiprocessors), 1, 4096);
+  within("l2_bytes", double(args.l2_bytes), 1e6, 1e10);
+  within("flops_per_second", args.flops_per_second, 1e9, 1e21);
+  within("bytes_per_second", args.bytes_per_second, 1e9, 1e21);
+  const Machine whole{static_cast<int>(args.multiprocessors), args.l2_bytes, &kHopper};
+  return {whole.limited_to(max_sms), args.flops_per_second / whole.sms, args.bytes_per_second};
 }
 
 void check_explainable(const Attention& problem) {

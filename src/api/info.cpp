@@ -15,7 +15,7 @@ namespace onchip::api {
 namespace {
 
 // Owns what an onchip_info points to.
-struct Machine {
+struct Inventory {
   int driver_version = 0;
   std::string driver_problem;
   std::vector<onchip_gpu_info> gpus;
@@ -25,12 +25,12 @@ struct Machine {
   std::string cache_directory;
 };
 
-Machine inspect_machine() {
-  Machine machine;
+Inventory inspect_machine() {
+  Inventory machine;
   try {
     for (const cuda::Device& gpu : cuda::devices()) {
       machine.gpus.push_back(
-          {gpu.name.c_str(), gpu.major, gpu.minor, gpu.limits.multiprocessors, gpu.supported() ? 1 : 0});
+          {gpu.name.c_str(), gpu.major, gpu.minor, gpu.machine.sms, gpu.machine.arch != nullptr ? 1 : 0});
     }
     machine.driver_version = cuda::driver().version;
   } catch (const Failure& failure) {
@@ -48,7 +48,7 @@ Machine inspect_machine() {
 
 void get_info(onchip_info* info) {
   check_struct_size("info", info, "onchip_info_init");
-  thread_local Machine machine;
+  thread_local Inventory machine;
   machine = inspect_machine();
   info->cpu_instruction_set = cpu::instruction_set();
   info->cpu_threads = cpu::thread_count();

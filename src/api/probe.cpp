@@ -14,11 +14,6 @@ constexpr int64_t kMostRounds = 1 << 16, kMostStride = 1024, kMostBlocks = 1024,
 constexpr int64_t kRecordFields = sizeof(ProbeRecord) / sizeof(u64);
 constexpr int64_t kBanks = 32;
 
-int64_t within(const char* name, int64_t value, int64_t least, int64_t most) {
-  if (value < least || value > most) refuse({name, " is ", value, "; it must be from ", least, " to ", most});
-  return value;
-}
-
 int64_t check_words(const onchip_tensor& data, ProbeKind kind, int64_t blocks, int64_t stride) {
   const char* const name = "the length of data";
   const int64_t words = data.shape[0];

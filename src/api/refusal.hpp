@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <span>
 #include <string>
+#include <type_traits>
 
 #include "onchip/onchip.h"
 
@@ -36,5 +37,12 @@ std::string device_name(int device);
 
 [[noreturn, gnu::cold]] void refuse(std::initializer_list<Phrase> message,
                                     onchip_status status = ONCHIP_INVALID_ARGUMENT);
+
+// Returns `value`, or refuses it. NaN is within no bounds.
+template <typename T>
+T within(const char* name, T value, std::type_identity_t<T> least, std::type_identity_t<T> most) {
+  if (value >= least && value <= most) return value;
+  refuse({name, " is ", value, "; it must be from ", least, " to ", most});
+}
 
 }  // namespace onchip::api

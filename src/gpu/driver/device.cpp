@@ -23,7 +23,8 @@ Device inspect(int ordinal) {
   device.name = name;
   device.major = attribute_of(device, abi::kComputeCapabilityMajor);
   device.minor = attribute_of(device, abi::kComputeCapabilityMinor);
-  device.limits = {attribute_of(device, abi::kMultiprocessorCount), attribute_of(device, abi::kL2CacheSize)};
+  device.machine = {attribute_of(device, abi::kMultiprocessorCount), attribute_of(device, abi::kL2CacheSize),
+                    arch_of(device.major, device.minor)};
   return device;
 }
 
@@ -76,13 +77,13 @@ DeviceMemory device_memory(int ordinal) {
   size_t bytes = 0;
   check(driver().cuDeviceTotalMem_v2(&bytes, device.handle), "reading the size of a GPU's memory");
   const double transfers_per_second = 2e3 * attribute_of(device, abi::kMemoryKilohertz);  // two a cycle
-  return {static_cast<int64_t>(bytes), device.limits.l2_bytes,
+  return {static_cast<int64_t>(bytes), device.machine.l2_bytes,
           transfers_per_second * attribute_of(device, abi::kMemoryBusBits) / 8};
 }
 
 const Device& supported_device(int ordinal) {
   const Device& device = device_at(ordinal);
-  if (!device.supported()) {
+  if (device.machine.arch == nullptr) {
     throw Failure(ONCHIP_UNSUPPORTED, "GPU " + std::to_string(ordinal) + " is " + device.name +
                                           ", of compute capability " + std::to_string(device.major) + "." +
                                           std::to_string(device.minor) +
@@ -90,8 +91,6 @@ const Device& supported_device(int ordinal) {
   }
   return device;
 }
-
-const DeviceLimits& device_limits(int device) { return supported_device(device).limits; }
 
 DeviceScope::DeviceScope(int device) {
   if (is_current(supported_device(device))) return;

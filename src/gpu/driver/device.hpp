@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "gpu/runtime.hpp"
+#include "gpu/arch.hpp"
 
 namespace onchip::cuda {
 
@@ -12,9 +12,7 @@ struct Device {
   std::string name;
   int major = 0;  // the compute capability
   int minor = 0;
-  DeviceLimits limits;
-
-  [[nodiscard]] bool supported() const { return major == 9 && minor == 0; }
+  Machine machine;  // its arch is null if onchip has no kernels for it
 };
 
 // Every GPU that the driver shows, by ordinal. They live as long as the process.
@@ -31,5 +29,17 @@ DeviceMemory device_memory(int ordinal);
 
 // Refuses an ordinal that names no GPU, or one that onchip has no kernels for.
 const Device& supported_device(int ordinal);
+
+// Makes a context of a supported device current on this thread, and restores what was current before.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  bool pushed_ = false;
+};
 
 }  // namespace onchip::cuda

@@ -25,12 +25,11 @@ inline constexpr int kProgrammaticStreamSerialization = 6;
 inline constexpr int kCaptureModeRelaxed = 2;
 inline constexpr int kCaptureStatusNone = 0;
 
-inline constexpr int kMapInt32 = 3;
-inline constexpr int kMapInt64 = 5;
 inline constexpr int kMapFloat16 = 6;
-inline constexpr int kMapFloat32 = 7;
 inline constexpr int kMapBfloat16 = 9;
 inline constexpr int kMapNoInterleave = 0;
+inline constexpr int kMapSwizzle128 = 3;
+inline constexpr int kMapL2Promotion128 = 2;
 inline constexpr int kMapZeroFill = 0;
 
 struct LaunchAttribute {

@@ -1,13 +1,9 @@
 // Work that is queued on the caller's stream.
 #include "gpu/driver/driver.hpp"
-#include "gpu/driver/shared_library.hpp"
 #include "gpu/runtime.hpp"
 
 namespace onchip::cuda {
 namespace {
-
-// Older drivers cannot capture a programmatic dependency in a graph; there, kernels simply run in stream order.
-constexpr int kOldestDependentLaunch = cuda_version(12, 3);
 
 bool is_capturing(void* stream) {
   int status = abi::kCaptureStatusNone;
@@ -20,18 +16,17 @@ bool is_capturing(void* stream) {
 }  // namespace
 
 void launch(const Kernel& kernel, int blocks, int threads, const void* params, void* stream) {
-  const Driver& cuda = driver();
-  abi::LaunchAttribute dependent{.id = abi::kProgrammaticStreamSerialization, .value = {1}};
+  abi::LaunchAttribute pdl{.id = abi::kProgrammaticStreamSerialization, .value = {1}};
   const abi::LaunchConfig config{
       .grid = {static_cast<unsigned>(blocks), 1, 1},
       .block = {static_cast<unsigned>(threads), 1, 1},
       .shared_bytes = static_cast<unsigned>(kernel.shared_bytes),
       .stream = stream,
-      .attributes = &dependent,
-      .attribute_count = cuda.version >= kOldestDependentLaunch ? 1U : 0U,
+      .attributes = &pdl,
+      .attribute_count = kernel.pdl ? 1U : 0U,
   };
   void* arguments[] = {const_cast<void*>(params)};
-  check(cuda.cuLaunchKernelEx(&config, kernel.handle, arguments, nullptr), "launching a kernel");
+  check(driver().cuLaunchKernelEx(&config, kernel.handle, arguments, nullptr), "launching a kernel");
 }
 
 bool copy_to_host(void* to, const void* from, size_t bytes, void* stream) {

@@ -1,5 +1,6 @@
 #include "gpu/jit/compiler.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/environment.hpp"
@@ -25,8 +26,10 @@ class Program {
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
-  int compile(const std::vector<const char*>& options) {
-    return nvrtc_.nvrtcCompileProgram(handle_, static_cast<int>(options.size()), options.data());
+  int compile(const std::vector<std::string>& options) {
+    std::vector<const char*> texts(options.size());
+    std::ranges::transform(options, texts.begin(), [](const std::string& option) { return option.c_str(); });
+    return nvrtc_.nvrtcCompileProgram(handle_, static_cast<int>(texts.size()), texts.data());
   }
 
   [[nodiscard]] std::string log() const {
@@ -69,14 +72,15 @@ Compiled finish(const Program& program, int result, const std::string& entry) {
 
 }  // namespace
 
-Compiler::Compiler()
-    : files_(kernel_files()), options_{"-arch=sm_90a", "-std=c++20", "-default-device", "--ptxas-options=-v"} {
+Compiler::Compiler(const Arch& arch)
+    : files_(kernel_files()),
+      options_{std::string("-arch=") + arch.target, "-std=c++20", "-default-device", "--ptxas-options=-v"} {
   if (environment_flag("ONCHIP_DEBUG_KERNELS")) {
-    options_.push_back("-DONCHIP_DEBUG=1");
-    options_.push_back("-lineinfo");
+    options_.emplace_back("-DONCHIP_DEBUG=1");
+    options_.emplace_back("-lineinfo");
   }
   for (const KernelFile& file : files_) hash_.add(file.path).add(file.text);
-  for (const char* option : options_) hash_.add(option);
+  for (const std::string& option : options_) hash_.add(option);
 }
 
 std::string Compiler::fingerprint(const KernelSource& source) const {
@@ -85,8 +89,8 @@ std::string Compiler::fingerprint(const KernelSource& source) const {
 
 Compiled Compiler::compile(const KernelSource& source) const {
   // A hit in NVRTC's own cache skips the assembler, and so its report. Versions without a cache refuse the option.
-  std::vector<const char*> uncached = options_;
-  uncached.push_back("--no-cache");
+  std::vector<std::string> uncached = options_;
+  uncached.emplace_back("--no-cache");
   Program program(source, files_);
   const int result = program.compile(uncached);
   if (result != Nvrtc::kInvalidOption) return finish(program, result, source.entry);
@@ -94,7 +98,5 @@ Compiled Compiler::compile(const KernelSource& source) const {
   Program plain(source, files_);
   return finish(plain, plain.compile(options_), source.entry);
 }
-
-Compiled compile(const KernelSource& source) { return Compiler().compile(source); }
 
 }  // namespace onchip::cuda

@@ -9,10 +9,15 @@
 
 namespace onchip::cuda {
 
+struct Compiled {
+  std::string cubin;
+  std::string report;  // NVRTC's log, with the resources that ptxas reports
+};
+
 // Holds one reading of the kernel files and the options, so that a fingerprint and a cubin always belong together.
 class Compiler {
  public:
-  Compiler();
+  explicit Compiler(const Arch& arch);
 
   // Covers all that goes into the cubin except NVRTC's version, so that a machine without NVRTC can compute it.
   [[nodiscard]] std::string fingerprint(const KernelSource& source) const;
@@ -21,7 +26,7 @@ class Compiler {
 
  private:
   std::vector<KernelFile> files_;
-  std::vector<const char*> options_;
+  std::vector<std::string> options_;
   Hash hash_;  // of the two above
 };
 

@@ -143,8 +143,8 @@ Cubin KernelCache::read_without_nvrtc(const KernelSource& source, const Failure&
 }
 
 // A cache that root fills while an image is built must serve the user who runs it.
-void fill_cache(std::span<const KernelSource> sources) {
-  for (const Cubin& cubin : KernelCache(Readers::kAll).get(sources)) {
+void fill_cache(std::span<const KernelSource> sources, const Arch& arch) {
+  for (const Cubin& cubin : KernelCache(arch, Readers::kAll).get(sources)) {
     if (cubin.store_error.empty()) continue;
     throw Failure(ONCHIP_INVALID_ARGUMENT, "cannot write the kernel cache at '" + cache_directory() + "': " +
                                                cubin.store_error + "; set ONCHIP_CACHE_DIR to a writable folder");

@@ -24,7 +24,7 @@ struct Cubin {
 
 class KernelCache {
  public:
-  explicit KernelCache(Readers readers = Readers::kOwner) : readers_(readers) {}
+  explicit KernelCache(const Arch& arch, Readers readers = Readers::kOwner) : readers_(readers), compiler_(arch) {}
 
   // Reads the cubins that this machine's NVRTC has made; compiles the others in parallel, and tries to store them.
   // Without NVRTC it takes the cubins of the newest version that the driver can load.

@@ -51,6 +51,6 @@ void load_family(int device, const KernelFamily& family) {
   for (size_t i = 0; i < missing.size(); ++i) table().entries.push_back({device, missing[i], kernels[i]});
 }
 
-void precompile_family(const KernelFamily& family) { fill_cache(sources_of(family)); }
+void precompile_family(const KernelFamily& family, const Arch& arch) { fill_cache(sources_of(family), arch); }
 
 }  // namespace onchip::cuda

@@ -18,7 +18,7 @@ std::optional<Kernel> find_kernel(int device, const KernelConfig& config);
 // Loads those that are not loaded yet, side by side.
 void load_family(int device, const KernelFamily& family);
 
-void precompile_family(const KernelFamily& family);
+void precompile_family(const KernelFamily& family, const Arch& arch);
 
 // `family` lists `config` and all the other kernels that such calls may come to need.
 template <typename ListFamily>

@@ -1,10 +1,14 @@
 // Kernels are loaded as CUkernel handles, which launch in any context of their device.
 #include "gpu/driver/device.hpp"
 #include "gpu/driver/driver.hpp"
+#include "gpu/driver/shared_library.hpp"
 #include "gpu/jit/kernel_cache.hpp"
 
 namespace onchip::cuda {
 namespace {
+
+// Older drivers cannot capture PDL in a graph; there, kernels run in plain stream order.
+constexpr int kOldestPdlDriver = cuda_version(12, 3);
 
 abi::Result prepare(void* library, const Device& device, const KernelSource& source, void*& kernel) {
   abi::Result result = driver().cuLibraryGetKernel(&kernel, library, source.entry.c_str());
@@ -30,7 +34,8 @@ abi::Result load_cubin(const Cubin& cubin, const Device& device, const KernelSou
 }
 
 Kernel load_kernel(const Device& device, const KernelSource& source, const Cubin& cubin, const KernelCache& cache) {
-  Kernel kernel{.shared_bytes = source.shared_bytes};
+  Kernel kernel{.shared_bytes = source.shared_bytes,
+                .pdl = device.machine.arch->pdl && driver().version >= kOldestPdlDriver};
   abi::Result result = load_cubin(cubin, device, source, kernel.handle);
   // An intact entry may still be one that this driver rejects.
   if (result != abi::kSuccess && result != abi::kOutOfMemory && cubin.from_cache) {
@@ -48,7 +53,7 @@ Kernel load_kernel(const Device& device, const KernelSource& source, const Cubin
 std::vector<Kernel> load(int device, std::span<const KernelSource> sources) {
   const Device& gpu = supported_device(device);
   const RelaxedCapture relaxed;
-  const KernelCache cache;
+  const KernelCache cache(*gpu.machine.arch);
   const std::vector<Cubin> cubins = cache.get(sources);
   std::vector<Kernel> kernels(sources.size());
   for (size_t i = 0; i < sources.size(); ++i) kernels[i] = load_kernel(gpu, sources[i], cubins[i], cache);

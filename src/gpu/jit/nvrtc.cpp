@@ -11,7 +11,7 @@
 namespace onchip::cuda {
 namespace {
 
-constexpr int kOldestNvrtc = cuda_version(12, 0);  // the first with sm_90a
+constexpr int kOldestNvrtc = cuda_version(12, 0);  // the first with TMA and wgmma
 constexpr const char* kNames[] = {"libnvrtc.so.13", "libnvrtc.so.12"};
 
 struct Search {

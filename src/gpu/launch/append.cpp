@@ -45,7 +45,7 @@ Specialised append_kernel(int dtype, bool fp8_cache) {
 }
 
 void append(const Append& problem, void* stream) {
-  device_limits(problem.device);
+  supported_device(problem.device);  // even an empty call is refused on other GPUs
   const AppendParams params = append_params(problem);
   if (params.warps == 0) return;
   const DeviceScope scope(problem.device);

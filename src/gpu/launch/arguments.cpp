@@ -9,10 +9,8 @@
 
 namespace onchip::cuda {
 
-plan::Machine machine_of(const Attention& problem) {
-  const DeviceLimits& limits = device_limits(problem.device);
-  const int most = problem.max_multiprocessors;
-  return {most > 0 ? lesser(most, limits.multiprocessors) : limits.multiprocessors, limits.l2_bytes};
+Machine machine_of(const Attention& problem) {
+  return supported_device(problem.device).machine.limited_to(problem.max_multiprocessors);
 }
 
 View by_origin(View view, const Attention& problem) {
@@ -27,7 +25,6 @@ TensorMap slab_map(const View& view, int origins, Extent extent, Box box) {
   encode_tensor_map(&map,
                     {.data = view.data,
                      .dtype = view.dtype,
-                     .rank = 4,
                      .sizes = {side(extent.dim), side(extent.heads), side(extent.tokens), side(origins)},
                      .stride_bytes = {bytes(view.head_stride), bytes(view.token_stride), bytes(view.batch_stride)},
                      .box = {kSlabColumns, static_cast<uint32_t>(box.heads), static_cast<uint32_t>(box.tokens), 1}});

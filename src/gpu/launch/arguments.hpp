@@ -3,14 +3,21 @@
 
 #include "common/work_order.h"
 #include "core/problem.hpp"
+#include "gpu/arch.hpp"
 #include "gpu/backend.hpp"
-#include "gpu/plan/machine.hpp"
 #include "sm90/common/tensor_map.h"
 
 namespace onchip::cuda {
 
+// Where a call runs.
+struct Queue {
+  Machine machine;
+  void* stream = nullptr;
+  void* workspace = nullptr;
+};
+
 // The part of its GPU that the call may use.
-plan::Machine machine_of(const Attention& problem);
+Machine machine_of(const Attention& problem);
 
 // The view as kernels address it: see Sequence.
 View by_origin(View view, const Attention& problem);

@@ -34,8 +34,8 @@ Specialised gather_config(const BackwardConfig& main, int width) {
   return {"gather", {{{"kWidth", width}, {"kRows", main.tiling.rows}, {"kSlabs", main.slabs()}}}};
 }
 
-KernelFamily family_of(const Backward& problem) {
-  const plan::BackwardPasses passes = plan::backward_passes(problem);
+KernelFamily family_of(const Backward& problem, const Arch& arch) {
+  const plan::BackwardPasses passes = plan::backward_passes(problem, arch);
   KernelFamily family{passes.main, delta_config(problem), gather_config(passes.main, gather_width(passes.main))};
   if (passes.values) family.emplace_back(*passes.values);
   Masks::extend(family, problem.forward, Masks::Pass::kBackward);
@@ -77,7 +77,7 @@ class Launcher {
 
  private:
   [[nodiscard]] Kernel kernel(const KernelConfig& config) const {
-    return kernel_for(forward_.device, config, [&] { return family_of(problem_); });
+    return kernel_for(forward_.device, config, [&] { return family_of(problem_, *queue_.machine.arch); });
   }
 
   [[nodiscard]] int splits() const { return plan_.work.splits.value(); }
@@ -199,7 +199,7 @@ class Launcher {
                                     .accumulate = problem_.accumulate && whole,
                                     .score = plan::score_params(forward_),
                                     .dropout = plan::dropout_params(forward_)};
-    const int blocks = lesser(work.tiles, machine_of(forward_).multiprocessors);
+    const int blocks = lesser(work.tiles, queue_.machine.sms);
     launch(kernel(bias_gradient_kernel(forward_)), blocks, kBiasGradientThreads, &params, queue_.stream);
   }
 
@@ -267,12 +267,14 @@ size_t workspace_bytes(const Backward& problem) {
   return plan::plan_backward(problem, machine_of(problem.forward)).workspace_bytes;
 }
 
-void backward(const Backward& problem, const Queue& queue) {
-  const plan::BackwardPlan plan = plan::plan_backward(problem, machine_of(problem.forward));
+void backward(const Backward& problem, const Allocate& allocate, void* stream) {
+  const Machine machine = machine_of(problem.forward);
+  const plan::BackwardPlan plan = plan::plan_backward(problem, machine);
+  const Queue queue{machine, stream, allocate(plan.workspace_bytes)};
   const DeviceScope scope(problem.forward.device);
   Launcher(problem, plan, queue).run();
 }
 
-void precompile(const Backward& problem) { precompile_family(family_of(problem)); }
+void precompile(const Backward& problem, const Arch& arch) { precompile_family(family_of(problem, arch), arch); }
 
 }  // namespace onchip::cuda

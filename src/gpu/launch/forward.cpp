@@ -8,7 +8,6 @@
 #include "gpu/plan/forward_call.hpp"
 #include "gpu/plan/forward_tiles.hpp"
 #include "gpu/plan/quantized_layout.hpp"
-#include "gpu/plan/tuning.hpp"
 
 namespace onchip::cuda {
 namespace {
@@ -47,7 +46,7 @@ void read_quantized(ForwardParams& params, const Attention& problem, const plan:
                       .v_centres = centred && layout.sequences > 0 ? v_centres : nullptr,
                       .kv_heads = layout.kv_heads,
                       .slots = static_cast<u32>(layout.slots),
-                      .run_blocks = params.work.block_keys.ceil(plan::tuned("run_keys", kRunKeys))};
+                      .run_blocks = params.work.block_keys.ceil(kRunKeys)};
 }
 
 // Sends each split's result to the workspace, and returns what joins them.
@@ -75,8 +74,8 @@ MergeParams divert_to_splits(ForwardParams& params, const Attention& problem, co
 
 }  // namespace
 
-KernelFamily forward_family(const Attention& problem, KeySource source) {
-  const plan::ForwardFamily tiles(problem, source);
+KernelFamily forward_family(const Attention& problem, const Arch& arch, KeySource source) {
+  const plan::ForwardFamily tiles(problem, arch, source);
   KernelFamily family = problem.quantizes ? quantize_family(problem) : KernelFamily{};
   for (const plan::ForwardChoice& choice : tiles.members()) family.emplace_back(choice.config);
   family.emplace_back(split_merger(tiles.members().front().config));
@@ -113,12 +112,14 @@ size_t workspace_bytes(const Attention& problem) {
   return plan::plan_forward_call(problem, machine_of(problem)).workspace_bytes;
 }
 
-void forward(const Attention& problem, const Queue& queue) {
-  const plan::ForwardCall call = plan::plan_forward_call(problem, machine_of(problem));
+void forward(const Attention& problem, const Allocate& allocate, void* stream) {
+  const Machine machine = machine_of(problem);
+  const plan::ForwardCall call = plan::plan_forward_call(problem, machine);
+  const Queue queue{machine, stream, allocate(call.workspace_bytes)};
   if (call.body.plan.blocks == 0) return;
   const DeviceScope scope(problem.device);
   const auto kernel_of = [&](const plan::ForwardLaunch& part) {
-    return kernel_for(problem.device, part.plan.config, [&] { return forward_family(problem); });
+    return kernel_for(problem.device, part.plan.config, [&] { return forward_family(problem, *machine.arch); });
   };
   const Kernel kernel = kernel_of(call.body);  // first, so that the quantiser is compiled beside it
   std::array<void*, 3> operands{problem.q.data, problem.k.data, problem.v.data};
@@ -139,10 +140,10 @@ void forward(const Attention& problem, const Queue& queue) {
   if (call.tail) run(*call.tail, kernel_of(*call.tail));
 }
 
-void precompile(const Attention& problem) {
-  KernelFamily family = forward_family(problem);
+void precompile(const Attention& problem, const Arch& arch) {
+  KernelFamily family = forward_family(problem, arch);
   for (const KernelConfig& config : merge_family()) family.push_back(config);
-  precompile_family(family);
+  precompile_family(family, arch);
 }
 
 }  // namespace onchip::cuda

@@ -1,14 +1,14 @@
 // The steps of a forward launch, which paged attention shares.
 #pragma once
 
-#include "gpu/backend.hpp"
 #include "gpu/jit/kernel_table.hpp"
+#include "gpu/launch/arguments.hpp"
 #include "gpu/plan/forward_plan.hpp"
 #include "sm90/forward/params.h"
 
 namespace onchip::cuda {
 
-KernelFamily forward_family(const Attention& problem, KeySource source = {});
+KernelFamily forward_family(const Attention& problem, const Arch& arch, KeySource source = {});
 
 // All but where Q, K and V come from.
 ForwardParams forward_params(const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue);

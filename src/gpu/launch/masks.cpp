@@ -120,7 +120,7 @@ BlockLists Masks::list(const Work& work, Pass pass, bool looks_across) const {
 }
 
 BlockLists Masks::list_blocks(const ForwardWork& work) const {
-  return list(work, Pass::kForward, plan::sorts_tiles(work, machine_of(problem_)));
+  return list(work, Pass::kForward, plan::sorts_tiles(work, queue_.machine));
 }
 
 BlockLists Masks::list_blocks(const BackwardWork& work) const { return list(work, Pass::kBackward, true); }
@@ -145,7 +145,6 @@ MaskParams Masks::params(Box box, const BlockLists& lists) const {
 }
 
 void prepare_mask(const PrepareMask& problem, void* stream) {
-  device_limits(problem.device);
   const DeviceScope scope(problem.device);
   const MaskLayout layout{problem.batch, problem.heads, problem.queries, problem.keys};
   launch_preparer(problem.device, problem.mask, PreparedMask::at(problem.prepared, layout), stream);

@@ -18,7 +18,7 @@ void launch_merge(int device, const Specialised& config, const MergeParams& para
 }
 
 void merge(const Merge& problem, void* stream) {
-  device_limits(problem.device);
+  supported_device(problem.device);  // even an empty call is refused on other GPUs
   MergeParams params;
   params.parts = static_cast<int>(problem.parts.size());
   params.tokens = problem.tokens;

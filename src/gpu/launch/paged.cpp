@@ -4,7 +4,6 @@
 #include "gpu/launch/arguments.hpp"
 #include "gpu/launch/forward.hpp"
 #include "gpu/plan/paged_plan.hpp"
-#include "gpu/plan/tuning.hpp"
 
 namespace onchip::cuda {
 namespace {
@@ -48,7 +47,7 @@ class PagedLauncher {
 
  private:
   [[nodiscard]] Kernel kernel(const KernelConfig& config) const {
-    return kernel_for(problem_.device, config, [&] { return paged_family(paged_); });
+    return kernel_for(problem_.device, config, [&] { return paged_family(paged_, *queue_.machine.arch); });
   }
 
   template <typename T>
@@ -139,7 +138,7 @@ class PagedLauncher {
         .parts = parts(),
         .follows_forward = after_forward && problem_.max_multiprocessors == 0,
         .lockstep = plan.lockstep,
-        .prefetch_steps = plan::tuned("prefetch", 2),
+        .prefetch_steps = 2,
     };
     launch(kernel(decode_kernel(problem_, plan.shape)), plan.blocks, 32 * plan.shape.warps, &params, queue_.stream);
   }
@@ -180,10 +179,10 @@ class PagedLauncher {
 
 }  // namespace
 
-KernelFamily paged_family(const Paged& problem) {
-  KernelFamily family = forward_family(problem.attention, plan::key_source(problem));
+KernelFamily paged_family(const Paged& problem, const Arch& arch) {
+  KernelFamily family = forward_family(problem.attention, arch, plan::key_source(problem, arch));
   for (const int team_warps : plan::kTeamSizes) {
-    family.emplace_back(decode_kernel(problem.attention, plan::decode_shape(problem, team_warps)));
+    family.emplace_back(decode_kernel(problem.attention, plan::decode_shape(problem, team_warps, arch)));
   }
   family.emplace_back(kDecodeMerge);
   if (problem.share_prefixes) family.insert(family.end(), {prefix_kernel(false), prefix_kernel(true)});
@@ -194,12 +193,14 @@ size_t workspace_bytes(const Paged& problem) {
   return plan::plan_paged(problem, machine_of(problem.attention)).workspace_bytes;
 }
 
-void paged(const Paged& problem, const Queue& queue) {
-  const plan::PagedPlan plan = plan::plan_paged(problem, machine_of(problem.attention));
+void paged(const Paged& problem, const Allocate& allocate, void* stream) {
+  const Machine machine = machine_of(problem.attention);
+  const plan::PagedPlan plan = plan::plan_paged(problem, machine);
+  const Queue queue{machine, stream, allocate(plan.workspace_bytes)};
   const DeviceScope scope(problem.attention.device);
   PagedLauncher(problem, plan, queue).run();
 }
 
-void precompile(const Paged& problem) { precompile_family(paged_family(problem)); }
+void precompile(const Paged& problem, const Arch& arch) { precompile_family(paged_family(problem, arch), arch); }
 
 }  // namespace onchip::cuda

@@ -15,7 +15,6 @@ inline KernelFamily probe_family() {
 }
 
 inline void probe(int device, ProbeKind kind, int blocks, const ProbeParams& params, void* stream) {
-  device_limits(device);
   const DeviceScope scope(device);
   const Kernel kernel = kernel_for(device, probe_kernel(static_cast<int>(kind)), probe_family);
   launch(kernel, blocks, ProbeParams::threads(kind), &params, stream);

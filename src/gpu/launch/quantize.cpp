@@ -58,7 +58,7 @@ KernelFamily quantize_family(const Attention& inputs) {
 
 void quantize(const Quantize& problem, void* stream) {
   const Attention& inputs = problem.inputs;
-  device_limits(inputs.device);
+  supported_device(inputs.device);  // even an empty call is refused on other GPUs
   if (inputs.kv_heads == 0) return;
   const QuantizedLayout layout = plan::quantized_layout(inputs);
   const QuantizeTiling tiling = tiling_of(layout);

@@ -31,7 +31,7 @@ int cheapest_splits(const Attention& problem, int block_rows, const Machine& mac
   const int group = problem.heads / problem.kv_heads;
 
   const auto steps = [&](int splits) {
-    const double waves = tiles * splits / machine.multiprocessors;
+    const double waves = tiles * splits / machine.sms;
     const double longest = std::ceil(most / splits) * group + kTileSteps;
     const bool even = mean > 0.9 * most;
     const double spread = even ? std::ceil(waves) * longest : waves * (mean / splits * group + kTileSteps);
@@ -39,7 +39,7 @@ int cheapest_splits(const Attention& problem, int block_rows, const Machine& mac
   };
   int best = 1;
   double best_steps = 0.9 * steps(1);  // a close call is not worth the workspace
-  const double limit = std::min({double{kMaxBackwardSplits}, most, 4 * machine.multiprocessors / tiles});
+  const double limit = std::min({double{kMaxBackwardSplits}, most, 4 * machine.sms / tiles});
   for (int splits = 2; splits <= limit; ++splits) {
     if (steps(splits) < best_steps) {
       best = splits;
@@ -60,7 +60,7 @@ BackwardWork divide_work(const Attention& problem, int block_rows, const Machine
   const int splits = cheapest_splits(problem, block_rows, machine);
   const int group = problem.heads / problem.kv_heads;
   const int64_t token_bytes = int64_t{group} * (6 * problem.head_dim + 2 * problem.v_head_dim);  // Q, dO and dQ's sums
-  const int64_t section = tuned("b_section_kb", section_bytes(problem, token_bytes, machine) / 1024) * 1024;
+  const int64_t section = section_bytes(problem, token_bytes, machine) / 1024 * 1024;
   const WorkGrid grid{
       .sequences = sequences_of(problem),
       .keeps_keys = true,
@@ -82,7 +82,7 @@ BackwardWork divide_work(const Attention& problem, int block_rows, const Machine
 BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   const Attention& forward = problem.forward;
   BackwardPlan plan;
-  plan.passes = backward_passes(problem);
+  plan.passes = backward_passes(problem, *machine.arch);
   const BackwardConfig& config = plan.passes.main;
   plan.work.grid.sequences = sequences_of(forward);
   if (key_rows(forward) > 0 && forward.heads > 0) {
@@ -91,7 +91,7 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
     // Bands would start a head's tiles together. That only pays where two heads' streams would overflow L2.
     WorkOrder& order = plan.work.grid.order;
     const bool heads_fit = plan.work.grid.section_tokens / 2 >= forward.q_tokens;
-    if (forward.deterministic) order.band = tuned("b_band", heads_fit ? 1 : order.band);
+    if (forward.deterministic && heads_fit) order.band = 1;
   }
 
   // Every sequence may end in a partial pair and a partial block.

@@ -5,8 +5,8 @@
 
 #include "common/backward_work.h"
 #include "core/problem.hpp"
+#include "gpu/arch.hpp"
 #include "gpu/plan/backward_tiles.hpp"
-#include "gpu/plan/machine.hpp"
 #include "gpu/plan/mask_plan.hpp"
 
 namespace onchip::plan {

@@ -6,8 +6,6 @@
 namespace onchip::plan {
 namespace {
 
-bool fits(const BackwardConfig& config) { return config.shared_bytes() <= kMaxSharedBytes; }
-
 int block_rows(const BackwardConfig& config) {
   const ScoreKind& score = config.score;
   const int sum_registers = (config.depth() + (config.for_values ? config.v_columns() : 0)) / 2;
@@ -19,46 +17,38 @@ int block_rows(const BackwardConfig& config) {
   return config.slabs() == 1 || (score.softcap && score.dropout) ? 32 : 48;
 }
 
-BackwardTiling main_tiling(BackwardConfig config) {
+BackwardTiling main_tiling(BackwardConfig config, const Arch& arch) {
   const bool spare_registers = config.slabs() == 4 && config.score == ScoreKind{};
   BackwardTiling& tiling = config.tiling;
+  const auto fits = [&] { return config.shared_bytes() <= arch.shared_bytes; };
   for (int rows = tuned("b_rows", block_rows(config));; rows -= 16) {
     tiling = {.rows = rows, .d_q_buffers = 2, .held_keys = spare_registers ? 64 : 0, .value_parts = rows / 32};
     // Gives up buffers, the least useful first, until the rest fit.
-    if (!fits(config)) tiling.own_staging = false;
-    if (!fits(config)) tiling.d_q_buffers = 1;
-    if (!fits(config) && config.score.bias != 0) tiling.bias_stages = 1;
-    if (!fits(config) && !config.for_values) tiling.d_out_stages = 1;
-    if (!fits(config)) tiling.d_q_buffers = 0;
-    if (fits(config) || rows <= 32) break;
+    if (!fits()) tiling.own_staging = false;
+    if (!fits()) tiling.d_q_buffers = 1;
+    if (!fits() && config.score.bias != 0) tiling.bias_stages = 1;
+    if (!fits() && !config.for_values) tiling.d_out_stages = 1;
+    if (!fits()) tiling.d_q_buffers = 0;
+    if (fits() || rows <= 32) break;
   }
-  return {.rows = tiling.rows,
-          .q_stages = tuned("b_q_stages", tiling.q_stages),
-          .d_out_stages = tuned("b_d_out_stages", tiling.d_out_stages),
-          .d_q_buffers = tuned("b_buffers", tiling.d_q_buffers),
-          .held_keys = tuned("b_k", tiling.held_keys),
-          .held_values = tuned("b_v", tiling.held_values),
-          .value_parts = tuned("b_parts", tiling.value_parts),
-          .own_staging = tuned("b_staging", tiling.own_staging),
-          .take_turns = tuned("b_turns", tiling.take_turns),
-          .lone_d_q = tuned("b_lone", tiling.rows == 128),
-          .bias_stages = tuned("b_bias_stages", tiling.bias_stages)};
+  tiling.d_q_buffers = tuned("b_buffers", tiling.d_q_buffers);
+  tiling.held_keys = tuned("b_held", tiling.held_keys);
+  tiling.lone_d_q = tiling.rows == 128;
+  return tiling;
 }
 
-BackwardTiling values_tiling(BackwardConfig config) {
+BackwardTiling values_tiling(BackwardConfig config, const Arch& arch) {
   BackwardTiling& tiling = config.tiling;
-  tiling = {.rows = 64,
-            .d_q_buffers = 0,
-            .held_keys = tuned("v_k", lesser(config.depth(), 64)),
-            .take_turns = tuned("v_turns", true)};
-  if (!fits(config)) tiling.bias_stages = 1;
-  if (!fits(config)) tiling.rows = 48;
+  const auto fits = [&] { return config.shared_bytes() <= arch.shared_bytes; };
+  tiling = {.rows = 64, .d_q_buffers = 0, .held_keys = lesser(config.depth(), 64), .take_turns = true};
+  if (!fits()) tiling.bias_stages = 1;
+  if (!fits()) tiling.rows = 48;
   return tiling;
 }
 
 }  // namespace
 
-BackwardPasses backward_passes(const Backward& problem) {
+BackwardPasses backward_passes(const Backward& problem, const Arch& arch) {
   const Attention& forward = problem.forward;
   const auto aligned = [](const View& view, int dim) {
     return view.present() ? has_aligned_rows(view, dim, 8) : dim % 8 == 0;
@@ -76,10 +66,10 @@ BackwardPasses backward_passes(const Backward& problem) {
   if (config.depth() + config.v_columns() > 256 || config.slabs() > 2) {
     passes.values = config;
     passes.values->for_keys = false;
-    passes.values->tiling = values_tiling(*passes.values);
+    passes.values->tiling = values_tiling(*passes.values, arch);
     config.for_values = false;
   }
-  config.tiling = main_tiling(config);
+  config.tiling = main_tiling(config, arch);
   passes.main = config;
   return passes;
 }

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/problem.hpp"
+#include "gpu/arch.hpp"
 #include "sm90/backward/config.h"
 
 namespace onchip::plan {
@@ -14,6 +15,6 @@ struct BackwardPasses {
   std::optional<BackwardConfig> values;  // dV, where the main pass has no room for it
 };
 
-BackwardPasses backward_passes(const Backward& problem);
+BackwardPasses backward_passes(const Backward& problem, const Arch& arch);
 
 }  // namespace onchip::plan

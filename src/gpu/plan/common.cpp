@@ -5,7 +5,6 @@
 
 #include "common/dropout.h"
 #include "core/error.hpp"
-#include "gpu/plan/tuning.hpp"
 
 namespace onchip::plan {
 namespace {
@@ -83,7 +82,7 @@ int64_t key_rows(const Attention& problem) {
 
 int last_section_tiles(const Attention& problem, const Machine& machine) {
   const bool uneven = !problem.visibility.hides_nothing() || problem.mask.present();
-  return uneven ? tuned("last_tiles", 3 * machine.multiprocessors) : 0;
+  return uneven ? 3 * machine.sms : 0;
 }
 
 Divisor checked_tracks(int64_t tracks) {
@@ -99,7 +98,7 @@ int order_work(WorkGrid& grid, const Machine& machine) {
       (sequences.packed() ? ranks + sequences.count + 1 : ranks * sequences.count) * grid.tracks.value();
   check_tile_count(most_tiles);
   if (!sequences.packed()) grid.order = grid.order_of(sequences.count, sequences.tokens, true);
-  return static_cast<int>(lesser<double>(most_tiles, machine.multiprocessors));
+  return static_cast<int>(lesser<double>(most_tiles, machine.sms));
 }
 
 }  // namespace onchip::plan

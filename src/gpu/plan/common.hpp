@@ -6,7 +6,7 @@
 #include "common/score.h"
 #include "common/work_grid.h"
 #include "core/problem.hpp"
-#include "gpu/plan/machine.hpp"
+#include "gpu/arch.hpp"
 
 namespace onchip::plan {
 

@@ -69,7 +69,7 @@ void set_waste(onchip_explanation& cost, double computed_flops, double filled_fl
 void set_waves(onchip_explanation& cost, const Schedule& schedule, const Walk& walked, const Machine& machine) {
   cost.splits = schedule.splits;
   cost.tiles = schedule.grid.order.size();
-  cost.waves = double(cost.tiles) / machine.multiprocessors;
+  cost.waves = double(cost.tiles) / machine.sms;
   cost.last_wave_waste = 1 - walked.busy / walked.span;
   cost.fits_l2 = stays_in_l2(cost.streamed_bytes, machine) ? 1 : 0;
 }
@@ -79,15 +79,14 @@ double forward_score_seconds(const Attention& problem, const ForwardConfig& conf
   const double width = (config.depth + config.v_columns()) / (config.fp8() ? 2.0 : 1.0);
   const double share = std::lerp(kNarrowForwardShare, kWideForwardShare, std::clamp(width / 128 - 1, 0.0, 1.0));
   double speed = 1, best_speed = 1;
-  const ForwardFamily family(problem, config.source);
+  const ForwardFamily family(problem, *gpu.machine.arch, config.source);
   for (const ForwardChoice& choice : family.members()) {
     if (choice.config.tiling == config.tiling) speed = choice.speed;
     best_speed = std::max(best_speed, choice.speed);
   }
   const KeySource& source = config.source;
   if (source.paged) speed /= kPagesSlowdown[int{source.gathered} + int{source.fp8_cache}];
-  return 2 * std::max(width, 128.0) / (gpu.multiprocessor_flops * share) * best_speed / speed *
-         (config.fp8() ? kFp8Slowdown : 1);
+  return 2 * std::max(width, 128.0) / (gpu.sm_flops * share) * best_speed / speed * (config.fp8() ? kFp8Slowdown : 1);
 }
 
 onchip_explanation explain_forward(const Attention& problem, Lengths lengths, double key_bytes, const ForwardPlan& plan,
@@ -158,7 +157,7 @@ onchip_explanation explain_decode(const Attention& problem, Lengths lengths, dou
   const int steps = work.step_keys.ceil(seen_keys(problem, lengths));
   const double line = double(problem.batch) * work.sets * (steps + 1);
   const double share = std::ceil(line / work.crews.value());
-  const int teams = gpu.machine.multiprocessors * shape.warps / shape.team_warps;
+  const int teams = gpu.machine.sms * shape.warps / shape.team_warps;
   cost.splits = static_cast<int>(std::ceil(steps / share));
   cost.tiles = static_cast<int64_t>(std::ceil(line / share)) * work.crew_heads.value();
   cost.waves = double(cost.tiles) / teams;
@@ -168,7 +167,7 @@ onchip_explanation explain_decode(const Attention& problem, Lengths lengths, dou
   const double computed = 2 * keys * cost.tile_rows * (shape.padded(shape.head_dim) + shape.padded(shape.v_dim));
   set_waste(cost, computed, 2 * keys * work.team_rows() * (shape.head_dim + shape.v_dim));
   cost.hbm_bytes = cost.least_hbm_bytes;
-  const double flops_per_second = kDecodeShare * gpu.multiprocessor_flops * gpu.machine.multiprocessors;
+  const double flops_per_second = kDecodeShare * gpu.sm_flops * gpu.machine.sms;
   cost.seconds = 2 * kLaunchSeconds + std::max(computed / flops_per_second, hbm_seconds(cost.hbm_bytes, gpu));
   return cost;
 }
@@ -194,7 +193,7 @@ PassCost walk_pass(const Attention& problem, const BackwardWork& work, const Bac
                           }};
   const double block_flops = 2.0 * work.group_heads * pass.tiling.rows * kBackwardKeys *
                              product_channels(pass, pass.depth(), pass.v_columns());
-  const double block_seconds = block_flops / (kBackwardShare * gpu.multiprocessor_flops);
+  const double block_seconds = block_flops / (kBackwardShare * gpu.sm_flops);
   const int gradient_channels = (pass.for_keys ? pass.depth() : 0) + (pass.for_values ? pass.v_columns() : 0);
   const double tile_seconds = kBackwardKeys * gradient_channels * kBackwardChannelSeconds;
   const Walk walked = walk(schedule, tile_seconds / block_seconds, gpu.machine);

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "core/problem.hpp"
-#include "gpu/plan/machine.hpp"
+#include "gpu/arch.hpp"
 
 namespace onchip::plan {
 
 // A Hopper GPU as its datasheet gives it.
 struct RatedMachine {
-  Machine machine;                  // the part that the call may take
-  double multiprocessor_flops = 0;  // a second, in dense BF16
+  Machine machine;      // the part that the call may take
+  double sm_flops = 0;  // a second, in dense BF16
   double bytes_per_second = 0;
 };
 

@@ -9,7 +9,7 @@ namespace onchip::plan {
 namespace {
 
 constexpr int kMostRows = 4 * kDecodeWarpRows;
-constexpr int kSharedBytes = kMaxSharedBytes - 5 * 1024;  // less what the kernel declares itself
+constexpr int kStaticSharedBytes = 5 * 1024;  // that the kernel declares itself
 
 constexpr int kBytesUnderWay = 64 * 1024;
 constexpr int kSpeculated = 4;
@@ -33,7 +33,7 @@ int team_warps_for(int64_t rows) {
 }
 
 int crew_heads_for(int kv_heads, int teams) {
-  int heads = lesser(tuned("crew", 8), teams);
+  int heads = lesser(8, teams);
   while (kv_heads % heads != 0) --heads;
   return heads;
 }
@@ -44,9 +44,9 @@ void spread_merge(DecodePlan& plan, const Attention& problem, const Machine& mac
   const int rows = problem.packed() ? plan.work.group_heads.value() : plan.work.team_rows();
   const int64_t teams = int64_t{problem.batch} * problem.kv_heads;
   // Each row that a warp takes in turn costs a trip to L2, so many rows are worth the whole multiprocessor.
-  const int64_t wanted = teams * rows / DecodeMergeParams::kWarps / machine.multiprocessors;
+  const int64_t wanted = teams * rows / DecodeMergeParams::kWarps / machine.sms;
   const int64_t blocks = clamped<int64_t>(wanted, kBesideDecode, DecodeMergeParams::kMostBlocks);
-  const int64_t most = tuned("merge_blocks", blocks) * DecodeMergeParams::kWarps * machine.multiprocessors;
+  const int64_t most = blocks * DecodeMergeParams::kWarps * machine.sms;
   const auto warps = [&](int lanes) { return teams * ceil_div(problem.v_head_dim, 4 * lanes); };
   if (problem.deterministic) plan.part_lanes = 16;  // it sets the order of the sum
   plan.row_warps = static_cast<int>(clamped<int64_t>(most / warps(plan.part_lanes), 1, rows));
@@ -71,11 +71,11 @@ int cache_kind(const Paged& problem) {
   return problem.scales.dynamic ? kDynamicFp8Cache : kStaticFp8Cache;
 }
 
-DecodeShape decode_shape(const Paged& problem, int team_warps) {
+DecodeShape decode_shape(const Paged& problem, int team_warps, const Arch& arch) {
   DecodeShape shape{cache_kind(problem), problem.attention.head_dim, problem.attention.v_head_dim, team_warps};
   // Four warps keep up with the memory, unless keys are small or several of them have to see each key.
   shape.warps = tuned("warps", shape.key_bytes() <= (team_warps > 1 ? 512 : 256) ? 8 : 4);
-  if (shape.shared_bytes() > kSharedBytes || shape.v_dim > 192) shape.warp_keys = 16;
+  if (shape.shared_bytes() + kStaticSharedBytes > arch.shared_bytes || shape.v_dim > 192) shape.warp_keys = 16;
   shape.warp_keys = tuned("warp_keys", shape.warp_keys);
   // More keys under way than hide the latency only make the teams finish further apart.
   shape.stages = tuned("stages", clamped(1 + kBytesUnderWay / (shape.warps * shape.bytes_of(shape.warp_keys)), 2, 4));
@@ -86,7 +86,7 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
   const Attention& problem = paged.attention;
   const int group = problem.heads / problem.kv_heads;
   DecodePlan plan;
-  plan.shape = decode_shape(paged, tuned("team", team_warps_for(int64_t{likely_queries(problem, group)} * group)));
+  plan.shape = decode_shape(paged, team_warps_for(int64_t{likely_queries(problem, group)} * group), *machine.arch);
   int most_queries = plan.shape.team_warps * kDecodeWarpRows / group;
   if (problem.deterministic) most_queries = lesser(most_queries, kSpeculated);  // each costs many parts' room
   plan.work.sequences = sequences;  // the merge checks the long ones even if none is short
@@ -94,7 +94,7 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
   if (problem.batch == 0 || most_queries < (problem.packed() ? 1 : problem.q_tokens)) return plan;
 
   const int block_teams = plan.shape.warps / plan.shape.team_warps;
-  const int teams = machine.multiprocessors * block_teams;
+  const int teams = machine.sms * block_teams;
   const int crew_heads = crew_heads_for(problem.kv_heads, teams);
   const int step_keys = plan.shape.team_warps * plan.shape.warp_keys;
   plan.work = {.sequences = sequences,
@@ -112,7 +112,7 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
   check_counts(plan.work, problem);
   plan.blocks = ceil_div(teams / crew_heads * crew_heads, block_teams);
   // Rows of one line are too short for HBM to serve well one by one; for longer ones the barrier only costs.
-  plan.lockstep = tuned("lockstep", plan.shape.key_bytes() <= 256) && crew_heads % block_teams == 0;
+  plan.lockstep = plan.shape.key_bytes() <= 256 && crew_heads % block_teams == 0;
   spread_merge(plan, problem, machine);
 
   const size_t rows = plan.work.slots() * crew_heads * plan.work.team_rows();

@@ -26,7 +26,7 @@ struct DecodePlan {
 };
 
 int cache_kind(const Paged& problem);
-DecodeShape decode_shape(const Paged& problem, int team_warps);
+DecodeShape decode_shape(const Paged& problem, int team_warps, const Arch& arch);
 DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Machine& machine, Arena& arena);
 
 }  // namespace onchip::plan

@@ -1,13 +1,11 @@
 #include "gpu/plan/forward_call.hpp"
 
 #include "gpu/plan/quantized_layout.hpp"
-#include "gpu/plan/tuning.hpp"
 
 namespace onchip::plan {
 namespace {
 
 constexpr double kSecondLaunchSeconds = 5e-6;
-constexpr double kHbmBytesPerSecond = 3e12;
 
 // Then no row depends on where it stands, and any of them make a problem by themselves.
 bool rows_are_alike(const Attention& problem) {
@@ -25,19 +23,19 @@ Attention only_queries(Attention problem, Range queries) {
 
 // The queries that whole waves leave over, if a launch of their own is clearly quicker; else 0.
 int tail_queries(const Attention& problem, const ForwardCut& cut, const Machine& machine) {
-  if (cut.splits > 1 || !rows_are_alike(problem) || !tuned("tail", true)) return 0;
+  if (cut.splits > 1 || !rows_are_alike(problem)) return 0;
   const int tokens = cut.config.tiling.rows() / cut.packed_heads;
   const int64_t tracks = int64_t{problem.batch} * (problem.heads / cut.packed_heads);
   const int64_t tiles = tracks * ceil_div(problem.q_tokens, tokens);
-  const int64_t waves = tiles / machine.multiprocessors;
-  const int64_t body = waves * machine.multiprocessors / tracks * tokens;
+  const int64_t waves = tiles / machine.sms;
+  const int64_t body = waves * machine.sms / tracks * tokens;
   if (body == 0 || body >= problem.q_tokens) return 0;
   const int tail = problem.q_tokens - static_cast<int>(body);
   const double wave_seconds = cut.seconds / double(waves + 1);
   // Its few queries read all of K and V again, and cannot hide that.
   const double bytes = double(key_rows(problem)) * (problem.head_dim + problem.v_head_dim) * (problem.fp8() ? 1 : 2);
   const double tail_seconds = choose_cut(only_queries(problem, {0, tail}), {}, machine).seconds;
-  const double saved = wave_seconds - tail_seconds - bytes / kHbmBytesPerSecond;
+  const double saved = wave_seconds - tail_seconds - bytes / machine.arch->hbm_bytes;
   return saved > kSecondLaunchSeconds + 0.015 * cut.seconds ? tail : 0;
 }
 

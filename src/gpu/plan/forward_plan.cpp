@@ -13,26 +13,25 @@ namespace {
 constexpr int kMaxSplits = 128;
 
 // Rough costs on an H100. They only rank one plan against another.
-constexpr double kFlopsPerSecond = 6e12;  // of one multiprocessor
-constexpr double kRowSeconds = 6e-9;      // to start and finish a tile, for each of its rows
+constexpr double kRowSeconds = 6e-9;  // to start and finish a tile, for each of its rows
 constexpr double kMergeSeconds = 3e-6;
-constexpr double kMergeBytesPerSecond = 2e12;
 
 struct Estimate {
   ForwardChoice choice;
   int packed_heads = 1;
   double tiles = 0;
   double blocks = 0;  // in an average tile
+  double sm_flops = 0;
 
   [[nodiscard]] double tile_seconds(double tile_blocks) const {
     const ForwardConfig& config = choice.config;
     const double width = std::max(config.depth + config.v_columns(), 176);  // narrower heads wait for the softmax
-    const double block = 2 * width * config.tiling.keys / kFlopsPerSecond / choice.speed;
+    const double block = 2 * width * config.tiling.keys / sm_flops / choice.speed;
     return config.tiling.rows() * (std::max(tile_blocks, 1.0) * block + kRowSeconds);
   }
 
   [[nodiscard]] double seconds(int splits, const Machine& machine) const {
-    const double waves = tiles * splits / machine.multiprocessors;
+    const double waves = tiles * splits / machine.sms;
     // After a few waves, uneven tiles have blurred their edges.
     return (waves < 4 ? std::ceil(waves) : waves + 0.5) * tile_seconds(blocks / splits);
   }
@@ -47,7 +46,8 @@ double mean_visible_keys(const Visibility& visibility, Lengths lengths) {
   return keys / 4;
 }
 
-Estimate estimate(const Attention& problem, const ForwardChoice& choice, int packed_heads, double keys) {
+Estimate estimate(const Attention& problem, const ForwardChoice& choice, int packed_heads, double keys,
+                  const Arch& arch) {
   const Lengths lengths = typical_lengths(problem);
   const ForwardTiling& tiling = choice.config.tiling;
   const int tokens = tiling.rows() / packed_heads;
@@ -63,23 +63,22 @@ Estimate estimate(const Attention& problem, const ForwardChoice& choice, int pac
     blocks = keys / tiling.keys + 0.5;
   }
   const int packs = problem.heads / packed_heads;
-  return {choice, packed_heads, ranks * greater(problem.batch, 1) * packs, blocks};
+  return {choice, packed_heads, ranks * greater(problem.batch, 1) * packs, blocks, arch.sm_flops};
 }
 
 Estimate cheapest_tiling(const Attention& problem, KeySource source, const Machine& machine) {
   const int group = problem.heads / problem.kv_heads;
   const double keys = mean_visible_keys(problem.visibility, typical_lengths(problem));
-  const ForwardFamily family(problem, source);
+  const ForwardFamily family(problem, *machine.arch, source);
   Estimate best;
   double best_seconds = INFINITY;
   for (const ForwardChoice& choice : family.members()) {
     if (keys < choice.fewest_keys) continue;
     for (int heads = std::min(group, choice.config.tiling.rows()); heads >= 1; --heads) {
       if (group % heads != 0) continue;
-      const Estimate candidate = estimate(problem, choice, heads, keys);
+      const Estimate candidate = estimate(problem, choice, heads, keys, *machine.arch);
       // Splits can fill a thin wave, so total work decides. On a tie, more packing means fewer reads of K and V.
-      const double seconds =
-          (candidate.tiles + 0.25 * machine.multiprocessors) * candidate.tile_seconds(candidate.blocks);
+      const double seconds = (candidate.tiles + 0.25 * machine.sms) * candidate.tile_seconds(candidate.blocks);
       if (seconds < 0.995 * best_seconds) {
         best = candidate;
         best_seconds = seconds;
@@ -89,9 +88,9 @@ Estimate cheapest_tiling(const Attention& problem, KeySource source, const Machi
   return best;
 }
 
-double merge_seconds(const Attention& problem, int splits) {
+double merge_seconds(const Attention& problem, int splits, const Arch& arch) {
   const double split_bytes = 2 * sizeof(float) * double(query_rows(problem)) * problem.v_head_dim;
-  return splits > 1 ? kMergeSeconds + splits * split_bytes / kMergeBytesPerSecond : 0;
+  return splits > 1 ? kMergeSeconds + splits * split_bytes / arch.merge_bytes : 0;
 }
 
 int cheapest_splits(const Attention& problem, const Estimate& tiling, const Machine& machine) {
@@ -108,7 +107,7 @@ int cheapest_splits(const Attention& problem, const Estimate& tiling, const Mach
   int best = 1;
   double best_seconds = 0.9 * seconds(1);  // a close call is not worth the workspace
   for (int splits = 2; splits <= most; ++splits) {
-    const double total = seconds(splits) + merge_seconds(problem, splits);
+    const double total = seconds(splits) + merge_seconds(problem, splits, *machine.arch);
     if (total < best_seconds) {
       best = splits;
       best_seconds = total;
@@ -121,7 +120,7 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
                         const Machine& machine) {
   const auto& [config, packed_heads, splits, seconds] = cut;
   const int group = problem.heads / problem.kv_heads;
-  const int64_t section_bytes = tuned("section_kb", machine.l2_bytes / 24 / 1024) * 1024;
+  const int64_t section_bytes = machine.l2_bytes / 24 / 1024 * 1024;
   const int token_bytes = (problem.head_dim + problem.v_head_dim) * (config.fp8() || config.source.fp8_cache ? 1 : 2);
   const BiasSharers sharers = bias_sharers(problem);
   const int together = sharers.sequences * sharers.kv_heads;
@@ -149,16 +148,16 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
 
 // The workspace holds no more rows than a few waves of tiles do.
 int most_splits(const Attention& problem, const ForwardConfig& config, const Machine& machine) {
-  const int64_t room = int64_t{4} * machine.multiprocessors * config.tiling.rows();
+  const int64_t room = int64_t{4} * machine.sms * config.tiling.rows();
   return static_cast<int>(lesser<int64_t>(room / query_rows(problem), kMaxSplits));
 }
 
 ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine& machine) {
   const Estimate tiling = cheapest_tiling(problem, source, machine);
   const int splits = cheapest_splits(problem, tiling, machine);
-  const double waves = std::ceil(tiling.tiles * splits / machine.multiprocessors);
+  const double waves = std::ceil(tiling.tiles * splits / machine.sms);
   return {tiling.choice.config, tiling.packed_heads, splits,
-          waves * tiling.tile_seconds(tiling.blocks / splits) + merge_seconds(problem, splits)};
+          waves * tiling.tile_seconds(tiling.blocks / splits) + merge_seconds(problem, splits, *machine.arch)};
 }
 
 ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const ForwardCut& cut, const Machine& machine,
@@ -172,14 +171,7 @@ ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const 
     if (problem.bias.present()) plan.lse_rests_at = arena.take(sizeof(float) * cut.splits * query_rows(problem));
   }
   plan.masks = take_mask_space(arena, problem, block_lists(problem, plan.work).bytes());
-  plan.workspace_bytes = arena.size();
   return plan;
-}
-
-ForwardPlan plan_forward(const Attention& problem, const Machine& machine) {
-  if (query_rows(problem) == 0) return ForwardPlan();
-  Arena arena;
-  return lay_out(problem, sequences_of(problem), choose_cut(problem, {}, machine), machine, arena);
 }
 
 }  // namespace onchip::plan

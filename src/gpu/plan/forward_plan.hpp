@@ -29,13 +29,10 @@ struct ForwardPlan {
   size_t lses_at = 0;
   size_t lse_rests_at = 0;  // under a bias
   MaskSpace masks{};
-  size_t workspace_bytes = 0;
 };
 
-// As one launch.
-ForwardPlan plan_forward(const Attention& problem, const Machine& machine);
-
-// Its two steps, for calls whose lengths only the device knows. The cut can come from a stand-in with likely lengths.
+// Planning has two steps, because the lengths of a paged call are known only on the device. Its cut is chosen for a
+// stand-in with likely lengths.
 ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine& machine);
 int most_splits(const Attention& problem, const ForwardConfig& config, const Machine& machine);
 ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const ForwardCut& cut, const Machine& machine,

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "core/error.hpp"
 #include "gpu/plan/common.hpp"
 #include "gpu/plan/tuning.hpp"
 
@@ -9,7 +10,7 @@ namespace onchip::plan {
 namespace {
 
 // Two warpgroups, with the widest block of keys that fits.
-ForwardTiling general_tiling(ForwardConfig config, bool banded) {
+ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch) {
   // Of a consumer's registers, these may hold fragments before the rest spills.
   const ScoreKind& score = config.score;
   const int others = (score.alibi || score.dropout ? 64 : score.softcap ? 52 : 32) + (score.mask ? 12 : 0);
@@ -18,7 +19,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded) {
   ForwardTiling& tiling = config.tiling;
   const auto fits = [&] {
     const int registers = (config.v_columns() + tiling.keys) / 2 + config.weight_registers() + tiling.held_columns / 4;
-    return config.shared_bytes() <= kMaxSharedBytes && registers <= budget;
+    return config.shared_bytes() <= arch.shared_bytes && registers <= budget;
   };
   const auto grow = [&](int& amount, int step, int most) {  // to the most that fits
     const int least = amount;
@@ -45,12 +46,12 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded) {
 }
 
 // Three warpgroups, if a bias leaves room for them.
-std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width) {
+std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width, const Arch& arch) {
   ForwardTiling& tiling = config.tiling;
   const bool narrow = width <= 64 && config.score.bias != kFloat32 && !config.score.mask;
   tiling = {.warpgroups = 3, .keys = narrow ? 128 : 64, .q_stages = 2, .bias_stages = 3};
   if (!narrow && config.score == ScoreKind{.bias = config.score.bias}) tiling.held_columns = lesser(config.depth, 64);
-  const auto fits = [&] { return config.shared_bytes() <= kMaxSharedBytes; };
+  const auto fits = [&] { return config.shared_bytes() <= arch.shared_bytes; };
   if (!fits()) tiling.q_stages = 1;
   if (!fits()) tiling.bias_stages = 2;
   return fits() ? std::optional(tiling) : std::nullopt;
@@ -58,7 +59,8 @@ std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width)
 
 }  // namespace
 
-ForwardFamily::ForwardFamily(const Attention& problem, KeySource source) {
+ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySource source) {
+  if (problem.fp8() && !arch.fp8) throw Failure(ONCHIP_UNSUPPORTED, std::string(arch.target) + " has no FP8 attention");
   source.quantized = problem.fp8();
   const int out_type = problem.out.dtype == kFloat16 ? kFloat16 : kBFloat16;
   const ForwardConfig config{.dtype = problem.fp8() ? out_type : problem.q.dtype,
@@ -69,14 +71,14 @@ ForwardFamily::ForwardFamily(const Attention& problem, KeySource source) {
                              .source = source,
                              .score = score_kind(problem),
                              .tiling = {}};
-  add(config, general_tiling(config, problem.visibility.left < kOpenSide), 1, 0);
+  add(config, general_tiling(config, problem.visibility.left < kOpenSide, arch), 1, 0);
 
   // A third warpgroup keeps the exponential unit busier and reads K and V less often, but has only 160 registers.
   const int width = greater(config.depth, config.v_columns());
   if (config.score.alibi || config.score.dropout || width > 128 || source.gathered) return;
   if (((config.fp8() || config.score.mask) && config.score.softcap) || tuned("warpgroups", 0) != 0) return;
   if (config.score.bias != 0) {
-    if (const auto tiling = tall_biased_tiling(config, width)) add(config, *tiling, 1.2, 384);
+    if (const auto tiling = tall_biased_tiling(config, width, arch)) add(config, *tiling, 1.2, 384);
   } else if (width <= 64 && !config.fp8()) {
     add(config, {.warpgroups = 3, .keys = 128, .q_stages = 2}, 1.25, 384);
   } else if (width <= 96 || config.fp8()) {

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/problem.hpp"
+#include "gpu/arch.hpp"
 #include "sm90/forward/config.h"
 
 namespace onchip::plan {
@@ -19,7 +20,7 @@ struct ForwardChoice {
 // length never waits for the compiler.
 class ForwardFamily {
  public:
-  explicit ForwardFamily(const Attention& problem, KeySource source = {});  // it finds out about FP8 operands itself
+  ForwardFamily(const Attention& problem, const Arch& arch, KeySource source = {});
 
   [[nodiscard]] std::span<const ForwardChoice> members() const { return {members_.data(), size_}; }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "gpu/plan/common.hpp"
-#include "gpu/plan/tuning.hpp"
 
 namespace onchip::plan {
 namespace {
@@ -45,20 +44,20 @@ BlockLists block_lists(const Attention& problem, const BackwardWork& work) {
 
 bool sorts_tiles(const ForwardWork& work, const Machine& machine) {
   const WorkOrder& order = work.grid.order;
-  return tuned("sort", order.size() > machine.multiprocessors && order.ranks > 4);
+  return order.size() > machine.sms && order.ranks > 4;
 }
 
 BiasSharers bias_sharers(const Attention& problem) {
   const MaskLayout sides = own_sides(problem.bias, problem);
   if (!problem.bias.present() || sides.queries == 1 || sides.keys == 1) return {};
   // With more, their K and V would crowd L2.
-  const int most = tuned("sharers", 4);
+  constexpr int kMost = 4;
   const auto factor = [](int count, int limit) {
     while (limit > 1 && count % limit != 0) --limit;
     return greater(limit, 1);
   };
-  if (sides.heads == 1) return {.kv_heads = factor(problem.kv_heads, most / (problem.heads / problem.kv_heads))};
-  return {.sequences = sides.batch == 1 ? factor(problem.batch, most) : 1};
+  if (sides.heads == 1) return {.kv_heads = factor(problem.kv_heads, kMost / (problem.heads / problem.kv_heads))};
+  return {.sequences = sides.batch == 1 ? factor(problem.batch, kMost) : 1};
 }
 
 int64_t spoilt_words(const Attention& problem) {
@@ -96,7 +95,7 @@ BiasGradientWork divide_bias_gradient(const Backward& problem, const Machine& ma
   work.heads = side(forward.heads, own.heads == 1);
   work.sequences = side(forward.batch, own.batch == 1);
   // Enough for up to four waves, which also bounds the workspace.
-  work.splits = tuned("g_splits", clamped(4 * machine.multiprocessors / work.tiles, 1, ceil_div(work.visits, 4)));
+  work.splits = clamped(4 * machine.sms / work.tiles, 1, ceil_div(work.visits, 4));
   work.tiles *= work.splits;
   return work;
 }

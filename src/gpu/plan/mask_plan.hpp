@@ -6,7 +6,7 @@
 #include "common/backward_work.h"
 #include "common/forward_work.h"
 #include "core/problem.hpp"
-#include "gpu/plan/machine.hpp"
+#include "gpu/arch.hpp"
 #include "sm90/backward/bias_gradient_params.h"
 #include "sm90/common/mask_params.h"
 

@@ -2,8 +2,6 @@
 
 #include <numeric>
 
-#include "gpu/plan/tuning.hpp"
-
 namespace onchip::plan {
 namespace {
 
@@ -33,21 +31,22 @@ Attention unpacked_like(Attention problem, int batch, int queries, int keys) {
 ForwardCut prefill_cut(const Paged& paged, int decoded_queries, const Machine& machine) {
   const Attention& problem = paged.attention;
   const auto unsplit = [&](const Machine& on) {
-    ForwardCut cut = choose_cut(unpacked_like(problem, 8, 1024, 4096), key_source(paged), on);
+    ForwardCut cut = choose_cut(unpacked_like(problem, 8, 1024, 4096), key_source(paged, *machine.arch), on);
     cut.splits = 1;
     return cut;
   };
-  if (problem.deterministic) return unsplit({});
+  if (problem.deterministic) return unsplit({.arch = machine.arch});
   const int keys = greater(problem.max_kv_len, 1);
   if (!problem.packed()) {
-    return choose_cut(unpacked_like(problem, problem.batch, problem.q_tokens, keys), key_source(paged), machine);
+    return choose_cut(unpacked_like(problem, problem.batch, problem.q_tokens, keys), key_source(paged, *machine.arch),
+                      machine);
   }
   // Most sequences of a mixed batch decode, and the rest are taken to be as long as they may be.
   const int spare_tokens = problem.q_tokens - (decoded_queries > 0 ? problem.batch - 1 : 0);
   const int queries = lesser(problem.max_q_len, spare_tokens);
   if (queries <= decoded_queries) return unsplit(machine);
   const Attention likely = unpacked_like(problem, ceil_div(spare_tokens, queries), queries, keys);
-  ForwardCut cut = choose_cut(likely, key_source(paged), machine);
+  ForwardCut cut = choose_cut(likely, key_source(paged, *machine.arch), machine);
   cut.splits = clamped(most_splits(problem, cut.config, machine), 1, cut.splits);  // each holds decode's rows too
   return cut;
 }
@@ -70,7 +69,8 @@ PrefixPlan plan_prefixes(const Paged& paged, const DecodeWork& decode, const Mac
   plan.gathered = unpacked_like(problem, 1, tokens, greater(problem.max_kv_len, 1));
   plan.gathered.visibility = {};
   plan.gathered.sinks = {};
-  const ForwardCut cut = choose_cut(plan.gathered, key_source(paged), machine);  // for one group of them all
+  const ForwardCut cut =
+      choose_cut(plan.gathered, key_source(paged, *machine.arch), machine);  // for one group of them all
   plan.gathered.cu_seqlens_q.dtype = ONCHIP_INT32;
 
   const Sequences groups{.count = problem.batch,
@@ -97,10 +97,10 @@ PrefixPlan plan_prefixes(const Paged& paged, const DecodeWork& decode, const Mac
 
 }  // namespace
 
-KeySource key_source(const Paged& problem) {
+KeySource key_source(const Paged& problem, const Arch& arch) {
   const bool fp8_cache = cache_kind(problem) != kPlainCache;
-  const bool too_many_copies = run_keys(problem.pages).value() < tuned("least_run", 4);
-  return {.paged = true, .gathered = fp8_cache || too_many_copies, .fp8_cache = fp8_cache};
+  const bool too_many_copies = run_keys(problem.pages).value() < 4;
+  return {.paged = true, .gathered = !arch.tma || fp8_cache || too_many_copies, .fp8_cache = fp8_cache};
 }
 
 PagedPlan plan_paged(const Paged& paged, const Machine& machine) {

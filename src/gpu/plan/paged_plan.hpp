@@ -28,7 +28,7 @@ struct PagedPlan {
   size_t workspace_bytes = 0;
 };
 
-KeySource key_source(const Paged& problem);
+KeySource key_source(const Paged& problem, const Arch& arch);
 PagedPlan plan_paged(const Paged& paged, const Machine& machine);
 
 }  // namespace onchip::plan

@@ -57,7 +57,7 @@ Walk walk(const Schedule& schedule, double tile_cost, const Machine& machine) {
   const double fill =
       double(kept_tokens(schedule, {partial_rank, partial_rank + 1}).size()) / schedule.grid.tile_tokens.value();
   found.filled_blocks = found.blocks - (1 - fill) * blocks_of_rank(partial_rank);
-  const int workers = machine.multiprocessors;
+  const int workers = machine.sms;
   found.busy = (found.blocks + tile_cost * order.size()) / workers;
 
   std::priority_queue<double, std::vector<double>, std::greater<>> free_at({}, std::vector<double>(workers));
@@ -85,7 +85,7 @@ bool stays_in_l2(double bytes, const Machine& machine) { return bytes <= double(
 double fetched_tokens(const Schedule& schedule, double token_bytes, const Machine& machine) {
   const WorkOrder& order = schedule.grid.order;
   const double once = streamed_tokens(schedule, order.ranks);
-  const int wave_ranks = std::max(machine.multiprocessors / order.sharing, 1);
+  const int wave_ranks = std::max(machine.sms / order.sharing, 1);
   const int in_sections = stays_in_l2(once * token_bytes, machine) ? order.ranks : std::min(wave_ranks, order.ranks);
   // The heads of the last section take turns, a band each.
   const int last_heads = order.last_section / order.sharing;

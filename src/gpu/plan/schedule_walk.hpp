@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "common/work_grid.h"
-#include "gpu/plan/machine.hpp"
+#include "gpu/arch.hpp"
 
 namespace onchip::plan {
 

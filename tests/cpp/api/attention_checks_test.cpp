@@ -2,7 +2,6 @@
 #include <thread>
 
 #include "api/checks.hpp"
-#include "api/status.hpp"
 #include "support/call_fixture.hpp"
 
 namespace onchip::test {
@@ -181,17 +180,6 @@ TEST_F(AttentionChecks, EachThreadHasItsOwnMessage) {
   const onchip_status status = run_with(args_.chunk, -1);
   std::thread([] { EXPECT_TRUE(refused(onchip_merge(nullptr, nullptr), "args is null")); }).join();
   EXPECT_TRUE(refused(status, "chunk is -1"));
-}
-
-TEST(WorkspaceCheck, WantsAllOfItAligned) {
-  const auto check = [](uintptr_t address, size_t bytes, size_t needed) {
-    return api::guarded([&] { api::check_workspace(reinterpret_cast<void*>(address), bytes, needed); });
-  };
-  EXPECT_EQ(check(0, 0, 0), ONCHIP_OK);
-  EXPECT_EQ(check(256, 100, 100), ONCHIP_OK);
-  EXPECT_TRUE(refused(check(256, 99, 100), "workspace_bytes is 99; this call needs at least 100"));
-  EXPECT_TRUE(refused(check(0, 100, 100), "workspace is 0x0"));
-  EXPECT_TRUE(refused(check(128, 100, 100), "aligned to 256 bytes"));
 }
 
 TEST(TensorIsReadable, FollowsTheRulesOfTma) {

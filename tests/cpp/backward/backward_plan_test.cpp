@@ -14,7 +14,7 @@ namespace {
 using ::testing::Property;
 using ::testing::Throws;
 
-plan::BackwardPlan plan_of(const Attention& problem, const plan::Machine& machine = {}) {
+plan::BackwardPlan plan_of(const Attention& problem, const Machine& machine = {}) {
   return plan::plan_backward(backward_of(problem), machine);
 }
 
@@ -75,7 +75,7 @@ TEST(BackwardPlan, CompilesNothingNewForOtherLengthsHeadsOrWindows) {
         with_score(dense_problem(1, {1, 1}, 1, 1, problem.head_dim, problem.v_head_dim), plan::score_kind(problem));
     tiny.visibility.chunk = std::min(problem.visibility.chunk, 1);
     const plan::BackwardPasses passes = plan_of(problem, random.machine).passes;
-    const plan::BackwardPasses known = plan::backward_passes(backward_of(tiny));
+    const plan::BackwardPasses known = plan::backward_passes(backward_of(tiny), kHopper);
     ASSERT_TRUE(passes.main == known.main && passes.values == known.values) << "seed " << seed;
   }
 }
@@ -85,11 +85,11 @@ TEST(BackwardPlan, FitsSharedMemoryAndMakesEachGradientOnceForEveryPairOfHeadDim
     for (int dim = 1; dim <= 256; ++dim) {
       for (int v_dim = 1; v_dim <= 256; ++v_dim) {
         const Attention problem = with_score(dense_problem(1, {1, 1}, 1, 1, dim, v_dim), score_numbered(bits));
-        const auto [main, values] = plan::backward_passes(backward_of(problem));
+        const auto [main, values] = plan::backward_passes(backward_of(problem), kHopper);
         const int bytes = std::max(main.shared_bytes(), values.value_or(main).shared_bytes());
         const bool each_once =
             main.for_keys && (values ? values->for_values && !values->for_keys && !main.for_values : main.for_values);
-        ASSERT_LE(bytes, kMaxSharedBytes) << dim << "/" << v_dim << ", score kind " << bits;
+        ASSERT_LE(bytes, kHopper.shared_bytes) << dim << "/" << v_dim << ", score kind " << bits;
         ASSERT_TRUE(each_once) << dim << "/" << v_dim << ", score kind " << bits;
       }
     }

@@ -53,7 +53,7 @@ inline void for_random_passes(Offsets offsets, Passes passes, void (*check)(cons
     SCOPED_TRACE(seed);
     const RandomProblem random(seed, offsets);
     const plan::BackwardPlan plan = plan::plan_backward(backward_of(random.attention), random.machine);
-    ASSERT_LE(plan.blocks, random.machine.multiprocessors);
+    ASSERT_LE(plan.blocks, random.machine.sms);
     ASSERT_NO_FATAL_FAILURE(check({random.attention, plan, plan.passes.main}));
     if (passes == Passes::kBoth && plan.passes.values) {
       ASSERT_NO_FATAL_FAILURE(check({random.attention, plan, *plan.passes.values}));

@@ -80,11 +80,10 @@ static_assert(kProgrammaticStreamSerialization == CU_LAUNCH_ATTRIBUTE_PROGRAMMAT
 static_assert(kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kCaptureStatusNone == CU_STREAM_CAPTURE_STATUS_NONE);
 static_assert(kMapNoInterleave == CU_TENSOR_MAP_INTERLEAVE_NONE);
+static_assert(kMapSwizzle128 == CU_TENSOR_MAP_SWIZZLE_128B);
+static_assert(kMapL2Promotion128 == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 static_assert(kMapZeroFill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-static_assert(kMapInt32 == CU_TENSOR_MAP_DATA_TYPE_INT32);
-static_assert(kMapInt64 == CU_TENSOR_MAP_DATA_TYPE_INT64);
 static_assert(kMapFloat16 == CU_TENSOR_MAP_DATA_TYPE_FLOAT16);
-static_assert(kMapFloat32 == CU_TENSOR_MAP_DATA_TYPE_FLOAT32);
 static_assert(kMapBfloat16 == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16);
 static_assert(Nvrtc::kOutOfMemory == NVRTC_ERROR_OUT_OF_MEMORY);
 static_assert(Nvrtc::kInvalidOption == NVRTC_ERROR_INVALID_OPTION);

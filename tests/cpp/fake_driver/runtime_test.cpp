@@ -18,24 +18,24 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::ThrowsMessage;
 
-constexpr int kHopper = 1;
-constexpr int kOtherHopper = 2;
+constexpr int kH100 = 1;
+constexpr int kOtherH100 = 2;
 
 TEST(Devices, AreListedAndOnlyHopperIsAccepted) {
   const onchip_info machine = info();
   EXPECT_EQ(machine.driver_version, CUDA_VERSION);
   ASSERT_EQ(machine.gpu_count, 3);
   EXPECT_EQ(machine.gpus[0].supported, 0);
-  EXPECT_EQ(machine.gpus[kHopper].supported, 1);
-  EXPECT_STREQ(machine.gpus[kHopper].name, "H100");
-  EXPECT_EQ(cuda::device_limits(kHopper).multiprocessors, 132);
-  EXPECT_EQ(cuda::device_limits(kHopper).l2_bytes, 50 << 20);
-  EXPECT_THAT([] { cuda::device_limits(0); }, ThrowsMessage<Failure>(HasSubstr("A100, of compute capability 8.0")));
-  EXPECT_THAT([] { cuda::device_limits(3); }, ThrowsMessage<Failure>(HasSubstr("device is 3")));
+  EXPECT_EQ(machine.gpus[kH100].supported, 1);
+  EXPECT_STREQ(machine.gpus[kH100].name, "H100");
+  EXPECT_EQ(cuda::supported_device(kH100).machine.sms, 132);
+  EXPECT_EQ(cuda::supported_device(kH100).machine.l2_bytes, 50 << 20);
+  EXPECT_THAT([] { cuda::supported_device(0); }, ThrowsMessage<Failure>(HasSubstr("A100, of compute capability 8.0")));
+  EXPECT_THAT([] { cuda::supported_device(3); }, ThrowsMessage<Failure>(HasSubstr("device is 3")));
 }
 
 TEST(GpuMemory, ComesFromTheDriverForEveryGpu) {
-  const onchip_gpu_memory memory = gpu_memory(kHopper);
+  const onchip_gpu_memory memory = gpu_memory(kH100);
   EXPECT_EQ(memory.bytes, int64_t{80} << 30);
   EXPECT_EQ(memory.l2_bytes, 50 << 20);
   EXPECT_NEAR(memory.bytes_per_second, 3.35e12, 0.005e12);  // an H100's datasheet
@@ -46,13 +46,13 @@ TEST(GpuMemory, ComesFromTheDriverForEveryGpu) {
 TEST(DeviceScope, PushesOnlyWhenNeededAndRestores) {
   std::thread([] {
     {
-      const cuda::DeviceScope without_context(kHopper);
+      const cuda::DeviceScope without_context(kH100);
       {
-        const cuda::DeviceScope same(kHopper);
-        const cuda::DeviceScope other(kOtherHopper);
-        EXPECT_THAT(fake_contexts(), ElementsAre(kHopper, kOtherHopper));
+        const cuda::DeviceScope same(kH100);
+        const cuda::DeviceScope other(kOtherH100);
+        EXPECT_THAT(fake_contexts(), ElementsAre(kH100, kOtherH100));
       }
-      EXPECT_THAT(fake_contexts(), ElementsAre(kHopper));
+      EXPECT_THAT(fake_contexts(), ElementsAre(kH100));
     }
     EXPECT_THAT(fake_contexts(), IsEmpty());
   }).join();
@@ -64,10 +64,10 @@ class Loading : public WithEmptyCache {
 
   static cuda::Kernel load() {
     const cuda::KernelSource sources[] = {sample_kernel()};
-    return cuda::load(kOtherHopper, sources).at(0);
+    return cuda::load(kOtherH100, sources).at(0);
   }
 
-  const cuda::DeviceScope scope_{kOtherHopper};
+  const cuda::DeviceScope scope_{kOtherH100};
 };
 
 TEST_F(Loading, FinishesDuringACaptureAndRestoresItsMode) {
@@ -75,9 +75,9 @@ TEST_F(Loading, FinishesDuringACaptureAndRestoresItsMode) {
   load();
   const FakeKernel& kernel = fake_driver().kernel;
   EXPECT_EQ(kernel.name, "sample");
-  EXPECT_EQ(kernel.loaded_on, kOtherHopper);
+  EXPECT_EQ(kernel.loaded_on, kOtherH100);
   EXPECT_EQ(kernel.shared_limit, sample_kernel().shared_bytes);
-  EXPECT_EQ(kernel.shared_limit_device, kOtherHopper);
+  EXPECT_EQ(kernel.shared_limit_device, kOtherH100);
   EXPECT_EQ(cuStreamSynchronize(nullptr), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
 }
 
@@ -118,24 +118,17 @@ TEST(NvrtcDeathTest, IsRefusedWhenNewerThanTheDriver) {
 
 TEST(TensorMap, PassesSidesAndModes) {
   CUtensorMap map;
-  cuda::TensorMapShape shape{&map, ONCHIP_BFLOAT16, 2, {128, 300}, {1024}, {64, 80}};
+  cuda::TensorMapShape shape{&map, ONCHIP_BFLOAT16, {128, 4, 300, 2}, {256, 1024, 307'200}, {64, 1, 80, 1}};
   const auto& seen = fake_driver().map;
   cuda::encode_tensor_map(&map, shape);
   EXPECT_EQ(seen.type, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16);
   EXPECT_EQ(seen.data, shape.data);
-  EXPECT_THAT(seen.sides, ElementsAre(ElementsAre(128, 0, 64, 1), ElementsAre(300, 1024, 80, 1)));
-
-  for (const auto& [bytes, swizzle] : {std::pair{0, CU_TENSOR_MAP_SWIZZLE_NONE},
-                                       {32, CU_TENSOR_MAP_SWIZZLE_32B},
-                                       {64, CU_TENSOR_MAP_SWIZZLE_64B},
-                                       {128, CU_TENSOR_MAP_SWIZZLE_128B}}) {
-    shape.swizzle_bytes = bytes;
-    cuda::encode_tensor_map(&map, shape);
-    EXPECT_EQ(seen.swizzle, swizzle);
-  }
+  EXPECT_THAT(seen.sides, ElementsAre(ElementsAre(128, 0, 64, 1), ElementsAre(4, 256, 1, 1),
+                                      ElementsAre(300, 1024, 80, 1), ElementsAre(2, 307'200, 1, 1)));
+  EXPECT_EQ(seen.swizzle, CU_TENSOR_MAP_SWIZZLE_128B);
   EXPECT_EQ(seen.l2_promotion, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 
-  shape.sizes[1] = 0;
+  shape.sizes[2] = 0;
   EXPECT_THAT([&] { cuda::encode_tensor_map(&map, shape); }, ThrowsMessage<Failure>(HasSubstr("(0, 1024, 80)")));
 }
 
@@ -145,7 +138,7 @@ TEST_F(GpuCall, SequencesAreVerifiedOnlyOnRequestAndOutsideCaptures) {
   pack({0, 2, 6}, {0, 99, 4, 99, 11});
   args_.cu_seqlens_k.shape[0] = 3;
   args_.cu_seqlens_k.strides[0] = 2;
-  move_to_gpu(kHopper);
+  move_to_gpu(kH100);
   const auto verify = [&] { api::check_contents(api::check(&args_, api::Purpose::kRun), nullptr); };
   fake_driver() = {};
   const ScopedVariable off("ONCHIP_CHECK", "0");
@@ -160,7 +153,7 @@ using GpuPagedCall = WithValidCache;
 
 TEST_F(GpuPagedCall, PagesAreVerifiedInAnyLayoutOnlyOnRequestAndOutsideCaptures) {
   paged_.kv_lens = offsets({7, 9});
-  move_cache_to_gpu(kHopper);
+  move_cache_to_gpu(kH100);
   const auto verify = [&] { api::check_contents(api::check(&paged_, api::Purpose::kRun), nullptr); };
   fake_driver() = {};
   const ScopedVariable off("ONCHIP_CHECK", "0");

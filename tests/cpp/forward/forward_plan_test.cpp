@@ -19,7 +19,7 @@ using ::testing::HasSubstr;
 using ::testing::Property;
 using ::testing::Throws;
 
-int splits_of(const Attention& problem) { return plan::plan_forward(problem, {}).work.splits.value(); }
+int splits_of(const Attention& problem) { return one_launch(problem, {}).work.splits.value(); }
 
 TEST(ForwardPlan, SplitsWorkThatCannotFillTheGpu) {
   EXPECT_GT(splits_of(dense_problem(1, {1, 131'072}, 32, 8)), 1);
@@ -63,8 +63,8 @@ TEST(ForwardPlan, DoesNotSplitAFullGridOrAFewKeys) {
 }
 
 TEST(ForwardPlan, LaunchesNothingWithoutRows) {
-  EXPECT_EQ(plan::plan_forward(dense_problem(0, {5, 5}, 2, 2), {}).blocks, 0);
-  EXPECT_EQ(plan::plan_forward(dense_problem(2, {0, 5}, 2, 2), {}).blocks, 0);
+  EXPECT_EQ(plan::plan_forward_call(dense_problem(0, {5, 5}, 2, 2), {}).body.plan.blocks, 0);
+  EXPECT_EQ(plan::plan_forward_call(dense_problem(2, {0, 5}, 2, 2), {}).body.plan.blocks, 0);
 }
 
 TEST(ForwardPlan, NeedsAtMostLinearWorkspace) {
@@ -72,7 +72,7 @@ TEST(ForwardPlan, NeedsAtMostLinearWorkspace) {
     for (int tokens = 1 << 16; tokens <= 1 << 20; tokens *= 2) {
       Attention problem = dense_problem(1, {tokens, tokens}, heads, 1);
       problem.visibility.right = 0;
-      EXPECT_LE(plan::plan_forward(problem, {}).workspace_bytes, sizeof(float) * tokens * heads) << tokens;
+      EXPECT_LE(plan::plan_forward_call(problem, {}).workspace_bytes, sizeof(float) * tokens * heads) << tokens;
     }
   }
 }
@@ -81,13 +81,14 @@ TEST(ForwardPlan, GivesEachSplitItsOwnWorkspace) {
   for (int seed = 0; seed < 2000; ++seed) {
     SCOPED_TRACE(seed);
     const RandomProblem random(seed);
-    const plan::ForwardPlan plan = plan::plan_forward(random.attention, random.machine);
+    const plan::ForwardCall call = plan::plan_forward_call(random.attention, random.machine);
+    const plan::ForwardPlan& plan = call.body.plan;
     if (plan.work.splits.value() == 1) continue;
     const size_t lse_bytes = sizeof(float) * plan.work.splits.value() * plan::query_rows(random.attention);
     ASSERT_LE(plan.counter_at + sizeof(Tickets::Counter), plan.outs_at);
     ASSERT_EQ(plan.outs_at % 16, 0);
     ASSERT_LE(plan.outs_at + lse_bytes * random.attention.v_head_dim, plan.lses_at);
-    ASSERT_LE(plan.lses_at + lse_bytes, plan.workspace_bytes);
+    ASSERT_LE(plan.lses_at + lse_bytes, call.workspace_bytes);
   }
 }
 
@@ -100,10 +101,11 @@ TEST(ForwardPlan, CompilesNothingNewForOtherLengthsHeadsOrWindowSizes) {
         with_score(dense_problem(1, {1, 1}, 1, 1, problem.head_dim, problem.v_head_dim), plan::score_kind(problem));
     tiny.visibility.chunk = std::min(problem.visibility.chunk, 1);
     if (problem.visibility.left != kOpenSide) tiny.visibility.left = 0;  // a left edge is a kind of mask
-    const plan::ForwardFamily family(tiny);
+    const plan::ForwardFamily family(tiny, kHopper);
     constexpr auto kConfig = &plan::ForwardChoice::config;
-    ASSERT_TRUE(std::ranges::equal(plan::ForwardFamily(problem).members(), family.members(), {}, kConfig, kConfig));
-    const plan::ForwardPlan plan = plan::plan_forward(problem, random.machine);
+    ASSERT_TRUE(
+        std::ranges::equal(plan::ForwardFamily(problem, kHopper).members(), family.members(), {}, kConfig, kConfig));
+    const plan::ForwardPlan plan = one_launch(problem, random.machine);
     ASSERT_TRUE(plan.blocks == 0 || std::ranges::count(family.members(), plan.config, kConfig) == 1);
   }
 }
@@ -112,11 +114,12 @@ TEST(ForwardPlan, FitsSharedMemoryForEveryPairOfHeadDims) {
   for (int bits = 0; bits < kScoreKinds; ++bits) {
     for (int dim = 1; dim <= 256; ++dim) {
       for (int v_dim = 1; v_dim <= 256; ++v_dim) {
-        const plan::ForwardFamily family(with_score(dense_problem(1, {1, 1}, 1, 1, dim, v_dim), score_numbered(bits)));
+        const plan::ForwardFamily family(with_score(dense_problem(1, {1, 1}, 1, 1, dim, v_dim), score_numbered(bits)),
+                                         kHopper);
         ASSERT_FALSE(family.members().empty());
         for (const plan::ForwardChoice& choice : family.members()) {
           const ForwardConfig& config = choice.config;
-          ASSERT_LE(config.shared_bytes(), kMaxSharedBytes) << dim << "/" << v_dim << ", score kind " << bits;
+          ASSERT_LE(config.shared_bytes(), kHopper.shared_bytes) << dim << "/" << v_dim << ", score kind " << bits;
           ASSERT_TRUE(config.tiling.keys > 0 && config.tiling.keys % 16 == 0)
               << dim << "/" << v_dim << ", score kind " << bits;
         }
@@ -128,7 +131,7 @@ TEST(ForwardPlan, FitsSharedMemoryForEveryPairOfHeadDims) {
 // The kernel finds a row's token by a multiplication, which is exact only while tiles are short.
 TEST(ForwardPlan, HasTilesShortEnoughToDivideRowsInSixteenBits) {
   for (const int dim : {64, 96, 128, 256}) {
-    const plan::ForwardFamily family(dense_problem(1, {1, 1}, 1, 1, dim, dim));
+    const plan::ForwardFamily family(dense_problem(1, {1, 1}, 1, 1, dim, dim), kHopper);
     for (const plan::ForwardChoice& choice : family.members()) {
       const int rows = choice.config.tiling.rows();
       for (int heads = 1; heads <= rows; ++heads) {
@@ -143,6 +146,18 @@ TEST(ForwardPlan, HasTilesShortEnoughToDivideRowsInSixteenBits) {
   }
 }
 
+TEST(ForwardPlan, KeepsToTheLimitsOfItsArch) {
+  Arch small = kHopper;
+  small.shared_bytes = 99 * 1024;
+  small.fp8 = false;
+  Attention problem = dense_problem(1, {1, 1}, 1, 1);
+  EXPECT_GT(plan::plan_forward_call(problem, {}).body.plan.config.shared_bytes(), small.shared_bytes);
+  EXPECT_LE(plan::plan_forward_call(problem, {.arch = &small}).body.plan.config.shared_bytes(), small.shared_bytes);
+  problem.quantizes = true;
+  EXPECT_THAT([&] { plan::plan_forward_call(problem, {.arch = &small}); },
+              Throws<Failure>(Property(&Failure::what, HasSubstr("no FP8 attention"))));
+}
+
 TEST(ForwardCall, GivesAThinLastWaveASplitLaunchOfItsOwn) {
   Attention problem = dense_problem(1, {16384, 16384}, 16, 16);  // 10.4 waves
   const plan::ForwardCall call = plan::plan_forward_call(problem, {});
@@ -151,9 +166,10 @@ TEST(ForwardCall, GivesAThinLastWaveASplitLaunchOfItsOwn) {
   EXPECT_EQ(tail.first_query, 0);
   EXPECT_EQ(call.body.first_query, tail.problem.q_tokens);
   EXPECT_EQ(call.body.problem.q_tokens + tail.problem.q_tokens, problem.q_tokens);
-  EXPECT_LE(call.body.plan.work.grid.order.size(), 10 * plan::Machine().multiprocessors);
+  EXPECT_LE(call.body.plan.work.grid.order.size(), 10 * Machine().sms);
   EXPECT_GT(tail.plan.work.splits.value(), 1);
-  EXPECT_EQ(call.workspace_bytes, tail.plan.workspace_bytes);
+  EXPECT_GE(call.workspace_bytes,
+            tail.plan.lses_at + sizeof(float) * tail.plan.work.splits.value() * plan::query_rows(tail.problem));
 
   problem.visibility.right = 0;
   EXPECT_FALSE(plan::plan_forward_call(problem, {}).tail.has_value()) << "a causal row depends on where it stands";
@@ -163,7 +179,7 @@ TEST(ForwardPlan, RefusesMoreTilesThanAKernelCanNumber) {
   for (const Attention& problem :
        {dense_problem(1 << 20, {1, 1}, 1 << 12, 1 << 12), dense_problem(1, {kMaxTokens, 1}, 1024, 1024),
         dense_problem(kMaxTokens, {kMaxTokens, kMaxTokens}, 16, 1)}) {
-    EXPECT_THAT([&] { plan::plan_forward(problem, {}); },
+    EXPECT_THAT([&] { plan::plan_forward_call(problem, {}); },
                 Throws<Failure>(AllOf(Property(&Failure::status, ONCHIP_UNSUPPORTED),
                                       Property(&Failure::what, HasSubstr("tiles")))));
   }

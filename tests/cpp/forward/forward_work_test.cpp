@@ -14,8 +14,8 @@ namespace {
 constexpr int kSeeds = 500;
 
 struct Walk {
-  explicit Walk(const Attention& attention, const plan::Machine& machine)
-      : problem(attention), plan(plan::plan_forward(attention, machine)) {
+  explicit Walk(const Attention& attention, const Machine& machine)
+      : problem(attention), plan(one_launch(attention, machine)) {
     if (plan.blocks > 0) tiles = tiles_of<ForwardTile>(plan.work);
   }
 
@@ -120,7 +120,7 @@ void for_random_plans(Offsets offsets, void (*check)(const Walk&), bool only_fp8
     random.attention.quantizes = (only_fp8 || seed % 4 == 0) && random.attention.dropout == 0;
     if (only_fp8 && !random.attention.quantizes) continue;
     const Walk walk(random.attention, random.machine);
-    ASSERT_LE(walk.plan.blocks, random.machine.multiprocessors);
+    ASSERT_LE(walk.plan.blocks, random.machine.sms);
     ASSERT_NO_FATAL_FAILURE(check(walk));
     split += walk.splits() > 1;
     packing += walk.plan.work.packed_heads > 1;

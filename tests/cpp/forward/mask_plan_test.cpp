@@ -5,7 +5,7 @@
 
 #include "cpu/backend.hpp"
 #include "gpu/plan/backward_plan.hpp"
-#include "gpu/plan/forward_plan.hpp"
+#include "gpu/plan/forward_call.hpp"
 #include "gpu/plan/forward_tiles.hpp"
 #include "portable/mask/list_blocks_params.h"
 #include "support/plan_random.hpp"
@@ -36,7 +36,7 @@ class MaskedProblem {
                               {random_.between(1, wide ? 40 : 400), random_.between(1, wide ? 2500 : 400)},
                               kv_heads * random_.pick({1, 1, 3}), kv_heads, random_.pick({64, 128, 256}));
     attention.visibility = random_.visibility(300);
-    machine.multiprocessors = random_.pick({1, 132});
+    machine.sms = random_.pick({1, 132});
     if (!random_.one_in(4)) attention.bias = random_view(kBFloat16);
     attention.mask = random_view(ONCHIP_BOOL);
 
@@ -68,7 +68,7 @@ class MaskedProblem {
   }
 
   Attention attention;
-  plan::Machine machine;
+  Machine machine;
   PreparedMask mask;
 
  private:
@@ -148,7 +148,7 @@ TEST(MaskPlan, ForwardListsHoldEachKeptKeyOnceAndAlignTheBias) {
   for (int seed = 0; seed < 150; ++seed) {
     SCOPED_TRACE(seed);
     const MaskedProblem problem(seed);
-    const ForwardWork work = plan::plan_forward(problem.attention, problem.machine).work;
+    const ForwardWork work = one_launch(problem.attention, problem.machine).work;
     split += work.splits.value() > 1;
     interleaved += work.bias_sharers.value() > 1;
     BlockLists lists = plan::block_lists(problem.attention, work);
@@ -226,9 +226,9 @@ TEST(MaskPlan, EachScoreAddsOnceToItsOwnPartOfTheBiasGradient) {
 TEST(MaskPlan, CopiesOnlyABiasThatTheCopyEngineCannotReadAndNeverExpandsIt) {
   const auto workspace = [](int keys, i64 token_stride) {
     Attention problem = dense_problem(64, {1024, keys}, 16, 16);
-    const size_t without = plan::plan_forward(problem, {}).workspace_bytes;
+    const size_t without = plan::plan_forward_call(problem, {}).workspace_bytes;
     problem.bias = {.dtype = kBFloat16, .token_stride = token_stride, .dim_stride = 1};
-    return plan::plan_forward(problem, {}).workspace_bytes - without;
+    return plan::plan_forward_call(problem, {}).workspace_bytes - without;
   };
   EXPECT_EQ(workspace(200, 200), 0U);
   EXPECT_EQ(workspace(200, 1 << 25), 0U);
@@ -245,12 +245,12 @@ TEST(MaskPlan, ABiasFitsSharedMemoryForEveryPairOfHeadDims) {
           with_score(dense_problem(1, {1, 1}, 1, 1, 16 + dims / 16 * 16, 16 + dims % 16 * 16), score_numbered(bits));
       problem.bias.dtype = bits < kScoreKinds ? kBFloat16 : kFloat32;
       SCOPED_TRACE(testing::Message() << problem.head_dim << "/" << problem.v_head_dim << ", score kind " << bits);
-      const plan::ForwardFamily family(problem);
+      const plan::ForwardFamily family(problem, kHopper);
       for (const plan::ForwardChoice& choice : family.members()) {
-        ASSERT_LE(choice.config.shared_bytes(), kMaxSharedBytes);
+        ASSERT_LE(choice.config.shared_bytes(), kHopper.shared_bytes);
       }
-      const auto [main, values] = plan::backward_passes(backward_of(problem));
-      ASSERT_LE(std::max(main.shared_bytes(), values.value_or(main).shared_bytes()), kMaxSharedBytes);
+      const auto [main, values] = plan::backward_passes(backward_of(problem), kHopper);
+      ASSERT_LE(std::max(main.shared_bytes(), values.value_or(main).shared_bytes()), kHopper.shared_bytes);
       // With one slab, the two warpgroups halve the rows of dQ.
       ASSERT_EQ(main.tiling.rows % (main.slabs() == 1 ? 32 : 16), 0);
     }

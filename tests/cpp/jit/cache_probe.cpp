@@ -11,7 +11,7 @@
 int main(int argc, char** argv) try {
   for (int i = 1; i < argc; ++i) onchip_add_nvrtc_directory(argv[i]);
   const onchip::cuda::KernelSource sources[] = {onchip::test::sample_kernel()};
-  const std::string cubin = onchip::cuda::KernelCache().get(sources).front().bytes;
+  const std::string cubin = onchip::cuda::KernelCache(onchip::kHopper).get(sources).front().bytes;
 
   Dl_info origin{};
   for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {

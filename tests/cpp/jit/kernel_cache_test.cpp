@@ -27,7 +27,7 @@ using ::testing::ThrowsMessage;
 constexpr const char* kElfMagic = "\177ELF";
 constexpr uid_t kNobody = 65534;
 
-cuda::Cubin get(const cuda::KernelSource& source) { return cuda::KernelCache().get({&source, 1}).front(); }
+cuda::Cubin get(const cuda::KernelSource& source) { return cuda::KernelCache(kHopper).get({&source, 1}).front(); }
 
 FILE* start_probe(const std::string& arguments = "") {
   return popen(("'" ONCHIP_CACHE_PROBE "' " + arguments).c_str(), "r");
@@ -63,10 +63,10 @@ TEST_F(KernelCache, CompilesOnceAndThenReads) {
 TEST_F(KernelCache, KeepsTheOrderOfHitsAndMisses) {
   get(sample_kernel(2));
   const cuda::KernelSource sources[] = {sample_kernel(1), sample_kernel(2), sample_kernel(3)};
-  const std::vector<cuda::Cubin> cubins = cuda::KernelCache().get(sources);
+  const std::vector<cuda::Cubin> cubins = cuda::KernelCache(kHopper).get(sources);
   for (int i = 0; i < 3; ++i) {
     EXPECT_EQ(cubins[i].from_cache, i == 1);
-    EXPECT_EQ(cubins[i].bytes, cuda::compile(sources[i]).cubin);
+    EXPECT_EQ(cubins[i].bytes, cuda::Compiler(kHopper).compile(sources[i]).cubin);
   }
 }
 
@@ -90,7 +90,7 @@ TEST_F(KernelCache, RunsUncachedWhenUnwritableButPrecompilingFails) {
   ASSERT_FALSE(cuda::replace_file(scratch_ + "/not", "a folder"));
   const cuda::KernelSource sources[] = {sample_kernel()};
   EXPECT_THAT(get(sources[0]).bytes, StartsWith(kElfMagic));
-  EXPECT_THAT([&] { cuda::fill_cache(sources); },
+  EXPECT_THAT([&] { cuda::fill_cache(sources, kHopper); },
               ThrowsMessage<Failure>(AllOf(HasSubstr(cache_), HasSubstr("ONCHIP_CACHE_DIR"))));
 }
 
@@ -126,7 +126,7 @@ TEST_F(KernelCache, FoldersAreWritableByTheirOwnerAloneUnderAnyUmask) {
   EXPECT_EQ(mode_of(cache_), perms{0700});
   EXPECT_EQ(mode_of(scratch_ + "/not"), perms{0700});
   std::filesystem::remove_all(scratch_ + "/not");
-  cuda::fill_cache(std::array{sample_kernel()});
+  cuda::fill_cache(std::array{sample_kernel()}, kHopper);
   EXPECT_EQ(mode_of(cache_), perms{0755});
   EXPECT_EQ(mode_of(scratch_ + "/not"), perms{0755});
   EXPECT_EQ(mode_of(only_entry()), perms{0644});
@@ -154,7 +154,7 @@ TEST_F(KernelCache, ReplacesEntriesThatOthersCanHaveWritten) {
 TEST_F(KernelCache, FilledByRootServesAnotherUser) {
   if (geteuid() != 0) GTEST_SKIP() << "needs root";
   const mode_t old_umask = umask(022);
-  cuda::fill_cache(std::array{sample_kernel()});
+  cuda::fill_cache(std::array{sample_kernel()}, kHopper);
   umask(old_umask);
   ASSERT_EQ(chmod(scratch_.c_str(), 0755), 0);
   ASSERT_EQ(seteuid(kNobody), 0);
@@ -193,12 +193,13 @@ TEST_F(KernelCache, ChangedKernelFileOrOptionMisses) {
 }
 
 TEST_F(KernelCache, CompilerReportsResourcesEveryTime) {
-  for (int run = 0; run < 2; ++run) EXPECT_THAT(cuda::compile(sample_kernel()).report, HasSubstr("spill stores"));
+  for (int run = 0; run < 2; ++run)
+    EXPECT_THAT(cuda::Compiler(kHopper).compile(sample_kernel()).report, HasSubstr("spill stores"));
 }
 
 TEST_F(KernelCache, CompileErrorCarriesTheLog) {
   const cuda::KernelSource sources[] = {sample_kernel(), {"broken", "int x = undeclared_name;", 0}};
-  EXPECT_THAT([&] { cuda::fill_cache(sources); }, ThrowsMessage<Failure>(HasSubstr("undeclared_name")));
+  EXPECT_THAT([&] { cuda::fill_cache(sources, kHopper); }, ThrowsMessage<Failure>(HasSubstr("undeclared_name")));
 }
 
 TEST(CacheDirectory, FollowsTheEnvironmentInOrder) {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/error.hpp"
+#include "gpu/jit/compiler.hpp"
 #include "gpu/jit/sources.hpp"
 #include "gpu/launch/append.hpp"
 #include "gpu/launch/forward.hpp"
@@ -52,7 +53,7 @@ Lines faults_in(const std::string& report) {
 
 Lines faults_of(const cuda::KernelSource& source) {
   try {
-    return faults_in(cuda::compile(source).report);
+    return faults_in(cuda::Compiler(kHopper).compile(source).report);
   } catch (const Failure& failure) {
     return {failure.what()};
   }
@@ -101,7 +102,7 @@ class RepresentativeKernels {
     for (const int dim : {64, 128, 256}) {
       Attention problem = dense_problem(1, {1, 1}, 1, 1, dim, dim);
       problem.quantizes = true;
-      add("FP8 " + std::to_string(dim), cuda::forward_family(problem));
+      add("FP8 " + std::to_string(dim), cuda::forward_family(problem, kHopper));
     }
     add_paged("pages of BF16 128", 128, kPlainCache, true, 1);
     add_paged("pages of E4M3 128, dynamic scales", 128, kDynamicFp8Cache, true, 2);
@@ -124,8 +125,8 @@ class RepresentativeKernels {
 
   void add_both_passes(const Variant& variant) {
     const Attention problem = variant.problem();
-    cuda::KernelFamily family = cuda::forward_family(problem);
-    const auto [main, values] = plan::backward_passes(backward_of(problem));
+    cuda::KernelFamily family = cuda::forward_family(problem, kHopper);
+    const auto [main, values] = plan::backward_passes(backward_of(problem), kHopper);
     family.emplace_back(main);
     if (values) family.emplace_back(*values);
     cuda::Masks::extend(family, problem, cuda::Masks::Pass::kBackward);
@@ -153,7 +154,7 @@ class RepresentativeKernels {
     const auto other_team = [&](const cuda::Specialised::Constant& constant) {
       return constant.name == "kTeamWarps" && constant.value != team_warps;
     };
-    for (const cuda::KernelConfig& config : cuda::paged_family(problem)) {
+    for (const cuda::KernelConfig& config : cuda::paged_family(problem, kHopper)) {
       const auto* small = std::get_if<cuda::Specialised>(&config);
       if (small != nullptr ? std::ranges::none_of(small->constants, other_team) : std::exchange(with_forward, false))
         add(name, {config});
@@ -196,7 +197,7 @@ TEST_F(KernelCompile, CatchesAKernelThatSpills) {
       #pragma unroll
       for (int i = 0; i < 64; ++i) data[i] = held[63 - i];
     })"};
-  EXPECT_THAT(faults_in(cuda::compile(source).report), Contains(HasSubstr("bytes spill stores")));
+  EXPECT_THAT(faults_in(cuda::Compiler(kHopper).compile(source).report), Contains(HasSubstr("bytes spill stores")));
 }
 
 TEST(AssemblerReport, IsCleanOnlyWithResourcesAndNoComplaint) {

@@ -38,7 +38,7 @@ struct Shape {
   Lengths lengths;
   int heads = 0;
   int kv_heads = 0;
-  int multiprocessors = 0;
+  int sms = 0;
 };
 
 struct Cases {
@@ -110,17 +110,18 @@ Tilings possible(const Kind& kind) {
   const Shape any{kind.call, 1, {1024, 1024}, 1, 1, 1};
   const Paged paged = paged_of(kind, any);
   Tilings tilings;
-  const plan::ForwardFamily family(paged.attention, kind.paged() ? plan::key_source(paged) : KeySource{});
+  const plan::ForwardFamily family(paged.attention, kHopper,
+                                   kind.paged() ? plan::key_source(paged, kHopper) : KeySource{});
   for (const plan::ForwardChoice& choice : family.members()) add(tilings, choice.config);
-  if (kind.has_backward()) add(tilings, plan::backward_passes(plan_test::backward_of(paged.attention)));
+  if (kind.has_backward()) add(tilings, plan::backward_passes(plan_test::backward_of(paged.attention), kHopper));
   if (kind.paged()) {
-    for (const int warps : plan::kTeamSizes) add(tilings, plan::decode_shape(paged, warps));
+    for (const int warps : plan::kTeamSizes) add(tilings, plan::decode_shape(paged, warps, kHopper));
   }
   return tilings;
 }
 
 void add_chosen(Tilings& tilings, const Kind& kind, const Shape& shape) {
-  const plan::Machine machine{.multiprocessors = shape.multiprocessors};
+  const Machine machine{.sms = shape.sms};
   if (kind.paged()) {
     const plan::PagedPlan plan = plan::plan_paged(paged_of(kind, shape), machine);
     if (plan.decode.blocks > 0) add(tilings, plan.decode.shape);
@@ -222,8 +223,7 @@ Cases listed_cases() {
     words >> what >> call;
     if (what == "shape") {
       Shape& shape = cases.shapes.emplace_back(Shape{.call = call, .lengths = {}});
-      words >> shape.batch >> shape.lengths.queries >> shape.lengths.keys >> shape.heads >> shape.kv_heads >>
-          shape.multiprocessors;
+      words >> shape.batch >> shape.lengths.queries >> shape.lengths.keys >> shape.heads >> shape.kv_heads >> shape.sms;
       if (!words) throw std::runtime_error("a shape needs six numbers: " + line);
     } else if (what == "kind") {
       std::string dims;

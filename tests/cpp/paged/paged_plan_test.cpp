@@ -37,7 +37,7 @@ void check_decode_parts(const RandomStep& step, const plan::PagedPlan& plan) {
   if (plan.decode.blocks == 0) return;
   const DecodeWork& work = plan.decode.work;
   const DecodeShape& shape = plan.decode.shape;
-  ASSERT_LE(plan.decode.blocks, step.machine.multiprocessors);
+  ASSERT_LE(plan.decode.blocks, step.machine.sms);
   ASSERT_LE(work.crews.value() * work.crew_heads.value(), plan.decode.blocks * shape.warps / shape.team_warps);
   ASSERT_EQ(work.sets * work.crew_heads.value(), step.paged.attention.kv_heads);
   ASSERT_LE(work.team_rows(), shape.team_warps * kDecodeWarpRows);
@@ -190,14 +190,14 @@ TEST(PagedPlan, CutsADeterministicSequenceAlikeInAnyBatchTableAndGpu) {
     for (const int spare_pages : {0, 50'000}) {
       alone.pages.capacity = (alone.pages.size.ceil(step.lengths[last]) + spare_pages) * alone.pages.size.value();
       problem.kv_tokens = problem.max_kv_len = alone.pages.capacity;
-      ASSERT_EQ(cuts_of(plan::plan_paged(alone, {.multiprocessors = 20}), 0), cuts_of(plan, last)) << spare_pages;
+      ASSERT_EQ(cuts_of(plan::plan_paged(alone, {.sms = 20}), 0), cuts_of(plan, last)) << spare_pages;
     }
   });
 }
 
 TEST(PagedPlan, ChoosesAmongTheKernelsThatWereCompiledTogether) {
   for_random_steps(Offsets::kSound, [](const RandomStep& step, const plan::PagedPlan& plan) {
-    const plan::ForwardFamily family(step.paged.attention, plan::key_source(step.paged));
+    const plan::ForwardFamily family(step.paged.attention, kHopper, plan::key_source(step.paged, kHopper));
     for (const plan::ForwardPlan* forward : {&plan.prefill, &plan.prefix.forward}) {
       ASSERT_TRUE(forward->blocks == 0 ||
                   std::ranges::count(family.members(), forward->config, &plan::ForwardChoice::config) == 1);
@@ -214,14 +214,14 @@ TEST(PagedPlan, FitsSharedMemoryForEveryPairOfHeadDimsAndCache) {
         SCOPED_TRACE(testing::Message() << dim << "/" << v_dim << ", cache kind " << cache);
         const Paged problem = paged_problem(dense_problem(1, {1, 16}, 1, 1, dim, v_dim), 16, cache);
         for (const int team_warps : plan::kTeamSizes) {
-          const DecodeShape shape = plan::decode_shape(problem, team_warps);
+          const DecodeShape shape = plan::decode_shape(problem, team_warps, kHopper);
           const int line_bytes = 2 * shape.warps * 32 * 4;  // that the kernel declares itself
-          ASSERT_LE(shape.shared_bytes() + line_bytes, kMaxSharedBytes) << team_warps;
+          ASSERT_LE(shape.shared_bytes() + line_bytes, kHopper.shared_bytes) << team_warps;
           ASSERT_TRUE(shape.stages >= 2 && shape.warps % team_warps == 0) << team_warps;
         }
-        const plan::ForwardFamily family(problem.attention, plan::key_source(problem));
+        const plan::ForwardFamily family(problem.attention, kHopper, plan::key_source(problem, kHopper));
         for (const plan::ForwardChoice& choice : family.members())
-          ASSERT_LE(choice.config.shared_bytes(), kMaxSharedBytes);
+          ASSERT_LE(choice.config.shared_bytes(), kHopper.shared_bytes);
       }
     }
   }

@@ -14,7 +14,7 @@ namespace onchip::plan_test {
 class RandomStep {
  public:
   explicit RandomStep(int seed, Offsets offsets = Offsets::kSound) : random_(seed) {
-    machine = {.multiprocessors = random_.pick({1, 7, 78, 132, 132})};
+    machine = {.sms = random_.pick({1, 7, 78, 132, 132})};
     const int batch = random_.one_in(6) ? random_.between(30, 300) : random_.between(1, 6);
     const int page_size = random_.pick({1, 2, 5, 16, 16, 24, 64, 100, 256});
     const int capacity = round_up(batch > 6 ? 300 : random_.pick({1, 300, 3000, 40'000}), page_size);
@@ -46,7 +46,7 @@ class RandomStep {
   }
 
   Paged paged;
-  plan::Machine machine;
+  Machine machine;
   std::vector<int> lengths;
 
  private:

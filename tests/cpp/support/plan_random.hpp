@@ -8,7 +8,8 @@
 
 #include "common/score.h"
 #include "core/problem.hpp"
-#include "gpu/plan/machine.hpp"
+#include "gpu/arch.hpp"
+#include "gpu/plan/forward_plan.hpp"
 #include "portable/decode/params.h"
 
 namespace onchip::plan_test {
@@ -76,6 +77,13 @@ inline ScoreKind score_numbered(int bits) {
 }
 inline constexpr int kScoreKinds = 16;
 
+// The plan of a forward call whose last wave gets no launch of its own.
+inline plan::ForwardPlan one_launch(const Attention& problem, const Machine& machine) {
+  if (plan::query_rows(problem) == 0) return {};
+  plan::Arena arena;
+  return plan::lay_out(problem, plan::sequences_of(problem), plan::choose_cut(problem, {}, machine), machine, arena);
+}
+
 inline Backward backward_of(const Attention& forward) {
   Backward problem;
   problem.forward = forward;
@@ -121,7 +129,7 @@ class RandomProblem {
   RandomProblem& operator=(const RandomProblem&) = delete;
 
   Attention attention;
-  plan::Machine machine;
+  Machine machine;
 
  private:
   // Lopsided shapes are the ones that get split.
