@@ -34,7 +34,9 @@ PIP := $(PYTHON) -m pip --disable-pip-version-check
 BUILD_FLAGS := --no-build-isolation --config-settings=build-dir=$(BUILD)/cmake
 OFFLINE_BUILD_FLAGS := $(BUILD_FLAGS) --no-deps --no-index --quiet
 GTEST := build/googletest
-TEST_FLAGS := --log-level=WARNING -DONCHIP_TESTS=ON -DGTest_ROOT="$(CURDIR)/$(GTEST)/usr"
+CUDA_WHEELS := $(CURDIR)/build/cuda/nvidia/cu13
+TEST_FLAGS := --log-level=WARNING -DONCHIP_TESTS=ON -DGTest_ROOT="$(CURDIR)/$(GTEST)/usr" \
+  -DCMAKE_INCLUDE_PATH="$(CUDA_WHEELS)/include"
 HAS_GTEST = { [ -d $(GTEST)/usr ] || echo | $(CXX) -E -x c++ -include gmock/gmock.h - &> /dev/null; }
 C_FILES = $(shell find include src kernels python tests examples -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)')
 
@@ -57,10 +59,13 @@ setup: $(ENVIRONMENT)
 	$(PIP) install $(OFFLINE_BUILD_FLAGS) $(INSTALL)
 
 # Where GoogleTest is not installed, Debian's packages can be unpacked here without root.
+# Where the CUDA toolkit is not, wheels have its headers and NVRTC.
 tools: $(TOOLS)
 ifdef ENVIRONMENT
 	-@$(HAS_GTEST) || { mkdir -p $(GTEST) && cd $(GTEST) && apt-get download libgtest-dev libgmock-dev && \
 	  for package in *.deb; do dpkg --extract "$$package" .; done; }
+	-@[ -f "$${CUDA_HOME:-/usr/local/cuda}/include/cuda.h" ] || [ -d "$(CUDA_WHEELS)" ] || \
+	  $(PIP) install --quiet --no-deps --target build/cuda 'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-nvrtc==13.0.*'
 endif
 
 test: test-cpp test-python
@@ -70,7 +75,8 @@ test-cpp: tools setup
 	@if $(HAS_GTEST); then \
 	  cmake $(BUILD)/cmake $(TEST_FLAGS) -DSKBUILD=OFF; \
 	  cmake --build $(BUILD)/cmake; \
-	  ctest --test-dir $(BUILD)/cmake --parallel $(JOBS) --output-on-failure --no-tests=error; \
+	  LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(CUDA_WHEELS)/lib" \
+	    ctest --test-dir $(BUILD)/cmake --parallel $(JOBS) --output-on-failure --no-tests=error; \
 	else \
 	  echo "The C++ tests are left out: they need GoogleTest (Debian: apt-get install libgtest-dev libgmock-dev)." >&2; \
 	  [ "$${CI:-}" != true ]; \

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-# Optional: with the CUDA toolkit, more tests run.
+# The fake driver is written against the real headers. Without a toolkit, `make test` takes them from wheels.
 find_path(ONCHIP_CUDA_INCLUDE cuda.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
 
 function(onchip_add_tests name)
@@ -31,6 +31,8 @@ target_compile_definitions(onchip_tests PRIVATE ONCHIP_CACHE_PROBE="$<TARGET_FIL
 add_subdirectory(package)
 if(ONCHIP_CUDA_INCLUDE)
   add_subdirectory(fake_driver)
+elseif("$ENV{CI}" STREQUAL true)
+  message(FATAL_ERROR "No cuda.h: CI must run the tests of the CUDA driver calls")
 else()
-  message(STATUS "No cuda.h: the tests of the CUDA driver calls are left out")
+  message(WARNING "No cuda.h: the tests of the CUDA driver calls are left out")
 endif()

@@ -2,14 +2,17 @@
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 #include "fake_driver.hpp"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <deque>
 #include <utility>
 
 namespace {
 
 constexpr int kDevices = 3;
 int primary_contexts[kDevices];
+std::deque<FakeKernel> kernels;  // one for each library; onchip keeps their handles for good
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 // What a call that needs a context, and may allocate or wait, returns.
@@ -84,18 +87,21 @@ CUresult cuCtxPopCurrent(CUcontext*) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuLibraryLoadData(CUlibrary*, const void* image, CUjit_option*, void**, unsigned, CUlibraryOption*, void**,
-                           unsigned) {
+CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option*, void**, unsigned, CUlibraryOption*,
+                           void**, unsigned) {
   if (std::memcmp(image, "\177ELF", 4) != 0) return CUDA_ERROR_INVALID_IMAGE;
   ++fake_driver().libraries;
+  kernels.emplace_back().image = static_cast<const char*>(image);
+  *library = reinterpret_cast<CUlibrary>(&kernels.back());
   return blocking_call();
 }
 
 CUresult cuLibraryUnload(CUlibrary) { return give(&fake_driver().libraries, fake_driver().libraries - 1); }
 
-CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary, const char* name) {
-  fake_driver().kernel = {.name = name};
-  return give(kernel, reinterpret_cast<CUkernel>(&fake_driver().kernel));
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
+  fake_driver().kernel = reinterpret_cast<FakeKernel*>(library);
+  fake_driver().kernel->name = name;
+  return give(kernel, reinterpret_cast<CUkernel>(library));
 }
 
 // With lazy loading, this is where a bad image shows.
@@ -106,6 +112,9 @@ CUresult cuKernelGetFunction(CUfunction*, CUkernel kernel) {
 }
 
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) {
+  if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) {
+    return give(&reinterpret_cast<FakeKernel*>(kernel)->shared_percent, value);
+  }
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
   reinterpret_cast<FakeKernel*>(kernel)->shared_limit = value;
   reinterpret_cast<FakeKernel*>(kernel)->shared_limit_device = device;
@@ -113,19 +122,30 @@ CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkerne
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction kernel, void** arguments, void**) {
-  fake_driver().launch = {*config, {config->attrs, config->attrs + config->numAttrs}, kernel, arguments[0]};
+  if (fake_driver().on_launch) fake_driver().on_launch(*reinterpret_cast<FakeKernel*>(kernel), *config, arguments[0]);
   return fake_contexts().empty() ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
 }
 
-CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType type, cuuint32_t rank, void* data,
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* data,
                                 const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                                 const cuuint32_t* steps, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion l2_promotion, CUtensorMapFloatOOBfill) {
-  fake_driver().map = {type, data, {}, swizzle, l2_promotion};
-  for (cuuint32_t side = 0; side < rank; ++side) {
-    if (sizes[side] == 0) return CUDA_ERROR_INVALID_VALUE;
-    fake_driver().map.sides.push_back({sizes[side], side == 0 ? 0 : strides[side - 1], box[side], steps[side]});
-  }
+  if (rank != 4 || reinterpret_cast<uintptr_t>(map) % 64 != 0) return CUDA_ERROR_INVALID_VALUE;
+  const FakeMap made{data,
+                     type,
+                     swizzle,
+                     l2_promotion,
+                     {sizes[0], sizes[1], sizes[2], sizes[3]},
+                     {strides[0], strides[1], strides[2]},
+                     {box[0], box[1], box[2], box[3]},
+                     {steps[0], steps[1], steps[2], steps[3]}};
+  // The limits that the driver's manual gives.
+  const bool valid = reinterpret_cast<uintptr_t>(data) % 16 == 0 && std::ranges::min(made.sizes) > 0 &&
+                     (strides[0] | strides[1] | strides[2]) % 16 == 0 && std::ranges::min(made.box) > 0 &&
+                     std::ranges::max(made.box) <= 256;
+  if (!valid) return CUDA_ERROR_INVALID_VALUE;
+  static_assert(sizeof made <= sizeof *map);
+  std::memcpy(map, &made, sizeof made);
   return CUDA_SUCCESS;
 }
 

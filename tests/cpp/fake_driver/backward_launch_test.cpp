@@ -1,0 +1,110 @@
+// What reaches the driver in backward calls.
+#include "launch_fixture.hpp"
+#include "portable/mask/list_blocks_params.h"
+#include "portable/mask/params.h"
+#include "sm90/backward/bias_gradient_params.h"
+#include "sm90/backward/config.h"
+#include "sm90/backward/params.h"
+
+namespace onchip::test {
+namespace {
+
+class BackwardLaunches : public WithFakeGpu {
+ protected:
+  template <typename... Params>
+  auto run(const std::vector<std::string>& names) {
+    const auto like = [&](const onchip_tensor& of) {
+      return gpu({of.shape[0], of.shape[1], of.shape[2], of.shape[3]});
+    };
+    gradients_.d_out = like(args_.out);
+    gradients_.d_q = like(args_.q);
+    gradients_.d_k = like(args_.k);
+    gradients_.d_v = like(args_.v);
+    return launches<Params...>(names, [&] { backward(gradients_, workspace_for(gradients_), stream_); });
+  }
+
+  // What every backward call keeps in its workspace.
+  [[nodiscard]] std::vector<Region> regions(const DeltaParams& first, const BackwardParams& main) const {
+    const QuerySums& sums = main.d_q;
+    return {{first.counters, 4 * first.counter_count},
+            {main.delta.data, 4 * first.rows},
+            {main.softmaxes, i64{sizeof(RowSoftmax)} * first.rows},
+            {sums.pairs, first.heads * sums.pairs_per_head * (args_.q.shape[3] / 64) * QuerySums::kSlabBytes}};
+  }
+
+  BackwardArgs gradients_{args_};
+};
+
+TEST_F(BackwardLaunches, TheMainPassRunsBetweenPreprocessAndPostprocess) {
+  set_sizes(4, 2000, 2100, 16, 16);
+  const auto [first, main, last] = run<DeltaParams, BackwardParams, GatherParams>({"delta", "backward", "gather"});
+  EXPECT_EQ(first.params.rows, 4 * 2000 * 16);
+  EXPECT_EQ(first.blocks, first.params.softmax.blocks + first.params.rows * DeltaParams::kLanesPerRow / first.threads);
+  EXPECT_EQ(main.blocks, kSms);
+  EXPECT_EQ(main.threads, kBackwardThreads);
+  const int rows = main.params.work.block_rows.value();
+  expect_map(main.params.q, args_.q, rows);
+  expect_map(main.params.d_out, gradients_.d_out, rows);
+  expect_map(main.params.k, args_.k, kBackwardKeys);
+  expect_map(main.params.v, args_.v, kBackwardKeys);
+  EXPECT_EQ(main.params.delta.data, first.params.delta.data);
+  EXPECT_EQ(main.params.softmaxes, first.params.softmax.result);
+  EXPECT_EQ(main.params.d_k.data, gradients_.d_k.data);
+  EXPECT_EQ(main.params.d_v.data, gradients_.d_v.data);
+  EXPECT_EQ(last.params.queries.sums.pairs, main.params.d_q.pairs);
+  EXPECT_EQ(last.params.queries.d_q.data, gradients_.d_q.data);
+  expect_in_workspace(regions(first.params, main.params));
+
+  // The first kernel zeroes the counters of the second.
+  const QuerySums& sums = main.params.d_q;
+  EXPECT_EQ(static_cast<void*>(main.params.tickets.counter), first.params.counters);
+  EXPECT_GT(sums.turns, first.params.counters);
+  EXPECT_LE(sums.turns + 16 * sums.turns_per_head, first.params.counters + first.params.counter_count);
+}
+
+TEST_F(BackwardLaunches, WideHeadsTakeTwoPassesAndFewKeysAreSplit) {
+  set_sizes(1, 32'768, 100, 2, 2, 256);
+  const auto [first, values, main, last] =
+      run<DeltaParams, BackwardParams, BackwardParams, GatherParams>({"delta", "backward", "backward", "gather"});
+  const int splits = main.params.work.splits.value();
+  EXPECT_GT(splits, 1);
+  EXPECT_NE(values.kernel.image, main.kernel.image);
+  EXPECT_NE(values.params.tickets.counter, main.params.tickets.counter);
+  expect_map(values.params.q, args_.q, values.params.work.block_rows.value());
+  EXPECT_EQ(last.params.keys.parts, main.params.d_k.data);
+  EXPECT_EQ(last.params.values.parts, values.params.d_v.data);
+  EXPECT_EQ(last.params.values.count, splits);
+  EXPECT_EQ(last.params.values.result.data, gradients_.d_v.data);
+  std::vector<Region> used = regions(first.params, main.params);
+  for (const float* parts : {last.params.keys.parts, last.params.values.parts}) {
+    used.push_back({parts, 4 * splits * 100 * 2 * 256});
+  }
+  expect_in_workspace(used);
+}
+
+TEST_F(BackwardLaunches, ABroadcastBiasGetsItsGradientInParts) {
+  set_sizes(16, 256, 256, 16, 16);
+  args_.mask = gpu({16, 1, 1, 256}, ONCHIP_BOOL);
+  args_.bias = gpu({1, 1, 256, 256});
+  gradients_.d_bias = gpu({1, 1, 256, 256});
+  using List = ListParams<BackwardWork>;
+  const auto [prepare, screen, first, list, turns, main, last, bias, sum] =
+      run<PrepareMaskParams, ScreenKeysParams, DeltaParams, List, List, BackwardParams, GatherParams,
+          BiasGradientParams, GatherParams>({"prepare_mask", "screen_keys", "delta", "list_blocks", "list_blocks",
+                                             "backward", "gather", "bias_gradient", "gather"});
+  const MaskParams& masks = main.params.masks;
+  EXPECT_EQ(decoded(masks.bias).data, args_.bias.data) << "an aligned bias is read where it lies";
+  EXPECT_EQ(first.params.softmax.mask.words, prepare.params.prepared.words);
+  EXPECT_EQ(turns.params.lists.words, masks.lists.words);
+  EXPECT_EQ(sum.params.keys.parts, bias.params.result.data);
+  EXPECT_EQ(sum.params.keys.result.data, gradients_.d_bias.data);
+  std::vector<Region> used = regions(first.params, main.params);
+  used.insert(used.end(), {{masks.mask.words, masks.mask.layout.bytes()},
+                           {masks.lists.words, masks.lists.bytes()},
+                           {masks.spoilt.words, 4 * screen.params.words},
+                           {bias.params.result.data, 4 * sum.params.keys.count * 256 * 256}});
+  expect_in_workspace(used);
+}
+
+}  // namespace
+}  // namespace onchip::test
