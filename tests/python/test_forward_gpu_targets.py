@@ -32,7 +32,7 @@ def test_a_million_causal_tokens():
     out = onchip.attention(q, k, v, causal=True)
     extra = torch.cuda.max_memory_allocated() - before - out.nbytes
     print(f"{length} tokens: {extra} bytes beyond inputs and output")
-    assert extra <= 64 * length
+    assert extra <= 4096
     assert out.isfinite().all()
     for end in (4, 65_538, 555_555, length):
         rows = slice(end - 4, end)

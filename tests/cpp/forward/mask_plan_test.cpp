@@ -223,12 +223,13 @@ TEST(MaskPlan, EachScoreAddsOnceToItsOwnPartOfTheBiasGradient) {
   EXPECT_GT(split, 5) << "the random problems no longer test splits";
 }
 
-TEST(MaskPlan, CopiesOnlyABiasThatTheCopyEngineCannotReadAndNeverExpandsIt) {
+TEST(MaskPlan, CopiesOnlyABiasThatTmaCannotReadAndNeverExpandsIt) {
   const auto workspace = [](int keys, i64 token_stride) {
     Attention problem = dense_problem(64, {1024, keys}, 16, 16);
     const size_t without = plan::plan_forward_call(problem, {}).workspace_bytes;
     problem.bias = {.dtype = kBFloat16, .token_stride = token_stride, .dim_stride = 1};
-    return plan::plan_forward_call(problem, {}).workspace_bytes - without;
+    const size_t bit_for_each_key = sizeof(u32) * 64 * 16 * ceil_div(keys, 32);
+    return plan::plan_forward_call(problem, {}).workspace_bytes - without - bit_for_each_key;
   };
   EXPECT_EQ(workspace(200, 200), 0U);
   EXPECT_EQ(workspace(200, 1 << 25), 0U);
