@@ -79,7 +79,7 @@ inline constexpr int kScoreKinds = 16;
 
 // The plan of a forward call whose last wave gets no launch of its own.
 inline plan::ForwardPlan one_launch(const Attention& problem, const Machine& machine) {
-  if (plan::query_rows(problem) == 0) return {};
+  if (plan::query_rows(problem) == 0) return plan::ForwardPlan();
   plan::Arena arena;
   return plan::lay_out(problem, plan::sequences_of(problem), plan::choose_cut(problem, {}, machine), machine, arena);
 }
