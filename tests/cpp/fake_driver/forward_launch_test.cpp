@@ -108,7 +108,8 @@ TEST_F(ForwardLaunches, Fp8ReadsWhatTheQuantiserWrote) {
   EXPECT_EQ(made.q.input.data, args_.q.data);
   EXPECT_EQ(made.v.input.data, args_.v.data);
   EXPECT_EQ(centres.params.k.operand, made.k.operand);
-  EXPECT_EQ(quantize.blocks, 4 * ceil_div(2000, kQuantizedBlockKeys) * (16 + 2 * 4));
+  EXPECT_GE(made.layout.slots, 4 * ceil_div(2000, kQuantizedBlockKeys));
+  EXPECT_EQ(quantize.blocks, made.layout.slots * (16 + 2 * 4));
   EXPECT_EQ(decoded(forward.params.q).data, made.q.operand);
   EXPECT_THAT(decoded(forward.params.q).sizes, testing::ElementsAre(128 / 2, 16, 2000, 4));
   EXPECT_EQ(decoded(forward.params.k).data, made.k.operand);

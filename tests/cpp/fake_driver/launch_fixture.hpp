@@ -18,7 +18,7 @@ namespace onchip::test {
 
 template <typename Params>
 struct Launch {
-  Params params{};
+  Params params = Params();
   FakeKernel kernel;
   int blocks = 0;
   int threads = 0;
