@@ -9,7 +9,7 @@ namespace onchip {
 template <bool kSoftcap, bool kOddScale>
 ONCHIP_INLINE float shaped_score(float product, const ScoreParams& params) {
   if constexpr (kSoftcap) return ptx::tanh(product * params.inner);
-  return kOddScale ? product * params.inner : product;
+  return kOddScale ? __fmul_rn(product, params.inner) : product;  // fused into what follows, it would round otherwise
 }
 
 // Of the shaped score.

@@ -80,7 +80,7 @@ class Quantizer {
     QueryScale& result = out_.q_scale(index) = {recipe::fitted_scale(gain, drift.sum, drift.squares), 0};
 
     const Sequence& sequence = block.sequence;
-    if (sequence.lengths.keys == 0) return;
+    if (sequence.lengths.keys == 0 || std::isnan(row[0])) return;
     const int own_key = greater(sequence.lengths.position(index.token - sequence.first_query), 0);
     const QuantizedOperands::Place place = out_.place_of(sequence, block.kv_head, own_key);
     const RowValues centre = out_.centre_of(place.slot, out_.key_scale(place).query_centre(), ops_);

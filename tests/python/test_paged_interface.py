@@ -131,13 +131,13 @@ def test_lengths_that_the_kernel_ahead_writes_at_its_very_end(batch):
     q = randn(batch, 1, 8, 128, seed=1, device="cuda")
     k, v = (randn(batch, 700, 2, 128, seed=seed, device="cuda") for seed in (2, 3))
     expected = onchip.paged_attention(q, k, v, None, torch.full((batch,), 700, dtype=torch.int32, device="cuda"))
-    ones = torch.ones(1, 1, 1, 128, dtype=torch.bfloat16, device="cuda")
-    many = ones.repeat(1, 50_000, 1, 1)
+    ones = torch.ones(1, 2, 1, 128, dtype=torch.bfloat16, device="cuda")
+    # Attention gives back the value that all keys have, whose bits are the new lengths.
+    many = torch.full((1, 50_000, 1, 64), 700, dtype=torch.int32, device="cuda").view(torch.bfloat16)
     for _ in range(3):
         lengths = torch.ones(128, dtype=torch.int32, device="cuda")
         torch.cuda._sleep(20_000_000)  # while the host queues both
-        # As an integer, 1.0 is past the capacity, to which the GPU clamps it.
-        onchip.attention(ones, many, many, out=lengths.view(torch.float32).view(ones.shape), max_multiprocessors=1)
+        onchip.attention(ones, many, many, out=lengths.view(torch.bfloat16).view(ones.shape), max_multiprocessors=1)
         out = torch.empty_like(q)
         onchip.paged_attention(q, k, v, None, lengths[:batch], out=out)
         assert_same_bits(out, expected, "out")

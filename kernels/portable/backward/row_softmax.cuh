@@ -5,6 +5,7 @@
 #include "common/element.cuh"
 #include "common/fragment.cuh"
 #include "common/row_scan.cuh"
+#include "ptx/global.cuh"
 #include "ptx/warp_mma.cuh"
 #include "sm90/backward/params.h"
 
@@ -111,14 +112,18 @@ class RowSoftmaxWriter {
         line_(params.warps_in_head.floor(warp)),
         first_token_(32 * params.warps_in_head.remainder(warp)) {}
 
+  ONCHIP_INLINE void prefetch() const {
+    if (exists()) ptx::prefetch_line(params_.lse.as<const float>() + own_row().in(params_.lse));
+  }
+
   ONCHIP_INLINE void run() const {
-    const bool exists = first_token_ + ptx::lane() < params_.sequences.tokens.queries;
-    const bool huge = exists && write_from_lse();
+    const bool huge = exists() && write_from_lse();
 #pragma unroll 1
     for (u32 pending = __ballot_sync(ptx::kAllLanes, huge); pending != 0;) pending &= ~recount(pending);
   }
 
  private:
+  ONCHIP_INLINE bool exists() const { return own_row().token < params_.sequences.tokens.queries; }
   ONCHIP_INLINE RowIndex own_row() const {
     return {params_.heads.floor(line_), first_token_ + ptx::lane_here(), params_.heads.remainder(line_)};
   }

@@ -186,7 +186,7 @@ class RowQuantizer {
     }
     const float2 products = rounded.project(centre);
     const float lost = fragment::quad_sum(products.y * (recipe::quotient(1, gain) - scale) - products.x * scale);
-    return lost * kCentreUnit * rows_.shared.centre_scales[chosen];
+    return recipe::is_finite(lost) ? lost * kCentreUnit * rows_.shared.centre_scales[chosen] : 0;
   }
 
   static ONCHIP_INLINE int channel_of(int run) { return 64 * run + ptx::lane() % 4 * 16; }

@@ -12,8 +12,8 @@ ONCHIP_INLINE void prepare(BackwardShared& shared, const BackwardParams& params)
     shared.tiles.init();
     shared.k_pipeline.init(kConsumerWarps + (kForKeys ? kSenders : 0));
     shared.v_pipeline.init(kConsumerWarps);
-    shared.q_pipeline.init(kConsumerWarps, 2);  // Q, and the facts of its rows
-    shared.d_out_pipeline.init(kConsumerWarps);
+    shared.q_pipeline.init(kConsumerWarps, kGradientFirst ? 1 : 2);
+    shared.d_out_pipeline.init(kConsumerWarps, kGradientFirst ? 2 : 1);
     for (auto& barrier : shared.d_scores_written) barrier.init(kConsumerWarps);
     for (auto& barrier : shared.d_scores_read) barrier.init(kSummingWarps);
     for (auto& outbox : shared.outboxes) {
@@ -21,7 +21,7 @@ ONCHIP_INLINE void prepare(BackwardShared& shared, const BackwardParams& params)
       outbox.written.init(kSummingWarps);
     }
     if constexpr (kBiased) shared.bias_pipeline.init(kConsumerWarps);
-    for (auto& barrier : shared.landed) barrier.init(1);
+    shared.landed.init(1);
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(params.q);

@@ -44,29 +44,30 @@ class BackwardLoader {
                       tile.first_key);
   }
 
-  // A buffer that needs cleaning is loaded on `landed`.
+  // The copy reports to `done`, which need not be the pipeline's own barrier.
   template <typename Buffer, int kStages>
   static ONCHIP_INLINE void load(Buffer& buffer, const TensorMap& map, ptx::Corner corner, Pipeline<kStages>& pipeline,
-                                 Cursor<kStages> at, bool dirty, ptx::Barrier& landed,
+                                 Cursor<kStages> at, ptx::Barrier& done,
                                  ptx::Eviction eviction = ptx::Eviction::kNormal) {
-    ptx::Barrier& full = pipeline.acquire(at);
-    if (ptx::elect_one()) buffer.load(map, corner, dirty ? landed : full, eviction);
+    pipeline.acquire(at);
+    if (ptx::elect_one()) buffer.load(map, corner, done, eviction);
+  }
+
+  template <typename Buffer>
+  ONCHIP_INLINE void load_keys(const BackwardTile& tile, Buffer& buffer, const TensorMap& map, Pipeline<1>& pipeline) {
+    const SpoiltKeys& spoilt = params_.masks.spoilt;
+    const u32* screened = spoilt.of(tile.sequence.index, tile.kv_head);
+    const bool dirty = (kMasked || kBiased) && spoilt.any(screened, tile.first_key, kKeys);
+    load(buffer, map, corner_of(tile), pipeline, tile_at_, dirty ? shared_.landed : pipeline.full(tile_at_), kOnce);
+    if (!dirty) return;
+    buffer.template clean<32>(shared_.landed, pipeline.full(tile_at_),
+                              [&](int row) { return spoilt.has(screened, tile.first_key + row); });
+    __syncwarp();
   }
 
   ONCHIP_INLINE void load_keys(const BackwardTile& tile) {
-    const SpoiltKeys& spoilt = params_.masks.spoilt;
-    const auto screened = [&] { return spoilt.of(tile.sequence.index, tile.kv_head); };
-    const bool dirty = (kMasked || kBiased) && spoilt.any(screened(), tile.first_key, kKeys);
-    auto& landed = shared_.landed;
-    load(shared_.k, params_.k, corner_of(tile), shared_.k_pipeline, tile_at_, dirty, landed[0], kOnce);
-    if constexpr (kForKeys)
-      load(shared_.v[0], params_.v, corner_of(tile), shared_.v_pipeline, tile_at_, dirty, landed[1], kOnce);
-    if (dirty) {
-      const auto is_spoilt = [&](int row) { return spoilt.has(screened(), tile.first_key + row); };
-      shared_.k.template clean<32>(landed[0], shared_.k_pipeline.full(tile_at_), is_spoilt);
-      if constexpr (kForKeys) shared_.v[0].template clean<32>(landed[1], shared_.v_pipeline.full(tile_at_), is_spoilt);
-    }
-    __syncwarp();
+    load_keys(tile, shared_.k, params_.k, shared_.k_pipeline);
+    if constexpr (kForKeys) load_keys(tile, shared_.v[0], params_.v, shared_.v_pipeline);
     tile_at_.advance();
   }
 
@@ -79,29 +80,30 @@ class BackwardLoader {
     }
     float shift[kRowsPerLane], delta[kRowsPerLane];
     const i64 first = params_.delta.offset(origin, 0, head) + first_row;
-    bool has_reference = false;
+    float reference[kRowsPerLane];
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int row = 32 * i + ptx::lane();
       const bool exists = row < kRows && first_row + row >= 0;
       const RowSoftmax own = exists ? params_.softmaxes[first + row] : RowSoftmax::weightless();
       shift[i] = own.shift;
-      has_reference |= own.reference != 0;
+      reference[i] = own.reference;
       delta[i] = exists && kForKeys ? params_.delta.as<const float>()[first + row] : 0;
     }
-    has_reference = __any_sync(ptx::kAllLanes, has_reference);
 
     const ptx::Corner corner{0, head, first_row, origin};
-    auto& landed = shared_.landed;
+    ptx::Barrier& copied = kGradientFirst ? shared_.d_out_pipeline.full(d_out_at_) : shared_.q_pipeline.full(q_at_);
+    ptx::Barrier& ready = kGradientFirst ? shared_.q_pipeline.full(q_at_) : shared_.d_out_pipeline.full(d_out_at_);
     const auto load_d_out = [&] {
-      load(shared_.d_out[d_out_at_.stage()], params_.d_out, corner, shared_.d_out_pipeline, d_out_at_, has_reference,
-           landed[1]);
+      load(shared_.d_out[d_out_at_.stage()], params_.d_out, corner, shared_.d_out_pipeline, d_out_at_, copied);
     };
-    // In the order in which their buffers come free.
-    if constexpr (kGradientStages >= kQueryStages) load_d_out();
-    load(shared_.q[q_at_.stage()], params_.q, corner, shared_.q_pipeline, q_at_, has_reference, landed[0]);
-    if constexpr (kGradientStages < kQueryStages) load_d_out();
+    if constexpr (kGradientFirst) load_d_out();
+    load(shared_.q[q_at_.stage()], params_.q, corner, shared_.q_pipeline, q_at_, copied);
+    if constexpr (!kGradientFirst) load_d_out();
 
+    bool has_reference = false;
+    for (const float own : reference) has_reference |= own != 0;
+    has_reference = __any_sync(ptx::kAllLanes, has_reference);
     RowFacts& facts = shared_.facts[q_at_.stage()];
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
@@ -113,8 +115,9 @@ class BackwardLoader {
     if (has_reference) {
       facts.softmaxes = params_.softmaxes + params_.delta.offset(tile.sequence.q_origin, 0, head) + first_row;
       const auto is_spoilt = [&](int row) { return first_row + row >= 0 && facts.softmaxes[row].is_spoilt(); };
-      shared_.q[q_at_.stage()].template clean<32>(landed[0], shared_.q_pipeline.full(q_at_), is_spoilt);
-      shared_.d_out[d_out_at_.stage()].template clean<32>(landed[1], shared_.d_out_pipeline.full(d_out_at_), is_spoilt);
+      copied.wait(kGradientFirst ? d_out_at_.parity() : q_at_.parity());
+      shared_.q[q_at_.stage()].template clear_rows<32>(is_spoilt);
+      shared_.d_out[d_out_at_.stage()].template clear_rows<32>(is_spoilt);
     }
     if constexpr (kConfig.score.dropout) {
       const u64 head_key = dropout_head_key(params_.dropout.current_seed(), tile.sequence.index, head);
@@ -125,12 +128,12 @@ class BackwardLoader {
     }
     if (kMasked && ptx::lane() == 0) facts.listed = listed;
     __syncwarp();
-    shared_.q_pipeline.full(q_at_).arrive_as_warp();
+    ready.arrive_as_warp();
     q_at_.advance();
     d_out_at_.advance();
     if constexpr (kBiased) {
-      load(shared_.bias[bias_at_.stage()], params_.masks.bias, bias_corner, shared_.bias_pipeline, bias_at_, false,
-           landed[0]);
+      load(shared_.bias[bias_at_.stage()], params_.masks.bias, bias_corner, shared_.bias_pipeline, bias_at_,
+           shared_.bias_pipeline.full(bias_at_));
       bias_at_.advance();
     }
   }

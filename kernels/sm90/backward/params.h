@@ -21,17 +21,16 @@ struct RowSoftmaxParams {
   int v_dim = 0;
   RowSoftmax* result = nullptr;  // [batch, head, token]
   int warps = 0;
-  int blocks = 0;
 };
 
-// The first kernel: each row's RowSoftmax in its first blocks; in the rest, delta = out . d_out - d_lse for each row,
-// and zeroed counters.
+// The first kernel: each row's RowSoftmax and delta = out . d_out - d_lse, and zeroed counters.
 struct DeltaParams {
   static constexpr int kThreads = 256;
   static constexpr int kLanesPerRow = 8;
+  static constexpr int kTokensPerGroup = 4;
 
   View out, d_out, d_lse, delta;
-  i64 rows = 0;
+  i64 groups = 0;  // of tokens of one head
   int tokens = 0;
   int heads = 0;
   int dim = 0;

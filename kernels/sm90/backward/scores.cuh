@@ -100,12 +100,13 @@ struct StepScores {
   template <bool kLooksUp>
   ONCHIP_INLINE void exponentiate(Scores& scores, PackedScores& weights, bool masked, const KeyBits<kRows>& bits,
                                   const BlockBias* bias) const {
+    constexpr bool kStaysHidden = kLinearScore && !kLooksUp;  // rows that do not exist may look up NaN
     // Without dV's products to hold it back, the compiler would lift the wait for dP above the exponentials; a mask
     // after them keeps it below. Scores that are not linear would not stay -inf, and are masked one by one.
-    if (kLinearScore && kForValues && masked) hide(scores, ptx::minus_infinity());
-    if (kLinearScore && kForValues && kMasked && partial) bits.hide(scores, ptx::minus_infinity());
+    if (kStaysHidden && kForValues && masked) hide(scores, ptx::minus_infinity());
+    if (kStaysHidden && kForValues && kMasked && partial) bits.hide(scores, ptx::minus_infinity());
     u32 visible[2][ceil_div(kRows / 4, 32)];
-    if constexpr (!kLinearScore) {
+    if constexpr (!kStaysHidden) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) fragment::column_bits(visible[r], masked ? visible_rows(r) : Range{0, kRows});
     }
@@ -123,8 +124,8 @@ struct StepScores {
         slopes[j] = softcap_slope(shaped);
         const float score = kBiased ? with_bias(shaped, biases[i % 8 + j], params.score) : shaped;
         float weight = ptx::exp2(exponent<kLooksUp>(score, i + j, rows[j]));
-        if (!kLinearScore && kMasked && !bits.keeps(i + j)) weight = 0;
-        if (!kLinearScore && !fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + j)) weight = 0;
+        if (!kStaysHidden && kMasked && !bits.keeps(i + j)) weight = 0;
+        if (!kStaysHidden && !fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + j)) weight = 0;
         scores[i + j] = is_dropped(i + j) ? -weight : weight;
       }
       if constexpr (kConfig.score.softcap) {
@@ -133,8 +134,8 @@ struct StepScores {
         scores[i + 1] *= slopes[1];
       }
     }
-    if (kLinearScore && !kForValues && masked) hide(scores, 0);
-    if (kLinearScore && !kForValues && kMasked && partial) bits.hide(scores, 0);
+    if (kStaysHidden && !kForValues && masked) hide(scores, 0);
+    if (kStaysHidden && !kForValues && kMasked && partial) bits.hide(scores, 0);
   }
 
   template <bool kLooksUp>

@@ -26,6 +26,9 @@ inline constexpr bool kShiftsFirst = kRows > 80;
 static_assert(kLinearScore || !kShiftsFirst);
 inline constexpr int kQueryStages = kConfig.tiling.q_stages;
 inline constexpr int kGradientStages = kConfig.tiling.d_out_stages;
+// Q and dO are loaded in the order in which their buffers come free. Both copies report to the first one's barrier and
+// the loader to the second's, so it can still clean the rows once they have landed.
+inline constexpr bool kGradientFirst = kGradientStages >= kQueryStages;
 inline constexpr int kBiasStages = kConfig.tiling.bias_stages;
 inline constexpr int kSumBuffers = kConfig.tiling.d_q_buffers;
 inline constexpr int kConsumerWarps = 8;
@@ -86,7 +89,7 @@ struct BackwardShared {
   Pipeline<kGradientStages> d_out_pipeline;
   ptx::Barrier d_scores_written[2];  // the consumer warps arrive; the summing ones wait
   ptx::Barrier d_scores_read[2];     // under kLoneSums, the summing warps arrive and the others wait
-  ptx::Barrier landed[2];            // for the loader alone
+  ptx::Barrier landed;               // for the loader alone
   Outbox outboxes[kSenders];
   Pipeline<kBiasStages> bias_pipeline;
 };

@@ -60,11 +60,9 @@ class alignas(1024) SharedTile {
     }
   }
 
-  // For a tile that is being loaded on `landed`, a barrier of the caller's own: waits for it, turns the rows that
-  // `is_spoilt` into zeros, and hands it over. One thread calls this, or with kLanes = 32 a warp.
+  // Turns the rows that `is_spoilt` into zeros. One thread calls this, or with kLanes = 32 a warp.
   template <int kLanes, typename IsSpoilt>
-  ONCHIP_INLINE void clean(ptx::Barrier& landed, ptx::Barrier& full, IsSpoilt is_spoilt) {
-    landed.wait(0);
+  ONCHIP_INLINE void clear_rows(IsSpoilt is_spoilt) {
 #pragma unroll 1
     for (int piece = kLanes == 1 ? 0 : ptx::lane_here(); piece < 8 * kRows; piece += kLanes) {
       if (!is_spoilt(piece / 8)) continue;
@@ -72,6 +70,13 @@ class alignas(1024) SharedTile {
       for (int i = 0; i < kSlabs; ++i) ptx::store_shared_16_bytes(slab(i) + 16 * piece, {});
     }
     ptx::publish_shared_writes();
+  }
+
+  // Likewise for a tile that is being loaded on `landed`, a barrier of the caller's own; then hands it over on `full`.
+  template <int kLanes, typename IsSpoilt>
+  ONCHIP_INLINE void clean(ptx::Barrier& landed, ptx::Barrier& full, IsSpoilt is_spoilt) {
+    landed.wait(0);
+    clear_rows<kLanes>(is_spoilt);
     if constexpr (kLanes > 1) __syncwarp();
     if (kLanes > 1 && ptx::lane() != 0) return;
     landed.arrive();  // ends the odd phase too, so that the caller need not count them

@@ -116,8 +116,7 @@ class Launcher {
             .head_dim = forward_.head_dim,
             .v_dim = forward_.v_head_dim,
             .result = softmaxes(),
-            .warps = warps,
-            .blocks = blocks_for(warps, DeltaParams::kThreads / 32)};
+            .warps = warps};
   }
 
   void launch_delta() const {
@@ -125,16 +124,18 @@ class Launcher {
                              .d_out = problem_.d_out,
                              .d_lse = problem_.d_lse,
                              .delta = delta(),
-                             .rows = plan::query_rows(forward_),
+                             .groups = i64{forward_.packed() ? 1 : forward_.batch} * forward_.heads *
+                                       ceil_div(forward_.q_tokens, DeltaParams::kTokensPerGroup),
                              .tokens = greater(forward_.q_tokens, 1),
                              .heads = greater(forward_.heads, 1),
                              .dim = forward_.v_head_dim,
                              .counters = in_workspace<u32>(queue_, 0),
                              .counter_count = static_cast<i64>(plan_.delta_at / sizeof(u32)),
                              .softmax = softmax_params()};
-    const int blocks = blocks_for(greater<i64>(params.rows, 1), DeltaParams::kThreads / DeltaParams::kLanesPerRow);
-    launch(kernel(delta_config(problem_)), params.softmax.blocks + blocks, DeltaParams::kThreads, &params,
-           queue_.stream);
+    const int blocks =
+        greater(blocks_for(greater<i64>(params.groups, 1), DeltaParams::kThreads / DeltaParams::kLanesPerRow),
+                blocks_for(params.softmax.warps, DeltaParams::kThreads / 32));
+    launch(kernel(delta_config(problem_)), blocks, DeltaParams::kThreads, &params, queue_.stream);
   }
 
   // Where a pass writes dK or dV.
