@@ -162,6 +162,15 @@ def assert_gradient(name, actual, exact, unfused, dtype):
     _assert_within(f"{name} (root mean square)", _rms(error), allowed)
 
 
+def with_peak_bytes(function):
+    """The result of `function`, and the most GPU memory that it held, before the allocator's rounding."""
+    if not torch.cuda.is_initialized():
+        return function(), 0
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    return function(), torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
 def assert_same_bits(actual, expected, name="result"):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     integer = {1: torch.int8, 2: torch.int16, 4: torch.int32}[actual.element_size()]

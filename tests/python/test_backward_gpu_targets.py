@@ -5,7 +5,7 @@ import torch
 
 import onchip
 import reference
-from checks import assert_gradient, gradients
+from checks import assert_gradient, gradients, with_peak_bytes
 from peers import cudnn_attention, error_ratio
 from problems import Problem, randn
 
@@ -30,12 +30,12 @@ def test_memory_is_linear_at_a_quarter_of_a_million_tokens():
     length, tail = 2**18, slice(-32, None)
     torch.manual_seed(0)
     q, k, v, d_out = torch.randn(4, 1, length, 1, 128, dtype=torch.bfloat16, device="cuda")
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    found = gradients(onchip.attention, q, k, v, {"out": d_out}, causal=True, return_lse=True)
-    extra = torch.cuda.max_memory_allocated() - before - 4 * q.nbytes
+    found, peak = with_peak_bytes(
+        lambda: gradients(onchip.attention, q, k, v, {"out": d_out}, causal=True, return_lse=True)
+    )
+    extra = peak - 4 * q.nbytes
     print(f"{length} tokens: {extra / length:.0f} bytes a token beyond inputs, output and gradients")
-    assert extra <= 7 * q.nbytes  # room for float32 sums of all three gradients
+    assert extra <= 540 * length  # 512 are the float32 sums of dQ
     assert all(gradient.isfinite().all() for gradient in found.values())
 
     # Only the last rows see the last keys, so they alone decide the last gradients.

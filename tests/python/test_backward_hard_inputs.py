@@ -7,7 +7,7 @@ import torch
 
 import onchip
 from catalogue import BAD_OFFSETS, each
-from checks import assert_gradient, assert_same_bits, check_backward, gradients
+from checks import assert_gradient, assert_same_bits, check_backward, gradients, with_peak_bytes
 from layouts import LAYOUTS
 from problems import Problem, randn
 
@@ -116,12 +116,8 @@ def test_a_huge_batch_of_tiny_sequences(device):
     d_out = randn(*q.shape, seed=0, device=device)
     expected = check_backward(q, k, v, d_out=d_out)
     q, k, v, d_out = (tensor.repeat(1_025, 1, 1, 1) for tensor in (q, k, v, d_out))
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-    found = gradients(onchip.attention, q, k, v, {"out": d_out}, return_lse=True)
-    if device == "cuda":
-        assert torch.cuda.max_memory_allocated() - before <= 16 * q.nbytes
+    found, peak = with_peak_bytes(lambda: gradients(onchip.attention, q, k, v, {"out": d_out}, return_lse=True))
+    assert peak <= 7.25 * q.nbytes  # the output, the gradients, and float32 sums of dQ with one spare token in three
     for name, gradient in found.items():
         gradient = gradient.unflatten(0, (1_025, 8))
         torch.testing.assert_close(gradient, expected[name].expand_as(gradient), atol=0.02, rtol=0.02)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import onchip
-from checks import assert_same_bits
+from checks import assert_same_bits, with_peak_bytes
 from onchip._arguments import Inputs, NewTokens
 from onchip._torch import ops
 from onchip.compat import fa2, fa3
@@ -105,7 +105,5 @@ def test_inductor_does_not_copy_the_caches():
     inputs = (randn(1, 1, 2, 128, seed=0, device="cuda"), caches, table, table.new_ones(1))
     compiled = compile_for("cuda", step)
     assert_same_bits(compiled(*inputs), inputs[0])
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    compiled(*inputs)
-    assert torch.cuda.max_memory_allocated() - before < caches[0].nbytes / 2
+    _, peak = with_peak_bytes(lambda: compiled(*inputs))
+    assert peak < 2**21  # a cache has 64 MiB

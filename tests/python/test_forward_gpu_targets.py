@@ -5,7 +5,7 @@ import torch
 
 import onchip
 import reference
-from checks import assert_attention
+from checks import assert_attention, with_peak_bytes
 from peers import cudnn_attention, error_ratio
 from problems import Problem
 
@@ -27,12 +27,10 @@ def test_a_million_causal_tokens():
     length = 2**20
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, length, 1, 128, dtype=torch.bfloat16, device="cuda")
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    out = onchip.attention(q, k, v, causal=True)
-    extra = torch.cuda.max_memory_allocated() - before - out.nbytes
+    out, peak = with_peak_bytes(lambda: onchip.attention(q, k, v, causal=True))
+    extra = peak - out.nbytes
     print(f"{length} tokens: {extra} bytes beyond inputs and output")
-    assert extra <= 4096
+    assert extra <= 1_024
     assert out.isfinite().all()
     for end in (4, 65_538, 555_555, length):
         rows = slice(end - 4, end)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import onchip
-from checks import assert_same_bits, check_backward, check_forward
+from checks import assert_same_bits, check_backward, check_forward, with_peak_bytes
 from masks import as_bias, full_shape, random_bias, scattered
 from problems import Problem, randn
 
@@ -89,12 +89,10 @@ def test_an_expanded_operand_is_not_copied(kind, device):
     q, k, v = randn(3, 1, length, 1, 8 if device == "cpu" else 128, seed=0, device=device)
     (name, row), *_ = hiding(kind, scattered((1, 1, 1, length)).to(device)).items()
     expected = onchip.attention(q, k, v, window=(3, 3), **{name: row})
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-    assert_same_bits(onchip.attention(q, k, v, window=(3, 3), **{name: row.expand(1, 1, length, length)}), expected)
-    if device == "cuda":
-        assert torch.cuda.max_memory_allocated() - before < 2**26
+    expanded = {name: row.expand(1, 1, length, length)}
+    out, peak = with_peak_bytes(lambda: onchip.attention(q, k, v, window=(3, 3), **expanded))
+    assert_same_bits(out, expected)
+    assert peak <= out.nbytes + 2**21
 
 
 @KINDS
