@@ -187,8 +187,8 @@ typedef struct onchip_explanation {
 
   const char* kernel;           /* "forward", "backward" or "decode" */
   int32_t tile_rows, tile_keys; /* of one step of its main loop */
-  int32_t packed_heads;         /* query heads that share a tile */
-  int32_t splits;               /* tiles that share one tile's work, for want of tiles */
+  int32_t packed_heads;         /* query heads that share a tile (GQA packing) */
+  int32_t splits;               /* parts into which each tile's work is split to fill the GPU (split-KV) */
   int32_t shared_bytes;         /* of an SM */
   int32_t registers;            /* that a computing thread may use */
   int64_t tiles;

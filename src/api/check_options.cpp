@@ -46,7 +46,7 @@ int check_max_length(const char* name, int64_t hint, int tokens, bool packed) {
   return packed && hint > 0 ? static_cast<int>(lesser<int64_t>(hint, tokens)) : tokens;
 }
 
-int check_multiprocessors(int64_t most) {
+int check_max_sms(int64_t most) {
   if (most < 0) refuse({"max_multiprocessors is ", most, "; it must be positive, or 0 for all"});
   return static_cast<int>(lesser<int64_t>(most, std::numeric_limits<int>::max()));
 }
@@ -74,7 +74,7 @@ void check_options(const onchip_attention_args& args, Attention& problem) {
   problem.dropout = check_dropout(args.dropout);
   problem.dropout_seed = args.dropout_seed;
   problem.deterministic = args.deterministic != 0;
-  problem.max_multiprocessors = check_multiprocessors(args.max_multiprocessors);
+  problem.max_multiprocessors = check_max_sms(args.max_multiprocessors);
   problem.quantizes = check_precision(args.precision) && args.q.dtype != ONCHIP_QUANTIZED;
 }
 

@@ -47,7 +47,7 @@ class HostReader {
     return {copy, table.rows, table.columns, table.columns, 1};
   }
 
-  // False on a GPU, unless ONCHIP_CHECK is set and the stream has not been found to be captured.
+  // On a GPU this needs ONCHIP_CHECK, and turns false once a read finds that the stream is being captured.
   [[nodiscard]] bool reads() const { return reads_; }
 
  private:

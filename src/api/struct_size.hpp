@@ -13,16 +13,16 @@ inline constexpr size_t kMaxStructSize = 4096;
 
 // A struct's size in the oldest release. A new field must begin past the padding that ended the struct before.
 template <typename Struct>
-inline constexpr size_t kFirstSize = sizeof(Struct);
+inline constexpr size_t kOldestSize = sizeof(Struct);
 template <>
-inline constexpr size_t kFirstSize<onchip_paged_args> = offsetof(onchip_paged_args, unit_scales);
+inline constexpr size_t kOldestSize<onchip_paged_args> = offsetof(onchip_paged_args, unit_scales);
 template <>
-inline constexpr size_t kFirstSize<onchip_append_args> = offsetof(onchip_append_args, unit_scales);
+inline constexpr size_t kOldestSize<onchip_append_args> = offsetof(onchip_append_args, unit_scales);
 
 template <typename Struct>
 void check_struct_size(const char* name, const Struct* value, const char* initializer) {
   if (value == nullptr) refuse({name, " is null; it must point to a struct filled by ", initializer});
-  if (value->struct_size < kFirstSize<Struct> || value->struct_size > kMaxStructSize) {
+  if (value->struct_size < kOldestSize<Struct> || value->struct_size > kMaxStructSize) {
     refuse(
         {name, "->struct_size is ", value->struct_size, "; it must be ", sizeof(Struct), ", as set by ", initializer});
   }

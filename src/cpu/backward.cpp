@@ -13,7 +13,7 @@
 namespace onchip::cpu {
 namespace {
 
-// Whether it has too few bits left for the logarithm of its row's sum.
+// Whether an LSE is so large that rounding has lost the logarithm of its row's sum.
 bool is_huge(float lse) { return std::isfinite(lse) && std::abs(lse) >= 0x1p16F; }
 
 // Float32 sums for some rows of one gradient.

@@ -73,7 +73,7 @@ BackwardPlan plan_backward(const Backward& problem, int threads) {
     if (key_gradients) add_key_tasks(forward, head, pieces, plan);
   }
 
-  // Tasks are few and long, so the longest must not come last.
+  // Tasks are few and long, so the longest go first (LPT).
   for (BackwardPlan::Task& task : plan.tasks) task.cost = cost_of(forward, task.work);
   std::stable_sort(plan.tasks.begin(), plan.tasks.end(), [](const auto& a, const auto& b) { return a.cost > b.cost; });
   return plan;

@@ -34,7 +34,7 @@ void finish_row(const Attention& problem, const TileOps& ops, RowIndex index, Ro
   if (problem.lse.present()) float_at(problem.lse, index) = row.max + std::log(row.sum);
 }
 
-// The rows of heads that are split along their keys, until all parts are done.
+// Holds the partial results of split-KV until all parts are done.
 class PartialResults {
  public:
   PartialResults(int64_t count, int dim) : dim_(dim), rows_(count), values_(count, dim) {}

@@ -8,10 +8,10 @@
 namespace onchip::cpu {
 namespace {
 
-// Queries and outputs of one task. The more there are, the fewer times K and V are gathered from their tensors, which
+// Queries and outputs of one task. The more there are, the fewer times K and V are copied from their tensors, which
 // costs more than streaming these from beyond L2.
 constexpr int kMaxTaskFloats = 288 * 1024;
-// A sequence with fewer panels than this is split along its keys.
+// A sequence with fewer panels than this gets split-KV.
 constexpr int64_t kEnoughPanels = 64;
 constexpr int64_t kMinPartKeys = 8 * kTileKeys;
 // Keeps the partial results small beside K and V.
@@ -29,7 +29,7 @@ void add_tasks(const Attention& problem, const Work& work, int64_t first_partial
   const int64_t max_panels = kMaxTaskFloats / (kPanelRows * std::max(problem.head_dim + problem.v_head_dim, 128));
   const int64_t for_balance = std::lround(cost_of(problem, work) / task_cost);
   const int64_t blocks = std::clamp(for_balance, ceil_div(panels, max_panels), panels);
-  // Last rows first: under a causal mask they take longest.
+  // Longest first (LPT): under a causal mask, the last rows take longest.
   for (int64_t block = blocks - 1; block >= 0; --block) {
     const int64_t row = panels * block / blocks * kPanelRows;
     const Work rows = work.slice(row, panels * (block + 1) / blocks * kPanelRows - row);

@@ -15,7 +15,7 @@ struct ForwardPlan {
     int64_t first_partial = kUnsplit;  // where its rows go among the partial results, if it has only part of the keys
   };
 
-  // A head whose keys are shared out. Part p of row r is partial result first_partial + p * rows + r.
+  // A head under split-KV. Part p of row r is partial result first_partial + p * rows + r.
   struct Split {
     Work head;
     int parts = 0;

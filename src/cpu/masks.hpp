@@ -12,7 +12,7 @@ class MaskTile {
  public:
   MaskTile(const Attention& problem, const TileOps& ops);
 
-  // Returns `keys` from the first that some row keeps to the last. The other functions then speak of these.
+  // Narrows `keys` to the span that some row keeps. The other functions then apply to that span.
   Range load(const Panel& panel, Range keys);
 
   [[nodiscard]] bool hides_some() const { return hides_some_; }

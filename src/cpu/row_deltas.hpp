@@ -1,4 +1,4 @@
-// The part of the backward pass that needs no keys.
+// The backward preprocess: the part of the pass that needs no keys.
 #pragma once
 
 #include "cpu/buffer.hpp"

@@ -19,7 +19,7 @@ struct Sequence {
 Sequence sequence_of(const Attention& problem, int index, const Pages* pages = nullptr);
 
 // Some of the rows that read one KV head of one sequence, against some of its keys. Rows are numbered token by token
-// with the query heads of the group side by side, so that grouped heads share each pass over K and V.
+// with the query heads of the group side by side, so that they share each pass over K and V (GQA packing).
 struct Work {
   Sequence sequence;
   int kv_head = 0;
