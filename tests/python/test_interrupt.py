@@ -13,12 +13,17 @@ LONG = 1 << 18
 
 
 @pytest.fixture
-def alarm():
-    """Runs a handler once the process has computed for a while, so that a busy machine cannot make it run too soon."""
+def dirty_memory():
+    """Off: filling the large results would take the signals that are meant for the calls."""
 
-    def start(handler):
+
+@pytest.fixture
+def alarm():
+    """Signals at intervals of the process's own CPU time, so that a busy machine changes nothing."""
+
+    def start(handler, interval=0):
         signal.signal(signal.SIGPROF, handler)
-        signal.setitimer(signal.ITIMER_PROF, 0.1)
+        signal.setitimer(signal.ITIMER_PROF, 0.05, interval)
 
     before, threads = signal.getsignal(signal.SIGPROF), torch.get_num_threads()
     torch.set_num_threads(2)
@@ -61,7 +66,7 @@ def merge():
 
 
 def prepare_mask():
-    mask = torch.ones(LONG * 2, dtype=torch.bool).as_strided((1 << 14, LONG // 4), (1, 2))
+    mask = torch.ones(LONG * 2, dtype=torch.bool).as_strided((1 << 16, LONG // 4), (1, 2))
     return lambda: onchip.prepare_mask(mask)
 
 
@@ -92,10 +97,22 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_ctrl_c_stops_the_call(name, alarm):
     call = CALLS[name]()
-    alarm(signal.default_int_handler)
+    handled = []
+
+    # Pending signals merge into one, so a call that ignored them would not get this far, however soon it ended.
+    def interrupt_the_second_time(*_):
+        handled.append(None)
+        if len(handled) == 2:
+            raise KeyboardInterrupt
+
+    def call_with_signals():
+        alarm(interrupt_the_second_time, interval=0.05)
+        call()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
     start = time.process_time()
     with pytest.raises(KeyboardInterrupt):
-        call()
+        call_with_signals()
     assert time.process_time() - start < 1
     q = torch.ones(1, 4, 1, 8)
     assert onchip.attention(q, q, q).equal(q)
