@@ -2,9 +2,10 @@
 #pragma once
 
 #include "common/block_lists.h"
-#include "sm90/backward/config.h"
 
 namespace onchip {
+
+inline constexpr int kBackwardKeys = 128;
 
 // A tile keeps 128 keys of one KV head and visits blocks of queries, last first, each for every head of the group.
 // As in the forward pass both sides are cut from the end, so what sticks out lies at negative coordinates.

@@ -1,7 +1,7 @@
 // Finds a key in a paged cache.
 #pragma once
 
-#include "common/pages.h"
+#include "common/key_source.h"
 #include "common/visibility.h"
 #include "ptx/control.cuh"
 

@@ -1,7 +1,6 @@
 // A thread's part of a product: a warp holds 16 rows, and each quad of lanes two of them, 8 apart.
 #pragma once
 
-#include "common/score.cuh"
 #include "common/visibility.h"
 #include "ptx/control.cuh"
 #include "ptx/convert.cuh"
@@ -99,17 +98,6 @@ ONCHIP_INLINE void column_bits(u32 (&bits)[kWords], Range columns) {
 }
 
 ONCHIP_INLINE bool has_bit(const u32* bits, int n) { return (bits[n / 32] & 1U << n % 32) != 0; }
-
-// For a row that stands at column `position`.
-template <int kCount>
-ONCHIP_INLINE void add_alibi(float (&scores)[kCount], int half, float slope, int position) {
-  const float distance = position - first_column();
-#pragma unroll
-  for (int n = 0; n < kCount / 2; ++n) {
-    const int i = index(half, n);
-    scores[i] = with_alibi(scores[i], slope, distance - column(i));
-  }
-}
 
 // Overwrites one row's elements outside the columns `kept`.
 template <int kCount>

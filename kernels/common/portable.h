@@ -19,6 +19,24 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long;  // the type of int64_t on 64-bit Linux
 
+// Each kernel has one config struct, with a kKernel member. The JIT defines ONCHIP_CONFIG as the struct's initialiser.
+struct KernelId {
+  const char* name;  // of the extern "C" function, after "onchip_"
+  const char* file;
+  // Prefers shared memory to L1. An SM must be idle to change that, so kernels that run side by side must agree.
+  bool most_shared = false;
+};
+
+// Stands for an enum in that initialiser.
+struct AnyEnum {
+  int value;
+
+  template <typename T>
+  ONCHIP_CONSTEXPR operator T() const {  // NOLINT(google-explicit-constructor)
+    return static_cast<T>(value);
+  }
+};
+
 inline constexpr float kLog2e = 1.4426950408889634F;
 inline constexpr float kNaN = __builtin_bit_cast(float, 0x7fc00000);
 inline constexpr float kMinusInfinity = __builtin_bit_cast(float, 0xff800000);

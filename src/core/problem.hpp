@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "common/pages.h"
+#include "common/key_source.h"
 #include "common/view.h"
 #include "common/visibility.h"
 #include "onchip/onchip.h"

@@ -158,22 +158,22 @@ class BackwardWorker {
 
   // Leaves the probabilities in their buffer. Returns the gradients of the scores: before the cap, if given room for
   // its derivatives.
-  ScoreTile differentiate(int index, Range keys, float* cap_derivatives) {
+  ScoreTile differentiate(int index, Range keys, float* room_for_derivatives) {
     const Panel& panel = panels_[index];
     const ScoreTile probabilities = {probabilities_.data(), keys};
     const ScoreTile gradients = {gradients_.data(), keys};
     q_.dot(index, k_, forward_.scale, probabilities);
-    scoring_.modify(panel, probabilities, cap_derivatives);
+    const float* derivatives = scoring_.modify(panel, probabilities, room_for_derivatives);
     d_out_.dot(index, v_, 1, gradients);
     scoring_.apply_dropout(panel, gradients);
-    ops_.differentiate_softmax(panel, terms_[index], probabilities, gradients.data, cap_derivatives);
+    ops_.differentiate_softmax(panel, terms_[index], probabilities, gradients.data, derivatives);
     scoring_.fill_hidden(panel, gradients, 0);
     return gradients;
   }
 
   void add_keys(int index, Range keys, int first_task_key) {
     const Panel& panel = panels_[index];
-    const ScoreTile gradients = differentiate(index, keys, forward_.softcap != 0 ? cap_derivatives_.data() : nullptr);
+    const ScoreTile gradients = differentiate(index, keys, derivatives_.data());
     const ScoreTile probabilities = {probabilities_.data(), keys};
     const int key_row = keys.begin - first_task_key;
     if (d_v_.wanted()) {
@@ -201,7 +201,7 @@ class BackwardWorker {
   GradientSums d_q_, d_k_, d_v_;
   Buffer probabilities_{kTileKeys * kPanelRows};
   Buffer gradients_{kTileKeys * kPanelRows};
-  Buffer cap_derivatives_{kTileKeys * kPanelRows};
+  Buffer derivatives_{kTileKeys * kPanelRows};
   std::vector<Panel> panels_;
   std::vector<RowTerms> terms_;
 };

@@ -35,8 +35,8 @@ class Scoring {
     }
   }
 
-  // Softcap, then bias and ALiBi. `cap_derivatives` may be null.
-  void modify(const Panel& panel, ScoreTile scores, float* cap_derivatives) const;
+  // Softcap, then bias and ALiBi. Returns `derivatives`, which may be null, or null if it had none to write.
+  const float* modify(const Panel& panel, ScoreTile scores, float* derivatives) const;
   void fill_hidden(const Panel& panel, ScoreTile tile, float value) const;
   void apply_dropout(const Panel& panel, ScoreTile tile) const;
 

@@ -1,5 +1,5 @@
-// The append kernel: rotates the new tokens' Q and K, and writes K and V into their pages. It expects two constants:
-// kDtype, and kFp8Cache. A lane holds the same eight channels of several heads, so it reads the rotary tables once.
+// The append kernel: rotates the new tokens' Q and K, and writes K and V into their pages.
+// A lane holds the same eight channels of several heads, so it reads the rotary tables once.
 #pragma once
 
 #include "common/cache_slot.cuh"
@@ -10,6 +10,7 @@
 
 namespace onchip {
 
+inline constexpr AppendConfig kConfig = ONCHIP_CONFIG;
 inline constexpr int kRows = AppendParams::kRowsPerLane;
 inline constexpr int kChannels = AppendParams::kLaneChannels;
 
@@ -34,7 +35,7 @@ struct NewToken {
 ONCHIP_INLINE void widen(float (&x)[kChannels], uint4 packed) {
   const u32 pairs[] = {packed.x, packed.y, packed.z, packed.w};
   for (int i = 0; i < kChannels; i += 2) {
-    const float2 pair = ptx::unpack<kDtype>(pairs[i / 2]);
+    const float2 pair = ptx::unpack<kConfig.dtype>(pairs[i / 2]);
     x[i] = pair.x;
     x[i + 1] = pair.y;
   }
@@ -88,7 +89,7 @@ class Rotation {
 
   static ONCHIP_INLINE float entry(const View& table, int position, int pair) {
     const i64 offset = table.offset(0, position, 0) + pair * table.dim_stride;
-    return table.dtype == kFloat32 ? table.as<float>()[offset] : ptx::unpack<kDtype>(table.as<u16>()[offset]).x;
+    return table.dtype == kFloat32 ? table.as<float>()[offset] : ptx::unpack<kConfig.dtype>(table.as<u16>()[offset]).x;
   }
 
   ONCHIP_INLINE int to_partner(int channel) const {
@@ -155,7 +156,7 @@ class LaneRows {
     const auto to = rows_of<u16>(tensor_.to, batch, token, channel_);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const auto pair = [&](int i) { return ptx::pack<kDtype>(x_[row][i], x_[row][i + 1]); };
+      const auto pair = [&](int i) { return ptx::pack<kConfig.dtype>(x_[row][i], x_[row][i + 1]); };
       if (exists_[row]) *reinterpret_cast<uint4*>(to[row]) = {pair(0), pair(2), pair(4), pair(6)};
     }
   }
@@ -218,7 +219,8 @@ class LaneRows {
   float scales_[kRows];
 };
 
-extern "C" __global__ void __launch_bounds__(32 * AppendParams::kWarps, kDtype == kBFloat16 && !kFp8Cache ? 6 : 5)
+extern "C" __global__ void __launch_bounds__(32 * AppendParams::kWarps,
+                                             kConfig.dtype == kBFloat16 && !kConfig.fp8_cache ? 6 : 5)
     onchip_append(const __grid_constant__ AppendParams params) {
   ptx::let_next_kernel_start();
   const int number = blockIdx.x * AppendParams::kWarps + ptx::uniform(threadIdx.x / 32);
@@ -235,12 +237,12 @@ extern "C" __global__ void __launch_bounds__(32 * AppendParams::kWarps, kDtype =
   if (!of_queries && at.place < 0) return;
   const CacheSlot slot =
       CacheSlot::of(params.pages, at.sequence, at.place, {0, of_queries ? 0 : params.pages.capacity});
-  if (kFp8Cache && !of_queries && !params.dynamic_scales) rows.read_static_scales(at.sequence);
+  if (kConfig.fp8_cache && !of_queries && !params.dynamic_scales) rows.read_static_scales(at.sequence);
   rows.prepare(params.rotary, at, params.rotary.pairs > 0 && !of_values && at.place >= 0);
 
   if (of_queries) return rows.write(at.batch, at.token);
   if (params.pages.checked(slot.page) < 0) return;
-  if constexpr (kFp8Cache) {
+  if constexpr (kConfig.fp8_cache) {
     if (params.dynamic_scales) rows.write_dynamic_scales(slot);
     rows.write_e4m3(slot);
   } else {

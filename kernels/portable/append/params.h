@@ -1,10 +1,19 @@
-// The append kernel's argument.
+// The append kernel's config and argument.
 #pragma once
 
-#include "common/pages.h"
+#include "common/key_source.h"
 #include "common/sequences.h"
 
 namespace onchip {
+
+struct AppendConfig {
+  static constexpr KernelId kKernel{"append", "portable/append/append.cuh"};
+
+  int dtype = kBFloat16;  // of the new tokens
+  bool fp8_cache = false;
+
+  bool operator==(const AppendConfig&) const = default;
+};
 
 struct AppendParams {
   static constexpr int kWarps = 4;

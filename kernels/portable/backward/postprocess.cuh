@@ -1,13 +1,18 @@
-// The kernel after the backward pass. It expects kWidth, the elements that a lane writes at once, and the kRows and
-// kSlabs of the sums of dQ.
+// The backward postprocess: rounds dQ's sums, and adds up splits and the sinks' gradient, all in a fixed order.
 #pragma once
 
 #include "common/element.cuh"
+#include "common/tile_shape.h"
+#include "portable/backward/params.h"
 #include "ptx/control.cuh"
 #include "ptx/math.cuh"
-#include "sm90/backward/params.h"
 
 namespace onchip {
+
+inline constexpr PostprocessConfig kConfig = ONCHIP_CONFIG;
+inline constexpr int kWidth = kConfig.width;
+inline constexpr int kRows = kConfig.rows;
+inline constexpr int kSlabs = kConfig.slabs;
 
 // A sink's gradient is -sum(its probability * delta). One block adds up a head, in a fixed order.
 ONCHIP_INLINE void gather_sink(const GatherParams& params, int head) {
@@ -112,7 +117,7 @@ ONCHIP_INLINE void gather_splits(const GatherParams& params, const GatherParams:
 }
 
 extern "C" __global__ void __launch_bounds__(GatherParams::kThreads)
-    onchip_gather(const __grid_constant__ GatherParams params) {
+    onchip_backward_postprocess(const __grid_constant__ GatherParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   int block = blockIdx.x;

@@ -1,5 +1,4 @@
-// The kernel before the backward pass. It expects kWidth, the elements that a lane reads at once, and what
-// row_softmax.cuh does.
+// The backward preprocess: each row's delta and RowSoftmax.
 #pragma once
 
 #include "common/element.cuh"
@@ -12,9 +11,10 @@ namespace onchip {
 template <int kOutType, int kTokens>
 ONCHIP_INLINE void write_deltas(const DeltaParams& params, RowIndex first) {
   constexpr int kLanes = DeltaParams::kLanesPerRow;
+  constexpr int kWidth = kConfig.width;
   View out = params.out, d_out = params.d_out;
   out.dtype = kOutType;
-  d_out.dtype = kDtype;
+  d_out.dtype = kConfig.dtype;
   float sums[kTokens] = {};
 #pragma unroll 1
   for (int column = threadIdx.x % kLanes * kWidth; column < params.dim; column += kLanes * kWidth) {
@@ -43,13 +43,13 @@ ONCHIP_INLINE void write_deltas(const DeltaParams& params, i64 group) {
   constexpr int kTokens = DeltaParams::kTokensPerGroup;
   RowIndex first = RowIndex::of(lesser(group, params.groups - 1), ceil_div(params.tokens, kTokens), params.heads);
   first.token = group < params.groups ? first.token * kTokens : params.tokens;
-  if (params.out.dtype != kFloat32) return write_deltas<kDtype, kTokens>(params, first);
+  if (params.out.dtype != kFloat32) return write_deltas<kConfig.dtype, kTokens>(params, first);
 #pragma unroll 1
   for (int done = 0; done < kTokens; done += 2, first.token += 2) write_deltas<kFloat32, 2>(params, first);
 }
 
 extern "C" __global__ void __launch_bounds__(DeltaParams::kThreads, 4)
-    onchip_delta(const __grid_constant__ DeltaParams params) {
+    onchip_backward_preprocess(const __grid_constant__ DeltaParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   const i64 thread = i64{blockIdx.x} * DeltaParams::kThreads + threadIdx.x;

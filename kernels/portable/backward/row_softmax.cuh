@@ -1,18 +1,21 @@
-// Turns each row's LSE into its RowSoftmax. A warp takes 32 tokens of one head. It expects kDtype and the flags
-// kSoftcap, kAlibi, kOddScale and kBiased.
+// Turns each row's LSE into its RowSoftmax. A warp takes 32 tokens of one head.
 #pragma once
 
 #include "common/element.cuh"
 #include "common/fragment.cuh"
 #include "common/row_scan.cuh"
+#include "common/score_mod.cuh"
+#include "portable/backward/params.h"
 #include "ptx/global.cuh"
 #include "ptx/warp_mma.cuh"
-#include "sm90/backward/params.h"
 
 namespace onchip {
 
+inline constexpr PreprocessConfig kConfig = ONCHIP_CONFIG;
+inline constexpr bool kBiased = kConfig.score.bias != 0;
+
 // Runs the softmax of up to 16 rows of one sequence again. Its scores must equal the backward kernel's bit for bit, so
-// it sums the same groups of 16 channels on the tensor cores, and shapes them in the same steps.
+// it sums the same groups of 16 channels on the tensor cores, and applies the same ScoreMod.
 class Recount {
  public:
   ONCHIP_INLINE Recount(const RowSoftmaxParams& params, const Sequence& sequence, int head, int first_row)
@@ -59,7 +62,7 @@ class Recount {
     for (int first = 0; first < params_.head_dim; first += 16) {
       const uint2 a = read_four(upper, first), b = read_four(lower, first), c = read_four(key, first);
       const u32 left[4] = {a.x, b.x, a.y, b.y};
-      ptx::warp_multiply_add<kDtype>(products, left, c.x, c.y);
+      ptx::warp_multiply_add<kConfig.dtype>(products, left, c.x, c.y);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -73,22 +76,12 @@ class Recount {
   }
 
   ONCHIP_INLINE float score_of(float product, int row, int key) const {
-    const PreparedMask& mask = params_.mask;
-    if (!params_.visibility.keys_of(row, sequence_.lengths).contains(key) ||
-        (mask.words != nullptr && !mask.keeps(mask.layout.plane(sequence_.index, head_), row, key))) {
-      return ptx::minus_infinity();
-    }
-    float score = shaped_score<kSoftcap, kOddScale>(product, params_.score);
-    if constexpr (kBiased) {
-      const float bias =
-          Elements<1>::read(params_.bias, RowIndex{sequence_.index, row, head_}.in(params_.bias, key)).x[0];
-      score = bias == ptx::minus_infinity() ? bias : with_bias(score, bias, params_.score);
-    }
-    if constexpr (kAlibi) {
-      score =
-          with_alibi(score, alibi_slope(params_.score, sequence_.index, head_), sequence_.lengths.position(row) - key);
-    }
-    return score;
+    using Mod = ScoreMod<kConfig.score>;
+    const ScoreSite site{sequence_, head_, row, key};
+    if (!Mod::keeps(params_.visibility, params_.mask, site)) return kMinusInfinity;
+    const i64 at = RowIndex{sequence_.index, row, head_}.in(params_.bias, key);
+    const float bias = kBiased ? Elements<1>::read(params_.bias, at).x[0] : 0;
+    return bias == kMinusInfinity ? bias : Mod(params_.score, site)(product, bias, 0, 0).value;
   }
 
   const RowSoftmaxParams& params_;

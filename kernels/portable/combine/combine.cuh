@@ -1,5 +1,4 @@
-// The merge kernel: each warp joins one row's results over disjoint keys. It expects two constants: kStacked, whether
-// the parts are the float32 splits of a forward pass, and kWidth, the elements that a lane moves at once.
+// The combine kernel, for split-KV and for onchip_merge: each warp joins one row's results over disjoint keys.
 #pragma once
 
 #include "common/element.cuh"
@@ -8,6 +7,10 @@
 #include "ptx/math.cuh"
 
 namespace onchip {
+
+inline constexpr CombineConfig kConfig = ONCHIP_CONFIG;
+inline constexpr bool kStacked = kConfig.stacked;
+inline constexpr int kWidth = kConfig.width;
 
 struct MergedRow {
   const MergeParams& params;
@@ -54,7 +57,7 @@ struct MergedRow {
 };
 
 extern "C" __global__ void __launch_bounds__(MergeParams::kThreads)
-    onchip_merge(const __grid_constant__ MergeParams params) {
+    onchip_combine(const __grid_constant__ MergeParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   const i64 step = i64{gridDim.x} * MergeParams::kRowsPerBlock;

@@ -1,9 +1,18 @@
-// The merge kernel's argument.
+// The combine kernel's config and argument.
 #pragma once
 
 #include "common/view.h"
 
 namespace onchip {
+
+struct CombineConfig {
+  static constexpr KernelId kKernel{"combine", "portable/combine/combine.cuh"};
+
+  bool stacked = false;  // the parts are the float32 results of split-KV
+  int width = 1;         // elements that a lane moves at once
+
+  bool operator==(const CombineConfig&) const = default;
+};
 
 struct MergeParams {
   static constexpr int kMaxViews = 32;

@@ -82,7 +82,7 @@ ONCHIP_INLINE void write_row(const DecodeMergeParams& params, const PartialRow& 
 
 // The host keeps the grid to one wave that leaves room for the next decode kernel, which can then start early.
 extern "C" __global__ void __launch_bounds__(32 * DecodeMergeParams::kWarps, DecodeMergeParams::kMostBlocks)
-    onchip_decode_merge(const __grid_constant__ DecodeMergeParams params) {
+    onchip_decode_combine(const __grid_constant__ DecodeMergeParams params) {
   ptx::let_next_kernel_start();
   if (blockIdx.x >= params.merging_blocks) {
     ptx::forget_loads();

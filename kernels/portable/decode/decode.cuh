@@ -14,7 +14,7 @@ class DecodeTeam {
     const int warp = ptx::uniform(threadIdx.x / 32);
     member_ = warp % kTeamWarps;
     in_block_ = warp / kTeamWarps;
-    ring_ = shared + in_block_ * (kStages * kStepBytes + kTeamWarps * kShape.parked_bytes());
+    ring_ = shared + in_block_ * (kStages * kStepBytes + kTeamWarps * kConfig.parked_bytes());
     const int team = blockIdx.x * (kWarps / kTeamWarps) + in_block_;
     crew_ = params.work.crew_heads.floor(team);
     in_crew_ = params.work.crew_heads.remainder(team);
@@ -47,10 +47,10 @@ class DecodeTeam {
  private:
   static constexpr int kInEarnest = -1;
   static constexpr int kStepKeys = kTeamWarps * kWarpKeys;
-  static constexpr int kStepBytes = kShape.bytes_of(kStepKeys);
+  static constexpr int kStepBytes = kConfig.bytes_of(kStepKeys);
 
   ONCHIP_INLINE Chunk chunk(Cursor<kStages> at, int key) const {
-    return Chunk(ring_ + at.stage() * kStepBytes + key / kChunkKeys * kShape.bytes_of(kChunkKeys));
+    return Chunk(ring_ + at.stage() * kStepBytes + key / kChunkKeys * kConfig.bytes_of(kChunkKeys));
   }
 
   static ONCHIP_INLINE void wait_for_inputs() {
@@ -91,7 +91,7 @@ class DecodeTeam {
     CacheSlot slot = find(keys.begin);
     if (rehearses && !confirm(line)) return;
     DecodeRows rows(params_, own.sequence, kv_head, member_ * kDecodeWarpRows,
-                    ring_ + kStages * kStepBytes + member_ * kShape.parked_bytes());
+                    ring_ + kStages * kStepBytes + member_ * kConfig.parked_bytes());
     Cursor<kStages> filled, used;
     int next = keys.begin;
     // The first rounds fill the whole ring. From then on one stage less is under way, which is fairer to other teams.
@@ -115,7 +115,7 @@ class DecodeTeam {
 #pragma unroll 1
       for (int i = 0; i < kStepKeys && key + i < keys.end; i += kChunkKeys) {
         rows.attend(chunk(used, i), key + i);
-        if constexpr (kShape.parked_columns() > 0) __syncwarp();  // or parked queries are read once and held
+        if constexpr (kConfig.parked_columns() > 0) __syncwarp();  // or parked queries are read once and held
       }
       used.advance();
     }

@@ -10,8 +10,8 @@
 
 namespace onchip {
 
-inline constexpr int kColumns = kShape.padded(kValueDim);
-inline constexpr int kChunkKeys = kShape.chunk_keys();
+inline constexpr int kColumns = kConfig.padded(kValueDim);
+inline constexpr int kChunkKeys = kConfig.chunk_keys();
 
 using Scores = float[kChunkKeys / 2];
 
@@ -37,7 +37,7 @@ class Chunk {
     const auto lines = [&](const View& cache, int dim) {
       const char* row = *slot.in<Element>(cache, params.pages, kv_head);
 #pragma unroll
-      for (int slab = 0; slab < kShape.slabs(dim); ++slab) ptx::prefetch_line(row + slab * kSlabRowBytes);
+      for (int slab = 0; slab < kConfig.slabs(dim); ++slab) ptx::prefetch_line(row + slab * kSlabRowBytes);
     };
     lines(params.k, kHeadDim);
     lines(params.v, kValueDim);
@@ -48,7 +48,7 @@ class Chunk {
 #pragma unroll
     for (int i = 0; i < kChunkKeys / 2; ++i) scores[i] = 0;
 #pragma unroll
-    for (int piece = 0; piece < kShape.row_bytes(kDepth) / 16; piece += 2) {
+    for (int piece = 0; piece < kConfig.row_bytes(kDepth) / 16; piece += 2) {
       u32 left[8];
       queries.read(left, kFp8Cache ? piece : piece / 2);
       if constexpr (kFp8Cache) queries.read(left + 4, piece + 1);
@@ -76,7 +76,7 @@ class Chunk {
 #pragma unroll
     for (int key = 0; key < kChunkKeys; key += 16) {
 #pragma unroll
-      for (int piece = 0; piece < kShape.row_bytes(kColumns) / 16; piece += 2) {
+      for (int piece = 0; piece < kConfig.row_bytes(kColumns) / 16; piece += 2) {
         u32 x[4];
         ptx::load_matrices_transposed(x, at(values(), key, lane % 16, piece, lane / 16));
 #pragma unroll
@@ -105,11 +105,11 @@ class Chunk {
   }
 
  private:
-  using Element = char[kShape.row_bytes(1)];
+  using Element = char[kConfig.row_bytes(1)];
   static constexpr int kSlabBytes = kChunkKeys * kSlabRowBytes;
 
-  ONCHIP_INLINE u32 values() const { return address_ + kShape.slabs(kHeadDim) * kSlabBytes; }
-  ONCHIP_INLINE u32 scales() const { return values() + kShape.slabs(kValueDim) * kSlabBytes; }
+  ONCHIP_INLINE u32 values() const { return address_ + kConfig.slabs(kHeadDim) * kSlabBytes; }
+  ONCHIP_INLINE u32 scales() const { return values() + kConfig.slabs(kValueDim) * kSlabBytes; }
 
   // `first_row` and `first_piece` are constants, and the rest comes from the lane.
   static ONCHIP_INLINE u32 at(u32 tile, int first_row, int row, int first_piece, int piece) {
@@ -119,13 +119,13 @@ class Chunk {
   // Eight lanes copy 128 bytes of a row.
   template <int kDim>
   static ONCHIP_INLINE void load_rows(u32 tile, const void* found) {
-    constexpr int kPieces = kShape.row_bytes(kDim) / 16;
+    constexpr int kPieces = kConfig.row_bytes(kDim) / 16;
     const int lane = ptx::lane_here();
 #pragma unroll
     for (int first = 0; first < kWarpKeys; first += 4) {
       const char* row = address_from_lane(found, first + lane / 8);
 #pragma unroll
-      for (int slab = 0; slab < kShape.slabs(kDim); ++slab) {
+      for (int slab = 0; slab < kConfig.slabs(kDim); ++slab) {
         const bool in_row = 8 * slab + 8 <= kPieces || 8 * slab + lane % 8 < kPieces;
         ptx::copy_16_bytes_or_zeros(at(tile, first / 8 * 8, first % 8 + lane / 8, 8 * slab, lane % 8),
                                     row + 16 * (lane % 8) + slab * kSlabRowBytes, in_row && row != nullptr,

@@ -1,8 +1,8 @@
-// The arguments of the decode kernel and of those around it, and the shape that the planner and the kernel agree on.
+// The configs and arguments of the decode kernel and of those around it.
 #pragma once
 
-#include "common/pages.h"
-#include "common/score.h"
+#include "common/key_source.h"
+#include "common/score_mod.h"
 #include "common/tile_shape.h"
 #include "portable/decode/work.h"
 
@@ -11,10 +11,12 @@ namespace onchip {
 inline constexpr int kDecodeWarpRows = 16;
 inline constexpr int kDecodeRegisters = 255;  // at most
 
-enum CacheKind { kPlainCache, kStaticFp8Cache, kDynamicFp8Cache };
+struct DecodeConfig {
+  static constexpr KernelId kKernel{"decode", "portable/decode/decode.cuh", true};
 
-struct DecodeShape {
-  int cache = kPlainCache;
+  int dtype = kBFloat16;  // of Q
+  KeySource source;
+  ScoreKind score;
   int head_dim = 0;
   int v_dim = 0;
   int team_warps = 1;  // that share keys, each with its own rows
@@ -22,7 +24,9 @@ struct DecodeShape {
   int warp_keys = 32;  // that each warp of a team loads in a step
   int stages = 2;
 
-  [[nodiscard]] ONCHIP_CONSTEXPR int row_bytes(int dim) const { return cache == kPlainCache ? 2 * dim : dim; }
+  bool operator==(const DecodeConfig&) const = default;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR int row_bytes(int dim) const { return source.format == kPlainCache ? 2 * dim : dim; }
   [[nodiscard]] ONCHIP_CONSTEXPR int slabs(int dim) const { return ceil_div(row_bytes(dim), kSlabRowBytes); }
   [[nodiscard]] ONCHIP_CONSTEXPR int key_bytes() const { return (slabs(head_dim) + slabs(v_dim)) * kSlabRowBytes; }
 
@@ -33,7 +37,7 @@ struct DecodeShape {
   [[nodiscard]] ONCHIP_CONSTEXPR int chunk_keys() const { return team_warps > 1 && v_dim <= 192 ? 32 : warp_keys; }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int bytes_of(int keys) const {
-    return keys * (key_bytes() + (cache == kDynamicFp8Cache ? 8 : 0));
+    return keys * (key_bytes() + (source.format == kDynamicFp8Cache ? 8 : 0));
   }
 
   // Of Q, which wait in shared memory when the output leaves too few registers.
@@ -70,6 +74,12 @@ struct DecodeParams {
   int prefetch_steps = 0;        // at least 1, that each team asks for while the kernel ahead still runs
 };
 
+struct DecodeCombineConfig {
+  static constexpr KernelId kKernel{"decode_combine", "portable/decode/combine.cuh", true};
+
+  bool operator==(const DecodeCombineConfig&) const = default;
+};
+
 struct DecodeMergeParams {
   static constexpr int kWarps = 4;
   static constexpr int kMostBlocks = 8;  // whose registers a multiprocessor holds
@@ -92,6 +102,14 @@ struct DecodeMergeParams {
   const float* prefix_lses = nullptr;
   int prefix_splits = 0;
   i64 prefix_rows = 0;
+};
+
+struct PrefixConfig {
+  static constexpr KernelId kKernel{"prefix", "portable/decode/prefix.cuh"};
+
+  bool lays_out = false;  // the second launch: the first finds the groups, and this makes a batch of them
+
+  bool operator==(const PrefixConfig&) const = default;
 };
 
 struct PrefixParams {

@@ -1,5 +1,5 @@
-// Finds sequences that begin with the same pages, with a block for each. It expects the constant kGathers: without it
-// the kernel names each sequence's group, and with it, it lays the groups out as a batch for the forward kernel.
+// Finds groups of sequences that begin with the same pages, and lays them out as a batch for the forward kernel. Each
+// CTA takes one sequence.
 #pragma once
 
 #include "portable/decode/params.h"
@@ -7,6 +7,7 @@
 
 namespace onchip {
 
+inline constexpr PrefixConfig kConfig = ONCHIP_CONFIG;
 inline constexpr int kNoGroup = 1 << 30;
 inline constexpr int kProbes = 12;
 
@@ -78,7 +79,7 @@ ONCHIP_INLINE void copy_queries(const PrefixParams& params, const Sequence& sequ
 }
 
 // Sequences are ranked by group. The place of a group's first holds all its queries, and the other places are empty.
-ONCHIP_INLINE void gather_group(const PrefixParams& params, int own) {
+ONCHIP_INLINE void lay_out_group(const PrefixParams& params, int own) {
   __shared__ Tally before, members, earlier_members;
   __shared__ int common;
   const Sequences& sequences = params.work.sequences;
@@ -115,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(PrefixParams::kThreads)
     onchip_prefix(const __grid_constant__ PrefixParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  kGathers ? gather_group(params, blockIdx.x) : find_group(params, blockIdx.x);
+  kConfig.lays_out ? lay_out_group(params, blockIdx.x) : find_group(params, blockIdx.x);
 }
 
 }  // namespace onchip

@@ -7,12 +7,18 @@
 
 namespace onchip {
 
-// Like this file, the other decode_*.cuh files expect the members of a DecodeShape and of a ScoreKind, and kDtype.
-inline constexpr DecodeShape kShape{kCache, kHeadDim, kValueDim, kTeamWarps, kWarps, kWarpKeys, kStages};
-inline constexpr bool kFp8Cache = kCache != kPlainCache;
-inline constexpr int kDepth = kShape.padded(kHeadDim);
+inline constexpr DecodeConfig kConfig = ONCHIP_CONFIG;
+inline constexpr CacheFormat kCache = kConfig.source.format;
+inline constexpr bool kFp8Cache = kConfig.source.fp8_cache();
+inline constexpr int kHeadDim = kConfig.head_dim;
+inline constexpr int kValueDim = kConfig.v_dim;
+inline constexpr int kTeamWarps = kConfig.team_warps;
+inline constexpr int kWarps = kConfig.warps;
+inline constexpr int kWarpKeys = kConfig.warp_keys;
+inline constexpr int kStages = kConfig.stages;
+inline constexpr int kDepth = kConfig.padded(kHeadDim);
 // One instruction widens E4M3 to float16, and none to bfloat16.
-inline constexpr int kProductType = kFp8Cache ? kFloat16 : kDtype;
+inline constexpr int kProductType = kFp8Cache ? kFloat16 : kConfig.dtype;
 
 class DecodeQueries {
  public:
@@ -24,7 +30,7 @@ class DecodeQueries {
     for (int i = 0; i < kDepth / 8; ++i) {
       held_[2 * i + half] = 8 * i < kHeadDim ? pairs[kFp8Cache ? i / 2 * 8 + i % 2 : 4 * i] : 0;
     }
-    return kProductType == kDtype ? 1 : fit_into_halves(half);
+    return kProductType == kConfig.dtype ? 1 : fit_into_halves(half);
   }
 
   // Moves what the registers have no room for to the warp's own place in shared memory.
@@ -44,7 +50,7 @@ class DecodeQueries {
   }
 
  private:
-  static constexpr int kHeldSteps = (kDepth - kShape.parked_columns()) / 16;
+  static constexpr int kHeldSteps = (kDepth - kConfig.parked_columns()) / 16;
 
   ONCHIP_INLINE u32 address(int step) const { return parked_ + (step - kHeldSteps) * 16 * 32; }
 

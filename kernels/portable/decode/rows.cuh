@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/online_softmax.cuh"
+#include "common/score_mod.cuh"
 #include "portable/decode/kv_block.cuh"
 
 namespace onchip {
@@ -31,7 +32,7 @@ class DecodeRows {
 #pragma unroll
       for (int n = 0; n < kChunkKeys / 4; n += 2) chunk.read_scales(scales + n, n);
     }
-    shape(scores, scales, first_key);
+    modify(scores, scales, first_key);
 
     float correction[2];
     if (softmax_.update(scores, params_.score.gain, correction)) {
@@ -90,23 +91,20 @@ class DecodeRows {
   }
 
   // A token's scale of V joins its weight through the exponent, so that float16 holds the product at any magnitude.
-  ONCHIP_INLINE void shape(Scores& scores, float2 (&scales)[kChunkKeys / 4], int first_key) const {
+  ONCHIP_INLINE void modify(Scores& scores, float2 (&scales)[kChunkKeys / 4], int first_key) const {
     const ScoreParams& score = params_.score;
+    const auto mod_of = [&](int r) {
+      return ScoreMod<kConfig.score>(score, {sequence_, head(r), token(r), first_key + fragment::first_column()});
+    };
+    const ScoreMod<kConfig.score> mods[] = {mod_of(0), mod_of(1)};
     for_each_score([&](int i, int r, int n) {
       if constexpr (kFp8Cache) scores[i] *= kCache == kDynamicFp8Cache ? row_scale_[r] * scales[n].x : row_scale_[r];
-      scores[i] = shaped_score<kSoftcap, kOddScale>(scores[i], score);
+      scores[i] = mods[r](scores[i], 0, 0, fragment::column(i)).value;
       if constexpr (kCache == kDynamicFp8Cache) {
         scales[n].y = greater(scales[n].y, 0x1p-80F);
         scores[i] = fmaf(ptx::log2(scales[n].y), ptx::reciprocal(score.gain), scores[i]);
       }
     });
-    if constexpr (kAlibi) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        fragment::add_alibi(scores, r, alibi_slope(score, sequence_.index, head(r)),
-                            sequence_.lengths.position(token(r)) - first_key);
-      }
-    }
     if (unmasked_.begin <= first_key && first_key + kChunkKeys <= unmasked_.end) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

@@ -2,7 +2,7 @@
 // did it once. It all lives in shared memory, since the streaming needs the registers.
 #pragma once
 
-#include "portable/decode/work.h"
+#include "portable/decode/queries.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/control.cuh"
 

@@ -1,4 +1,4 @@
-// Copies a bias that the copy engine cannot read where it lies. It expects kWide, whether elements have 32 bits.
+// Copies a bias that the copy engine cannot read where it lies.
 #pragma once
 
 #include "common/element.cuh"
@@ -6,6 +6,8 @@
 #include "ptx/control.cuh"
 
 namespace onchip {
+
+inline constexpr AlignBiasConfig kConfig = ONCHIP_CONFIG;
 
 template <typename Element>
 ONCHIP_INLINE void copy_run(const AlignBiasParams& params, i64 run) {
@@ -32,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(AlignBiasParams::kThreads)
   ptx::wait_for_previous_kernel();
   const i64 step = i64{gridDim.x} * AlignBiasParams::kWarps;
   for (i64 run = i64{blockIdx.x} * AlignBiasParams::kWarps + threadIdx.x / 32; run < params.runs(); run += step) {
-    kWide ? copy_run<u32>(params, run) : copy_run<u16>(params, run);
+    kConfig.wide ? copy_run<u32>(params, run) : copy_run<u16>(params, run);
   }
 }
 

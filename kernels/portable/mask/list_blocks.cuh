@@ -1,10 +1,12 @@
-// Fills in the BlockLists of a masked call. It expects kBackward, which says for which pass.
+// Fills in the BlockLists of a masked call.
 #pragma once
 
 #include "portable/mask/list_blocks_params.h"
 #include "ptx/control.cuh"
 
 namespace onchip {
+
+inline constexpr ListBlocksConfig kConfig = ONCHIP_CONFIG;
 
 template <bool kKeepsKeys>
 struct Pass {
@@ -18,7 +20,7 @@ struct Pass<true> {
   using Tile = BackwardTile;
 };
 
-using Params = ListParams<Pass<kBackward>::Work>;
+using Params = ListParams<Pass<kConfig.backward>::Work>;
 
 // Returns `count` plus the votes of earlier lanes, and adds all the votes to `count`.
 ONCHIP_INLINE int count_off(int& count, bool vote) {
@@ -30,7 +32,7 @@ ONCHIP_INLINE int count_off(int& count, bool vote) {
 
 ONCHIP_INLINE void make_list(const Params& params, int line, int rank) {
   const BlockLists& lists = params.lists;
-  Pass<kBackward>::Tile tile;
+  Pass<kConfig.backward>::Tile tile;
   params.work.describe(tile, lists.item(params.work.grid.sequences, line, rank));
   const Range own = candidates(params.work, tile);
   BlockList& list = lists.list(line, rank);
@@ -46,7 +48,7 @@ ONCHIP_INLINE void make_list(const Params& params, int line, int rank) {
   }
   if (ptx::lane() != 0) return;
   // A forward tile needs one block, and this one is all hidden.
-  if (!kBackward && size == 0) list.blocks()[size++] = ListedBlock::of(patch_of(params.work, tile, 0).id, true);
+  if (!kConfig.backward && size == 0) list.blocks()[size++] = ListedBlock::of(patch_of(params.work, tile, 0).id, true);
   list.size = size;
   list.rank = rank;
 }
@@ -84,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(Params::kThreads)
     const int in_line = warp - i64{line} * params.warps_in_line();
     if (!params.across) {
       make_list(params, line, in_line);
-    } else if (kBackward) {
+    } else if (kConfig.backward) {
       count_turns(params.lists, line, in_line);
     } else {
       place_tile(params.lists, line, in_line);

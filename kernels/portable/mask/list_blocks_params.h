@@ -7,6 +7,14 @@
 
 namespace onchip {
 
+struct ListBlocksConfig {
+  static constexpr KernelId kKernel{"list_blocks", "portable/mask/list_blocks.cuh"};
+
+  bool backward = false;
+
+  bool operator==(const ListBlocksConfig&) const = default;
+};
+
 // The part of the mask under one block of a tile.
 struct MaskPatch {
   int id;

@@ -1,9 +1,15 @@
-// The arguments of the kernels that put a mask or a bias into the form that the attention kernels read.
+// The configs and arguments of the kernels that prepare a mask or a bias for the attention kernels.
 #pragma once
 
 #include "sm90/common/mask_params.h"
 
 namespace onchip {
+
+struct PrepareMaskConfig {
+  static constexpr KernelId kKernel{"prepare_mask", "portable/mask/prepare_mask.cuh"};
+
+  bool operator==(const PrepareMaskConfig&) const = default;
+};
 
 struct PrepareMaskParams {
   static constexpr int kThreads = 256;
@@ -16,6 +22,14 @@ struct PrepareMaskParams {
   [[nodiscard]] ONCHIP_CONSTEXPR i64 spans() const {
     return prepared.layout.planes() * prepared.layout.bands() * prepared.layout.spans();
   }
+};
+
+struct AlignBiasConfig {
+  static constexpr KernelId kKernel{"align_bias", "portable/mask/align_bias.cuh"};
+
+  bool wide = false;  // elements have 32 bits
+
+  bool operator==(const AlignBiasConfig&) const = default;
 };
 
 // The copy is [batch, queries, heads, columns], dense, with the last key in the last column.
@@ -31,6 +45,12 @@ struct AlignBiasParams {
   // A warp takes one run of a row at a time.
   [[nodiscard]] ONCHIP_CONSTEXPR int runs_in_row() const { return ceil_div(columns, int{kRunColumns}); }
   [[nodiscard]] ONCHIP_CONSTEXPR i64 runs() const { return sides.planes() * sides.queries * runs_in_row(); }
+};
+
+struct ScreenKeysConfig {
+  static constexpr KernelId kKernel{"screen_keys", "portable/mask/screen_keys.cuh"};
+
+  bool operator==(const ScreenKeysConfig&) const = default;
 };
 
 struct ScreenKeysParams {

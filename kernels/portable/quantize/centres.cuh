@@ -1,11 +1,15 @@
 // Finds the centres that the quantiser takes out. The first blocks take 32 channels of V's each, for one KV head of one
-// sequence; the rest take one block of K. It expects the constants kDtype and kDepth.
+// sequence; the rest take one block of K.
 #pragma once
 
 #include "portable/quantize/find.cuh"
 #include "ptx/convert.cuh"
 
 namespace onchip {
+
+inline constexpr CentresConfig kConfig = ONCHIP_CONFIG;
+inline constexpr int kDtype = kConfig.dtype;
+inline constexpr int kDepth = kConfig.depth;
 
 // The finite samples of a channel. They are scaled down as they are added, so that the sum stays finite too.
 struct FiniteMean {

@@ -1,4 +1,4 @@
-// The argument of the centres kernel and of the quantiser, and the shape of their blocks of threads.
+// The configs and the argument of the centres kernel and of the quantiser.
 #pragma once
 
 #include "common/divisor.h"
@@ -7,12 +7,25 @@
 
 namespace onchip {
 
+struct CentresConfig {
+  static constexpr KernelId kKernel{"centres", "portable/quantize/centres.cuh"};
+
+  int dtype = kBFloat16;
+  int depth = 0;
+
+  bool operator==(const CentresConfig&) const = default;
+};
+
 // A tile is one head of a block of tokens. In shared memory each row is followed by 16 spare bytes.
-struct QuantizeTiling {
+struct QuantizeConfig {
+  static constexpr KernelId kKernel{"quantize", "portable/quantize/quantize.cuh"};
   static constexpr int kWarps = kQuantizedBlockKeys / 32;
 
+  int dtype = kBFloat16;
   int depth = 0;
   int v_columns = 0;
+
+  bool operator==(const QuantizeConfig&) const = default;
 
   [[nodiscard]] ONCHIP_CONSTEXPR int v_width() const { return round_up(v_columns, 32); }
   [[nodiscard]] ONCHIP_CONSTEXPR int width() const { return greater(depth, v_width()); }

@@ -1,5 +1,4 @@
-// The quantiser: each block turns one tile of K, V or Q into E4M3, reading it once. It runs after the centres kernel,
-// and expects the constants kDtype, kDepth and kVColumns.
+// The quantiser: each block turns one tile of K, V or Q into E4M3, reading it once. It runs after the centres kernel.
 #pragma once
 
 #include "portable/quantize/rows.cuh"
@@ -10,7 +9,7 @@ namespace onchip {
 // Several blocks share a multiprocessor, so that some load while others compute; each thread holds depth / 2 floats.
 inline constexpr int kResidentWarps = kDepth <= 64 ? 24 : kDepth <= 128 ? 16 : 12;
 
-extern "C" __global__ void __launch_bounds__(32 * kTiling.kWarps, kResidentWarps / kTiling.kWarps)
+extern "C" __global__ void __launch_bounds__(32 * kConfig.kWarps, kResidentWarps / kConfig.kWarps)
     onchip_quantize(const __grid_constant__ QuantizeParams params) {
   extern __shared__ QuantizeShared quantize_shared[];
   QuantizeShared& shared = quantize_shared[0];

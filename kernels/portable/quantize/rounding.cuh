@@ -3,6 +3,7 @@
 
 #include "common/fragment.cuh"
 #include "common/quantize_recipe.h"
+#include "portable/quantize/tile.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/halves.cuh"
 #include "ptx/shared.cuh"

@@ -7,7 +7,10 @@
 
 namespace onchip {
 
-inline constexpr QuantizeTiling kTiling{kDepth, kVColumns};
+inline constexpr QuantizeConfig kConfig = ONCHIP_CONFIG;
+inline constexpr int kDtype = kConfig.dtype;
+inline constexpr int kDepth = kConfig.depth;
+inline constexpr int kVColumns = kConfig.v_columns;
 inline constexpr int kWarpRows = 32;
 
 // The least and the most of some numbers. It starts empty.
@@ -18,15 +21,15 @@ struct alignas(8) Extremes {
 };
 
 struct QuantizeShared {
-  alignas(16) u8 tile[kTiling.tile_bytes()];
+  alignas(16) u8 tile[kConfig.tile_bytes()];
   union {
     float exact[kCentres][kDepth];    // for K
     u32 pairs[kCentres][kDepth / 2];  // for Q: float16, in units of kCentreUnit times their scale
   } centres;
   u8 chosen[kQuantizedBlockKeys];  // the lowest bits of each row's KeyScale
   float centre_scales[kCentres];
-  float2 sums[kTiling.kWarps];  // of each warp
-  Extremes extremes[2][kTiling.kWarps];
+  float2 sums[kConfig.kWarps];  // of each warp
+  Extremes extremes[2][kConfig.kWarps];
 
   // All warps call this, once for each `round`.
   ONCHIP_INLINE Extremes extremes_in_block(Extremes own, int round = 0) {
@@ -44,11 +47,11 @@ struct QuantizeShared {
     if (ptx::lane() == 0) sums[threadIdx.x / 32] = x;
     __syncthreads();  // all warps, once in the kernel
     x = {};
-    for (int warp = 0; warp < kTiling.kWarps; ++warp) x = {x.x + sums[warp].x, x.y + sums[warp].y};
+    for (int warp = 0; warp < kConfig.kWarps; ++warp) x = {x.x + sums[warp].x, x.y + sums[warp].y};
     return x;
   }
 };
-static_assert(sizeof(QuantizeShared) == kTiling.shared_bytes());
+static_assert(sizeof(QuantizeShared) == kConfig.shared_bytes());
 
 // A warp's rows of a tile that is kWidth channels wide. The spare bytes after each keep its accesses off one bank.
 template <int kWidth>

@@ -26,7 +26,7 @@ class ValueQuantizer {
   }
 
  private:
-  static constexpr int kSteps = kTiling.v_width() / 32;
+  static constexpr int kSteps = kConfig.v_width() / 32;
   static constexpr QuantizedLayout kBlockLayout{.v_columns = kVColumns};
 
   // A lane has one channel of every 32, and answers for one of its warp's keys.
@@ -141,7 +141,7 @@ class ValueQuantizer {
 
   const QuantizeParams& params_;
   QuantizeTile tile_;
-  WarpRows<kTiling.v_width()> rows_;
+  WarpRows<kConfig.v_width()> rows_;
   float centres_[kSteps];
   bool spoilt_ = false;  // this lane's key holds a value that cannot be stored
 };

@@ -1,12 +1,12 @@
 // The gradient of a bias. It computes S and dP again, so that one block can add up all that a broadcast sends to its
 // part of the gradient, in registers and in a fixed order. Q, K, dO and V stream through one ring a slab at a time, so
-// head dims are run-time values. It expects kDtype, kBiasDtype, and the flags kSoftcap, kAlibi, kDropout, kMask.
+// head dims are run-time values.
 #pragma once
 
 #include "common/dropout.h"
 #include "common/element.cuh"
 #include "common/mask_bits.cuh"
-#include "common/score.cuh"
+#include "common/score_mod.cuh"
 #include "sm90/backward/bias_gradient_params.h"
 #include "sm90/common/bias_tile.cuh"
 #include "sm90/common/pipeline.cuh"
@@ -14,11 +14,13 @@
 
 namespace onchip {
 
+inline constexpr BiasGradientConfig kConfig = ONCHIP_CONFIG;
+inline constexpr ScoreKind kScore = kConfig.score;
 inline constexpr int kRows = kBiasGradientRows;
 inline constexpr int kKeys = kBiasGradientKeys;
 inline constexpr int kWarps = kRows / 16;
 inline constexpr int kStages = 4;
-inline constexpr int kBiasStages = 2 / bias_width(kBiasDtype);
+inline constexpr int kBiasStages = 2 / bias_width(kScore.bias);
 
 using Place = BiasGradientWork::Place;
 using Block = float[kKeys / 2];
@@ -26,13 +28,13 @@ using Block = float[kKeys / 2];
 struct BiasGradientShared {
   SharedTile<kRows, kSlabColumns> rows[kStages];  // of Q or dO
   SharedTile<kKeys, kSlabColumns> keys[kStages];  // of K or V
-  BiasTile<kBiasDtype, kRows, kKeys> bias[kBiasStages];
+  BiasTile<kScore.bias, kRows, kKeys> bias[kBiasStages];
   Staging staging[kWarps];
   Pipeline<kStages> slab_pipeline;
   Pipeline<kBiasStages> bias_pipeline;
 };
 
-static_assert(sizeof(BiasGradientShared) <= kBiasGradientSharedBytes);
+static_assert(sizeof(BiasGradientShared) <= kConfig.shared_bytes());
 
 // Calls visit(place) for the tile's blocks in which something may be seen.
 template <typename Visit>
@@ -45,7 +47,7 @@ ONCHIP_INLINE void for_each_visit(const BiasGradientParams& params, int tile, Vi
     const Range seen = params.visibility.keys_of_any(rows, work.lengths);
     const Range keys{greater(at.first_key, seen.begin), lesser(at.first_key + kKeys, seen.end)};
     const PreparedMask& mask = params.masks.mask;
-    if (keys.size() > 0 && (!kMask || mask.content(mask.layout.plane(at.sequence, at.head), rows, keys).kept))
+    if (keys.size() > 0 && (!kScore.mask || mask.content(mask.layout.plane(at.sequence, at.head), rows, keys).kept))
       visit(at);
   }
 }
@@ -104,12 +106,12 @@ class BiasGradientConsumer {
       softmaxes[r] = params_.softmaxes[row.in(params_.delta)];
       delta[r] = params_.delta.as<const float>()[row.in(params_.delta)];
       const PreparedMask& mask = params_.masks.mask;
-      if (kMask) bits.fetch(r, mask, mask.layout.plane(at.sequence, at.head), row.token, at.first_key);
+      if (kScore.mask) bits.fetch(r, mask, mask.layout.plane(at.sequence, at.head), row.token, at.first_key);
     }
     Block weights, d_weights;
     multiply_slabs(weights, params_.slabs);
     to_weights(weights, at, softmaxes);
-    if (kMask) bits.hide(weights, 0);
+    if (kScore.mask) bits.hide(weights, 0);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = own_row(at, r);
@@ -119,7 +121,7 @@ class BiasGradientConsumer {
     ptx::pin(weights);
     multiply_slabs(d_weights, params_.v_slabs);
 #pragma unroll
-    for (int r = 0; r < 2 && kDropout; ++r) drop(d_weights, at, r);
+    for (int r = 0; r < 2 && kScore.dropout; ++r) drop(d_weights, at, r);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       if (weights[i] != 0) sum[i] = fmaf(weights[i], d_weights[i] - delta[fragment::half(i)], sum[i]);
@@ -136,7 +138,7 @@ class BiasGradientConsumer {
     do {
       shared_.slab_pipeline.wait(slab_at_);
       ptx::wgmma_fence();
-      multiply_by_transpose<kDtype, kSlabColumns, 0>(
+      multiply_by_transpose<kConfig.dtype, kSlabColumns, 0>(
           product, nullptr, shared_.rows[slab_at_.stage()].operand().from_row(warp_ / 4 * kWarpgroupRows),
           shared_.keys[slab_at_.stage()].operand(), true);
       ptx::wgmma_commit();
@@ -148,16 +150,16 @@ class BiasGradientConsumer {
   }
 
   ONCHIP_INLINE void to_weights(Block& scores, const Place& at, const RowSoftmax (&softmaxes)[2]) {
-    const float slope = kAlibi ? alibi_slope(params_.score, at.sequence, at.head) : 0;
-    const float distance = params_.work.lengths.position(own_row(at, 0)) - at.first_key - fragment::first_column();
+    const Sequence sequence{at.sequence, at.sequence, at.sequence, params_.work.lengths};
+    const ScoreMod<kScore> mod(params_.score,
+                               {sequence, at.head, own_row(at, 0), at.first_key + fragment::first_column()});
     const int lane = ptx::lane_here();
     shared_.bias_pipeline.wait(bias_at_);
     float bias[8];
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       if (i % 8 == 0) shared_.bias[bias_at_.stage()].read(bias, 16 * warp_, 2 * i, lane);
-      float score = with_bias(shaped_score<kSoftcap, false>(scores[i], params_.score), bias[i % 8], params_.score);
-      if (kAlibi) score = with_alibi(score, slope, distance + (8 * fragment::half(i) - fragment::column(i)));
+      const float score = mod(scores[i], bias[i % 8], 8 * fragment::half(i), fragment::column(i)).value;
       const RowSoftmax& row = softmaxes[fragment::half(i)];
       // The test keeps out a NaN at a key that the bias hides.
       scores[i] = bias[i % 8] == kMinusInfinity ? 0 : ptx::exp2(fmaf(score - row.reference, kLog2e, row.shift));
@@ -216,7 +218,8 @@ class BiasGradientConsumer {
       return RowPlace{to.as<char>() + (corner + row * to.token_stride) * bytes, row >= first_own_row};
     };
     if (params_.aligned && first_own_column <= 0) {
-      return store_rows<kDtype, kKeys, true>(sum, {1, 1}, to, params_.accumulate, shared_.staging[warp_], locate);
+      return store_rows<kConfig.dtype, kKeys, true>(sum, {1, 1}, to, params_.accumulate, shared_.staging[warp_],
+                                                    locate);
     }
     const int lane = ptx::lane_here();
 #pragma unroll
@@ -229,7 +232,7 @@ class BiasGradientConsumer {
         if (!row.exists || column < first_own_column) continue;
         char* const address = row.start + column * (to.dim_stride * bytes);
         bytes == 4 ? ptx::put_floats(address, params_.accumulate, sum[i])
-                   : ptx::store_half(address, ptx::pack<kDtype>(sum[i], 0));
+                   : ptx::store_half(address, ptx::pack<kConfig.dtype>(sum[i], 0));
       }
     }
   }

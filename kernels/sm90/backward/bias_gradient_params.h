@@ -1,7 +1,7 @@
 // How the gradient of a bias is cut into tiles, and its kernel's argument.
 #pragma once
 
-#include "common/score.h"
+#include "common/score_mod.h"
 #include "sm90/common/mask_params.h"
 
 namespace onchip {
@@ -9,7 +9,17 @@ namespace onchip {
 inline constexpr int kBiasGradientRows = 2 * kWarpgroupRows;
 inline constexpr int kBiasGradientKeys = 128;
 inline constexpr int kBiasGradientThreads = 3 * kWarpgroupThreads;
-inline constexpr int kBiasGradientSharedBytes = 209 * 1024;
+
+struct BiasGradientConfig {
+  static constexpr KernelId kKernel{"bias_gradient", "sm90/backward/bias_gradient.cuh"};
+
+  int dtype = kBFloat16;
+  ScoreKind score;
+
+  bool operator==(const BiasGradientConfig&) const = default;
+
+  static ONCHIP_CONSTEXPR int shared_bytes() { return 209 * 1024; }
+};
 
 // A tile is a block of the gradient. It visits every block of scores that adds to it, or its split's share of them.
 struct BiasGradientWork {

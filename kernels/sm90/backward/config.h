@@ -1,13 +1,13 @@
 // What a backward kernel is specialised on.
 #pragma once
 
-#include "common/score.h"
+#include "common/backward_work.h"
+#include "common/score_mod.h"
 #include "common/tile_shape.h"
 
 namespace onchip {
 
-// Two consumer warpgroups own 64 keys each.
-inline constexpr int kBackwardKeys = 2 * kWarpgroupRows;
+static_assert(kBackwardKeys == 2 * kWarpgroupRows, "two consumer warpgroups share the keys of a tile");
 inline constexpr int kBackwardThreads = 3 * kWarpgroupThreads;
 inline constexpr int kBackwardConsumerRegisters = 232;
 
@@ -15,9 +15,8 @@ struct BackwardTiling {
   int rows = 64;  // queries in a block
   int q_stages = 2;
   int d_out_stages = 2;
-  int d_q_buffers = 1;  // 0: dQ goes from registers straight to global memory
-  int held_keys = 0;    // columns of K, and of V, kept in registers
-  int held_values = 0;
+  int d_q_buffers = 1;      // 0: dQ goes from registers straight to global memory
+  int held_keys = 0;        // columns of K kept in registers
   int value_parts = 1;      // the product for dV goes out in this many parts; more need fewer registers
   bool own_staging = true;  // if not, dK and dV leave through a buffer of dS or of V
   bool take_turns = false;
@@ -30,6 +29,8 @@ struct BackwardTiling {
 };
 
 struct BackwardConfig {
+  static constexpr KernelId kKernel{"backward", "sm90/backward/backward.cuh"};
+
   int dtype = kBFloat16;
   int head_dim = 128;
   int v_dim = 128;

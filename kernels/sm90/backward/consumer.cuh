@@ -43,7 +43,6 @@ class BackwardConsumer {
         }
       }
       ptx::keep_alive<kHeldKeys / 4>(keys_);
-      ptx::keep_alive<kHeldValues / 4>(values_);
       if constexpr (!kSums) d_q_.wait_for_idle_buffer();
       KeyEpilogue{shared_, params_, tile, warp_, d_q_.idle_buffer()}.run(d_k_, d_v_, tile_at_);
       __syncwarp();  // or the compiler takes the whole loop for divergent
@@ -52,7 +51,6 @@ class BackwardConsumer {
 
  private:
   static constexpr int kHeldKeys = kConfig.tiling.held_keys;
-  static constexpr int kHeldValues = kConfig.tiling.held_values;
   static constexpr int kValueParts = kForValues ? kConfig.tiling.value_parts : 1;
 
   ONCHIP_INLINE void begin_tile() {
@@ -65,7 +63,6 @@ class BackwardConsumer {
     shared_.k_pipeline.wait(tile_at_);
     shared_.k.template read_fragment<kHeldKeys>(keys_, 16 * warp_);
     if constexpr (kForKeys) shared_.v_pipeline.wait(tile_at_);
-    if constexpr (kForKeys) shared_.v[0].template read_fragment<kHeldValues>(values_, 16 * warp_);
   }
 
   ONCHIP_INLINE void wait_for_rows() {
@@ -92,7 +89,7 @@ class BackwardConsumer {
     if constexpr (kShiftsFirst) ptx::pin(scores_);
     turns_.take();
     issue_first<kDepth, kHeldKeys>(scores, keys_, shared_.k, queries, kShiftsFirst);
-    if constexpr (kForKeys) issue_first<kColumns, kHeldValues>(d_weights, values_, shared_.v[0], d_out, false);
+    if constexpr (kForKeys) issue_first<kColumns, 0>(d_weights, nullptr, shared_.v[0], d_out, false);
     turns_.pass();
     const KeyBits<kRows> bits = block.fetch_mask();
     if constexpr (kBiased) shared_.bias_pipeline.wait(bias_at_);
@@ -198,7 +195,6 @@ class BackwardConsumer {
   Scores scores_;  // carried from step to step under kShiftsFirst
   Shifts shifts_;
   u32 keys_[kDepth / 4];
-  u32 values_[kColumns / 4];
   float d_k_[kDepth / 2];
   float d_v_[kColumns / 2];
 };

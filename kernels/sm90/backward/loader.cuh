@@ -1,7 +1,6 @@
 // The backward kernel's loader warp: K and V once a tile; Q, dO, the facts of their rows and any bias once a step.
 #pragma once
 
-#include "common/score.cuh"
 #include "sm90/backward/shared.cuh"
 
 namespace onchip {
@@ -123,8 +122,8 @@ class BackwardLoader {
       const u64 head_key = dropout_head_key(params_.dropout.current_seed(), tile.sequence.index, head);
       for (int row = ptx::lane(); row < kRows; row += 32) facts.dropout[row] = dropout_row(head_key, first_row + row);
     }
-    if constexpr (kConfig.score.alibi) {
-      if (ptx::lane() == 0) facts.slope = alibi_slope(params_.score, tile.sequence.index, head);
+    if constexpr (kScore.positional()) {
+      if (ptx::lane() == 0) facts.terms = ScoreMod<kScore>::read(params_.score, tile.sequence.index, head);
     }
     if (kMasked && ptx::lane() == 0) facts.listed = listed;
     __syncwarp();

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/mask_bits.cuh"
-#include "common/score.cuh"
 #include "sm90/backward/shared.cuh"
 
 namespace onchip {
@@ -43,19 +42,19 @@ struct StepScores {
     KeyBits<kRows> bits;
     if (kMasked && partial) {
       const PreparedMask& mask = params.masks.mask;
-      const i64 plane = mask.layout.plane(tile.sequence.index, tile.kv_head * params.work.group_heads + head_in_group);
+      const i64 plane = mask.layout.plane(tile.sequence.index, head());
       bits.fetch(mask, plane, first_row, tile.first_key + key_in_tile);
     }
     return bits;
   }
 
-  // Turns products into P, negated where dropout strikes. Under a softcap it leaves P times the cap's slope instead,
-  // and so must round P itself on the way.
+  // Turns products into P, negated where dropout strikes. For a nonlinear score it leaves P times the derivative
+  // instead, and so must round P itself on the way.
   // `looks_up` says that the shifts are RowFacts::kLookUp.
   ONCHIP_INLINE void to_weights(Scores& scores, PackedScores& weights, bool masked, bool looks_up,
                                 const KeyBits<kRows>& bits, const BlockBias* bias) const {
     // Plain scores can take their rows' references beforehand, which spares them a second copy of the exponentials.
-    constexpr bool kPlain = kLinearScore && !kConfig.score.alibi;
+    constexpr bool kPlain = kScore.folded();
     if (kPlain && looks_up) {
 #pragma unroll
       for (int n = 0; n < kRows / 4; ++n) {
@@ -74,7 +73,7 @@ struct StepScores {
   // The next two work on registers `begin` to `end`.
   ONCHIP_INLINE void pack_weights(PackedScores& weights, const Scores& scores, int begin, int end) const {
 #pragma unroll
-    for (int i = begin; i < end && !kConfig.score.softcap; i += 2) weights[i / 2] = rounded(scores, i);
+    for (int i = begin; i < end && !kScore.nonlinear(); i += 2) weights[i / 2] = rounded(scores, i);
   }
 
   // dS = P (dP - delta), short of the scale, which goes on dK and dQ instead.
@@ -90,6 +89,12 @@ struct StepScores {
 
  private:
   ONCHIP_INLINE int own_key(int half) const { return tile.first_key + key_in_tile + fragment::row_in_warp(half); }
+
+  ONCHIP_INLINE int head() const { return tile.kv_head * params.work.group_heads + head_in_group; }
+
+  ONCHIP_INLINE ScoreMod<kScore> score_mod(int half) const {
+    return {params.score, {tile.sequence, head(), first_row + fragment::first_column(), own_key(half)}, facts.terms};
+  }
 
   // For register i, once the four before its own four are done.
   ONCHIP_INLINE RowSoftmax softmax_of(const Scores& scores, int i) const {
@@ -111,27 +116,27 @@ struct StepScores {
       for (int r = 0; r < 2; ++r) fragment::column_bits(visible[r], masked ? visible_rows(r) : Range{0, kRows});
     }
     const int lane = kBiased ? ptx::lane_here() : 0;
-    float biases[8];
+    const ScoreMod<kScore> mods[] = {score_mod(0), score_mod(1)};
+    float biases[8] = {};
     RowSoftmax rows[2];
 #pragma unroll
     for (int i = 0; i < kRows / 2; i += 2) {
       if (kBiased && i % 8 == 0) bias->read_transposed(biases, 2 * i, key_in_tile, lane);
       if (kLooksUp && i % 4 == 0) rows[0] = softmax_of(scores, i), rows[1] = softmax_of(scores, i + 1);
-      float slopes[2];
+      float derivatives[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        const float shaped = shaped_score<kConfig.score.softcap, kConfig.score.odd_scale>(scores[i + j], params.score);
-        slopes[j] = softcap_slope(shaped);
-        const float score = kBiased ? with_bias(shaped, biases[i % 8 + j], params.score) : shaped;
-        float weight = ptx::exp2(exponent<kLooksUp>(score, i + j, rows[j]));
+        const Score score = mods[fragment::half(i)](scores[i + j], biases[i % 8 + j], fragment::column(i + j), 0);
+        derivatives[j] = score.derivative;
+        float weight = ptx::exp2(exponent<kLooksUp>(score.value, i + j, rows[j]));
         if (!kStaysHidden && kMasked && !bits.keeps(i + j)) weight = 0;
         if (!kStaysHidden && !fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + j)) weight = 0;
         scores[i + j] = is_dropped(i + j) ? -weight : weight;
       }
-      if constexpr (kConfig.score.softcap) {
+      if constexpr (kScore.nonlinear()) {
         weights[i / 2] = rounded(scores, i);
-        scores[i] *= slopes[0];
-        scores[i + 1] *= slopes[1];
+        scores[i] *= derivatives[0];
+        scores[i + 1] *= derivatives[1];
       }
     }
     if (kStaysHidden && !kForValues && masked) hide(scores, 0);
@@ -140,11 +145,6 @@ struct StepScores {
 
   template <bool kLooksUp>
   ONCHIP_INLINE float exponent(float score, int i, const RowSoftmax& row) const {
-    if constexpr (kConfig.score.alibi) {
-      const float distance =
-          tile.sequence.lengths.position(first_row) + fragment::first_column() - own_key(fragment::half(i));
-      score = with_alibi(score, facts.slope, distance + fragment::column(i));
-    }
     if constexpr (kLooksUp) return fmaf(score - row.reference, params.score.gain, row.shift);
     if constexpr (kShiftsFirst) return score * params.score.gain;
     const float2 shift = shifts[i / 4];

@@ -1,7 +1,9 @@
-// The backward kernel's shared memory. Like the other backward_*.cuh files, it expects a BackwardConfig named kConfig.
+// The backward kernel's shared memory.
 #pragma once
 
 #include "common/dropout.h"
+#include "common/score_mod.cuh"
+#include "sm90/backward/config.h"
 #include "sm90/backward/params.h"
 #include "sm90/common/bias_tile.cuh"
 #include "sm90/common/scheduler.cuh"
@@ -9,6 +11,7 @@
 
 namespace onchip {
 
+inline constexpr BackwardConfig kConfig = ONCHIP_CONFIG;
 inline constexpr int kDtype = kConfig.dtype;
 inline constexpr int kRows = kConfig.tiling.rows;
 inline constexpr int kKeys = kBackwardKeys;
@@ -19,7 +22,8 @@ inline constexpr bool kForValues = kConfig.for_values;
 inline constexpr bool kForKeys = kConfig.for_keys;
 inline constexpr bool kMasked = kConfig.score.mask;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
-inline constexpr bool kLinearScore = !kConfig.score.softcap && !kConfig.score.odd_scale && !kBiased;
+inline constexpr ScoreKind kScore = kConfig.score;
+inline constexpr bool kLinearScore = kScore.keeps_hidden();
 // Loads from shared memory starve while S and dP saturate it, so the LSE is read a step ahead. Tall blocks have no
 // registers to spare for it, and start the sum of S from it instead.
 inline constexpr bool kShiftsFirst = kRows > 80;
@@ -48,7 +52,7 @@ struct alignas(16) RowFacts {
   float delta[kRows];
   [[no_unique_address]] Buffers<DropoutRow, kConfig.score.dropout ? kRows : 0> dropout;
   const RowSoftmax* softmaxes;  // under kLookUp; rows that do not exist have any
-  float slope;
+  HeadTerms terms;
   ListedBlock listed;
 };
 

@@ -1,8 +1,9 @@
 // What a forward kernel is specialised on.
 #pragma once
 
+#include "common/key_source.h"
 #include "common/quantized.h"
-#include "common/score.h"
+#include "common/score_mod.h"
 #include "common/tile_shape.h"
 
 namespace onchip {
@@ -23,17 +24,9 @@ struct ForwardTiling {
   [[nodiscard]] ONCHIP_CONSTEXPR int rows() const { return warpgroups * kWarpgroupRows; }
 };
 
-// Where K and V come from, if not from 16-bit tensors.
-struct KeySource {
-  bool quantized = false;  // block-scaled FP8 operands, Q too
-  bool paged = false;
-  bool gathered = false;   // by a warpgroup, not the copy engine
-  bool fp8_cache = false;  // pages of E4M3, which that widens
-
-  bool operator==(const KeySource&) const = default;
-};
-
 struct ForwardConfig {
+  static constexpr KernelId kKernel{"forward", "sm90/forward/forward.cuh"};
+
   int dtype = kBFloat16;  // of Q, unless that is quantised, and of a 16-bit output
   int depth = 128;        // the head dimension of Q and K, rounded up to 32 bytes
   int v_dim = 128;
@@ -47,16 +40,16 @@ struct ForwardConfig {
 
   [[nodiscard]] ONCHIP_CONSTEXPR int v_columns() const { return round_up(v_dim, 16); }
 
-  [[nodiscard]] ONCHIP_CONSTEXPR bool fp8() const { return source.quantized; }
+  [[nodiscard]] ONCHIP_CONSTEXPR bool fp8() const { return source.format == kBlockScaledFp8; }
   // Of a block of K in shared memory.
   [[nodiscard]] ONCHIP_CONSTEXPR int key_rows() const { return fp8() ? kQuantizedBlockRows : tiling.keys; }
   [[nodiscard]] ONCHIP_CONSTEXPR int tile_columns() const { return fp8() ? depth / 2 : depth; }
   [[nodiscard]] ONCHIP_CONSTEXPR int weight_registers() const { return tiling.keys / (fp8() ? 8 : 4); }
-  [[nodiscard]] ONCHIP_CONSTEXPR int producers() const { return source.gathered ? 2 : 1; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int producers() const { return source.gathered() ? 2 : 1; }
   [[nodiscard]] ONCHIP_CONSTEXPR int threads() const { return (producers() + tiling.warpgroups) * kWarpgroupThreads; }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int consumer_registers() const {
-    if (source.gathered) return 208;
+    if (source.gathered()) return 208;
     return tiling.warpgroups == 3 ? 160 : 232;
   }
 

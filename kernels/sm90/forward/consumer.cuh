@@ -124,9 +124,7 @@ class ForwardConsumer {
     }
     const int key = masks_.key(key_);
     weigher_.unscale(products_, rows(), key);
-    rows().shape_scores(scores_);
-    masks_.add_bias(scores_, shared_, rows());
-    rows().add_alibi(scores_, key);
+    masks_.modify(scores_, shared_, rows(), key);
     weigher_.lift(scores_, rows(), key);
     if (!unmasked_.contains(key)) {
       bool sees[2];
@@ -148,7 +146,7 @@ class ForwardConsumer {
     ptx::pin(out_);
     ptx::pin<kWeights>(weights_);
     ptx::wgmma_fence();
-    multiply<kOperandType, kKeys, kConfig.source.gathered>(out_, weights_, values, add);
+    multiply<kOperandType, kKeys, kConfig.source.gathered()>(out_, weights_, values, add);
     ptx::wgmma_commit();
   }
 

@@ -11,15 +11,15 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
   if (threadIdx.x == 0) {
     shared.tiles.init();
     shared.q_pipeline.init(4 * kGroups);
-    shared.k_pipeline.init(4 * kGroups, kConfig.source.gathered ? 4 : 1);
-    shared.v_pipeline.init(4 * kGroups, kConfig.source.gathered ? 4 : 1);
+    shared.k_pipeline.init(4 * kGroups, kConfig.source.gathered() ? 4 : 1);
+    shared.v_pipeline.init(4 * kGroups, kConfig.source.gathered() ? 4 : 1);
     if constexpr (kBiased) shared.bias_pipeline.init(4 * kGroups);
     if constexpr (kScreened) shared.landed[0].init(1), shared.landed[1].init(1);
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(params.q);
-    if constexpr (!kConfig.source.gathered) ptx::prefetch_map(params.k);
-    if constexpr (!kConfig.source.gathered && !kFp8) ptx::prefetch_map(params.v);
+    if constexpr (!kConfig.source.gathered()) ptx::prefetch_map(params.k);
+    if constexpr (!kConfig.source.gathered() && !kFp8) ptx::prefetch_map(params.v);
     if constexpr (kBiased) ptx::prefetch_map(params.masks.bias);
   }
   if (const int row = threadIdx.x - 64; row >= 0 && row < kRows) {
@@ -41,15 +41,15 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
   ForwardShared& shared = forward_shared[0];
   prepare(shared, params);
   // The scheduler reads lengths at once; and the decode kernel, which may follow, relies on this wait for its own.
-  if constexpr (kConfig.source.paged) ptx::wait_for_previous_kernel();
+  if constexpr (kConfig.source.paged()) ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) {
     ptx::shrink_registers<kConfig.threads() == 512 ? 32 : 40>();
     produce(shared, params);
-  } else if (kConfig.source.gathered && warpgroup == 1) {
+  } else if (kConfig.source.gathered() && warpgroup == 1) {
     ptx::shrink_registers<64>();
-    if constexpr (kConfig.source.gathered) Gatherer(shared, params).run(shared.k, shared.v);
+    if constexpr (kConfig.source.gathered()) Gatherer(shared, params).run(shared.k, shared.v);
   } else {
     ptx::grow_registers<kConfig.consumer_registers()>();
     ptx::wait_for_previous_kernel();

@@ -19,12 +19,12 @@ class Gatherer {
       block_.begin(tile, params_);
       block_.wanted.end = lesser(block_.wanted.end, block_.key + ptx::uniform(tile.blocks) * kKeys);
       slot_ = find();
-      if constexpr (kConfig.source.fp8_cache) fetch<kDepth>(row_in<char>(cache.k), 0);
+      if constexpr (kConfig.source.fp8_cache()) fetch<kDepth>(row_in<char>(cache.k), 0);
     };
     const auto load = [&](Cursor<kStages> at) {
       block_.key += kKeys;
       const CacheSlot next = find();
-      if constexpr (kConfig.source.fp8_cache) {
+      if constexpr (kConfig.source.fp8_cache()) {
         widen<kColumns>(keys[at.stage()], shared_.k_pipeline, at, cache.k, cache.scales.k, row_in<char>(cache.v));
         widen<kDepth>(values[at.stage()], shared_.v_pipeline, at, cache.v, cache.scales.v,
                       next.in<char>(cache.k, cache.pages, block_.kv_head));

@@ -1,4 +1,5 @@
-// A forward consumer's way through a dense mask and a bias. Without them, none of this leaves any code.
+// Applies the score function, with its bias, and a dense mask to a forward consumer's blocks. Plain attention gets no
+// code from this file.
 #pragma once
 
 #include "common/mask_bits.cuh"
@@ -28,15 +29,16 @@ class MaskWalk {
   // The block's first key, given what that would be if no block were skipped.
   ONCHIP_INLINE int key(int in_order) const { return kMasked ? block_.id() : in_order; }
 
-  ONCHIP_INLINE void add_bias(float (&scores)[kKeys / 2], ForwardShared& shared, const WarpRows& rows) {
-    if constexpr (kBiased) {
-      const int lane = ptx::lane_here();
-      float bias[8];
+  ONCHIP_INLINE void modify(float (&scores)[kKeys / 2], ForwardShared& shared, const WarpRows& rows, int first_key) {
+    const ScoreMod<kScore> mods[] = {rows.score_mod(0, first_key), rows.score_mod(1, first_key)};
+    const int lane = kBiased ? ptx::lane_here() : 0;
+    float bias[8] = {};
 #pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) {
-        if (i % 8 == 0) shared.bias[bias_at_.stage()].read(bias, rows.first, 2 * i, lane);
-        scores[i] = with_bias(scores[i], bias[i % 8], rows.params.score);
-      }
+    for (int i = 0; i < kKeys / 2; ++i) {
+      if (kBiased && i % 8 == 0) shared.bias[bias_at_.stage()].read(bias, rows.first, 2 * i, lane);
+      scores[i] = mods[fragment::half(i)](scores[i], bias[i % 8], 0, fragment::column(i)).value;
+    }
+    if constexpr (kBiased) {
       shared.bias_pipeline.release(bias_at_);
       bias_at_.advance();
     }

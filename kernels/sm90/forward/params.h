@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/forward_work.h"
-#include "common/pages.h"
+#include "common/key_source.h"
 #include "common/quantized.h"
-#include "common/score.h"
+#include "common/score_mod.h"
 #include "sm90/common/mask_params.h"
 #include "sm90/common/tensor_map.h"
 

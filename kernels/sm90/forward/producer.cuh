@@ -50,7 +50,7 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
     // Otherwise the only buffer comes free too late to hide a trip to HBM.
     if constexpr (kQueryStages == 1) shared.q[0].prefetch(params.q, corner, ptx::Eviction::kFirst);
     shared.destinations[place.stage()] = destination_of(tile, params, rows);
-    if constexpr (!kScreened && !kConfig.source.paged) {
+    if constexpr (!kScreened && !kConfig.source.paged()) {
       const Sequences& all = params.work.grid.sequences;
       if (all.count > 0 && !all.is_sound(tile.sequence.index))
         spoil_rows(shared, params, shared.destinations[place.stage()]);
@@ -96,7 +96,7 @@ ONCHIP_INLINE void load_quantized_keys(ForwardShared& shared, const ForwardParam
 template <bool kRequests, int kWidth>
 ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap& map,
                                SharedTile<kKeys, kWidth> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
-  if constexpr (kConfig.source.paged) return load_pages<kRequests>(shared, params, map, buffers, pipeline);
+  if constexpr (kConfig.source.paged()) return load_pages<kRequests>(shared, params, map, buffers, pipeline);
   if (!ptx::elect_one()) return;
   ptx::Corner corner;  // of key 0
   int key;
@@ -149,7 +149,7 @@ ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
   if (warp == 0) return schedule<false>(shared.tiles, params.work, params.tickets);
   ptx::wait_for_previous_kernel();
   if (warp == 1 && ptx::elect_one()) load_queries(shared, params);
-  if constexpr (kConfig.source.gathered) return;
+  if constexpr (kConfig.source.gathered()) return;
   if (warp == 2) load_blocks<true>(shared, params, params.k, shared.k, shared.k_pipeline);
   if (warp == 3) load_blocks<false>(shared, params, params.v, shared.v, shared.v_pipeline);
 }

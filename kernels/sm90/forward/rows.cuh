@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/dropout.h"
-#include "common/score.cuh"
+#include "common/score_mod.cuh"
 #include "sm90/forward/shared.cuh"
 
 namespace onchip {
@@ -18,22 +18,9 @@ struct WarpRows {
     return {tile.first_token + step.token, tile.first_head + step.head};
   }
 
-  ONCHIP_INLINE void shape_scores(float (&scores)[kKeys / 2]) const {
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      scores[i] = shaped_score<kConfig.score.softcap, kConfig.score.odd_scale>(scores[i], params.score);
-    }
-  }
-
-  ONCHIP_INLINE void add_alibi(float (&scores)[kKeys / 2], int first_key) const {
-    if constexpr (kConfig.score.alibi) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const Row own = own_row(r);
-        fragment::add_alibi(scores, r, alibi_slope(params.score, tile.sequence.index, own.head),
-                            tile.sequence.lengths.position(own.token) - first_key);
-      }
-    }
+  ONCHIP_INLINE ScoreMod<kScore> score_mod(int half, int first_key) const {
+    const Row own = own_row(half);
+    return {params.score, {tile.sequence, own.head, own.token, first_key + fragment::first_column()}};
   }
 
   // Tells whether each row sees any of the block.

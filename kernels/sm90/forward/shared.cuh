@@ -1,13 +1,15 @@
-// The forward kernel's shared memory. Like the other forward_*.cuh files, it expects a ForwardConfig named kConfig.
+// The forward kernel's shared memory.
 #pragma once
 
 #include "sm90/common/bias_tile.cuh"
 #include "sm90/common/scheduler.cuh"
 #include "sm90/common/store.cuh"
+#include "sm90/forward/config.h"
 #include "sm90/forward/params.h"
 
 namespace onchip {
 
+inline constexpr ForwardConfig kConfig = ONCHIP_CONFIG;
 inline constexpr int kDtype = kConfig.dtype;
 inline constexpr bool kFp8 = kConfig.fp8();
 inline constexpr int kOperandType = kFp8 ? kE4M3 : kDtype;
@@ -19,7 +21,8 @@ inline constexpr int kColumns = kConfig.v_columns();
 inline constexpr int kQueryStages = kConfig.tiling.q_stages;
 inline constexpr int kStages = kConfig.tiling.kv_stages;
 inline constexpr int kBiasStages = kConfig.tiling.bias_stages;
-inline constexpr bool kPlainScores = !kConfig.score.softcap && !kConfig.score.alibi && !kConfig.score.odd_scale;
+inline constexpr ScoreKind kScore = kConfig.score;
+inline constexpr bool kPlainScores = kScore.folded();
 inline constexpr bool kMasked = kConfig.score.mask;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
 inline constexpr bool kScreened = kMasked || kBiased;

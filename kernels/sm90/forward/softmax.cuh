@@ -51,14 +51,14 @@ class Fp8Weigher {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       row_scale_[r] = ptx::load_early(&query_scale(rows, r).scale);
-      if constexpr (kConfig.score.softcap) row_shift_[r] = ptx::load_early(&query_scale(rows, r).shift);
+      if constexpr (kScore.nonlinear()) row_shift_[r] = ptx::load_early(&query_scale(rows, r).shift);
     }
   }
 
   ONCHIP_INLINE void begin_block(ForwardShared& shared, int stage) { block_ = shared.notes[stage]; }
 
-  // Plain scores leave their scales and their centre to the softmax's multiply-add. Any but capped ones leave the row's
-  // shift to the LSE.
+  // Plain scores leave their scales and their centre to the softmax's multiply-add. Any but nonlinear ones leave the
+  // row's shift to the LSE.
   ONCHIP_INLINE void unscale(Products& products, const WarpRows& rows, int key) {
     Scores& scores = reinterpret_cast<Scores&>(products);
     float centres[2];
@@ -77,7 +77,7 @@ class Fp8Weigher {
       const float centre = block_.centre_scale * centres[r];
       base_[r] = kPlainScores ? fmaf(centre, row_scale_[r], block_.lift) : block_.lift;
       if constexpr (!kPlainScores) {
-        const float shift = fmaf(centre, row_scale_[r], kConfig.score.softcap ? row_shift_[r] : 0);
+        const float shift = fmaf(centre, row_scale_[r], kScore.nonlinear() ? row_shift_[r] : 0);
 #pragma unroll
         for (int n = 0; n < kKeys / 4; ++n) {
           float& score = scores[fragment::index(r, n)];
@@ -126,7 +126,7 @@ class Fp8Weigher {
   static ONCHIP_INLINE void complete(Output& out, RowSums& sums, const WarpRows& rows, ForwardShared& shared,
                                      int warp) {
     const ForwardParams& params = rows.params;
-    if (!kConfig.score.softcap && (params.lse.present() || params.sinks.present())) {
+    if (!kScore.nonlinear() && (params.lse.present() || params.sinks.present())) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) sums.offset[r] += query_scale(rows, r).shift * params.score.inner * params.score.gain;
     }

@@ -31,4 +31,14 @@ struct ProbeParams {
   int rounds = 0;
 };
 
+struct ProbeConfig {
+  static constexpr KernelId kKernel{"probe", "sm90/probe/probe.cuh"};
+
+  ProbeKind kind = ProbeKind::kReadGlobal;
+
+  bool operator==(const ProbeConfig&) const = default;
+
+  static ONCHIP_CONSTEXPR int shared_bytes() { return 4 * ProbeParams::kSharedWords; }
+};
+
 }  // namespace onchip

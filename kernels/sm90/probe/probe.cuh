@@ -1,4 +1,4 @@
-// The kernels of onchip_probe; the constant kKind chooses one. Each block times itself, so launching costs nothing.
+// The kernels of onchip_probe. Each block times itself, so launching costs nothing.
 #pragma once
 
 #include "ptx/control.cuh"
@@ -9,7 +9,8 @@
 
 namespace onchip {
 
-inline constexpr auto kProbe = static_cast<ProbeKind>(kKind);
+inline constexpr ProbeConfig kConfig = ONCHIP_CONFIG;
+inline constexpr ProbeKind kProbe = kConfig.kind;
 inline constexpr int kProbeThreads = ProbeParams::threads(kProbe);
 
 extern __shared__ __align__(1024) u32 probe_words[];

@@ -26,9 +26,7 @@ Table& table() {
 
 std::vector<KernelSource> sources_of(const KernelFamily& family) {
   std::vector<KernelSource> sources;
-  for (const KernelConfig& config : family) {
-    sources.push_back(std::visit([](const auto& known) { return source_of(known); }, config));
-  }
+  for (const KernelConfig& config : family) sources.push_back(source_of(config));
   return sources;
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <variant>
 #include <vector>
 
 #include "gpu/jit/sources.hpp"
@@ -10,7 +9,6 @@
 
 namespace onchip::cuda {
 
-using KernelConfig = std::variant<ForwardConfig, BackwardConfig, Specialised>;
 using KernelFamily = std::vector<KernelConfig>;
 
 std::optional<Kernel> find_kernel(int device, const KernelConfig& config);

@@ -1,108 +1,72 @@
 #include "gpu/jit/sources.hpp"
 
-#include <map>
 #include <string>
+#include <type_traits>
 
 namespace onchip::cuda {
 namespace {
 
-std::string literal(const std::string& text) { return text; }
-std::string literal(bool value) { return value ? "true" : "false"; }
-std::string literal(int value) { return std::to_string(value); }
+struct AnyField {
+  template <typename T>
+  operator T() const;  // NOLINT(google-explicit-constructor)
+};
 
-template <typename First, typename... Rest>
-std::string braced(const First& first, const Rest&... rest) {
-  std::string text = "{";
-  text += literal(first);
-  (text.append(", ").append(literal(rest)), ...);
-  return text + "}";
+// An aggregate has as many fields as its longest initialiser.
+template <typename T, typename... Fields>
+constexpr int field_count() {
+  if constexpr (requires { T{Fields{}..., AnyField{}}; }) {
+    return field_count<T, Fields..., AnyField>();
+  } else {
+    return sizeof...(Fields);
+  }
 }
-
-// The structured bindings stop compiling when a struct gains a field that is not written out here.
-std::string initialiser(const ScoreKind& score) {
-  const auto& [softcap, alibi, odd_scale, dropout, mask, bias] = score;
-  return braced(softcap, alibi, odd_scale, dropout, mask, bias);
-}
-
-std::string initialiser(const KeySource& source) {
-  const auto& [quantized, paged, gathered, fp8_cache] = source;
-  return braced(quantized, paged, gathered, fp8_cache);
-}
-
-std::string initialiser(const ForwardTiling& tiling) {
-  const auto& [warpgroups, keys, q_stages, kv_stages, held_columns, take_turns, bias_stages] = tiling;
-  return braced(warpgroups, keys, q_stages, kv_stages, held_columns, take_turns, bias_stages);
-}
-
-std::string initialiser(const ForwardConfig& config) {
-  const auto& [dtype, depth, v_dim, aligned_out, chunked, source, score, tiling] = config;
-  return braced(dtype, depth, v_dim, aligned_out, chunked, initialiser(source), initialiser(score),
-                initialiser(tiling));
-}
-
-std::string initialiser(const BackwardTiling& tiling) {
-  const auto& [rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging, take_turns,
-               lone_d_q, bias_stages] = tiling;
-  return braced(rows, q_stages, d_out_stages, d_q_buffers, held_keys, held_values, value_parts, own_staging, take_turns,
-                lone_d_q, bias_stages);
-}
-
-std::string initialiser(const BackwardConfig& config) {
-  const auto& [dtype, head_dim, v_dim, aligned_out, chunked, for_values, for_keys, score, tiling] = config;
-  return braced(dtype, head_dim, v_dim, aligned_out, chunked, for_values, for_keys, initialiser(score),
-                initialiser(tiling));
-}
-
-std::string include(const std::string& file) { return "#include \"" + file + "\"\n"; }
 
 template <typename T>
-std::string constant(const std::string& name, const T& value) {
-  return "constexpr auto " + name + " = " + literal(value) + ";\n";
-}
-
-KernelSource kernel(const std::string& name, const std::string& constants, int shared_bytes = 0) {
-  static const std::map<std::string, std::string> files = {
-      {"forward", "sm90/forward/forward.cuh"},
-      {"backward", "sm90/backward/backward.cuh"},
-      {"bias_gradient", "sm90/backward/bias_gradient.cuh"},
-      {"delta", "portable/backward/preprocess.cuh"},
-      {"gather", "portable/backward/postprocess.cuh"},
-      {"merge", "portable/combine/combine.cuh"},
-      {"decode", "portable/decode/decode.cuh"},
-      {"decode_merge", "portable/decode/combine.cuh"},
-      {"prefix", "portable/decode/prefix.cuh"},
-      {"centres", "portable/quantize/centres.cuh"},
-      {"quantize", "portable/quantize/quantize.cuh"},
-      {"append", "portable/append/append.cuh"},
-      {"probe", "sm90/probe/probe.cuh"},
-      {"align_bias", "portable/mask/align_bias.cuh"},
-      {"list_blocks", "portable/mask/list_blocks.cuh"},
-      {"prepare_mask", "portable/mask/prepare_mask.cuh"},
-      {"screen_keys", "portable/mask/screen_keys.cuh"},
-  };
-  return {"onchip_" + name, constants + include(files.at(name)), shared_bytes};
+std::string initialiser(const T& value) {
+  if constexpr (std::is_integral_v<T>) {
+    return std::to_string(value);
+  } else if constexpr (std::is_enum_v<T>) {
+    return "onchip::AnyEnum{" + std::to_string(static_cast<int>(value)) + "}";
+  } else {
+    std::string text = "{";
+    [[maybe_unused]] const auto write = [&](const auto&... fields) { ((text += initialiser(fields) + ", "), ...); };
+    static_assert(field_count<T>() <= 12, "nest some fields in a struct, or add a line below");
+    // C++20 can reach an aggregate's fields only through a structured binding of the right length.
+#define ONCHIP_FIELDS(count, ...)              \
+  if constexpr (field_count<T>() == (count)) { \
+    const auto& [__VA_ARGS__] = value;         \
+    write(__VA_ARGS__);                        \
+  }
+    ONCHIP_FIELDS(1, a)
+    ONCHIP_FIELDS(2, a, b)
+    ONCHIP_FIELDS(3, a, b, c)
+    ONCHIP_FIELDS(4, a, b, c, d)
+    ONCHIP_FIELDS(5, a, b, c, d, e)
+    ONCHIP_FIELDS(6, a, b, c, d, e, f)
+    ONCHIP_FIELDS(7, a, b, c, d, e, f, g)
+    ONCHIP_FIELDS(8, a, b, c, d, e, f, g, h)
+    ONCHIP_FIELDS(9, a, b, c, d, e, f, g, h, i)
+    ONCHIP_FIELDS(10, a, b, c, d, e, f, g, h, i, j)
+    ONCHIP_FIELDS(11, a, b, c, d, e, f, g, h, i, j, k)
+    ONCHIP_FIELDS(12, a, b, c, d, e, f, g, h, i, j, k, l)
+#undef ONCHIP_FIELDS
+    return text + "}";
+  }
 }
 
 }  // namespace
 
-KernelSource source_of(const ForwardConfig& config) {
-  const std::string value = "onchip::ForwardConfig" + initialiser(config);
-  return kernel("forward", include("sm90/forward/config.h") + constant("kConfig", value), config.shared_bytes());
-}
-
-KernelSource source_of(const BackwardConfig& config) {
-  const std::string value = "onchip::BackwardConfig" + initialiser(config);
-  return kernel("backward", include("sm90/backward/config.h") + constant("kConfig", value), config.shared_bytes());
-}
-
-KernelSource source_of(const Specialised& config) {
-  std::string constants;
-  for (const auto& [name, value] : config.constants) {
-    if (!name.empty()) constants += constant(std::string(name), value);
-  }
-  KernelSource source = kernel(std::string(config.name), constants, config.shared_bytes);
-  source.most_shared = config.most_shared;
-  return source;
+KernelSource source_of(const KernelConfig& config) {
+  return std::visit(
+      []<typename Config>(const Config& known) {
+        constexpr KernelId kId = Config::kKernel;
+        KernelSource source{.entry = std::string("onchip_") + kId.name,
+                            .text = "#define ONCHIP_CONFIG " + initialiser(known) + "\n#include \"" + kId.file + "\"\n",
+                            .most_shared = kId.most_shared};
+        if constexpr (requires { known.shared_bytes(); }) source.shared_bytes = known.shared_bytes();
+        return source;
+      },
+      config);
 }
 
 }  // namespace onchip::cuda

@@ -1,34 +1,28 @@
-// The few lines that specialise each kernel.
+// The two lines of source that specialise a kernel on its config.
 #pragma once
 
-#include <array>
-#include <string_view>
+#include <variant>
 
 #include "gpu/runtime.hpp"
+#include "portable/append/params.h"
+#include "portable/backward/params.h"
+#include "portable/combine/params.h"
+#include "portable/decode/params.h"
+#include "portable/mask/list_blocks_params.h"
+#include "portable/mask/params.h"
+#include "portable/quantize/params.h"
+#include "sm90/backward/bias_gradient_params.h"
 #include "sm90/backward/config.h"
 #include "sm90/forward/config.h"
+#include "sm90/probe/params.h"
 
 namespace onchip::cuda {
 
-// The kernel of sm90/<name>.cuh, for those that a few named constants specialise. The names are literals.
-struct Specialised {
-  struct Constant {
-    std::string_view name;
-    int value = 0;
+using KernelConfig =
+    std::variant<ForwardConfig, BackwardConfig, BiasGradientConfig, PreprocessConfig, PostprocessConfig, CombineConfig,
+                 DecodeConfig, DecodeCombineConfig, PrefixConfig, AppendConfig, CentresConfig, QuantizeConfig,
+                 PrepareMaskConfig, ListBlocksConfig, AlignBiasConfig, ScreenKeysConfig, ProbeConfig>;
 
-    bool operator==(const Constant&) const = default;
-  };
-
-  std::string_view name;
-  std::array<Constant, 12> constants{};
-  int shared_bytes = 0;
-  bool most_shared = false;  // see KernelSource
-
-  bool operator==(const Specialised&) const = default;
-};
-
-KernelSource source_of(const BackwardConfig& config);
-KernelSource source_of(const ForwardConfig& config);
-KernelSource source_of(const Specialised& config);
+KernelSource source_of(const KernelConfig& config);
 
 }  // namespace onchip::cuda

@@ -1,5 +1,3 @@
-#include "gpu/launch/append.hpp"
-
 #include <bit>
 
 #include "gpu/backend.hpp"
@@ -40,16 +38,12 @@ AppendParams append_params(const Append& problem) {
 
 }  // namespace
 
-Specialised append_kernel(int dtype, bool fp8_cache) {
-  return {"append", {{{"kDtype", dtype}, {"kFp8Cache", fp8_cache}}}};
-}
-
 void append(const Append& problem, void* stream) {
   supported_device(problem.device);  // even an empty call is refused on other GPUs
   const AppendParams params = append_params(problem);
   if (params.warps == 0) return;
   const DeviceScope scope(problem.device);
-  const Specialised config = append_kernel(problem.k.dtype, problem.k_cache.dtype == kE4M3);
+  const AppendConfig config{problem.k.dtype, problem.k_cache.dtype == kE4M3};
   const Kernel kernel = kernel_for(problem.device, config, [&] { return KernelFamily{config}; });
   launch(kernel, ceil_div(params.warps, AppendParams::kWarps), 32 * AppendParams::kWarps, &params, stream);
 }

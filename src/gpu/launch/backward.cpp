@@ -1,5 +1,4 @@
-// Launches the backward pass: delta, then one or two passes over the keys, any gradient of a bias, and the gathering
-// of partial sums.
+// Launches the backward pass: preprocess, one or two passes over the keys, any gradient of a bias, and postprocess.
 #include "core/error.hpp"
 #include "gpu/backend.hpp"
 #include "gpu/jit/kernel_table.hpp"
@@ -7,6 +6,7 @@
 #include "gpu/launch/masks.hpp"
 #include "gpu/plan/backward_plan.hpp"
 #include "gpu/plan/common.hpp"
+#include "portable/backward/params.h"
 #include "sm90/backward/params.h"
 
 namespace onchip::cuda {
@@ -14,34 +14,30 @@ namespace {
 
 constexpr int kVectorWidth = 8;
 
-Specialised delta_config(const Backward& problem) {
+PreprocessConfig preprocess_config(const Backward& problem) {
   const int dim = problem.forward.v_head_dim;
   const bool aligned = plan::has_aligned_rows(problem.forward.out, dim, kVectorWidth) &&
                        plan::has_aligned_rows(problem.d_out, dim, kVectorWidth);
-  const ScoreKind score = plan::score_kind(problem.forward);
-  return {"delta",
-          {{{"kWidth", aligned ? kVectorWidth : 1},
-            {"kDtype", problem.forward.q.dtype},
-            {"kSoftcap", score.softcap},
-            {"kAlibi", score.alibi},
-            {"kOddScale", score.odd_scale},
-            {"kBiased", score.bias != 0}}}};
+  ScoreKind score = plan::score_kind(problem.forward);
+  score.dropout = score.mask = false;  // one kernel serves with and without them
+  return {problem.forward.q.dtype, aligned ? kVectorWidth : 1, score};
 }
 
-int gather_width(const BackwardConfig& main) { return main.aligned_out ? kVectorWidth : 1; }
+int postprocess_width(const BackwardConfig& main) { return main.aligned_out ? kVectorWidth : 1; }
 
-Specialised gather_config(const BackwardConfig& main, int width) {
-  return {"gather", {{{"kWidth", width}, {"kRows", main.tiling.rows}, {"kSlabs", main.slabs()}}}};
+PostprocessConfig postprocess_config(const BackwardConfig& main, int width) {
+  return {width, main.tiling.rows, main.slabs()};
 }
 
 KernelFamily family_of(const Backward& problem, const Arch& arch) {
   const plan::BackwardPasses passes = plan::backward_passes(problem, arch);
-  KernelFamily family{passes.main, delta_config(problem), gather_config(passes.main, gather_width(passes.main))};
+  KernelFamily family{passes.main, preprocess_config(problem),
+                      postprocess_config(passes.main, postprocess_width(passes.main))};
   if (passes.values) family.emplace_back(*passes.values);
   Masks::extend(family, problem.forward, Masks::Pass::kBackward);
   if (problem.d_bias.present()) {
     family.emplace_back(bias_gradient_kernel(problem.forward));
-    if (passes.main.aligned_out) family.emplace_back(gather_config(passes.main, 1));
+    if (passes.main.aligned_out) family.emplace_back(postprocess_config(passes.main, 1));
   }
   return family;
 }
@@ -59,10 +55,10 @@ class Launcher {
 
   void run() const {
     // Built first, since it can still refuse the call.
-    const GatherParams gather = gather_params();
-    const GatherParams bias_gather = bias_gather_params();
+    const GatherParams postprocess = postprocess_params();
+    const GatherParams bias_postprocess = bias_postprocess_params();
     if (plan_.blocks > 0) masks_.stage();
-    launch_delta();
+    launch_preprocess();
     const auto& [main, values] = plan_.passes;
     if (plan_.blocks > 0) {
       if (values && problem_.d_v.present()) launch_pass(*values, plan_.values_counter_at);
@@ -70,9 +66,9 @@ class Launcher {
         launch_pass(main, plan_.main_counter_at);
       }
     }
-    launch_gather(gather, gather_width(main));
+    launch_postprocess(postprocess, postprocess_width(main));
     if (plan_.bias_work.tiles > 0) launch_bias_gradient();
-    launch_gather(bias_gather, 1);
+    launch_postprocess(bias_postprocess, 1);
   }
 
  private:
@@ -119,7 +115,7 @@ class Launcher {
             .warps = warps};
   }
 
-  void launch_delta() const {
+  void launch_preprocess() const {
     const DeltaParams params{.out = forward_.out,
                              .d_out = problem_.d_out,
                              .d_lse = problem_.d_lse,
@@ -135,7 +131,7 @@ class Launcher {
     const int blocks =
         greater(blocks_for(greater<i64>(params.groups, 1), DeltaParams::kThreads / DeltaParams::kLanesPerRow),
                 blocks_for(params.softmax.warps, DeltaParams::kThreads / 32));
-    launch(kernel(delta_config(problem_)), blocks, DeltaParams::kThreads, &params, queue_.stream);
+    launch(kernel(preprocess_config(problem_)), blocks, DeltaParams::kThreads, &params, queue_.stream);
   }
 
   // Where a pass writes dK or dV.
@@ -204,14 +200,14 @@ class Launcher {
     launch(kernel(bias_gradient_kernel(forward_)), blocks, kBiasGradientThreads, &params, queue_.stream);
   }
 
-  void launch_gather(const GatherParams& job, int width) const {
+  void launch_postprocess(const GatherParams& job, int width) const {
     const int blocks = job.sinks.blocks + job.queries.blocks + job.keys.blocks + job.values.blocks;
     if (blocks == 0) return;
-    launch(kernel(gather_config(plan_.passes.main, width)), blocks, GatherParams::kThreads, &job, queue_.stream);
+    launch(kernel(postprocess_config(plan_.passes.main, width)), blocks, GatherParams::kThreads, &job, queue_.stream);
   }
 
   // A launch of its own, since these rows have any length. With no parts, it writes zeros.
-  [[nodiscard]] GatherParams bias_gather_params() const {
+  [[nodiscard]] GatherParams bias_postprocess_params() const {
     GatherParams params;
     const int parts = plan_.bias_work.parts();
     if (!problem_.d_bias.present() || parts == 1) return params;
@@ -238,10 +234,10 @@ class Launcher {
             forward_.kv_tokens,
             forward_.kv_heads,
             dim,
-            blocks_for(elements, GatherParams::kThreads * gather_width(plan_.passes.main))};
+            blocks_for(elements, GatherParams::kThreads * postprocess_width(plan_.passes.main))};
   }
 
-  [[nodiscard]] GatherParams gather_params() const {
+  [[nodiscard]] GatherParams postprocess_params() const {
     const i64 token_pairs = i64{forward_.packed() ? 1 : forward_.batch} * ceil_div(forward_.q_tokens, 2);
     const i64 warps = problem_.d_q.present() ? token_pairs * ceil_div(forward_.heads, GatherParams::kHeadsPerWarp) : 0;
     return {.sequences = plan::sequences_of(forward_),

@@ -15,7 +15,7 @@ namespace {
 // Longer runs are a little faster; but over this many keys, what the tensor cores drop stays under E4M3's own rounding.
 constexpr int kRunKeys = 2048;
 
-Specialised split_merger(const ForwardConfig& config) { return merge_kernel(true, config.aligned_out ? 4 : 1); }
+CombineConfig split_combiner(const ForwardConfig& config) { return {true, config.aligned_out ? 4 : 1}; }
 
 void read_tensors(ForwardParams& params, const Attention& problem) {
   params.q = query_map(problem.q, problem.head_dim, problem, params.work);
@@ -78,7 +78,7 @@ KernelFamily forward_family(const Attention& problem, const Arch& arch, KeySourc
   const plan::ForwardFamily tiles(problem, arch, source);
   KernelFamily family = problem.quantizes ? quantize_family(problem) : KernelFamily{};
   for (const plan::ForwardChoice& choice : tiles.members()) family.emplace_back(choice.config);
-  family.emplace_back(split_merger(tiles.members().front().config));
+  family.emplace_back(split_combiner(tiles.members().front().config));
   Masks::extend(family, problem, Masks::Pass::kForward);
   return family;
 }
@@ -105,7 +105,7 @@ void launch_forward(const Kernel& kernel, ForwardParams& params, const Attention
   if (plan.work.splits.value() == 1) return run();
   const MergeParams merge = divert_to_splits(params, problem, plan, queue);
   run();
-  launch_merge(problem.device, split_merger(plan.config), merge, queue.stream);
+  launch_merge(problem.device, split_combiner(plan.config), merge, queue.stream);
 }
 
 size_t workspace_bytes(const Attention& problem) {

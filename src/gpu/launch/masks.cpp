@@ -7,18 +7,16 @@
 namespace onchip::cuda {
 namespace {
 
-constexpr Specialised kMaskPreparer{"prepare_mask"};
-constexpr Specialised kKeyScreener{"screen_keys"};
+constexpr PrepareMaskConfig kMaskPreparer;
+constexpr ScreenKeysConfig kKeyScreener;
 
-Specialised bias_aligner(const View& bias) { return {"align_bias", {{{"kWide", bias.dtype == kFloat32}}}}; }
+AlignBiasConfig bias_aligner(const View& bias) { return {bias.dtype == kFloat32}; }
 
-Specialised block_lister(Masks::Pass pass) {
-  return {"list_blocks", {{{"kBackward", pass == Masks::Pass::kBackward}}}};
-}
+ListBlocksConfig block_lister(Masks::Pass pass) { return {pass == Masks::Pass::kBackward}; }
 
 // These kernels loop over whatever their blocks do not cover at once.
 template <typename Params>
-void launch_looping(int device, const Specialised& config, i64 blocks, const Params& params, void* stream) {
+void launch_looping(int device, const KernelConfig& config, i64 blocks, const Params& params, void* stream) {
   const Kernel kernel = kernel_for(device, config, [&] { return KernelFamily{config}; });
   launch(kernel, static_cast<int>(lesser<i64>(blocks, 1 << 20)), Params::kThreads, &params, stream);
 }
@@ -31,16 +29,8 @@ void launch_preparer(int device, const View& dense, const PreparedMask& prepared
 
 }  // namespace
 
-Specialised bias_gradient_kernel(const Attention& problem) {
-  const ScoreKind score = plan::score_kind(problem);
-  return {"bias_gradient",
-          {{{"kDtype", problem.q.dtype},
-            {"kBiasDtype", score.bias},
-            {"kSoftcap", score.softcap},
-            {"kAlibi", score.alibi},
-            {"kDropout", score.dropout},
-            {"kMask", score.mask}}},
-          kBiasGradientSharedBytes};
+BiasGradientConfig bias_gradient_kernel(const Attention& problem) {
+  return {problem.q.dtype, plan::score_kind(problem)};
 }
 
 View broadcast_view(void* data, int dtype, const MaskLayout& sides) {

@@ -43,7 +43,7 @@ class Masks {
   const Queue& queue_;
 };
 
-Specialised bias_gradient_kernel(const Attention& problem);
+BiasGradientConfig bias_gradient_kernel(const Attention& problem);
 
 // A float32 or 16-bit tensor without gaps that has these sides, and stride 0 on those of 1.
 View broadcast_view(void* data, int dtype, const MaskLayout& sides);

@@ -7,11 +7,9 @@ namespace onchip::cuda {
 
 static_assert(MergeParams::kMaxViews == ONCHIP_MAX_MERGE_PARTS);
 
-Specialised merge_kernel(bool stacked, int width) { return {"merge", {{{"kStacked", stacked}, {"kWidth", width}}}}; }
+KernelFamily merge_family() { return {CombineConfig{false, 1}, CombineConfig{false, 4}}; }
 
-KernelFamily merge_family() { return {merge_kernel(false, 1), merge_kernel(false, 4)}; }
-
-void launch_merge(int device, const Specialised& config, const MergeParams& params, void* stream) {
+void launch_merge(int device, const CombineConfig& config, const MergeParams& params, void* stream) {
   const Kernel kernel = kernel_for(device, config, [&] { return KernelFamily{config}; });
   const i64 blocks = lesser<i64>(ceil_div<i64>(params.rows, MergeParams::kRowsPerBlock), 1 << 20);
   launch(kernel, static_cast<int>(blocks), MergeParams::kThreads, &params, stream);
@@ -33,7 +31,7 @@ void merge(const Merge& problem, void* stream) {
     aligned = aligned && plan::has_aligned_rows(problem.parts[i].out, problem.dim, 4);
   }
   const DeviceScope scope(problem.device);
-  launch_merge(problem.device, merge_kernel(false, aligned ? 4 : 1), params, stream);
+  launch_merge(problem.device, CombineConfig{false, aligned ? 4 : 1}, params, stream);
 }
 
 }  // namespace onchip::cuda

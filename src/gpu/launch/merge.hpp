@@ -10,9 +10,6 @@ namespace onchip::cuda {
 KernelFamily merge_family();
 
 // Needs a DeviceScope.
-// With `stacked`, the parts are the float32 splits of a forward pass. A lane moves `width` elements at once.
-Specialised merge_kernel(bool stacked, int width);
-
-void launch_merge(int device, const Specialised& config, const MergeParams& params, void* stream);
+void launch_merge(int device, const CombineConfig& config, const MergeParams& params, void* stream);
 
 }  // namespace onchip::cuda

@@ -8,28 +8,6 @@
 namespace onchip::cuda {
 namespace {
 
-constexpr Specialised kDecodeMerge{.name = "decode_merge", .most_shared = true};
-
-Specialised prefix_kernel(bool gathers) { return {"prefix", {{{"kGathers", gathers}}}}; }
-
-Specialised decode_kernel(const Attention& problem, const DecodeShape& shape) {
-  const ScoreKind score = plan::score_kind(problem);
-  return {"decode",
-          {{{"kDtype", problem.q.dtype},
-            {"kCache", shape.cache},
-            {"kHeadDim", shape.head_dim},
-            {"kValueDim", shape.v_dim},
-            {"kTeamWarps", shape.team_warps},
-            {"kWarps", shape.warps},
-            {"kWarpKeys", shape.warp_keys},
-            {"kStages", shape.stages},
-            {"kSoftcap", score.softcap},
-            {"kAlibi", score.alibi},
-            {"kOddScale", score.odd_scale}}},
-          shape.shared_bytes(),
-          true};
-}
-
 class PagedLauncher {
  public:
   PagedLauncher(const Paged& paged, const plan::PagedPlan& plan, const Queue& queue)
@@ -72,7 +50,7 @@ class PagedLauncher {
                     .v = problem.v,
                     .head_dim = problem.head_dim,
                     .scales = paged_.scales};
-    if (!plan.config.source.gathered) {
+    if (!plan.config.source.gathered()) {
       params.k = page_map(problem.k, problem.head_dim, plan.work.key_grain.value());
       params.v = page_map(problem.v, problem.v_head_dim, plan.work.key_grain.value());
       params.paged.single_values = page_map(problem.v, problem.v_head_dim, 1);
@@ -100,8 +78,8 @@ class PagedLauncher {
                               .gathered_tokens = gathered.q_tokens,
                               .heads = gathered.heads,
                               .head_dim = gathered.head_dim};
-    for (const bool gathers : {false, true}) {
-      launch(kernel(prefix_kernel(gathers)), problem_.batch, PrefixParams::kThreads, &search, queue_.stream);
+    for (const bool lays_out : {false, true}) {
+      launch(kernel(PrefixConfig{lays_out}), problem_.batch, PrefixParams::kThreads, &search, queue_.stream);
     }
 
     ForwardParams params = paged_forward_params(gathered, plan.forward);
@@ -140,7 +118,7 @@ class PagedLauncher {
         .lockstep = plan.lockstep,
         .prefetch_steps = 2,
     };
-    launch(kernel(decode_kernel(problem_, plan.shape)), plan.blocks, 32 * plan.shape.warps, &params, queue_.stream);
+    launch(kernel(plan.config), plan.blocks, 32 * plan.config.warps, &params, queue_.stream);
   }
 
   void launch_decode_merge() const {
@@ -152,7 +130,7 @@ class PagedLauncher {
                                    .pages = paged_.pages,
                                    .merging_blocks = ceil_div(warps, DecodeMergeParams::kWarps),
                                    .parts = parts(),
-                                   .columns = plan.shape.padded(problem_.v_head_dim),
+                                   .columns = plan.config.padded(problem_.v_head_dim),
                                    .part_lanes = plan.part_lanes,
                                    .slices = Divisor(slices),
                                    .row_warps = Divisor(plan.row_warps),
@@ -168,7 +146,8 @@ class PagedLauncher {
                                    .prefix_splits = prefix.forward.work.splits.value(),
                                    .prefix_rows = plan::query_rows(prefix.gathered)};
     const int blocks = params.merging_blocks + (plan_.prefill.blocks > 0 ? problem_.batch : 0);
-    if (blocks > 0) launch(kernel(kDecodeMerge), blocks, 32 * DecodeMergeParams::kWarps, &params, queue_.stream);
+    if (blocks > 0)
+      launch(kernel(DecodeCombineConfig{}), blocks, 32 * DecodeMergeParams::kWarps, &params, queue_.stream);
   }
 
   const Paged& paged_;
@@ -182,10 +161,10 @@ class PagedLauncher {
 KernelFamily paged_family(const Paged& problem, const Arch& arch) {
   KernelFamily family = forward_family(problem.attention, arch, plan::key_source(problem, arch));
   for (const int team_warps : plan::kTeamSizes) {
-    family.emplace_back(decode_kernel(problem.attention, plan::decode_shape(problem, team_warps, arch)));
+    family.emplace_back(plan::decode_config(problem, team_warps, arch));
   }
-  family.emplace_back(kDecodeMerge);
-  if (problem.share_prefixes) family.insert(family.end(), {prefix_kernel(false), prefix_kernel(true)});
+  family.emplace_back(DecodeCombineConfig{});
+  if (problem.share_prefixes) family.insert(family.end(), {PrefixConfig{false}, PrefixConfig{true}});
   return family;
 }
 

@@ -8,16 +8,6 @@
 namespace onchip::cuda {
 namespace {
 
-QuantizeTiling tiling_of(const QuantizedLayout& layout) { return {layout.depth, layout.v_columns}; }
-
-Specialised centres_kernel(int dtype, int depth) { return {"centres", {{{"kDtype", dtype}, {"kDepth", depth}}}}; }
-
-Specialised quantize_kernel(int dtype, QuantizeTiling tiling) {
-  return {"quantize",
-          {{{"kDtype", dtype}, {"kDepth", tiling.depth}, {"kVColumns", tiling.v_columns}}},
-          tiling.shared_bytes()};
-}
-
 QuantizeParams quantize_params(const Quantize& problem, const QuantizedLayout& layout) {
   const Attention& inputs = problem.inputs;
   const auto tensor = [&](const View& input, int tokens, int heads, int dim, void* out) {
@@ -52,8 +42,8 @@ i64 query_slots(Sequences batch) {
 }  // namespace
 
 KernelFamily quantize_family(const Attention& inputs) {
-  const QuantizeTiling tiling = tiling_of(plan::quantized_layout(inputs));
-  return {centres_kernel(inputs.q.dtype, tiling.depth), quantize_kernel(inputs.q.dtype, tiling)};
+  const QuantizedLayout layout = plan::quantized_layout(inputs);
+  return {CentresConfig{inputs.q.dtype, layout.depth}, QuantizeConfig{inputs.q.dtype, layout.depth, layout.v_columns}};
 }
 
 void quantize(const Quantize& problem, void* stream) {
@@ -61,19 +51,18 @@ void quantize(const Quantize& problem, void* stream) {
   supported_device(inputs.device);  // even an empty call is refused on other GPUs
   if (inputs.kv_heads == 0) return;
   const QuantizedLayout layout = plan::quantized_layout(inputs);
-  const QuantizeTiling tiling = tiling_of(layout);
   const QuantizeParams params = quantize_params(problem, layout);
   const i64 q_tiles = query_slots(params.sequences) * inputs.heads;
   const int tiles = plan::checked_tracks(2 * i64{params.kv_tiles} + q_tiles).value();
 
   const DeviceScope scope(inputs.device);
-  const auto run = [&](const Specialised& config, int blocks, int threads) {
+  const auto run = [&](const KernelConfig& config, int blocks, int threads) {
     const Kernel kernel = kernel_for(inputs.device, config, [&] { return quantize_family(inputs); });
     launch(kernel, blocks, threads, &params, stream);
   };
-  run(centres_kernel(inputs.q.dtype, tiling.depth), params.v_centre_blocks + params.kv_tiles,
+  run(CentresConfig{inputs.q.dtype, layout.depth}, params.v_centre_blocks + params.kv_tiles,
       QuantizeParams::kCentresThreads);
-  run(quantize_kernel(inputs.q.dtype, tiling), tiles, 32 * QuantizeTiling::kWarps);
+  run(QuantizeConfig{inputs.q.dtype, layout.depth, layout.v_columns}, tiles, 32 * QuantizeConfig::kWarps);
 }
 
 }  // namespace onchip::cuda

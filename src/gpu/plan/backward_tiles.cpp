@@ -11,10 +11,10 @@ int block_rows(const BackwardConfig& config) {
   const int sum_registers = (config.depth() + (config.for_values ? config.v_columns() : 0)) / 2;
   if (config.depth() <= 64 && config.v_dim <= 64 && score == ScoreKind{.mask = score.mask}) return 128;
   if (config.slabs() > 2) return 48;
-  const bool crowded = score.dropout || (score.bias != 0 && score.softcap);
+  const bool crowded = score.dropout || (score.bias != 0 && score.nonlinear());
   if (!crowded || sum_registers <= (score.dropout && score.bias != 0 ? 64 : 96)) return 64;
   // With one slab the warpgroups halve the rows, which must stay a multiple of 16.
-  return config.slabs() == 1 || (score.softcap && score.dropout) ? 32 : 48;
+  return config.slabs() == 1 || (score.nonlinear() && score.dropout) ? 32 : 48;
 }
 
 BackwardTiling main_tiling(BackwardConfig config, const Arch& arch) {

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "common/score.h"
+#include "common/score_mod.h"
 #include "common/work_grid.h"
 #include "core/problem.hpp"
 #include "gpu/arch.hpp"

@@ -85,7 +85,7 @@ double forward_score_seconds(const Attention& problem, const ForwardConfig& conf
     best_speed = std::max(best_speed, choice.speed);
   }
   const KeySource& source = config.source;
-  if (source.paged) speed /= kPagesSlowdown[int{source.gathered} + int{source.fp8_cache}];
+  if (source.paged()) speed /= kPagesSlowdown[int{source.gathered()} + int{source.fp8_cache()}];
   return 2 * std::max(width, 128.0) / (gpu.sm_flops * share) * best_speed / speed * (config.fp8() ? kFp8Slowdown : 1);
 }
 
@@ -143,7 +143,7 @@ onchip_explanation with_tail(onchip_explanation cost, const onchip_explanation& 
 // Each team takes an equal stretch of all steps, so its one tile ends with the others'. It reads each key once.
 onchip_explanation explain_decode(const Attention& problem, Lengths lengths, double key_bytes, const DecodePlan& plan,
                                   const RatedMachine& gpu) {
-  const DecodeShape& shape = plan.shape;
+  const DecodeConfig& shape = plan.config;
   const DecodeWork& work = plan.work;
   onchip_explanation cost = forward_totals(problem, lengths, key_bytes);
   cost.kernel = "decode";

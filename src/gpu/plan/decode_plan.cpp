@@ -66,13 +66,15 @@ void check_counts(const DecodeWork& work, const Attention& problem) {
 
 }  // namespace
 
-int cache_kind(const Paged& problem) {
+CacheFormat cache_format(const Paged& problem) {
   if (problem.attention.k.dtype != kE4M3) return kPlainCache;
   return problem.scales.dynamic ? kDynamicFp8Cache : kStaticFp8Cache;
 }
 
-DecodeShape decode_shape(const Paged& problem, int team_warps, const Arch& arch) {
-  DecodeShape shape{cache_kind(problem), problem.attention.head_dim, problem.attention.v_head_dim, team_warps};
+DecodeConfig decode_config(const Paged& problem, int team_warps, const Arch& arch) {
+  const Attention& call = problem.attention;
+  DecodeConfig shape{
+      call.q.dtype, {kPagedKeys, cache_format(problem)}, score_kind(call), call.head_dim, call.v_head_dim, team_warps};
   // Four warps keep up with the memory, unless keys are small or several of them have to see each key.
   shape.warps = tuned("warps", shape.key_bytes() <= (team_warps > 1 ? 512 : 256) ? 8 : 4);
   if (shape.shared_bytes() + kStaticSharedBytes > arch.shared_bytes || shape.v_dim > 192) shape.warp_keys = 16;
@@ -86,17 +88,17 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
   const Attention& problem = paged.attention;
   const int group = problem.heads / problem.kv_heads;
   DecodePlan plan;
-  plan.shape = decode_shape(paged, team_warps_for(int64_t{likely_queries(problem, group)} * group), *machine.arch);
-  int most_queries = plan.shape.team_warps * kDecodeWarpRows / group;
+  plan.config = decode_config(paged, team_warps_for(int64_t{likely_queries(problem, group)} * group), *machine.arch);
+  int most_queries = plan.config.team_warps * kDecodeWarpRows / group;
   if (problem.deterministic) most_queries = lesser(most_queries, kSpeculated);  // each costs many parts' room
   plan.work.sequences = sequences;  // the merge checks the long ones even if none is short
   plan.work.visibility = problem.visibility;
   if (problem.batch == 0 || most_queries < (problem.packed() ? 1 : problem.q_tokens)) return plan;
 
-  const int block_teams = plan.shape.warps / plan.shape.team_warps;
+  const int block_teams = plan.config.warps / plan.config.team_warps;
   const int teams = machine.sms * block_teams;
   const int crew_heads = crew_heads_for(problem.kv_heads, teams);
-  const int step_keys = plan.shape.team_warps * plan.shape.warp_keys;
+  const int step_keys = plan.config.team_warps * plan.config.warp_keys;
   plan.work = {.sequences = sequences,
                .visibility = problem.visibility,
                .most_queries = lesser(most_queries, problem.q_tokens),
@@ -112,13 +114,13 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
   check_counts(plan.work, problem);
   plan.blocks = ceil_div(teams / crew_heads * crew_heads, block_teams);
   // Rows of one line are too short for HBM to serve well one by one; for longer ones the barrier only costs.
-  plan.lockstep = plan.shape.key_bytes() <= 256 && crew_heads % block_teams == 0;
+  plan.lockstep = plan.config.key_bytes() <= 256 && crew_heads % block_teams == 0;
   spread_merge(plan, problem, machine);
 
   const size_t rows = plan.work.slots() * crew_heads * plan.work.team_rows();
   plan.lists_at = arena.take(sizeof(PartList) * problem.batch * plan.work.sets);
   plan.weights_at = arena.take(sizeof(PartWeight) * rows);
-  plan.sums_at = arena.take(sizeof(float) * rows * plan.shape.padded(problem.v_head_dim));
+  plan.sums_at = arena.take(sizeof(float) * rows * plan.config.padded(problem.v_head_dim));
   return plan;
 }
 

@@ -11,7 +11,7 @@ namespace onchip::plan {
 inline constexpr int kTeamSizes[] = {1, 2, 4};
 
 struct DecodePlan {
-  DecodeShape shape;
+  DecodeConfig config;
   DecodeWork work;
   int blocks = 0;  // 0: the forward kernel takes every sequence
   bool lockstep = false;
@@ -25,8 +25,8 @@ struct DecodePlan {
   size_t sums_at = 0;
 };
 
-int cache_kind(const Paged& problem);
-DecodeShape decode_shape(const Paged& problem, int team_warps, const Arch& arch);
+CacheFormat cache_format(const Paged& problem);
+DecodeConfig decode_config(const Paged& problem, int team_warps, const Arch& arch);
 DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Machine& machine, Arena& arena);
 
 }  // namespace onchip::plan

@@ -9,7 +9,7 @@ constexpr double kSecondLaunchSeconds = 5e-6;
 
 // Then no row depends on where it stands, and any of them make a problem by themselves.
 bool rows_are_alike(const Attention& problem) {
-  return !problem.packed() && problem.visibility.hides_nothing() && !problem.alibi_slopes.present() &&
+  return !problem.packed() && problem.visibility.hides_nothing() && !score_kind(problem).positional() &&
          !problem.mask.present() && !problem.bias.present() && problem.dropout == 0;
 }
 

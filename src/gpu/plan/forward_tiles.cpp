@@ -12,9 +12,8 @@ namespace {
 // Two warpgroups, with the widest block of keys that fits.
 ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch) {
   // Of a consumer's registers, these may hold fragments before the rest spills.
-  const ScoreKind& score = config.score;
-  const int others = (score.alibi || score.dropout ? 64 : score.softcap ? 52 : 32) + (score.mask ? 12 : 0);
-  const int budget = config.consumer_registers() - (config.fp8() ? 44 : others) - (config.source.gathered ? 12 : 0);
+  const int budget = config.consumer_registers() - (config.fp8() ? 44 : config.score.registers()) -
+                     (config.source.gathered() ? 12 : 0);
   const bool narrow = config.depth <= 64 && config.v_dim <= 64;
   ForwardTiling& tiling = config.tiling;
   const auto fits = [&] {
@@ -31,7 +30,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
   if (config.fp8()) {
     tiling.keys = kQuantizedBlockKeys;
   } else {
-    grow(tiling.keys, 16, config.source.fp8_cache ? 80 : banded || config.source.gathered ? 96 : 128);
+    grow(tiling.keys, 16, config.source.fp8_cache() ? 80 : banded || config.source.gathered() ? 96 : 128);
   }
   if (config.score.bias != 0) {
     // A bias is read in whole slabs.
@@ -61,7 +60,9 @@ std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width,
 
 ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySource source) {
   if (problem.fp8() && !arch.fp8) throw Failure(ONCHIP_UNSUPPORTED, std::string(arch.target) + " has no FP8 attention");
-  source.quantized = problem.fp8();
+  if (problem.fp8()) source.format = kBlockScaledFp8;
+  // One kernel reads both kinds of scales.
+  if (source.fp8_cache()) source = {kPagedKeys, kDynamicFp8Cache};
   const int out_type = problem.out.dtype == kFloat16 ? kFloat16 : kBFloat16;
   const ForwardConfig config{.dtype = problem.fp8() ? out_type : problem.q.dtype,
                              .depth = round_up(problem.head_dim, problem.fp8() ? 32 : 16),
@@ -75,8 +76,8 @@ ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySour
 
   // A third warpgroup keeps the exponential unit busier and reads K and V less often, but has only 160 registers.
   const int width = greater(config.depth, config.v_columns());
-  if (config.score.alibi || config.score.dropout || width > 128 || source.gathered) return;
-  if (((config.fp8() || config.score.mask) && config.score.softcap) || tuned("warpgroups", 0) != 0) return;
+  if (config.score.positional() || config.score.dropout || width > 128 || source.gathered()) return;
+  if (((config.fp8() || config.score.mask) && config.score.nonlinear()) || tuned("warpgroups", 0) != 0) return;
   if (config.score.bias != 0) {
     if (const auto tiling = tall_biased_tiling(config, width, arch)) add(config, *tiling, 1.2, 384);
   } else if (width <= 64 && !config.fp8()) {

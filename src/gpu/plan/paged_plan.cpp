@@ -55,7 +55,7 @@ ForwardCut prefill_cut(const Paged& paged, int decoded_queries, const Machine& m
 bool may_share(const Paged& paged) {
   const Attention& problem = paged.attention;
   const bool own_scales = !paged.scales.dynamic && (paged.scales.k.batch_stride | paged.scales.v.batch_stride) != 0;
-  return paged.share_prefixes && !problem.deterministic && !own_scales && !problem.alibi_slopes.present() &&
+  return paged.share_prefixes && !problem.deterministic && !own_scales && !score_kind(problem).positional() &&
          problem.visibility.left == kOpenSide && problem.visibility.chunk == 0 && paged.pages.table != nullptr &&
          problem.batch > 1 && problem.batch <= PrefixParams::kMaxSequences &&
          paged.pages.capacity > PrefixParams::kLeastKeys;
@@ -98,9 +98,8 @@ PrefixPlan plan_prefixes(const Paged& paged, const DecodeWork& decode, const Mac
 }  // namespace
 
 KeySource key_source(const Paged& problem, const Arch& arch) {
-  const bool fp8_cache = cache_kind(problem) != kPlainCache;
   const bool too_many_copies = run_keys(problem.pages).value() < 4;
-  return {.paged = true, .gathered = !arch.tma || fp8_cache || too_many_copies, .fp8_cache = fp8_cache};
+  return {too_many_copies || !arch.tma ? kSmallPages : kPagedKeys, cache_format(problem)};
 }
 
 PagedPlan plan_paged(const Paged& paged, const Machine& machine) {

@@ -1,5 +1,6 @@
 // What reaches the driver in backward calls.
 #include "launch_fixture.hpp"
+#include "portable/backward/params.h"
 #include "portable/mask/list_blocks_params.h"
 #include "portable/mask/params.h"
 #include "sm90/backward/bias_gradient_params.h"
@@ -37,7 +38,8 @@ class BackwardLaunches : public WithFakeGpu {
 
 TEST_F(BackwardLaunches, TheMainPassRunsBetweenPreprocessAndPostprocess) {
   set_sizes(4, 2000, 2100, 16, 16);
-  const auto [first, main, last] = run<DeltaParams, BackwardParams, GatherParams>({"delta", "backward", "gather"});
+  const auto [first, main, last] =
+      run<DeltaParams, BackwardParams, GatherParams>({"backward_preprocess", "backward", "backward_postprocess"});
   EXPECT_EQ(first.params.rows, 4 * 2000 * 16);
   EXPECT_EQ(first.blocks, first.params.softmax.blocks + first.params.rows * DeltaParams::kLanesPerRow / first.threads);
   EXPECT_EQ(main.blocks, kSms);
@@ -64,8 +66,8 @@ TEST_F(BackwardLaunches, TheMainPassRunsBetweenPreprocessAndPostprocess) {
 
 TEST_F(BackwardLaunches, WideHeadsTakeTwoPassesAndFewKeysAreSplit) {
   set_sizes(1, 32'768, 100, 2, 2, 256);
-  const auto [first, values, main, last] =
-      run<DeltaParams, BackwardParams, BackwardParams, GatherParams>({"delta", "backward", "backward", "gather"});
+  const auto [first, values, main, last] = run<DeltaParams, BackwardParams, BackwardParams, GatherParams>(
+      {"backward_preprocess", "backward", "backward", "backward_postprocess"});
   const int splits = main.params.work.splits.value();
   EXPECT_GT(splits, 1);
   EXPECT_NE(values.kernel.image, main.kernel.image);
@@ -90,8 +92,9 @@ TEST_F(BackwardLaunches, ABroadcastBiasGetsItsGradientInParts) {
   using List = ListParams<BackwardWork>;
   const auto [prepare, screen, first, list, turns, main, last, bias, sum] =
       run<PrepareMaskParams, ScreenKeysParams, DeltaParams, List, List, BackwardParams, GatherParams,
-          BiasGradientParams, GatherParams>({"prepare_mask", "screen_keys", "delta", "list_blocks", "list_blocks",
-                                             "backward", "gather", "bias_gradient", "gather"});
+          BiasGradientParams, GatherParams>({"prepare_mask", "screen_keys", "backward_preprocess", "list_blocks",
+                                             "list_blocks", "backward", "backward_postprocess", "bias_gradient",
+                                             "backward_postprocess"});
   const MaskParams& masks = main.params.masks;
   EXPECT_EQ(decoded(masks.bias).data, args_.bias.data) << "an aligned bias is read where it lies";
   EXPECT_EQ(first.params.softmax.mask.words, prepare.params.prepared.words);

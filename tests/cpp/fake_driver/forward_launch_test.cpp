@@ -42,7 +42,7 @@ TEST_F(ForwardLaunches, AFullGpuGetsOnePersistentKernel) {
 
 TEST_F(ForwardLaunches, SplitKvWritesPartsThatTheMergeReads) {
   set_sizes(1, 3, 65'536, 8, 2);
-  const auto [forward, merge] = run<ForwardParams, MergeParams>({"forward", "merge"});
+  const auto [forward, merge] = run<ForwardParams, MergeParams>({"forward", "combine"});
   const int splits = forward.params.work.splits.value();
   constexpr int kRows = 3 * 8;
   EXPECT_GT(splits, 1);
@@ -60,7 +60,7 @@ TEST_F(ForwardLaunches, SplitKvWritesPartsThatTheMergeReads) {
 
 TEST_F(ForwardLaunches, AThinLastWaveTakesTheFirstQueries) {
   set_sizes(1, 16'384, 16'384, 16, 16);
-  const auto [body, tail, merge] = run<ForwardParams, ForwardParams, MergeParams>({"forward", "forward", "merge"});
+  const auto [body, tail, merge] = run<ForwardParams, ForwardParams, MergeParams>({"forward", "forward", "combine"});
   const int tail_queries = merge.params.tokens;
   EXPECT_EQ(decoded(tail.params.q).data, args_.q.data);
   EXPECT_EQ(decoded(tail.params.q).sizes[2], tail_queries);
@@ -152,7 +152,7 @@ TEST_F(Workspaces, ComeFromOneCallOfAnAllocator) {
   };
   const auto call = [&] { return onchip_attention_allocating(&args_, allocate, &allocator, stream_); };
   set_sizes(1, 3, 65'536, 8, 2);
-  const auto [forward] = launches<ForwardParams>({"forward", "merge"}, [&] { EXPECT_EQ(call(), ONCHIP_OK); });
+  const auto [forward] = launches<ForwardParams>({"forward", "combine"}, [&] { EXPECT_EQ(call(), ONCHIP_OK); });
   EXPECT_THAT(allocator.requests, testing::ElementsAre(workspace_size(args_)));
   EXPECT_EQ(forward.params.tickets.counter, workspace_.data);
 

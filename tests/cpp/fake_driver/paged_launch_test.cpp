@@ -37,7 +37,7 @@ class PagedLaunches : public WithFakeGpu {
 };
 
 TEST_F(PagedLaunches, DecodeAndItsMergeCanShareAnSm) {
-  const auto [decode, merge] = run<DecodeParams, DecodeMergeParams>({"decode", "decode_merge"});
+  const auto [decode, merge] = run<DecodeParams, DecodeMergeParams>({"decode", "decode_combine"});
   EXPECT_EQ(decode.blocks, kSms);
   EXPECT_EQ(decode.kernel.shared_percent, 100);
   EXPECT_EQ(merge.kernel.shared_percent, 100);
@@ -57,7 +57,7 @@ TEST_F(PagedLaunches, AMixedBatchRunsPrefillByTmaAndThenDecode) {
   args_.out = gpu({4096, 32, 128});
   args_.cu_seqlens_q = gpu({17}, ONCHIP_INT32);
   const auto [prefill, decode, merge] =
-      run<ForwardParams, DecodeParams, DecodeMergeParams>({"forward", "decode", "decode_merge"});
+      run<ForwardParams, DecodeParams, DecodeMergeParams>({"forward", "decode", "decode_combine"});
   expect_map(prefill.params.k, args_.k, 16);
   expect_map(prefill.params.v, args_.v, 16);
   expect_map(prefill.params.paged.single_values, args_.v, 1);
@@ -73,7 +73,7 @@ TEST_F(PagedLaunches, SharedPrefixesAreFoundAndReadBeforeDecode) {
   paged_.share_prefixes = 1;
   const auto [match, group, forward, decode, merge] =
       run<PrefixParams, PrefixParams, ForwardParams, DecodeParams, DecodeMergeParams>(
-          {"prefix", "prefix", "forward", "decode", "decode_merge"});
+          {"prefix", "prefix", "forward", "decode", "decode_combine"});
   const PrefixParams& found = group.params;
   EXPECT_EQ(match.blocks, 16);
   EXPECT_EQ(decoded(forward.params.q).data, found.gathered.data);

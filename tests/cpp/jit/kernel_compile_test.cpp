@@ -14,7 +14,6 @@
 #include "core/error.hpp"
 #include "gpu/jit/compiler.hpp"
 #include "gpu/jit/sources.hpp"
-#include "gpu/launch/append.hpp"
 #include "gpu/launch/forward.hpp"
 #include "gpu/launch/masks.hpp"
 #include "gpu/launch/merge.hpp"
@@ -98,7 +97,7 @@ class RepresentativeKernels {
  public:
   RepresentativeKernels() {
     for (const Variant& variant : kVariants) add_both_passes(variant);
-    add("merge of tensors", {cuda::merge_kernel(false, 1)});
+    add("merge of tensors", {CombineConfig{false, 1}});
     for (const int dim : {64, 128, 256}) {
       Attention problem = dense_problem(1, {1, 1}, 1, 1, dim, dim);
       problem.quantizes = true;
@@ -109,7 +108,7 @@ class RepresentativeKernels {
     add_paged("pages of BF16 256", 256, kPlainCache, false, 4);
     add_paged("pages of E4M3 256, static scales", 256, kStaticFp8Cache, false, 1);
     add("probe", cuda::probe_family());
-    add("append", {cuda::append_kernel(kBFloat16, true), cuda::append_kernel(kFloat16, false)});
+    add("append", {AppendConfig{kBFloat16, true}, AppendConfig{kFloat16, false}});
   }
 
   std::vector<Job> jobs;
@@ -117,7 +116,7 @@ class RepresentativeKernels {
  private:
   void add(const std::string& name, const cuda::KernelFamily& family) {
     for (const cuda::KernelConfig& config : family) {
-      cuda::KernelSource source = std::visit([](const auto& known) { return cuda::source_of(known); }, config);
+      cuda::KernelSource source = cuda::source_of(config);
       const auto same = [&](const Job& job) { return job.source.text == source.text; };
       if (std::ranges::none_of(jobs, same)) jobs.push_back({name, std::move(source)});
     }
@@ -134,30 +133,20 @@ class RepresentativeKernels {
     // The narrowest stores, and the most registers.
     if (!main.aligned_out || main.slabs() == 4) {
       const int width = main.aligned_out ? 8 : 1;
-      family.emplace_back(cuda::Specialised{"delta",
-                                            {{{"kWidth", width},
-                                              {"kDtype", variant.dtype},
-                                              {"kSoftcap", 1},
-                                              {"kAlibi", 1},
-                                              {"kOddScale", 0},
-                                              {"kBiased", 1}}}});
-      family.emplace_back(
-          cuda::Specialised{"gather", {{{"kWidth", width}, {"kRows", main.tiling.rows}, {"kSlabs", main.slabs()}}}});
+      family.emplace_back(PreprocessConfig{variant.dtype, width, {.softcap = true, .alibi = true, .bias = kFloat32}});
+      family.emplace_back(PostprocessConfig{width, main.tiling.rows, main.slabs()});
     }
     add(variant.name, family);
   }
 
   // The decode kernel for one size of team, the general forward kernel if asked, and the small ones around them.
-  void add_paged(const std::string& name, int dim, int cache, bool with_forward, int team_warps) {
+  void add_paged(const std::string& name, int dim, CacheFormat cache, bool with_forward, int team_warps) {
     Paged problem = paged_problem(dense_problem(1, {1, 16}, 1, 1, dim, dim), 16, cache);
     problem.share_prefixes = true;
-    const auto other_team = [&](const cuda::Specialised::Constant& constant) {
-      return constant.name == "kTeamWarps" && constant.value != team_warps;
-    };
     for (const cuda::KernelConfig& config : cuda::paged_family(problem, kHopper)) {
-      const auto* small = std::get_if<cuda::Specialised>(&config);
-      if (small != nullptr ? std::ranges::none_of(small->constants, other_team) : std::exchange(with_forward, false))
-        add(name, {config});
+      const auto* decode = std::get_if<DecodeConfig>(&config);
+      if (decode != nullptr && decode->team_warps != team_warps) continue;
+      if (!std::holds_alternative<ForwardConfig>(config) || std::exchange(with_forward, false)) add(name, {config});
     }
   }
 };

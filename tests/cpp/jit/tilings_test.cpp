@@ -74,8 +74,9 @@ void add(Tilings& tilings, const BackwardConfig& config) {
   add(tilings, Tiling{pass, std::array<int, 5>{config.tiling.rows, bias_width(config.score.bias)}});
 }
 
-void add(Tilings& tilings, const DecodeShape& shape) {
-  add(tilings, Tiling{"decode", std::array{shape.cache, shape.team_warps, shape.warps, shape.warp_keys, shape.stages}});
+void add(Tilings& tilings, const DecodeConfig& shape) {
+  add(tilings, Tiling{"decode", std::array{int{shape.source.format}, shape.team_warps, shape.warps, shape.warp_keys,
+                                           shape.stages}});
 }
 
 void add(Tilings& tilings, const plan::BackwardPasses& passes) {
@@ -101,7 +102,9 @@ Attention attention_of(const Kind& kind, const Shape& shape) {
 }
 
 Paged paged_of(const Kind& kind, const Shape& shape) {
-  const int cache = kind.has("static_fp8") ? kStaticFp8Cache : kind.has("dynamic_fp8") ? kDynamicFp8Cache : kPlainCache;
+  const CacheFormat cache = kind.has("static_fp8")    ? kStaticFp8Cache
+                            : kind.has("dynamic_fp8") ? kDynamicFp8Cache
+                                                      : kPlainCache;
   return plan_test::paged_problem(attention_of(kind, shape), kind.has("small_pages") ? 2 : 16, cache);
 }
 
@@ -115,7 +118,7 @@ Tilings possible(const Kind& kind) {
   for (const plan::ForwardChoice& choice : family.members()) add(tilings, choice.config);
   if (kind.has_backward()) add(tilings, plan::backward_passes(plan_test::backward_of(paged.attention), kHopper));
   if (kind.paged()) {
-    for (const int warps : plan::kTeamSizes) add(tilings, plan::decode_shape(paged, warps, kHopper));
+    for (const int warps : plan::kTeamSizes) add(tilings, plan::decode_config(paged, warps, kHopper));
   }
   return tilings;
 }
@@ -124,7 +127,7 @@ void add_chosen(Tilings& tilings, const Kind& kind, const Shape& shape) {
   const Machine machine{.sms = shape.sms};
   if (kind.paged()) {
     const plan::PagedPlan plan = plan::plan_paged(paged_of(kind, shape), machine);
-    if (plan.decode.blocks > 0) add(tilings, plan.decode.shape);
+    if (plan.decode.blocks > 0) add(tilings, plan.decode.config);
     if (plan.prefill.blocks > 0) add(tilings, plan.prefill.config);
     return;
   }

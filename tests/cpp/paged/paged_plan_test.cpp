@@ -36,7 +36,7 @@ std::vector<ForwardTile> prefill_tiles(const plan::PagedPlan& plan) {
 void check_decode_parts(const RandomStep& step, const plan::PagedPlan& plan) {
   if (plan.decode.blocks == 0) return;
   const DecodeWork& work = plan.decode.work;
-  const DecodeShape& shape = plan.decode.shape;
+  const DecodeConfig& shape = plan.decode.config;
   ASSERT_LE(plan.decode.blocks, step.machine.sms);
   ASSERT_LE(work.crews.value() * work.crew_heads.value(), plan.decode.blocks * shape.warps / shape.team_warps);
   ASSERT_EQ(work.sets * work.crew_heads.value(), step.paged.attention.kv_heads);
@@ -163,7 +163,7 @@ std::multiset<std::vector<int>> cuts_of(const plan::PagedPlan& plan, int sequenc
   std::multiset<std::vector<int>> cuts;
   const DecodeWork& decode = plan.decode.work;
   if (plan.decode.blocks > 0 && decode.at(sequence).stretch > 0) {
-    const DecodeShape& shape = plan.decode.shape;
+    const DecodeConfig& shape = plan.decode.config;
     cuts.insert({shape.team_warps, shape.warp_keys, plan.decode.part_lanes, plan.prefix.forward.blocks});
     const std::vector<DecodedSet> sets = decoded_sets(decode);
     for (const DecodePart& part : sets.at(static_cast<size_t>(sequence) * decode.sets).parts)
@@ -202,19 +202,19 @@ TEST(PagedPlan, ChoosesAmongTheKernelsThatWereCompiledTogether) {
       ASSERT_TRUE(forward->blocks == 0 ||
                   std::ranges::count(family.members(), forward->config, &plan::ForwardChoice::config) == 1);
     }
-    ASSERT_EQ(std::ranges::count(plan::kTeamSizes, plan.decode.shape.team_warps), 1);
+    ASSERT_EQ(std::ranges::count(plan::kTeamSizes, plan.decode.config.team_warps), 1);
   });
 }
 
 TEST(PagedPlan, FitsSharedMemoryForEveryPairOfHeadDimsAndCache) {
-  for (const int cache : {kPlainCache, kStaticFp8Cache, kDynamicFp8Cache}) {
+  for (const CacheFormat cache : {kPlainCache, kStaticFp8Cache, kDynamicFp8Cache}) {
     const int step = cache == kPlainCache ? 8 : 16;
     for (int dim = step; dim <= 256; dim += step) {
       for (int v_dim = step; v_dim <= 256; v_dim += step) {
         SCOPED_TRACE(testing::Message() << dim << "/" << v_dim << ", cache kind " << cache);
         const Paged problem = paged_problem(dense_problem(1, {1, 16}, 1, 1, dim, v_dim), 16, cache);
         for (const int team_warps : plan::kTeamSizes) {
-          const DecodeShape shape = plan::decode_shape(problem, team_warps, kHopper);
+          const DecodeConfig shape = plan::decode_config(problem, team_warps, kHopper);
           const int line_bytes = 2 * shape.warps * 32 * 4;  // that the kernel declares itself
           ASSERT_LE(shape.shared_bytes() + line_bytes, kHopper.shared_bytes) << team_warps;
           ASSERT_TRUE(shape.stages >= 2 && shape.warps % team_warps == 0) << team_warps;

@@ -31,7 +31,8 @@ class RandomStep {
       random_.spoil(starts_, attention.q_tokens);
       random_.spoil(lengths, capacity);
     }
-    paged = paged_problem(attention, page_size, random_.pick({kPlainCache, kStaticFp8Cache, kDynamicFp8Cache}));
+    paged = paged_problem(attention, page_size,
+                          static_cast<CacheFormat>(random_.pick({kPlainCache, kStaticFp8Cache, kDynamicFp8Cache})));
     paged.pages.lengths = lengths.data();
     paged.pages.lengths_stride = 1;
     paged.share_prefixes = random_.one_in(3);

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "common/score.h"
+#include "common/score_mod.h"
 #include "core/problem.hpp"
 #include "gpu/arch.hpp"
 #include "gpu/plan/forward_plan.hpp"
@@ -91,7 +91,7 @@ inline Backward backward_of(const Attention& forward) {
 }
 
 // The lengths of `attention` are its queries and what the table has room for.
-inline Paged paged_problem(const Attention& attention, int page_size, int cache = kPlainCache) {
+inline Paged paged_problem(const Attention& attention, int page_size, CacheFormat cache = kPlainCache) {
   static constexpr int kUnreadTable = 0;
   Paged problem;
   problem.attention = attention;

@@ -1,10 +1,37 @@
-// Where the tokens of a paged cache lie.
+// Where a kernel finds K and V, and how they are stored.
 #pragma once
 
 #include "common/divisor.h"
 #include "common/view.h"
 
 namespace onchip {
+
+enum KeyLayout : u8 {
+  kContiguousKeys,
+  kPagedKeys,
+  kSmallPages,  // too small to be worth a bulk copy each
+};
+
+enum CacheFormat : u8 {
+  kPlainCache,       // the type of Q
+  kStaticFp8Cache,   // E4M3, with a scale for each sequence and head
+  kDynamicFp8Cache,  // E4M3, with a scale for each token and head
+  kBlockScaledFp8,   // the operands of quantized.h, Q too
+};
+
+struct KeySource {
+  KeyLayout layout = kContiguousKeys;
+  CacheFormat format = kPlainCache;
+
+  bool operator==(const KeySource&) const = default;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR bool paged() const { return layout != kContiguousKeys; }
+  [[nodiscard]] ONCHIP_CONSTEXPR bool fp8_cache() const {
+    return format == kStaticFp8Cache || format == kDynamicFp8Cache;
+  }
+  // Threads must fetch the keys one by one, to find or to convert them.
+  [[nodiscard]] ONCHIP_CONSTEXPR bool gathered() const { return layout == kSmallPages || fp8_cache(); }
+};
 
 // What the device holds is not trusted: lengths are clamped, and a bad page number becomes -1.
 struct Pages {

@@ -1,0 +1,70 @@
+// What turns q.k into a score: the options, and the traits by which the planner and the kernels tell them apart.
+//
+// Kernels work with scores in a unit of their own: P is 2^(gain * score), for a positive gain. Plain attention then has
+// nothing to compute, since its scale is folded into the gain. Under a bias, scores keep their natural unit, because
+// any smaller one would let the most negative float overflow.
+#pragma once
+
+#include "common/view.h"
+
+namespace onchip {
+
+struct ScoreKind {
+  bool softcap = false;
+  bool alibi = false;
+  bool odd_scale = false;  // zero, negative or extreme: cannot serve as a gain
+  bool dropout = false;
+  bool mask = false;
+  int bias = 0;  // its dtype, if there is one
+
+  bool operator==(const ScoreKind&) const = default;
+
+  // The score's derivative by q.k is not constant.
+  [[nodiscard]] ONCHIP_CONSTEXPR bool nonlinear() const { return softcap; }
+  // The score depends on where its row and key stand, so rows cannot be regrouped.
+  [[nodiscard]] ONCHIP_CONSTEXPR bool positional() const { return alibi; }
+  // A product of -inf stays -inf, so a mask may go first.
+  [[nodiscard]] ONCHIP_CONSTEXPR bool keeps_hidden() const { return !softcap && !odd_scale && bias == 0; }
+  // The score is q.k itself, with the scale folded into the gain.
+  [[nodiscard]] ONCHIP_CONSTEXPR bool folded() const { return keeps_hidden() && !positional(); }
+
+  // What a thread of the forward pass needs beside its fragments.
+  [[nodiscard]] ONCHIP_CONSTEXPR int registers() const {
+    return (alibi || dropout ? 64 : softcap ? 52 : 32) + (mask ? 12 : 0);
+  }
+};
+
+struct ScoreParams {
+  float inner = 1;  // multiplies q.k under a softcap or an odd scale
+  float gain = 1;
+  float slope_unit = 0;  // turns a slope into the unit of scores
+  float outer = 1;       // multiplies the score before a bias is added
+  View slopes;
+};
+
+// From this the backward pass recomputes a row's P, as 2^(gain * (score - max) + shift). Most rows have max 0, and
+// minus their base-2 LSE for a shift.
+struct alignas(8) RowSoftmax {
+  // From here on, an LSE is too coarse to recompute P from, so the row's softmax is run again.
+  static constexpr float kHugeLse = 0x1p14F;
+
+  float reference, shift;
+
+  static ONCHIP_CONSTEXPR RowSoftmax weightless() { return {0, kMinusInfinity}; }
+  // A row without keys whose Q or dO is not finite. Loaders turn those into zeros.
+  static ONCHIP_CONSTEXPR RowSoftmax spoilt() { return {1, kMinusInfinity}; }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR bool has_weights() const { return shift != kMinusInfinity; }
+  [[nodiscard]] ONCHIP_CONSTEXPR bool is_spoilt() const { return reference != 0 && !has_weights(); }
+};
+
+struct DropoutParams {
+  u64 seed = 0;
+  const u64* seed_pointer = nullptr;  // if set, replaces the seed
+  u32 threshold = 0;
+  float kept_scale = 1;
+
+  [[nodiscard]] ONCHIP_INLINE u64 current_seed() const { return seed_pointer != nullptr ? *seed_pointer : seed; }
+};
+
+}  // namespace onchip
