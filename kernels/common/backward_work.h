@@ -37,7 +37,7 @@ struct BackwardWork {
     tile.kv_head = splits.floor(item.track);
 
     const int first_key = lengths.keys - (grid.ranks(lengths) - item.rank) * kBackwardKeys;
-    const Range keys{greater(first_key, 0), first_key + kBackwardKeys};
+    const Range keys{max(first_key, 0), first_key + kBackwardKeys};
     const Range all = visibility.rows_of_all(keys, lengths);
     tile.first_key = first_key;
     tile.unmasked = first_key < 0 ? Range{} : Range{all.begin == 0 ? -block_rows.value() : all.begin, all.end};
@@ -58,8 +58,8 @@ struct BackwardWork {
   // How many tiles of earlier keys visit this block.
   [[nodiscard]] ONCHIP_CONSTEXPR int turn(const BackwardTile& tile, int block) const {
     const Lengths lengths = tile.sequence.lengths;
-    const int first_seen = visibility.keys_of(greater(first_row(lengths, block), 0), lengths).begin;
-    return ceil_div(greater(tile.first_key - first_seen, 0), kBackwardKeys);
+    const int first_seen = visibility.keys_of(max(first_row(lengths, block), 0), lengths).begin;
+    return ceil_div(max(tile.first_key - first_seen, 0), kBackwardKeys);
   }
 };
 

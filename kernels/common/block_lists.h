@@ -40,7 +40,7 @@ struct BlockLists {
 
   // A track's split is its fastest part, so the remainder keeps it.
   [[nodiscard]] ONCHIP_CONSTEXPR int line_of(const WorkItem& item) const {
-    return lesser(item.sequence.index, sequences - 1) * tracks.value() + tracks.remainder(item.track);
+    return min(item.sequence.index, sequences - 1) * tracks.value() + tracks.remainder(item.track);
   }
 
   // One of the tiles that share a list.

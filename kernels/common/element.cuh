@@ -79,7 +79,7 @@ struct Elements {
  private:
   // The alignment lets the compiler move a run in wide accesses.
   template <typename T, int kCount>
-  struct alignas(lesser(4 * kCount, 16)) Run {
+  struct alignas(min(4 * kCount, 16)) Run {
     T x[kCount];
   };
 

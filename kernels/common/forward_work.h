@@ -63,7 +63,7 @@ struct ForwardWork {
 
     const int end = lengths.queries - item.rank * tile_tokens();
     tile.first_token = end - tile_tokens();
-    const Range rows{greater(end - tile_tokens(), 0), end};
+    const Range rows{max(end - tile_tokens(), 0), end};
     tile.unmasked = visibility.keys_of_all(rows, lengths);
 
     const Range keys = visibility.keys_of_any(rows, lengths);
@@ -72,7 +72,7 @@ struct ForwardWork {
     const int all = block_keys.ceil(keys_end - keys.begin);
     const Range own{splits.floor(all * split), splits.floor(all * (split + 1))};
     // A tile without keys runs one block of masked zeros, so that the pipeline has no special case.
-    tile.blocks = greater(own.size(), 1);
+    tile.blocks = max(own.size(), 1);
     tile.first_key = own.size() > 0 ? keys_end - own.end * block_keys.value() : -block_keys.value();
   }
 

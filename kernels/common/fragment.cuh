@@ -50,8 +50,8 @@ ONCHIP_INLINE float row_max_if_positive(const float (&x)[kCount], int half) {
     even = __vimax3_s32(even, bits(n), bits(n + 1));
     odd = __vimax3_s32(odd, bits(n + 2), bits(n + 3));
   }
-  return __int_as_float(
-      __vimax3_s32(kOrZero ? __vimax3_s32(even, odd, 0) : max(even, odd), bits(kCount / 2 - 2), bits(kCount / 2 - 1)));
+  return __int_as_float(__vimax3_s32(kOrZero ? __vimax3_s32(even, odd, 0) : ::max(even, odd), bits(kCount / 2 - 2),
+                                     bits(kCount / 2 - 1)));
 }
 
 template <int kCount>
@@ -81,7 +81,7 @@ ONCHIP_INLINE void pack(u32 (&to)[kCount / 4], const float (&from)[kCount]) {
 // How many of the thread's elements in a row lie before `column`; negative when that lies before the row.
 ONCHIP_INLINE int elements_before(int column) {
   const int distance = column - first_column();
-  return (distance >> 3) * 2 + lesser(distance & 7, 2);
+  return (distance >> 3) * 2 + min(distance & 7, 2);
 }
 
 // Sets bit n if the thread's n-th element of a row lies in `columns`. Testing bits, rather than comparing twice for

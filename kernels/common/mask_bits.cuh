@@ -52,7 +52,7 @@ class KeyBits {
                                    mask.bits_from(mask.row(plane, query + 1), first_key), 0x5410);
       bits_[word] = 0;
 #pragma unroll
-      for (int group = 0; group < lesser(kQueries / 8 - 8 * word, 8); ++group) {
+      for (int group = 0; group < min(kQueries / 8 - 8 * word, 8); ++group) {
         // Two queries by two keys, one in each byte.
         const u32 four = __shfl_sync(ptx::kAllLanes, pair, 4 * group + lane % 4) >> lane / 4 & 0x01010101;
         bits_[word] |= four << group;

@@ -48,7 +48,7 @@ struct MaskLayout {
   [[nodiscard]] ONCHIP_CONSTEXPR i64 bytes() const { return cells_at() + planes() * bands() * spans() * 8; }
 
   [[nodiscard]] ONCHIP_CONSTEXPR i64 plane(int sequence, int head) const {
-    return i64{lesser(sequence, batch - 1)} * heads + lesser(head, heads - 1);
+    return i64{min(sequence, batch - 1)} * heads + min(head, heads - 1);
   }
   [[nodiscard]] ONCHIP_CONSTEXPR int row_of(int query) const { return clamped(query, 0, queries - 1); }
   [[nodiscard]] ONCHIP_CONSTEXPR int band_of(int query) const { return row_of(query) >> 5; }

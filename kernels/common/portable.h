@@ -43,18 +43,18 @@ inline constexpr float kMinusInfinity = __builtin_bit_cast(float, 0xff800000);
 inline constexpr float kLn2 = 0.6931471805599453F;
 
 template <typename T>
-ONCHIP_CONSTEXPR T lesser(T a, T b) {
+ONCHIP_CONSTEXPR T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <typename T>
-ONCHIP_CONSTEXPR T greater(T a, T b) {
+ONCHIP_CONSTEXPR T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <typename T>
 ONCHIP_CONSTEXPR T clamped(T x, T low, T high) {
-  return lesser(greater(x, low), high);
+  return min(max(x, low), high);
 }
 
 template <typename T>

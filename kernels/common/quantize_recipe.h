@@ -45,8 +45,8 @@ struct Samples {
 ONCHIP_CONSTEXPR float centre_of(float* means) {
   for (int sorted = 1; sorted < kSampleGroups; ++sorted) {
     for (int i = sorted; i > 0; --i) {
-      const float low = lesser(means[i - 1], means[i]);
-      means[i] = greater(means[i - 1], means[i]);
+      const float low = min(means[i - 1], means[i]);
+      means[i] = max(means[i - 1], means[i]);
       means[i - 1] = low;
     }
   }
@@ -96,7 +96,7 @@ ONCHIP_CONSTEXPR bool mean_stands_out(float to_origin, float to_mean) {
 }
 
 ONCHIP_CONSTEXPR float centre_scale(float magnitude) {
-  return greater(magnitude * (1 / kLargestE4M3), float{kLeastQuantizedScale});
+  return max(magnitude * (1 / kLargestE4M3), float{kLeastQuantizedScale});
 }
 
 // The rotation flips some signs, then multiplies each run of rotation_width() channels by Sylvester's Hadamard matrix
@@ -142,7 +142,7 @@ struct Peak {
 
   // Never so small that a scale could fall below its bound.
   [[nodiscard]] ONCHIP_CONSTEXPR float magnitude() const {
-    return greater(__builtin_bit_cast(float, bits & ~3U), 2 * kLargestE4M3 * kLeastQuantizedScale);
+    return max(__builtin_bit_cast(float, bits & ~3U), 2 * kLargestE4M3 * kLeastQuantizedScale);
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR float top() const { return kLargestE4M3 * phase(static_cast<int>(bits & 3)); }
@@ -177,7 +177,7 @@ inline constexpr float kLargestValue = kLargestE4M3 * (i64{1} << kMostValueExpon
 
 // The least for which `magnitude` is at most 448 * 2^exponent. The sum carries if the mantissa is above 448's.
 ONCHIP_CONSTEXPR int value_exponent(float magnitude) {
-  return greater(((__builtin_bit_cast(int, magnitude) + 0x1fffff) >> 23) - 127 - 8, kLeastValueExponent);
+  return max(((__builtin_bit_cast(int, magnitude) + 0x1fffff) >> 23) - 127 - 8, kLeastValueExponent);
 }
 
 // Likewise, from the least and the most exponent of a block's keys. Keys of zeros do not count.

@@ -66,10 +66,10 @@ struct Sequences {
   }
 
   [[nodiscard]] ONCHIP_INLINE bool has_sound_offsets(const int* starts, i64 stride, int total, int i) const {
-    const int before = starts[greater(i - 1, 0) * stride];
+    const int before = starts[max(i - 1, 0) * stride];
     const int begin = starts[i * stride];
     const int end = starts[(i + 1) * stride];
-    return greater(before, 0) <= begin && begin <= end && end <= lesser(starts[lesser(i + 2, count) * stride], total);
+    return max(before, 0) <= begin && begin <= end && end <= min(starts[min(i + 2, count) * stride], total);
   }
 
   [[nodiscard]] ONCHIP_INLINE Range span(const int* starts, i64 stride, int total, int i, int first_stray) const {

@@ -24,6 +24,6 @@ ONCHIP_CONSTEXPR int tile_bytes(int rows, int columns) {
 }
 
 // The copy engine sees a bias as 16-bit columns, two to a float32. Without a bias the dtype is 0.
-ONCHIP_CONSTEXPR int bias_width(int dtype) { return dtype == kFloat32 ? 2 : lesser(dtype, 1); }
+ONCHIP_CONSTEXPR int bias_width(int dtype) { return dtype == kFloat32 ? 2 : min(dtype, 1); }
 
 }  // namespace onchip

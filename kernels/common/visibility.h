@@ -15,7 +15,7 @@ struct Range {
   int begin = 0;
   int end = 0;
 
-  [[nodiscard]] ONCHIP_CONSTEXPR int size() const { return greater(end - begin, 0); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int size() const { return max(end - begin, 0); }
   [[nodiscard]] ONCHIP_CONSTEXPR bool contains(int index) const { return begin <= index && index < end; }
 };
 
@@ -41,13 +41,13 @@ struct Visibility {
   [[nodiscard]] ONCHIP_CONSTEXPR Range keys_of(int row, Lengths lengths) const {
     const int position = lengths.position(row);
     const Range keys = within_chunk({position - left, position + right + 1}, position);
-    return {greater(keys.begin, 0), lesser(keys.end, lengths.keys)};
+    return {max(keys.begin, 0), min(keys.end, lengths.keys)};
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR Range rows_of(int key, Lengths lengths) const {
     const Range positions = within_chunk({key - right, key + left + 1}, key);
     const int first = lengths.position(0);
-    return {greater(positions.begin - first, 0), lesser(positions.end - first, lengths.queries)};
+    return {max(positions.begin - first, 0), min(positions.end - first, lengths.queries)};
   }
 
   // No row sees an earlier key.
@@ -78,7 +78,7 @@ struct Visibility {
     if (chunk == 0) return range;
     // Every negative position lies in a chunk without keys, so one chunk can stand for them all.
     const int first = position < 0 ? -chunk : position - position % chunk;
-    return {greater(range.begin, first), lesser(range.end, first + chunk)};
+    return {max(range.begin, first), min(range.end, first + chunk)};
   }
 };
 

@@ -41,13 +41,13 @@ struct WorkGrid {
   // For `count` sequences of these lengths, which must have tiles.
   [[nodiscard]] ONCHIP_CONSTEXPR WorkOrder order_of(int count, Lengths lengths, bool last) const {
     const int all = count * tracks.value();
-    const u32 streamed = greater(keeps_keys ? lengths.queries : lengths.keys, 1);
+    const u32 streamed = max(keeps_keys ? lengths.queries : lengths.keys, 1);
     const int kv_heads = clamped(static_cast<int>(section_tokens / streamed), 1, sharing_tracks.floor(all));
     const int section = kv_heads * sharing_tracks.value();
     const int wanted = last ? static_cast<int>(ceil_div<u32>(last_section_tiles, ranks(lengths))) : 0;
-    const int wide = lesser(sharing_tracks.ceil(wanted) * sharing_tracks.value(), all);
+    const int wide = min(sharing_tracks.ceil(wanted) * sharing_tracks.value(), all);
     // About four bands; tiles so short that fewer than four would share a read are bound by memory.
-    const int band = lesser(greater(ranks(lengths) / 4, 4), ranks(lengths));
+    const int band = min(max(ranks(lengths) / 4, 4), ranks(lengths));
     return {all, ranks(lengths), section, wide, band, sharing_tracks.value()};
   }
 

@@ -35,12 +35,12 @@ struct WorkOrder {
       index -= corner.rank * last_section;
       end = tracks;
       width = sharing;
-      height = lesser(band, ranks - corner.rank);
+      height = min(band, ranks - corner.rank);
     }
     const int skipped = quotient(index, width * height) * width;
     index -= skipped * height;
     corner.track += skipped;
-    width = lesser(width, end - corner.track);
+    width = min(width, end - corner.track);
     const int rank = quotient(index, width);
     return {corner.track + index - rank * width, corner.rank + rank};
   }

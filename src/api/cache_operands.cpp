@@ -26,7 +26,7 @@ Pages add_pages(const CacheTensors& tensors, const Rows& cache, int sequences, O
   pages.lengths = lengths.as<const int>();
   pages.lengths_stride = lengths.batch_stride;
   pages.count = cache.batch;
-  pages.capacity = static_cast<int>(lesser<int64_t>(int64_t{width} * cache.tokens, kMaxTokens));
+  pages.capacity = static_cast<int>(min<int64_t>(int64_t{width} * cache.tokens, kMaxTokens));
   pages.size = Divisor(cache.tokens);
   return pages;
 }

@@ -27,28 +27,28 @@ float check_dropout(double dropout) {
     refuse({"dropout is ", dropout, "; it must be at least 0 and less than 1"});
   }
   constexpr float kJustBelowOne = 1 - Float::epsilon() / 2;
-  return lesser(static_cast<float>(dropout), kJustBelowOne);
+  return min(static_cast<float>(dropout), kJustBelowOne);
 }
 
 int check_window_side(const char* name, int64_t side) {
   if (side < ONCHIP_OPEN) refuse({name, " is ", side, "; it must be at least 0, or ONCHIP_OPEN (-1) for no bound"});
-  return side == ONCHIP_OPEN ? kOpenSide : static_cast<int>(lesser<int64_t>(side, kOpenSide));
+  return side == ONCHIP_OPEN ? kOpenSide : static_cast<int>(min<int64_t>(side, kOpenSide));
 }
 
 // A chunk of kMaxTokens already holds every key, as any larger one does.
 int check_chunk(int64_t chunk) {
   if (chunk < 0) refuse({"chunk is ", chunk, "; it must be positive, or 0 for none"});
-  return static_cast<int>(lesser<int64_t>(chunk, kMaxTokens));
+  return static_cast<int>(min<int64_t>(chunk, kMaxTokens));
 }
 
 int check_max_length(const char* name, int64_t hint, int tokens, bool packed) {
   if (hint < 0) refuse({name, " is ", hint, "; it must be positive, or 0 if unknown"});
-  return packed && hint > 0 ? static_cast<int>(lesser<int64_t>(hint, tokens)) : tokens;
+  return packed && hint > 0 ? static_cast<int>(min<int64_t>(hint, tokens)) : tokens;
 }
 
 int check_max_sms(int64_t most) {
   if (most < 0) refuse({"max_multiprocessors is ", most, "; it must be positive, or 0 for all"});
-  return static_cast<int>(lesser<int64_t>(most, std::numeric_limits<int>::max()));
+  return static_cast<int>(min<int64_t>(most, std::numeric_limits<int>::max()));
 }
 
 bool check_precision(int precision) {

@@ -42,7 +42,7 @@ Paged check(const onchip_paged_args* given, Purpose purpose) {
 
   add_results_and_options(*call, sizes, Access::kWrite, operands, attention);
   if (call->max_seqlen_k > 0) {  // a hint here for any batch, not only a packed one
-    attention.max_kv_len = static_cast<int>(lesser<int64_t>(call->max_seqlen_k, attention.kv_tokens));
+    attention.max_kv_len = static_cast<int>(min<int64_t>(call->max_seqlen_k, attention.kv_tokens));
   }
   operands.check_overlaps();
   operands.check_gpu_type({"q"}, call->q);

@@ -25,7 +25,7 @@ void check_explainable(const Attention& problem) {
   refuse_if(problem.bias.present(), "bias", "the cost model has none");
   refuse_if(problem.quantizes, "precision", "the cost model has no quantiser, so explain a call on quantised operands");
   constexpr double kMostRows = 0x1p40;  // so that no count of a plan overflows
-  const double rows = double(problem.batch) * problem.heads * greater(problem.q_tokens, problem.kv_tokens);
+  const double rows = double(problem.batch) * problem.heads * max(problem.q_tokens, problem.kv_tokens);
   if (rows > kMostRows) refuse({"batch, heads and length together make ", rows, " rows; the most is 2^40"});
 }
 

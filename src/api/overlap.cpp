@@ -41,7 +41,7 @@ class Sums {
     if (level == count_) return true;
     const auto [stride, most] = terms_[level];
     const int64_t rest = reach - stride * most;
-    for (int64_t x = lesser(most, target / stride); x >= 0 && target - x * stride <= rest && steps_left_ > 0; --x) {
+    for (int64_t x = min(most, target / stride); x >= 0 && target - x * stride <= rest && steps_left_ > 0; --x) {
       --steps_left_;
       if (search(level + 1, target - x * stride, rest)) return true;
     }

@@ -74,7 +74,7 @@ class NewToken {
 
   [[nodiscard]] float dynamic_scale(int dim) const {
     float most = 0;
-    for (int at = 0; at < dim; ++at) most = greater(most, std::abs(row_[at]));
+    for (int at = 0; at < dim; ++at) most = max(most, std::abs(row_[at]));
     const float scale = most / recipe::kLargestE4M3;
     return scale > 0 ? scale : 1;
   }

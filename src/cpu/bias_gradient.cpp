@@ -12,7 +12,7 @@ int group_of(const Attention& problem) { return problem.heads == 0 ? 1 : problem
 std::vector<Range> pieces_of(int length, int64_t stride, int step) {
   if (stride == 0) return {{0, length}};
   std::vector<Range> pieces;
-  for (int first = 0; first < length; first += step) pieces.push_back({first, lesser(first + step, length)});
+  for (int first = 0; first < length; first += step) pieces.push_back({first, min(first + step, length)});
   return pieces;
 }
 

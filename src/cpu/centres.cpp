@@ -21,7 +21,7 @@ void find_value_centres(const Attention& inputs, const TileOps& ops, const Work&
         ++counts[at];
       }
     }
-    for (int at = 0; at < dim; ++at) means[at][group] = static_cast<float>(sums[at] / greater(counts[at], 1));
+    for (int at = 0; at < dim; ++at) means[at][group] = static_cast<float>(sums[at] / max(counts[at], 1));
   }
   for (int at = 0; at < dim; ++at) centres[at] = recipe::centre_of(means[at].data());
 }
@@ -45,7 +45,7 @@ KeyCentres::KeyCentres(Matrix keys, int count, int dim) : dim_(dim) {
   float to_mean = 0;
   for (int sample = 0; sample < recipe::kKeySamples; ++sample) {
     all[sample] = distances(samples[sample]);
-    nearest = lesser(nearest, all[sample].to[kMeanKey]);
+    nearest = min(nearest, all[sample].to[kMeanKey]);
     to_origin += all[sample].to[kNoCentre];
     to_mean += all[sample].to[kMeanKey];
   }

@@ -26,7 +26,7 @@ u32 bits_of_eight(const u8* flags) {
 // Bit i keeps key `first + i` of a row of bools. Keys from `end` on are not read, and give 0.
 u32 word_of_bools(const View& mask, RowIndex index, int first, int end) {
   const u8* flags = mask.as<u8>() + offset_of(mask, index) + first * mask.dim_stride;
-  const int count = lesser(end - first, kWordKeys);
+  const int count = min(end - first, kWordKeys);
   u32 word = 0;
   int bit = 0;
   for (; mask.dim_stride == 1 && bit + 8 <= count; bit += 8) word |= bits_of_eight(flags + bit) << bit;
@@ -39,10 +39,10 @@ void prepare_band(const View& mask, const PreparedMask& prepared, int batch, int
   const i64 plane = layout.plane(batch, head);
   MaskCells* spans = prepared.band(plane, band);
   std::fill_n(spans, layout.spans(), MaskCells{});
-  for (int query = band * kWordKeys; query < lesser((band + 1) * kWordKeys, layout.queries); ++query) {
+  for (int query = band * kWordKeys; query < min((band + 1) * kWordKeys, layout.queries); ++query) {
     for (int index = 0; index < layout.words(); ++index) {
       u32 word = word_of_bools(mask, {batch, query, head}, index * kWordKeys, layout.keys);
-      const int count = lesser(layout.keys - index * kWordKeys, kWordKeys);
+      const int count = min(layout.keys - index * kWordKeys, kWordKeys);
       if (word >> (count - 1) != 0) word |= ~low_bits(count);
       prepared.row(plane, query)[index] = word;
       spans[index / kWordKeys].kept |= u32{word != 0} << index % kWordKeys;
@@ -135,7 +135,7 @@ Range MaskTile::narrow_to_kept(const Panel& panel) {
     const int first = kept_.keys.begin + word * kWordKeys;
     hides_some_ |= by_all != low_bits(kept_.keys.end - first);
     if (by_any == 0) continue;
-    keys = {lesser(keys.begin, first + std::countr_zero(by_any)), first + kWordKeys - std::countl_zero(by_any)};
+    keys = {min(keys.begin, first + std::countr_zero(by_any)), first + kWordKeys - std::countl_zero(by_any)};
   }
   return keys;
 }

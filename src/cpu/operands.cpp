@@ -37,7 +37,7 @@ void RowOperand::load(const Work& work) {
   for (int index = 0; index * kPanelRows < row_count_; ++index) {
     const int rows = rows_in(index);
     // The rows of one query head are evenly spaced on both sides.
-    for (int first = 0; first < lesser(work.group, rows); ++first) {
+    for (int first = 0; first < min(work.group, rows); ++first) {
       const Matrix target = panel(index).from_row(first);
       source_.read(ops_, work.sequence, work.query_index(index * kPanelRows + first),
                    (rows - first - 1) / work.group + 1, {target.data, target.stride * work.group});

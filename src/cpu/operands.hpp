@@ -62,7 +62,7 @@ class RowOperand {
   void dot(int panel_index, const KeyOperand& keys, float factor, ScoreTile tile) const;
 
  private:
-  [[nodiscard]] int rows_in(int panel_index) const { return lesser(row_count_ - panel_index * kPanelRows, kPanelRows); }
+  [[nodiscard]] int rows_in(int panel_index) const { return min(row_count_ - panel_index * kPanelRows, kPanelRows); }
   [[nodiscard]] bool fills_lanes(int panel_index) const { return rows_in(panel_index) * 4 > ops_.lanes; }
   [[nodiscard]] float* transposed(int panel_index) const {
     return transposed_.data() + panel_index * kPanelRows * round_up(dim_, kMaxLanes);

@@ -10,7 +10,7 @@ RowSource::Reader page_reader(const Paged& problem, const TileOps& ops, const Vi
   return [&, dim](const Sequence& sequence, RowIndex first, int count, Matrix to) {
     for (int done = 0; done < count;) {
       const RowIndex index = cache_index(problem.pages, sequence.index, first.token + done, first.head);
-      const int in_page = lesser(count - done, problem.pages.size.value() - index.token);
+      const int in_page = min(count - done, problem.pages.size.value() - index.token);
       TensorRows rows = rows_at(cache, index);
       if (scale.present()) rows.scales = &cache_scale(scale, problem.scales.dynamic, sequence.index, index);
       rows.scale_stride = scale.token_stride;

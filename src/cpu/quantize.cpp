@@ -81,7 +81,7 @@ class Quantizer {
 
     const Sequence& sequence = block.sequence;
     if (sequence.lengths.keys == 0 || std::isnan(row[0])) return;
-    const int own_key = greater(sequence.lengths.position(index.token - sequence.first_query), 0);
+    const int own_key = max(sequence.lengths.position(index.token - sequence.first_query), 0);
     const QuantizedOperands::Place place = out_.place_of(sequence, block.kv_head, own_key);
     const RowValues centre = out_.centre_of(place.slot, out_.key_scale(place).query_centre(), ops_);
     for (int at = 0; at < depth_; ++at) result.shift += (row[at] - stored[at] * result.scale) * centre[at];
@@ -107,11 +107,11 @@ class Quantizer {
       rotation_.apply(row, inputs_.head_dim);
       for (int at = 0; at < depth_; ++at) row[at] -= centre[at];
       peaks[key] = peak_of(row);
-      most.bits = greater(most.bits, peaks[key].bits);
-      if (peaks[key].bits > 3) least.bits = lesser(least.bits, peaks[key].bits);
+      most.bits = max(most.bits, peaks[key].bits);
+      if (peaks[key].bits > 3) least.bits = min(least.bits, peaks[key].bits);
     }
 
-    const bool uneven = centres.mixed() || recipe::keys_are_uneven({lesser(least.bits, most.bits)}, most);
+    const bool uneven = centres.mixed() || recipe::keys_are_uneven({min(least.bits, most.bits)}, most);
     Drift drift;
     for (int key = 0; key < count; ++key) {
       const float* row = rows.row(key);
@@ -141,11 +141,11 @@ class Quantizer {
       for (int at = 0; at < dim; ++at) {
         const float magnitude = std::abs(rows.row(key)[at] -= centres[at]);
         fits = fits && magnitude <= recipe::kLargestValue;
-        largest = greater(largest, magnitude);
+        largest = max(largest, magnitude);
       }
       exponents[key] = fits ? recipe::value_exponent(largest) : kSpoilt;
-      most = greater(most, exponents[key]);
-      if (largest > 0) least = lesser(least, exponents[key]);
+      most = max(most, exponents[key]);
+      if (largest > 0) least = min(least, exponents[key]);
     }
 
     QuantizedOperands::Place place = first_place(block);
@@ -154,7 +154,7 @@ class Quantizer {
     const int base = notes.uneven != 0 ? least : most;
     notes.exponent = static_cast<float>(base);
     for (int key = 0; key < count; ++key, ++place.key) {
-      const int exponent = greater(exponents[key], base);
+      const int exponent = max(exponents[key], base);
       const float lift = exponent == kSpoilt ? kNaN : static_cast<float>(exponent - base);
       notes.lifts[place_in_block(place.key)] = std::bit_cast<u32>(lift) >> 16;
       if (exponent != kSpoilt)
@@ -172,7 +172,7 @@ class Quantizer {
   void write_centre(i64 slot, int centre, RowValues row) const {
     rotation_.apply(row.data(), inputs_.head_dim);
     float largest = 0;
-    for (int at = 0; at < depth_; ++at) largest = greater(largest, std::abs(row[at]));
+    for (int at = 0; at < depth_; ++at) largest = max(largest, std::abs(row[at]));
     const float scale = out_.key_block(slot).centre_scales[centre] = recipe::centre_scale(largest);
     for (int at = 0; at < depth_; ++at) row[at] /= scale;
     for (int term = 0; term < 2; ++term) {
@@ -203,7 +203,7 @@ class Quantizer {
       return {};
     }
     float largest = 0;
-    for (int at = 0; at < depth_; ++at) largest = greater(largest, std::abs(row[at]));
+    for (int at = 0; at < depth_; ++at) largest = max(largest, std::abs(row[at]));
     recipe::Peak best;
     double least_error = std::numeric_limits<double>::infinity();
     for (int phase = 0; phase < recipe::kPhases; ++phase) {
@@ -252,7 +252,7 @@ struct QuantizePlan {
         for (int64_t row = 0; row < head.rows; row += kPanelRows) query_blocks.push_back(head.slice(row, kPanelRows));
         const int keys = head.keys.end;
         for (int first = QuantizedLayout::first_key(keys); first < keys; first += kQuantizedBlockKeys) {
-          head.keys = {greater(first, 0), first + kQuantizedBlockKeys};
+          head.keys = {max(first, 0), first + kQuantizedBlockKeys};
           key_blocks.push_back(head);
         }
       }
@@ -281,7 +281,7 @@ void quantize(const Quantize& problem, const TileOps& ops) {
   };
   if (layout.centred_values) for_each(plan.heads, [&](const Work& head) { quantizer.write_value_centres(head); });
   for_each(plan.key_blocks, [&](const Work& block) {
-    const MatrixBuffer rows(block.keys.size(), greater(layout.depth, layout.v_columns));
+    const MatrixBuffer rows(block.keys.size(), max(layout.depth, layout.v_columns));
     quantizer.write_keys(block, rows.from_row(0));
     if (layout.plain_values) quantizer.write_values(block, rows.from_row(0), false);
     if (layout.centred_values) quantizer.write_values(block, rows.from_row(0), true);

@@ -45,7 +45,7 @@ struct Work {
 
   // At most `count` of its rows, from `row` on.
   [[nodiscard]] Work slice(int64_t row, int64_t count) const {
-    return {sequence, kv_head, group, first_row + row, lesser(count, rows - row), keys};
+    return {sequence, kv_head, group, first_row + row, min(count, rows - row), keys};
   }
 };
 
@@ -61,9 +61,9 @@ double cost_of(const Attention& problem, const Work& work);
 // The rows of a packed tensor that lie before the first sequence or after the last.
 std::vector<RowIndex> unmatched_rows(const Attention& problem, const View& cu_seqlens, int tokens, int heads);
 
-inline Range intersect(Range a, Range b) { return {greater(a.begin, b.begin), lesser(a.end, b.end)}; }
+inline Range intersect(Range a, Range b) { return {max(a.begin, b.begin), min(a.end, b.end)}; }
 
 // The first tile of a range. Tiles end on multiples of kTileKeys, so a row's sums do not depend on its neighbours.
-inline Range first_tile(Range keys) { return {keys.begin, lesser(round_up(keys.begin + 1, kTileKeys), keys.end)}; }
+inline Range first_tile(Range keys) { return {keys.begin, min(round_up(keys.begin + 1, kTileKeys), keys.end)}; }
 
 }  // namespace onchip::cpu

@@ -26,9 +26,9 @@ struct NewToken {
     if (sequences.packed()) {
       sequence = sequences.holder_of(token);
       if (sequence < 0) return;
-      end = lesser(end, sequences.q_starts[(sequence + 1) * sequences.q_starts_stride]);
+      end = min(end, sequences.q_starts[(sequence + 1) * sequences.q_starts_stride]);
     }
-    place = greater(params.pages.stated_length(sequence), 0) - (end - token);
+    place = max(params.pages.stated_length(sequence), 0) - (end - token);
   }
 };
 

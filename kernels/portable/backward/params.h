@@ -44,7 +44,7 @@ struct RowSoftmaxParams {
 };
 
 // The first kernel: each row's RowSoftmax and delta = out . d_out - d_lse, and zeroed counters.
-struct DeltaParams {
+struct PreprocessParams {
   static constexpr int kThreads = 256;
   static constexpr int kLanesPerRow = 8;
   static constexpr int kTokensPerGroup = 4;
@@ -60,7 +60,7 @@ struct DeltaParams {
 };
 
 // The last kernel writes the gradients that the others left in parts. Its blocks take the jobs in this order.
-struct GatherParams {
+struct PostprocessParams {
   static constexpr int kThreads = 256;
   static constexpr int kWarps = kThreads / 32;
   static constexpr int kHeadsPerWarp = 4;

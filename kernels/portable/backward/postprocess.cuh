@@ -15,15 +15,15 @@ inline constexpr int kRows = kConfig.rows;
 inline constexpr int kSlabs = kConfig.slabs;
 
 // A sink's gradient is -sum(its probability * delta). One block adds up a head, in a fixed order.
-ONCHIP_INLINE void gather_sink(const GatherParams& params, int head) {
-  __shared__ float warp_sums[GatherParams::kWarps];
-  const GatherParams::Sinks& job = params.sinks;
+ONCHIP_INLINE void gather_sink(const PostprocessParams& params, int head) {
+  __shared__ float warp_sums[PostprocessParams::kWarps];
+  const PostprocessParams::Sinks& job = params.sinks;
   const float sink = job.sinks.as<const float>()[head * job.sinks.head_stride];
   const int tokens = params.sequences.tokens.queries;
   const i64 rows = i64{params.sequences.packed() ? 1 : params.sequences.count} * tokens;
   float sum = 0;
 #pragma unroll 4
-  for (i64 row = threadIdx.x; row < rows; row += GatherParams::kThreads) {
+  for (i64 row = threadIdx.x; row < rows; row += PostprocessParams::kThreads) {
     RowIndex at = RowIndex::of(row, tokens, 1);
     at.head = head;
     const float lse = job.lse.as<const float>()[at.in(job.lse)];
@@ -40,11 +40,11 @@ ONCHIP_INLINE void gather_sink(const GatherParams& params, int head) {
 }
 
 // A warp writes dQ for a few heads of the pair that ends on this token, if one does.
-ONCHIP_INLINE void gather_pair(const GatherParams& params, RowIndex last) {
-  constexpr int kHeads = GatherParams::kHeadsPerWarp;
-  __shared__ alignas(16) float turned[GatherParams::kWarps][2][kSlabs * kSlabColumns];
+ONCHIP_INLINE void gather_pair(const PostprocessParams& params, RowIndex last) {
+  constexpr int kHeads = PostprocessParams::kHeadsPerWarp;
+  __shared__ alignas(16) float turned[PostprocessParams::kWarps][2][kSlabs * kSlabColumns];
   auto& rows = turned[threadIdx.x / 32];
-  const GatherParams::Queries& job = params.queries;
+  const PostprocessParams::Queries& job = params.queries;
   const Sequences& all = params.sequences;
   const int index = all.packed() ? all.holder_of(last.token) : static_cast<int>(last.batch);
   // A token outside every sequence is a pair by itself, which no tile visited.
@@ -59,7 +59,7 @@ ONCHIP_INLINE void gather_pair(const GatherParams& params, RowIndex last) {
   bool visited[kHeads];
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
-    const int head = lesser(last.head + h, params.heads - 1);
+    const int head = min(last.head + h, params.heads - 1);
     const i64 pair = job.sums.end_pair(all, sequence, head) - 1 - from_end / 2;
     visited[h] = index >= 0 && job.sums.turns[job.sums.first_turn<kRows>(all, sequence, head) + from_end / kRows] > 0;
 #pragma unroll
@@ -91,20 +91,20 @@ ONCHIP_INLINE void gather_pair(const GatherParams& params, RowIndex last) {
   }
 }
 
-ONCHIP_INLINE void gather_queries(const GatherParams& params, int block) {
+ONCHIP_INLINE void gather_queries(const PostprocessParams& params, int block) {
   // Last first: those sums are the likeliest to be in L2 still.
-  const i64 warp = params.queries.warps - 1 - (i64{block} * GatherParams::kWarps + threadIdx.x / 32);
+  const i64 warp = params.queries.warps - 1 - (i64{block} * PostprocessParams::kWarps + threadIdx.x / 32);
   if (warp < 0) return;
   const int tokens = params.sequences.tokens.queries;
-  const RowIndex at = RowIndex::of(warp, ceil_div(tokens, 2), ceil_div(params.heads, GatherParams::kHeadsPerWarp));
+  const RowIndex at = RowIndex::of(warp, ceil_div(tokens, 2), ceil_div(params.heads, PostprocessParams::kHeadsPerWarp));
 #pragma unroll 1
-  for (int token = 2 * at.token; token < lesser(2 * at.token + 2, tokens); ++token) {
-    gather_pair(params, {at.batch, token, at.head * GatherParams::kHeadsPerWarp});
+  for (int token = 2 * at.token; token < min(2 * at.token + 2, tokens); ++token) {
+    gather_pair(params, {at.batch, token, at.head * PostprocessParams::kHeadsPerWarp});
   }
 }
 
-ONCHIP_INLINE void gather_splits(const GatherParams& params, const GatherParams::Splits& job, int block) {
-  const i64 first = (i64{block} * GatherParams::kThreads + threadIdx.x) * kWidth;
+ONCHIP_INLINE void gather_splits(const PostprocessParams& params, const PostprocessParams::Splits& job, int block) {
+  const i64 first = (i64{block} * PostprocessParams::kThreads + threadIdx.x) * kWidth;
   if (first >= job.elements) return;
   Elements<kWidth> sum;
 #pragma unroll 4
@@ -116,8 +116,8 @@ ONCHIP_INLINE void gather_splits(const GatherParams& params, const GatherParams:
   sum.put(job.result, at.in(job.result, static_cast<int>(first - row * job.dim)), params.accumulate);
 }
 
-extern "C" __global__ void __launch_bounds__(GatherParams::kThreads)
-    onchip_backward_postprocess(const __grid_constant__ GatherParams params) {
+extern "C" __global__ void __launch_bounds__(PostprocessParams::kThreads)
+    onchip_backward_postprocess(const __grid_constant__ PostprocessParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   int block = blockIdx.x;

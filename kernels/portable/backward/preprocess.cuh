@@ -9,8 +9,8 @@ namespace onchip {
 
 // Some lanes share kTokens tokens of one head, whose loads are all under way at once.
 template <int kOutType, int kTokens>
-ONCHIP_INLINE void write_deltas(const DeltaParams& params, RowIndex first) {
-  constexpr int kLanes = DeltaParams::kLanesPerRow;
+ONCHIP_INLINE void write_deltas(const PreprocessParams& params, RowIndex first) {
+  constexpr int kLanes = PreprocessParams::kLanesPerRow;
   constexpr int kWidth = kConfig.width;
   View out = params.out, d_out = params.d_out;
   out.dtype = kOutType;
@@ -20,7 +20,7 @@ ONCHIP_INLINE void write_deltas(const DeltaParams& params, RowIndex first) {
   for (int column = threadIdx.x % kLanes * kWidth; column < params.dim; column += kLanes * kWidth) {
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
-      const RowIndex at{first.batch, lesser(first.token + token, params.tokens - 1), first.head};
+      const RowIndex at{first.batch, min(first.token + token, params.tokens - 1), first.head};
       const auto x = Elements<kWidth>::read(out, at.in(out, column));
       const auto y = Elements<kWidth>::read(d_out, at.in(d_out, column));
       // Rows that are only padding have output 0, and their d_out may be anything.
@@ -39,24 +39,25 @@ ONCHIP_INLINE void write_deltas(const DeltaParams& params, RowIndex first) {
   params.delta.as<float>()[at.in(params.delta)] = own;
 }
 
-ONCHIP_INLINE void write_deltas(const DeltaParams& params, i64 group) {
-  constexpr int kTokens = DeltaParams::kTokensPerGroup;
-  RowIndex first = RowIndex::of(lesser(group, params.groups - 1), ceil_div(params.tokens, kTokens), params.heads);
+ONCHIP_INLINE void write_deltas(const PreprocessParams& params, i64 group) {
+  constexpr int kTokens = PreprocessParams::kTokensPerGroup;
+  RowIndex first = RowIndex::of(min(group, params.groups - 1), ceil_div(params.tokens, kTokens), params.heads);
   first.token = group < params.groups ? first.token * kTokens : params.tokens;
   if (params.out.dtype != kFloat32) return write_deltas<kConfig.dtype, kTokens>(params, first);
 #pragma unroll 1
   for (int done = 0; done < kTokens; done += 2, first.token += 2) write_deltas<kFloat32, 2>(params, first);
 }
 
-extern "C" __global__ void __launch_bounds__(DeltaParams::kThreads, 4)
-    onchip_backward_preprocess(const __grid_constant__ DeltaParams params) {
+extern "C" __global__ void __launch_bounds__(PreprocessParams::kThreads, 4)
+    onchip_backward_preprocess(const __grid_constant__ PreprocessParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  const i64 thread = i64{blockIdx.x} * DeltaParams::kThreads + threadIdx.x;
-  for (i64 i = thread; i < params.counter_count; i += i64{gridDim.x} * DeltaParams::kThreads) params.counters[i] = 0;
+  const i64 thread = i64{blockIdx.x} * PreprocessParams::kThreads + threadIdx.x;
+  for (i64 i = thread; i < params.counter_count; i += i64{gridDim.x} * PreprocessParams::kThreads)
+    params.counters[i] = 0;
   const int warp = ptx::uniform(threadIdx.x / 32) * gridDim.x + blockIdx.x;
   if (warp < params.softmax.warps) RowSoftmaxWriter(params.softmax, warp).prefetch();
-  if (params.groups > 0) write_deltas(params, thread / DeltaParams::kLanesPerRow);
+  if (params.groups > 0) write_deltas(params, thread / PreprocessParams::kLanesPerRow);
   if (warp < params.softmax.warps) RowSoftmaxWriter(params.softmax, warp).run();
 }
 

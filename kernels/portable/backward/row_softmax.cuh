@@ -39,7 +39,7 @@ class Recount {
   }
 
  private:
-  ONCHIP_INLINE int row(int in_warp) const { return lesser(first_row_ + in_warp, sequence_.lengths.queries - 1); }
+  ONCHIP_INLINE int row(int in_warp) const { return min(first_row_ + in_warp, sequence_.lengths.queries - 1); }
   ONCHIP_INLINE float weight(float score, float top) const { return ptx::exp2((score - top) * params_.score.gain); }
 
   // The order of the channels within a group does not matter, so a lane reads four neighbours.
@@ -54,7 +54,7 @@ class Recount {
     const View &q = params_.q, &k = params_.k;
     const int lane = ptx::lane_here();
     const auto query = [&](int r) { return q.as<u16>() + q.offset(sequence_.q_origin, row(lane / 4 + 8 * r), head_); };
-    const int own_key = lesser(first_key + lane / 4, sequence_.lengths.keys - 1);
+    const int own_key = min(first_key + lane / 4, sequence_.lengths.keys - 1);
     const u16* key = k.as<u16>() + k.offset(sequence_.kv_origin, own_key, params_.group_heads.floor(head_));
     const u16 *upper = query(0), *lower = query(1);
     float products[4] = {};
@@ -163,7 +163,7 @@ class RowSoftmaxWriter {
     const int lane = ptx::lane_here();
     counted = {__shfl_sync(ptx::kAllLanes, counted.x, lane - first),
                __shfl_sync(ptx::kAllLanes, counted.y, lane - first)};
-    const u32 taken = pending & ptx::bit_run(first, lesser(sequence.lengths.queries - first_row, 16));
+    const u32 taken = pending & ptx::bit_run(first, min(sequence.lengths.queries - first_row, 16));
     if (taken >> lane & 1) result() = recounted(read(params_.lse), counted.x, counted.y, params_.score.gain);
     return taken;
   }

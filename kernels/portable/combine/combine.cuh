@@ -12,8 +12,8 @@ inline constexpr CombineConfig kConfig = ONCHIP_CONFIG;
 inline constexpr bool kStacked = kConfig.stacked;
 inline constexpr int kWidth = kConfig.width;
 
-struct MergedRow {
-  const MergeParams& params;
+struct CombinedRow {
+  const CombineParams& params;
   RowIndex at;
 
   ONCHIP_INLINE float lse_of(int part, i64 further = 0) const {
@@ -56,13 +56,13 @@ struct MergedRow {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(MergeParams::kThreads)
-    onchip_combine(const __grid_constant__ MergeParams params) {
+extern "C" __global__ void __launch_bounds__(CombineParams::kThreads)
+    onchip_combine(const __grid_constant__ CombineParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  const i64 step = i64{gridDim.x} * MergeParams::kRowsPerBlock;
-  for (i64 row = i64{blockIdx.x} * MergeParams::kRowsPerBlock + threadIdx.x / 32; row < params.rows; row += step) {
-    MergedRow{params, RowIndex::of(row, params.tokens, params.heads)}.merge();
+  const i64 step = i64{gridDim.x} * CombineParams::kRowsPerBlock;
+  for (i64 row = i64{blockIdx.x} * CombineParams::kRowsPerBlock + threadIdx.x / 32; row < params.rows; row += step) {
+    CombinedRow{params, RowIndex::of(row, params.tokens, params.heads)}.merge();
   }
 }
 

@@ -14,7 +14,7 @@ struct CombineConfig {
   bool operator==(const CombineConfig&) const = default;
 };
 
-struct MergeParams {
+struct CombineParams {
   static constexpr int kMaxViews = 32;
   static constexpr int kRowsPerBlock = 4;
   static constexpr int kThreads = 32 * kRowsPerBlock;

@@ -1,5 +1,5 @@
 // Joins the decode kernel's parts, and those of a shared prefix. A warp takes some columns of a row, and reads many
-// parts at once: one long sequence has a part from every crew, and its time here is all latency.
+// parts at once: one long sequence has a part from every worker, and its time here is all latency.
 #pragma once
 
 #include "common/element.cuh"
@@ -11,7 +11,7 @@
 namespace onchip {
 
 struct PartialRow {
-  PartWeight weight = {ptx::minus_infinity(), 0};
+  PartSoftmax weight = {ptx::minus_infinity(), 0};
   float4 sums = {};
 
   // Takes every `stride`-th part from `first` on. One whose total is 0 has offset -inf, and its sums may be anything.
@@ -65,7 +65,7 @@ struct PartialRow {
   }
 };
 
-ONCHIP_INLINE void write_row(const DecodeMergeParams& params, const PartialRow& row, RowIndex at, int column) {
+ONCHIP_INLINE void write_row(const DecodeCombineParams& params, const PartialRow& row, RowIndex at, int column) {
   float total = row.weight.total;
   float lse = row.weight.offset + ptx::log2(total);
   if (params.sinks.present()) {
@@ -81,15 +81,15 @@ ONCHIP_INLINE void write_row(const DecodeMergeParams& params, const PartialRow& 
 }
 
 // The host keeps the grid to one wave that leaves room for the next decode kernel, which can then start early.
-extern "C" __global__ void __launch_bounds__(32 * DecodeMergeParams::kWarps, DecodeMergeParams::kMostBlocks)
-    onchip_decode_combine(const __grid_constant__ DecodeMergeParams params) {
+extern "C" __global__ void __launch_bounds__(32 * DecodeCombineParams::kWarps, DecodeCombineParams::kMostBlocks)
+    onchip_decode_combine(const __grid_constant__ DecodeCombineParams params) {
   ptx::let_next_kernel_start();
-  if (blockIdx.x >= params.merging_blocks) {
+  if (blockIdx.x >= params.combining_ctas) {
     ptx::forget_loads();
-    return check_sequence(params, blockIdx.x - params.merging_blocks);
+    return check_sequence(params, blockIdx.x - params.combining_ctas);
   }
   const DecodeWork& work = params.work;
-  const int warp = blockIdx.x * DecodeMergeParams::kWarps + threadIdx.x / 32;
+  const int warp = blockIdx.x * DecodeCombineParams::kWarps + threadIdx.x / 32;
   const int row_warp = params.slices.floor(warp);
   const int team = params.row_warps.floor(row_warp);
   const int kv_head = params.kv_heads.remainder(team), index = params.kv_heads.floor(team);
@@ -100,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(32 * DecodeMergeParams::kWarps, Dec
 
   if (index >= work.sequences.count) return;
   ptx::forget_loads();
-  const PartList list = params.parts.lists[index * work.sets + work.crew_heads.floor(kv_head)];
+  const PartList list = params.parts.lists[index * work.sets + work.worker_heads.floor(kv_head)];
   const SharedPrefix prefix = work.prefixes != nullptr ? work.prefixes[index] : SharedPrefix{};
   const int rows = list.queries * work.group_heads.value();
   const float no_weight = work.sequences.is_sound(index) ? 0 : kNaN;
@@ -112,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(32 * DecodeMergeParams::kWarps, Dec
     const int head = kv_head * work.group_heads.value() + work.group_heads.remainder(row);
     PartialRow sum{{ptx::minus_infinity(), no_weight}};
     const i64 first = work.part_row(list.first_slot, kv_head, row);
-    const int slot_rows = work.crew_heads.value() * work.team_rows();
+    const int slot_rows = work.worker_heads.value() * work.head_rows();
     sum.add_parts(first_part, part_stride, list.parts, [&](int part) {
       const i64 at = first + i64{part} * slot_rows;
       const float* sums = params.parts.sums + at * params.columns + read_column;

@@ -12,12 +12,12 @@ class DecodeTeam {
  public:
   ONCHIP_INLINE DecodeTeam(const DecodeParams& params, u32 shared) : params_(params) {
     const int warp = ptx::uniform(threadIdx.x / 32);
-    member_ = warp % kTeamWarps;
-    in_block_ = warp / kTeamWarps;
-    ring_ = shared + in_block_ * (kStages * kStepBytes + kTeamWarps * kConfig.parked_bytes());
-    const int team = blockIdx.x * (kWarps / kTeamWarps) + in_block_;
-    crew_ = params.work.crew_heads.floor(team);
-    in_crew_ = params.work.crew_heads.remainder(team);
+    member_ = warp % kHeadWarps;
+    in_block_ = warp / kHeadWarps;
+    ring_ = shared + in_block_ * (kStages * kStepBytes + kHeadWarps * kConfig.parked_bytes());
+    const int team = blockIdx.x * (kWarps / kHeadWarps) + in_block_;
+    crew_ = params.work.worker_heads.floor(team);
+    in_crew_ = params.work.worker_heads.remainder(team);
   }
 
   // A rehearsal runs while the kernel ahead finishes. What it reads may still change, so it writes nothing, and only
@@ -27,10 +27,10 @@ class DecodeTeam {
     // More than half of a short call would hold up the kernel ahead, and gain nothing.
     to_prefetch_ = rehearse ? clamped((share + 1) / 2, 1, params_.prefetch_steps) + !line.is_small() : kInEarnest;
     if (!rehearse) line.publish(params_.parts.lists);
-    Range left{crew_ * share, lesser(crew_ * share + share, line.length())};
+    Range left{crew_ * share, min(crew_ * share + share, line.length())};
     for (auto [index, start] = line.find(left.begin); left.size() > 0 && to_prefetch_ != 0;) {
       const DecodeSequence sequence = line.at(index);
-      if (const int end = start + sequence.stretch * params_.work.sets; end <= left.begin) {
+      if (const int end = start + sequence.cost * params_.work.sets; end <= left.begin) {
         start = end;
         if (++index == params_.work.sequences.count) break;  // a rehearsal's lengths can change under it
         continue;
@@ -46,7 +46,7 @@ class DecodeTeam {
 
  private:
   static constexpr int kInEarnest = -1;
-  static constexpr int kStepKeys = kTeamWarps * kWarpKeys;
+  static constexpr int kStepKeys = kHeadWarps * kWarpKeys;
   static constexpr int kStepBytes = kConfig.bytes_of(kStepKeys);
 
   ONCHIP_INLINE Chunk chunk(Cursor<kStages> at, int key) const {
@@ -68,9 +68,9 @@ class DecodeTeam {
 
   // The ring drains between parts: the other teams keep the memory busy meanwhile.
   ONCHIP_INLINE void stream(const Line& line, const DecodeSequence& own, const DecodePart& part) {
-    const int kv_head = part.set * params_.work.crew_heads.value() + in_crew_;
+    const int kv_head = part.set * params_.work.worker_heads.value() + in_crew_;
     const Range keys{own.keys.begin + part.steps.begin * kStepKeys,
-                     lesser(own.keys.begin + part.steps.end * kStepKeys, own.keys.end)};
+                     min(own.keys.begin + part.steps.end * kStepKeys, own.keys.end)};
     const auto find = [&](int first_key) {
       const int key = first_key + member_ * kWarpKeys + ptx::lane() % kWarpKeys;
       return CacheSlot::of(params_.pages, own.sequence.index, key, keys);
@@ -102,7 +102,7 @@ class DecodeTeam {
       if (params_.lockstep) {
         ptx::named_sync<32 * kWarps>(1);
       } else {
-        kTeamWarps == 1 ? __syncwarp() : ptx::named_sync<32 * kTeamWarps>(1 + in_block_);
+        kHeadWarps == 1 ? __syncwarp() : ptx::named_sync<32 * kHeadWarps>(1 + in_block_);
       }
       if (key != keys.begin) {
         const int own_key = member_ * kWarpKeys;

@@ -11,7 +11,7 @@
 namespace onchip {
 
 inline constexpr int kColumns = kConfig.padded(kValueDim);
-inline constexpr int kChunkKeys = kConfig.chunk_keys();
+inline constexpr int kChunkKeys = kConfig.block_keys();
 
 using Scores = float[kChunkKeys / 2];
 

@@ -9,7 +9,7 @@
 namespace onchip {
 
 // A block takes one sequence. It looks while the kernels ahead still run, and writes after them.
-ONCHIP_INLINE void check_sequence(const DecodeMergeParams& params, int index) {
+ONCHIP_INLINE void check_sequence(const DecodeCombineParams& params, int index) {
   const Sequence sequence = params.work.sequences.at(index);
   const Lengths lengths = sequence.lengths;
   const Pages& pages = params.pages;

@@ -19,7 +19,7 @@ struct DecodeConfig {
   ScoreKind score;
   int head_dim = 0;
   int v_dim = 0;
-  int team_warps = 1;  // that share keys, each with its own rows
+  int head_warps = 1;  // that share keys, each with its own rows
   int warps = 4;       // in a block
   int warp_keys = 32;  // that each warp of a team loads in a step
   int stages = 2;
@@ -34,7 +34,7 @@ struct DecodeConfig {
   [[nodiscard]] ONCHIP_CONSTEXPR int padded(int dim) const { return round_up(dim, 32 / row_bytes(1)); }
 
   // The keys that a warp attends to at once. They lie in shared memory as slabs of K, slabs of V, and any scales.
-  [[nodiscard]] ONCHIP_CONSTEXPR int chunk_keys() const { return team_warps > 1 && v_dim <= 192 ? 32 : warp_keys; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int block_keys() const { return head_warps > 1 && v_dim <= 192 ? 32 : warp_keys; }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int bytes_of(int keys) const {
     return keys * (key_bytes() + (source.format == kDynamicFp8Cache ? 8 : 0));
@@ -42,7 +42,7 @@ struct DecodeConfig {
 
   // Of Q, which wait in shared memory when the output leaves too few registers.
   [[nodiscard]] ONCHIP_CONSTEXPR int parked_columns() const {
-    return greater(padded(head_dim) - (padded(v_dim) > 192 ? 64 : padded(v_dim) > 128 ? 128 : 192), 0);
+    return max(padded(head_dim) - (padded(v_dim) > 192 ? 64 : padded(v_dim) > 128 ? 128 : 192), 0);
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int parked_bytes() const { return 2 * kDecodeWarpRows * parked_columns(); }
@@ -52,13 +52,13 @@ struct DecodeConfig {
 };
 
 // A row of a part holds sums of weighted values, and the weights add up to total * 2^offset.
-struct alignas(8) PartWeight {
+struct alignas(8) PartSoftmax {
   float offset, total;
 };
 
 struct DecodeParts {
   PartList* lists = nullptr;
-  PartWeight* weights = nullptr;
+  PartSoftmax* weights = nullptr;
   float* sums = nullptr;
 };
 
@@ -70,7 +70,7 @@ struct DecodeParams {
   ScoreParams score;
   DecodeParts parts;
   bool follows_forward = false;  // which has waited for the inputs already, and writes other rows
-  bool lockstep = false;         // a block's teams, all of one crew, ask for their heads of a token together
+  bool lockstep = false;         // a block's teams, all of one worker, ask for their heads of a token together
   int prefetch_steps = 0;        // at least 1, that each team asks for while the kernel ahead still runs
 };
 
@@ -80,13 +80,13 @@ struct DecodeCombineConfig {
   bool operator==(const DecodeCombineConfig&) const = default;
 };
 
-struct DecodeMergeParams {
+struct DecodeCombineParams {
   static constexpr int kWarps = 4;
   static constexpr int kMostBlocks = 8;  // whose registers a multiprocessor holds
 
   DecodeWork work;
   Pages pages;
-  int merging_blocks = 0;  // any others check one sequence each
+  int combining_ctas = 0;  // any others check one sequence each
   DecodeParts parts;
   int columns = 0;     // of a row of sums
   int part_lanes = 0;  // that read one part, four columns each; a power of two

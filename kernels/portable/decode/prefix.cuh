@@ -14,7 +14,7 @@ inline constexpr int kProbes = 12;
 // Whole pages that all of a sequence's queries see.
 ONCHIP_INLINE int shareable_pages(const PrefixParams& params, int index) {
   const Lengths lengths = params.work.sequences.at(index).lengths;
-  return params.work.takes(lengths) ? params.pages.size.floor(greater(lengths.keys - lengths.queries, 0)) : 0;
+  return params.work.takes(lengths) ? params.pages.size.floor(max(lengths.keys - lengths.queries, 0)) : 0;
 }
 
 // Pages are probed at depths that double. A group is the deepest probe that a sequence has in common with any other,
@@ -27,7 +27,7 @@ ONCHIP_INLINE void find_group(const PrefixParams& params, int own) {
   if (threadIdx.x == 0) best = -1, common = own_pages;
   __syncthreads();
   for (int other = threadIdx.x; other < params.work.sequences.count; other += PrefixParams::kThreads) {
-    const int both = other == own ? 0 : lesser(own_pages, shareable_pages(params, other));
+    const int both = other == own ? 0 : min(own_pages, shareable_pages(params, other));
     int deepest = -1;
 #pragma unroll
     for (int probe = 0; probe < kProbes; ++probe) {
@@ -35,18 +35,18 @@ ONCHIP_INLINE void find_group(const PrefixParams& params, int own) {
       const bool within = last < both;
       if ((within ? pages.entry(own, last) : 0) == (within ? pages.entry(other, last) : 1)) deepest = probe;
     }
-    if (deepest >= 0) atomicMax(&best, (deepest + 1) * PrefixParams::kMaxSequences - 1 - lesser(own, other));
+    if (deepest >= 0) atomicMax(&best, (deepest + 1) * PrefixParams::kMaxSequences - 1 - min(own, other));
   }
   __syncthreads();
   if (best >= 0) {
     const int leader = ~best & PrefixParams::kMaxSequences - 1;
-    const int both = lesser(own_pages, shareable_pages(params, leader));
+    const int both = min(own_pages, shareable_pages(params, leader));
     int differs = both;
 #pragma unroll 8
     for (int i = threadIdx.x; i < both; i += PrefixParams::kThreads) {
       // A bad page is left to the decode kernel, which reports it.
       const int page = pages.entry(own, i);
-      if (page != pages.entry(leader, i) || pages.checked(page) < 0) differs = lesser(differs, i);
+      if (page != pages.entry(leader, i) || pages.checked(page) < 0) differs = min(differs, i);
     }
     differs = __reduce_min_sync(ptx::kAllLanes, differs);
     if (ptx::lane() == 0) atomicMin(&common, differs);

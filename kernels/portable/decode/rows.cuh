@@ -22,7 +22,7 @@ class DecodeRows {
     queries_.park(parking);
   }
 
-  ONCHIP_INLINE bool exist() const { return kTeamWarps == 1 || first_row_ < rows(); }
+  ONCHIP_INLINE bool exist() const { return kHeadWarps == 1 || first_row_ < rows(); }
 
   ONCHIP_INLINE void attend(Chunk chunk, int first_key) {
     Scores scores;
@@ -75,10 +75,10 @@ class DecodeRows {
   ONCHIP_INLINE int row(int half) const { return first_row_ + fragment::row_in_warp(half); }
 
   // Rows past the last repeat it, and are not stored.
-  ONCHIP_INLINE int token(int half) const { return params_.work.group_heads.floor(lesser(row(half), rows() - 1)); }
+  ONCHIP_INLINE int token(int half) const { return params_.work.group_heads.floor(min(row(half), rows() - 1)); }
   ONCHIP_INLINE int head(int half) const {
     const Divisor& group = params_.work.group_heads;
-    return kv_head_ * group.value() + group.remainder(lesser(row(half), rows() - 1));
+    return kv_head_ * group.value() + group.remainder(min(row(half), rows() - 1));
   }
 
   template <typename Visit>
@@ -101,7 +101,7 @@ class DecodeRows {
       if constexpr (kFp8Cache) scores[i] *= kCache == kDynamicFp8Cache ? row_scale_[r] * scales[n].x : row_scale_[r];
       scores[i] = mods[r](scores[i], 0, 0, fragment::column(i)).value;
       if constexpr (kCache == kDynamicFp8Cache) {
-        scales[n].y = greater(scales[n].y, 0x1p-80F);
+        scales[n].y = max(scales[n].y, 0x1p-80F);
         scores[i] = fmaf(ptx::log2(scales[n].y), ptx::reciprocal(score.gain), scores[i]);
       }
     });

@@ -23,7 +23,7 @@ class Line {
   ONCHIP_INLINE Line(const DecodeWork& work, Shared& shared) : work_(work), shared_(shared) {
     int own = 0;
     for_own_sequences([&](const DecodeSequence& sequence, int index) {
-      own += sequence.stretch * work.sets;
+      own += sequence.cost * work.sets;
       if (is_small()) shared.sequences[index] = sequence;
     });
     shared.ends_in_warp[threadIdx.x / 32][ptx::lane()] = ptx::running_sum(own);
@@ -32,16 +32,16 @@ class Line {
 
   ONCHIP_INLINE bool is_small() const { return work_.sequences.count <= 32; }
   ONCHIP_INLINE int length() const { return ptx::uniform(start_of_warp(kWarps)); }
-  ONCHIP_INLINE int share() const { return work_.crews.ceil(length()); }
+  ONCHIP_INLINE int share() const { return work_.workers.ceil(length()); }
 
   // For a whole warp.
   ONCHIP_INLINE DecodeSequence at(int index) const {
     using ptx::uniform;
-    const auto [own, keys, steps, stretch] = is_small() ? shared_.sequences[index] : work_.at(index);
+    const auto [own, keys, steps, cost] = is_small() ? shared_.sequences[index] : work_.at(index);
     return {{index, uniform(own.q_origin), 0, {uniform(own.lengths.queries), uniform(own.lengths.keys)}},
             {uniform(keys.begin), uniform(keys.end)},
             uniform(steps),
-            uniform(stretch)};
+            uniform(cost)};
   }
 
   // A sequence that starts at this point or shortly before.
@@ -59,7 +59,7 @@ class Line {
   // Whether the lengths are still those that it was made from. Only a small batch can tell.
   ONCHIP_INLINE bool still_holds() const {
     if (!is_small()) return false;
-    const int index = lesser(ptx::lane_here(), work_.sequences.count - 1);
+    const int index = min(ptx::lane_here(), work_.sequences.count - 1);
     const Sequence now = work_.sequences.at(index), &then = shared_.sequences[index].sequence;
     return __all_sync(ptx::kAllLanes, (now.q_origin == then.q_origin) & (now.lengths.queries == then.lengths.queries) &
                                           (now.lengths.keys == then.lengths.keys));
@@ -79,7 +79,7 @@ class Line {
       for (int set = 0; set < work_.sets; ++set) {
         lists[index * work_.sets + set] = work_.list(sequence, start, each_crew, set);
       }
-      start += sequence.stretch * work_.sets;
+      start += sequence.cost * work_.sets;
     });
     __threadfence();
     ptx::named_sync<32 * kWarps>(15);
@@ -100,7 +100,7 @@ class Line {
   ONCHIP_INLINE void for_own_sequences(Visit visit) const {
     const int first = (threadIdx.x / 32 * 32 + ptx::lane_here()) * each();
 #pragma unroll 1
-    for (int i = first; i < lesser(first + each(), work_.sequences.count); ++i) visit(work_.at(i), i);
+    for (int i = first; i < min(first + each(), work_.sequences.count); ++i) visit(work_.at(i), i);
     __syncwarp();
   }
 

@@ -1,5 +1,5 @@
 // How decode is shared out. All steps of the batch lie on one line, sequence by sequence and within one by sets of KV
-// heads, and each crew takes an equal stretch of it, whatever ends lie within. A crew has a team for each head of a
+// heads, and each worker takes an equal stretch of it, whatever ends lie within. A worker has a team for each head of a
 // set, so that tokens whose heads lie together are read together.
 #pragma once
 
@@ -24,14 +24,14 @@ struct DecodeSequence {
   Sequence sequence;
   Range keys;
   int steps = 0;
-  int stretch = 0;  // of the line, for each set: one more than its steps, for starting and finishing; 0 if not taken
+  int cost = 0;  // of the line, for each set: one more than its steps, for starting and finishing; 0 if not taken
 };
 
 struct DecodePart {
   int set;
   Range steps;  // may be empty
   int slot;
-  int next;  // where to look for the crew's next part
+  int next;  // where to look for the worker's next part
 };
 
 struct DecodeWork {
@@ -40,11 +40,11 @@ struct DecodeWork {
   const SharedPrefix* prefixes = nullptr;
   int most_queries = 0;  // longer sequences are the forward kernel's
   Divisor group_heads;
-  Divisor crew_heads;
+  Divisor worker_heads;
   int sets = 0;
-  Divisor crews;
+  Divisor workers;
   Divisor step_keys;
-  // If set, a sequence is cut by its own length alone, and each part goes whole to the crew at its start.
+  // If set, a sequence is cut by its own length alone, and each part goes whole to the worker at its start.
   int fixed_parts = 0;
   int least_fixed_steps = 0;
 
@@ -52,52 +52,52 @@ struct DecodeWork {
     return lengths.queries > 0 && lengths.queries <= most_queries;
   }
 
-  [[nodiscard]] ONCHIP_CONSTEXPR int team_rows() const { return most_queries * group_heads.value(); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int head_rows() const { return most_queries * group_heads.value(); }
 
   [[nodiscard]] ONCHIP_CONSTEXPR i64 slots() const {
     const i64 lists = i64{sequences.count} * sets;
-    return fixed_parts > 0 ? lists * fixed_parts : lists + crews.value();
+    return fixed_parts > 0 ? lists * fixed_parts : lists + workers.value();
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR i64 part_row(int slot, int kv_head, int row) const {
-    return (i64{slot} * crew_heads.value() + crew_heads.remainder(kv_head)) * team_rows() + row;
+    return (i64{slot} * worker_heads.value() + worker_heads.remainder(kv_head)) * head_rows() + row;
   }
 
   [[nodiscard]] ONCHIP_INLINE DecodeSequence at(int index) const {
     const Sequence sequence = sequences.at(index);
     Range keys = visibility.keys_of_any({0, sequence.lengths.queries}, sequence.lengths);
-    if (prefixes != nullptr) keys.begin = greater(keys.begin, prefixes[index].keys);
+    if (prefixes != nullptr) keys.begin = max(keys.begin, prefixes[index].keys);
     const int steps = step_keys.ceil(keys.size());
     return {sequence, keys, steps, takes(sequence.lengths) ? steps + 1 : 0};
   }
 
-  // For a sequence whose stretch begins at `start`, when each crew has `share` of the line.
+  // For a sequence whose stretch begins at `start`, when each worker has `share` of the line.
   [[nodiscard]] ONCHIP_INLINE PartList list(const DecodeSequence& own, int start, int share, int set) const {
-    if (own.stretch == 0) return {};
+    if (own.cost == 0) return {};
     const int index = own.sequence.index * sets + set;
-    const int begin = start + set * own.stretch;
-    const int crew = quotient(begin, share);
+    const int begin = start + set * own.cost;
+    const int worker = quotient(begin, share);
     const int parts =
-        fixed_parts > 0 ? quotient_up(own.steps, fixed_steps(own)) : quotient_up(begin + own.steps, share) - crew;
-    return {fixed_parts > 0 ? index * fixed_parts : index + crew, own.steps > 0 ? parts : 0,
+        fixed_parts > 0 ? quotient_up(own.steps, fixed_steps(own)) : quotient_up(begin + own.steps, share) - worker;
+    return {fixed_parts > 0 ? index * fixed_parts : index + worker, own.steps > 0 ? parts : 0,
             own.sequence.lengths.queries, own.sequence.q_origin};
   }
 
-  // A crew's first part of a sequence within `left`, which counts from the start of the sequence's stretch.
-  [[nodiscard]] ONCHIP_INLINE DecodePart first_part(const DecodeSequence& own, Range left, int crew) const {
-    const int set = sets > 1 ? quotient(left.begin, own.stretch) : 0;
+  // A worker's first part of a sequence within `left`, which counts from the start of the sequence's stretch.
+  [[nodiscard]] ONCHIP_INLINE DecodePart first_part(const DecodeSequence& own, Range left, int worker) const {
+    const int set = sets > 1 ? quotient(left.begin, own.cost) : 0;
     const int index = own.sequence.index * sets + set;
-    const int origin = set * own.stretch;
-    const Range steps{left.begin - origin, lesser(left.end - origin, own.steps)};
-    if (fixed_parts == 0) return {set, steps, index + crew, origin + own.stretch};
+    const int origin = set * own.cost;
+    const Range steps{left.begin - origin, min(left.end - origin, own.steps)};
+    if (fixed_parts == 0) return {set, steps, index + worker, origin + own.cost};
     const int fixed = fixed_steps(own), part = quotient_up(steps.begin, fixed), begin = part * fixed;
-    if (begin >= steps.end) return {set, {}, 0, origin + own.stretch};
-    return {set, {begin, lesser(begin + fixed, own.steps)}, index * fixed_parts + part, origin + begin + 1};
+    if (begin >= steps.end) return {set, {}, 0, origin + own.cost};
+    return {set, {begin, min(begin + fixed, own.steps)}, index * fixed_parts + part, origin + begin + 1};
   }
 
  private:
   [[nodiscard]] ONCHIP_CONSTEXPR int fixed_steps(const DecodeSequence& own) const {
-    return greater(least_fixed_steps, quotient_up(own.steps, fixed_parts));
+    return max(least_fixed_steps, quotient_up(own.steps, fixed_parts));
   }
 
   static ONCHIP_CONSTEXPR int quotient_up(int x, int y) { return quotient(x + y - 1, y); }

@@ -35,7 +35,7 @@ ONCHIP_INLINE void read_strided(u32 (&words)[kWarpRows], const u8* const (&rows)
     u8 bytes[kBatch][kWarpRows];
 #pragma unroll
     for (int i = 0; i < kBatch * kWarpRows; ++i) {
-      const int key = lesser(first_key + 32 * (word + i / kWarpRows) + ptx::lane(), keys - 1);
+      const int key = min(first_key + 32 * (word + i / kWarpRows) + ptx::lane(), keys - 1);
       bytes[i / kWarpRows][i % kWarpRows] = rows[i % kWarpRows][key * stride];
     }
 #pragma unroll

@@ -31,7 +31,7 @@ struct ScreenedKey {
   }
 
   ONCHIP_INLINE bool is_seen(Range rows) const {
-    if (params.rows_are_alike) rows.end = lesser(rows.end, rows.begin + 1);
+    if (params.rows_are_alike) rows.end = min(rows.end, rows.begin + 1);
     bool seen = false;
     for (int head = 0; head < params.distinct_heads && !seen; ++head) {
 #pragma unroll 4

@@ -131,7 +131,7 @@ class KeyCentres {
     for (int key = sample; key < kQuantizedBlockKeys; key += recipe::kKeySamples) {
       KeyScale chosen = KeyScale::of(kMeanKey, kMeanKey);
       if (mixed) {
-        read_key(greater(key, tile_.missing));
+        read_key(max(key, tile_.missing));
         chosen = distances_to(centres).choose(key <= tile_.missing, key == kQuantizedBlockKeys - 1);
       }
       if (threadIdx.x % 8 == 0) block().own[place_in_block(key)] = chosen;

@@ -27,7 +27,7 @@ struct QuantizeTile {
     tile.sequence = index < batch.count ? index : -1;
     tile.origin = run.kv_origin;
     tile.first_token = QuantizedLayout::first_key(run.lengths.keys) + block * kQuantizedBlockKeys;
-    tile.missing = greater(-tile.first_token, 0);
+    tile.missing = max(-tile.first_token, 0);
     tile.first_in_batch = i64{run.kv_origin} * (batch.packed() ? 1 : run.lengths.keys) + tile.first_token;
     return tile;
   }

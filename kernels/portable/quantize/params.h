@@ -28,7 +28,7 @@ struct QuantizeConfig {
   bool operator==(const QuantizeConfig&) const = default;
 
   [[nodiscard]] ONCHIP_CONSTEXPR int v_width() const { return round_up(v_columns, 32); }
-  [[nodiscard]] ONCHIP_CONSTEXPR int width() const { return greater(depth, v_width()); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int width() const { return max(depth, v_width()); }
   [[nodiscard]] ONCHIP_CONSTEXPR int tile_bytes() const { return kQuantizedBlockKeys * (2 * width() + 16); }
   [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
     return tile_bytes() + 4 * kCentres * depth + kQuantizedBlockKeys + 96;

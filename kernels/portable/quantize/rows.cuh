@@ -28,13 +28,12 @@ class RowQuantizer {
     __syncthreads();  // all warps: the centres are there
 
     Extremes peaks;
-    const int first = greater(rows_.first, tile_.missing / 16 * 16);
+    const int first = max(rows_.first, tile_.missing / 16 * 16);
 #pragma unroll 1
     for (int row = first; row < rows_.end(); row += 16) peaks.add(prepare(row));
     __syncwarp();
     if constexpr (!kQueries) peaks = rows_.shared.extremes_in_block(peaks);
-    const bool own_scales =
-        kQueries || mixed || recipe::keys_are_uneven({lesser(peaks.least, peaks.most)}, {peaks.most});
+    const bool own_scales = kQueries || mixed || recipe::keys_are_uneven({min(peaks.least, peaks.most)}, {peaks.most});
     const float gain = own_scales ? 0 : recipe::Peak{peaks.most}.gain();
     float2 sums = {};
 #pragma unroll 2
@@ -67,7 +66,7 @@ class RowQuantizer {
           sequence.lengths.position(tile_.first_token) - QuantizedLayout::first_key(sequence.lengths.keys);
       if (sequence.lengths.keys > 0) {
         block +=
-            QuantizedLayout::first_slot(sequence, params_.sequences.packed()) + greater(ahead, 0) / kQuantizedBlockKeys;
+            QuantizedLayout::first_slot(sequence, params_.sequences.packed()) + max(ahead, 0) / kQuantizedBlockKeys;
       }
       if (ahead < 0) key = 0;
     }

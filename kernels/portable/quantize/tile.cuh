@@ -17,7 +17,7 @@ inline constexpr int kWarpRows = 32;
 struct alignas(8) Extremes {
   u32 least = ~0U, most = 0;
 
-  ONCHIP_INLINE void add(Extremes other) { *this = {lesser(least, other.least), greater(most, other.most)}; }
+  ONCHIP_INLINE void add(Extremes other) { *this = {min(least, other.least), max(most, other.most)}; }
 };
 
 struct QuantizeShared {

@@ -55,14 +55,14 @@ class ValueQuantizer {
     const u32 least = all.least == ~0U ? 0 : all.least;
     const bool uneven = recipe::values_are_uneven(least, all.most);
     const u32 base = uneven ? least : all.most;
-    const int exponent = static_cast<int>(greater(own, base)) + kLeastValueExponent;
+    const int exponent = static_cast<int>(max(own, base)) + kLeastValueExponent;
 
     const i64 index = tile_.block(params_.layout);
     ValueBlock& block =
         reinterpret_cast<ValueBlock*>(params_.v.operand + params_.layout.value_blocks_at(centred))[index];
     if (threadIdx.x == 0) block.exponent = static_cast<int>(base) + kLeastValueExponent, block.uneven = uneven;
     if (uneven)
-      block.lifts[place_in_block(threadIdx.x)] = ptx::pack<kBFloat16>(spoilt_ ? kNaN : greater(own, base) - base, 0);
+      block.lifts[place_in_block(threadIdx.x)] = ptx::pack<kBFloat16>(spoilt_ ? kNaN : max(own, base) - base, 0);
     write_numbers(params_.v.operand + params_.layout.values_at(centred) + index * kBlockLayout.v_block_bytes(),
                   recipe::power_of_two(-exponent));
   }

@@ -43,9 +43,9 @@ ONCHIP_INLINE void for_each_visit(const BiasGradientParams& params, int tile, Vi
 #pragma unroll 1
   for (int number = work.place(tile, 0).split; number < work.visits; number += work.splits) {
     const Place at = work.place(tile, number);
-    const Range rows{greater(at.first_row, 0), at.first_row + kRows};
+    const Range rows{max(at.first_row, 0), at.first_row + kRows};
     const Range seen = params.visibility.keys_of_any(rows, work.lengths);
-    const Range keys{greater(at.first_key, seen.begin), lesser(at.first_key + kKeys, seen.end)};
+    const Range keys{max(at.first_key, seen.begin), min(at.first_key + kKeys, seen.end)};
     const PreparedMask& mask = params.masks.mask;
     if (keys.size() > 0 && (!kScore.mask || mask.content(mask.layout.plane(at.sequence, at.head), rows, keys).kept))
       visit(at);
@@ -102,7 +102,7 @@ class BiasGradientConsumer {
     RowBits bits;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const RowIndex row{at.sequence, greater(own_row(at, r), 0), at.head};
+      const RowIndex row{at.sequence, max(own_row(at, r), 0), at.head};
       softmaxes[r] = params_.softmaxes[row.in(params_.delta)];
       delta[r] = params_.delta.as<const float>()[row.in(params_.delta)];
       const PreparedMask& mask = params_.masks.mask;

@@ -19,7 +19,7 @@ struct BackwardTiling {
   int held_keys = 0;        // columns of K kept in registers
   int value_parts = 1;      // the product for dV goes out in this many parts; more need fewer registers
   bool own_staging = true;  // if not, dK and dV leave through a buffer of dS or of V
-  bool take_turns = false;
+  bool ping_pong = false;
   // The second warpgroup alone computes dQ, of one slab. The first then runs half a step ahead instead of in lockstep,
   // and the two no longer want the exponential unit at the same time.
   bool lone_d_q = false;

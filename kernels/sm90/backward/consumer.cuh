@@ -182,7 +182,7 @@ class BackwardConsumer {
 
   BackwardShared& shared_;
   const BackwardParams& params_;
-  const Turns<2, kConfig.tiling.take_turns> turns_;
+  const Turns<2, kConfig.tiling.ping_pong> turns_;
   const int group_;
   const int warp_;
   QueryGradients d_q_;

@@ -22,7 +22,7 @@ class BackwardLoader {
       const int steps = tile.blocks * params_.work.group_heads;
       int left = steps;
       for_each_step(tile, params_.work, [&](int block, int head, ListedBlock listed) {
-        if (left == lesser(steps, kLookahead) && ptx::elect_one()) shared_.tiles.request_next();
+        if (left == min(steps, kLookahead) && ptx::elect_one()) shared_.tiles.request_next();
         load_rows(tile, params_.work.first_row(tile.sequence.lengths, block), head, listed);
         if (left-- == steps) load_keys(tile);
       });

@@ -35,8 +35,7 @@ class QueryGradients {
 #pragma unroll
     for (int i = 0; i < kOwnSlabs; ++i) {
       // With three slabs the second warpgroup repeats one: a product under a branch would be serialised.
-      multiply_transposes<kDtype, kKeys>(d_q[i], shared_.k.operand().from_slab(lesser(own_slab(i), kSlabs - 1)),
-                                         d_scores);
+      multiply_transposes<kDtype, kKeys>(d_q[i], shared_.k.operand().from_slab(min(own_slab(i), kSlabs - 1)), d_scores);
       ptx::wgmma_commit();
     }
   }

@@ -15,7 +15,7 @@ ONCHIP_INLINE void send_step(BackwardShared& shared, const BackwardParams& param
   const Sequences& sequences = work.grid.sequences;
   u32* const announced = params.d_q.turns + params.d_q.first_turn<kRows>(sequences, tile.sequence, head) + block;
   const int turn = kMasked ? ListedBackwardWork{work, params.masks.lists}.turn(tile, block) : work.turn(tile, block);
-  const u32 awaited = params.deterministic ? turn : lesser(turn, 1);
+  const u32 awaited = params.deterministic ? turn : min(turn, 1);
   if (awaited > 0) {
     while (ptx::load_acquire(announced) < awaited) {
     }
@@ -23,7 +23,7 @@ ONCHIP_INLINE void send_step(BackwardShared& shared, const BackwardParams& param
 
   char* const pairs =
       params.d_q.pairs + (params.d_q.end_pair(sequences, tile.sequence, head) - (block + 1) * (kRows / 2)) * kPairBytes;
-  const int first_pair = greater(-work.first_row(tile.sequence.lengths, block), 0) / 2;
+  const int first_pair = max(-work.first_row(tile.sequence.lengths, block), 0) / 2;
   const bool announces = params.deterministic || turn == 0;
   Outbox& outbox = shared.outboxes[at.stage()];
   if constexpr (kSumBuffers == 0) {

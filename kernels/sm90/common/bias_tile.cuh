@@ -9,7 +9,7 @@ namespace onchip {
 
 // Each read gives the bias of 8 registers of a product: 16 of its columns, for a warp's 16 rows.
 template <int kDtype, int kRows, int kKeys>
-class BiasTile : public SharedTile<kRows, kKeys * greater(bias_width(kDtype), 1)> {
+class BiasTile : public SharedTile<kRows, kKeys * max(bias_width(kDtype), 1)> {
  public:
   static_assert(kDtype == 0 || kKeys <= kMostBiasKeys);
 

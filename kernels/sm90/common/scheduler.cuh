@@ -66,9 +66,9 @@ class PieceFinder {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
       const u32 earlier = __shfl_up_sync(ptx::kAllLanes, sum, distance);
-      if (ptx::lane() >= distance) sum = lesser(sum + earlier, kMost);
+      if (ptx::lane() >= distance) sum = min(sum + earlier, kMost);
     }
-    end_ = lesser(tiles_seen() + sum, kMost);
+    end_ = min(tiles_seen() + sum, kMost);
     begin_ = end_ - own;
     next_piece_ += 32;
   }

@@ -16,7 +16,7 @@ struct ForwardTiling {
   int q_stages = 1;
   int kv_stages = 2;
   int held_columns = 0;  // of Q, kept in registers
-  bool take_turns = true;
+  bool ping_pong = true;
   int bias_stages = 2;
 
   bool operator==(const ForwardTiling&) const = default;
@@ -44,7 +44,7 @@ struct ForwardConfig {
   // Of a block of K in shared memory.
   [[nodiscard]] ONCHIP_CONSTEXPR int key_rows() const { return fp8() ? kQuantizedBlockRows : tiling.keys; }
   [[nodiscard]] ONCHIP_CONSTEXPR int tile_columns() const { return fp8() ? depth / 2 : depth; }
-  [[nodiscard]] ONCHIP_CONSTEXPR int weight_registers() const { return tiling.keys / (fp8() ? 8 : 4); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int p_registers() const { return tiling.keys / (fp8() ? 8 : 4); }
   [[nodiscard]] ONCHIP_CONSTEXPR int producers() const { return source.gathered() ? 2 : 1; }
   [[nodiscard]] ONCHIP_CONSTEXPR int threads() const { return (producers() + tiling.warpgroups) * kWarpgroupThreads; }
 

@@ -50,7 +50,7 @@ class ForwardConsumer {
 
  private:
   static constexpr int kHeld = kConfig.tiling.held_columns;
-  static constexpr int kWeights = kConfig.weight_registers();
+  static constexpr int kWeights = kConfig.p_registers();
 
   ONCHIP_INLINE void step(bool has_output) {
     key_ += kKeys;
@@ -160,7 +160,7 @@ class ForwardConsumer {
 
   ForwardShared& shared_;
   const ForwardParams& params_;
-  const Turns<kGroups, kConfig.tiling.take_turns> turns_;
+  const Turns<kGroups, kConfig.tiling.ping_pong> turns_;
   const int group_;
   const int warp_;
 

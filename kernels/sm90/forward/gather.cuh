@@ -17,7 +17,7 @@ class Gatherer {
     const PagedInputs& cache = params_.paged;
     const auto begin = [&](const ForwardTile& tile) {
       block_.begin(tile, params_);
-      block_.wanted.end = lesser(block_.wanted.end, block_.key + ptx::uniform(tile.blocks) * kKeys);
+      block_.wanted.end = min(block_.wanted.end, block_.key + ptx::uniform(tile.blocks) * kKeys);
       slot_ = find();
       if constexpr (kConfig.source.fp8_cache()) fetch<kDepth>(row_in<char>(cache.k), 0);
     };

@@ -19,7 +19,7 @@ struct QuantizedInputs {
   const float* v_centres = nullptr;  // null if the values are not centred
   int kv_heads = 0;
   u32 slots = 0;
-  int run_blocks = 0;  // that the tensor cores add up before their sums are set aside
+  int promotion_blocks = 0;  // that the tensor cores add up before their sums are set aside
 };
 
 struct PagedInputs {

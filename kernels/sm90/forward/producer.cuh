@@ -14,7 +14,7 @@ ONCHIP_INLINE Destination destination_of(const ForwardTile& tile, const ForwardP
   };
   return {params.out.as<char>() + offset(params.out, params.out_split_stride) * out_bytes(params),
           params.lse.as<char>() + offset(params.lse, params.lse_split_stride) * 4,
-          {greater(-tile.first_token, 0) * params.work.packed_heads, rows}};
+          {max(-tile.first_token, 0) * params.work.packed_heads, rows}};
 }
 
 // For a sequence whose offsets are out of range: fills its rows with NaN, and leaves the consumers none to write.
@@ -69,7 +69,7 @@ ONCHIP_INLINE void load_quantized_keys(ForwardShared& shared, const ForwardParam
   float last_exponent;
   const auto begin = [&](const ForwardTile& tile) {
     block = quantized_block(tile, params, tile.first_key);
-    left_in_run = params.quantized.run_blocks;
+    left_in_run = params.quantized.promotion_blocks;
     last_exponent = kLeastValueExponent;
   };
   for_each_block<true>(shared, begin, [&](Cursor<kStages> at) {
@@ -85,7 +85,7 @@ ONCHIP_INLINE void load_quantized_keys(ForwardShared& shared, const ForwardParam
     if (left_in_run == 0 || values.exponent < last_exponent - 3) note.unscale = -note.unscale;
     if (values.uneven) note.unscale = BlockNote::kUnevenValues;
     last_exponent = values.uneven ? 2 * kMostValueExponent : values.exponent;
-    left_in_run = (left_in_run == 0 ? params.quantized.run_blocks : left_in_run) - 1;
+    left_in_run = (left_in_run == 0 ? params.quantized.promotion_blocks : left_in_run) - 1;
 
     ptx::Barrier& full = shared.k_pipeline.acquire(at);
     shared.notes[at.stage()] = note;

@@ -117,7 +117,7 @@ ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load,
 #pragma unroll 1
     for (int left = tile.blocks; left > 0; --left, at.advance()) {
       // Under a mask the scheduler has lists to read, and needs longer.
-      if (kRequests && left == (kMasked ? lesser(tile.blocks, 2) : 1) && speaks()) shared.tiles.request_next();
+      if (kRequests && left == (kMasked ? min(tile.blocks, 2) : 1) && speaks()) shared.tiles.request_next();
       load(at);
     }
   }

@@ -45,7 +45,7 @@ ONCHIP_INLINE Tally chase_global(const ProbeParams& params) {
   if (threadIdx.x != 0) return {};
   u32 word = 0;
   for (int round = 0; round < params.rounds; ++round) {
-    word = lesser(ptx::load_past_l1(params.data + word), params.words - 1);
+    word = min(ptx::load_past_l1(params.data + word), params.words - 1);
   }
   return {static_cast<u64>(params.rounds), word};
 }
@@ -112,7 +112,7 @@ ONCHIP_INLINE void prepare(const ProbeParams& params) {
   } else if constexpr (kProbe != ProbeKind::kReadGlobal) {
     for (u32 word = threadIdx.x; word < ProbeParams::kSharedWords; word += kProbeThreads) {
       const u32 value = params.data[word % params.words];
-      const u32 link = ptx::shared_address(probe_words + lesser(value, params.words - 1));
+      const u32 link = ptx::shared_address(probe_words + min(value, params.words - 1));
       probe_words[word] = kProbe == ProbeKind::kChaseShared ? link : value;
     }
     ptx::publish_shared_writes();

@@ -59,7 +59,7 @@ struct Float16 {
   ONCHIP_INLINE static u32 narrow(float value) {
     const u32 bits = std::bit_cast<u32>(value);
     const u32 magnitude = bits & 0x7FFFFFFFU;
-    const u32 normal = lesser((magnitude - kBiasGap + 0xFFFU + (magnitude >> 13 & 1)) >> 13, 0x7C00U);
+    const u32 normal = min((magnitude - kBiasGap + 0xFFFU + (magnitude >> 13 & 1)) >> 13, 0x7C00U);
     // The last bit of a float near 1/2 is worth 2^-24, as is that of a subnormal half.
     const u32 subnormal = std::bit_cast<u32>(std::bit_cast<float>(magnitude) + 0.5F) - std::bit_cast<u32>(0.5F);
     const u32 number = magnitude < std::bit_cast<u32>(0x1p-14F) ? subnormal : normal;
@@ -90,7 +90,7 @@ struct E4M3 {
   ONCHIP_INLINE static u32 narrow(float value) {
     const u32 bits = std::bit_cast<u32>(value);
     const u32 magnitude = bits & 0x7FFFFFFFU;
-    const u32 normal = lesser((magnitude - kBiasGap + 0x7FFFFU + (magnitude >> 20 & 1)) >> 20, kNaN - 1);
+    const u32 normal = min((magnitude - kBiasGap + 0x7FFFFU + (magnitude >> 20 & 1)) >> 20, kNaN - 1);
     // The last bit of a float near 2^14 is worth 2^-9, as is that of a subnormal E4M3.
     const u32 subnormal = std::bit_cast<u32>(std::bit_cast<float>(magnitude) + 0x1p14F) - std::bit_cast<u32>(0x1p14F);
     const u32 number = magnitude < std::bit_cast<u32>(0x1p-6F) ? subnormal : normal;

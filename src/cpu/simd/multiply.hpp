@@ -60,7 +60,7 @@ template <int kRows, int kVectors>
 }
 
 // A strip of the right operand stays in L1 while all rows of the left one pass it.
-template <int kVectors, int kRows = lesser(kSumRegisters / kVectors, kMaxBlockRows)>
+template <int kVectors, int kRows = min(kSumRegisters / kVectors, kMaxBlockRows)>
 void multiply_strip(const Product& product, int first_column, int row = 0) {
   for (; row + kRows <= product.rows; row += kRows) multiply_block<kRows, kVectors>(product, row, first_column);
   if constexpr (kRows > 1) multiply_strip<kVectors, std::bit_floor(kRows - 1U)>(product, first_column, row);

@@ -92,7 +92,7 @@ inline void transpose(Matrix from, int rows, int dim, float* to) {
     for (int at = 0; at < dim; at += kLanes) {
       Floats square[kLanes];
 #pragma GCC unroll 16
-      for (int row = 0; row < kLanes; ++row) square[row] = load(from.row(lesser(first + row, rows - 1)) + at);
+      for (int row = 0; row < kLanes; ++row) square[row] = load(from.row(min(first + row, rows - 1)) + at);
       transpose_square(square);
 #pragma GCC unroll 16
       for (int row = 0; row < kLanes; ++row) store(square[row], to + (at + row) * kPanelRows + first);

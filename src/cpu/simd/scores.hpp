@@ -109,7 +109,7 @@ ONCHIP_INLINE Floats highest_score(const float* scores, int keys, Floats so_far)
   for (int key = 0; key < keys; key += kChains) {
 #pragma GCC unroll 4
     for (int chain = 0; chain < kChains; ++chain) {
-      highest[chain] = at_least(highest[chain], load(scores + lesser(key + chain, keys - 1) * kPanelRows));
+      highest[chain] = at_least(highest[chain], load(scores + min(key + chain, keys - 1) * kPanelRows));
     }
   }
   return at_least(at_least(highest[0], highest[1]), at_least(highest[2], highest[3]));

@@ -29,8 +29,8 @@ AppendParams append_params(const Append& problem) {
                                     .q_starts_stride = problem.cu_seqlens.batch_stride},
                       .pages = problem.pages,
                       .dynamic_scales = problem.scales.dynamic,
-                      .tokens = Divisor(greater(problem.tokens, 1)),
-                      .token_warps = Divisor(greater(token_warps, 1))};
+                      .tokens = Divisor(max(problem.tokens, 1)),
+                      .token_warps = Divisor(max(token_warps, 1))};
   const i64 warps = i64{packed ? 1 : problem.batch} * problem.tokens * token_warps;
   if (warps > 0) params.warps = plan::checked_tracks(warps).value();
   return params;

@@ -19,7 +19,7 @@ View by_origin(View view, const Attention& problem) {
 }
 
 TensorMap slab_map(const View& view, int origins, Extent extent, Box box) {
-  const auto side = [](int length) { return static_cast<uint64_t>(greater(length, 1)); };
+  const auto side = [](int length) { return static_cast<uint64_t>(max(length, 1)); };
   const auto bytes = [&](int64_t stride) { return static_cast<uint64_t>(stride * element_bytes(view.dtype)); };
   TensorMap map;
   encode_tensor_map(&map,

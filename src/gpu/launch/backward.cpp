@@ -55,8 +55,8 @@ class Launcher {
 
   void run() const {
     // Built first, since it can still refuse the call.
-    const GatherParams postprocess = postprocess_params();
-    const GatherParams bias_postprocess = bias_postprocess_params();
+    const PostprocessParams postprocess = postprocess_params();
+    const PostprocessParams bias_postprocess = bias_postprocess_params();
     if (plan_.blocks > 0) masks_.stage();
     launch_preprocess();
     const auto& [main, values] = plan_.passes;
@@ -116,22 +116,22 @@ class Launcher {
   }
 
   void launch_preprocess() const {
-    const DeltaParams params{.out = forward_.out,
-                             .d_out = problem_.d_out,
-                             .d_lse = problem_.d_lse,
-                             .delta = delta(),
-                             .groups = i64{forward_.packed() ? 1 : forward_.batch} * forward_.heads *
-                                       ceil_div(forward_.q_tokens, DeltaParams::kTokensPerGroup),
-                             .tokens = greater(forward_.q_tokens, 1),
-                             .heads = greater(forward_.heads, 1),
-                             .dim = forward_.v_head_dim,
-                             .counters = in_workspace<u32>(queue_, 0),
-                             .counter_count = static_cast<i64>(plan_.delta_at / sizeof(u32)),
-                             .softmax = softmax_params()};
+    const PreprocessParams params{.out = forward_.out,
+                                  .d_out = problem_.d_out,
+                                  .d_lse = problem_.d_lse,
+                                  .delta = delta(),
+                                  .groups = i64{forward_.packed() ? 1 : forward_.batch} * forward_.heads *
+                                            ceil_div(forward_.q_tokens, PreprocessParams::kTokensPerGroup),
+                                  .tokens = max(forward_.q_tokens, 1),
+                                  .heads = max(forward_.heads, 1),
+                                  .dim = forward_.v_head_dim,
+                                  .counters = in_workspace<u32>(queue_, 0),
+                                  .counter_count = static_cast<i64>(plan_.delta_at / sizeof(u32)),
+                                  .softmax = softmax_params()};
     const int blocks =
-        greater(blocks_for(greater<i64>(params.groups, 1), DeltaParams::kThreads / DeltaParams::kLanesPerRow),
-                blocks_for(params.softmax.warps, DeltaParams::kThreads / 32));
-    launch(kernel(preprocess_config(problem_)), blocks, DeltaParams::kThreads, &params, queue_.stream);
+        max(blocks_for(max<i64>(params.groups, 1), PreprocessParams::kThreads / PreprocessParams::kLanesPerRow),
+            blocks_for(params.softmax.warps, PreprocessParams::kThreads / 32));
+    launch(kernel(preprocess_config(problem_)), blocks, PreprocessParams::kThreads, &params, queue_.stream);
   }
 
   // Where a pass writes dK or dV.
@@ -196,19 +196,20 @@ class Launcher {
                                     .accumulate = problem_.accumulate && whole,
                                     .score = plan::score_params(forward_),
                                     .dropout = plan::dropout_params(forward_)};
-    const int blocks = lesser(work.tiles, queue_.machine.sms);
+    const int blocks = min(work.tiles, queue_.machine.sms);
     launch(kernel(bias_gradient_kernel(forward_)), blocks, kBiasGradientThreads, &params, queue_.stream);
   }
 
-  void launch_postprocess(const GatherParams& job, int width) const {
+  void launch_postprocess(const PostprocessParams& job, int width) const {
     const int blocks = job.sinks.blocks + job.queries.blocks + job.keys.blocks + job.values.blocks;
     if (blocks == 0) return;
-    launch(kernel(postprocess_config(plan_.passes.main, width)), blocks, GatherParams::kThreads, &job, queue_.stream);
+    launch(kernel(postprocess_config(plan_.passes.main, width)), blocks, PostprocessParams::kThreads, &job,
+           queue_.stream);
   }
 
   // A launch of its own, since these rows have any length. With no parts, it writes zeros.
-  [[nodiscard]] GatherParams bias_postprocess_params() const {
-    GatherParams params;
+  [[nodiscard]] PostprocessParams bias_postprocess_params() const {
+    PostprocessParams params;
     const int parts = plan_.bias_work.parts();
     if (!problem_.d_bias.present() || parts == 1) return params;
     const MaskLayout sides = plan::own_sides(problem_.d_bias, forward_);
@@ -220,11 +221,11 @@ class Launcher {
                    sides.queries,
                    sides.heads,
                    sides.keys,
-                   blocks_for(sides.elements(), GatherParams::kThreads)};
+                   blocks_for(sides.elements(), PostprocessParams::kThreads)};
     return params;
   }
 
-  [[nodiscard]] GatherParams::Splits splits_job(const View& result, size_t parts_at, int dim) const {
+  [[nodiscard]] PostprocessParams::Splits splits_job(const View& result, size_t parts_at, int dim) const {
     if (splits() == 1 || !result.present()) return {};
     const i64 elements = plan::key_rows(forward_) * dim;
     return {in_workspace<float>(queue_, parts_at),
@@ -234,19 +235,20 @@ class Launcher {
             forward_.kv_tokens,
             forward_.kv_heads,
             dim,
-            blocks_for(elements, GatherParams::kThreads * postprocess_width(plan_.passes.main))};
+            blocks_for(elements, PostprocessParams::kThreads * postprocess_width(plan_.passes.main))};
   }
 
-  [[nodiscard]] GatherParams postprocess_params() const {
+  [[nodiscard]] PostprocessParams postprocess_params() const {
     const i64 token_pairs = i64{forward_.packed() ? 1 : forward_.batch} * ceil_div(forward_.q_tokens, 2);
-    const i64 warps = problem_.d_q.present() ? token_pairs * ceil_div(forward_.heads, GatherParams::kHeadsPerWarp) : 0;
+    const i64 warps =
+        problem_.d_q.present() ? token_pairs * ceil_div(forward_.heads, PostprocessParams::kHeadsPerWarp) : 0;
     return {.sequences = plan::sequences_of(forward_),
             .heads = forward_.heads,
             .accumulate = problem_.accumulate,
             .sinks = {forward_.sinks, problem_.d_sinks, forward_.lse, delta(),
                       problem_.d_sinks.present() ? forward_.heads : 0},
             .queries = {query_sums(), problem_.d_q, forward_.scale, forward_.head_dim, warps,
-                        blocks_for(warps, GatherParams::kWarps)},
+                        blocks_for(warps, PostprocessParams::kWarps)},
             .keys = splits_job(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
             .values = splits_job(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim)};
   }

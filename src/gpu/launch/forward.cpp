@@ -13,7 +13,7 @@ namespace onchip::cuda {
 namespace {
 
 // Longer runs are a little faster; but over this many keys, what the tensor cores drop stays under E4M3's own rounding.
-constexpr int kRunKeys = 2048;
+constexpr int kPromotionKeys = 2048;
 
 CombineConfig split_combiner(const ForwardConfig& config) { return {true, config.aligned_out ? 4 : 1}; }
 
@@ -46,16 +46,16 @@ void read_quantized(ForwardParams& params, const Attention& problem, const plan:
                       .v_centres = centred && layout.sequences > 0 ? v_centres : nullptr,
                       .kv_heads = layout.kv_heads,
                       .slots = static_cast<u32>(layout.slots),
-                      .run_blocks = params.work.block_keys.ceil(kRunKeys)};
+                      .promotion_blocks = params.work.block_keys.ceil(kPromotionKeys)};
 }
 
 // Sends each split's result to the workspace, and returns what joins them.
-MergeParams divert_to_splits(ForwardParams& params, const Attention& problem, const plan::ForwardPlan& plan,
-                             const Queue& queue) {
+CombineParams divert_to_splits(ForwardParams& params, const Attention& problem, const plan::ForwardPlan& plan,
+                               const Queue& queue) {
   const auto dense = [&](size_t at, int dim) {
     return dense_floats(queue, at, {problem.q_tokens, problem.heads, dim});
   };
-  MergeParams merge;
+  CombineParams merge;
   merge.parts = plan.work.splits.value();
   merge.tokens = problem.q_tokens;
   merge.heads = problem.heads;
@@ -103,9 +103,9 @@ void launch_forward(const Kernel& kernel, ForwardParams& params, const Attention
                     const plan::ForwardPlan& plan, const Queue& queue) {
   const auto run = [&] { launch(kernel, plan.blocks, plan.config.threads(), &params, queue.stream); };
   if (plan.work.splits.value() == 1) return run();
-  const MergeParams merge = divert_to_splits(params, problem, plan, queue);
+  const CombineParams merge = divert_to_splits(params, problem, plan, queue);
   run();
-  launch_merge(problem.device, split_combiner(plan.config), merge, queue.stream);
+  launch_combine(problem.device, split_combiner(plan.config), merge, queue.stream);
 }
 
 size_t workspace_bytes(const Attention& problem) {

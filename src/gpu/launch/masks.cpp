@@ -18,7 +18,7 @@ ListBlocksConfig block_lister(Masks::Pass pass) { return {pass == Masks::Pass::k
 template <typename Params>
 void launch_looping(int device, const KernelConfig& config, i64 blocks, const Params& params, void* stream) {
   const Kernel kernel = kernel_for(device, config, [&] { return KernelFamily{config}; });
-  launch(kernel, static_cast<int>(lesser<i64>(blocks, 1 << 20)), Params::kThreads, &params, stream);
+  launch(kernel, static_cast<int>(min<i64>(blocks, 1 << 20)), Params::kThreads, &params, stream);
 }
 
 void launch_preparer(int device, const View& dense, const PreparedMask& prepared, void* stream) {

@@ -5,19 +5,19 @@
 
 namespace onchip::cuda {
 
-static_assert(MergeParams::kMaxViews == ONCHIP_MAX_MERGE_PARTS);
+static_assert(CombineParams::kMaxViews == ONCHIP_MAX_MERGE_PARTS);
 
 KernelFamily merge_family() { return {CombineConfig{false, 1}, CombineConfig{false, 4}}; }
 
-void launch_merge(int device, const CombineConfig& config, const MergeParams& params, void* stream) {
+void launch_combine(int device, const CombineConfig& config, const CombineParams& params, void* stream) {
   const Kernel kernel = kernel_for(device, config, [&] { return KernelFamily{config}; });
-  const i64 blocks = lesser<i64>(ceil_div<i64>(params.rows, MergeParams::kRowsPerBlock), 1 << 20);
-  launch(kernel, static_cast<int>(blocks), MergeParams::kThreads, &params, stream);
+  const i64 blocks = min<i64>(ceil_div<i64>(params.rows, CombineParams::kRowsPerBlock), 1 << 20);
+  launch(kernel, static_cast<int>(blocks), CombineParams::kThreads, &params, stream);
 }
 
 void merge(const Merge& problem, void* stream) {
   supported_device(problem.device);  // even an empty call is refused on other GPUs
-  MergeParams params;
+  CombineParams params;
   params.parts = static_cast<int>(problem.parts.size());
   params.tokens = problem.tokens;
   params.heads = problem.heads;
@@ -31,7 +31,7 @@ void merge(const Merge& problem, void* stream) {
     aligned = aligned && plan::has_aligned_rows(problem.parts[i].out, problem.dim, 4);
   }
   const DeviceScope scope(problem.device);
-  launch_merge(problem.device, CombineConfig{false, aligned ? 4 : 1}, params, stream);
+  launch_combine(problem.device, CombineConfig{false, aligned ? 4 : 1}, params, stream);
 }
 
 }  // namespace onchip::cuda

@@ -10,6 +10,6 @@ namespace onchip::cuda {
 KernelFamily merge_family();
 
 // Needs a DeviceScope.
-void launch_merge(int device, const CombineConfig& config, const MergeParams& params, void* stream);
+void launch_combine(int device, const CombineConfig& config, const CombineParams& params, void* stream);
 
 }  // namespace onchip::cuda

@@ -20,7 +20,7 @@ class PagedLauncher {
       launch_forward(kernel(plan_.prefill.config), params, problem_, plan_.prefill, queue_);
     }
     if (plan_.decode.blocks > 0) launch_decode();
-    launch_decode_merge();
+    launch_decode_combine();
   }
 
  private:
@@ -99,7 +99,7 @@ class PagedLauncher {
 
   [[nodiscard]] DecodeParts parts() const {
     const plan::DecodePlan& plan = plan_.decode;
-    return {at<PartList>(plan.lists_at), at<PartWeight>(plan.weights_at), at<float>(plan.sums_at)};
+    return {at<PartList>(plan.lists_at), at<PartSoftmax>(plan.weights_at), at<float>(plan.sums_at)};
   }
 
   void launch_decode() const {
@@ -121,33 +121,33 @@ class PagedLauncher {
     launch(kernel(plan.config), plan.blocks, 32 * plan.config.warps, &params, queue_.stream);
   }
 
-  void launch_decode_merge() const {
+  void launch_decode_combine() const {
     const plan::DecodePlan& plan = plan_.decode;
     const plan::PrefixPlan& prefix = plan_.prefix;
     const int slices = ceil_div(problem_.v_head_dim, 4 * plan.part_lanes);
     const int warps = plan.blocks > 0 ? problem_.batch * problem_.kv_heads * plan.row_warps * slices : 0;
-    const DecodeMergeParams params{.work = decode_work(),
-                                   .pages = paged_.pages,
-                                   .merging_blocks = ceil_div(warps, DecodeMergeParams::kWarps),
-                                   .parts = parts(),
-                                   .columns = plan.config.padded(problem_.v_head_dim),
-                                   .part_lanes = plan.part_lanes,
-                                   .slices = Divisor(slices),
-                                   .row_warps = Divisor(plan.row_warps),
-                                   .kv_heads = Divisor(problem_.kv_heads),
-                                   .heads = problem_.heads,
-                                   .dim = problem_.v_head_dim,
-                                   .aligned_out = plan::has_aligned_rows(problem_.out, problem_.v_head_dim, 4),
-                                   .out = by_origin(problem_.out, problem_),
-                                   .lse = by_origin(problem_.lse, problem_),
-                                   .sinks = problem_.sinks,
-                                   .prefix_outs = at<float>(prefix.forward.outs_at),
-                                   .prefix_lses = at<float>(prefix.forward.lses_at),
-                                   .prefix_splits = prefix.forward.work.splits.value(),
-                                   .prefix_rows = plan::query_rows(prefix.gathered)};
-    const int blocks = params.merging_blocks + (plan_.prefill.blocks > 0 ? problem_.batch : 0);
+    const DecodeCombineParams params{.work = decode_work(),
+                                     .pages = paged_.pages,
+                                     .combining_ctas = ceil_div(warps, DecodeCombineParams::kWarps),
+                                     .parts = parts(),
+                                     .columns = plan.config.padded(problem_.v_head_dim),
+                                     .part_lanes = plan.part_lanes,
+                                     .slices = Divisor(slices),
+                                     .row_warps = Divisor(plan.row_warps),
+                                     .kv_heads = Divisor(problem_.kv_heads),
+                                     .heads = problem_.heads,
+                                     .dim = problem_.v_head_dim,
+                                     .aligned_out = plan::has_aligned_rows(problem_.out, problem_.v_head_dim, 4),
+                                     .out = by_origin(problem_.out, problem_),
+                                     .lse = by_origin(problem_.lse, problem_),
+                                     .sinks = problem_.sinks,
+                                     .prefix_outs = at<float>(prefix.forward.outs_at),
+                                     .prefix_lses = at<float>(prefix.forward.lses_at),
+                                     .prefix_splits = prefix.forward.work.splits.value(),
+                                     .prefix_rows = plan::query_rows(prefix.gathered)};
+    const int blocks = params.combining_ctas + (plan_.prefill.blocks > 0 ? problem_.batch : 0);
     if (blocks > 0)
-      launch(kernel(DecodeCombineConfig{}), blocks, 32 * DecodeMergeParams::kWarps, &params, queue_.stream);
+      launch(kernel(DecodeCombineConfig{}), blocks, 32 * DecodeCombineParams::kWarps, &params, queue_.stream);
   }
 
   const Paged& paged_;
@@ -160,8 +160,8 @@ class PagedLauncher {
 
 KernelFamily paged_family(const Paged& problem, const Arch& arch) {
   KernelFamily family = forward_family(problem.attention, arch, plan::key_source(problem, arch));
-  for (const int team_warps : plan::kTeamSizes) {
-    family.emplace_back(plan::decode_config(problem, team_warps, arch));
+  for (const int head_warps : plan::kHeadWarpCounts) {
+    family.emplace_back(plan::decode_config(problem, head_warps, arch));
   }
   family.emplace_back(DecodeCombineConfig{});
   if (problem.share_prefixes) family.insert(family.end(), {PrefixConfig{false}, PrefixConfig{true}});

@@ -13,8 +13,8 @@ QuantizeParams quantize_params(const Quantize& problem, const QuantizedLayout& l
   const auto tensor = [&](const View& input, int tokens, int heads, int dim, void* out) {
     return QuantizeParams::Tensor{.input = by_origin(input, inputs),
                                   .dim = dim,
-                                  .heads = Divisor(greater(heads, 1)),
-                                  .blocks = Divisor(greater(QuantizedLayout::blocks(tokens), 1)),
+                                  .heads = Divisor(max(heads, 1)),
+                                  .blocks = Divisor(max(QuantizedLayout::blocks(tokens), 1)),
                                   .operand = static_cast<u8*>(out)};
   };
   const auto at = [](void* operand, i64 bytes) { return static_cast<u8*>(operand) + bytes; };
@@ -27,7 +27,7 @@ QuantizeParams quantize_params(const Quantize& problem, const QuantizedLayout& l
           .v_centres = reinterpret_cast<float*>(at(problem.v_out, layout.v_centres_at())),
           .sequences = plan::sequences_of(inputs),
           .layout = layout,
-          .group = Divisor(greater(inputs.heads / inputs.kv_heads, 1)),
+          .group = Divisor(max(inputs.heads / inputs.kv_heads, 1)),
           .kv_tiles = plan::checked_tracks(layout.slots * inputs.kv_heads).value(),
           .v_centre_blocks =
               centred_heads == 0 ? 0 : plan::checked_tracks(centred_heads * ceil_div(layout.v_columns, 32)).value()};

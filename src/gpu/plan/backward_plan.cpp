@@ -18,14 +18,14 @@ constexpr double kPartSteps = 0.06;  // writing one tile's float32 dK and dV, an
 int cheapest_splits(const Attention& problem, int block_rows, const Machine& machine) {
   const Lengths lengths = typical_lengths(problem);
   if (lengths.queries == 0) return 1;
-  const double tiles = double(ceil_div(lengths.keys, kBackwardKeys)) * greater(problem.batch, 1) * problem.kv_heads;
+  const double tiles = double(ceil_div(lengths.keys, kBackwardKeys)) * max(problem.batch, 1) * problem.kv_heads;
   const auto blocks_from = [&](int key) {
-    const Range keys{key, lesser(key + kBackwardKeys, lengths.keys)};
+    const Range keys{key, min(key + kBackwardKeys, lengths.keys)};
     return double(ceil_div(problem.visibility.rows_of_any(keys, lengths).size(), block_rows));
   };
   const double first = blocks_from(0);
   const double middle = blocks_from(lengths.keys / 2);
-  const double last = blocks_from(greater(lengths.keys - kBackwardKeys, 0));
+  const double last = blocks_from(max(lengths.keys - kBackwardKeys, 0));
   const double most = std::max({first, middle, last});
   const double mean = (first + 2 * middle + last) / 4;
   const int group = problem.heads / problem.kv_heads;
@@ -119,7 +119,7 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
     return plan.blocks > 0 ? block_lists(forward, plan.work_of(pass)).bytes() : 0;
   };
   plan.masks =
-      take_mask_space(arena, forward, greater(list_bytes(config), list_bytes(plan.passes.values.value_or(config))));
+      take_mask_space(arena, forward, max(list_bytes(config), list_bytes(plan.passes.values.value_or(config))));
   plan.workspace_bytes = arena.size();
   return plan;
 }

@@ -40,7 +40,7 @@ BackwardTiling main_tiling(BackwardConfig config, const Arch& arch) {
 BackwardTiling values_tiling(BackwardConfig config, const Arch& arch) {
   BackwardTiling& tiling = config.tiling;
   const auto fits = [&] { return config.shared_bytes() <= arch.shared_bytes; };
-  tiling = {.rows = 64, .d_q_buffers = 0, .held_keys = lesser(config.depth(), 64), .take_turns = true};
+  tiling = {.rows = 64, .d_q_buffers = 0, .held_keys = min(config.depth(), 64), .ping_pong = true};
   if (!fits()) tiling.bias_stages = 1;
   if (!fits()) tiling.rows = 48;
   return tiling;

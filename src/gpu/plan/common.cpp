@@ -33,8 +33,8 @@ ScoreKind score_kind(const Attention& problem) {
 
 ScoreParams score_params(const Attention& problem) {
   const ScoreKind kind = score_kind(problem);
-  float unit = problem.scale;                                   // the score that a value of 1 stands for
-  if (kind.softcap) unit = greater(problem.softcap, 0x1p-40F);  // as flat as any smaller cap, and 1 / unit is safe
+  float unit = problem.scale;                               // the score that a value of 1 stands for
+  if (kind.softcap) unit = max(problem.softcap, 0x1p-40F);  // as flat as any smaller cap, and 1 / unit is safe
   if (kind.odd_scale) unit = 1;
   if (kind.bias != 0) {
     const float inner = kind.softcap ? problem.scale / unit : 1;
@@ -61,14 +61,14 @@ Sequences sequences_of(const Attention& problem) {
 }
 
 Lengths typical_lengths(const Attention& problem) {
-  const int share = problem.packed() ? greater(problem.batch, 1) : 1;
+  const int share = problem.packed() ? max(problem.batch, 1) : 1;
   return {ceil_div(problem.q_tokens, share), ceil_div(problem.kv_tokens, share)};
 }
 
 bool has_aligned_rows(const View& view, int dim, int elements) {
   const auto address = reinterpret_cast<uintptr_t>(view.data);
   const int64_t steps = view.batch_stride | view.token_stride | view.head_stride | dim;
-  const int bytes = lesser(elements * element_bytes(view.dtype), 16);
+  const int bytes = min(elements * element_bytes(view.dtype), 16);
   return view.dim_stride == 1 && steps % elements == 0 && address % bytes == 0;
 }
 
@@ -98,7 +98,7 @@ int order_work(WorkGrid& grid, const Machine& machine) {
       (sequences.packed() ? ranks + sequences.count + 1 : ranks * sequences.count) * grid.tracks.value();
   check_tile_count(most_tiles);
   if (!sequences.packed()) grid.order = grid.order_of(sequences.count, sequences.tokens, true);
-  return static_cast<int>(lesser<double>(most_tiles, machine.sms));
+  return static_cast<int>(min<double>(most_tiles, machine.sms));
 }
 
 }  // namespace onchip::plan

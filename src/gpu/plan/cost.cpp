@@ -147,7 +147,7 @@ onchip_explanation explain_decode(const Attention& problem, Lengths lengths, dou
   const DecodeWork& work = plan.work;
   onchip_explanation cost = forward_totals(problem, lengths, key_bytes);
   cost.kernel = "decode";
-  cost.tile_rows = shape.team_warps * kDecodeWarpRows;
+  cost.tile_rows = shape.head_warps * kDecodeWarpRows;
   cost.tile_keys = work.step_keys.value();
   cost.packed_heads = work.group_heads.value();
   cost.shared_bytes = shape.shared_bytes();
@@ -156,16 +156,16 @@ onchip_explanation explain_decode(const Attention& problem, Lengths lengths, dou
 
   const int steps = work.step_keys.ceil(seen_keys(problem, lengths));
   const double line = double(problem.batch) * work.sets * (steps + 1);
-  const double share = std::ceil(line / work.crews.value());
-  const int teams = gpu.machine.sms * shape.warps / shape.team_warps;
+  const double share = std::ceil(line / work.workers.value());
+  const int heads_at_once = gpu.machine.sms * shape.warps / shape.head_warps;
   cost.splits = static_cast<int>(std::ceil(steps / share));
-  cost.tiles = static_cast<int64_t>(std::ceil(line / share)) * work.crew_heads.value();
-  cost.waves = double(cost.tiles) / teams;
-  cost.last_wave_waste = 1 - line * work.crew_heads.value() / (share * teams);
+  cost.tiles = static_cast<int64_t>(std::ceil(line / share)) * work.worker_heads.value();
+  cost.waves = double(cost.tiles) / heads_at_once;
+  cost.last_wave_waste = 1 - line * work.worker_heads.value() / (share * heads_at_once);
 
   const double keys = double(problem.batch) * problem.kv_heads * steps * cost.tile_keys;
   const double computed = 2 * keys * cost.tile_rows * (shape.padded(shape.head_dim) + shape.padded(shape.v_dim));
-  set_waste(cost, computed, 2 * keys * work.team_rows() * (shape.head_dim + shape.v_dim));
+  set_waste(cost, computed, 2 * keys * work.head_rows() * (shape.head_dim + shape.v_dim));
   cost.hbm_bytes = cost.least_hbm_bytes;
   const double flops_per_second = kDecodeShare * gpu.sm_flops * gpu.machine.sms;
   cost.seconds = 2 * kLaunchSeconds + std::max(computed / flops_per_second, hbm_seconds(cost.hbm_bytes, gpu));

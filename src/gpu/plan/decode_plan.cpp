@@ -25,29 +25,29 @@ int likely_queries(const Attention& problem, int group) {
   return !problem.packed() || problem.max_q_len <= kMostRows / group ? problem.max_q_len : kSpeculated;
 }
 
-int team_warps_for(int64_t rows) {
-  for (const int warps : kTeamSizes) {
+int head_warps_for(int64_t rows) {
+  for (const int warps : kHeadWarpCounts) {
     if (rows <= int64_t{warps} * kDecodeWarpRows) return warps;
   }
   return kMostRows / kDecodeWarpRows;
 }
 
-int crew_heads_for(int kv_heads, int teams) {
-  int heads = lesser(8, teams);
+int worker_heads_for(int kv_heads, int head_streams) {
+  int heads = min(8, head_streams);
   while (kv_heads % heads != 0) --heads;
   return heads;
 }
 
 // Spreads the merge over as many warps as fit beside a decode kernel: first row by row, then within rows.
-void spread_merge(DecodePlan& plan, const Attention& problem, const Machine& machine) {
-  constexpr int kBesideDecode = DecodeMergeParams::kMostBlocks / 2;
-  const int rows = problem.packed() ? plan.work.group_heads.value() : plan.work.team_rows();
-  const int64_t teams = int64_t{problem.batch} * problem.kv_heads;
+void spread_combine(DecodePlan& plan, const Attention& problem, const Machine& machine) {
+  constexpr int kBesideDecode = DecodeCombineParams::kMostBlocks / 2;
+  const int rows = problem.packed() ? plan.work.group_heads.value() : plan.work.head_rows();
+  const int64_t head_streams = int64_t{problem.batch} * problem.kv_heads;
   // Each row that a warp takes in turn costs a trip to L2, so many rows are worth the whole multiprocessor.
-  const int64_t wanted = teams * rows / DecodeMergeParams::kWarps / machine.sms;
-  const int64_t blocks = clamped<int64_t>(wanted, kBesideDecode, DecodeMergeParams::kMostBlocks);
-  const int64_t most = blocks * DecodeMergeParams::kWarps * machine.sms;
-  const auto warps = [&](int lanes) { return teams * ceil_div(problem.v_head_dim, 4 * lanes); };
+  const int64_t wanted = head_streams * rows / DecodeCombineParams::kWarps / machine.sms;
+  const int64_t blocks = clamped<int64_t>(wanted, kBesideDecode, DecodeCombineParams::kMostBlocks);
+  const int64_t most = blocks * DecodeCombineParams::kWarps * machine.sms;
+  const auto warps = [&](int lanes) { return head_streams * ceil_div(problem.v_head_dim, 4 * lanes); };
   if (problem.deterministic) plan.part_lanes = 16;  // it sets the order of the sum
   plan.row_warps = static_cast<int>(clamped<int64_t>(most / warps(plan.part_lanes), 1, rows));
   while (!problem.deterministic && plan.part_lanes > 2 && warps(plan.part_lanes / 2) * rows <= most)
@@ -71,15 +71,15 @@ CacheFormat cache_format(const Paged& problem) {
   return problem.scales.dynamic ? kDynamicFp8Cache : kStaticFp8Cache;
 }
 
-DecodeConfig decode_config(const Paged& problem, int team_warps, const Arch& arch) {
+DecodeConfig decode_config(const Paged& problem, int head_warps, const Arch& arch) {
   const Attention& call = problem.attention;
   DecodeConfig shape{
-      call.q.dtype, {kPagedKeys, cache_format(problem)}, score_kind(call), call.head_dim, call.v_head_dim, team_warps};
+      call.q.dtype, {kPagedKeys, cache_format(problem)}, score_kind(call), call.head_dim, call.v_head_dim, head_warps};
   // Four warps keep up with the memory, unless keys are small or several of them have to see each key.
-  shape.warps = tuned("warps", shape.key_bytes() <= (team_warps > 1 ? 512 : 256) ? 8 : 4);
+  shape.warps = tuned("warps", shape.key_bytes() <= (head_warps > 1 ? 512 : 256) ? 8 : 4);
   if (shape.shared_bytes() + kStaticSharedBytes > arch.shared_bytes || shape.v_dim > 192) shape.warp_keys = 16;
   shape.warp_keys = tuned("warp_keys", shape.warp_keys);
-  // More keys under way than hide the latency only make the teams finish further apart.
+  // More keys under way than hide the latency only make the head_streams finish further apart.
   shape.stages = tuned("stages", clamped(1 + kBytesUnderWay / (shape.warps * shape.bytes_of(shape.warp_keys)), 2, 4));
   return shape;
 }
@@ -88,38 +88,38 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
   const Attention& problem = paged.attention;
   const int group = problem.heads / problem.kv_heads;
   DecodePlan plan;
-  plan.config = decode_config(paged, team_warps_for(int64_t{likely_queries(problem, group)} * group), *machine.arch);
-  int most_queries = plan.config.team_warps * kDecodeWarpRows / group;
-  if (problem.deterministic) most_queries = lesser(most_queries, kSpeculated);  // each costs many parts' room
+  plan.config = decode_config(paged, head_warps_for(int64_t{likely_queries(problem, group)} * group), *machine.arch);
+  int most_queries = plan.config.head_warps * kDecodeWarpRows / group;
+  if (problem.deterministic) most_queries = min(most_queries, kSpeculated);  // each costs many parts' room
   plan.work.sequences = sequences;  // the merge checks the long ones even if none is short
   plan.work.visibility = problem.visibility;
   if (problem.batch == 0 || most_queries < (problem.packed() ? 1 : problem.q_tokens)) return plan;
 
-  const int block_teams = plan.config.warps / plan.config.team_warps;
-  const int teams = machine.sms * block_teams;
-  const int crew_heads = crew_heads_for(problem.kv_heads, teams);
-  const int step_keys = plan.config.team_warps * plan.config.warp_keys;
+  const int cta_heads = plan.config.warps / plan.config.head_warps;
+  const int head_streams = machine.sms * cta_heads;
+  const int worker_heads = worker_heads_for(problem.kv_heads, head_streams);
+  const int step_keys = plan.config.head_warps * plan.config.warp_keys;
   plan.work = {.sequences = sequences,
                .visibility = problem.visibility,
-               .most_queries = lesser(most_queries, problem.q_tokens),
+               .most_queries = min(most_queries, problem.q_tokens),
                .group_heads = Divisor(group),
-               .crew_heads = Divisor(crew_heads),
-               .sets = problem.kv_heads / crew_heads,
-               .crews = Divisor(teams / crew_heads),
+               .worker_heads = Divisor(worker_heads),
+               .sets = problem.kv_heads / worker_heads,
+               .workers = Divisor(head_streams / worker_heads),
                .step_keys = Divisor(step_keys),
                .fixed_parts = problem.deterministic
                                   ? clamped(ceil_div(sequences.tokens.keys, kLeastFixedKeys), 1, kFixedParts)
                                   : 0,
                .least_fixed_steps = kLeastFixedKeys / step_keys};
   check_counts(plan.work, problem);
-  plan.blocks = ceil_div(teams / crew_heads * crew_heads, block_teams);
+  plan.blocks = ceil_div(head_streams / worker_heads * worker_heads, cta_heads);
   // Rows of one line are too short for HBM to serve well one by one; for longer ones the barrier only costs.
-  plan.lockstep = plan.config.key_bytes() <= 256 && crew_heads % block_teams == 0;
-  spread_merge(plan, problem, machine);
+  plan.lockstep = plan.config.key_bytes() <= 256 && worker_heads % cta_heads == 0;
+  spread_combine(plan, problem, machine);
 
-  const size_t rows = plan.work.slots() * crew_heads * plan.work.team_rows();
+  const size_t rows = plan.work.slots() * worker_heads * plan.work.head_rows();
   plan.lists_at = arena.take(sizeof(PartList) * problem.batch * plan.work.sets);
-  plan.weights_at = arena.take(sizeof(PartWeight) * rows);
+  plan.weights_at = arena.take(sizeof(PartSoftmax) * rows);
   plan.sums_at = arena.take(sizeof(float) * rows * plan.config.padded(problem.v_head_dim));
   return plan;
 }

@@ -8,14 +8,14 @@
 
 namespace onchip::plan {
 
-inline constexpr int kTeamSizes[] = {1, 2, 4};
+inline constexpr int kHeadWarpCounts[] = {1, 2, 4};
 
 struct DecodePlan {
   DecodeConfig config;
   DecodeWork work;
   int blocks = 0;  // 0: the forward kernel takes every sequence
   bool lockstep = false;
-  // Of the merge; see DecodeMergeParams.
+  // Of the merge; see DecodeCombineParams.
   int part_lanes = 32;
   int row_warps = 1;
 
@@ -26,7 +26,7 @@ struct DecodePlan {
 };
 
 CacheFormat cache_format(const Paged& problem);
-DecodeConfig decode_config(const Paged& problem, int team_warps, const Arch& arch);
+DecodeConfig decode_config(const Paged& problem, int head_warps, const Arch& arch);
 DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Machine& machine, Arena& arena);
 
 }  // namespace onchip::plan

@@ -63,7 +63,7 @@ Estimate estimate(const Attention& problem, const ForwardChoice& choice, int pac
     blocks = keys / tiling.keys + 0.5;
   }
   const int packs = problem.heads / packed_heads;
-  return {choice, packed_heads, ranks * greater(problem.batch, 1) * packs, blocks, arch.sm_flops};
+  return {choice, packed_heads, ranks * max(problem.batch, 1) * packs, blocks, arch.sm_flops};
 }
 
 Estimate cheapest_tiling(const Attention& problem, KeySource source, const Machine& machine) {
@@ -149,7 +149,7 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
 // The workspace holds no more rows than a few waves of tiles do.
 int most_splits(const Attention& problem, const ForwardConfig& config, const Machine& machine) {
   const int64_t room = int64_t{4} * machine.sms * config.tiling.rows();
-  return static_cast<int>(lesser<int64_t>(room / query_rows(problem), kMaxSplits));
+  return static_cast<int>(min<int64_t>(room / query_rows(problem), kMaxSplits));
 }
 
 ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine& machine) {

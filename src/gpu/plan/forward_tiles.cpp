@@ -17,7 +17,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
   const bool narrow = config.depth <= 64 && config.v_dim <= 64;
   ForwardTiling& tiling = config.tiling;
   const auto fits = [&] {
-    const int registers = (config.v_columns() + tiling.keys) / 2 + config.weight_registers() + tiling.held_columns / 4;
+    const int registers = (config.v_columns() + tiling.keys) / 2 + config.p_registers() + tiling.held_columns / 4;
     return config.shared_bytes() <= arch.shared_bytes && registers <= budget;
   };
   const auto grow = [&](int& amount, int step, int most) {  // to the most that fits
@@ -25,7 +25,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
     amount = most;
     while (amount > least && !fits()) amount -= step;
   };
-  tiling = {.keys = 32, .take_turns = !narrow};
+  tiling = {.keys = 32, .ping_pong = !narrow};
   // Narrower blocks overhang a window by less, and fit the registers of a gatherer.
   if (config.fp8()) {
     tiling.keys = kQuantizedBlockKeys;
@@ -40,7 +40,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
   }
   grow(tiling.q_stages, 1, 2);
   grow(tiling.kv_stages, 2, narrow && !config.fp8() ? 4 : 2);  // kControlBytes has room for two stages' FP8 scales
-  grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? lesser(config.tile_columns(), 96) : 0);
+  grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? min(config.tile_columns(), 96) : 0);
   return tiling;
 }
 
@@ -49,7 +49,7 @@ std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width,
   ForwardTiling& tiling = config.tiling;
   const bool narrow = width <= 64 && config.score.bias != kFloat32 && !config.score.mask;
   tiling = {.warpgroups = 3, .keys = narrow ? 128 : 64, .q_stages = 2, .bias_stages = 3};
-  if (!narrow && config.score == ScoreKind{.bias = config.score.bias}) tiling.held_columns = lesser(config.depth, 64);
+  if (!narrow && config.score == ScoreKind{.bias = config.score.bias}) tiling.held_columns = min(config.depth, 64);
   const auto fits = [&] { return config.shared_bytes() <= arch.shared_bytes; };
   if (!fits()) tiling.q_stages = 1;
   if (!fits()) tiling.bias_stages = 2;
@@ -75,7 +75,7 @@ ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySour
   add(config, general_tiling(config, problem.visibility.left < kOpenSide, arch), 1, 0);
 
   // A third warpgroup keeps the exponential unit busier and reads K and V less often, but has only 160 registers.
-  const int width = greater(config.depth, config.v_columns());
+  const int width = max(config.depth, config.v_columns());
   if (config.score.positional() || config.score.dropout || width > 128 || source.gathered()) return;
   if (((config.fp8() || config.score.mask) && config.score.nonlinear()) || tuned("warpgroups", 0) != 0) return;
   if (config.score.bias != 0) {
@@ -95,7 +95,7 @@ void ForwardFamily::add(ForwardConfig config, ForwardTiling tiling, double speed
                    .q_stages = tuned("q_stages", tiling.q_stages),
                    .kv_stages = tuned("kv_stages", tiling.kv_stages),
                    .held_columns = tuned("held", tiling.held_columns),
-                   .take_turns = tuned("turns", tiling.take_turns),
+                   .ping_pong = tuned("turns", tiling.ping_pong),
                    .bias_stages = tuned("bias_stages", tiling.bias_stages)};
   members_.at(size_++) = {config, speed, fewest_keys};
 }

@@ -11,7 +11,7 @@ BlockLists lists_for(const Attention& problem, const WorkGrid& grid, const Divis
   if (!problem.mask.present()) return {};
   const MaskLayout sides = own_sides(problem.mask, problem);
   return {.words = nullptr,
-          .capacity = greater(splits.ceil(blocks), 1),
+          .capacity = max(splits.ceil(blocks), 1),
           .with_turns = grid.keeps_keys,
           .sequences = sides.batch,
           .tracks = sides.heads == 1 ? splits : grid.tracks,
@@ -54,7 +54,7 @@ BiasSharers bias_sharers(const Attention& problem) {
   constexpr int kMost = 4;
   const auto factor = [](int count, int limit) {
     while (limit > 1 && count % limit != 0) --limit;
-    return greater(limit, 1);
+    return max(limit, 1);
   };
   if (sides.heads == 1) return {.kv_heads = factor(problem.kv_heads, kMost / (problem.heads / problem.kv_heads))};
   return {.sequences = sides.batch == 1 ? factor(problem.batch, kMost) : 1};

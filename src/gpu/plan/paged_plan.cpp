@@ -36,14 +36,14 @@ ForwardCut prefill_cut(const Paged& paged, int decoded_queries, const Machine& m
     return cut;
   };
   if (problem.deterministic) return unsplit({.arch = machine.arch});
-  const int keys = greater(problem.max_kv_len, 1);
+  const int keys = max(problem.max_kv_len, 1);
   if (!problem.packed()) {
     return choose_cut(unpacked_like(problem, problem.batch, problem.q_tokens, keys), key_source(paged, *machine.arch),
                       machine);
   }
   // Most sequences of a mixed batch decode, and the rest are taken to be as long as they may be.
   const int spare_tokens = problem.q_tokens - (decoded_queries > 0 ? problem.batch - 1 : 0);
-  const int queries = lesser(problem.max_q_len, spare_tokens);
+  const int queries = min(problem.max_q_len, spare_tokens);
   if (queries <= decoded_queries) return unsplit(machine);
   const Attention likely = unpacked_like(problem, ceil_div(spare_tokens, queries), queries, keys);
   ForwardCut cut = choose_cut(likely, key_source(paged, *machine.arch), machine);
@@ -64,9 +64,9 @@ bool may_share(const Paged& paged) {
 PrefixPlan plan_prefixes(const Paged& paged, const DecodeWork& decode, const Machine& machine, Arena& arena) {
   const Attention& problem = paged.attention;
   const int most = problem.batch * decode.most_queries;
-  const int tokens = problem.packed() ? lesser(most, problem.q_tokens) : most;
+  const int tokens = problem.packed() ? min(most, problem.q_tokens) : most;
   PrefixPlan plan;
-  plan.gathered = unpacked_like(problem, 1, tokens, greater(problem.max_kv_len, 1));
+  plan.gathered = unpacked_like(problem, 1, tokens, max(problem.max_kv_len, 1));
   plan.gathered.visibility = {};
   plan.gathered.sinks = {};
   const ForwardCut cut =

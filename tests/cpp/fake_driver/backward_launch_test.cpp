@@ -25,7 +25,7 @@ class BackwardLaunches : public WithFakeGpu {
   }
 
   // What every backward call keeps in its workspace.
-  [[nodiscard]] std::vector<Region> regions(const DeltaParams& first, const BackwardParams& main) const {
+  [[nodiscard]] std::vector<Region> regions(const PreprocessParams& first, const BackwardParams& main) const {
     const QuerySums& sums = main.d_q;
     return {{first.counters, 4 * first.counter_count},
             {main.delta.data, 4 * first.rows},
@@ -38,10 +38,11 @@ class BackwardLaunches : public WithFakeGpu {
 
 TEST_F(BackwardLaunches, TheMainPassRunsBetweenPreprocessAndPostprocess) {
   set_sizes(4, 2000, 2100, 16, 16);
-  const auto [first, main, last] =
-      run<DeltaParams, BackwardParams, GatherParams>({"backward_preprocess", "backward", "backward_postprocess"});
+  const auto [first, main, last] = run<PreprocessParams, BackwardParams, PostprocessParams>(
+      {"backward_preprocess", "backward", "backward_postprocess"});
   EXPECT_EQ(first.params.rows, 4 * 2000 * 16);
-  EXPECT_EQ(first.blocks, first.params.softmax.blocks + first.params.rows * DeltaParams::kLanesPerRow / first.threads);
+  EXPECT_EQ(first.blocks,
+            first.params.softmax.blocks + first.params.rows * PreprocessParams::kLanesPerRow / first.threads);
   EXPECT_EQ(main.blocks, kSms);
   EXPECT_EQ(main.threads, kBackwardThreads);
   const int rows = main.params.work.block_rows.value();
@@ -66,7 +67,7 @@ TEST_F(BackwardLaunches, TheMainPassRunsBetweenPreprocessAndPostprocess) {
 
 TEST_F(BackwardLaunches, WideHeadsTakeTwoPassesAndFewKeysAreSplit) {
   set_sizes(1, 32'768, 100, 2, 2, 256);
-  const auto [first, values, main, last] = run<DeltaParams, BackwardParams, BackwardParams, GatherParams>(
+  const auto [first, values, main, last] = run<PreprocessParams, BackwardParams, BackwardParams, PostprocessParams>(
       {"backward_preprocess", "backward", "backward", "backward_postprocess"});
   const int splits = main.params.work.splits.value();
   EXPECT_GT(splits, 1);
@@ -91,10 +92,10 @@ TEST_F(BackwardLaunches, ABroadcastBiasGetsItsGradientInParts) {
   gradients_.d_bias = gpu({1, 1, 256, 256});
   using List = ListParams<BackwardWork>;
   const auto [prepare, screen, first, list, turns, main, last, bias, sum] =
-      run<PrepareMaskParams, ScreenKeysParams, DeltaParams, List, List, BackwardParams, GatherParams,
-          BiasGradientParams, GatherParams>({"prepare_mask", "screen_keys", "backward_preprocess", "list_blocks",
-                                             "list_blocks", "backward", "backward_postprocess", "bias_gradient",
-                                             "backward_postprocess"});
+      run<PrepareMaskParams, ScreenKeysParams, PreprocessParams, List, List, BackwardParams, PostprocessParams,
+          BiasGradientParams, PostprocessParams>({"prepare_mask", "screen_keys", "backward_preprocess", "list_blocks",
+                                                  "list_blocks", "backward", "backward_postprocess", "bias_gradient",
+                                                  "backward_postprocess"});
   const MaskParams& masks = main.params.masks;
   EXPECT_EQ(decoded(masks.bias).data, args_.bias.data) << "an aligned bias is read where it lies";
   EXPECT_EQ(first.params.softmax.mask.words, prepare.params.prepared.words);

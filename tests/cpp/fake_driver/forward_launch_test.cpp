@@ -42,12 +42,12 @@ TEST_F(ForwardLaunches, AFullGpuGetsOnePersistentKernel) {
 
 TEST_F(ForwardLaunches, SplitKvWritesPartsThatTheMergeReads) {
   set_sizes(1, 3, 65'536, 8, 2);
-  const auto [forward, merge] = run<ForwardParams, MergeParams>({"forward", "combine"});
+  const auto [forward, merge] = run<ForwardParams, CombineParams>({"forward", "combine"});
   const int splits = forward.params.work.splits.value();
   constexpr int kRows = 3 * 8;
   EXPECT_GT(splits, 1);
   EXPECT_EQ(merge.params.parts, splits);
-  EXPECT_EQ(merge.blocks, kRows / MergeParams::kRowsPerBlock);
+  EXPECT_EQ(merge.blocks, kRows / CombineParams::kRowsPerBlock);
   EXPECT_EQ(merge.params.views[0].out.data, forward.params.out.data);
   EXPECT_EQ(merge.params.views[0].lse.data, forward.params.lse.data);
   EXPECT_EQ(forward.params.out_split_stride, kRows * 128);
@@ -60,7 +60,7 @@ TEST_F(ForwardLaunches, SplitKvWritesPartsThatTheMergeReads) {
 
 TEST_F(ForwardLaunches, AThinLastWaveTakesTheFirstQueries) {
   set_sizes(1, 16'384, 16'384, 16, 16);
-  const auto [body, tail, merge] = run<ForwardParams, ForwardParams, MergeParams>({"forward", "forward", "combine"});
+  const auto [body, tail, merge] = run<ForwardParams, ForwardParams, CombineParams>({"forward", "forward", "combine"});
   const int tail_queries = merge.params.tokens;
   EXPECT_EQ(decoded(tail.params.q).data, args_.q.data);
   EXPECT_EQ(decoded(tail.params.q).sizes[2], tail_queries);

@@ -27,9 +27,9 @@ class PagedLaunches : public WithFakeGpu {
 
   static std::vector<Region> regions(const DecodeParams& decode) {
     const DecodeWork& work = decode.work;
-    const i64 rows = work.slots() * work.crew_heads.value() * work.team_rows();
+    const i64 rows = work.slots() * work.worker_heads.value() * work.head_rows();
     return {{decode.parts.lists, i64{sizeof(PartList)} * 16 * work.sets},
-            {decode.parts.weights, i64{sizeof(PartWeight)} * rows},
+            {decode.parts.weights, i64{sizeof(PartSoftmax)} * rows},
             {decode.parts.sums, 4 * rows * 128}};
   }
 
@@ -37,7 +37,7 @@ class PagedLaunches : public WithFakeGpu {
 };
 
 TEST_F(PagedLaunches, DecodeAndItsMergeCanShareAnSm) {
-  const auto [decode, merge] = run<DecodeParams, DecodeMergeParams>({"decode", "decode_combine"});
+  const auto [decode, merge] = run<DecodeParams, DecodeCombineParams>({"decode", "decode_combine"});
   EXPECT_EQ(decode.blocks, kSms);
   EXPECT_EQ(decode.kernel.shared_percent, 100);
   EXPECT_EQ(merge.kernel.shared_percent, 100);
@@ -57,13 +57,13 @@ TEST_F(PagedLaunches, AMixedBatchRunsPrefillByTmaAndThenDecode) {
   args_.out = gpu({4096, 32, 128});
   args_.cu_seqlens_q = gpu({17}, ONCHIP_INT32);
   const auto [prefill, decode, merge] =
-      run<ForwardParams, DecodeParams, DecodeMergeParams>({"forward", "decode", "decode_combine"});
+      run<ForwardParams, DecodeParams, DecodeCombineParams>({"forward", "decode", "decode_combine"});
   expect_map(prefill.params.k, args_.k, 16);
   expect_map(prefill.params.v, args_.v, 16);
   expect_map(prefill.params.paged.single_values, args_.v, 1);
   EXPECT_EQ(prefill.params.work.grid.skipped_queries, decode.params.work.most_queries);
   EXPECT_TRUE(decode.params.follows_forward);
-  EXPECT_EQ(merge.blocks, merge.params.merging_blocks + 16) << "a block checks each sequence's pages";
+  EXPECT_EQ(merge.blocks, merge.params.combining_ctas + 16) << "a block checks each sequence's pages";
   std::vector<Region> used = regions(decode.params);
   used.push_back({prefill.params.tickets.counter, sizeof(Tickets::Counter)});
   expect_in_workspace(used);
@@ -72,7 +72,7 @@ TEST_F(PagedLaunches, AMixedBatchRunsPrefillByTmaAndThenDecode) {
 TEST_F(PagedLaunches, SharedPrefixesAreFoundAndReadBeforeDecode) {
   paged_.share_prefixes = 1;
   const auto [match, group, forward, decode, merge] =
-      run<PrefixParams, PrefixParams, ForwardParams, DecodeParams, DecodeMergeParams>(
+      run<PrefixParams, PrefixParams, ForwardParams, DecodeParams, DecodeCombineParams>(
           {"prefix", "prefix", "forward", "decode", "decode_combine"});
   const PrefixParams& found = group.params;
   EXPECT_EQ(match.blocks, 16);

@@ -140,12 +140,12 @@ class RepresentativeKernels {
   }
 
   // The decode kernel for one size of team, the general forward kernel if asked, and the small ones around them.
-  void add_paged(const std::string& name, int dim, CacheFormat cache, bool with_forward, int team_warps) {
+  void add_paged(const std::string& name, int dim, CacheFormat cache, bool with_forward, int head_warps) {
     Paged problem = paged_problem(dense_problem(1, {1, 16}, 1, 1, dim, dim), 16, cache);
     problem.share_prefixes = true;
     for (const cuda::KernelConfig& config : cuda::paged_family(problem, kHopper)) {
       const auto* decode = std::get_if<DecodeConfig>(&config);
-      if (decode != nullptr && decode->team_warps != team_warps) continue;
+      if (decode != nullptr && decode->head_warps != head_warps) continue;
       if (!std::holds_alternative<ForwardConfig>(config) || std::exchange(with_forward, false)) add(name, {config});
     }
   }

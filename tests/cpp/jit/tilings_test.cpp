@@ -75,7 +75,7 @@ void add(Tilings& tilings, const BackwardConfig& config) {
 }
 
 void add(Tilings& tilings, const DecodeConfig& shape) {
-  add(tilings, Tiling{"decode", std::array{int{shape.source.format}, shape.team_warps, shape.warps, shape.warp_keys,
+  add(tilings, Tiling{"decode", std::array{int{shape.source.format}, shape.head_warps, shape.warps, shape.warp_keys,
                                            shape.stages}});
 }
 
@@ -118,7 +118,7 @@ Tilings possible(const Kind& kind) {
   for (const plan::ForwardChoice& choice : family.members()) add(tilings, choice.config);
   if (kind.has_backward()) add(tilings, plan::backward_passes(plan_test::backward_of(paged.attention), kHopper));
   if (kind.paged()) {
-    for (const int warps : plan::kTeamSizes) add(tilings, plan::decode_config(paged, warps, kHopper));
+    for (const int warps : plan::kHeadWarpCounts) add(tilings, plan::decode_config(paged, warps, kHopper));
   }
   return tilings;
 }

@@ -38,9 +38,9 @@ void check_decode_parts(const RandomStep& step, const plan::PagedPlan& plan) {
   const DecodeWork& work = plan.decode.work;
   const DecodeConfig& shape = plan.decode.config;
   ASSERT_LE(plan.decode.blocks, step.machine.sms);
-  ASSERT_LE(work.crews.value() * work.crew_heads.value(), plan.decode.blocks * shape.warps / shape.team_warps);
-  ASSERT_EQ(work.sets * work.crew_heads.value(), step.paged.attention.kv_heads);
-  ASSERT_LE(work.team_rows(), shape.team_warps * kDecodeWarpRows);
+  ASSERT_LE(work.workers.value() * work.worker_heads.value(), plan.decode.blocks * shape.warps / shape.head_warps);
+  ASSERT_EQ(work.sets * work.worker_heads.value(), step.paged.attention.kv_heads);
+  ASSERT_LE(work.head_rows(), shape.head_warps * kDecodeWarpRows);
 
   const std::vector<DecodedSet> sets = decoded_sets(work);
   std::set<int> slots;
@@ -58,13 +58,13 @@ void check_decode_parts(const RandomStep& step, const plan::PagedPlan& plan) {
       ASSERT_EQ(parts[i].slot, list.first_slot + i);
       ASSERT_TRUE(parts[i].slot >= 0 && parts[i].slot < work.slots() && slots.insert(parts[i].slot).second);
     }
-    ASSERT_EQ(next, taken ? ceil_div(own.keys.size(), shape.team_warps * shape.warp_keys) : 0) << "list " << index;
+    ASSERT_EQ(next, taken ? ceil_div(own.keys.size(), shape.head_warps * shape.warp_keys) : 0) << "list " << index;
   }
 
   const int last_slot = static_cast<int>(work.slots() - 1);
-  const size_t rows = 1 + work.part_row(last_slot, step.paged.attention.kv_heads - 1, work.team_rows() - 1);
+  const size_t rows = 1 + work.part_row(last_slot, step.paged.attention.kv_heads - 1, work.head_rows() - 1);
   ASSERT_LE(plan.decode.lists_at + sizeof(PartList) * sets.size(), plan.decode.weights_at);
-  ASSERT_LE(plan.decode.weights_at + sizeof(PartWeight) * rows, plan.decode.sums_at);
+  ASSERT_LE(plan.decode.weights_at + sizeof(PartSoftmax) * rows, plan.decode.sums_at);
   ASSERT_LE(plan.decode.sums_at + sizeof(float) * rows * shape.padded(shape.v_dim), plan.workspace_bytes);
 }
 
@@ -110,7 +110,7 @@ struct RowsServed {
     }
     for (int i = 0; plan.decode.blocks > 0 && i < problem.batch; ++i) {
       const DecodeSequence own = plan.decode.work.at(i);
-      if (own.stretch > 0) serve(own.sequence, {0, own.sequence.lengths.queries}, {0, problem.heads}, own.keys, true);
+      if (own.cost > 0) serve(own.sequence, {0, own.sequence.lengths.queries}, {0, problem.heads}, own.keys, true);
     }
   }
 
@@ -162,9 +162,9 @@ TEST(PagedPlan, KeepsEachRunOfKeysInOnePage) {
 std::multiset<std::vector<int>> cuts_of(const plan::PagedPlan& plan, int sequence) {
   std::multiset<std::vector<int>> cuts;
   const DecodeWork& decode = plan.decode.work;
-  if (plan.decode.blocks > 0 && decode.at(sequence).stretch > 0) {
+  if (plan.decode.blocks > 0 && decode.at(sequence).cost > 0) {
     const DecodeConfig& shape = plan.decode.config;
-    cuts.insert({shape.team_warps, shape.warp_keys, plan.decode.part_lanes, plan.prefix.forward.blocks});
+    cuts.insert({shape.head_warps, shape.warp_keys, plan.decode.part_lanes, plan.prefix.forward.blocks});
     const std::vector<DecodedSet> sets = decoded_sets(decode);
     for (const DecodePart& part : sets.at(static_cast<size_t>(sequence) * decode.sets).parts)
       cuts.insert({part.steps.begin, part.steps.end});
@@ -202,7 +202,7 @@ TEST(PagedPlan, ChoosesAmongTheKernelsThatWereCompiledTogether) {
       ASSERT_TRUE(forward->blocks == 0 ||
                   std::ranges::count(family.members(), forward->config, &plan::ForwardChoice::config) == 1);
     }
-    ASSERT_EQ(std::ranges::count(plan::kTeamSizes, plan.decode.config.team_warps), 1);
+    ASSERT_EQ(std::ranges::count(plan::kHeadWarpCounts, plan.decode.config.head_warps), 1);
   });
 }
 
@@ -213,11 +213,11 @@ TEST(PagedPlan, FitsSharedMemoryForEveryPairOfHeadDimsAndCache) {
       for (int v_dim = step; v_dim <= 256; v_dim += step) {
         SCOPED_TRACE(testing::Message() << dim << "/" << v_dim << ", cache kind " << cache);
         const Paged problem = paged_problem(dense_problem(1, {1, 16}, 1, 1, dim, v_dim), 16, cache);
-        for (const int team_warps : plan::kTeamSizes) {
-          const DecodeConfig shape = plan::decode_config(problem, team_warps, kHopper);
+        for (const int head_warps : plan::kHeadWarpCounts) {
+          const DecodeConfig shape = plan::decode_config(problem, head_warps, kHopper);
           const int line_bytes = 2 * shape.warps * 32 * 4;  // that the kernel declares itself
-          ASSERT_LE(shape.shared_bytes() + line_bytes, kHopper.shared_bytes) << team_warps;
-          ASSERT_TRUE(shape.stages >= 2 && shape.warps % team_warps == 0) << team_warps;
+          ASSERT_LE(shape.shared_bytes() + line_bytes, kHopper.shared_bytes) << head_warps;
+          ASSERT_TRUE(shape.stages >= 2 && shape.warps % head_warps == 0) << head_warps;
         }
         const plan::ForwardFamily family(problem.attention, kHopper, plan::key_source(problem, kHopper));
         for (const plan::ForwardChoice& choice : family.members())

@@ -70,28 +70,28 @@ class RandomStep {
   std::vector<int> starts_;
 };
 
-// What the crews of the decode kernel do with one set of heads of one sequence.
+// What the workers of the decode kernel do with one set of heads of one sequence.
 struct DecodedSet {
   PartList list{};
-  std::vector<DecodePart> parts;  // in the order of the crews
+  std::vector<DecodePart> parts;  // in the order of the workers
 };
 
-// Indexed as the kernel's lists are. Every crew is asked about every sequence that reaches into its share.
+// Indexed as the kernel's lists are. Every worker is asked about every sequence that reaches into its share.
 inline std::vector<DecodedSet> decoded_sets(const DecodeWork& work) {
   std::vector<int> starts{0};
-  for (int i = 0; i < work.sequences.count; ++i) starts.push_back(starts.back() + work.at(i).stretch * work.sets);
-  const int share = work.crews.ceil(starts.back());
+  for (int i = 0; i < work.sequences.count; ++i) starts.push_back(starts.back() + work.at(i).cost * work.sets);
+  const int share = work.workers.ceil(starts.back());
   std::vector<DecodedSet> sets(static_cast<size_t>(work.sequences.count) * work.sets);
   for (int i = 0; i < std::ssize(sets); ++i) {
     sets[i].list = work.list(work.at(i / work.sets), starts[i / work.sets], share, i % work.sets);
   }
-  for (int crew = 0; crew < work.crews.value(); ++crew) {
+  for (int worker = 0; worker < work.workers.value(); ++worker) {
     for (int i = 0; i < work.sequences.count; ++i) {
-      if (overlap({starts[i], starts[i + 1]}, shifted({0, share}, crew * share)).size() == 0) continue;
-      for (int at = std::max(crew * share - starts[i], 0),
-               end = std::min(crew * share + share, starts[i + 1]) - starts[i];
+      if (overlap({starts[i], starts[i + 1]}, shifted({0, share}, worker * share)).size() == 0) continue;
+      for (int at = std::max(worker * share - starts[i], 0),
+               end = std::min(worker * share + share, starts[i + 1]) - starts[i];
            at < end;) {
-        const DecodePart part = work.first_part(work.at(i), {at, end}, crew);
+        const DecodePart part = work.first_part(work.at(i), {at, end}, worker);
         if (part.steps.size() > 0) sets.at(i * work.sets + part.set).parts.push_back(part);
         at = part.next;
       }

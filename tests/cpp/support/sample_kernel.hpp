@@ -10,7 +10,7 @@ namespace onchip::test {
 inline cuda::KernelSource sample_kernel(int value = 1) {
   return {"sample",
           "#include \"common/portable.h\"\n"
-          "extern \"C\" __global__ void sample(int* out) { *out = onchip::greater(*out, " +
+          "extern \"C\" __global__ void sample(int* out) { *out = onchip::max(*out, " +
               std::to_string(value) + "); }\n",
           100'000};
 }
