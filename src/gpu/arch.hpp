@@ -15,7 +15,7 @@ struct Arch {
   // Rough rates, per second. They only rank one plan against another.
   double sm_flops = 0;  // of one SM in the forward kernel
   double hbm_bytes = 0;
-  double merge_bytes = 0;  // of the kernel that joins the parts of split-KV
+  double combine_bytes = 0;  // of the kernel that follows split-KV
 };
 
 inline constexpr Arch kHopper{.target = "sm_90a",
@@ -25,7 +25,7 @@ inline constexpr Arch kHopper{.target = "sm_90a",
                               .fp8 = true,
                               .sm_flops = 6e12,
                               .hbm_bytes = 3e12,
-                              .merge_bytes = 2e12};
+                              .combine_bytes = 2e12};
 
 // Null for a compute capability that onchip has no kernels for.
 constexpr const Arch* arch_of(int major, int minor) { return major == 9 && minor == 0 ? &kHopper : nullptr; }

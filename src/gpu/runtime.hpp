@@ -23,7 +23,7 @@ struct KernelSource {
   bool most_shared = false;
 };
 
-// Compiles, side by side, those that the disk cache lacks, and stores them there. Fails if it cannot store them.
+// Compiles in parallel the kernels that the disk cache lacks, and stores them there. Fails if it cannot store them.
 void fill_cache(std::span<const KernelSource> sources, const Arch& arch);
 
 struct Kernel {
@@ -34,7 +34,7 @@ struct Kernel {
   bool pdl = false;
 };
 
-// Loads kernels for the device of the enclosing DeviceScope, from the disk cache or compiled side by side. They stay
+// Loads kernels for the device of the enclosing DeviceScope, from the disk cache or compiled in parallel. They stay
 // loaded for the life of the process. Safe while a stream is being captured.
 std::vector<Kernel> load(int device, std::span<const KernelSource> sources);
 

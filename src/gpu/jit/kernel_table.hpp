@@ -13,7 +13,7 @@ using KernelFamily = std::vector<KernelConfig>;
 
 std::optional<Kernel> find_kernel(int device, const KernelConfig& config);
 
-// Loads those that are not loaded yet, side by side.
+// Loads those that are not loaded yet, compiling them in parallel.
 void load_family(int device, const KernelFamily& family);
 
 void precompile_family(const KernelFamily& family, const Arch& arch);

@@ -19,7 +19,7 @@ struct Queue {
 // The part of its GPU that the call may use.
 Machine machine_of(const Attention& problem);
 
-// The view as kernels address it: see Sequence.
+// Kernels index the batch side by a sequence's origin (see Sequence), which in a packed batch is its first token.
 View by_origin(View view, const Attention& problem);
 
 struct Extent {
@@ -30,11 +30,11 @@ struct Box {
   int tokens, heads;
 };
 
-// A map whose boxes are one slab of a tile.
+// A TMA map whose box is one slab (64 columns) of a tile. `origins` is the length of the batch side.
 TensorMap slab_map(const View& view, int origins, Extent extent, Box box);
 TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Box box);
 
-// Of K or V, from the first key that a row sees on: see key_corner.
+// The map of K or V. It starts at the first key that any row sees, so that TMA reads earlier ones as zeros.
 TensorMap key_map(const View& view, int dim, const Attention& problem, int block_keys);
 
 template <typename T>
@@ -42,7 +42,7 @@ T* in_workspace(const Queue& queue, size_t offset) {
   return reinterpret_cast<T*>(static_cast<char*>(queue.workspace) + offset);
 }
 
-// A tensor without gaps, in the order of its sides.
+// A contiguous [batch, tokens, heads, dim] tensor.
 View dense_view(void* data, int dtype, Extent extent);
 View dense_floats(const Queue& queue, size_t offset, Extent extent);
 

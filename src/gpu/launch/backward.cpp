@@ -1,8 +1,7 @@
 // Launches the backward pass: preprocess, one or two passes over the keys, any gradient of a bias, and postprocess.
 #include "core/error.hpp"
-#include "gpu/backend.hpp"
-#include "gpu/jit/kernel_table.hpp"
 #include "gpu/launch/arguments.hpp"
+#include "gpu/launch/families.hpp"
 #include "gpu/launch/masks.hpp"
 #include "gpu/plan/backward_plan.hpp"
 #include "gpu/plan/common.hpp"
@@ -29,19 +28,6 @@ PostprocessConfig postprocess_config(const BackwardConfig& main, int width) {
   return {width, main.tiling.rows, main.slabs()};
 }
 
-KernelFamily family_of(const Backward& problem, const Arch& arch) {
-  const plan::BackwardPasses passes = plan::backward_passes(problem, arch);
-  KernelFamily family{passes.main, preprocess_config(problem),
-                      postprocess_config(passes.main, postprocess_width(passes.main))};
-  if (passes.values) family.emplace_back(*passes.values);
-  Masks::extend(family, problem.forward, Masks::Pass::kBackward);
-  if (problem.d_bias.present()) {
-    family.emplace_back(bias_gradient_kernel(problem.forward));
-    if (passes.main.aligned_out) family.emplace_back(postprocess_config(passes.main, 1));
-  }
-  return family;
-}
-
 int blocks_for(i64 items, int per_block) {
   const i64 blocks = ceil_div<i64>(items, per_block);
   if (blocks >= 1 << 29) throw Failure(ONCHIP_UNSUPPORTED, "the gradients have too many rows for one call on the GPU");
@@ -54,7 +40,7 @@ class Launcher {
       : problem_(problem), forward_(problem.forward), plan_(plan), queue_(queue), masks_(forward_, plan.masks, queue) {}
 
   void run() const {
-    // Built first, since it can still refuse the call.
+    // These can still refuse the call, so they come before any launch.
     const PostprocessParams postprocess = postprocess_params();
     const PostprocessParams bias_postprocess = bias_postprocess_params();
     if (plan_.blocks > 0) masks_.stage();
@@ -73,7 +59,7 @@ class Launcher {
 
  private:
   [[nodiscard]] Kernel kernel(const KernelConfig& config) const {
-    return kernel_for(forward_.device, config, [&] { return family_of(problem_, *queue_.machine.arch); });
+    return kernel_for(forward_.device, config, [&] { return backward_family(problem_, *queue_.machine.arch); });
   }
 
   [[nodiscard]] int splits() const { return plan_.work.splits.value(); }
@@ -207,7 +193,7 @@ class Launcher {
            queue_.stream);
   }
 
-  // A launch of its own, since these rows have any length. With no parts, it writes zeros.
+  // The bias's gradient gets a launch of its own, because its rows can have any length. With no parts, it is zeros.
   [[nodiscard]] PostprocessParams bias_postprocess_params() const {
     PostprocessParams params;
     const int parts = plan_.bias_work.parts();
@@ -262,6 +248,19 @@ class Launcher {
 
 }  // namespace
 
+KernelFamily backward_family(const Backward& problem, const Arch& arch) {
+  const plan::BackwardPasses passes = plan::backward_passes(problem, arch);
+  KernelFamily family{passes.main, preprocess_config(problem),
+                      postprocess_config(passes.main, postprocess_width(passes.main))};
+  if (passes.values) family.emplace_back(*passes.values);
+  Masks::extend(family, problem.forward, Masks::Pass::kBackward);
+  if (problem.d_bias.present()) {
+    family.emplace_back(bias_gradient_kernel(problem.forward));
+    if (passes.main.aligned_out) family.emplace_back(postprocess_config(passes.main, 1));
+  }
+  return family;
+}
+
 size_t workspace_bytes(const Backward& problem) {
   return plan::plan_backward(problem, machine_of(problem.forward)).workspace_bytes;
 }
@@ -274,6 +273,6 @@ void backward(const Backward& problem, const Allocate& allocate, void* stream) {
   Launcher(problem, plan, queue).run();
 }
 
-void precompile(const Backward& problem, const Arch& arch) { precompile_family(family_of(problem, arch), arch); }
+void precompile(const Backward& problem, const Arch& arch) { precompile_family(backward_family(problem, arch), arch); }
 
 }  // namespace onchip::cuda

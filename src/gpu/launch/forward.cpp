@@ -1,10 +1,7 @@
 // Launches the forward pass.
 #include "gpu/launch/forward.hpp"
 
-#include "gpu/launch/arguments.hpp"
 #include "gpu/launch/masks.hpp"
-#include "gpu/launch/merge.hpp"
-#include "gpu/launch/quantize.hpp"
 #include "gpu/plan/forward_call.hpp"
 #include "gpu/plan/forward_tiles.hpp"
 #include "gpu/plan/quantized_layout.hpp"
@@ -12,7 +9,8 @@
 namespace onchip::cuda {
 namespace {
 
-// Longer runs are a little faster; but over this many keys, what the tensor cores drop stays under E4M3's own rounding.
+// FP8 tensor cores truncate as they add, so their accumulator is promoted to float32 after this many keys. More would
+// be a little faster, but up to here the truncation stays under E4M3's own rounding.
 constexpr int kPromotionKeys = 2048;
 
 CombineConfig split_combiner(const ForwardConfig& config) { return {true, config.aligned_out ? 4 : 1}; }
@@ -28,7 +26,7 @@ void read_quantized(ForwardParams& params, const Attention& problem, const plan:
   const QuantizedLayout layout = plan::quantized_layout(problem);
   const auto& [q, k, v] = operands;
   const auto at = [](void* operand, i64 bytes) { return static_cast<char*>(operand) + bytes; };
-  // The copy engine takes two E4M3 numbers for one element.
+  // TMA reads each pair of E4M3 numbers as one 16-bit element.
   const int pairs = layout.depth / 2;
   const View queries = dense_view(q, kFloat16, {problem.q_tokens, problem.heads, pairs});
   params.q = query_map(plan::from_token(queries, part.first_query), pairs, part.problem, params.work);
@@ -49,27 +47,27 @@ void read_quantized(ForwardParams& params, const Attention& problem, const plan:
                       .promotion_blocks = params.work.block_keys.ceil(kPromotionKeys)};
 }
 
-// Sends each split's result to the workspace, and returns what joins them.
+// Split-KV: points the results at the workspace, and returns the argument of the kernel that combines them.
 CombineParams divert_to_splits(ForwardParams& params, const Attention& problem, const plan::ForwardPlan& plan,
                                const Queue& queue) {
   const auto dense = [&](size_t at, int dim) {
     return dense_floats(queue, at, {problem.q_tokens, problem.heads, dim});
   };
-  CombineParams merge;
-  merge.parts = plan.work.splits.value();
-  merge.tokens = problem.q_tokens;
-  merge.heads = problem.heads;
-  merge.dim = problem.v_head_dim;
-  merge.rows = plan::query_rows(problem);
-  merge.result = {problem.out, problem.lse};
-  merge.views[0] = {dense(plan.outs_at, problem.v_head_dim), dense(plan.lses_at, 1)};
-  params.out = by_origin(merge.views[0].out, problem);
-  params.lse = by_origin(merge.views[0].lse, problem);
-  params.out_split_stride = merge.out_part_stride = merge.rows * problem.v_head_dim;
-  params.lse_split_stride = merge.lse_part_stride = merge.rows;
+  CombineParams combine;
+  combine.parts = plan.work.splits.value();
+  combine.tokens = problem.q_tokens;
+  combine.heads = problem.heads;
+  combine.dim = problem.v_head_dim;
+  combine.rows = plan::query_rows(problem);
+  combine.result = {problem.out, problem.lse};
+  combine.views[0] = {dense(plan.outs_at, problem.v_head_dim), dense(plan.lses_at, 1)};
+  params.out = by_origin(combine.views[0].out, problem);
+  params.lse = by_origin(combine.views[0].lse, problem);
+  params.out_split_stride = combine.out_part_stride = combine.rows * problem.v_head_dim;
+  params.lse_split_stride = combine.lse_part_stride = combine.rows;
   if (problem.bias.present()) params.lse_rest_bytes = static_cast<i64>(plan.lse_rests_at - plan.lses_at);
-  merge.lse_rests = params.lse_rest_bytes / i64{sizeof(float)};
-  return merge;
+  combine.lse_rests = params.lse_rest_bytes / i64{sizeof(float)};
+  return combine;
 }
 
 }  // namespace
@@ -103,9 +101,9 @@ void launch_forward(const Kernel& kernel, ForwardParams& params, const Attention
                     const plan::ForwardPlan& plan, const Queue& queue) {
   const auto run = [&] { launch(kernel, plan.blocks, plan.config.threads(), &params, queue.stream); };
   if (plan.work.splits.value() == 1) return run();
-  const CombineParams merge = divert_to_splits(params, problem, plan, queue);
+  const CombineParams combine = divert_to_splits(params, problem, plan, queue);
   run();
-  launch_combine(problem.device, split_combiner(plan.config), merge, queue.stream);
+  launch_combine(problem.device, split_combiner(plan.config), combine, queue.stream);
 }
 
 size_t workspace_bytes(const Attention& problem) {
@@ -142,7 +140,7 @@ void forward(const Attention& problem, const Allocate& allocate, void* stream) {
 
 void precompile(const Attention& problem, const Arch& arch) {
   KernelFamily family = forward_family(problem, arch);
-  for (const KernelConfig& config : merge_family()) family.push_back(config);
+  family.insert(family.end(), {CombineConfig{false, 1}, CombineConfig{false, 4}});  // for onchip_merge
   precompile_family(family, arch);
 }
 

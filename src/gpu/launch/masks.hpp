@@ -18,14 +18,15 @@ class Masks {
   // Adds the kernels that such calls can need, at any length and alignment.
   static void extend(KernelFamily& family, const Attention& problem, Pass pass);
 
-  // Prepares a dense mask, copies a bias that cannot be read where it lies, and finds the spoilt keys.
+  // Prepares a dense mask, copies a bias that cannot be read where it lies, and finds the keys that hold NaN or
+  // infinity.
   void stage() const;
 
   // These two come after stage(). Each overwrites the lists of the one before.
   [[nodiscard]] BlockLists list_blocks(const ForwardWork& work) const;
   [[nodiscard]] BlockLists list_blocks(const BackwardWork& work) const;
 
-  // `box` is the rows of a tile of the bias.
+  // `box` gives the tokens and heads in one tile of the bias.
   [[nodiscard]] MaskParams params(Box box, const BlockLists& lists = {}) const;
 
   [[nodiscard]] PreparedMask mask() const;
@@ -45,7 +46,7 @@ class Masks {
 
 BiasGradientConfig bias_gradient_kernel(const Attention& problem);
 
-// A float32 or 16-bit tensor without gaps that has these sides, and stride 0 on those of 1.
+// A contiguous tensor with these sides, broadcast along those of length 1.
 View broadcast_view(void* data, int dtype, const MaskLayout& sides);
 
 }  // namespace onchip::cuda

@@ -1,13 +1,9 @@
-#include "gpu/launch/merge.hpp"
-
-#include "gpu/backend.hpp"
+#include "gpu/launch/forward.hpp"
 #include "gpu/plan/common.hpp"
 
 namespace onchip::cuda {
 
 static_assert(CombineParams::kMaxViews == ONCHIP_MAX_MERGE_PARTS);
-
-KernelFamily merge_family() { return {CombineConfig{false, 1}, CombineConfig{false, 4}}; }
 
 void launch_combine(int device, const CombineConfig& config, const CombineParams& params, void* stream) {
   const Kernel kernel = kernel_for(device, config, [&] { return KernelFamily{config}; });

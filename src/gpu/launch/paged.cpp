@@ -1,7 +1,4 @@
-// Launches a step of serving: shared prefixes, then long sequences, then decode and its merge.
-#include "gpu/launch/paged.hpp"
-
-#include "gpu/launch/arguments.hpp"
+// Launches a step of serving: shared prefixes, then prefill, then decode and its combine kernel.
 #include "gpu/launch/forward.hpp"
 #include "gpu/plan/paged_plan.hpp"
 
@@ -99,7 +96,7 @@ class PagedLauncher {
 
   [[nodiscard]] DecodeParts parts() const {
     const plan::DecodePlan& plan = plan_.decode;
-    return {at<PartList>(plan.lists_at), at<PartSoftmax>(plan.weights_at), at<float>(plan.sums_at)};
+    return {at<PartList>(plan.lists_at), at<PartSoftmax>(plan.softmaxes_at), at<float>(plan.sums_at)};
   }
 
   void launch_decode() const {

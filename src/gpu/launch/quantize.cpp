@@ -1,6 +1,5 @@
-#include "gpu/launch/quantize.hpp"
-
 #include "gpu/launch/arguments.hpp"
+#include "gpu/launch/families.hpp"
 #include "gpu/plan/common.hpp"
 #include "gpu/plan/quantized_layout.hpp"
 #include "portable/quantize/params.h"

@@ -88,13 +88,14 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   if (key_rows(forward) > 0 && forward.heads > 0) {
     plan.work = divide_work(forward, config.tiling.rows, machine);
     plan.blocks = order_work(plan.work.grid, machine);
-    // Bands would start a head's tiles together. That only pays where two heads' streams would overflow L2.
+    // A wider band starts several tiles of a head together, and deterministic ones then wait for each other. That pays
+    // only if the queries of two heads would overflow L2.
     WorkOrder& order = plan.work.grid.order;
     const bool heads_fit = plan.work.grid.section_tokens / 2 >= forward.q_tokens;
     if (forward.deterministic && heads_fit) order.band = 1;
   }
 
-  // Every sequence may end in a partial pair and a partial block.
+  // dQ's sums are stored by pairs of rows. Every sequence may end in a partial pair and a partial block.
   const int64_t tokens = int64_t{forward.packed() ? 1 : forward.batch} * forward.q_tokens;
   plan.pairs_per_head = (tokens + forward.batch) / 2 + 1;
   plan.turns_per_head = tokens / config.tiling.rows + forward.batch + 1;

@@ -19,7 +19,7 @@ void check_tile_count(double tiles) {
 }  // namespace
 
 ScoreKind score_kind(const Attention& problem) {
-  // A larger cap changes no weight that float32 can tell, and the scale over it could underflow.
+  // A larger cap changes no probability that float32 can tell, and the scale over it could underflow.
   const bool softcap = problem.softcap > 0 && problem.softcap < 0x1p60F;
   // Beyond these bounds a slope over the scale, or the scale times a product, could leave the range of float32.
   const bool serves_as_gain = problem.scale >= 0x1p-40F && problem.scale <= 0x1p40F;

@@ -25,6 +25,7 @@ bool has_aligned_rows(const View& view, int dim, int elements);
 int64_t query_rows(const Attention& problem);
 int64_t key_rows(const Attention& problem);
 
+// How many tiles at the end of the order run longest first (LPT), so that the SMs finish together.
 int last_section_tiles(const Attention& problem, const Machine& machine);
 
 // These two refuse a problem with more tiles than a kernel can number.

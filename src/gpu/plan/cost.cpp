@@ -18,7 +18,7 @@ constexpr double kLaunchSeconds = 3.5e-6;              // of each kernel: to sta
 constexpr double kNarrowForwardShare = 0.66;           // at head dim 64
 constexpr double kWideForwardShare = 0.87;             // from head dim 128
 constexpr double kFp8Slowdown = 1.17;                  // its scales and its rounding lengthen the softmax
-constexpr double kPagesSlowdown[] = {1.08, 1.6, 2.2};  // by the copy engine, gathered, and widened too
+constexpr double kPagesSlowdown[] = {1.08, 1.6, 2.2};  // by TMA; gathered; gathered and converted from FP8
 constexpr double kBackwardShare = 0.66;
 constexpr double kDecodeShare = 0.5;
 // To start and finish a tile, for each channel of each token that it keeps.
@@ -54,12 +54,12 @@ onchip_explanation forward_totals(const Attention& problem, Lengths lengths, dou
   cost.flops = 2 * scores * (problem.head_dim + problem.v_head_dim);
   cost.streamed_bytes = key_bytes * seen_keys(problem, lengths);
   cost.least_hbm_bytes = query_and_result_bytes(problem) + cost.streamed_bytes * problem.batch * problem.kv_heads;
-  // The scores are written and read, and so are the weights.
+  // The scores are written and read, and so is P.
   cost.unfused_hbm_bytes = cost.least_hbm_bytes + 4 * kScoreBytes * all_heads(problem) * lengths.queries * lengths.keys;
   return cost;
 }
 
-// `filled` is the part of `computed` whose tokens and channels exist.
+// `filled_flops` is the part of `computed_flops` that is not padding.
 void set_waste(onchip_explanation& cost, double computed_flops, double filled_flops) {
   if (computed_flops == 0) return;
   cost.padded_waste = 1 - filled_flops / computed_flops;
@@ -140,7 +140,7 @@ onchip_explanation with_tail(onchip_explanation cost, const onchip_explanation& 
   return cost;
 }
 
-// Each team takes an equal stretch of all steps, so its one tile ends with the others'. It reads each key once.
+// Under stream-K each worker takes an equal range of all steps, so all end together. Each key is read once.
 onchip_explanation explain_decode(const Attention& problem, Lengths lengths, double key_bytes, const DecodePlan& plan,
                                   const RatedMachine& gpu) {
   const DecodeConfig& shape = plan.config;
@@ -155,13 +155,13 @@ onchip_explanation explain_decode(const Attention& problem, Lengths lengths, dou
   cost.fits_l2 = stays_in_l2(cost.streamed_bytes, gpu.machine) ? 1 : 0;
 
   const int steps = work.step_keys.ceil(seen_keys(problem, lengths));
-  const double line = double(problem.batch) * work.sets * (steps + 1);
-  const double share = std::ceil(line / work.workers.value());
+  const double all_steps = double(problem.batch) * work.sets * (steps + 1);
+  const double range = std::ceil(all_steps / work.workers.value());
   const int heads_at_once = gpu.machine.sms * shape.warps / shape.head_warps;
-  cost.splits = static_cast<int>(std::ceil(steps / share));
-  cost.tiles = static_cast<int64_t>(std::ceil(line / share)) * work.worker_heads.value();
+  cost.splits = static_cast<int>(std::ceil(steps / range));
+  cost.tiles = static_cast<int64_t>(std::ceil(all_steps / range)) * work.worker_heads.value();
   cost.waves = double(cost.tiles) / heads_at_once;
-  cost.last_wave_waste = 1 - line * work.worker_heads.value() / (share * heads_at_once);
+  cost.last_wave_waste = 1 - all_steps * work.worker_heads.value() / (range * heads_at_once);
 
   const double keys = double(problem.batch) * problem.kv_heads * steps * cost.tile_keys;
   const double computed = 2 * keys * cost.tile_rows * (shape.padded(shape.head_dim) + shape.padded(shape.v_dim));
@@ -172,7 +172,8 @@ onchip_explanation explain_decode(const Attention& problem, Lengths lengths, dou
   return cost;
 }
 
-// The channels of all products of a pass: S, then dP, dQ and dK, or dV, or those four.
+// The channels of all products of a pass. Each computes S; a pass for the keys adds dP, dQ and dK; one for the values,
+// dV.
 int product_channels(const BackwardConfig& pass, int qk_channels, int v_channels) {
   return qk_channels + (pass.for_keys ? v_channels + 2 * qk_channels : 0) + (pass.for_values ? v_channels : 0);
 }
@@ -233,7 +234,7 @@ onchip_explanation explain(const Backward& problem, const RatedMachine& gpu) {
   onchip_explanation cost{};
   cost.flops = 2 * all_heads(forward) * visible_scores(forward.visibility, lengths) * (3 * dim + 2 * v_dim);
   cost.least_hbm_bytes = query_and_result_bytes(forward) + key_bytes * (rows + 2 * double(key_rows(forward)));
-  // The weights are read twice; their gradient is written and read; that of the scores is written, and read twice.
+  // P is read twice, dP is written and read, and dS is written and read twice.
   cost.unfused_hbm_bytes = cost.least_hbm_bytes + 7 * kScoreBytes * rows * lengths.keys;
   cost.kernel = "backward";
   cost.tile_rows = main.tiling.rows;
@@ -251,7 +252,7 @@ onchip_explanation explain(const Backward& problem, const RatedMachine& gpu) {
   set_waste(cost, block * pass.walked.blocks * (3 * main.depth() + 2 * main.v_columns()),
             block * pass.walked.filled_blocks * (3 * dim + 2 * v_dim));
 
-  // One kernel ahead reads out and d_out, and one behind rounds the sums of d_q and adds up any splits.
+  // The preprocess reads out and d_out. The postprocess rounds the sums of d_q and adds up any splits.
   const double parts = cost.splits > 1 ? 2 * key_bytes * cost.splits * double(key_rows(forward)) : 0;
   const double around = rows * (4 * v_dim + 6 * dim) + parts;
   double inside = query_bytes * fetched_tokens(pass.schedule, query_bytes, gpu.machine) +

@@ -11,14 +11,15 @@ namespace {
 constexpr int kMostRows = 4 * kDecodeWarpRows;
 constexpr int kStaticSharedBytes = 5 * 1024;  // that the kernel declares itself
 
-constexpr int kBytesUnderWay = 64 * 1024;
+constexpr int kBytesInFlight = 64 * 1024;
 constexpr int kSpeculated = 4;
 
 // A deterministic sequence has at most this many parts, of at least this many keys.
 constexpr int kFixedParts = 32;
 constexpr int kLeastFixedKeys = 256;
 
-// The queries that a team should have room for. Where nothing tells, or the batch must not matter: a few speculated.
+// How many queries of a sequence the kernel should have room for. If the shapes do not tell, or the choice must not
+// depend on the batch, it is enough for a step of speculative decoding.
 int likely_queries(const Attention& problem, int group) {
   if (problem.deterministic) return kSpeculated;
   if (problem.packed() && problem.q_tokens <= problem.batch) return 1;
@@ -32,29 +33,29 @@ int head_warps_for(int64_t rows) {
   return kMostRows / kDecodeWarpRows;
 }
 
-int worker_heads_for(int kv_heads, int head_streams) {
-  int heads = min(8, head_streams);
+int worker_heads_for(int kv_heads, int heads_at_once) {
+  int heads = min(8, heads_at_once);
   while (kv_heads % heads != 0) --heads;
   return heads;
 }
 
-// Spreads the merge over as many warps as fit beside a decode kernel: first row by row, then within rows.
+// Spreads the combine kernel over as many warps as fit beside a decode kernel: first row by row, then within rows.
 void spread_combine(DecodePlan& plan, const Attention& problem, const Machine& machine) {
   constexpr int kBesideDecode = DecodeCombineParams::kMostBlocks / 2;
   const int rows = problem.packed() ? plan.work.group_heads.value() : plan.work.head_rows();
-  const int64_t head_streams = int64_t{problem.batch} * problem.kv_heads;
-  // Each row that a warp takes in turn costs a trip to L2, so many rows are worth the whole multiprocessor.
-  const int64_t wanted = head_streams * rows / DecodeCombineParams::kWarps / machine.sms;
+  const int64_t all_heads = int64_t{problem.batch} * problem.kv_heads;
+  // Each row that a warp takes in turn costs a trip to L2, so many rows are worth the whole SM.
+  const int64_t wanted = all_heads * rows / DecodeCombineParams::kWarps / machine.sms;
   const int64_t blocks = clamped<int64_t>(wanted, kBesideDecode, DecodeCombineParams::kMostBlocks);
   const int64_t most = blocks * DecodeCombineParams::kWarps * machine.sms;
-  const auto warps = [&](int lanes) { return head_streams * ceil_div(problem.v_head_dim, 4 * lanes); };
-  if (problem.deterministic) plan.part_lanes = 16;  // it sets the order of the sum
+  const auto warps = [&](int lanes) { return all_heads * ceil_div(problem.v_head_dim, 4 * lanes); };
+  if (problem.deterministic) plan.part_lanes = 16;  // fixed, because it sets the order of the sum
   plan.row_warps = static_cast<int>(clamped<int64_t>(most / warps(plan.part_lanes), 1, rows));
   while (!problem.deterministic && plan.part_lanes > 2 && warps(plan.part_lanes / 2) * rows <= most)
     plan.part_lanes /= 2;
 }
 
-// The kernels count steps, and the merge's warps, in 32 bits.
+// The kernels count steps, and the combine kernel's warps, in 32 bits.
 void check_counts(const DecodeWork& work, const Attention& problem) {
   constexpr double kMost = 1 << 30;
   const double steps = double(problem.batch) * work.sets * (work.step_keys.ceil(work.sequences.tokens.keys) + 1);
@@ -73,15 +74,16 @@ CacheFormat cache_format(const Paged& problem) {
 
 DecodeConfig decode_config(const Paged& problem, int head_warps, const Arch& arch) {
   const Attention& call = problem.attention;
-  DecodeConfig shape{
+  DecodeConfig config{
       call.q.dtype, {kPagedKeys, cache_format(problem)}, score_kind(call), call.head_dim, call.v_head_dim, head_warps};
   // Four warps keep up with the memory, unless keys are small or several of them have to see each key.
-  shape.warps = tuned("warps", shape.key_bytes() <= (head_warps > 1 ? 512 : 256) ? 8 : 4);
-  if (shape.shared_bytes() + kStaticSharedBytes > arch.shared_bytes || shape.v_dim > 192) shape.warp_keys = 16;
-  shape.warp_keys = tuned("warp_keys", shape.warp_keys);
-  // More keys under way than hide the latency only make the head_streams finish further apart.
-  shape.stages = tuned("stages", clamped(1 + kBytesUnderWay / (shape.warps * shape.bytes_of(shape.warp_keys)), 2, 4));
-  return shape;
+  config.warps = tuned("warps", config.key_bytes() <= (head_warps > 1 ? 512 : 256) ? 8 : 4);
+  if (config.shared_bytes() + kStaticSharedBytes > arch.shared_bytes || config.v_dim > 192) config.warp_keys = 16;
+  config.warp_keys = tuned("warp_keys", config.warp_keys);
+  // Stages beyond those that hide the latency only make the workers finish further apart.
+  config.stages =
+      tuned("stages", clamped(1 + kBytesInFlight / (config.warps * config.bytes_of(config.warp_keys)), 2, 4));
+  return config;
 }
 
 DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Machine& machine, Arena& arena) {
@@ -90,14 +92,14 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
   DecodePlan plan;
   plan.config = decode_config(paged, head_warps_for(int64_t{likely_queries(problem, group)} * group), *machine.arch);
   int most_queries = plan.config.head_warps * kDecodeWarpRows / group;
-  if (problem.deterministic) most_queries = min(most_queries, kSpeculated);  // each costs many parts' room
-  plan.work.sequences = sequences;  // the merge checks the long ones even if none is short
+  if (problem.deterministic) most_queries = min(most_queries, kSpeculated);  // each query takes workspace in every part
+  plan.work.sequences = sequences;  // the combine kernel checks prefill's pages even if nothing decodes
   plan.work.visibility = problem.visibility;
   if (problem.batch == 0 || most_queries < (problem.packed() ? 1 : problem.q_tokens)) return plan;
 
   const int cta_heads = plan.config.warps / plan.config.head_warps;
-  const int head_streams = machine.sms * cta_heads;
-  const int worker_heads = worker_heads_for(problem.kv_heads, head_streams);
+  const int heads_at_once = machine.sms * cta_heads;
+  const int worker_heads = worker_heads_for(problem.kv_heads, heads_at_once);
   const int step_keys = plan.config.head_warps * plan.config.warp_keys;
   plan.work = {.sequences = sequences,
                .visibility = problem.visibility,
@@ -105,21 +107,22 @@ DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Mac
                .group_heads = Divisor(group),
                .worker_heads = Divisor(worker_heads),
                .sets = problem.kv_heads / worker_heads,
-               .workers = Divisor(head_streams / worker_heads),
+               .workers = Divisor(heads_at_once / worker_heads),
                .step_keys = Divisor(step_keys),
                .fixed_parts = problem.deterministic
                                   ? clamped(ceil_div(sequences.tokens.keys, kLeastFixedKeys), 1, kFixedParts)
                                   : 0,
                .least_fixed_steps = kLeastFixedKeys / step_keys};
   check_counts(plan.work, problem);
-  plan.blocks = ceil_div(head_streams / worker_heads * worker_heads, cta_heads);
-  // Rows of one line are too short for HBM to serve well one by one; for longer ones the barrier only costs.
+  plan.blocks = ceil_div(heads_at_once / worker_heads * worker_heads, cta_heads);
+  // HBM serves rows of one cache line poorly unless a token's heads are read together. Longer rows need no such
+  // barrier.
   plan.lockstep = plan.config.key_bytes() <= 256 && worker_heads % cta_heads == 0;
   spread_combine(plan, problem, machine);
 
   const size_t rows = plan.work.slots() * worker_heads * plan.work.head_rows();
   plan.lists_at = arena.take(sizeof(PartList) * problem.batch * plan.work.sets);
-  plan.weights_at = arena.take(sizeof(PartSoftmax) * rows);
+  plan.softmaxes_at = arena.take(sizeof(PartSoftmax) * rows);
   plan.sums_at = arena.take(sizeof(float) * rows * plan.config.padded(problem.v_head_dim));
   return plan;
 }

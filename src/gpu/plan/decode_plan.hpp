@@ -1,4 +1,4 @@
-// Chooses the decode kernel's shape and shares its work out.
+// Chooses the decode kernel's config and its stream-K workers.
 #pragma once
 
 #include <cstddef>
@@ -15,13 +15,13 @@ struct DecodePlan {
   DecodeWork work;
   int blocks = 0;  // 0: the forward kernel takes every sequence
   bool lockstep = false;
-  // Of the merge; see DecodeCombineParams.
+  // For the combine kernel; see DecodeCombineParams.
   int part_lanes = 32;
   int row_warps = 1;
 
   // Offsets in the workspace.
   size_t lists_at = 0;
-  size_t weights_at = 0;
+  size_t softmaxes_at = 0;
   size_t sums_at = 0;
 };
 

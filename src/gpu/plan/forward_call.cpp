@@ -7,7 +7,7 @@ namespace {
 
 constexpr double kSecondLaunchSeconds = 5e-6;
 
-// Then no row depends on where it stands, and any of them make a problem by themselves.
+// Whether no row depends on its position, so that any range of queries is a problem of its own.
 bool rows_are_alike(const Attention& problem) {
   return !problem.packed() && problem.visibility.hides_nothing() && !score_kind(problem).positional() &&
          !problem.mask.present() && !problem.bias.present() && problem.dropout == 0;
@@ -32,7 +32,7 @@ int tail_queries(const Attention& problem, const ForwardCut& cut, const Machine&
   if (body == 0 || body >= problem.q_tokens) return 0;
   const int tail = problem.q_tokens - static_cast<int>(body);
   const double wave_seconds = cut.seconds / double(waves + 1);
-  // Its few queries read all of K and V again, and cannot hide that.
+  // The tail reads all of K and V again, and has too little arithmetic to hide that.
   const double bytes = double(key_rows(problem)) * (problem.head_dim + problem.v_head_dim) * (problem.fp8() ? 1 : 2);
   const double tail_seconds = choose_cut(only_queries(problem, {0, tail}), {}, machine).seconds;
   const double saved = wave_seconds - tail_seconds - bytes / machine.arch->hbm_bytes;

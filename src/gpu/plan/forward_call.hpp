@@ -15,7 +15,7 @@ struct ForwardLaunch {
 };
 
 // Without a mask all tiles take as long, so a last wave that is far from full idles most of the GPU for a whole tile.
-// Its queries then get a launch of their own, which can be split along the keys.
+// Its queries then get a launch of their own, which can use split-KV.
 struct ForwardCall {
   ForwardLaunch body;
   std::optional<ForwardLaunch> tail;

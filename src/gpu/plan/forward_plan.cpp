@@ -14,7 +14,7 @@ constexpr int kMaxSplits = 128;
 
 // Rough costs on an H100. They only rank one plan against another.
 constexpr double kRowSeconds = 6e-9;  // to start and finish a tile, for each of its rows
-constexpr double kMergeSeconds = 3e-6;
+constexpr double kCombineSeconds = 3e-6;
 
 struct Estimate {
   ForwardChoice choice;
@@ -32,12 +32,12 @@ struct Estimate {
 
   [[nodiscard]] double seconds(int splits, const Machine& machine) const {
     const double waves = tiles * splits / machine.sms;
-    // After a few waves, uneven tiles have blurred their edges.
+    // After a few waves the SMs no longer finish together, so a partial wave costs half of one on average.
     return (waves < 4 ? std::ceil(waves) : waves + 0.5) * tile_seconds(blocks / splits);
   }
 };
 
-// A few rows stand for all. They are unevenly spaced, or they could all fall on the starts of chunks.
+// Samples a few rows. They are unevenly spaced, or they could all fall on the starts of chunks.
 double mean_visible_keys(const Visibility& visibility, Lengths lengths) {
   double keys = 0;
   for (const double share : {0.113, 0.379, 0.621, 0.887}) {
@@ -88,9 +88,9 @@ Estimate cheapest_tiling(const Attention& problem, KeySource source, const Machi
   return best;
 }
 
-double merge_seconds(const Attention& problem, int splits, const Arch& arch) {
+double combine_seconds(const Attention& problem, int splits, const Arch& arch) {
   const double split_bytes = 2 * sizeof(float) * double(query_rows(problem)) * problem.v_head_dim;
-  return splits > 1 ? kMergeSeconds + splits * split_bytes / arch.merge_bytes : 0;
+  return splits > 1 ? kCombineSeconds + splits * split_bytes / arch.combine_bytes : 0;
 }
 
 int cheapest_splits(const Attention& problem, const Estimate& tiling, const Machine& machine) {
@@ -107,7 +107,7 @@ int cheapest_splits(const Attention& problem, const Estimate& tiling, const Mach
   int best = 1;
   double best_seconds = 0.9 * seconds(1);  // a close call is not worth the workspace
   for (int splits = 2; splits <= most; ++splits) {
-    const double total = seconds(splits) + merge_seconds(problem, splits, *machine.arch);
+    const double total = seconds(splits) + combine_seconds(problem, splits, *machine.arch);
     if (total < best_seconds) {
       best = splits;
       best_seconds = total;
@@ -146,7 +146,7 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
 
 }  // namespace
 
-// The workspace holds no more rows than a few waves of tiles do.
+// Limits the workspace of split-KV to the rows of four waves of tiles.
 int most_splits(const Attention& problem, const ForwardConfig& config, const Machine& machine) {
   const int64_t room = int64_t{4} * machine.sms * config.tiling.rows();
   return static_cast<int>(min<int64_t>(room / query_rows(problem), kMaxSplits));
@@ -157,7 +157,7 @@ ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine&
   const int splits = cheapest_splits(problem, tiling, machine);
   const double waves = std::ceil(tiling.tiles * splits / machine.sms);
   return {tiling.choice.config, tiling.packed_heads, splits,
-          waves * tiling.tile_seconds(tiling.blocks / splits) + merge_seconds(problem, splits, *machine.arch)};
+          waves * tiling.tile_seconds(tiling.blocks / splits) + combine_seconds(problem, splits, *machine.arch)};
 }
 
 ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const ForwardCut& cut, const Machine& machine,

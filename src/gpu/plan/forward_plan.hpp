@@ -1,4 +1,4 @@
-// Chooses the tile, the packing of heads, the splits and the order of work for a forward pass.
+// Chooses the tile, GQA packing, split-KV and the order of work for a forward pass.
 #pragma once
 
 #include <cstddef>
@@ -11,11 +11,12 @@
 
 namespace onchip::plan {
 
+// How a call is cut into tiles.
 struct ForwardCut {
   ForwardConfig config;
-  int packed_heads = 1;
-  int splits = 1;
-  double seconds = 0;  // roughly, if all tiles take as long
+  int packed_heads = 1;  // GQA packing: query heads that share a tile
+  int splits = 1;        // of split-KV
+  double seconds = 0;    // roughly, if all tiles take as long
 };
 
 struct ForwardPlan {
@@ -27,7 +28,7 @@ struct ForwardPlan {
   size_t counter_at = 0;
   size_t outs_at = 0;
   size_t lses_at = 0;
-  size_t lse_rests_at = 0;  // under a bias
+  size_t lse_rests_at = 0;  // under a bias: the rounding error of each LSE
   MaskSpace masks{};
 };
 

@@ -11,7 +11,7 @@ namespace {
 
 // Two warpgroups, with the widest block of keys that fits.
 ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch) {
-  // Of a consumer's registers, these may hold fragments before the rest spills.
+  // The registers of a consumer that are left for O, S, P and Q. With more than that in use, ptxas spills.
   const int budget = config.consumer_registers() - (config.fp8() ? 44 : config.score.registers()) -
                      (config.source.gathered() ? 12 : 0);
   const bool narrow = config.depth <= 64 && config.v_dim <= 64;
@@ -26,7 +26,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
     while (amount > least && !fits()) amount -= step;
   };
   tiling = {.keys = 32, .ping_pong = !narrow};
-  // Narrower blocks overhang a window by less, and fit the registers of a gatherer.
+  // Narrower blocks waste less at the edges of a window, and suit the few registers of a producer that gathers pages.
   if (config.fp8()) {
     tiling.keys = kQuantizedBlockKeys;
   } else {

@@ -13,11 +13,10 @@ namespace onchip::plan {
 struct ForwardChoice {
   ForwardConfig config;
   double speed = 1;     // on long tiles, relative to the family's first member
-  int fewest_keys = 0;  // that an average row must see for it to pay
+  int fewest_keys = 0;  // it is chosen only if an average row sees this many
 };
 
-// The kernels that a call may run on, whatever its lengths and head counts. They are compiled together, so that a new
-// length never waits for the compiler.
+// The forward kernels that a call may run on, whatever its lengths and head counts.
 class ForwardFamily {
  public:
   ForwardFamily(const Attention& problem, const Arch& arch, KeySource source = {});

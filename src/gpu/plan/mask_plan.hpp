@@ -20,11 +20,11 @@ MaskLayout own_sides(const View& view, const Attention& problem);
 // The columns of the copy that kernels read in place of the bias, or 0 if they can read it where it lies.
 int copied_bias_columns(const Attention& problem);
 
-// For work that has tiles. They are empty without a mask, and their `words` are null.
+// The layout of the lists of blocks, which are empty without a mask. The launcher sets their address.
 BlockLists block_lists(const Attention& problem, const ForwardWork& work);
 BlockLists block_lists(const Attention& problem, const BackwardWork& work);
 
-// Whether it pays to sort the tiles of a masked forward pass by their cost.
+// Whether it pays to sort the tiles of a masked forward pass longest first (LPT).
 bool sorts_tiles(const ForwardWork& work, const Machine& machine);
 
 // How many sequences, or else KV heads, run side by side in a forward pass so that their bias comes from HBM once.
@@ -35,7 +35,7 @@ struct BiasSharers {
 
 BiasSharers bias_sharers(const Attention& problem);
 
-// Of SpoiltKeys; 0 without a mask or a bias.
+// The size of SpoiltKeys; 0 without a mask or a bias.
 int64_t spoilt_words(const Attention& problem);
 
 // Offsets in the workspace.

@@ -14,7 +14,7 @@ Sequences paged_sequences(const Paged& problem) {
   return sequences;
 }
 
-// The keys that one copy takes: they must lie in one page, and divide every block.
+// The keys that one TMA copy takes: they must lie in one page, and divide every block.
 Divisor run_keys(const Pages& pages) {
   constexpr int kMost = 16;
   return Divisor(pages.table == nullptr ? kMost : std::gcd(pages.size.value(), kMost));
@@ -47,11 +47,13 @@ ForwardCut prefill_cut(const Paged& paged, int decoded_queries, const Machine& m
   if (queries <= decoded_queries) return unsplit(machine);
   const Attention likely = unpacked_like(problem, ceil_div(spare_tokens, queries), queries, keys);
   ForwardCut cut = choose_cut(likely, key_source(paged, *machine.arch), machine);
-  cut.splits = clamped(most_splits(problem, cut.config, machine), 1, cut.splits);  // each holds decode's rows too
+  cut.splits = clamped(most_splits(problem, cut.config, machine), 1,
+                       cut.splits);  // each split's workspace covers decode's rows too
   return cut;
 }
 
-// A prefix must look the same to all who share it, and a deterministic sequence must not care who they are.
+// A prefix must give the same scores to every sequence that shares it, and a deterministic result must not depend on
+// the rest of the batch.
 bool may_share(const Paged& paged) {
   const Attention& problem = paged.attention;
   const bool own_scales = !paged.scales.dynamic && (paged.scales.k.batch_stride | paged.scales.v.batch_stride) != 0;
@@ -82,7 +84,7 @@ PrefixPlan plan_prefixes(const Paged& paged, const DecodeWork& decode, const Mac
   plan.forward = lay_out(plan.gathered, groups, cut, machine, arena);
   plan.forward.work.key_grain = run_keys(paged.pages);
   plan.forward.work.grid.skips_strays = true;
-  if (cut.splits == 1) {  // its result is a part all the same
+  if (cut.splits == 1) {  // decode's combine kernel still reads its result as a part
     plan.forward.outs_at = arena.take(sizeof(float) * query_rows(plan.gathered) * problem.v_head_dim);
     plan.forward.lses_at = arena.take(sizeof(float) * query_rows(plan.gathered));
   }

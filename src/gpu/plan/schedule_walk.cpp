@@ -21,7 +21,8 @@ double sum_over(int count, const Term& term) {
   return sum;
 }
 
-// The tokens that the tiles of some ranks keep. Both passes cut them from the end, but number them from opposite ends.
+// The tokens that the tiles of these ranks own: queries in the forward pass, keys in the backward pass. Both passes cut
+// tiles from the end of a sequence, but rank them from opposite ends.
 Range kept_tokens(const Schedule& schedule, Range ranks) {
   const WorkGrid& grid = schedule.grid;
   const int all = grid.ranks(schedule.lengths);
@@ -79,7 +80,7 @@ double visible_scores(const Visibility& visibility, Lengths lengths) {
   return sum_over(lengths.queries, [&](int row) { return visibility.keys_of(row, lengths).size(); });
 }
 
-// L2 has two halves, and each keeps its own copy of what multiprocessors on both sides read.
+// L2 has two halves, and each keeps its own copy of what SMs on both sides read.
 bool stays_in_l2(double bytes, const Machine& machine) { return bytes <= double(machine.l2_bytes) / 2; }
 
 double fetched_tokens(const Schedule& schedule, double token_bytes, const Machine& machine) {

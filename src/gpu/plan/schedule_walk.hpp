@@ -19,7 +19,7 @@ struct Schedule {
 struct Walk {
   double blocks = 0;
   double filled_blocks = 0;  // each counted by the share of its tile's tokens that exist
-  double busy = 0;           // a multiprocessor's mean time, in blocks
+  double busy = 0;           // an SM's mean time, in blocks
   double span = 0;           // the time until the last one is done
 };
 
