@@ -14,12 +14,10 @@
 #include "core/error.hpp"
 #include "gpu/jit/compiler.hpp"
 #include "gpu/jit/sources.hpp"
-#include "gpu/launch/forward.hpp"
-#include "gpu/launch/masks.hpp"
-#include "gpu/launch/merge.hpp"
-#include "gpu/launch/paged.hpp"
+#include "gpu/launch/families.hpp"
 #include "gpu/launch/probe.hpp"
 #include "gpu/plan/backward_tiles.hpp"
+#include "gpu/plan/forward_tiles.hpp"
 #include "onchip/onchip.hpp"
 #include "support/plan_random.hpp"
 
@@ -87,9 +85,30 @@ constexpr Variant kVariants[] = {
     {"FP16 64, bias", kFloat16, 64, 64, {.bias = kFloat16}},
 };
 
+// Options that meet a register rule of their own in forward_tiles.cpp, at the widest head that the rule allows.
+constexpr Variant kForwardRules[] = {
+    {"256, softcap", kBFloat16, 256, 256, {.softcap = true}},
+    {"256, ALiBi and mask", kBFloat16, 256, 256, {.alibi = true, .mask = true}},
+    {"128, softcap and mask", kBFloat16, 128, 128, {.softcap = true, .mask = true}},
+    {"128, bias", kBFloat16, 128, 128, {.bias = kBFloat16}},
+    {"64, mask and bias", kBFloat16, 64, 64, {.mask = true, .bias = kBFloat16}},
+};
+
+// Likewise for block_rows in backward_tiles.cpp.
+constexpr Variant kBackwardRules[] = {
+    {"64, mask", kBFloat16, 64, 64, {.mask = true}},
+    {"96, dropout", kBFloat16, 96, 96, {.dropout = true}},
+    {"96, softcap and bias", kBFloat16, 96, 96, {.softcap = true, .bias = kBFloat16}},
+    {"128, softcap and bias", kBFloat16, 128, 128, {.softcap = true, .bias = kBFloat16}},
+    {"128, softcap and dropout", kBFloat16, 128, 128, {.softcap = true, .dropout = true}},
+    {"64, dropout and bias", kBFloat16, 64, 64, {.dropout = true, .bias = kBFloat16}},
+    {"128, dropout and bias", kBFloat16, 128, 128, {.dropout = true, .bias = kBFloat16}},
+};
+
 struct Job {
   std::string name;
   cuda::KernelSource source;
+  size_t kind;  // its index in KernelConfig
 };
 
 // A big kernel takes seconds to compile, so each is here for something that no other shows.
@@ -97,11 +116,22 @@ class RepresentativeKernels {
  public:
   RepresentativeKernels() {
     for (const Variant& variant : kVariants) add_both_passes(variant);
+    for (const Variant& rule : kForwardRules) {
+      const plan::ForwardFamily family(rule.problem(), kHopper);
+      add(rule.name, {family.members().back().config});
+    }
+    for (const Variant& rule : kBackwardRules) {
+      add(rule.name, {plan::backward_passes(backward_of(rule.problem()), kHopper).main});
+    }
+    // The narrowest loads with the most options.
+    add("preprocess", {PreprocessConfig{kFloat16, 1, {.softcap = true, .alibi = true, .bias = kFloat32}}});
     add("merge of tensors", {CombineConfig{false, 1}});
     for (const int dim : {64, 128, 256}) {
       Attention problem = dense_problem(1, {1, 1}, 1, 1, dim, dim);
       problem.quantizes = true;
       add("FP8 " + std::to_string(dim), cuda::forward_family(problem, kHopper));
+      problem.softcap = 30;
+      if (dim == 128) add("FP8 128, softcap", cuda::forward_family(problem, kHopper));
     }
     add_paged("pages of BF16 128", 128, kPlainCache, true, 1);
     add_paged("pages of E4M3 128, dynamic scales", 128, kDynamicFp8Cache, true, 2);
@@ -118,28 +148,20 @@ class RepresentativeKernels {
     for (const cuda::KernelConfig& config : family) {
       cuda::KernelSource source = cuda::source_of(config);
       const auto same = [&](const Job& job) { return job.source.text == source.text; };
-      if (std::ranges::none_of(jobs, same)) jobs.push_back({name, std::move(source)});
+      if (std::ranges::none_of(jobs, same)) jobs.push_back({name, std::move(source), config.index()});
     }
   }
 
   void add_both_passes(const Variant& variant) {
-    const Attention problem = variant.problem();
-    cuda::KernelFamily family = cuda::forward_family(problem, kHopper);
-    const auto [main, values] = plan::backward_passes(backward_of(problem), kHopper);
-    family.emplace_back(main);
-    if (values) family.emplace_back(*values);
-    cuda::Masks::extend(family, problem, cuda::Masks::Pass::kBackward);
-    if (problem.bias.present()) family.emplace_back(cuda::bias_gradient_kernel(problem));
-    // The narrowest stores, and the most registers.
-    if (!main.aligned_out || main.slabs() == 4) {
-      const int width = main.aligned_out ? 8 : 1;
-      family.emplace_back(PreprocessConfig{variant.dtype, width, {.softcap = true, .alibi = true, .bias = kFloat32}});
-      family.emplace_back(PostprocessConfig{width, main.tiling.rows, main.slabs()});
-    }
-    add(variant.name, family);
+    Backward problem = backward_of(variant.problem());
+    problem.d_out = problem.forward.out;
+    problem.d_bias = problem.forward.bias;
+    add(variant.name, cuda::forward_family(problem.forward, kHopper));
+    add(variant.name, cuda::backward_family(problem, kHopper));
   }
 
-  // The decode kernel for one size of team, the general forward kernel if asked, and the small ones around them.
+  // The decode kernel for one number of warps to a head, the general forward kernel if asked, and the small ones around
+  // them.
   void add_paged(const std::string& name, int dim, CacheFormat cache, bool with_forward, int head_warps) {
     Paged problem = paged_problem(dense_problem(1, {1, 16}, 1, 1, dim, dim), 16, cache);
     problem.share_prefixes = true;
@@ -187,6 +209,13 @@ TEST_F(KernelCompile, CatchesAKernelThatSpills) {
       for (int i = 0; i < 64; ++i) data[i] = held[63 - i];
     })"};
   EXPECT_THAT(faults_in(cuda::Compiler(kHopper).compile(source).report), Contains(HasSubstr("bytes spill stores")));
+}
+
+TEST(RepresentativeKernels, HaveOneOfEveryKind) {
+  const std::vector<Job> jobs = RepresentativeKernels().jobs;
+  for (size_t kind = 0; kind < std::variant_size_v<cuda::KernelConfig>; ++kind) {
+    EXPECT_GT(std::ranges::count(jobs, kind, &Job::kind), 0) << "alternative " << kind << " of KernelConfig";
+  }
 }
 
 TEST(AssemblerReport, IsCleanOnlyWithResourcesAndNoComplaint) {

@@ -63,8 +63,8 @@ void check_decode_parts(const RandomStep& step, const plan::PagedPlan& plan) {
 
   const int last_slot = static_cast<int>(work.slots() - 1);
   const size_t rows = 1 + work.part_row(last_slot, step.paged.attention.kv_heads - 1, work.head_rows() - 1);
-  ASSERT_LE(plan.decode.lists_at + sizeof(PartList) * sets.size(), plan.decode.weights_at);
-  ASSERT_LE(plan.decode.weights_at + sizeof(PartSoftmax) * rows, plan.decode.sums_at);
+  ASSERT_LE(plan.decode.lists_at + sizeof(PartList) * sets.size(), plan.decode.softmaxes_at);
+  ASSERT_LE(plan.decode.softmaxes_at + sizeof(PartSoftmax) * rows, plan.decode.sums_at);
   ASSERT_LE(plan.decode.sums_at + sizeof(float) * rows * shape.padded(shape.v_dim), plan.workspace_bytes);
 }
 
