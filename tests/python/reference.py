@@ -116,3 +116,13 @@ def _visible(positions, keys, *, causal=False, window=None, chunk=None):
     if chunk:
         visible &= keys // chunk == positions // chunk
     return visible
+
+
+def rotated(tensor, positions, rotary_cos, rotary_sin, rotary_interleaved=False):
+    cos, sin = (table.double()[positions].unsqueeze(-2) for table in (rotary_cos, rotary_sin))
+    pairs, tensor = cos.shape[-1], tensor.double()
+    first = slice(0, 2 * pairs, 2) if rotary_interleaved else slice(pairs)
+    second = slice(1, 2 * pairs, 2) if rotary_interleaved else slice(pairs, 2 * pairs)
+    x, y = tensor[..., first], tensor[..., second]
+    tensor[..., first], tensor[..., second] = x * cos - y * sin, y * cos + x * sin
+    return tensor

@@ -9,6 +9,7 @@ from checks import RESOLUTION, assert_close, assert_same_bits
 from layouts import LAYOUTS, READABLE_ON_GPU
 from paged import Paged, as_integers
 from problems import randn
+from reference import rotated
 
 PACKED = {"q_len": (1, 0, 70, 17), "kv_lens": (1, 63, 129, 200)}
 
@@ -65,16 +66,6 @@ class Append:
 def rotary_tables(pairs, device, dtype=torch.float32, positions=200):
     angles = 3 * randn(positions, pairs, seed=5, device=device, dtype=torch.float32)
     return {"rotary_cos": angles.cos().to(dtype), "rotary_sin": angles.sin().to(dtype)}
-
-
-def rotated(tensor, positions, rotary_cos, rotary_sin, rotary_interleaved=False):
-    cos, sin = (table.double()[positions].unsqueeze(-2) for table in (rotary_cos, rotary_sin))
-    pairs, tensor = cos.shape[-1], tensor.double()
-    first = slice(0, 2 * pairs, 2) if rotary_interleaved else slice(pairs)
-    second = slice(1, 2 * pairs, 2) if rotary_interleaved else slice(pairs, 2 * pairs)
-    x, y = tensor[..., first], tensor[..., second]
-    tensor[..., first], tensor[..., second] = x * cos - y * sin, y * cos + x * sin
-    return tensor
 
 
 def check_rotation(append, rotary, positions=None):

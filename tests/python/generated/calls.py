@@ -9,7 +9,7 @@ from generated.inputs import Source, Tokens, storage
 from generated.model import Model, Rounding, roundoff, underflow
 from generated.verdict import Verdict
 from paged import E4M3, as_integers
-from test_append import rotated
+from reference import rotated
 
 
 def check(case, device):
