@@ -34,7 +34,7 @@ struct Box {
 TensorMap slab_map(const View& view, int origins, Extent extent, Box box);
 TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Box box);
 
-// The map of K or V. It starts at the first key that any row sees, so that TMA reads earlier ones as zeros.
+// The map of K or V. It starts at the first key that any row sees (see key_corner), so earlier ones read as zeros.
 TensorMap key_map(const View& view, int dim, const Attention& problem, int block_keys);
 
 template <typename T>

@@ -27,9 +27,10 @@ class BackwardLaunches : public WithFakeGpu {
   // What every backward call keeps in its workspace.
   [[nodiscard]] std::vector<Region> regions(const PreprocessParams& first, const BackwardParams& main) const {
     const QuerySums& sums = main.d_q;
+    const i64 rows = args_.q.shape[0] * args_.q.shape[1] * args_.q.shape[2];
     return {{first.counters, 4 * first.counter_count},
-            {main.delta.data, 4 * first.rows},
-            {main.softmaxes, i64{sizeof(RowSoftmax)} * first.rows},
+            {main.delta.data, 4 * rows},
+            {main.softmaxes, i64{sizeof(RowSoftmax)} * rows},
             {sums.pairs, first.heads * sums.pairs_per_head * (args_.q.shape[3] / 64) * QuerySums::kSlabBytes}};
   }
 
@@ -40,9 +41,9 @@ TEST_F(BackwardLaunches, TheMainPassRunsBetweenPreprocessAndPostprocess) {
   set_sizes(4, 2000, 2100, 16, 16);
   const auto [first, main, last] = run<PreprocessParams, BackwardParams, PostprocessParams>(
       {"backward_preprocess", "backward", "backward_postprocess"});
-  EXPECT_EQ(first.params.rows, 4 * 2000 * 16);
-  EXPECT_EQ(first.blocks,
-            first.params.softmax.blocks + first.params.rows * PreprocessParams::kLanesPerRow / first.threads);
+  EXPECT_EQ(first.params.groups * PreprocessParams::kTokensPerGroup, 4 * 2000 * 16);
+  EXPECT_GE(first.blocks * first.threads, first.params.groups * PreprocessParams::kLanesPerRow);
+  EXPECT_GE(first.blocks * first.threads, 4 * 2000 * 16) << "a thread for each row's softmax";
   EXPECT_EQ(main.blocks, kSms);
   EXPECT_EQ(main.threads, kBackwardThreads);
   const int rows = main.params.work.block_rows.value();
