@@ -52,7 +52,7 @@ struct Visibility {
 
   // No row sees an earlier key.
   [[nodiscard]] ONCHIP_CONSTEXPR int first_seen(Lengths lengths) const {
-    return lengths.queries > 0 ? keys_of(0, lengths).begin : 0;
+    return (left < kOpenSide || chunk > 0) && lengths.queries > 0 ? keys_of(0, lengths).begin : 0;
   }
 
   // Covers every key that some row of `rows`, which must not be empty, sees.

@@ -81,7 +81,7 @@ ONCHIP_INLINE void find_value_centres(const QuantizeParams& params, int number) 
       ptx::unpack<kDtype>(ptx::pack<kDtype>(recipe::centre_of(of_channel), 0)).x;
 }
 
-// Eight lanes share a key, and each holds two of every 16 channels.
+// Eight lanes share a key, and each holds four of every 32 channels.
 class KeyCentres {
  public:
   ONCHIP_INLINE KeyCentres(const QuantizeParams& params, int number)
@@ -89,17 +89,19 @@ class KeyCentres {
 
   ONCHIP_INLINE void run() {
     if (tile_.empty() && tile_.slot != 0) return;
-    __shared__ alignas(8) float samples[recipe::kKeySamples][kPitch];
-    __shared__ alignas(8) float mean[kDepth];
+    __shared__ alignas(16) float samples[recipe::kKeySamples][kDepth];
+    __shared__ alignas(16) float mean[kDepth];
     __shared__ recipe::Distances distances[recipe::kKeySamples];
     const float* const centres[] = {mean, samples[0], samples[recipe::kKeySamples - 1]};
 
     const int sample = threadIdx.x / 8;
     read_key(recipe::sampled_key(sample, tile_.missing));
-    const bool wild = !recipe::is_finite(distance(nullptr));
-    for (int i = 0; i < kPairs; ++i) {
-      key_[i] = wild ? float2{} : key_[i];
-      *reinterpret_cast<float2*>(samples[sample] + channel(i)) = key_[i];
+    const bool wild = !recipe::is_finite(to_origin_);
+    if (wild) to_origin_ = 0;
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      key_[i] = wild ? float4{} : key_[i];
+      *reinterpret_cast<float4*>(samples[sample] + channel(i)) = key_[i];
     }
     const bool any_wild = __syncthreads_or(wild);
     for (int at = threadIdx.x; at < kDepth; at += QuantizeParams::kCentresThreads) {
@@ -119,30 +121,30 @@ class KeyCentres {
     const bool has_mean =
         recipe::mean_stands_out(sum_over<16>(of_lane.to[kNoCentre]), sum_over<16>(of_lane.to[kMeanKey]));
     if (threadIdx.x == 0) block().mixed = mixed;
+    if (!mixed) {
+      if (threadIdx.x < kQuantizedBlockKeys) block().own[threadIdx.x] = KeyScale::of(kMeanKey, kMeanKey);
+      if (threadIdx.x < 32) write_centres({0, kCentres}, mean, has_mean);
+      return;
+    }
 
     const int centre = threadIdx.x / 32;
-    const int source = mixed ? centre : has_mean ? kMeanKey : kNoCentre;
-    write_centre(centre,
-                 source == kMeanKey    ? mean
-                 : source == kFirstKey ? centres[1]
-                                       : centres[2],
-                 source != kNoCentre);
+    write_centres({centre, centre + 1},
+                  centre == kMeanKey    ? mean
+                  : centre == kFirstKey ? centres[1]
+                                        : centres[2],
+                  centre != kNoCentre);
 #pragma unroll 1
     for (int key = sample; key < kQuantizedBlockKeys; key += recipe::kKeySamples) {
-      KeyScale chosen = KeyScale::of(kMeanKey, kMeanKey);
-      if (mixed) {
-        read_key(max(key, tile_.missing));
-        chosen = distances_to(centres).choose(key <= tile_.missing, key == kQuantizedBlockKeys - 1);
-      }
+      read_key(max(key, tile_.missing));
+      const KeyScale chosen = distances_to(centres).choose(key <= tile_.missing, key == kQuantizedBlockKeys - 1);
       if (threadIdx.x % 8 == 0) block().own[place_in_block(key)] = chosen;
     }
   }
 
  private:
-  static constexpr int kPairs = kDepth / 16;
-  static constexpr int kPitch = kDepth + 16;  // puts neighbouring samples on other banks
+  static constexpr int kQuads = kDepth / 32;
 
-  static ONCHIP_INLINE int channel(int pair) { return 16 * pair + threadIdx.x % 8 * 2; }
+  static ONCHIP_INLINE int channel(int quad) { return 32 * quad + threadIdx.x % 8 * 4; }
 
   template <int kLanes>
   static ONCHIP_INLINE float sum_over(float x) {
@@ -156,32 +158,45 @@ class KeyCentres {
     const View& input = params_.k.input;
     const u16* row = input.as<u16>() + input.offset(tile_.origin, tile_.first_token + key, tile_.head);
     const int dim = tile_.empty() ? 0 : params_.k.dim;
+    uint2 packed[kQuads];
+    if (dim == kDepth) {
+      for (int i = 0; i < kQuads; ++i) packed[i] = *reinterpret_cast<const uint2*>(row + channel(i));
+    } else {
+      const auto pair = [&](int at) { return read_pair(row + at, dim - at); };
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      const u16* at = row + channel(i);
-      key_[i] =
-          ptx::unpack<kDtype>(dim == kDepth ? *reinterpret_cast<const u32*>(at) : read_pair(at, dim - channel(i)));
+      for (int i = 0; i < kQuads; ++i) packed[i] = {pair(channel(i)), pair(channel(i) + 2)};
     }
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      const float2 low = ptx::unpack<kDtype>(packed[i].x), high = ptx::unpack<kDtype>(packed[i].y);
+      key_[i] = {low.x, low.y, high.x, high.y};
+    }
+    to_origin_ = distance([](int) { return float4{}; });
   }
 
-  // Squared. Null is the origin.
-  ONCHIP_INLINE float distance(const float* from) const {
+  // Squared.
+  template <typename Quad>
+  ONCHIP_INLINE float distance(Quad other) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      const float2 other = from == nullptr ? float2{} : *reinterpret_cast<const float2*>(from + channel(i));
-      const float2 step = {key_[i].x - other.x, key_[i].y - other.y};
-      sum = fmaf(step.x, step.x, fmaf(step.y, step.y, sum));
+    for (int i = 0; i < kQuads; ++i) {
+      const float4 a = key_[i], b = other(channel(i));
+      const float steps[] = {a.x - b.x, a.y - b.y, a.z - b.z, a.w - b.w};
+      for (const float step : steps) sum = fmaf(step, step, sum);
     }
     return sum_over<8>(sum);
   }
 
   ONCHIP_INLINE recipe::Distances distances_to(const float* const (&centres)[3]) const {
-    return {{distance(centres[0]), distance(centres[1]), distance(centres[2]), distance(nullptr)}};
+    const auto to = [&](const float* row) {
+      return distance([&](int at) { return *reinterpret_cast<const float4*>(row + at); });
+    };
+    return {{to(centres[0]), to(centres[1]), to(centres[2]), to_origin_}};
   }
 
-  // A warp rotates a centre and stores it as two rows of E4M3. A lane holds one of every 32 channels.
-  ONCHIP_INLINE void write_centre(int centre, const float* from, bool exists) const {
+  // A warp rotates a vector, and stores it as two rows of E4M3 for each of these centres. A lane holds one of every 32
+  // channels.
+  ONCHIP_INLINE void write_centres(Range centres, const float* from, bool exists) const {
     constexpr int kCount = kDepth / 32;
     const int lane = ptx::lane();
     float x[kCount];
@@ -209,20 +224,24 @@ class KeyCentres {
     for (const float value : x) largest = fmaxf(largest, fabsf(value));
     const float scale =
         recipe::centre_scale(__uint_as_float(__reduce_max_sync(ptx::kAllLanes, __float_as_uint(largest))));
-    if (lane == 0) block().centre_scales[centre] = scale;
-    u8* const rows = params_.centre_rows(tile_.block(params_.layout), centre) + lane;
+    if (centres.contains(lane)) block().centre_scales[lane] = scale;
+    u8* const rows = params_.centre_rows(tile_.block(params_.layout), 0) + lane;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const float value = recipe::quotient(x[i], scale);
       const u8 high = ptx::pack_e4m3(value, 0, 0, 0);
-      rows[32 * i] = high;
-      rows[32 * i + kDepth] = ptx::pack_e4m3(value - ptx::unpack<kFloat16>(ptx::e4m3_to_halves(high)).x, 0, 0, 0);
+      const u8 low = ptx::pack_e4m3(value - ptx::unpack<kFloat16>(ptx::e4m3_to_halves(high)).x, 0, 0, 0);
+      for (int centre = centres.begin; centre < centres.end; ++centre) {
+        rows[2 * centre * kDepth + 32 * i] = high;
+        rows[(2 * centre + 1) * kDepth + 32 * i] = low;
+      }
     }
   }
 
   const QuantizeParams& params_;
   const QuantizeTile tile_;
-  float2 key_[kPairs];
+  float4 key_[kQuads];
+  float to_origin_;
 };
 
 static_assert(QuantizeParams::kCentresThreads == 8 * recipe::kKeySamples);

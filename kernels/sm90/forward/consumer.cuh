@@ -63,14 +63,18 @@ class ForwardConsumer {
     finish_weights();
     finish_output();
     fragment::pack<kOperandType>(weights_, scores_);
+    if (must_correct) {
+      weigher_.count_lifted(scores_, rows(), key_);  // a branch of its own would cost the loop 3%
+      weigher_.correct(out_, correction, shared_, warp_);
+    }
     // ptxas joins two conversions to E4M3 in one register only if nothing else writes their sources.
     if constexpr (kFp8) ptx::forget<kKeys / 2>(scores_);
-    if (must_correct) weigher_.correct(out_, correction, shared_, warp_);
   }
 
   ONCHIP_INLINE void first_softmax() {
     finish_scores();
     weigher_.start(scores_, params_);
+    weigher_.count_lifted(scores_, rows(), key_);
     if constexpr (kConfig.score.dropout) rows().start_dropout(dropout_);
     finish_weights();
   }
@@ -135,7 +139,6 @@ class ForwardConsumer {
   }
 
   ONCHIP_INLINE void finish_weights() {
-    weigher_.count_lifted(scores_, rows(), key_);
     if constexpr (kConfig.score.dropout) rows().drop(scores_, dropout_, masks_.key(key_));
     ptx::pin(scores_);
   }
@@ -176,8 +179,8 @@ class ForwardConsumer {
     Scores scores_;
   };
   u32 weights_[kWeights];
-  float out_[kColumns / 2] =
-      {};  // the first product ignores it, but ptxas 12 serialises every wgmma if it is undefined
+  // The first product ignores these, but ptxas 12 serialises every wgmma if they are undefined.
+  float out_[kColumns / 2] = {};
   Weigher weigher_;
   MaskWalk masks_;
   DropoutRow dropout_[2];

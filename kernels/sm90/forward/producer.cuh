@@ -52,7 +52,7 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
     shared.destinations[place.stage()] = destination_of(tile, params, rows);
     if constexpr (!kScreened && !kConfig.source.paged()) {
       const Sequences& all = params.work.grid.sequences;
-      if (all.count > 0 && !all.is_sound(tile.sequence.index))
+      if (all.packed() && all.count > 0 && !all.is_sound(tile.sequence.index))
         spoil_rows(shared, params, shared.destinations[place.stage()]);
     }
     if constexpr (kBiased) load_bias(shared, params, tile, 0, bias_at);

@@ -66,8 +66,7 @@ class Fp8Weigher {
     for (int r = 0; r < 2; ++r)
       centres[r] = products[fragment::index(r, kKeys / 4)] + products[fragment::index(r, kKeys / 4 + 1)];
     ptx::forget<kCentres>(products + kKeys / 2);  // or ptxas serialises the next product
-    uneven_ = __any_sync(ptx::kAllLanes, block_.key_scale < 0);
-    if (uneven_) {
+    if (__any_sync(ptx::kAllLanes, block_.key_scale < 0)) {
       if (block_.centre_scale == 0)
         restore_keys(scores, centres, rows.params.quantized.key_blocks[block_of(rows, key)]);
       if constexpr (kPlainScores) add_lifts(scores, rows, key);
@@ -182,7 +181,7 @@ class Fp8Weigher {
   // If the block's values are uneven, calls visit(i, lift) for each register of the scores. That returns its result.
   template <typename Visit>
   ONCHIP_INLINE void for_each_lift(const WarpRows& rows, int key, Visit visit) const {
-    if (!uneven_ || !__any_sync(ptx::kAllLanes, block_.unscale == BlockNote::kUnevenValues)) return;
+    if (!__any_sync(ptx::kAllLanes, block_.unscale == BlockNote::kUnevenValues)) return;
     const u16* lifts =
         rows.params.quantized.value_blocks[block_of(rows, key)].lifts + ptx::lane_here() % 4 * (kKeys / 4);
     float results[4] = {};
@@ -213,7 +212,6 @@ class Fp8Weigher {
   ScaledSoftmax<kPlainScores> softmax_;
   float row_scale_[2], row_shift_[2], base_[2];
   BlockNote block_;
-  bool uneven_;
 };
 
 using Weigher = IfFp8<Fp8Weigher, PlainWeigher>;
