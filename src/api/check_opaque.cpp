@@ -10,7 +10,7 @@ namespace onchip::api {
 std::array<int64_t, 3> quantized_bytes(const Attention& problem) {
   constexpr double kMostPadding = 256;  // the keys that a sequence's first block may add
   const double longest = max(problem.q_tokens, problem.kv_tokens);
-  const double tokens = (problem.packed() ? 1 : problem.batch) * longest + kMostPadding * (problem.batch + 1);
+  const double tokens = (problem.tensor_batch()) * longest + kMostPadding * (problem.batch + 1);
   if (tokens * problem.heads > 0x1p44) {
     refuse({"batch, heads and length together make ", tokens * problem.heads, " rows; FP8 takes at most 2^44"});
   }

@@ -74,10 +74,7 @@ onchip_status onchip_get_info(onchip_info* info) {
 onchip_status onchip_get_gpu_memory(int32_t device, onchip_gpu_memory* memory) {
   return api::guarded([&] {
     api::check_struct_size("memory", memory, "onchip_gpu_memory_init");
-    const cuda::DeviceMemory found = cuda::device_memory(device);
-    memory->bytes = found.bytes;
-    memory->l2_bytes = found.l2_bytes;
-    memory->bytes_per_second = found.bytes_per_second;
+    cuda::describe_memory(device, *memory);
   });
 }
 

@@ -50,6 +50,7 @@ struct Attention {
   int max_multiprocessors = 0;  // 0: all
 
   [[nodiscard]] bool packed() const { return cu_seqlens_q.present(); }
+  [[nodiscard]] int tensor_batch() const { return packed() ? 1 : batch; }  // the length of q's batch side
   [[nodiscard]] bool fp8() const { return quantizes || q.dtype == ONCHIP_QUANTIZED; }
 };
 

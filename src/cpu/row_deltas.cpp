@@ -8,9 +8,9 @@
 namespace onchip::cpu {
 namespace {
 
-int batch_side(const Attention& problem) { return problem.packed() ? 1 : problem.batch; }
-
-int64_t row_count(const Attention& problem) { return int64_t{batch_side(problem)} * problem.q_tokens * problem.heads; }
+int64_t row_count(const Attention& problem) {
+  return int64_t{problem.tensor_batch()} * problem.q_tokens * problem.heads;
+}
 
 float out_dot_gradient(const Backward& problem, const TileOps& ops, RowIndex index) {
   const int dim = problem.forward.v_head_dim;
@@ -26,7 +26,7 @@ float out_dot_gradient(const Backward& problem, const TileOps& ops, RowIndex ind
 float sink_gradient(const Attention& problem, const RowDeltas& deltas, int head) {
   const float sink = float_at(problem.sinks, {0, 0, head});
   double sum = 0;
-  for (int batch = 0; batch < batch_side(problem); ++batch) {
+  for (int batch = 0; batch < problem.tensor_batch(); ++batch) {
     for (int token = 0; token < problem.q_tokens; ++token) {
       const float lse = float_at(problem.lse, {batch, token, head});
       if (lse != kMinusInfinity) sum -= std::exp(sink - lse) * deltas.at({batch, token, head});
@@ -41,7 +41,7 @@ RowDeltas::RowDeltas(const Backward& problem, const TileOps& ops)
     : tokens_(problem.forward.q_tokens), heads_(problem.forward.heads), deltas_(row_count(problem.forward)) {
   const Attention& forward = problem.forward;
   const auto d_lse = [&](RowIndex index) { return problem.d_lse.present() ? float_at(problem.d_lse, index) : 0.0F; };
-  for_each_row(batch_side(forward), tokens_, heads_, 2 * forward.v_head_dim, [&](RowIndex index) {
+  for_each_row(forward.tensor_batch(), tokens_, heads_, 2 * forward.v_head_dim, [&](RowIndex index) {
     deltas_.data()[number_of(index)] = out_dot_gradient(problem, ops, index) - d_lse(index);
   });
   // Padding has a constant output, whatever its d_out holds, but its LSE is the sink.

@@ -72,13 +72,14 @@ std::span<const Device> devices() {
   return *all;
 }
 
-DeviceMemory device_memory(int ordinal) {
+void describe_memory(int ordinal, onchip_gpu_memory& memory) {
   const Device& device = device_at(ordinal);
   size_t bytes = 0;
   check(driver().cuDeviceTotalMem_v2(&bytes, device.handle), "reading the size of a GPU's memory");
   const double transfers_per_second = 2e3 * attribute_of(device, abi::kMemoryKilohertz);  // two a cycle
-  return {static_cast<int64_t>(bytes), device.machine.l2_bytes,
-          transfers_per_second * attribute_of(device, abi::kMemoryBusBits) / 8};
+  memory.bytes_per_second = transfers_per_second * attribute_of(device, abi::kMemoryBusBits) / 8;
+  memory.bytes = static_cast<int64_t>(bytes);
+  memory.l2_bytes = device.machine.l2_bytes;
 }
 
 const Device& supported_device(int ordinal) {

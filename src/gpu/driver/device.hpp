@@ -4,6 +4,7 @@
 #include <string>
 
 #include "gpu/arch.hpp"
+#include "onchip/onchip.h"
 
 namespace onchip::cuda {
 
@@ -18,14 +19,8 @@ struct Device {
 // Every GPU that the driver shows, by ordinal. They live as long as the process.
 std::span<const Device> devices();
 
-struct DeviceMemory {
-  int64_t bytes = 0;
-  int64_t l2_bytes = 0;
-  double bytes_per_second = 0;
-};
-
 // Refuses an ordinal that names no GPU.
-DeviceMemory device_memory(int ordinal);
+void describe_memory(int ordinal, onchip_gpu_memory& memory);
 
 // Refuses an ordinal that names no GPU, or one that onchip has no kernels for.
 const Device& supported_device(int ordinal);

@@ -80,7 +80,7 @@ class Launcher {
   [[nodiscard]] RowSoftmaxParams softmax_params() const {
     if (plan_.blocks == 0 || forward_.q_tokens == 0) return {};
     const int warps_in_head = ceil_div(forward_.q_tokens, 32);
-    const int warps = blocks_for(i64{forward_.packed() ? 1 : forward_.batch} * forward_.heads * warps_in_head, 1);
+    const int warps = blocks_for(i64{forward_.tensor_batch()} * forward_.heads * warps_in_head, 1);
     return {.q = by_origin(forward_.q, forward_),
             .k = by_origin(forward_.k, forward_),
             .lse = forward_.lse,
@@ -106,7 +106,7 @@ class Launcher {
                                   .d_out = problem_.d_out,
                                   .d_lse = problem_.d_lse,
                                   .delta = delta(),
-                                  .groups = i64{forward_.packed() ? 1 : forward_.batch} * forward_.heads *
+                                  .groups = i64{forward_.tensor_batch()} * forward_.heads *
                                             ceil_div(forward_.q_tokens, PreprocessParams::kTokensPerGroup),
                                   .tokens = max(forward_.q_tokens, 1),
                                   .heads = max(forward_.heads, 1),
@@ -225,7 +225,7 @@ class Launcher {
   }
 
   [[nodiscard]] PostprocessParams postprocess_params() const {
-    const i64 token_pairs = i64{forward_.packed() ? 1 : forward_.batch} * ceil_div(forward_.q_tokens, 2);
+    const i64 token_pairs = i64{forward_.tensor_batch()} * ceil_div(forward_.q_tokens, 2);
     const i64 warps =
         problem_.d_q.present() ? token_pairs * ceil_div(forward_.heads, PostprocessParams::kHeadsPerWarp) : 0;
     return {.sequences = plan::sequences_of(forward_),

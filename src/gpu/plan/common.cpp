@@ -73,11 +73,11 @@ bool has_aligned_rows(const View& view, int dim, int elements) {
 }
 
 int64_t query_rows(const Attention& problem) {
-  return int64_t{problem.packed() ? 1 : problem.batch} * problem.q_tokens * problem.heads;
+  return int64_t{problem.tensor_batch()} * problem.q_tokens * problem.heads;
 }
 
 int64_t key_rows(const Attention& problem) {
-  return int64_t{problem.packed() ? 1 : problem.batch} * problem.kv_tokens * problem.kv_heads;
+  return int64_t{problem.tensor_batch()} * problem.kv_tokens * problem.kv_heads;
 }
 
 int last_section_tiles(const Attention& problem, const Machine& machine) {
