@@ -6,6 +6,9 @@
 
 namespace onchip {
 
+// A bias that is broadcast over the keys is widened to one block, which serves for all.
+inline constexpr int kMostBiasKeys = 128;
+
 // What a part of a mask holds. Neither: it has no elements.
 struct MaskContent {
   bool kept = false;

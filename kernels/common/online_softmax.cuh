@@ -6,6 +6,9 @@
 
 namespace onchip {
 
+// Past this size of gain * max, its rounding error would show in P, because a fused multiply-add exposes it.
+inline constexpr float kExtreme = 4096;
+
 // Weights are taken relative to a reference score. Moving it costs a pass over the output, so it moves only when a new
 // maximum would carry a noticeable share of its row. Such a key then has weight 1, which rounding to 16 bits leaves
 // exact; a lesser one gains nothing from that.
@@ -14,7 +17,7 @@ class OnlineSoftmax {
   // Lets update() take the first scores too, where code size counts for more than speed.
   ONCHIP_INLINE void reset() {
     not_negative_ = false;
-    reference_[0] = reference_[1] = ptx::minus_infinity();
+    reference_[0] = reference_[1] = kMinusInfinity;
     sum_[0] = sum_[1] = 0;
   }
 
@@ -24,7 +27,7 @@ class OnlineSoftmax {
     float offset[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      reference_[r] = fmaxf(fragment::quad_max(fragment::row_max(scores, r)), ptx::minus_infinity());
+      reference_[r] = fmaxf(fragment::quad_max(fragment::row_max(scores, r)), kMinusInfinity);
       offset[r] = reference_[r] * gain;
     }
     subtract_if_extreme(scores, offset);
@@ -70,9 +73,6 @@ class OnlineSoftmax {
   ONCHIP_INLINE float offset(int r, float gain) const { return __fmul_rn(reference_[r], gain); }
 
  private:
-  // Past this offset its rounding error, which a fused multiply-add exposes, would show in the weights.
-  static constexpr float kExtreme = 4096.F;
-
   // A weight may reach twice the thread's sum so far, which is about half of its row's, within the range of float16.
   ONCHIP_INLINE float headroom(int r) const { return fminf(fmaxf(ptx::log2(sum_[r]) + 1, 0.F), 8.F); }
 
@@ -83,7 +83,7 @@ class OnlineSoftmax {
     if (__all_sync(ptx::kAllLanes, (fabsf(offset[0]) < kExtreme) & (fabsf(offset[1]) < kExtreme))) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float finite = reference_[r] == ptx::minus_infinity() ? 0.F : reference_[r];
+      const float finite = reference_[r] == kMinusInfinity ? 0.F : reference_[r];
 #pragma unroll
       for (int n = 0; n < kCount / 2; ++n) scores[fragment::index(r, n)] -= finite;
       offset[r] = 0;

@@ -1,7 +1,7 @@
 // Softmax over blocks of keys for a product with E4M3 values, for a thread's two rows.
 #pragma once
 
-#include "common/fragment.cuh"
+#include "common/online_softmax.cuh"
 
 namespace onchip {
 
@@ -27,7 +27,7 @@ class ScaledSoftmax {
   ONCHIP_INLINE void start(float (&scores)[kCount], BlockScales scales) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      reference_[r] = fmaxf(level(fragment::quad_max(fragment::row_max(scores, r)), scales, r), ptx::minus_infinity());
+      reference_[r] = fmaxf(level(fragment::quad_max(fragment::row_max(scores, r)), scales, r), kMinusInfinity);
       sum_[r] = 0;
     }
     float offset[2];
@@ -81,7 +81,6 @@ class ScaledSoftmax {
   static constexpr float kTop = BlockScales::kTop;
   static constexpr float kCeiling = 8.8F;  // 448, the most that E4M3 holds
   static constexpr float kDepth = 45;      // below the total, where weights no longer count and sums could overflow
-  static constexpr float kExtreme = 4096;  // as in OnlineSoftmax
 
   // A key that outweighs all before it must become the reference, which alone survives rounding exactly. NaN makes
   // every block take the slow way.
@@ -105,7 +104,7 @@ class ScaledSoftmax {
     if (__all_sync(ptx::kAllLanes, (fabsf(reference_[0]) < kExtreme) & (fabsf(reference_[1]) < kExtreme))) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float finite = reference_[r] == ptx::minus_infinity() ? 0.F : reference_[r];
+      const float finite = reference_[r] == kMinusInfinity ? 0.F : reference_[r];
 #pragma unroll
       for (int n = 0; n < kCount / 2; ++n) {
         float& score = scores[fragment::index(r, n)];

@@ -6,7 +6,7 @@ namespace onchip {
 
 // Adds a sink to a row's base-2 LSE, and to its total of weights relative to 2^offset.
 ONCHIP_INLINE void add_sink(float sink, float offset, float& lse, float& total) {
-  if (sink == ptx::minus_infinity()) return;
+  if (sink == kMinusInfinity) return;
   total += ptx::exp2(sink - offset);
   lse = fmaxf(lse, sink) + ptx::log2(1 + ptx::exp2(-fabsf(lse - sink)));
 }

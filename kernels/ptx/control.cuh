@@ -28,17 +28,18 @@ ONCHIP_INLINE int zero_after(const float* x) {
 // For a value that is the same in every lane: tells the compiler so, which then keeps it in a uniform register.
 ONCHIP_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// Of this lane's value and those before it.
-ONCHIP_INLINE int running_sum(int x) {
+// Joins this lane's value with those of all lanes before it.
+template <typename T, typename Join>
+ONCHIP_INLINE T inclusive_scan(T x, Join join) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, x, distance);
-    if (lane() >= distance) x += earlier;
+    const T earlier = __shfl_up_sync(kAllLanes, x, distance);
+    if (lane() >= distance) x = join(x, earlier);
   }
   return x;
 }
 
-// True in one lane of the warp.
+// True in one lane of the warp. This and setmaxnreg are for Hopper kernels only.
 ONCHIP_INLINE bool elect_one() {
   u32 elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
@@ -55,9 +56,29 @@ ONCHIP_INLINE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Kernels are launched to overlap the one ahead, so this goes before the first access to global memory.
-ONCHIP_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Named barriers. Number 0 belongs to __syncthreads().
+template <int kThreads>
+ONCHIP_INLINE void named_sync(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
+}
 
-ONCHIP_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+template <int kThreads>
+ONCHIP_INLINE void named_arrive(int number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
+}
+
+// Under programmatic dependent launch (PDL) a kernel starts before the previous one ends, so this goes before its first
+// access to global memory. Older GPUs have no PDL.
+ONCHIP_INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+ONCHIP_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 }  // namespace onchip::ptx

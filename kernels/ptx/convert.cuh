@@ -1,7 +1,9 @@
 // Conversions between float32 and the narrower types.
 #pragma once
 
+#include "common/e4m3.h"
 #include "common/view.h"
+#include "ptx/halves.cuh"
 
 namespace onchip::ptx {
 
@@ -34,6 +36,7 @@ ONCHIP_INLINE float2 unpack(u32 pair) {
   }
 }
 
+#if __CUDA_ARCH__ >= 890
 // `a` goes to the lowest byte. What is too large becomes 448, also if infinite; NaN stays NaN.
 ONCHIP_INLINE u32 pack_e4m3(float a, float b, float c, float d) {
   u32 four;
@@ -60,5 +63,20 @@ ONCHIP_INLINE u32 e4m3_to_halves(u16 pair) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
   return halves;
 }
+#else
+ONCHIP_INLINE u32 pack_e4m3(float a, float b, float c, float d) {
+  return float_to_e4m3(a) | float_to_e4m3(b) << 8 | float_to_e4m3(c) << 16 | float_to_e4m3(d) << 24;
+}
+
+ONCHIP_INLINE u32 halves_to_e4m3(u32 first, u32 second) {
+  const float2 low = unpack<kFloat16>(first), high = unpack<kFloat16>(second);
+  return pack_e4m3(low.x, low.y, high.x, high.y);
+}
+
+ONCHIP_INLINE u32 e4m3_to_halves(u16 pair) {
+  return multiply_halves(e4m3_to_half_over_256(pair) | e4m3_to_half_over_256(pair >> 8) << 16,
+                         pack<kFloat16>(256, 256));
+}
+#endif
 
 }  // namespace onchip::ptx

@@ -39,7 +39,7 @@ ONCHIP_INLINE void prefetch_line(const void* from) { asm volatile("prefetch.glob
 
 // Later loads will not be served by what earlier ones left in L1.
 ONCHIP_INLINE void forget_loads() {
-#if __CUDACC_VER_MAJOR__ >= 13
+#if __CUDACC_VER_MAJOR__ >= 13 && __CUDA_ARCH__ >= 900
   asm volatile("fence.acquire.gpu;" ::: "memory");
 #else
   asm volatile("fence.acq_rel.gpu;" ::: "memory");
@@ -63,14 +63,19 @@ ONCHIP_INLINE void put_floats(void* to, bool add, float x) {
 }
 
 ONCHIP_INLINE void put_floats(void* to, bool add, float x, float y) {
+#if __CUDA_ARCH__ >= 900
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %1, 0;"
       "@p red.global.add.v2.f32 [%0], {%2, %3}; @!p st.global.v2.f32 [%0], {%2, %3};}" ::"l"(to),
       "r"(static_cast<int>(add)), "f"(x), "f"(y)
       : "memory");
+#else
+  put_floats(to, add, x);
+  put_floats(static_cast<float*>(to) + 1, add, y);
+#endif
 }
 
-// Adds four floats, stores them, or does neither.
+// Adds four floats, stores them, or does neither. For Hopper kernels only.
 ONCHIP_INLINE void put_quad(void* to, const float* x, bool add, bool store) {
   asm volatile(
       "{.reg .pred p, q; setp.ne.b32 p, %1, 0; setp.ne.b32 q, %2, 0;"

@@ -5,8 +5,6 @@
 
 namespace onchip::ptx {
 
-ONCHIP_INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
-
 ONCHIP_INLINE float exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

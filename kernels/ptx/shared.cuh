@@ -1,7 +1,7 @@
 // Shared-memory addresses, and moves of 8x8 matrices between shared memory and registers.
 #pragma once
 
-#include "common/portable.h"
+#include "ptx/control.cuh"
 
 namespace onchip::ptx {
 
@@ -23,11 +23,23 @@ ONCHIP_INLINE void load_matrices_transposed(u32* to, u32 row_address) {
 }
 
 ONCHIP_INLINE void store_matrices(u32 row_address, const u32* from) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(from[0]),
                "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
+#else
+  // Lane l holds word l % 4 of row l / 4 of each matrix.
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 to = __shfl_sync(kAllLanes, row_address, 8 * i + lane() / 4) + lane() % 4 * 4;
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(from[i]) : "memory");
+  }
+  __syncwarp();
+#endif
 }
 
+// For Hopper kernels only.
 ONCHIP_INLINE void store_matrices_transposed(u32 row_address, const u32* from) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
                "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])

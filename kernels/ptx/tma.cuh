@@ -1,7 +1,8 @@
 // The copy engine (TMA).
 #pragma once
 
-#include "ptx/barrier.cuh"
+#include "ptx/cp_async.cuh"
+#include "ptx/mbarrier.cuh"
 #include "sm90/common/tensor_map.h"
 
 namespace onchip::ptx {
@@ -10,9 +11,6 @@ namespace onchip::ptx {
 struct Corner {
   int column, head, token, origin;
 };
-
-// What L2 should do with the lines, encoded as createpolicy would. kFirst is for data that is read once.
-enum class Eviction : u64 { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
 
 ONCHIP_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 

@@ -28,7 +28,7 @@ ONCHIP_INLINE void gather_sink(const PostprocessParams& params, int head) {
     at.head = head;
     const float lse = job.lse.as<const float>()[at.in(job.lse)];
     const float delta = job.delta.as<const float>()[at.in(job.delta)];
-    if (lse != ptx::minus_infinity()) sum -= ptx::exp2((sink - lse) * kLog2e) * delta;
+    if (lse != kMinusInfinity) sum -= ptx::exp2((sink - lse) * kLog2e) * delta;
   }
   for (int mask = 16; mask > 0; mask /= 2) sum += __shfl_xor_sync(ptx::kAllLanes, sum, mask);
   if (ptx::lane() == 0) warp_sums[threadIdx.x / 32] = sum;

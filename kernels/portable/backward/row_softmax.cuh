@@ -68,7 +68,7 @@ class Recount {
     for (int i = 0; i < 4; ++i) {
       const int r = fragment::half(i);
       const float score = score_of(products[i], row(lane / 4 + 8 * r), first_key + lane % 4 * 2 + i % 2);
-      if (score == ptx::minus_infinity()) continue;
+      if (score == kMinusInfinity) continue;
       const float top = fmaxf(top_[r], score);
       sum_[r] = fmaf(sum_[r], weight(top_[r], top), weight(score, top));
       top_[r] = top;
@@ -87,7 +87,7 @@ class Recount {
   const RowSoftmaxParams& params_;
   const Sequence sequence_;
   const int head_, first_row_;
-  float top_[2] = {ptx::minus_infinity(), ptx::minus_infinity()};
+  float top_[2] = {kMinusInfinity, kMinusInfinity};
   float sum_[2] = {};
 };
 

@@ -28,7 +28,7 @@ struct CombinedRow {
   }
 
   ONCHIP_INLINE void merge() const {
-    float top = ptx::minus_infinity();
+    float top = kMinusInfinity;
     for (int part = ptx::lane(); part < params.parts; part += 32) top = fmaxf(top, lse_of(part));
     for (int mask = 16; mask > 0; mask /= 2) top = fmaxf(top, __shfl_xor_sync(ptx::kAllLanes, top, mask));
 
@@ -40,7 +40,7 @@ struct CombinedRow {
       for (int part = 0; part < params.parts; ++part) {
         const float lse = lse_of(part);
         const Elements<kWidth> out = out_of(part, column);
-        const bool has_keys = lse != ptx::minus_infinity();  // if not, its output may be anything
+        const bool has_keys = lse != kMinusInfinity;  // if not, its output may be anything
         const float rest = kStacked && params.lse_rests != 0 ? lse_of(part, params.lse_rests) : 0;
         const float weight = has_keys ? ptx::exp2((lse - top + rest) * kLog2e) : 0;
         total += weight;

@@ -11,7 +11,7 @@
 namespace onchip {
 
 struct PartialRow {
-  PartSoftmax weight = {ptx::minus_infinity(), 0};
+  PartSoftmax weight = {kMinusInfinity, 0};
   float4 sums = {};
 
   // Takes every `stride`-th part from `first` on. One whose total is 0 has offset -inf, and its sums may be anything.
@@ -110,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(32 * DecodeCombineParams::kWarps, D
   for (int row = params.row_warps.remainder(row_warp); row < rows; row += params.row_warps.value()) {
     const int token = work.group_heads.floor(row);
     const int head = kv_head * work.group_heads.value() + work.group_heads.remainder(row);
-    PartialRow sum{{ptx::minus_infinity(), no_weight}};
+    PartialRow sum{{kMinusInfinity, no_weight}};
     const i64 first = work.part_row(list.first_slot, kv_head, row);
     const int slot_rows = work.worker_heads.value() * work.head_rows();
     sum.add_parts(first_part, part_stride, list.parts, [&](int part) {
@@ -121,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(32 * DecodeCombineParams::kWarps, D
     sum.add_parts(first_part, part_stride, prefix.keys > 0 ? params.prefix_splits : 0, [&](int split) {
       const i64 at = split * params.prefix_rows + i64{prefix.first_token + token} * params.heads + head;
       const float lse = params.prefix_lses[at];
-      return PartialRow{{lse * kLog2e, lse == ptx::minus_infinity() ? 0.F : 1.F},
+      return PartialRow{{lse * kLog2e, lse == kMinusInfinity ? 0.F : 1.F},
                         *reinterpret_cast<const float4*>(params.prefix_outs + at * params.dim + read_column)};
     });
     sum.add_across(lanes);

@@ -2,9 +2,9 @@
 // leave partial results for decode_merge.
 #pragma once
 
+#include "common/cursor.cuh"
 #include "portable/decode/rows.cuh"
 #include "portable/decode/stream_k.cuh"
-#include "sm90/common/pipeline.cuh"
 
 namespace onchip {
 

@@ -3,10 +3,9 @@
 
 #include "common/cache_slot.cuh"
 #include "portable/decode/queries.cuh"
-#include "ptx/async_copy.cuh"
+#include "ptx/cp_async.cuh"
 #include "ptx/global.cuh"
 #include "ptx/warp_mma.cuh"
-#include "sm90/common/shared_tile.cuh"
 
 namespace onchip {
 

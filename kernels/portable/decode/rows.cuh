@@ -109,7 +109,7 @@ class DecodeRows {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Range keys = params_.work.visibility.keys_of(token(r), sequence_.lengths);
-      fragment::keep_columns(scores, r, {keys.begin - first_key, keys.end - first_key}, ptx::minus_infinity());
+      fragment::keep_columns(scores, r, {keys.begin - first_key, keys.end - first_key}, kMinusInfinity);
     }
   }
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "portable/decode/queries.cuh"
-#include "ptx/barrier.cuh"
 #include "ptx/control.cuh"
 
 namespace onchip {
@@ -26,7 +25,7 @@ class Line {
       own += sequence.cost * work.sets;
       if (is_small()) shared.sequences[index] = sequence;
     });
-    shared.ends_in_warp[threadIdx.x / 32][ptx::lane()] = ptx::running_sum(own);
+    shared.ends_in_warp[threadIdx.x / 32][ptx::lane()] = ptx::inclusive_scan(own, [](int a, int b) { return a + b; });
     __syncthreads();
   }
 

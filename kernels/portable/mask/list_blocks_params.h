@@ -3,7 +3,7 @@
 
 #include "common/backward_work.h"
 #include "common/forward_work.h"
-#include "sm90/common/mask_params.h"
+#include "common/mask_layout.h"
 
 namespace onchip {
 

@@ -1,7 +1,7 @@
 // The configs and arguments of the kernels that prepare a mask or a bias for the attention kernels.
 #pragma once
 
-#include "sm90/common/mask_params.h"
+#include "common/mask_layout.h"
 
 namespace onchip {
 

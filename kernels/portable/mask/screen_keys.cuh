@@ -20,8 +20,8 @@ struct ScreenedKey {
     const PreparedMask& mask = params.mask;
     const View& bias = params.bias;
     const bool unmasked = mask.words == nullptr || mask.keeps(mask.layout.plane(sequence, head), row, key);
-    return unmasked & (!bias.present() || Elements<1>::read(bias, RowIndex{sequence, row, head}.in(bias, key)).x[0] !=
-                                              ptx::minus_infinity());
+    return unmasked & (!bias.present() ||
+                       Elements<1>::read(bias, RowIndex{sequence, row, head}.in(bias, key)).x[0] != kMinusInfinity);
   }
 
   ONCHIP_INLINE bool is_plainly_seen(Range rows) const {

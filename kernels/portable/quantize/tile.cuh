@@ -2,7 +2,7 @@
 #pragma once
 
 #include "portable/quantize/find.cuh"
-#include "ptx/async_copy.cuh"
+#include "ptx/cp_async.cuh"
 #include "ptx/shared.cuh"
 
 namespace onchip {

@@ -3,7 +3,7 @@
 
 #include "common/backward_work.h"
 #include "common/score_mod.h"
-#include "common/tile_shape.h"
+#include "sm90/common/shape.h"
 
 namespace onchip {
 

@@ -108,8 +108,8 @@ struct StepScores {
     constexpr bool kStaysHidden = kLinearScore && !kLooksUp;  // rows that do not exist may look up NaN
     // Without dV's products to hold it back, the compiler would lift the wait for dP above the exponentials; a mask
     // after them keeps it below. Scores that are not linear would not stay -inf, and are masked one by one.
-    if (kStaysHidden && kForValues && masked) hide(scores, ptx::minus_infinity());
-    if (kStaysHidden && kForValues && kMasked && partial) bits.hide(scores, ptx::minus_infinity());
+    if (kStaysHidden && kForValues && masked) hide(scores, kMinusInfinity);
+    if (kStaysHidden && kForValues && kMasked && partial) bits.hide(scores, kMinusInfinity);
     u32 visible[2][ceil_div(kRows / 4, 32)];
     if constexpr (!kStaysHidden) {
 #pragma unroll

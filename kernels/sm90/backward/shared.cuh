@@ -100,7 +100,7 @@ struct BackwardShared {
 
 using TilePlace = TileQueue<BackwardTile>::Place;
 
-static_assert(sizeof(BackwardShared) <= kConfig.shared_bytes() && kConfig.shared_bytes() <= kMaxSharedBytes);
+static_assert(sizeof(BackwardShared) <= kConfig.shared_bytes());
 static_assert(kConfig.tiling.own_staging || kForKeys);
 static_assert(!kLoneSums || (kSlabs == 1 && kForKeys && kForValues));
 // Consumers wait for the next rows before they release these.

@@ -3,15 +3,13 @@
 
 #include "common/block_lists.h"
 #include "common/mask_layout.h"
-#include "common/tile_shape.h"
+#include "sm90/common/shape.h"
 #include "sm90/common/tensor_map.h"
 
 namespace onchip {
 
 // A box must start on 16 bytes. So the rows of a bias end on 16 bytes, and its blocks a multiple of 8 keys before that.
 inline constexpr int kBiasAlignment = 8;
-// A bias that is broadcast over the keys is widened to one block, which serves for all.
-inline constexpr int kMostBiasKeys = 128;
 
 struct BiasColumns {
   int first = 0;  // of key 0

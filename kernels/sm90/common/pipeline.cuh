@@ -1,26 +1,11 @@
 // A ring of shared-memory buffers between one producer and the consumer warps.
 #pragma once
 
-#include "ptx/barrier.cuh"
+#include "common/cursor.cuh"
 #include "ptx/control.cuh"
+#include "ptx/mbarrier.cuh"
 
 namespace onchip {
-
-// A place in a ring. Each side keeps its own, in registers.
-template <int kStages>
-class Cursor {
- public:
-  ONCHIP_INLINE u32 stage() const { return count_ % kStages; }
-  ONCHIP_INLINE u32 parity() const { return count_ / kStages % 2; }
-
-  ONCHIP_INLINE void advance() {
-    constexpr bool kWrapsByItself = (kStages & (kStages - 1)) == 0;
-    if (++count_ == 2 * kStages && !kWrapsByItself) count_ = 0;
-  }
-
- private:
-  u32 count_ = 0;
-};
 
 // Lives in shared memory.
 template <int kStages>

@@ -62,12 +62,7 @@ class PieceFinder {
     const int own = grid.tiles_of_piece(next_piece_ + ptx::lane());
     // Saturates, since offsets that fall can count the same tokens many times over.
     constexpr u32 kMost = 1U << 30;
-    u32 sum = own;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const u32 earlier = __shfl_up_sync(ptx::kAllLanes, sum, distance);
-      if (ptx::lane() >= distance) sum = min(sum + earlier, kMost);
-    }
+    const u32 sum = ptx::inclusive_scan<u32>(own, [](u32 a, u32 b) { return min(a + b, u32{kMost}); });
     end_ = min(tiles_seen() + sum, kMost);
     begin_ = end_ - own;
     next_piece_ += 32;

@@ -2,15 +2,12 @@
 #pragma once
 
 #include "common/sequences.h"
-#include "common/tile_shape.h"
 #include "ptx/control.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
+#include "sm90/common/shape.h"
 
 namespace onchip {
-
-// The address of 16-byte piece `piece` of a row of a slab. The swizzle spreads a column of pieces over all banks.
-ONCHIP_INLINE u32 swizzled(u32 slab, int row, int piece) { return slab + row * kSlabRowBytes + (piece ^ row % 8) * 16; }
 
 // The maps of K and V begin at the first key that a row sees, so that whatever lies before the window reads as zeros.
 // Each sequence of a packed batch has its own, which joins its origin.

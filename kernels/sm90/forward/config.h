@@ -4,7 +4,7 @@
 #include "common/key_source.h"
 #include "common/quantized.h"
 #include "common/score_mod.h"
-#include "common/tile_shape.h"
+#include "sm90/common/shape.h"
 
 namespace onchip {
 

@@ -2,7 +2,7 @@
 // Each warp takes a quarter of a block's keys. Each lane finds one of them, and eight lanes read 128 bytes of a row.
 #pragma once
 
-#include "ptx/async_copy.cuh"
+#include "ptx/cp_async.cuh"
 #include "sm90/forward/pages.cuh"
 
 namespace onchip {

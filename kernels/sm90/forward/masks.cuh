@@ -46,7 +46,7 @@ class MaskWalk {
 
   ONCHIP_INLINE void hide(float (&scores)[kKeys / 2]) const {
     if constexpr (kMasked) {
-      if (block_.partial()) bits_.hide(scores, ptx::minus_infinity());
+      if (block_.partial()) bits_.hide(scores, kMinusInfinity);
     }
   }
 

@@ -30,7 +30,7 @@ struct WarpRows {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Range keys = visibility.keys_of(own_row(r).token, tile.sequence.lengths);
-      fragment::keep_columns(scores, r, {keys.begin - first_key, keys.end - first_key}, ptx::minus_infinity());
+      fragment::keep_columns(scores, r, {keys.begin - first_key, keys.end - first_key}, kMinusInfinity);
       sees[r] = max(keys.begin, first_key) < min(keys.end, first_key + kKeys);
     }
   }

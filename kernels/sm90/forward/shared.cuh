@@ -123,7 +123,7 @@ ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load,
   }
 }
 
-static_assert(sizeof(ForwardShared) == kConfig.shared_bytes() && sizeof(ForwardShared) <= kMaxSharedBytes);
+static_assert(sizeof(ForwardShared) == kConfig.shared_bytes());
 static_assert(!kFp8 || kKeys == kQuantizedBlockKeys);
 // Alive at once: the tile being stored, the one running, one for each stage of K, the one loading and the one posted.
 static_assert(kStages + 4 <= TileQueue<ForwardTile>::kSlots);

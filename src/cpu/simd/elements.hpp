@@ -1,6 +1,7 @@
 // The element types of tensors. Conversions round to nearest even.
 #pragma once
 
+#include "common/e4m3.h"
 #include "cpu/simd/vector.hpp"
 
 #ifdef __F16C__
@@ -82,20 +83,10 @@ struct Float16 {
 // It has no infinities: what is too large becomes 448.
 struct E4M3 {
   using Stored = u8;
-  static constexpr u32 kBiasGap = (127U - 7U) << 23;
-  static constexpr u32 kNaN = 0x7FU;
 
   ONCHIP_INLINE static float widen(u8 stored) { return widen_vector(Ints(int{stored}))[0]; }
 
-  ONCHIP_INLINE static u32 narrow(float value) {
-    const u32 bits = std::bit_cast<u32>(value);
-    const u32 magnitude = bits & 0x7FFFFFFFU;
-    const u32 normal = min((magnitude - kBiasGap + 0x7FFFFU + (magnitude >> 20 & 1)) >> 20, kNaN - 1);
-    // The last bit of a float near 2^14 is worth 2^-9, as is that of a subnormal E4M3.
-    const u32 subnormal = std::bit_cast<u32>(std::bit_cast<float>(magnitude) + 0x1p14F) - std::bit_cast<u32>(0x1p14F);
-    const u32 number = magnitude < std::bit_cast<u32>(0x1p-6F) ? subnormal : normal;
-    return (magnitude > 0x7F800000U ? kNaN : number) | (bits >> 24 & 0x80U);
-  }
+  ONCHIP_INLINE static u32 narrow(float value) { return float_to_e4m3(value); }
 
   ONCHIP_INLINE static Floats load_vector(const u8* from) { return widen_vector(Ints(from, stdx::element_aligned)); }
   ONCHIP_INLINE static void store_vector(Floats values, u8* to) { store_lane_by_lane<E4M3>(values, to); }
@@ -105,7 +96,7 @@ struct E4M3 {
     const Ints magnitude = stored & 0x7F;
     // Adding 1 to NaN's code, and to no other, carries into a bit that then fills the exponent.
     const Ints if_nan = (magnitude + 1) << 24 >> 31 & 0x7FC00000;
-    const Floats normal = std::bit_cast<Floats>(((magnitude << 20) + int{kBiasGap}) | if_nan);
+    const Floats normal = std::bit_cast<Floats>(((magnitude << 20) + int{kE4M3BiasGap}) | if_nan);
     // A subnormal was given a leading 1 and half the weight that it has.
     const Floats number = at_most(normal, normal + normal - 0x1p-6F);
     return std::bit_cast<Floats>(std::bit_cast<Ints>(number) | (stored ^ magnitude) << 24);

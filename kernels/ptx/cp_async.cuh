@@ -1,20 +1,27 @@
-// Copies from global to shared memory that a thread makes for itself, without holding registers.
+// cp.async: copies from global to shared memory that hold no registers.
 #pragma once
 
-#include "ptx/tma.cuh"
+#include "common/portable.h"
 
 namespace onchip::ptx {
+
+// What L2 should do with the lines, encoded as createpolicy would on Hopper. kFirst is for data that is read once.
+enum class Eviction : u64 { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
 
 // Reads only the first `bytes`, and writes zeros for the rest. Both addresses are multiples of 16.
 ONCHIP_INLINE void copy_up_to_16_bytes(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-ONCHIP_INLINE void copy_16_bytes_or_zeros(u32 to, const void* from, bool wanted, Eviction eviction) {
+ONCHIP_INLINE void copy_16_bytes_or_zeros(u32 to, const void* from, bool wanted, [[maybe_unused]] Eviction eviction) {
+#if __CUDA_ARCH__ >= 900
   asm volatile(
       "{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3;}" ::"r"(to),
       "l"(from), "r"(static_cast<int>(wanted)), "l"(static_cast<u64>(eviction))
       : "memory");
+#else
+  copy_up_to_16_bytes(to, from, wanted ? 16 : 0);
+#endif
 }
 
 // Zero from a null address.

@@ -1,4 +1,4 @@
-// Barriers within a block.
+// mbarrier, as Hopper has it.
 #pragma once
 
 #include "ptx/shared.cuh"
@@ -52,16 +52,5 @@ class Barrier {
 
 // Lets the copy engine see initialised barriers. Goes before the block's first __syncthreads().
 ONCHIP_INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-
-// The hardware's numbered barriers. Number 0 belongs to __syncthreads().
-template <int kThreads>
-ONCHIP_INLINE void named_sync(int number) {
-  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
-}
-
-template <int kThreads>
-ONCHIP_INLINE void named_arrive(int number) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
-}
 
 }  // namespace onchip::ptx
