@@ -63,7 +63,7 @@ struct BackwardWork {
   }
 };
 
-// The same under a mask.
+// BackwardWork under a mask: it takes a tile's blocks from the lists.
 struct ListedBackwardWork {
   const BackwardWork& work;
   const BlockLists& lists;

@@ -1,5 +1,5 @@
-// Under a mask, a small kernel first lists for each tile the blocks in which something is kept. Every role of the
-// attention kernel then walks that list.
+// Block sparsity. Under a mask, list_blocks first lists for each tile the blocks in which something is kept. Every warp
+// of the attention kernel then walks that list.
 #pragma once
 
 #include "common/work_grid.h"
@@ -20,12 +20,13 @@ struct ListedBlock {
 // Followed in memory by its blocks.
 struct BlockList {
   int size;
-  int rank;  // of the forward tile that runs in this one's place, so that the dearest go first
+  int rank;  // of the forward tile that runs in this one's place, so that the longest go first (LPT)
 
   [[nodiscard]] ONCHIP_INLINE ListedBlock* blocks() { return reinterpret_cast<ListedBlock*>(this + 1); }
 };
 
-// A line is the tiles of one track of one sequence. Lines over which the mask is broadcast share their lists.
+// A line is the tiles of one track (see WorkOrder) of one sequence. Lines over which the mask is broadcast share their
+// lists.
 struct BlockLists {
   int* words = nullptr;
   int capacity = 0;  // blocks in a list
@@ -38,7 +39,7 @@ struct BlockLists {
   [[nodiscard]] ONCHIP_CONSTEXPR int count() const { return lines() * ranks.value(); }
   [[nodiscard]] ONCHIP_CONSTEXPR i64 bytes() const { return count() * stride() * 4; }
 
-  // A track's split is its fastest part, so the remainder keeps it.
+  // The split is the fastest-changing part of a track's number, so the remainder keeps it.
   [[nodiscard]] ONCHIP_CONSTEXPR int line_of(const WorkItem& item) const {
     return min(item.sequence.index, sequences - 1) * tracks.value() + tracks.remainder(item.track);
   }
@@ -52,7 +53,7 @@ struct BlockLists {
     return *reinterpret_cast<BlockList*>(words + (line * ranks.value() + rank) * stride());
   }
 
-  // Of a backward list: for each block of its split, listed or not, how many tiles of earlier keys visit that block.
+  // Only backward lists have this. For each block of the split, listed or not: how many tiles of earlier keys visit it.
   [[nodiscard]] ONCHIP_INLINE int* turns(ListedBlock* blocks) const {
     return reinterpret_cast<int*>(blocks) + capacity;
   }

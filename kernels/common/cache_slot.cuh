@@ -18,7 +18,7 @@ struct alignas(16) NanRow {
 __device__ const NanRow kNanRow;
 
 struct CacheSlot {
-  int page;   // as the table has it
+  int page;   // unchecked
   int token;  // -1 if the key is not wanted
 
   // Keys outside `wanted`, which must lie within the sequence, get page -1 and leave the table unread.
@@ -34,7 +34,7 @@ struct CacheSlot {
     return pages.checked(page) < 0 ? nullptr : view.as<const T>() + view.offset(page, token, head);
   }
 
-  // The same, but a wanted key whose page does not exist reads as NaN, so that the result cannot pass for an answer.
+  // Like in(), but a wanted key whose page does not exist reads as NaN, so that the result cannot pass for an answer.
   template <typename T>
   ONCHIP_INLINE const void* in_or_nan(const View& view, const Pages& pages, int head) const {
     const void* missing = token < 0 ? nullptr : &kNanRow;

@@ -4,7 +4,7 @@
 
 namespace onchip {
 
-// For numbers that are not negative: unsigned division is the shorter routine on a GPU.
+// Takes only numbers that are not negative, because unsigned division is the shorter routine on a GPU.
 ONCHIP_CONSTEXPR int quotient(int x, int y) { return static_cast<int>(static_cast<u32>(x) / static_cast<u32>(y)); }
 
 // Divides by a number known before the launch with a multiplication: a GPU has no instruction for division, and the

@@ -39,7 +39,7 @@ ONCHIP_CONSTEXPR bool dropout_keeps(DropoutRow row, u32 key, u32 threshold) {
   return (bits ^ (bits >> 16) ^ row.flips) * 0x85EBCA6BU >= threshold;
 }
 
-// A share just under 1 may have been rounded to 1 on its way to float.
+// A probability just under 1 may have been rounded to 1 on its way to float.
 ONCHIP_CONSTEXPR u32 dropout_threshold(float share) {
   return share < 1 ? static_cast<u32>(share * 4294967296.0F) : 0xFFFFFFFFU;
 }

@@ -6,8 +6,8 @@
 namespace onchip {
 
 // Tiles and their blocks of keys are counted back from the end. What sticks out then lies before the sequence, at
-// negative coordinates, where the copy engine reads zeros and never a neighbour's tokens; and under a causal mask the
-// partial tile is the cheapest, not the dearest.
+// negative coordinates, where TMA reads zeros and never a neighbour's tokens. Under a causal mask the partial tile is
+// then also the shortest.
 struct alignas(16) ForwardTile {
   int blocks = 0;     // 0 ends the stream
   int first_key = 0;  // of the first block
@@ -25,10 +25,10 @@ struct Row {
   int token, head;
 };
 
-// Row r of a tile is token r / packed_heads and head r % packed_heads: heads that share K and V share a tile, which
-// keeps tiles full for short queries and narrow under a window.
+// GQA packing: heads that share K and V share a tile, which keeps tiles full for short queries and narrow under a
+// window. Row r of a tile is token r / gqa_heads and head r % gqa_heads.
 struct ForwardWork {
-  WorkGrid grid;  // a track is a split of a pack of heads; rank 0 holds the last queries
+  WorkGrid grid;  // a track is a split of `gqa_heads` heads; rank 0 holds the last queries
   Visibility visibility;
   Divisor block_keys;
   Divisor group_heads;  // query heads for each KV head
@@ -36,18 +36,18 @@ struct ForwardWork {
   // Blocks end on multiples of this, counted from the sequence's start in pages and else from its end.
   Divisor key_grain;
   Divisor bias_sharers{1};  // sequences whose tiles alternate, so that they read their common bias together
-  int packed_heads = 1;
-  u32 row_to_token = 0;  // set by pack_heads
+  int gqa_heads = 1;
+  u32 row_to_token = 0;  // set by set_gqa_heads
 
-  ONCHIP_CONSTEXPR void pack_heads(int heads) {
-    packed_heads = heads;
+  ONCHIP_CONSTEXPR void set_gqa_heads(int heads) {
+    gqa_heads = heads;
     row_to_token = (1U << 16) / heads + 1;
   }
 
   // Counted from the tile's first token and head. Cheaper than a Divisor, and exact for the few rows of a tile.
   [[nodiscard]] ONCHIP_CONSTEXPR Row row_from_first(int row) const {
     const int token = static_cast<int>(row * row_to_token >> 16);
-    return {token, row - token * packed_heads};
+    return {token, row - token * gqa_heads};
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int tile_tokens() const { return grid.tile_tokens.value(); }
@@ -55,7 +55,7 @@ struct ForwardWork {
   ONCHIP_INLINE void describe(ForwardTile& tile, const WorkItem& item) const {
     const Lengths lengths = item.sequence.lengths;
     const int split = splits.remainder(item.track);
-    const int first_head = splits.floor(item.track) * packed_heads;
+    const int first_head = splits.floor(item.track) * gqa_heads;
     tile.sequence = item.sequence;
     tile.split = split;
     tile.first_head = first_head;
@@ -83,7 +83,7 @@ struct ForwardWork {
   }
 };
 
-// The same under a mask or a bias.
+// ForwardWork under a mask or a bias: it reorders tiles, and takes their blocks from the lists.
 template <bool kListed>
 struct ArrangedForwardWork {
   const ForwardWork& work;

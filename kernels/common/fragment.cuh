@@ -1,4 +1,4 @@
-// A thread's part of a product: a warp holds 16 rows, and each quad of lanes two of them, 8 apart.
+// The accumulator fragment of mma.sync and wgmma: a warp holds 16 rows, and each quad of lanes two of them, 8 apart.
 #pragma once
 
 #include "common/visibility.h"
@@ -27,7 +27,7 @@ ONCHIP_INLINE float quad_sum(float x) {
   return x + __shfl_xor_sync(ptx::kAllLanes, x, 2);
 }
 
-// Of the thread's own elements in a row.
+// The max over the thread's own elements of a row.
 template <int kCount>
 ONCHIP_INLINE float row_max(const float (&x)[kCount], int half) {
   float even = x[index(half, 0)], odd = x[index(half, 1)];
@@ -67,7 +67,8 @@ ONCHIP_INLINE void pack(u32 (&to)[kCount / 2], const float (&from)[kCount]) {
   for (int i = 0; i < kCount / 2; ++i) to[i] = ptx::pack<kDtype>(from[2 * i], from[2 * i + 1]);
 }
 
-// For E4M3 they do not: a thread's four keys of a row stand side by side there. V's keys are ordered to match.
+// For E4M3 the layouts differ: the operand wants a thread's four keys of a row side by side. V's keys are permuted to
+// match, so no shuffle is needed.
 template <int kDtype, int kCount>
 ONCHIP_INLINE void pack(u32 (&to)[kCount / 4], const float (&from)[kCount]) {
   static_assert(kDtype == kE4M3);

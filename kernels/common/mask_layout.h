@@ -9,7 +9,7 @@ namespace onchip {
 // A bias that is broadcast over the keys is widened to one block, which serves for all.
 inline constexpr int kMostBiasKeys = 128;
 
-// What a part of a mask holds. Neither: it has no elements.
+// What a part of a mask holds. Both are false if it has no elements.
 struct MaskContent {
   bool kept = false;
   bool hidden = false;
@@ -87,8 +87,8 @@ struct PreparedMask {
     return static_cast<u32>(both >> (first_key & 31));
   }
 
-  // Of the cells that a tile touches, so it may report more than the tile holds. The tile must have rows, and from 1
-  // to 992 keys.
+  // What the cells under a tile hold, which may be more than the tile does. The tile must have rows, and from 1 to 992
+  // keys.
   [[nodiscard]] ONCHIP_INLINE MaskContent content(i64 plane, Range rows, Range keys) const {
     const int first = layout.word_of(keys.begin);
     const int last = layout.word_of(keys.end - 1);
@@ -105,8 +105,8 @@ struct PreparedMask {
   }
 };
 
-// A bit for each key that no row sees, and whose K or V is not finite. Loaders turn those into zeros, since a weight of
-// 0 would not cancel them.
+// A bit for each key that no row sees, and whose K or V is not finite. Loaders zero such keys, because P = 0 would not
+// cancel a NaN.
 struct SpoiltKeys {
   u32* words = nullptr;  // [batch, kv_heads, words_in_head]
   int kv_heads = 0;
@@ -116,7 +116,7 @@ struct SpoiltKeys {
     return words + (i64{sequence} * kv_heads + kv_head) * words_in_head;
   }
 
-  // Both take a result of of(). This one may also report keys near the block.
+  // `head` comes from of(). This may also report keys near the block.
   [[nodiscard]] ONCHIP_INLINE bool any(const u32* head, int first_key, int keys) const {
     u32 bits = 0;
     for (int word = 0; word <= ceil_div(keys, 32); ++word)

@@ -16,7 +16,7 @@ struct alignas(8) QueryScale {
   float scale, shift;
 };
 
-// Within these bounds a product of two scales and a gain is a normal float, and so is a weight times 2^exponent.
+// Within these bounds a product of two scales and a gain is a normal float, and so is P times 2^exponent.
 inline constexpr float kLeastQuantizedScale = 0x1p-40F;
 inline constexpr int kLeastValueExponent = -40;
 inline constexpr int kMostValueExponent = 60;
@@ -105,8 +105,8 @@ struct QuantizedLayout {
     return v_centres_at() + aligned(i64{sequences} * kv_heads * v_columns * 4);
   }
 
-  // A block of V is as the tensor cores read it from shared memory: 16 keys of one channel make a 16-byte row. They
-  // are in the order in which a quad of lanes holds their weights, so that those need no shuffle.
+  // A block of V is as the tensor cores read it from shared memory: 16 keys of one channel make a 16-byte row. They are
+  // in the order in which a quad of lanes holds P, so that P needs no shuffle.
   [[nodiscard]] ONCHIP_CONSTEXPR int in_v_block(int key, int channel) const {
     return (key / 16 * v_columns + channel) * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
   }

@@ -1,23 +1,23 @@
-// Softmax over blocks of keys for a product with E4M3 values, for a thread's two rows.
+// Online softmax for a thread's two rows, when P and V are E4M3 and each block of V has a scale.
 #pragma once
 
 #include "common/online_softmax.cuh"
 
 namespace onchip {
 
-// The weight of score s is 2^(gain * s + shift). The block's values are their stored numbers times 2^exponent.
+// A score s counts as 2^(gain * s + shift). The block's values are their stored numbers times 2^exponent.
 struct BlockScales {
   static constexpr float kTop = 5;
 
   float gain[2];
   float base[2];  // lift + shift
   float lift;     // exponent + kTop
-  float unscale;  // 2^-exponent; negative where the reference may fall
+  float unscale;  // 2^-exponent; negated where the running max may fall
 };
 
-// What it makes of scores is their weights times the values' scale, relative to a reference that gives the largest of
-// those 2^kTop: high in the range of E4M3, so that small ones survive, but with room for the reference to rise lazily,
-// as in OnlineSoftmax. It can also fall, or one heavy key would flush all that follow it to zero.
+// It turns scores into P times V's scale. The running max follows that product, and maps the largest to 2^kTop: high in
+// the range of E4M3, so that small ones survive, but with room for the max to rise lazily, as in OnlineSoftmax. The max
+// can also fall, or one heavy key would flush all that follow it to zero.
 //
 // kCentred says that most rows have a positive score in each block, which makes their maximum cheaper to find.
 template <bool kCentred>
@@ -27,7 +27,7 @@ class ScaledSoftmax {
   ONCHIP_INLINE void start(float (&scores)[kCount], BlockScales scales) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      reference_[r] = fmaxf(level(fragment::quad_max(fragment::row_max(scores, r)), scales, r), kMinusInfinity);
+      max_[r] = fmaxf(level(fragment::quad_max(fragment::row_max(scores, r)), scales, r), kMinusInfinity);
       sum_[r] = 0;
     }
     float offset[2];
@@ -36,7 +36,7 @@ class ScaledSoftmax {
     set_ceilings(scales);
   }
 
-  // If it returns true, as it does when the reference may fall, the output so far must be multiplied by `correction`.
+  // If it returns true, the output so far must be multiplied by `correction`. It always does where the max may fall.
   template <int kCount>
   ONCHIP_INLINE bool update(float (&scores)[kCount], BlockScales scales, float (&correction)[2]) {
     float offset[2], highest[2];
@@ -44,7 +44,7 @@ class ScaledSoftmax {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       highest[r] = kCentred ? fragment::row_max_if_positive<true>(scores, r) : fragment::row_max(scores, r);
-      offset[r] = scales.base[r] - reference_[r];
+      offset[r] = scales.base[r] - max_[r];
       steady &= fmaf(highest[r], scales.gain[r], offset[r]) <= ceiling_[r];
     }
     const bool moved = !__all_sync(ptx::kAllLanes, steady);
@@ -58,11 +58,11 @@ class ScaledSoftmax {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float top = level(highest[r], scales, r);
-        const float lowest = fmaxf(top, reference_[r] + ptx::log2(total(r)) + scales.lift - kDepth);
-        const float next = fmaxf(scales.unscale < 0 ? fminf(reference_[r], lowest) : reference_[r], top);
-        correction[r] = next == reference_[r] ? 1.F : ptx::exp2(reference_[r] - next);
+        const float lowest = fmaxf(top, max_[r] + ptx::log2(total(r)) + scales.lift - kDepth);
+        const float next = fmaxf(scales.unscale < 0 ? fminf(max_[r], lowest) : max_[r], top);
+        correction[r] = next == max_[r] ? 1.F : ptx::exp2(max_[r] - next);
         sum_[r] *= correction[r];
-        reference_[r] = next;
+        max_[r] = next;
       }
       set_ceilings(scales);
       settle(scores, scales, offset);
@@ -71,24 +71,24 @@ class ScaledSoftmax {
     return moved;
   }
 
-  ONCHIP_INLINE float add_weight(int r, float weight) { return sum_[r] += weight; }
+  ONCHIP_INLINE float add_to_sum(int r, float p) { return sum_[r] += p; }
 
-  // The row's weights add up to total * 2^offset. A row without keys has total 0.
+  // The row's sum of exponentials is total * 2^offset. A row without keys has total 0.
   ONCHIP_INLINE float total(int r) const { return fragment::quad_sum(sum_[r]); }
-  ONCHIP_INLINE float offset(int r) const { return reference_[r] - kTop; }
+  ONCHIP_INLINE float offset(int r) const { return max_[r] - kTop; }
 
  private:
   static constexpr float kTop = BlockScales::kTop;
   static constexpr float kCeiling = 8.8F;  // 448, the most that E4M3 holds
-  static constexpr float kDepth = 45;      // below the total, where weights no longer count and sums could overflow
+  static constexpr float kDepth = 45;      // bits below the total; lower P no longer counts, and sums could overflow
 
-  // A key that outweighs all before it must become the reference, which alone survives rounding exactly. NaN makes
-  // every block take the slow way.
+  // A key that outweighs all before it must become the max, because only that survives rounding exactly. A ceiling of
+  // NaN sends every block down the slow path.
   ONCHIP_INLINE void set_ceilings(const BlockScales& scales) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float ceiling = fminf(fmaxf(ptx::log2(sum_[r]) + (scales.lift + (2 - kTop)), kTop + 0x1p-8F), kCeiling);
-      ceiling_[r] = fabsf(reference_[r]) < kExtreme ? ceiling : __int_as_float(0x7fffffff);
+      ceiling_[r] = fabsf(max_[r]) < kExtreme ? ceiling : __int_as_float(0x7fffffff);
     }
   }
 
@@ -96,15 +96,15 @@ class ScaledSoftmax {
     return __fadd_rn(__fmul_rn(score, scales.gain[r]), scales.base[r] - kTop);
   }
 
-  // Gives the offsets for new references. Huge or infinite ones are subtracted here, rounded as they were made.
+  // Computes the offsets for a new max. A huge or infinite one is subtracted here, from scores rounded just as it was.
   template <int kCount>
   ONCHIP_INLINE void settle(float (&scores)[kCount], BlockScales& scales, float (&offset)[2]) const {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) offset[r] = scales.base[r] - reference_[r];
-    if (__all_sync(ptx::kAllLanes, (fabsf(reference_[0]) < kExtreme) & (fabsf(reference_[1]) < kExtreme))) return;
+    for (int r = 0; r < 2; ++r) offset[r] = scales.base[r] - max_[r];
+    if (__all_sync(ptx::kAllLanes, (fabsf(max_[0]) < kExtreme) & (fabsf(max_[1]) < kExtreme))) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float finite = reference_[r] == kMinusInfinity ? 0.F : reference_[r];
+      const float finite = max_[r] == kMinusInfinity ? 0.F : max_[r];
 #pragma unroll
       for (int n = 0; n < kCount / 2; ++n) {
         float& score = scores[fragment::index(r, n)];
@@ -128,9 +128,9 @@ class ScaledSoftmax {
     for (int r = 0; r < 2; ++r) sum_[r] = fmaf(sum[r], fabsf(scales.unscale), sum_[r]);
   }
 
-  float reference_[2];  // log2 of a weight times the values' scale
-  float ceiling_[2];    // log2 of the most that this thread may hand on without moving the reference
-  float sum_[2];        // of weights alone, over this thread's columns
+  float max_[2];      // log2 of P times V's scale
+  float ceiling_[2];  // log2 of the largest result that needs no new max
+  float sum_[2];      // of P without V's scale, over this thread's columns
 };
 
 }  // namespace onchip

@@ -48,14 +48,14 @@ struct alignas(8) RowSoftmax {
   // From here on, an LSE is too coarse to recompute P from, so the row's softmax is run again.
   static constexpr float kHugeLse = 0x1p14F;
 
-  float reference, shift;
+  float max, shift;
 
-  static ONCHIP_CONSTEXPR RowSoftmax weightless() { return {0, kMinusInfinity}; }
-  // A row without keys whose Q or dO is not finite. Loaders turn those into zeros.
+  static ONCHIP_CONSTEXPR RowSoftmax hidden() { return {0, kMinusInfinity}; }
+  // A row without keys whose Q or dO is not finite. Loaders zero such rows, because P = 0 would not cancel a NaN.
   static ONCHIP_CONSTEXPR RowSoftmax spoilt() { return {1, kMinusInfinity}; }
 
-  [[nodiscard]] ONCHIP_CONSTEXPR bool has_weights() const { return shift != kMinusInfinity; }
-  [[nodiscard]] ONCHIP_CONSTEXPR bool is_spoilt() const { return reference != 0 && !has_weights(); }
+  [[nodiscard]] ONCHIP_CONSTEXPR bool has_keys() const { return shift != kMinusInfinity; }
+  [[nodiscard]] ONCHIP_CONSTEXPR bool is_spoilt() const { return max != 0 && !has_keys(); }
 };
 
 struct DropoutParams {

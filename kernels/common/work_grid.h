@@ -23,7 +23,7 @@ struct WorkGrid {
   int section_tokens = 0;      // streamed tokens, summed over KV heads, that a section should stay within
   int last_section_tiles = 0;  // the least that the last section should have
   WorkOrder order;             // of an unpacked batch; a packed one orders each sequence by itself
-  // What another kernel takes, or nothing needs, of a packed batch.
+  // The pieces of a packed batch that get no tiles.
   int skipped_queries = -1;  // sequences with at most this many
   bool skips_strays = false;
 

@@ -1,15 +1,15 @@
-// The order in which blocks take tiles.
+// The order in which CTAs take tiles.
 #pragma once
 
 #include "common/divisor.h"
 
 namespace onchip {
 
-// Work is a grid of tracks (a head of a sequence, say) by ranks (its tiles, the dearest first). Tracks are taken a
-// section at a time, so that what they stream stays in L2, and within a section rank by rank.
+// Work is a grid of tracks by ranks. A track is a head of a sequence, say; its ranks are its tiles, longest first
+// (LPT). Tracks are taken a section at a time, so that what they stream stays in L2, and within a section rank by rank.
 //
-// The last section is wider, since the more cheap tiles come last, the closer together the multiprocessors finish. It
-// would not fit L2, so it goes in bands of ranks, and within a band a track's tiles start together and share reads.
+// The last section is wider, since the more short tiles come last, the closer together the SMs finish. It would not fit
+// L2, so it goes in bands of ranks. Within a band a track's tiles start together and share their reads.
 struct WorkOrder {
   struct Item {
     int track, rank;
@@ -46,7 +46,7 @@ struct WorkOrder {
   }
 };
 
-// A counter in the workspace from which blocks draw tiles; see scheduler.cuh.
+// A counter in the workspace from which CTAs draw tiles; see scheduler.cuh.
 struct Tickets {
   struct Counter {
     u64 stamp;

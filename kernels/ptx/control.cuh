@@ -1,4 +1,4 @@
-// Roles of threads, their registers, and the order of kernels.
+// Lanes, warp roles and their registers, named barriers, and PDL.
 #pragma once
 
 #include "common/portable.h"
@@ -9,7 +9,7 @@ inline constexpr u32 kAllLanes = ~0U;
 
 ONCHIP_INLINE int lane() { return threadIdx.x % 32; }
 
-// The same, but what is computed from it stays where it is used. Hoisted out of a loop, it would hold registers.
+// lane(), but the compiler cannot hoist what is computed from it out of a loop, where it would hold registers.
 ONCHIP_INLINE int lane_here() {
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
@@ -17,8 +17,8 @@ ONCHIP_INLINE int lane_here() {
   return lane;
 }
 
-// 0, but not known until the four registers from `x` on are. Added to an address, it keeps ptxas from starting a load
-// early and spilling for it.
+// Gives 0, but ptxas cannot know that until x[0] to x[3] are computed. Adding it to an address keeps a load from being
+// hoisted, which would spill.
 ONCHIP_INLINE int zero_after(const float* x) {
   u32 bytes;
   asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));

@@ -24,7 +24,7 @@ ONCHIP_INLINE void copy_16_bytes_or_zeros(u32 to, const void* from, bool wanted,
 #endif
 }
 
-// Zero from a null address.
+// Writes zero if `from` is null.
 ONCHIP_INLINE void copy_word_or_zero(u32 to, const void* from) {
   asm volatile("{.reg .pred p; setp.eq.b64 p, %1, 0; cp.async.ca.shared.global [%0], [%1], 4, p;}" ::"r"(to), "l"(from)
                : "memory");
@@ -38,7 +38,7 @@ ONCHIP_INLINE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// For all of this thread's.
+// Waits for all of this thread's copies.
 ONCHIP_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace onchip::ptx

@@ -24,7 +24,7 @@ ONCHIP_INLINE float load_early(const float* from) {
   return value;
 }
 
-// Zeros unless wanted.
+// Gives zeros, and reads nothing, unless `wanted`.
 ONCHIP_INLINE uint4 load_16_bytes(const void* from, bool wanted) {
   uint4 x = {};
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];}"
@@ -34,7 +34,7 @@ ONCHIP_INLINE uint4 load_16_bytes(const void* from, bool wanted) {
   return x;
 }
 
-// Brings its line into L2. Unlike the copy engine's prefetch, this does not hold the warp up.
+// Brings its line into L2. Unlike TMA's prefetch, this does not hold the warp up.
 ONCHIP_INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 // Later loads will not be served by what earlier ones left in L1.

@@ -5,7 +5,7 @@
 
 namespace onchip::ptx {
 
-// Lives in shared memory. A phase ends when all its arrivals, and all the bytes that they announced, are in.
+// Lives in shared memory. A phase ends when all its arrivals, and all the bytes that they told it to expect, are in.
 class Barrier {
  public:
   ONCHIP_INLINE void init(u32 arrivals) {
@@ -50,7 +50,7 @@ class Barrier {
   u64 state_;
 };
 
-// Lets the copy engine see initialised barriers. Goes before the block's first __syncthreads().
+// Lets TMA see initialised barriers. Goes before the CTA's first __syncthreads().
 ONCHIP_INLINE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 }  // namespace onchip::ptx

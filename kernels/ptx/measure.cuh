@@ -5,7 +5,7 @@
 
 namespace onchip::ptx {
 
-// The same on every multiprocessor, unlike their cycle counters.
+// The same on every SM, unlike their cycle counters.
 ONCHIP_INLINE u64 nanoseconds() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");

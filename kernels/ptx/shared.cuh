@@ -1,4 +1,4 @@
-// Shared-memory addresses, and moves of 8x8 matrices between shared memory and registers.
+// Shared-memory addresses, ldmatrix and stmatrix.
 #pragma once
 
 #include "ptx/control.cuh"
@@ -65,7 +65,7 @@ ONCHIP_INLINE uint4 load_shared_16_bytes(u32 address) {
   return x;
 }
 
-// Lets the tensor cores and the copy engine see what this thread stored, or has learnt of through a barrier.
+// A proxy fence: lets wgmma and TMA see what this thread stored, or has learnt of through a barrier.
 ONCHIP_INLINE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace onchip::ptx

@@ -1,4 +1,4 @@
-// The copy engine (TMA).
+// TMA, the Tensor Memory Accelerator: bulk copies between global and shared memory.
 #pragma once
 
 #include "ptx/cp_async.cuh"
@@ -48,12 +48,12 @@ ONCHIP_INLINE void send_floats(void* to, u32 from, u32 bytes, bool add) {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Until the source of all that this thread sent may be overwritten.
+// Waits until the source of every bulk store of this thread may be overwritten.
 ONCHIP_INLINE void wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 ONCHIP_INLINE void wait_until_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// Orders this thread's ordinary accesses to global memory with the copy engine's.
+// Orders this thread's ordinary accesses to global memory with TMA's.
 ONCHIP_INLINE void fence_global_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 }  // namespace onchip::ptx

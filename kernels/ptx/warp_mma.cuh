@@ -1,4 +1,4 @@
-// The product that one warp computes from its registers.
+// mma.sync: a matrix product that one warp computes from its registers.
 #pragma once
 
 #include "common/view.h"

@@ -1,5 +1,4 @@
-// The tensor cores' warpgroup instructions: D (64 x N, float32) = A (64 x K) B (K x N), plus D when asked. K is 32
-// bytes: 16 elements, or 32 of E4M3.
+// wgmma: D (64 x N, float32) = A (64 x K) B (K x N), plus D when asked. K is 32 bytes: 16 elements, or 32 of E4M3.
 #pragma once
 
 #include "common/view.h"
@@ -31,7 +30,7 @@ ONCHIP_INLINE void pin(u32* registers) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
-// Ends the life of accumulators that the next product overwrites.
+// Tells the compiler that these accumulators are dead, because the next product overwrites them.
 template <int kCount>
 ONCHIP_INLINE void forget(float* registers) {
 #pragma unroll

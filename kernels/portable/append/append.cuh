@@ -32,8 +32,8 @@ struct NewToken {
   }
 };
 
-ONCHIP_INLINE void widen(float (&x)[kChannels], uint4 packed) {
-  const u32 pairs[] = {packed.x, packed.y, packed.z, packed.w};
+ONCHIP_INLINE void widen(float (&x)[kChannels], uint4 loaded) {
+  const u32 pairs[] = {loaded.x, loaded.y, loaded.z, loaded.w};
   for (int i = 0; i < kChannels; i += 2) {
     const float2 pair = ptx::unpack<kConfig.dtype>(pairs[i / 2]);
     x[i] = pair.x;
@@ -41,7 +41,7 @@ ONCHIP_INLINE void widen(float (&x)[kChannels], uint4 packed) {
   }
 }
 
-// Turns a lane's channels: each becomes itself times a cosine plus its partner times a signed sine.
+// The rotary embedding of a lane's channels: each becomes itself times a cosine, plus its partner times a signed sine.
 class Rotation {
  public:
   // The warp reads a row of the tables together, and spreads it over the channels in shared memory.
@@ -67,9 +67,9 @@ class Rotation {
     sin_ = sin[channel / kChannels];
   }
 
-  ONCHIP_INLINE void apply(float (&x)[kRows][kChannels], const uint4 (&packed)[kRows]) const {
+  ONCHIP_INLINE void apply(float (&x)[kRows][kChannels], const uint4 (&loaded)[kRows]) const {
     uint4 partners[kRows];
-    find_partners(partners, packed);
+    find_partners(partners, loaded);
     const int pairs_left = rotary_.pairs - channel_ / 2;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -97,17 +97,17 @@ class Rotation {
     return channel < pairs ? pairs : channel < 2 * pairs ? -pairs : 0;
   }
 
-  ONCHIP_INLINE void find_partners(uint4 (&partners)[kRows], const uint4 (&packed)[kRows]) const {
+  ONCHIP_INLINE void find_partners(uint4 (&partners)[kRows], const uint4 (&loaded)[kRows]) const {
     if (rotary_.interleaved) {
       const auto swapped = [](u32 pair) { return __byte_perm(pair, 0, 0x1032); };
       for (int row = 0; row < kRows; ++row) {
-        partners[row] = {swapped(packed[row].x), swapped(packed[row].y), swapped(packed[row].z),
-                         swapped(packed[row].w)};
+        partners[row] = {swapped(loaded[row].x), swapped(loaded[row].y), swapped(loaded[row].z),
+                         swapped(loaded[row].w)};
       }
       return;
     }
     __shared__ uint4 copies[kRows][32 * AppendParams::kWarps];
-    for (int row = 0; row < kRows; ++row) copies[row][threadIdx.x] = packed[row];
+    for (int row = 0; row < kRows; ++row) copies[row][threadIdx.x] = loaded[row];
     __syncwarp();
     if (rotary_.pairs % kChannels == 0) {
       for (int row = 0; row < kRows; ++row) partners[row] = copies[row][threadIdx.x + to_partner(channel_) / kChannels];
@@ -124,7 +124,7 @@ class Rotation {
 
   const AppendParams::Rotary& rotary_;
   int channel_;
-  Factors cos_, sin_;  // anything past the turned channels
+  Factors cos_, sin_;  // undefined past the rotated channels
 };
 
 class LaneRows {
@@ -138,18 +138,18 @@ class LaneRows {
     for (int row = 0; row < kRows; ++row) exists_[row] = row * tensor.heads_at_once() < heads_left;
     const auto from = rows_of<u16>(tensor.from, at.batch, at.token, channel_);
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) packed_[row] = ptx::load_16_bytes(from[row], exists_[row]);
+    for (int row = 0; row < kRows; ++row) loaded_[row] = ptx::load_16_bytes(from[row], exists_[row]);
   }
 
-  // `turns` is the same in the whole warp.
-  ONCHIP_INLINE void prepare(const AppendParams::Rotary& rotary, const NewToken& at, bool turns) {
+  // `rotates` is the same in the whole warp.
+  ONCHIP_INLINE void prepare(const AppendParams::Rotary& rotary, const NewToken& at, bool rotates) {
     const auto widen_all = [&] {
-      for (int row = 0; row < kRows; ++row) widen(x_[row], packed_[row]);
+      for (int row = 0; row < kRows; ++row) widen(x_[row], loaded_[row]);
     };
-    if (!turns) return widen_all();
+    if (!rotates) return widen_all();
     const Rotation rotation(rotary, at, channel_);
     widen_all();
-    rotation.apply(x_, packed_);
+    rotation.apply(x_, loaded_);
   }
 
   ONCHIP_INLINE void write(int batch, int token) const {
@@ -214,7 +214,7 @@ class LaneRows {
   int first_head_;
   int channel_;
   bool exists_[kRows];
-  uint4 packed_[kRows];
+  uint4 loaded_[kRows];
   float x_[kRows][kChannels];
   float scales_[kRows];
 };

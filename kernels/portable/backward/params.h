@@ -43,7 +43,7 @@ struct RowSoftmaxParams {
   int warps = 0;
 };
 
-// The first kernel: each row's RowSoftmax and delta = out . d_out - d_lse, and zeroed counters.
+// The preprocess writes each row's RowSoftmax and delta = out . d_out - d_lse, and zeroes the counters.
 struct PreprocessParams {
   static constexpr int kThreads = 256;
   static constexpr int kLanesPerRow = 8;
@@ -59,7 +59,7 @@ struct PreprocessParams {
   RowSoftmaxParams softmax;
 };
 
-// The last kernel writes the gradients that the others left in parts. Its blocks take the jobs in this order.
+// The postprocess writes the gradients that the other kernels left in parts. Its CTAs take the jobs in this order.
 struct PostprocessParams {
   static constexpr int kThreads = 256;
   static constexpr int kWarps = kThreads / 32;
@@ -67,7 +67,7 @@ struct PostprocessParams {
 
   struct Sinks {
     View sinks, d_sinks, lse, delta;
-    int blocks = 0;  // one for each head
+    int ctas = 0;  // one for each head
   };
 
   struct Queries {
@@ -76,7 +76,7 @@ struct PostprocessParams {
     float scale = 1;
     int dim = 0;
     i64 warps = 0;  // each takes two tokens of a few heads
-    int blocks = 0;
+    int ctas = 0;
   };
 
   // The dense float32 parts of dK, of dV, or of the gradient of a bias.
@@ -88,7 +88,7 @@ struct PostprocessParams {
     int tokens = 0;
     int heads = 0;
     int dim = 0;
-    int blocks = 0;
+    int ctas = 0;
   };
 
   Sequences sequences;

@@ -14,8 +14,8 @@ inline constexpr int kWidth = kConfig.width;
 inline constexpr int kRows = kConfig.rows;
 inline constexpr int kSlabs = kConfig.slabs;
 
-// A sink's gradient is -sum(its probability * delta). One block adds up a head, in a fixed order.
-ONCHIP_INLINE void gather_sink(const PostprocessParams& params, int head) {
+// A sink's gradient is -sum(its probability * delta). One CTA adds up a head, in a fixed order.
+ONCHIP_INLINE void finish_sink(const PostprocessParams& params, int head) {
   __shared__ float warp_sums[PostprocessParams::kWarps];
   const PostprocessParams::Sinks& job = params.sinks;
   const float sink = job.sinks.as<const float>()[head * job.sinks.head_stride];
@@ -40,7 +40,7 @@ ONCHIP_INLINE void gather_sink(const PostprocessParams& params, int head) {
 }
 
 // A warp writes dQ for a few heads of the pair that ends on this token, if one does.
-ONCHIP_INLINE void gather_pair(const PostprocessParams& params, RowIndex last) {
+ONCHIP_INLINE void finish_pair(const PostprocessParams& params, RowIndex last) {
   constexpr int kHeads = PostprocessParams::kHeadsPerWarp;
   __shared__ alignas(16) float turned[PostprocessParams::kWarps][2][kSlabs * kSlabColumns];
   auto& rows = turned[threadIdx.x / 32];
@@ -91,20 +91,20 @@ ONCHIP_INLINE void gather_pair(const PostprocessParams& params, RowIndex last) {
   }
 }
 
-ONCHIP_INLINE void gather_queries(const PostprocessParams& params, int block) {
+ONCHIP_INLINE void finish_queries(const PostprocessParams& params, int cta) {
   // Last first: those sums are the likeliest to be in L2 still.
-  const i64 warp = params.queries.warps - 1 - (i64{block} * PostprocessParams::kWarps + threadIdx.x / 32);
+  const i64 warp = params.queries.warps - 1 - (i64{cta} * PostprocessParams::kWarps + threadIdx.x / 32);
   if (warp < 0) return;
   const int tokens = params.sequences.tokens.queries;
   const RowIndex at = RowIndex::of(warp, ceil_div(tokens, 2), ceil_div(params.heads, PostprocessParams::kHeadsPerWarp));
 #pragma unroll 1
   for (int token = 2 * at.token; token < min(2 * at.token + 2, tokens); ++token) {
-    gather_pair(params, {at.batch, token, at.head * PostprocessParams::kHeadsPerWarp});
+    finish_pair(params, {at.batch, token, at.head * PostprocessParams::kHeadsPerWarp});
   }
 }
 
-ONCHIP_INLINE void gather_splits(const PostprocessParams& params, const PostprocessParams::Splits& job, int block) {
-  const i64 first = (i64{block} * PostprocessParams::kThreads + threadIdx.x) * kWidth;
+ONCHIP_INLINE void finish_splits(const PostprocessParams& params, const PostprocessParams::Splits& job, int cta) {
+  const i64 first = (i64{cta} * PostprocessParams::kThreads + threadIdx.x) * kWidth;
   if (first >= job.elements) return;
   Elements<kWidth> sum;
 #pragma unroll 4
@@ -120,13 +120,13 @@ extern "C" __global__ void __launch_bounds__(PostprocessParams::kThreads)
     onchip_backward_postprocess(const __grid_constant__ PostprocessParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  int block = blockIdx.x;
-  if (block < params.sinks.blocks) return gather_sink(params, block);
-  block -= params.sinks.blocks;
-  if (block < params.queries.blocks) return gather_queries(params, block);
-  block -= params.queries.blocks;
-  if (block < params.keys.blocks) return gather_splits(params, params.keys, block);
-  gather_splits(params, params.values, block - params.keys.blocks);
+  int cta = blockIdx.x;
+  if (cta < params.sinks.ctas) return finish_sink(params, cta);
+  cta -= params.sinks.ctas;
+  if (cta < params.queries.ctas) return finish_queries(params, cta);
+  cta -= params.queries.ctas;
+  if (cta < params.keys.ctas) return finish_splits(params, params.keys, cta);
+  finish_splits(params, params.values, cta - params.keys.ctas);
 }
 
 }  // namespace onchip

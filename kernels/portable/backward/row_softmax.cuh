@@ -21,7 +21,7 @@ class Recount {
   ONCHIP_INLINE Recount(const RowSoftmaxParams& params, const Sequence& sequence, int head, int first_row)
       : params_(params), sequence_(sequence), head_(head), first_row_(first_row) {}
 
-  // Lane i gets the largest score of row i, and the sum of the weights relative to that.
+  // Lane i gets the max of row i, and its sum of exponentials relative to that.
   ONCHIP_INLINE float2 run() {
     const Range keys = params_.visibility.keys_of_any({first_row_, row(15) + 1}, sequence_.lengths);
 #pragma unroll 1
@@ -81,7 +81,8 @@ class Recount {
     if (!Mod::keeps(params_.visibility, params_.mask, site)) return kMinusInfinity;
     const i64 at = RowIndex{sequence_.index, row, head_}.in(params_.bias, key);
     const float bias = kBiased ? Elements<1>::read(params_.bias, at).x[0] : 0;
-    return bias == kMinusInfinity ? bias : Mod(params_.score, site)(product, bias, 0, 0).value;
+    const float score = Mod(params_.score, site)(product, bias, 0, 0).value;
+    return bias == kMinusInfinity ? bias : score;
   }
 
   const RowSoftmaxParams& params_;
@@ -91,9 +92,9 @@ class Recount {
   float sum_[2] = {};
 };
 
-// An LSE that also covers a sink, or keys that this call lacks, leaves these keys only their share.
+// The LSE may also cover a sink, or keys that this call lacks. P over these keys must then add up to less than 1.
 ONCHIP_INLINE RowSoftmax recounted(float lse, float top, float sum, float gain) {
-  if (sum == 0) return RowSoftmax::weightless();
+  if (sum == 0) return RowSoftmax::hidden();
   const float gap = fmaf(top, kBiased ? 1 : gain * kLn2, -lse) + ptx::log2(sum) * kLn2;
   return {top, (gap < -fabsf(lse) * 0x1p-21F ? gap * kLog2e : 0) - ptx::log2(sum)};
 }
@@ -139,8 +140,8 @@ class RowSoftmaxWriter {
       return false;
     }
     const bool huge = fabsf(lse) >= RowSoftmax::kHugeLse && lse - lse == 0;
-    result() = huge || lse == kMinusInfinity ? RowSoftmax::weightless() : RowSoftmax{0, -lse * kLog2e};
-    // Padding under an additive mask seldom has a loss, and then needs no weights.
+    result() = huge || lse == kMinusInfinity ? RowSoftmax::hidden() : RowSoftmax{0, -lse * kLog2e};
+    // Padding under an additive mask seldom has a gradient, and then needs no P.
     return huge &&
            !(row_is_zero(d_out, at.in(d_out), params_.v_dim) && (!params_.d_lse.present() || read(params_.d_lse) == 0));
   }

@@ -60,8 +60,8 @@ extern "C" __global__ void __launch_bounds__(CombineParams::kThreads)
     onchip_combine(const __grid_constant__ CombineParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  const i64 step = i64{gridDim.x} * CombineParams::kRowsPerBlock;
-  for (i64 row = i64{blockIdx.x} * CombineParams::kRowsPerBlock + threadIdx.x / 32; row < params.rows; row += step) {
+  const i64 step = i64{gridDim.x} * CombineParams::kRowsPerCta;
+  for (i64 row = i64{blockIdx.x} * CombineParams::kRowsPerCta + threadIdx.x / 32; row < params.rows; row += step) {
     CombinedRow{params, RowIndex::of(row, params.tokens, params.heads)}.merge();
   }
 }

@@ -16,8 +16,8 @@ struct CombineConfig {
 
 struct CombineParams {
   static constexpr int kMaxViews = 32;
-  static constexpr int kRowsPerBlock = 4;
-  static constexpr int kThreads = 32 * kRowsPerBlock;
+  static constexpr int kRowsPerCta = 4;
+  static constexpr int kThreads = 32 * kRowsPerCta;
 
   struct Part {
     View out, lse;

@@ -1,5 +1,5 @@
-// Joins the decode kernel's parts, and those of a shared prefix. A warp takes some columns of a row, and reads many
-// parts at once: one long sequence has a part from every worker, and its time here is all latency.
+// Combines the decode kernel's parts, and those of a shared prefix. A warp takes some columns of a row, and reads many
+// parts at once, because one long sequence has a part from every worker and latency bounds the time.
 #pragma once
 
 #include "common/element.cuh"
@@ -11,7 +11,7 @@
 namespace onchip {
 
 struct PartialRow {
-  PartSoftmax weight = {kMinusInfinity, 0};
+  PartSoftmax softmax = {kMinusInfinity, 0};
   float4 sums = {};
 
   // Takes every `stride`-th part from `first` on. One whose total is 0 has offset -inf, and its sums may be anything.
@@ -21,18 +21,18 @@ struct PartialRow {
 #pragma unroll 1
     for (; first < parts; first += kAtOnce * stride) {
       PartialRow batch[kAtOnce];
-      float top = weight.offset;
+      float top = softmax.offset;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         if (first + i * stride < parts) batch[i] = read(first + i * stride);
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) top = fmaxf(top, batch[i].weight.offset);
+      for (int i = 0; i < kAtOnce; ++i) top = fmaxf(top, batch[i].softmax.offset);
       raise_offset(top);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const float factor = ptx::exp2(batch[i].weight.offset - top);
-        if (batch[i].weight.total != 0)
+        const float factor = ptx::exp2(batch[i].softmax.offset - top);
+        if (batch[i].softmax.total != 0)
           combine(batch[i], [&](float own, float other) { return fmaf(other, factor, own); });
       }
     }
@@ -40,7 +40,7 @@ struct PartialRow {
 
   // Over the lanes that are a multiple of `lanes` apart.
   ONCHIP_INLINE void add_across(int lanes) {
-    float top = weight.offset;
+    float top = softmax.offset;
 #pragma unroll 1
     for (int mask = lanes; mask < 32; mask *= 2) top = fmaxf(top, __shfl_xor_sync(ptx::kAllLanes, top, mask));
     raise_offset(top);
@@ -53,27 +53,27 @@ struct PartialRow {
  private:
   template <typename Join>
   ONCHIP_INLINE void combine(const PartialRow& other, Join join) {
-    weight.total = join(weight.total, other.weight.total);
+    softmax.total = join(softmax.total, other.softmax.total);
     sums = {join(sums.x, other.sums.x), join(sums.y, other.sums.y), join(sums.z, other.sums.z),
             join(sums.w, other.sums.w)};
   }
 
   ONCHIP_INLINE void raise_offset(float offset) {
-    const float factor = offset == weight.offset ? 1 : ptx::exp2(weight.offset - offset);
+    const float factor = offset == softmax.offset ? 1 : ptx::exp2(softmax.offset - offset);
     combine(*this, [&](float own, float) { return own * factor; });
-    weight.offset = offset;
+    softmax.offset = offset;
   }
 };
 
 ONCHIP_INLINE void write_row(const DecodeCombineParams& params, const PartialRow& row, RowIndex at, int column) {
-  float total = row.weight.total;
-  float lse = row.weight.offset + ptx::log2(total);
+  float total = row.softmax.total;
+  float lse = row.softmax.offset + ptx::log2(total);
   if (params.sinks.present()) {
-    add_sink(params.sinks.as<const float>()[at.head * params.sinks.head_stride] * kLog2e, row.weight.offset, lse,
+    add_sink(params.sinks.as<const float>()[at.head * params.sinks.head_stride] * kLog2e, row.softmax.offset, lse,
              total);
   }
   if (column == 0 && params.lse.present()) params.lse.as<float>()[at.in(params.lse)] = lse * kLn2;
-  const float factor = row.weight.total == 0 ? 0 : ptx::reciprocal(total);
+  const float factor = row.softmax.total == 0 ? 0 : ptx::reciprocal(total);
   const Elements<4> out{{row.sums.x * factor, row.sums.y * factor, row.sums.z * factor, row.sums.w * factor}};
   if (params.aligned_out) return out.write(params.out, at.in(params.out, column));
 #pragma unroll
@@ -81,7 +81,7 @@ ONCHIP_INLINE void write_row(const DecodeCombineParams& params, const PartialRow
 }
 
 // The host keeps the grid to one wave that leaves room for the next decode kernel, which can then start early.
-extern "C" __global__ void __launch_bounds__(32 * DecodeCombineParams::kWarps, DecodeCombineParams::kMostBlocks)
+extern "C" __global__ void __launch_bounds__(32 * DecodeCombineParams::kWarps, DecodeCombineParams::kMostCtas)
     onchip_decode_combine(const __grid_constant__ DecodeCombineParams params) {
   ptx::let_next_kernel_start();
   if (blockIdx.x >= params.combining_ctas) {
@@ -91,8 +91,8 @@ extern "C" __global__ void __launch_bounds__(32 * DecodeCombineParams::kWarps, D
   const DecodeWork& work = params.work;
   const int warp = blockIdx.x * DecodeCombineParams::kWarps + threadIdx.x / 32;
   const int row_warp = params.slices.floor(warp);
-  const int team = params.row_warps.floor(row_warp);
-  const int kv_head = params.kv_heads.remainder(team), index = params.kv_heads.floor(team);
+  const int sequence_head = params.row_warps.floor(row_warp);
+  const int kv_head = params.kv_heads.remainder(sequence_head), index = params.kv_heads.floor(sequence_head);
   const int lanes = params.part_lanes;
   const int column = 4 * (params.slices.remainder(warp) * lanes + (ptx::lane() & lanes - 1));
   const int read_column = column < params.dim ? column : 0;
@@ -103,20 +103,20 @@ extern "C" __global__ void __launch_bounds__(32 * DecodeCombineParams::kWarps, D
   const PartList list = params.parts.lists[index * work.sets + work.worker_heads.floor(kv_head)];
   const SharedPrefix prefix = work.prefixes != nullptr ? work.prefixes[index] : SharedPrefix{};
   const int rows = list.queries * work.group_heads.value();
-  const float no_weight = work.sequences.is_sound(index) ? 0 : kNaN;
+  const float empty_total = work.sequences.is_sound(index) ? 0 : kNaN;
 
   ptx::wait_for_previous_kernel();
 #pragma unroll 1
   for (int row = params.row_warps.remainder(row_warp); row < rows; row += params.row_warps.value()) {
     const int token = work.group_heads.floor(row);
     const int head = kv_head * work.group_heads.value() + work.group_heads.remainder(row);
-    PartialRow sum{{kMinusInfinity, no_weight}};
+    PartialRow sum{{kMinusInfinity, empty_total}};
     const i64 first = work.part_row(list.first_slot, kv_head, row);
     const int slot_rows = work.worker_heads.value() * work.head_rows();
     sum.add_parts(first_part, part_stride, list.parts, [&](int part) {
       const i64 at = first + i64{part} * slot_rows;
       const float* sums = params.parts.sums + at * params.columns + read_column;
-      return PartialRow{params.parts.weights[at], *reinterpret_cast<const float4*>(sums)};
+      return PartialRow{params.parts.softmaxes[at], *reinterpret_cast<const float4*>(sums)};
     });
     sum.add_parts(first_part, part_stride, prefix.keys > 0 ? params.prefix_splits : 0, [&](int split) {
       const i64 at = split * params.prefix_rows + i64{prefix.first_token + token} * params.heads + head;

@@ -1,5 +1,5 @@
-// The decode kernel. Teams of one to four warps work alone, each streaming its keys through a ring of its own, and
-// leave partial results for decode_merge.
+// The decode kernel. The one to four warps of a KV head stream its keys through a cp.async ring of their own, and leave
+// partial results for decode_combine.
 #pragma once
 
 #include "common/cursor.cuh"
@@ -8,49 +8,71 @@
 
 namespace onchip {
 
-class DecodeTeam {
+class HeadWarps {
  public:
-  ONCHIP_INLINE DecodeTeam(const DecodeParams& params, u32 shared) : params_(params) {
+  ONCHIP_INLINE HeadWarps(const DecodeParams& params, u32 shared) : params_(params) {
     const int warp = ptx::uniform(threadIdx.x / 32);
     member_ = warp % kHeadWarps;
-    in_block_ = warp / kHeadWarps;
-    ring_ = shared + in_block_ * (kStages * kStepBytes + kHeadWarps * kConfig.parked_bytes());
-    const int team = blockIdx.x * (kWarps / kHeadWarps) + in_block_;
-    crew_ = params.work.worker_heads.floor(team);
-    in_crew_ = params.work.worker_heads.remainder(team);
+    in_cta_ = warp / kHeadWarps;
+    ring_ = shared + in_cta_ * (kStages * kStepBytes + kHeadWarps * kConfig.parked_bytes());
+    const int in_grid = blockIdx.x * (kWarps / kHeadWarps) + in_cta_;
+    worker_ = params.work.worker_heads.floor(in_grid);
+    in_worker_ = params.work.worker_heads.remainder(in_grid);
   }
 
-  // A rehearsal runs while the kernel ahead finishes. What it reads may still change, so it writes nothing, and only
-  // brings the first keys into L2. If its plan then still holds, it carries on in earnest. Returns whether it is done.
-  ONCHIP_INLINE bool run(const Line& line, bool rehearse) {
-    const int share = line.share();
-    // More than half of a short call would hold up the kernel ahead, and gain nothing.
-    to_prefetch_ = rehearse ? clamped((share + 1) / 2, 1, params_.prefetch_steps) + !line.is_small() : kInEarnest;
-    if (!rehearse) line.publish(params_.parts.lists);
-    Range left{crew_ * share, min(crew_ * share + share, line.length())};
-    for (auto [index, start] = line.find(left.begin); left.size() > 0 && to_prefetch_ != 0;) {
-      const DecodeSequence sequence = line.at(index);
-      if (const int end = start + sequence.cost * params_.work.sets; end <= left.begin) {
+  // Works through the worker's stream-K range, and returns false if that must be laid out again.
+  //
+  // Under PDL the first pass is `speculative`: the previous kernel may still change what it reads. So it writes
+  // nothing, and only prefetches its first keys into L2, until it has waited for that kernel and confirmed the lengths.
+  ONCHIP_INLINE bool run(const StreamK& stream_k, bool speculative) {
+    const int per_worker = stream_k.per_worker();
+    // Prefetching more than half of a short call would hold up the previous kernel, and gain nothing.
+    int prefetch_steps =
+        speculative ? clamped((per_worker + 1) / 2, 1, params_.prefetch_steps) + !stream_k.is_small() : 0;
+    if (!speculative) stream_k.publish(params_.parts.lists);
+    Range left{worker_ * per_worker, min(worker_ * per_worker + per_worker, stream_k.length())};
+    for (auto [index, start] = stream_k.find(left.begin); left.size() > 0 && (!speculative || prefetch_steps > 0);) {
+      const DecodeSequence own = stream_k.at(index);
+      if (const int end = start + own.cost * params_.work.sets; end <= left.begin) {
         start = end;
-        if (++index == params_.work.sequences.count) break;  // a rehearsal's lengths can change under it
+        if (++index == params_.work.sequences.count) break;  // lengths can change under a speculative pass
         continue;
       }
-      const DecodePart part = params_.work.first_part(sequence, {left.begin - start, left.end - start}, crew_);
+      const DecodePart part = params_.work.first_part(own, {left.begin - start, left.end - start}, worker_);
       left.begin = start + part.next;
-      if (part.steps.size() > 0) stream(line, sequence, part);
+      if (part.steps.size() == 0) continue;
+      const Keys keys{own.sequence,
+                      part.set * params_.work.worker_heads.value() + in_worker_,
+                      {own.keys.begin + part.steps.begin * kStepKeys,
+                       min(own.keys.begin + part.steps.end * kStepKeys, own.keys.end)}};
+      if (speculative) {
+        prefetch(keys, prefetch_steps, stream_k.is_small());
+        if (!stream_k.is_small()) continue;
+        wait_for_inputs();
+      }
+      const CacheSlot first = find(keys, keys.range.begin);  // this load overlaps those that confirm
+      if (speculative && !confirm(stream_k)) return false;
+      attend(keys, first, part.slot);
+      speculative = false;
+      prefetch_steps = 0;  // so that it holds no register across attend()
     }
-    if (to_prefetch_ == kInEarnest) return true;
+    if (!speculative) return true;
     wait_for_inputs();
-    return confirm(line);
+    return confirm(stream_k);
   }
 
  private:
-  static constexpr int kInEarnest = -1;
   static constexpr int kStepKeys = kHeadWarps * kWarpKeys;
   static constexpr int kStepBytes = kConfig.bytes_of(kStepKeys);
 
-  ONCHIP_INLINE Chunk chunk(Cursor<kStages> at, int key) const {
-    return Chunk(ring_ + at.stage() * kStepBytes + key / kChunkKeys * kConfig.bytes_of(kChunkKeys));
+  struct Keys {
+    const Sequence& sequence;
+    int kv_head;
+    Range range;
+  };
+
+  ONCHIP_INLINE KvBlock block(Cursor<kStages> at, int key) const {
+    return KvBlock(ring_ + at.stage() * kStepBytes + key / kBlockKeys * kConfig.bytes_of(kBlockKeys));
   }
 
   static ONCHIP_INLINE void wait_for_inputs() {
@@ -58,86 +80,81 @@ class DecodeTeam {
     ptx::forget_loads();
   }
 
-  // All warps of a block get the same answer.
-  ONCHIP_INLINE bool confirm(const Line& line) {
-    const bool holds = line.still_holds();
-    if (holds) line.publish(params_.parts.lists);
-    to_prefetch_ = holds ? kInEarnest : 0;
+  // All warps of a CTA get the same answer.
+  ONCHIP_INLINE bool confirm(const StreamK& stream_k) const {
+    const bool holds = stream_k.still_holds();
+    if (holds) stream_k.publish(params_.parts.lists);
     return holds;
   }
 
-  // The ring drains between parts: the other teams keep the memory busy meanwhile.
-  ONCHIP_INLINE void stream(const Line& line, const DecodeSequence& own, const DecodePart& part) {
-    const int kv_head = part.set * params_.work.worker_heads.value() + in_crew_;
-    const Range keys{own.keys.begin + part.steps.begin * kStepKeys,
-                     min(own.keys.begin + part.steps.end * kStepKeys, own.keys.end)};
-    const auto find = [&](int first_key) {
-      const int key = first_key + member_ * kWarpKeys + ptx::lane() % kWarpKeys;
-      return CacheSlot::of(params_.pages, own.sequence.index, key, keys);
-    };
-    const bool rehearses = to_prefetch_ != kInEarnest;
-    if (rehearses) {
+  // This lane's key in the step that begins at `first_key`.
+  ONCHIP_INLINE CacheSlot find(const Keys& keys, int first_key) const {
+    const int key = first_key + member_ * kWarpKeys + ptx::lane() % kWarpKeys;
+    return CacheSlot::of(params_.pages, keys.sequence.index, key, keys.range);
+  }
+
+  ONCHIP_INLINE void prefetch(const Keys& keys, int& steps_left, bool small_batch) const {
 #pragma unroll 1
-      for (int key = keys.begin; key < keys.end && to_prefetch_ > 0; key += kStepKeys, --to_prefetch_) {
-        const CacheSlot slot = find(key);
-        // A large batch is planned again, and its last step keeps the memory busy meanwhile.
-        if (to_prefetch_ == 1 && !line.is_small()) ptx::wait_for_previous_kernel();
-        Chunk::prefetch(params_, slot, kv_head);
-        __syncwarp();
-      }
-      if (!line.is_small()) return;
-      wait_for_inputs();
+    for (int key = keys.range.begin; key < keys.range.end && steps_left > 0; key += kStepKeys, --steps_left) {
+      const CacheSlot slot = find(keys, key);
+      // A large batch is always laid out again, and its last prefetch keeps the memory busy meanwhile.
+      if (steps_left == 1 && !small_batch) ptx::wait_for_previous_kernel();
+      KvBlock::prefetch(params_, slot, keys.kv_head);
+      __syncwarp();
     }
-    CacheSlot slot = find(keys.begin);
-    if (rehearses && !confirm(line)) return;
-    DecodeRows rows(params_, own.sequence, kv_head, member_ * kDecodeWarpRows,
+  }
+
+  // The ring drains between parts; the warps of other heads keep the memory busy meanwhile.
+  ONCHIP_INLINE void attend(const Keys& own, CacheSlot slot, int part_slot) const {
+    const Range keys = own.range;
+    DecodeRows rows(params_, own.sequence, own.kv_head, member_ * kDecodeWarpRows,
                     ring_ + kStages * kStepBytes + member_ * kConfig.parked_bytes());
     Cursor<kStages> filled, used;
     int next = keys.begin;
-    // The first rounds fill the whole ring. From then on one stage less is under way, which is fairer to other teams.
+    // The first rounds fill the whole ring. From then on one stage less is under way, which is fairer to other heads.
 #pragma unroll 1
     for (int key = keys.begin - kStages * kStepKeys; key < keys.end; key += kStepKeys) {
-      // The whole team arrives and waits: this step's keys are in, and the last step's stage is free.
+      // After this barrier, this step's keys are in, and the last step's stage is free.
       key <= keys.begin ? ptx::wait_for_copy_groups<kStages - 1>() : ptx::wait_for_copy_groups<kStages - 2>();
       if (params_.lockstep) {
         ptx::named_sync<32 * kWarps>(1);
       } else {
-        kHeadWarps == 1 ? __syncwarp() : ptx::named_sync<32 * kHeadWarps>(1 + in_block_);
+        kHeadWarps == 1 ? __syncwarp() : ptx::named_sync<32 * kHeadWarps>(1 + in_cta_);
       }
       if (key != keys.begin) {
         const int own_key = member_ * kWarpKeys;
-        if (next < keys.end) chunk(filled, own_key).load(params_, own_key % kChunkKeys, slot, kv_head);
+        if (next < keys.end) block(filled, own_key).load(params_, own_key % kBlockKeys, slot, own.kv_head);
         ptx::commit_copy_group();
         filled.advance();
-        slot = find(next += kStepKeys);
+        slot = find(own, next += kStepKeys);
       }
       if (key < keys.begin || !rows.exist()) continue;
 #pragma unroll 1
-      for (int i = 0; i < kStepKeys && key + i < keys.end; i += kChunkKeys) {
-        rows.attend(chunk(used, i), key + i);
+      for (int i = 0; i < kStepKeys && key + i < keys.end; i += kBlockKeys) {
+        rows.attend(block(used, i), key + i);
         if constexpr (kConfig.parked_columns() > 0) __syncwarp();  // or parked queries are read once and held
       }
       used.advance();
     }
-    rows.store(part.slot);
+    rows.store(part_slot);
     __syncwarp();  // or the compiler takes every loop around this for divergent
   }
 
   const DecodeParams& params_;
-  int member_, in_block_;
-  int crew_, in_crew_;
+  int member_;  // this warp among those of the KV head
+  int in_cta_;
+  int worker_, in_worker_;
   u32 ring_;
-  int to_prefetch_;  // steps, in a rehearsal
 };
 
 extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
     onchip_decode(const __grid_constant__ DecodeParams params) {
   extern __shared__ __align__(128) char decode_shared[];
-  __shared__ Line::Shared lines[2];
-  if (!Line::block_lists()) ptx::let_next_kernel_start();
-  DecodeTeam team(params, ptx::shared_address(decode_shared));
+  __shared__ StreamK::Shared layouts[2];
+  if (!StreamK::cta_lists_parts()) ptx::let_next_kernel_start();
+  HeadWarps warps(params, ptx::shared_address(decode_shared));
 #pragma unroll 1
-  for (int pass = params.follows_forward; !team.run(Line(params.work, lines[pass]), pass == 0); ++pass) {
+  for (int pass = params.follows_forward; !warps.run(StreamK(params.work, layouts[pass]), pass == 0); ++pass) {
   }
   ptx::wait_for_previous_kernel();  // so that what waits for this kernel has waited for that one
 }

@@ -1,4 +1,4 @@
-// A decode warp's keys and values in shared memory: how they get there, and the products that read them.
+// A block of a decode warp's keys and values in shared memory: how it gets there, and the products that read it.
 #pragma once
 
 #include "common/cache_slot.cuh"
@@ -10,13 +10,13 @@
 namespace onchip {
 
 inline constexpr int kColumns = kConfig.padded(kValueDim);
-inline constexpr int kChunkKeys = kConfig.block_keys();
+inline constexpr int kBlockKeys = kConfig.block_keys();
 
-using Scores = float[kChunkKeys / 2];
+using Scores = float[kBlockKeys / 2];
 
-class Chunk {
+class KvBlock {
  public:
-  ONCHIP_INLINE explicit Chunk(u32 address) : address_(address) {}
+  ONCHIP_INLINE explicit KvBlock(u32 address) : address_(address) {}
 
   // Loads a warp's keys from `first_key` on, for each of which a lane brings the slot. Those that are not wanted
   // become zeros.
@@ -45,14 +45,14 @@ class Chunk {
   ONCHIP_INLINE void score(Scores& scores, const DecodeQueries& queries) const {
     const int lane = ptx::lane_here();
 #pragma unroll
-    for (int i = 0; i < kChunkKeys / 2; ++i) scores[i] = 0;
+    for (int i = 0; i < kBlockKeys / 2; ++i) scores[i] = 0;
 #pragma unroll
     for (int piece = 0; piece < kConfig.row_bytes(kDepth) / 16; piece += 2) {
       u32 left[8];
       queries.read(left, kFp8Cache ? piece : piece / 2);
       if constexpr (kFp8Cache) queries.read(left + 4, piece + 1);
 #pragma unroll
-      for (int key = 0; key < kChunkKeys; key += 16) {
+      for (int key = 0; key < kBlockKeys; key += 16) {
         u32 keys[4];
         ptx::load_matrices(keys, at(address_, key, lane / 16 * 8 + lane % 8, piece, lane / 8 % 2));
 #pragma unroll
@@ -70,10 +70,10 @@ class Chunk {
   }
 
   // In FP8, each 16 columns of `out` hold the even channels and then the odd ones.
-  ONCHIP_INLINE void add_values(float (&out)[kColumns / 2], const u32 (&weights)[kChunkKeys / 4]) const {
+  ONCHIP_INLINE void add_values(float (&out)[kColumns / 2], const u32 (&p)[kBlockKeys / 4]) const {
     const int lane = ptx::lane_here();
 #pragma unroll
-    for (int key = 0; key < kChunkKeys; key += 16) {
+    for (int key = 0; key < kBlockKeys; key += 16) {
 #pragma unroll
       for (int piece = 0; piece < kConfig.row_bytes(kColumns) / 16; piece += 2) {
         u32 x[4];
@@ -84,12 +84,12 @@ class Chunk {
             const u32 upper = __byte_perm(x[i], 0, 0x3120), lower = __byte_perm(x[i + 1], 0, 0x3120);
 #pragma unroll
             for (int odd = 0; odd < 2; ++odd) {
-              ptx::warp_multiply_add<kProductType>(out + 8 * piece + 4 * (i + odd), weights + key / 4,
+              ptx::warp_multiply_add<kProductType>(out + 8 * piece + 4 * (i + odd), p + key / 4,
                                                    ptx::e4m3_to_halves(upper >> 16 * odd),
                                                    ptx::e4m3_to_halves(lower >> 16 * odd));
             }
           } else {
-            ptx::warp_multiply_add<kProductType>(out + 4 * piece + 2 * i, weights + key / 4, x[i], x[i + 1]);
+            ptx::warp_multiply_add<kProductType>(out + 4 * piece + 2 * i, p + key / 4, x[i], x[i + 1]);
           }
         }
       }
@@ -105,7 +105,7 @@ class Chunk {
 
  private:
   using Element = char[kConfig.row_bytes(1)];
-  static constexpr int kSlabBytes = kChunkKeys * kSlabRowBytes;
+  static constexpr int kSlabBytes = kBlockKeys * kSlabRowBytes;
 
   ONCHIP_INLINE u32 values() const { return address_ + kConfig.slabs(kHeadDim) * kSlabBytes; }
   ONCHIP_INLINE u32 scales() const { return values() + kConfig.slabs(kValueDim) * kSlabBytes; }

@@ -8,7 +8,7 @@
 
 namespace onchip {
 
-// A block takes one sequence. It looks while the kernels ahead still run, and writes after them.
+// A CTA takes one sequence. Under PDL it reads while the previous kernel still runs, and writes after that has ended.
 ONCHIP_INLINE void check_sequence(const DecodeCombineParams& params, int index) {
   const Sequence sequence = params.work.sequences.at(index);
   const Lengths lengths = sequence.lengths;
@@ -25,7 +25,7 @@ ONCHIP_INLINE void check_sequence(const DecodeCombineParams& params, int index) 
   }
   bad = __syncthreads_or(bad);
   if (!bad && index > 0) return;
-  ptx::wait_for_previous_kernel();  // at least one block must, for the sake of the kernel after this one
+  ptx::wait_for_previous_kernel();  // at least one CTA must, so that the next kernel's wait covers the previous one
   for (i64 row = threadIdx.x; bad && row < i64{lengths.queries} * params.heads; row += blockDim.x) {
     RowIndex at = RowIndex::of(row, lengths.queries, params.heads);
     at.batch = sequence.q_origin;

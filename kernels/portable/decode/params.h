@@ -19,9 +19,9 @@ struct DecodeConfig {
   ScoreKind score;
   int head_dim = 0;
   int v_dim = 0;
-  int head_warps = 1;  // that share keys, each with its own rows
-  int warps = 4;       // in a block
-  int warp_keys = 32;  // that each warp of a team loads in a step
+  int head_warps = 1;  // of a KV head; they share its keys, and each has its own rows
+  int warps = 4;       // in a CTA
+  int warp_keys = 32;  // that each warp loads in a step
   int stages = 2;
 
   bool operator==(const DecodeConfig&) const = default;
@@ -40,7 +40,7 @@ struct DecodeConfig {
     return keys * (key_bytes() + (source.format == kDynamicFp8Cache ? 8 : 0));
   }
 
-  // Of Q, which wait in shared memory when the output leaves too few registers.
+  // Columns of Q that stay in shared memory, because the output leaves too few registers.
   [[nodiscard]] ONCHIP_CONSTEXPR int parked_columns() const {
     return max(padded(head_dim) - (padded(v_dim) > 192 ? 64 : padded(v_dim) > 128 ? 128 : 192), 0);
   }
@@ -51,14 +51,14 @@ struct DecodeConfig {
   }
 };
 
-// A row of a part holds sums of weighted values, and the weights add up to total * 2^offset.
+// A row of a part holds P V before normalisation. Its sum of exponentials is total * 2^offset.
 struct alignas(8) PartSoftmax {
   float offset, total;
 };
 
 struct DecodeParts {
   PartList* lists = nullptr;
-  PartSoftmax* weights = nullptr;
+  PartSoftmax* softmaxes = nullptr;
   float* sums = nullptr;
 };
 
@@ -69,9 +69,9 @@ struct DecodeParams {
   CacheScales scales;
   ScoreParams score;
   DecodeParts parts;
-  bool follows_forward = false;  // which has waited for the inputs already, and writes other rows
-  bool lockstep = false;         // a block's teams, all of one worker, ask for their heads of a token together
-  int prefetch_steps = 0;        // at least 1, that each team asks for while the kernel ahead still runs
+  bool follows_forward = false;  // that kernel has waited for the inputs, and writes other rows
+  bool lockstep = false;         // a CTA's KV heads, all of one worker, load each token together
+  int prefetch_steps = 0;        // at least 1; for each KV head, under PDL
 };
 
 struct DecodeCombineConfig {
@@ -82,7 +82,7 @@ struct DecodeCombineConfig {
 
 struct DecodeCombineParams {
   static constexpr int kWarps = 4;
-  static constexpr int kMostBlocks = 8;  // whose registers a multiprocessor holds
+  static constexpr int kMostCtas = 8;  // that fit an SM's registers
 
   DecodeWork work;
   Pages pages;
@@ -91,7 +91,7 @@ struct DecodeCombineParams {
   int columns = 0;     // of a row of sums
   int part_lanes = 0;  // that read one part, four columns each; a power of two
   Divisor slices;      // warps for a row
-  Divisor row_warps;   // that share out a team's rows
+  Divisor row_warps;   // that divide a KV head's rows among them
   Divisor kv_heads;
   int heads = 0;
   int dim = 0;

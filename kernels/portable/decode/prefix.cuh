@@ -55,7 +55,7 @@ ONCHIP_INLINE void find_group(const PrefixParams& params, int own) {
   if (threadIdx.x == 0) params.matches[own] = {best >= 0 && common >= least ? best : kNoGroup, common};
 }
 
-// Of the sequences in some relation to this one.
+// Counts the sequences, and their queries, that stand in some relation to this one.
 struct Tally {
   int sequences, tokens;
 

@@ -24,13 +24,13 @@ class DecodeRows {
 
   ONCHIP_INLINE bool exist() const { return kHeadWarps == 1 || first_row_ < rows(); }
 
-  ONCHIP_INLINE void attend(Chunk chunk, int first_key) {
+  ONCHIP_INLINE void attend(KvBlock block, int first_key) {
     Scores scores;
-    chunk.score(scores, queries_);
-    float2 scales[kChunkKeys / 4];
+    block.score(scores, queries_);
+    float2 scales[kBlockKeys / 4];
     if constexpr (kCache == kDynamicFp8Cache) {
 #pragma unroll
-      for (int n = 0; n < kChunkKeys / 4; n += 2) chunk.read_scales(scales + n, n);
+      for (int n = 0; n < kBlockKeys / 4; n += 2) block.read_scales(scales + n, n);
     }
     modify(scores, scales, first_key);
 
@@ -42,9 +42,9 @@ class DecodeRows {
     if constexpr (kCache == kDynamicFp8Cache) {
       for_each_score([&](int i, int r, int n) { unscaled_sum_[r] += scores[i] * ptx::reciprocal(scales[n].y); });
     }
-    u32 weights[kChunkKeys / 4];
-    fragment::pack<kProductType>(weights, scores);
-    chunk.add_values(out_, weights);
+    u32 p[kBlockKeys / 4];
+    fragment::pack<kProductType>(p, scores);
+    block.add_values(out_, p);
   }
 
   ONCHIP_INLINE void store(int slot) const {
@@ -56,7 +56,7 @@ class DecodeRows {
       if (total == 0) total = 0 * out_[2 * r];  // passes on a bad page's NaN even if this row sees none of the part
       if (row(r) >= rows()) continue;
       const i64 at = params_.work.part_row(slot, kv_head_, row(r));
-      if (quad_lane == 0) params_.parts.weights[at] = {softmax_.offset(r, params_.score.gain), total};
+      if (quad_lane == 0) params_.parts.softmaxes[at] = {softmax_.offset(r, params_.score.gain), total};
       float* to = params_.parts.sums + at * kColumns;
 #pragma unroll
       for (int column = 0; column < kColumns; column += kFp8Cache ? 16 : 8) {
@@ -84,14 +84,14 @@ class DecodeRows {
   template <typename Visit>
   static ONCHIP_INLINE void for_each_score(Visit visit) {
 #pragma unroll
-    for (int n = 0; n < kChunkKeys / 4; ++n) {
+    for (int n = 0; n < kBlockKeys / 4; ++n) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) visit(fragment::index(r, n), r, n);
     }
   }
 
-  // A token's scale of V joins its weight through the exponent, so that float16 holds the product at any magnitude.
-  ONCHIP_INLINE void modify(Scores& scores, float2 (&scales)[kChunkKeys / 4], int first_key) const {
+  // A token's scale of V is folded into P through the exponent, so that float16 holds the product at any magnitude.
+  ONCHIP_INLINE void modify(Scores& scores, float2 (&scales)[kBlockKeys / 4], int first_key) const {
     const ScoreParams& score = params_.score;
     const auto mod_of = [&](int r) {
       return ScoreMod<kConfig.score>(score, {sequence_, head(r), token(r), first_key + fragment::first_column()});
@@ -105,7 +105,7 @@ class DecodeRows {
         scores[i] = fmaf(ptx::log2(scales[n].y), ptx::reciprocal(score.gain), scores[i]);
       }
     });
-    if (unmasked_.begin <= first_key && first_key + kChunkKeys <= unmasked_.end) return;
+    if (unmasked_.begin <= first_key && first_key + kBlockKeys <= unmasked_.end) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Range keys = params_.work.visibility.keys_of(token(r), sequence_.lengths);
@@ -122,7 +122,7 @@ class DecodeRows {
   float row_scale_[2];
   float out_[kColumns / 2] = {};
   OnlineSoftmax softmax_;
-  float unscaled_sum_[2] = {};  // of weights without V's dynamic scales
+  float unscaled_sum_[2] = {};  // of P without V's dynamic scales
 };
 
 }  // namespace onchip

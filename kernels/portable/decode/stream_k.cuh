@@ -1,5 +1,5 @@
-// The line of decode_work.h. Every block adds up the batch's lengths for itself, which costs less than a kernel that
-// did it once. It all lives in shared memory, since the streaming needs the registers.
+// Lays out the stream-K work of work.h. Every CTA adds up the batch's lengths for itself, which costs less than a
+// kernel that did it once. The result lives in shared memory, since the main loop needs the registers.
 #pragma once
 
 #include "portable/decode/queries.cuh"
@@ -7,7 +7,7 @@
 
 namespace onchip {
 
-class Line {
+class StreamK {
  public:
   struct Place {
     int sequence, start;
@@ -18,8 +18,8 @@ class Line {
     DecodeSequence sequences[32];  // of a small batch
   };
 
-  // The whole block calls this. Each thread measures some neighbouring sequences.
-  ONCHIP_INLINE Line(const DecodeWork& work, Shared& shared) : work_(work), shared_(shared) {
+  // The whole CTA calls this. Each thread adds up the costs of some neighbouring sequences.
+  ONCHIP_INLINE StreamK(const DecodeWork& work, Shared& shared) : work_(work), shared_(shared) {
     int own = 0;
     for_own_sequences([&](const DecodeSequence& sequence, int index) {
       own += sequence.cost * work.sets;
@@ -31,9 +31,9 @@ class Line {
 
   ONCHIP_INLINE bool is_small() const { return work_.sequences.count <= 32; }
   ONCHIP_INLINE int length() const { return ptx::uniform(start_of_warp(kWarps)); }
-  ONCHIP_INLINE int share() const { return work_.workers.ceil(length()); }
+  ONCHIP_INLINE int per_worker() const { return work_.workers.ceil(length()); }
 
-  // For a whole warp.
+  // All lanes of a warp must pass the same index.
   ONCHIP_INLINE DecodeSequence at(int index) const {
     using ptx::uniform;
     const auto [own, keys, steps, cost] = is_small() ? shared_.sequences[index] : work_.at(index);
@@ -64,19 +64,19 @@ class Line {
                                           (now.lengths.keys == then.lengths.keys));
   }
 
-  // The last block has the least to do, so it lists the parts. The merge reads the lists as soon as it starts.
-  static ONCHIP_INLINE bool block_lists() { return blockIdx.x == gridDim.x - 1; }
+  // The last CTA has the least to do, so it lists the parts. decode_combine reads the lists as soon as it starts.
+  static ONCHIP_INLINE bool cta_lists_parts() { return blockIdx.x == gridDim.x - 1; }
 
-  // Every warp of the block calls this once, and all wait for all.
+  // Every warp of the CTA must call this once, because it holds a barrier.
   ONCHIP_INLINE void publish(PartList* lists) const {
-    if (!block_lists()) return;
+    if (!cta_lists_parts()) return;
     const int warp = threadIdx.x / 32, lane = ptx::lane_here();
-    const int each_crew = share();
+    const int each_worker = per_worker();
     int start = start_of_warp(warp) + (lane > 0 ? shared_.ends_in_warp[warp][lane - 1] : 0);
     for_own_sequences([&](const DecodeSequence& sequence, int index) {
 #pragma unroll 1
       for (int set = 0; set < work_.sets; ++set) {
-        lists[index * work_.sets + set] = work_.list(sequence, start, each_crew, set);
+        lists[index * work_.sets + set] = work_.list(sequence, start, each_worker, set);
       }
       start += sequence.cost * work_.sets;
     });

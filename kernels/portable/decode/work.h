@@ -1,6 +1,6 @@
-// How decode is shared out. All steps of the batch lie on one line, sequence by sequence and within one by sets of KV
-// heads, and each worker takes an equal stretch of it, whatever ends lie within. A worker has a team for each head of a
-// set, so that tokens whose heads lie together are read together.
+// Stream-K for decode. All steps of the batch are numbered, sequence by sequence and within one by sets of KV heads.
+// Each worker takes an equal range of them, wherever sequences begin and end. A worker has warps for each head of a
+// set, so that heads that lie together in the cache are read together.
 #pragma once
 
 #include "common/divisor.h"
@@ -24,7 +24,7 @@ struct DecodeSequence {
   Sequence sequence;
   Range keys;
   int steps = 0;
-  int cost = 0;  // of the line, for each set: one more than its steps, for starting and finishing; 0 if not taken
+  int cost = 0;  // in steps, for each set; one is added for starting and finishing. 0 if decode does not take it
 };
 
 struct DecodePart {
@@ -71,19 +71,19 @@ struct DecodeWork {
     return {sequence, keys, steps, takes(sequence.lengths) ? steps + 1 : 0};
   }
 
-  // For a sequence whose stretch begins at `start`, when each worker has `share` of the line.
-  [[nodiscard]] ONCHIP_INLINE PartList list(const DecodeSequence& own, int start, int share, int set) const {
+  // For a sequence that begins at step `start`, when each worker has `per_worker` steps.
+  [[nodiscard]] ONCHIP_INLINE PartList list(const DecodeSequence& own, int start, int per_worker, int set) const {
     if (own.cost == 0) return {};
     const int index = own.sequence.index * sets + set;
     const int begin = start + set * own.cost;
-    const int worker = quotient(begin, share);
-    const int parts =
-        fixed_parts > 0 ? quotient_up(own.steps, fixed_steps(own)) : quotient_up(begin + own.steps, share) - worker;
+    const int worker = quotient(begin, per_worker);
+    const int parts = fixed_parts > 0 ? quotient_up(own.steps, fixed_steps(own))
+                                      : quotient_up(begin + own.steps, per_worker) - worker;
     return {fixed_parts > 0 ? index * fixed_parts : index + worker, own.steps > 0 ? parts : 0,
             own.sequence.lengths.queries, own.sequence.q_origin};
   }
 
-  // A worker's first part of a sequence within `left`, which counts from the start of the sequence's stretch.
+  // A worker's first part of a sequence within `left`, which counts from the sequence's first step.
   [[nodiscard]] ONCHIP_INLINE DecodePart first_part(const DecodeSequence& own, Range left, int worker) const {
     const int set = sets > 1 ? quotient(left.begin, own.cost) : 0;
     const int index = own.sequence.index * sets + set;

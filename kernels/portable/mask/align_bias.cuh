@@ -1,4 +1,4 @@
-// Copies a bias that the copy engine cannot read where it lies.
+// Copies a bias whose rows TMA cannot read in place.
 #pragma once
 
 #include "common/element.cuh"

@@ -32,7 +32,7 @@ ONCHIP_CONSTEXPR Range candidates(const BackwardWork& work, const BackwardTile& 
 ONCHIP_CONSTEXPR MaskPatch patch_of(const ForwardWork& work, const ForwardTile& tile, int candidate) {
   const int key = tile.first_key + candidate * work.block_keys.value();
   return {key,
-          {tile.first_head, tile.first_head + work.packed_heads},
+          {tile.first_head, tile.first_head + work.gqa_heads},
           {tile.first_token, tile.first_token + work.tile_tokens()},
           {key, key + work.block_keys.value()}};
 }

@@ -18,7 +18,7 @@ struct PrepareMaskParams {
   PreparedMask prepared;
   bool aligned = false;  // rows are contiguous and start on 16 bytes
 
-  // A block takes one span of one band at a time.
+  // A CTA takes one span of one band at a time.
   [[nodiscard]] ONCHIP_CONSTEXPR i64 spans() const {
     return prepared.layout.planes() * prepared.layout.bands() * prepared.layout.spans();
   }

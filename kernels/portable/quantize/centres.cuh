@@ -1,5 +1,5 @@
-// Finds the centres that the quantiser takes out. The first blocks take 32 channels of V's each, for one KV head of one
-// sequence; the rest take one block of K.
+// Finds the centres that the quantiser subtracts. Each of the first CTAs takes 32 channels of V for one KV head of one
+// sequence; each of the rest takes one block of K.
 #pragma once
 
 #include "portable/quantize/find.cuh"
@@ -158,17 +158,17 @@ class KeyCentres {
     const View& input = params_.k.input;
     const u16* row = input.as<u16>() + input.offset(tile_.origin, tile_.first_token + key, tile_.head);
     const int dim = tile_.empty() ? 0 : params_.k.dim;
-    uint2 packed[kQuads];
+    uint2 loaded[kQuads];
     if (dim == kDepth) {
-      for (int i = 0; i < kQuads; ++i) packed[i] = *reinterpret_cast<const uint2*>(row + channel(i));
+      for (int i = 0; i < kQuads; ++i) loaded[i] = *reinterpret_cast<const uint2*>(row + channel(i));
     } else {
       const auto pair = [&](int at) { return read_pair(row + at, dim - at); };
 #pragma unroll
-      for (int i = 0; i < kQuads; ++i) packed[i] = {pair(channel(i)), pair(channel(i) + 2)};
+      for (int i = 0; i < kQuads; ++i) loaded[i] = {pair(channel(i)), pair(channel(i) + 2)};
     }
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      const float2 low = ptx::unpack<kDtype>(packed[i].x), high = ptx::unpack<kDtype>(packed[i].y);
+      const float2 low = ptx::unpack<kDtype>(loaded[i].x), high = ptx::unpack<kDtype>(loaded[i].y);
       key_[i] = {low.x, low.y, high.x, high.y};
     }
     to_origin_ = distance([](int) { return float4{}; });
@@ -252,8 +252,8 @@ extern "C" __global__ void __launch_bounds__(QuantizeParams::kCentresThreads)
     onchip_centres(const __grid_constant__ QuantizeParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  if (blockIdx.x < params.v_centre_blocks) return find_value_centres(params, blockIdx.x);
-  KeyCentres(params, blockIdx.x - params.v_centre_blocks).run();
+  if (blockIdx.x < params.v_centre_ctas) return find_value_centres(params, blockIdx.x);
+  KeyCentres(params, blockIdx.x - params.v_centre_ctas).run();
 }
 
 }  // namespace onchip

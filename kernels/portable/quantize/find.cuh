@@ -1,4 +1,4 @@
-// Finds the tokens that a block of the quantiser, or of the centres kernel, works on.
+// Finds the tokens that a CTA of the quantiser, or of the centres kernel, works on.
 #pragma once
 
 #include "portable/quantize/params.h"
@@ -32,7 +32,7 @@ struct QuantizeTile {
     return tile;
   }
 
-  // Among those of all KV heads.
+  // Its number among the blocks of all KV heads.
   ONCHIP_INLINE i64 block(const QuantizedLayout& layout) const { return head * layout.slots + slot; }
   ONCHIP_INLINE bool empty() const { return missing == kQuantizedBlockKeys; }
 

@@ -52,9 +52,9 @@ struct QuantizeParams {
   float* v_centres = nullptr;
   Sequences sequences;
   QuantizedLayout layout;
-  Divisor group;            // query heads to a KV head
-  int kv_tiles = 0;         // K has so many, then V; the rest are Q's
-  int v_centre_blocks = 0;  // of the centres kernel
+  Divisor group;          // query heads to a KV head
+  int kv_tiles = 0;       // K has so many, then V; the rest are Q's
+  int v_centre_ctas = 0;  // of the centres kernel
 
   [[nodiscard]] ONCHIP_CONSTEXPR u8* centre_rows(i64 block, int centre) const {
     return k.operand + block * layout.k_block_bytes() + (kQuantizedBlockKeys + 2 * centre) * layout.depth;

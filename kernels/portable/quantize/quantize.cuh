@@ -1,4 +1,4 @@
-// The quantiser: each block turns one tile of K, V or Q into E4M3, reading it once. It runs after the centres kernel.
+// The quantiser: each CTA turns one tile of K, V or Q into E4M3, reading it once. It runs after the centres kernel.
 #pragma once
 
 #include "portable/quantize/rows.cuh"
@@ -7,12 +7,13 @@
 
 namespace onchip {
 
-// Several blocks share a multiprocessor, so that some load while others compute; each thread holds depth / 2 floats.
+// Several CTAs share an SM, so that some load while others compute. Each thread holds depth / 2 floats.
 inline constexpr int kResidentWarps = kDepth <= 64 ? 24 : kDepth <= 128 ? 16 : 12;
 
 inline constexpr int kPrefetchDistance = 256;
 
-// A block is short and starts with a trip to HBM. So each asks L2 for the tile of a block that starts a little later.
+// A CTA is short and starts with a trip to HBM. So each prefetches into L2 the tile of a CTA that starts a little
+// later.
 template <bool kQueries>
 ONCHIP_INLINE void prefetch_rows(const QuantizeParams& params, const QuantizeParams::Tensor& tensor, int number) {
   const QuantizeTile tile = QuantizeTile::find<kQueries>(params.sequences, tensor, number);

@@ -32,7 +32,7 @@ class RowQuantizer {
 #pragma unroll 1
     for (int row = first; row < rows_.end(); row += 16) peaks.add(prepare(row));
     __syncwarp();
-    if constexpr (!kQueries) peaks = rows_.shared.extremes_in_block(peaks);
+    if constexpr (!kQueries) peaks = rows_.shared.extremes_in_cta(peaks);
     const bool own_scales = kQueries || mixed || recipe::keys_are_uneven({min(peaks.least, peaks.most)}, {peaks.most});
     const float gain = own_scales ? 0 : recipe::Peak{peaks.most}.gain();
     float2 sums = {};
@@ -42,7 +42,7 @@ class RowQuantizer {
       sums = {sums.x + of_row.x, sums.y + of_row.y};
     }
     if constexpr (!kQueries) {
-      sums = rows_.shared.sums_in_block(sums);
+      sums = rows_.shared.sums_in_cta(sums);
       if (threadIdx.x == 0) key_block().scale = own_scales ? 0 : recipe::fitted_scale(gain, sums.x, sums.y);
     }
   }

@@ -32,7 +32,7 @@ struct QuantizeShared {
   Extremes extremes[2][kConfig.kWarps];
 
   // All warps call this, once for each `round`.
-  ONCHIP_INLINE Extremes extremes_in_block(Extremes own, int round = 0) {
+  ONCHIP_INLINE Extremes extremes_in_cta(Extremes own, int round = 0) {
     own = {__reduce_min_sync(ptx::kAllLanes, own.least), __reduce_max_sync(ptx::kAllLanes, own.most)};
     if (ptx::lane() == 0) extremes[round][threadIdx.x / 32] = own;
     __syncthreads();
@@ -40,7 +40,7 @@ struct QuantizeShared {
     return own;
   }
 
-  ONCHIP_INLINE float2 sums_in_block(float2 x) {
+  ONCHIP_INLINE float2 sums_in_cta(float2 x) {
     for (int mask = 16; mask > 0; mask /= 2) {
       x = {x.x + __shfl_xor_sync(ptx::kAllLanes, x.x, mask), x.y + __shfl_xor_sync(ptx::kAllLanes, x.y, mask)};
     }

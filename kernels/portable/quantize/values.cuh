@@ -48,10 +48,10 @@ class ValueQuantizer {
 
     // In steps above the least exponent. A spoilt key counts as one too far from any other.
     const u32 own = spoilt_ || magnitude == 0 ? 0 : recipe::value_exponent(magnitude) - kLeastValueExponent;
-    const Extremes all = rows_.shared.extremes_in_block(spoilt_          ? Extremes{~0U, kSpoilt}
-                                                        : magnitude == 0 ? Extremes{}
-                                                                         : Extremes{own, own},
-                                                        centred);
+    const Extremes all = rows_.shared.extremes_in_cta(spoilt_          ? Extremes{~0U, kSpoilt}
+                                                      : magnitude == 0 ? Extremes{}
+                                                                       : Extremes{own, own},
+                                                      centred);
     const u32 least = all.least == ~0U ? 0 : all.least;
     const bool uneven = recipe::values_are_uneven(least, all.most);
     const u32 base = uneven ? least : all.most;

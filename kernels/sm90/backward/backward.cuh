@@ -1,4 +1,4 @@
-// The backward kernel: persistent blocks of a scheduler, a loader and two sender warps, and two consumer warpgroups.
+// The backward kernel. Each persistent CTA has a scheduler, a loader and two sender warps, and two consumer warpgroups.
 #pragma once
 
 #include "sm90/backward/consumer.cuh"

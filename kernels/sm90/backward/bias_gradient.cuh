@@ -1,6 +1,6 @@
-// The gradient of a bias. It computes S and dP again, so that one block can add up all that a broadcast sends to its
-// part of the gradient, in registers and in a fixed order. Q, K, dO and V stream through one ring a slab at a time, so
-// head dims are run-time values.
+// The gradient of a bias. It recomputes S and dP, so that one CTA can add up all that a broadcast sends to its part of
+// the gradient, in registers and in a fixed order. Q, K, dO and V stream through one ring a slab at a time, so head
+// dims are run-time values.
 #pragma once
 
 #include "common/dropout.h"
@@ -108,23 +108,23 @@ class BiasGradientConsumer {
       const PreparedMask& mask = params_.masks.mask;
       if (kScore.mask) bits.fetch(r, mask, mask.layout.plane(at.sequence, at.head), row.token, at.first_key);
     }
-    Block weights, d_weights;
-    multiply_slabs(weights, params_.slabs);
-    to_weights(weights, at, softmaxes);
-    if (kScore.mask) bits.hide(weights, 0);
+    Block p, d_p;
+    multiply_slabs(p, params_.slabs);
+    to_p(p, at, softmaxes);
+    if (kScore.mask) bits.hide(p, 0);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = own_row(at, r);
       const Range keys = row >= 0 ? params_.visibility.keys_of(row, params_.work.lengths) : Range{};
-      fragment::keep_columns(weights, r, {keys.begin - at.first_key, keys.end - at.first_key}, 0);
+      fragment::keep_columns(p, r, {keys.begin - at.first_key, keys.end - at.first_key}, 0);
     }
-    ptx::pin(weights);
-    multiply_slabs(d_weights, params_.v_slabs);
+    ptx::pin(p);
+    multiply_slabs(d_p, params_.v_slabs);
 #pragma unroll
-    for (int r = 0; r < 2 && kScore.dropout; ++r) drop(d_weights, at, r);
+    for (int r = 0; r < 2 && kScore.dropout; ++r) drop(d_p, at, r);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
-      if (weights[i] != 0) sum[i] = fmaf(weights[i], d_weights[i] - delta[fragment::half(i)], sum[i]);
+      if (p[i] != 0) sum[i] = fmaf(p[i], d_p[i] - delta[fragment::half(i)], sum[i]);
     }
   }
 
@@ -149,7 +149,7 @@ class BiasGradientConsumer {
     } while (++slab < slabs);
   }
 
-  ONCHIP_INLINE void to_weights(Block& scores, const Place& at, const RowSoftmax (&softmaxes)[2]) {
+  ONCHIP_INLINE void to_p(Block& scores, const Place& at, const RowSoftmax (&softmaxes)[2]) {
     const Sequence sequence{at.sequence, at.sequence, at.sequence, params_.work.lengths};
     const ScoreMod<kScore> mod(params_.score,
                                {sequence, at.head, own_row(at, 0), at.first_key + fragment::first_column()});
@@ -162,13 +162,13 @@ class BiasGradientConsumer {
       const float score = mod(scores[i], bias[i % 8], 8 * fragment::half(i), fragment::column(i)).value;
       const RowSoftmax& row = softmaxes[fragment::half(i)];
       // The test keeps out a NaN at a key that the bias hides.
-      scores[i] = bias[i % 8] == kMinusInfinity ? 0 : ptx::exp2(fmaf(score - row.reference, kLog2e, row.shift));
+      scores[i] = bias[i % 8] == kMinusInfinity ? 0 : ptx::exp2(fmaf(score - row.max, kLog2e, row.shift));
     }
     shared_.bias_pipeline.release(bias_at_);
     bias_at_.advance();
   }
 
-  ONCHIP_INLINE void drop(Block& d_weights, const Place& at, int half) const {
+  ONCHIP_INLINE void drop(Block& d_p, const Place& at, int half) const {
     const DropoutParams& dropout = params_.dropout;
     const DropoutRow stream =
         dropout_row(dropout_head_key(dropout.current_seed(), at.sequence, at.head), own_row(at, half));
@@ -176,7 +176,7 @@ class BiasGradientConsumer {
     for (int n = 0; n < kKeys / 4; ++n) {
       const int i = fragment::index(half, n);
       const int key = at.first_key + fragment::first_column() + fragment::column(i);
-      d_weights[i] *= dropout_keeps(stream, key, dropout.threshold) ? dropout.kept_scale : 0;
+      d_p[i] *= dropout_keeps(stream, key, dropout.threshold) ? dropout.kept_scale : 0;
     }
   }
 

@@ -21,7 +21,7 @@ struct BiasGradientConfig {
   static ONCHIP_CONSTEXPR int shared_bytes() { return 209 * 1024; }
 };
 
-// A tile is a block of the gradient. It visits every block of scores that adds to it, or its split's share of them.
+// A tile is a block of the gradient. It visits every block of scores that adds to it, or its split's part of them.
 struct BiasGradientWork {
   struct Place {
     int first_key, first_row, head, sequence, split;
@@ -32,7 +32,7 @@ struct BiasGradientWork {
     Divisor tiles{1};
     Divisor visits{1};
 
-    // Takes this side's digit off both numbers.
+    // Both numbers are mixed-radix. This removes this side's digit from each, and returns the index along this side.
     ONCHIP_CONSTEXPR int take(int& tile, int& visit) const {
       const int index = tiles.remainder(tile) + visits.remainder(visit);
       tile = tiles.floor(tile);
@@ -59,7 +59,7 @@ struct BiasGradientWork {
             head, sequence, tile};
   }
 
-  // Unless there is just one, they go to the workspace for `gather` to add up. Each warp sums its own rows.
+  // Several parts go to the workspace, for the postprocess to add up. Each warp sums its own rows.
   [[nodiscard]] ONCHIP_CONSTEXPR int parts_in_split() const { return sums_rows ? kBiasGradientRows / 16 : 1; }
   [[nodiscard]] ONCHIP_CONSTEXPR int parts() const { return visits > 0 ? splits * parts_in_split() : 0; }
 };

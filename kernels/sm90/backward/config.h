@@ -36,7 +36,7 @@ struct BackwardConfig {
   int v_dim = 128;
   bool aligned_out = true;
   bool chunked = false;
-  // Wide heads take two passes, one for each, since both gradients of 128 keys do not fit in registers.
+  // Wide heads take two passes, one for dV and one for dK, since both gradients of 128 keys do not fit in registers.
   bool for_values = true;  // dV
   bool for_keys = true;    // dK and dQ
   ScoreKind score;

@@ -7,14 +7,14 @@
 
 namespace onchip {
 
-// kSums: whether it has a share in dQ.
+// kSums says whether this warpgroup computes some of dQ.
 template <bool kSums>
 class BackwardConsumer {
  public:
   ONCHIP_INLINE BackwardConsumer(BackwardShared& shared, const BackwardParams& params, int group)
       : shared_(shared),
         params_(params),
-        turns_(group),
+        ping_pong_(group),
         group_(group),
         warp_(ptx::uniform(threadIdx.x / 32 - 4)),
         d_q_(shared, group, warp_) {}
@@ -73,7 +73,7 @@ class BackwardConsumer {
   // After a tile's last step this reads leftovers, which nothing uses.
   ONCHIP_INLINE void start_next_scores() { read_shifts(shifts_, scores_, shared_.facts[q_at_.stage()]); }
 
-  // Each stretch of other work runs under a product: the exponentials under dP, dS under dV, and sending under dK.
+  // All other work overlaps a product: the exponentials run under dP, dS under dV, and the hand-over of dQ under dK.
   ONCHIP_INLINE void step(const StepScores& block, bool masked, bool has_next) {
     const Cursor<kQueryStages> q_at = q_at_;
     const Cursor<kGradientStages> d_out_at = d_out_at_;
@@ -82,20 +82,20 @@ class BackwardConsumer {
     q_at_.advance();
     d_out_at_.advance();
 
-    [[maybe_unused]] Scores fresh, d_weights;
+    [[maybe_unused]] Scores fresh, d_p;
     Scores& scores = kShiftsFirst ? scores_ : fresh;
-    PackedScores weights, d_scores;
+    RoundedScores p, d_scores;
     const bool looks_up = __any_sync(ptx::kAllLanes, (kShiftsFirst ? scores_[0] : shifts_[0].x) == RowFacts::kLookUp);
     if constexpr (kShiftsFirst) ptx::pin(scores_);
-    turns_.take();
+    ping_pong_.take();
     issue_first<kDepth, kHeldKeys>(scores, keys_, shared_.k, queries, kShiftsFirst);
-    if constexpr (kForKeys) issue_first<kColumns, 0>(d_weights, nullptr, shared_.v[0], d_out, false);
-    turns_.pass();
+    if constexpr (kForKeys) issue_first<kColumns, 0>(d_p, nullptr, shared_.v[0], d_out, false);
+    ping_pong_.pass();
     const KeyBits<kRows> bits = block.fetch_mask();
     if constexpr (kBiased) shared_.bias_pipeline.wait(bias_at_);
     ptx::wgmma_wait<kForKeys ? 1 : 0>();
     ptx::pin(scores);
-    block.to_weights(scores, weights, masked, looks_up, bits, kBiased ? &shared_.bias[bias_at_.stage()] : nullptr);
+    block.to_p(scores, p, masked, looks_up, bits, kBiased ? &shared_.bias[bias_at_.stage()] : nullptr);
     if constexpr (kBiased) {
       shared_.bias_pipeline.release(bias_at_);
       bias_at_.advance();
@@ -105,16 +105,16 @@ class BackwardConsumer {
 #pragma unroll
     for (int row = 0; row < kRows; row += kPartRows) {
       if constexpr (kForValues) {
-        block.pack_weights(weights, scores, row / 2, (row + kPartRows) / 2);
-        issue_gradient<kPartRows>(d_v_, weights + row / 4, d_out.from_row(row));
+        block.round_p(p, scores, row / 2, (row + kPartRows) / 2);
+        issue_gradient<kPartRows>(d_v_, p + row / 4, d_out.from_row(row));
       }
       if constexpr (kForKeys) {
         if (row == 0) {
           ptx::wgmma_wait<kForValues ? 1 : 0>();
-          ptx::pin(d_weights);
+          ptx::pin(d_p);
           if constexpr (!kForValues) shared_.d_out_pipeline.release(d_out_at);
         }
-        block.to_gradients(d_scores, scores, d_weights, row / 2, (row + kPartRows) / 2);
+        block.to_gradients(d_scores, scores, d_p, row / 2, (row + kPartRows) / 2);
       }
     }
 
@@ -134,7 +134,7 @@ class BackwardConsumer {
       const Outbox::Target target = d_q_.open_outbox();
       ptx::wgmma_wait<kOwnSlabs>();
       if constexpr (kForValues) {
-        ptx::pin<kRows / 4>(weights);
+        ptx::pin<kRows / 4>(p);
         shared_.d_out_pipeline.release(d_out_at);
       }
       d_q_.write(d_q[0], 0, target);
@@ -145,13 +145,14 @@ class BackwardConsumer {
       d_q_.close_outbox();
     }
     constexpr bool kSentQueries = kSums && kForKeys;
-    // A warpgroup that is ahead must not hold its rows while it waits, and a lone dQ has taken the scores' registers.
+    // Under kLoneSums this comes after the releases below: a warpgroup that is ahead must not hold its rows while it
+    // waits, and until then dQ occupies the registers of the scores.
     if constexpr (!kLoneSums) {
       if (has_next && !kSentQueries) wait_for_rows();
       start_next_scores();
     }
     ptx::wgmma_wait<0>();
-    ptx::pin<kRows / 4>(kForKeys ? d_scores : weights);
+    ptx::pin<kRows / 4>(kForKeys ? d_scores : p);
     if constexpr (kForKeys) ptx::pin(d_k_);
     if constexpr (kForValues) ptx::pin(d_v_);
     if constexpr (!kSentQueries) shared_.d_out_pipeline.release(d_out_at);
@@ -182,7 +183,7 @@ class BackwardConsumer {
 
   BackwardShared& shared_;
   const BackwardParams& params_;
-  const Turns<2, kConfig.tiling.ping_pong> turns_;
+  const PingPong<2, kConfig.tiling.ping_pong> ping_pong_;
   const int group_;
   const int warp_;
   QueryGradients d_q_;

@@ -14,7 +14,7 @@ class BackwardLoader {
     for (TilePlace place;; place.advance()) {
       const BackwardTile& tile = shared_.tiles.wait(place);
       if (!tile.live) return;
-      // The buffers of K and V come free last, so these wait in L2 while the first rows go ahead.
+      // The buffers of K and V come free last, so K and V are prefetched into L2 while the first rows load.
       if (ptx::elect_one()) {
         shared_.k.prefetch(params_.k, corner_of(tile), kOnce);
         if constexpr (kForKeys) shared_.v[0].prefetch(params_.v, corner_of(tile), kOnce);
@@ -79,14 +79,14 @@ class BackwardLoader {
     }
     float shift[kRowsPerLane], delta[kRowsPerLane];
     const i64 first = params_.delta.offset(origin, 0, head) + first_row;
-    float reference[kRowsPerLane];
+    float row_max[kRowsPerLane];
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int row = 32 * i + ptx::lane();
       const bool exists = row < kRows && first_row + row >= 0;
-      const RowSoftmax own = exists ? params_.softmaxes[first + row] : RowSoftmax::weightless();
+      const RowSoftmax own = exists ? params_.softmaxes[first + row] : RowSoftmax::hidden();
       shift[i] = own.shift;
-      reference[i] = own.reference;
+      row_max[i] = own.max;
       delta[i] = exists && kForKeys ? params_.delta.as<const float>()[first + row] : 0;
     }
 
@@ -100,18 +100,18 @@ class BackwardLoader {
     load(shared_.q[q_at_.stage()], params_.q, corner, shared_.q_pipeline, q_at_, copied);
     if constexpr (!kGradientFirst) load_d_out();
 
-    bool has_reference = false;
-    for (const float own : reference) has_reference |= own != 0;
-    has_reference = __any_sync(ptx::kAllLanes, has_reference);
+    bool has_max = false;
+    for (const float own : row_max) has_max |= own != 0;
+    has_max = __any_sync(ptx::kAllLanes, has_max);
     RowFacts& facts = shared_.facts[q_at_.stage()];
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int row = 32 * i + ptx::lane();
       if (row >= kRows) continue;
-      facts.shift[row] = has_reference ? RowFacts::kLookUp : shift[i] * (kShiftsFirst ? params_.inverse_gain : 1);
+      facts.shift[row] = has_max ? RowFacts::kLookUp : shift[i] * (kShiftsFirst ? params_.inverse_gain : 1);
       facts.delta[row] = shift[i] != kMinusInfinity ? delta[i] : 0;
     }
-    if (has_reference) {
+    if (has_max) {
       facts.softmaxes = params_.softmaxes + params_.delta.offset(tile.sequence.q_origin, 0, head) + first_row;
       const auto is_spoilt = [&](int row) { return first_row + row >= 0 && facts.softmaxes[row].is_spoilt(); };
       copied.wait(kGradientFirst ? d_out_at_.parity() : q_at_.parity());

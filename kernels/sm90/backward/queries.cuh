@@ -1,4 +1,4 @@
-// The consumers' share of dQ. It sums over the keys of both warpgroups, so they exchange dS through shared memory.
+// The consumers' part in dQ. It sums over the keys of both warpgroups, so they exchange dS through shared memory.
 #pragma once
 
 #include "sm90/backward/scores.cuh"
@@ -15,11 +15,11 @@ class QueryGradients {
   ONCHIP_INLINE QueryGradients(BackwardShared& shared, int group, int warp)
       : shared_(shared), group_(group), warp_(warp) {}
 
-  // These two stand in for the rest of a step in a warpgroup that leaves dQ to the other.
+  // A warpgroup that leaves dQ to the other calls these two, in place of issue(), write() and the outbox.
   ONCHIP_INLINE void wait_for_idle_buffer() { shared_.d_scores_read[at_.stage()].wait(at_.parity() ^ 1); }
   ONCHIP_INLINE void skip() { at_.advance(); }
 
-  ONCHIP_INLINE void share(const PackedScores& d_scores) {
+  ONCHIP_INLINE void share(const RoundedScores& d_scores) {
     const int lane = kLoneSums ? ptx::lane_here() : ptx::lane();  // a lone dQ leaves no register for the address
     shared_.d_scores[at_.stage()].write_transposed(d_scores, 16 * warp_, lane);
     ptx::publish_shared_writes();
@@ -65,7 +65,7 @@ class QueryGradients {
           ptx::put_quad(to + n * kPairBytes, d_q + n, add && n >= skipped, !add && n >= skipped);
         }
       };
-      // The usual case apart, since a reduction under a predicate becomes a branch.
+      // The usual case has its own code, because a predicated reduction compiles to a branch.
       if (target.add && target.first_pair == 0) return put(true, 0);
       put(target.add, target.first_pair - first_pair);
     }

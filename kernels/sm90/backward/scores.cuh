@@ -7,7 +7,7 @@
 namespace onchip {
 
 using Scores = float[kRows / 2];
-using PackedScores = u32[kRows / 4];
+using RoundedScores = u32[kRows / 4];
 
 // The facts of the two neighbouring rows that registers i and i + 1 hold.
 ONCHIP_INLINE float2 row_pair(const float (&facts)[kRows], int i) {
@@ -49,11 +49,10 @@ struct StepScores {
   }
 
   // Turns products into P, negated where dropout strikes. For a nonlinear score it leaves P times the derivative
-  // instead, and so must round P itself on the way.
-  // `looks_up` says that the shifts are RowFacts::kLookUp.
-  ONCHIP_INLINE void to_weights(Scores& scores, PackedScores& weights, bool masked, bool looks_up,
-                                const KeyBits<kRows>& bits, const BlockBias* bias) const {
-    // Plain scores can take their rows' references beforehand, which spares them a second copy of the exponentials.
+  // instead, and so must round P itself on the way. `looks_up` says that the shifts are RowFacts::kLookUp.
+  ONCHIP_INLINE void to_p(Scores& scores, RoundedScores& p, bool masked, bool looks_up, const KeyBits<kRows>& bits,
+                          const BlockBias* bias) const {
+    // Folded scores can have their row's max subtracted here, which spares a second copy of the exponentials' code.
     constexpr bool kPlain = kScore.folded();
     if (kPlain && looks_up) {
 #pragma unroll
@@ -62,28 +61,27 @@ struct StepScores {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
           float& score = scores[fragment::index(r, n)];
-          score = fmaf(row.shift, params.inverse_gain, score - row.reference);
+          score = fmaf(row.shift, params.inverse_gain, score - row.max);
         }
       }
     }
-    if (!kPlain && looks_up) return exponentiate<true>(scores, weights, true, bits, bias);
-    exponentiate<false>(scores, weights, masked | (kPlain & looks_up), bits, bias);
+    if (!kPlain && looks_up) return exponentiate<true>(scores, p, true, bits, bias);
+    exponentiate<false>(scores, p, masked | (kPlain & looks_up), bits, bias);
   }
 
   // The next two work on registers `begin` to `end`.
-  ONCHIP_INLINE void pack_weights(PackedScores& weights, const Scores& scores, int begin, int end) const {
+  ONCHIP_INLINE void round_p(RoundedScores& p, const Scores& scores, int begin, int end) const {
 #pragma unroll
-    for (int i = begin; i < end && !kScore.nonlinear(); i += 2) weights[i / 2] = rounded(scores, i);
+    for (int i = begin; i < end && !kScore.nonlinear(); i += 2) p[i / 2] = rounded(scores, i);
   }
 
-  // dS = P (dP - delta), short of the scale, which goes on dK and dQ instead.
-  ONCHIP_INLINE void to_gradients(PackedScores& d_scores, const Scores& weights, const Scores& d_weights, int begin,
+  // dS = P (dP - delta). The scale is applied to dK and dQ instead.
+  ONCHIP_INLINE void to_gradients(RoundedScores& d_scores, const Scores& p, const Scores& d_p, int begin,
                                   int end) const {
 #pragma unroll
     for (int i = begin; i < end; i += 2) {
       const float2 delta = row_pair(facts.delta, i);
-      d_scores[i / 2] = ptx::pack<kDtype>(gradient(weights[i], d_weights[i], delta.x),
-                                          gradient(weights[i + 1], d_weights[i + 1], delta.y));
+      d_scores[i / 2] = ptx::pack<kDtype>(gradient(p[i], d_p[i], delta.x), gradient(p[i + 1], d_p[i + 1], delta.y));
     }
   }
 
@@ -96,18 +94,19 @@ struct StepScores {
     return {params.score, {tile.sequence, head(), first_row + fragment::first_column(), own_key(half)}, facts.terms};
   }
 
-  // For register i, once the four before its own four are done.
+  // The RowSoftmax of register i. The load waits for the previous four scores, or ptxas would hoist all loads and
+  // spill.
   ONCHIP_INLINE RowSoftmax softmax_of(const Scores& scores, int i) const {
     const int order = i >= 4 ? ptx::zero_after(scores + i / 4 * 4 - 4) : 0;
     return facts.softmaxes[ptx::lane_here() % 4 * 2 + fragment::column(i) + order];
   }
 
   template <bool kLooksUp>
-  ONCHIP_INLINE void exponentiate(Scores& scores, PackedScores& weights, bool masked, const KeyBits<kRows>& bits,
+  ONCHIP_INLINE void exponentiate(Scores& scores, RoundedScores& p, bool masked, const KeyBits<kRows>& bits,
                                   const BlockBias* bias) const {
-    constexpr bool kStaysHidden = kLinearScore && !kLooksUp;  // rows that do not exist may look up NaN
-    // Without dV's products to hold it back, the compiler would lift the wait for dP above the exponentials; a mask
-    // after them keeps it below. Scores that are not linear would not stay -inf, and are masked one by one.
+    constexpr bool kStaysHidden = kScore.keeps_hidden() && !kLooksUp;  // rows that do not exist may look up NaN
+    // In a pass without dV, the compiler would lift the wait for dP above the exponentials; masking after them keeps it
+    // below. Where the score function would not keep -inf, P is masked element by element.
     if (kStaysHidden && kForValues && masked) hide(scores, kMinusInfinity);
     if (kStaysHidden && kForValues && kMasked && partial) bits.hide(scores, kMinusInfinity);
     u32 visible[2][ceil_div(kRows / 4, 32)];
@@ -128,13 +127,13 @@ struct StepScores {
       for (int j = 0; j < 2; ++j) {
         const Score score = mods[fragment::half(i)](scores[i + j], biases[i % 8 + j], fragment::column(i + j), 0);
         derivatives[j] = score.derivative;
-        float weight = ptx::exp2(exponent<kLooksUp>(score.value, i + j, rows[j]));
-        if (!kStaysHidden && kMasked && !bits.keeps(i + j)) weight = 0;
-        if (!kStaysHidden && !fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + j)) weight = 0;
-        scores[i + j] = is_dropped(i + j) ? -weight : weight;
+        float own_p = ptx::exp2(exponent<kLooksUp>(score.value, i + j, rows[j]));
+        if (!kStaysHidden && kMasked && !bits.keeps(i + j)) own_p = 0;
+        if (!kStaysHidden && !fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + j)) own_p = 0;
+        scores[i + j] = is_dropped(i + j) ? -own_p : own_p;
       }
       if constexpr (kScore.nonlinear()) {
-        weights[i / 2] = rounded(scores, i);
+        p[i / 2] = rounded(scores, i);
         scores[i] *= derivatives[0];
         scores[i + 1] *= derivatives[1];
       }
@@ -145,7 +144,7 @@ struct StepScores {
 
   template <bool kLooksUp>
   ONCHIP_INLINE float exponent(float score, int i, const RowSoftmax& row) const {
-    if constexpr (kLooksUp) return fmaf(score - row.reference, params.score.gain, row.shift);
+    if constexpr (kLooksUp) return fmaf(score - row.max, params.score.gain, row.shift);
     if constexpr (kShiftsFirst) return score * params.score.gain;
     const float2 shift = shifts[i / 4];
     return fmaf(score, params.score.gain, i % 2 == 0 ? shift.x : shift.y);
@@ -157,13 +156,13 @@ struct StepScores {
                           params.dropout.threshold);
   }
 
-  static ONCHIP_INLINE u32 rounded(const Scores& weights, int i) {
-    return ptx::pack<kDtype, kConfig.score.dropout>(weights[i], weights[i + 1]);
+  static ONCHIP_INLINE u32 rounded(const Scores& p, int i) {
+    return ptx::pack<kDtype, kConfig.score.dropout>(p[i], p[i + 1]);
   }
 
-  ONCHIP_INLINE float gradient(float weight, float d_weight, float delta) const {
-    if constexpr (!kConfig.score.dropout) return weight * (d_weight - delta);
-    return weight * (weight > 0 ? fmaf(d_weight, params.dropout.kept_scale, -delta) : delta);
+  ONCHIP_INLINE float gradient(float p, float d_p, float delta) const {
+    if constexpr (!kConfig.score.dropout) return p * (d_p - delta);
+    return p * (p > 0 ? fmaf(d_p, params.dropout.kept_scale, -delta) : delta);
   }
 
   ONCHIP_INLINE void hide(Scores& scores, float hidden) const {
@@ -171,7 +170,7 @@ struct StepScores {
     for (int r = 0; r < 2; ++r) fragment::keep_columns(scores, r, visible_rows(r), hidden);
   }
 
-  // Within the block.
+  // The rows that see this thread's key, counted from the block's first.
   ONCHIP_INLINE Range visible_rows(int half) const {
     Visibility visibility = params.work.visibility;
     if constexpr (!kConfig.chunked) visibility.chunk = 0;

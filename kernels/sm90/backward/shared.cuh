@@ -23,11 +23,10 @@ inline constexpr bool kForKeys = kConfig.for_keys;
 inline constexpr bool kMasked = kConfig.score.mask;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
 inline constexpr ScoreKind kScore = kConfig.score;
-inline constexpr bool kLinearScore = kScore.keeps_hidden();
 // Loads from shared memory starve while S and dP saturate it, so the LSE is read a step ahead. Tall blocks have no
-// registers to spare for it, and start the sum of S from it instead.
+// registers to spare for it, so they put it into S's accumulator before the product.
 inline constexpr bool kShiftsFirst = kRows > 80;
-static_assert(kLinearScore || !kShiftsFirst);
+static_assert(kScore.keeps_hidden() || !kShiftsFirst);
 inline constexpr int kQueryStages = kConfig.tiling.q_stages;
 inline constexpr int kGradientStages = kConfig.tiling.d_out_stages;
 // Q and dO are loaded in the order in which their buffers come free. Both copies report to the first one's barrier and
@@ -44,10 +43,10 @@ inline constexpr int kSumBytes = kRows / 2 * kPairBytes;
 
 // What the consumers need to know of a block's rows. It travels with Q.
 struct alignas(16) RowFacts {
-  // As good as 0. It stands in every shift if a row has a reference, and sends the consumers to `softmaxes`.
+  // The least denormal. If any row has a max, this replaces every shift, and sends the consumers to `softmaxes`.
   static constexpr float kLookUp = __builtin_bit_cast(float, 1);
 
-  // Of the RowSoftmax, in steps of q.k under kShiftsFirst. -inf for a row that does not exist.
+  // RowSoftmax::shift, divided by the gain under kShiftsFirst. -inf for a row that does not exist.
   float shift[kRows];
   float delta[kRows];
   [[no_unique_address]] Buffers<DropoutRow, kConfig.score.dropout ? kRows : 0> dropout;

@@ -8,7 +8,8 @@
 
 namespace onchip {
 
-// A box must start on 16 bytes. So the rows of a bias end on 16 bytes, and its blocks a multiple of 8 keys before that.
+// A TMA box must start on 16 bytes. So the rows of a bias end on 16 bytes, and its blocks a multiple of 8 keys before
+// that.
 inline constexpr int kBiasAlignment = 8;
 
 struct BiasColumns {

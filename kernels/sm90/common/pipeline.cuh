@@ -37,7 +37,7 @@ class Pipeline {
   ptx::Barrier empty_[kStages];  // one lane of each consumer warp arrives; the producer waits
 };
 
-// The buffers that a variant may lack.
+// An array that takes no space when kCount is 0.
 template <typename T, int kCount>
 struct Buffers {
   T each[kCount];
@@ -50,12 +50,12 @@ struct Buffers<T, 0> {
   ONCHIP_INLINE T& operator[](int) const { __builtin_unreachable(); }  // named only in discarded branches
 };
 
-// Makes warpgroups issue their products one after another, so that each does its other work under those of the rest.
-// Group g waits on numbered barrier 1 + g, and the group before it arrives there.
+// Ping-pong scheduling: warpgroups issue their products in turn, so that each does its softmax under the products of
+// the others. Group g waits on named barrier 1 + g, and the group before it arrives there.
 template <int kGroups, bool kEnabled>
-class Turns {
+class PingPong {
  public:
-  ONCHIP_INLINE explicit Turns(int group) : group_(group) {
+  ONCHIP_INLINE explicit PingPong(int group) : group_(group) {
     if (group == kGroups - 1) pass();
   }
 

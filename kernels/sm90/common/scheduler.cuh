@@ -1,4 +1,4 @@
-// One warp of each persistent block finds its next tile and tells the other warps.
+// The tile scheduler: one warp of each persistent CTA finds the next tile and tells the other warps.
 #pragma once
 
 #include "common/work_grid.h"
@@ -73,8 +73,8 @@ class PieceFinder {
   int end_ = 0;
 };
 
-// The counter starts as garbage, which spares each call a memset. Block 0 zeroes it and then writes the launch's stamp,
-// which the others wait for; whoever draws the last ticket wipes the stamp, so that a graph can replay the launch.
+// The counter starts as garbage, which spares each call a memset. CTA 0 zeroes it and then writes the launch's stamp,
+// which the others wait for. Whoever draws the last ticket wipes the stamp, so that a graph can replay the launch.
 ONCHIP_INLINE void open_tickets(const Tickets& tickets) {
   ptx::wait_for_previous_kernel();
   if (blockIdx.x == 0) {
@@ -86,10 +86,10 @@ ONCHIP_INLINE void open_tickets(const Tickets& tickets) {
   }
 }
 
-// The scheduler warp. A block draws a ticket after each tile, and a zeroed tile ends its stream.
+// The scheduler warp. A CTA draws a ticket after each tile, and a zeroed tile tells it to stop.
 //
-// Without kChained, a block starts on the tile of its own number. With it, tiles may wait for earlier ones, which must
-// then never belong to a block that has yet to start: the first tile is drawn too, from a counter zeroed beforehand.
+// Without kChained, a CTA starts on the tile of its own number. With it, tiles may wait for earlier ones, which must
+// then never belong to a CTA that has yet to start. So the first tile is drawn too, from a counter zeroed beforehand.
 template <bool kChained, typename Tile, typename Work>
 ONCHIP_INLINE void schedule(TileQueue<Tile>& queue, const Work& work, const Tickets& tickets) {
   const WorkGrid& grid = work.grid;

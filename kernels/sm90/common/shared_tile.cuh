@@ -9,8 +9,8 @@
 
 namespace onchip {
 
-// The maps of K and V begin at the first key that a row sees, so that whatever lies before the window reads as zeros.
-// Each sequence of a packed batch has its own, which joins its origin.
+// The tensor maps of K and V begin at the first key that any row sees, so that TMA reads zeros before the window. In a
+// packed batch that key differs by sequence, so it is added to the origin instead.
 ONCHIP_INLINE ptx::Corner key_corner(const Sequences& all, const Visibility& visibility, const Sequence& sequence,
                                      int kv_head, int key) {
   const int unseen = visibility.first_seen(sequence.lengths);
@@ -106,7 +106,7 @@ class alignas(1024) SharedTile {
     }
   }
 
-  // The whole block calls this.
+  // The whole CTA calls this.
   ONCHIP_INLINE void clear_from_row(int row) {
     for (int i = 0; i < kSlabs; ++i) {
       auto* pieces = reinterpret_cast<uint4*>(bytes_ + i * kSlabBytes);

@@ -4,7 +4,7 @@
 
 namespace onchip {
 
-// The copy engine's description of a tensor. The driver writes it.
+// A TMA descriptor (CUtensorMap). The driver writes it.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };

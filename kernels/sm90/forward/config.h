@@ -41,7 +41,7 @@ struct ForwardConfig {
   [[nodiscard]] ONCHIP_CONSTEXPR int v_columns() const { return round_up(v_dim, 16); }
 
   [[nodiscard]] ONCHIP_CONSTEXPR bool fp8() const { return source.format == kBlockScaledFp8; }
-  // Of a block of K in shared memory.
+  // The rows of a block of K in shared memory.
   [[nodiscard]] ONCHIP_CONSTEXPR int key_rows() const { return fp8() ? kQuantizedBlockRows : tiling.keys; }
   [[nodiscard]] ONCHIP_CONSTEXPR int tile_columns() const { return fp8() ? depth / 2 : depth; }
   [[nodiscard]] ONCHIP_CONSTEXPR int p_registers() const { return tiling.keys / (fp8() ? 8 : 4); }
@@ -53,7 +53,7 @@ struct ForwardConfig {
     return tiling.warpgroups == 3 ? 160 : 232;
   }
 
-  // Of a consumer warp. In FP8 they also hold its 16 rows of output as BF16.
+  // For each consumer warp. In FP8 they also hold its promoted accumulators.
   [[nodiscard]] ONCHIP_CONSTEXPR int staging_buffers() const { return fp8() ? ceil_div(v_dim, kSlabColumns) : 1; }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {

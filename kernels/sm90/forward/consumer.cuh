@@ -1,5 +1,5 @@
-// A consumer warpgroup of the forward kernel. It issues each block's Q K^T together with the block before's P V, and
-// takes the softmax of the one while the tensor cores work on the other. That carries on from tile to tile.
+// A consumer warpgroup of the forward kernel. It issues each block's Q K^T together with the previous block's P V, and
+// takes the softmax of the one while the tensor cores work on the other. This overlap carries on from tile to tile.
 #pragma once
 
 #include "sm90/forward/masks.cuh"
@@ -12,17 +12,17 @@ class ForwardConsumer {
   ONCHIP_INLINE ForwardConsumer(ForwardShared& shared, const ForwardParams& params, int group)
       : shared_(shared),
         params_(params),
-        turns_(group),
+        ping_pong_(group),
         group_(group),
         warp_(ptx::uniform(threadIdx.x / 32 - 4 * kConfig.producers())) {}
 
   ONCHIP_INLINE void run() {
-    Weigher::prepare(shared_, warp_);
+    ForwardSoftmax::prepare(shared_, warp_);
     if (!begin_tile()) return;
     issue_scores();
     wait_for_scores<0>();
     first_softmax();
-    fragment::pack<kOperandType>(weights_, scores_);
+    fragment::pack<kOperandType>(p_, scores_);
     while (true) {
       bool has_output = false;
 #pragma unroll 1
@@ -30,7 +30,7 @@ class ForwardConsumer {
       ptx::keep_alive<kHeld / 4>(queries_);
 
       const TilePlace finished = place_;
-      const RowSums sums = weigher_.sums(params_);
+      const RowSums sums = softmax_.sums(params_);
       place_.advance();
       if (!begin_tile()) {
         issue_output(has_output);
@@ -42,7 +42,7 @@ class ForwardConsumer {
       wait_for_scores<1>();
       first_softmax();
       finish_output();
-      fragment::pack<kOperandType>(weights_, scores_);
+      fragment::pack<kOperandType>(p_, scores_);
       finish(finished, sums);
       __syncwarp();  // or the compiler takes the whole loop for divergent
     }
@@ -50,7 +50,7 @@ class ForwardConsumer {
 
  private:
   static constexpr int kHeld = kConfig.tiling.held_columns;
-  static constexpr int kWeights = kConfig.p_registers();
+  static constexpr int kPRegisters = kConfig.p_registers();
 
   ONCHIP_INLINE void step(bool has_output) {
     key_ += kKeys;
@@ -59,13 +59,13 @@ class ForwardConsumer {
     wait_for_scores<1>();
     finish_scores();
     float correction[2];
-    const bool must_correct = weigher_.update(scores_, params_, correction);
-    finish_weights();
+    const bool must_correct = softmax_.update(scores_, params_, correction);
+    finish_p();
     finish_output();
-    fragment::pack<kOperandType>(weights_, scores_);
+    fragment::pack<kOperandType>(p_, scores_);
     if (must_correct) {
-      weigher_.count_lifted(scores_, rows(), key_);  // a branch of its own would cost the loop 3%
-      weigher_.correct(out_, correction, shared_, warp_);
+      softmax_.count_lifted(scores_, rows(), key_);  // a branch of its own would cost the loop 3%
+      softmax_.correct(out_, correction, shared_, warp_);
     }
     // ptxas joins two conversions to E4M3 in one register only if nothing else writes their sources.
     if constexpr (kFp8) ptx::forget<kKeys / 2>(scores_);
@@ -73,14 +73,14 @@ class ForwardConsumer {
 
   ONCHIP_INLINE void first_softmax() {
     finish_scores();
-    weigher_.start(scores_, params_);
-    weigher_.count_lifted(scores_, rows(), key_);
+    softmax_.start(scores_, params_);
+    softmax_.count_lifted(scores_, rows(), key_);
     if constexpr (kConfig.score.dropout) rows().start_dropout(dropout_);
-    finish_weights();
+    finish_p();
   }
 
   ONCHIP_INLINE void finish(TilePlace finished, RowSums sums) {
-    Weigher::complete(out_, sums, {params_, shared_.tiles.slot(finished), 16 * warp_}, shared_, warp_);
+    ForwardSoftmax::complete(out_, sums, {params_, shared_.tiles.slot(finished), 16 * warp_}, shared_, warp_);
     finish_tile(shared_, params_, finished, warp_, out_, sums);
   }
 
@@ -93,7 +93,7 @@ class ForwardConsumer {
     key_ = ptx::uniform(tile.first_key);
     last_key_ = key_ + (blocks - 1) * kKeys;
     unmasked_ = {ptx::uniform(tile.unmasked.begin), ptx::uniform(tile.unmasked.end - kKeys + 1)};
-    weigher_.begin_tile(rows());
+    softmax_.begin_tile(rows());
     masks_.begin_tile(tile);
     shared_.q_pipeline.wait(q_at_);
     shared_.q[q_at_.stage()].read_fragment<kHeld>(queries_, 16 * warp_);
@@ -103,8 +103,8 @@ class ForwardConsumer {
   ONCHIP_INLINE void issue_scores() {
     const auto keys = shared_.k[k_at_.stage()].operand();
     shared_.k_pipeline.wait(k_at_);
-    weigher_.begin_block(shared_, k_at_.stage());
-    turns_.take();
+    softmax_.begin_block(shared_, k_at_.stage());
+    ping_pong_.take();
     ptx::wgmma_fence();
     const auto queries = shared_.q[q_at_.stage()].operand().from_row(group_ * kWarpgroupRows);
     multiply_by_transpose<kOperandType, kDepth, kHeld>(products_, queries_, queries, keys, false);
@@ -113,7 +113,7 @@ class ForwardConsumer {
 
   template <int kPending>
   ONCHIP_INLINE void wait_for_scores() {
-    turns_.pass();
+    ping_pong_.pass();
     masks_.next_block(shared_, rows());
     ptx::wgmma_wait<kPending>();
   }
@@ -127,18 +127,18 @@ class ForwardConsumer {
       q_at_.advance();
     }
     const int key = masks_.key(key_);
-    weigher_.unscale(products_, rows(), key);
+    softmax_.unscale(products_, rows(), key);
     masks_.modify(scores_, shared_, rows(), key);
-    weigher_.lift(scores_, rows(), key);
+    softmax_.lift(scores_, rows(), key);
     if (!unmasked_.contains(key)) {
       bool sees[2];
       rows().mask(scores_, key, sees);
-      weigher_.skip_unseen(sees);
+      softmax_.skip_unseen(sees);
     }
     masks_.hide(scores_);
   }
 
-  ONCHIP_INLINE void finish_weights() {
+  ONCHIP_INLINE void finish_p() {
     if constexpr (kConfig.score.dropout) rows().drop(scores_, dropout_, masks_.key(key_));
     ptx::pin(scores_);
   }
@@ -147,23 +147,23 @@ class ForwardConsumer {
     const auto values = shared_.v[v_at_.stage()].operand();
     shared_.v_pipeline.wait(v_at_);
     ptx::pin(out_);
-    ptx::pin<kWeights>(weights_);
+    ptx::pin<kPRegisters>(p_);
     ptx::wgmma_fence();
-    multiply<kOperandType, kKeys, kConfig.source.gathered()>(out_, weights_, values, add);
+    multiply<kOperandType, kKeys, kConfig.source.gathered()>(out_, p_, values, add);
     ptx::wgmma_commit();
   }
 
   ONCHIP_INLINE void finish_output() {
     ptx::wgmma_wait<0>();
     ptx::pin(out_);
-    ptx::pin<kWeights>(weights_);
+    ptx::pin<kPRegisters>(p_);
     shared_.v_pipeline.release(v_at_);
     v_at_.advance();
   }
 
   ForwardShared& shared_;
   const ForwardParams& params_;
-  const Turns<kGroups, kConfig.tiling.ping_pong> turns_;
+  const PingPong<kGroups, kConfig.tiling.ping_pong> ping_pong_;
   const int group_;
   const int warp_;
 
@@ -178,10 +178,10 @@ class ForwardConsumer {
     Products products_;
     Scores scores_;
   };
-  u32 weights_[kWeights];
+  u32 p_[kPRegisters];
   // The first product ignores these, but ptxas 12 serialises every wgmma if they are undefined.
   float out_[kColumns / 2] = {};
-  Weigher weigher_;
+  ForwardSoftmax softmax_;
   MaskWalk masks_;
   DropoutRow dropout_[2];
 };

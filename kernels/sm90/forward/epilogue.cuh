@@ -6,14 +6,14 @@
 
 namespace onchip {
 
-// The weights of a thread's two rows add up to total * 2^offset, or under a bias to total * e^offset.
+// For a thread's two rows, the sum of exponentials is total * 2^offset, or under a bias total * e^offset.
 struct RowSums {
   float total[2];
   float offset[2];
 };
 
-// A bias can make the offset overflow in base 2, or so large that the LSE cannot hold the total beside it. Splits then
-// need the rest, or each would weigh the same however many keys it has.
+// A bias can make the offset overflow in base 2, or so large that adding log(total) to it changes nothing. Split-KV
+// then needs the rounding error too, or each split would weigh the same however many keys it has.
 ONCHIP_INLINE void put_biased_lse(char* to, const ForwardParams& params, float offset, float total, float base_two) {
   const bool usual = total > 0 && total < 0x1p64F;  // else the row has no key, or its sink outweighs them all
   const float log_total = ptx::log2(total) * kLn2;

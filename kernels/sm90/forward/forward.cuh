@@ -1,4 +1,4 @@
-// The forward kernel: persistent blocks of one producer warpgroup and two or three consumer warpgroups.
+// The forward kernel. Each persistent CTA has one producer warpgroup and two or three consumer warpgroups.
 #pragma once
 
 #include "sm90/forward/consumer.cuh"
@@ -27,8 +27,8 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
     shared.row_offsets[row] = {params.out.offset(0, step.token, step.head) * out_bytes(params),
                                params.lse.offset(0, step.token, step.head) * 4};
   }
-  // Rows that no token fills are never stored, but leftovers there would steer the warp's votes.
-  const int filled = params.work.tile_tokens() * params.work.packed_heads;
+  // Rows that no token fills are never stored, but garbage in them would steer the warp's votes.
+  const int filled = params.work.tile_tokens() * params.work.gqa_heads;
   for (auto& q : shared.q) q.clear_from_row(filled);
   for (int stage = 0; kBiased && stage < kBiasStages; ++stage) shared.bias[stage].clear_from_row(filled);
   ptx::publish_shared_writes();

@@ -1,5 +1,5 @@
-// The forward kernel's loader for pages that the copy engine cannot serve: a warpgroup that gathers their rows itself.
-// Each warp takes a quarter of a block's keys. Each lane finds one of them, and eight lanes read 128 bytes of a row.
+// The forward kernel's loader for a KeySource that TMA cannot serve: a warpgroup that gathers the rows itself. Each
+// warp takes a quarter of a block's keys. Each lane finds one of them, and eight lanes read 128 bytes of a row.
 #pragma once
 
 #include "ptx/cp_async.cuh"

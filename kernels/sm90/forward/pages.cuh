@@ -20,8 +20,8 @@ struct PagedBlock {
   }
 };
 
-// Unused slots may hold NaN. In K a mask hides that; in V, the runs in which the wanted keys begin and end go key by
-// key.
+// Unused slots may hold NaN. In K the mask hides that, but in V it would survive P = 0. So the runs of V in which the
+// wanted keys begin and end are copied key by key.
 template <bool kIsKeys, int kWidth>
 ONCHIP_INLINE void load_pages(ForwardShared& shared, const ForwardParams& params, const TensorMap& runs,
                               SharedTile<kKeys, kWidth> (&buffers)[kStages], Pipeline<kStages>& pipeline) {

@@ -10,7 +10,7 @@
 
 namespace onchip {
 
-// What the maps of Q and K leave out of block-scaled operands.
+// The parts of block-scaled operands that the tensor maps of Q and K do not cover.
 struct QuantizedInputs {
   View q_scales;  // of QueryScale
   const KeyBlock* key_blocks = nullptr;
@@ -19,7 +19,7 @@ struct QuantizedInputs {
   const float* v_centres = nullptr;  // null if the values are not centred
   int kv_heads = 0;
   u32 slots = 0;
-  int promotion_blocks = 0;  // that the tensor cores add up before their sums are set aside
+  int promotion_blocks = 0;  // between accumulator promotions
 };
 
 struct PagedInputs {

@@ -14,7 +14,7 @@ ONCHIP_INLINE Destination destination_of(const ForwardTile& tile, const ForwardP
   };
   return {params.out.as<char>() + offset(params.out, params.out_split_stride) * out_bytes(params),
           params.lse.as<char>() + offset(params.lse, params.lse_split_stride) * 4,
-          {max(-tile.first_token, 0) * params.work.packed_heads, rows}};
+          {max(-tile.first_token, 0) * params.work.gqa_heads, rows}};
 }
 
 // For a sequence whose offsets are out of range: fills its rows with NaN, and leaves the consumers none to write.
@@ -35,12 +35,12 @@ ONCHIP_INLINE void load_bias(ForwardShared& shared, const ForwardParams& params,
                            tile.sequence.q_origin};
   if constexpr (kBiasStages == 1) BlockBias::prefetch(params.masks.bias, corner, ptx::Eviction::kNormal);
   shared.bias[at.stage()].load(params.masks.bias, corner, shared.bias_pipeline.acquire(at), ptx::Eviction::kNormal,
-                               params.work.tile_tokens() * params.work.packed_heads);
+                               params.work.tile_tokens() * params.work.gqa_heads);
   at.advance();
 }
 
 ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& params) {
-  const int rows = params.work.tile_tokens() * params.work.packed_heads;
+  const int rows = params.work.tile_tokens() * params.work.gqa_heads;
   Cursor<kQueryStages> at;
   Cursor<kBiasStages> bias_at;
   for (TilePlace place;; place.advance(), at.advance()) {
@@ -65,27 +65,27 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
 ONCHIP_INLINE void load_quantized_keys(ForwardShared& shared, const ForwardParams& params) {
   if (!ptx::elect_one()) return;
   u32 block;
-  int left_in_run;
+  int until_promotion;
   float last_exponent;
   const auto begin = [&](const ForwardTile& tile) {
     block = quantized_block(tile, params, tile.first_key);
-    left_in_run = params.quantized.promotion_blocks;
+    until_promotion = params.quantized.promotion_blocks;
     last_exponent = kLeastValueExponent;
   };
   for_each_block<true>(shared, begin, [&](Cursor<kStages> at) {
     const KeyBlock& keys = params.quantized.key_blocks[block];
     const ValueBlock values{params.quantized.value_blocks[block].exponent, params.quantized.value_blocks[block].uneven};
-    const float gain = kPlainScores ? params.score.gain : 1;
+    const float gain = kFolded ? params.score.gain : 1;
     BlockNote note{keys.scale * gain, keys.centre_scales[kMeanKey] * gain, values.exponent + BlockScales::kTop,
                    ptx::exp2(-values.exponent)};
     if (keys.scale == 0) note.key_scale = gain, note.centre_scale = 0;
     if (keys.scale == 0 || values.uneven) note.key_scale = -note.key_scale;
-    // After a block of far larger values, weights would be lost beside that one's reference and sums. Only the block
+    // After a block of far larger values, P would be lost beside that one's max and sums, so promote. Only the block
     // just before may decide this: a row's window can begin far into its tile.
-    if (left_in_run == 0 || values.exponent < last_exponent - 3) note.unscale = -note.unscale;
+    if (until_promotion == 0 || values.exponent < last_exponent - 3) note.unscale = -note.unscale;
     if (values.uneven) note.unscale = BlockNote::kUnevenValues;
     last_exponent = values.uneven ? 2 * kMostValueExponent : values.exponent;
-    left_in_run = (left_in_run == 0 ? params.quantized.promotion_blocks : left_in_run) - 1;
+    until_promotion = (until_promotion == 0 ? params.quantized.promotion_blocks : until_promotion) - 1;
 
     ptx::Barrier& full = shared.k_pipeline.acquire(at);
     shared.notes[at.stage()] = note;

@@ -1,26 +1,27 @@
-// Adding E4M3 products, the tensor cores drop whatever lies 13 bits below their running sum. So the sums are set aside
-// in shared memory now and then, as BF16. What that rounding leaves stays in the registers, and nothing is lost.
+// Accumulator promotion. When they add E4M3 products, the tensor cores drop whatever lies 13 bits below the
+// accumulator. So it is moved to shared memory now and then, as BF16. The error of that rounding stays in the
+// registers, and nothing is lost.
 #pragma once
 
 #include "sm90/common/store.cuh"
 
 namespace onchip {
 
-// A warp's part of shared memory. The loop has no registers for any of it.
-struct LongSums {
+// One warp's promoted sums. All state is in shared memory, because the main loop has no registers to spare.
+struct PromotedSums {
   Staging* store;
-  // What each thread's two rows in the store have yet to be multiplied by; negative while nothing is set aside.
+  // The rescaling that each thread's two promoted rows are still owed; negative while nothing is promoted.
   float2* pending;
 
   ONCHIP_INLINE void clear() const { own_factors() = {-1, -1}; }
 
-  // The caller scales its own part.
+  // The caller rescales the registers itself.
   ONCHIP_INLINE void scale_rows(const float (&factors)[2]) const {
     own_factors() = {own_factors().x * factors[0], own_factors().y * factors[1]};
   }
 
   template <int kCount>
-  ONCHIP_INLINE void set_aside(float (&sums)[kCount]) const {
+  ONCHIP_INLINE void promote(float (&sums)[kCount]) const {
     const u32 own = address();
     const float factors[2] = {own_factors().x, own_factors().y};
     const bool any = holds_any();
@@ -40,9 +41,9 @@ struct LongSums {
     own_factors() = {1, 1};
   }
 
-  // Makes `sums` whole, and frees the store.
+  // Adds the promoted part back to `sums`, and frees the store.
   template <int kCount>
-  ONCHIP_INLINE void take_back(float (&sums)[kCount]) const {
+  ONCHIP_INLINE void add_back(float (&sums)[kCount]) const {
     const u32 own = address();
     const float factors[2] = {own_factors().x, own_factors().y};
     const bool any = holds_any();
@@ -71,8 +72,8 @@ struct LongSums {
     pairs[0] = x.x, pairs[1] = x.y, pairs[2] = x.z, pairs[3] = x.w;
   }
 
-  static ONCHIP_INLINE void add(float* pair, u32 packed, float factor) {
-    const float2 x = ptx::unpack<kBFloat16>(packed);
+  static ONCHIP_INLINE void add(float* pair, u32 bits, float factor) {
+    const float2 x = ptx::unpack<kBFloat16>(bits);
     pair[0] = fmaf(x.x, factor, pair[0]);
     pair[1] = fmaf(x.y, factor, pair[1]);
   }

@@ -44,11 +44,11 @@ struct WarpRows {
     }
   }
 
-  ONCHIP_INLINE void drop(float (&weights)[kKeys / 2], const DropoutRow (&streams)[2], int first_key) const {
+  ONCHIP_INLINE void drop(float (&p)[kKeys / 2], const DropoutRow (&streams)[2], int first_key) const {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       const int key = first_key + fragment::first_column() + fragment::column(i);
-      if (!dropout_keeps(streams[fragment::half(i)], key, params.dropout.threshold)) weights[i] = 0;
+      if (!dropout_keeps(streams[fragment::half(i)], key, params.dropout.threshold)) p[i] = 0;
     }
   }
 };

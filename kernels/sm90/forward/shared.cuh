@@ -22,7 +22,7 @@ inline constexpr int kQueryStages = kConfig.tiling.q_stages;
 inline constexpr int kStages = kConfig.tiling.kv_stages;
 inline constexpr int kBiasStages = kConfig.tiling.bias_stages;
 inline constexpr ScoreKind kScore = kConfig.score;
-inline constexpr bool kPlainScores = kScore.folded();
+inline constexpr bool kFolded = kScore.folded();
 inline constexpr bool kMasked = kConfig.score.mask;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
 inline constexpr bool kScreened = kMasked || kBiased;
@@ -54,18 +54,19 @@ struct Destination {
 
 ONCHIP_INLINE int out_bytes(const ForwardParams& params) { return params.out.dtype == kFloat32 ? 4 : 2; }
 
-// The scales of a block of FP8 keys, which their loader hands over with them. See BlockScales.
+// The scales of a block of FP8 keys, which K's loader hands over with it. See BlockScales.
 struct alignas(16) BlockNote {
-  // Stands for 2^-exponent where the values are uneven. It adds nothing to the sum of weights, and starts a run.
+  // Stands for 2^-exponent where the values are uneven. It adds nothing to the sum of P, and its sign forces a
+  // promotion.
   static constexpr float kUnevenValues = -0x1p-126F;
 
-  // Both times the gain, for plain scores.
+  // For folded scores, both include the gain.
   float key_scale;     // negative if the keys or the values are uneven
-  float centre_scale;  // 0 if the keys are
+  float centre_scale;  // 0 if the keys are uneven
   float lift, unscale;
 };
 
-// See LongSums.
+// See PromotedSums.
 struct PendingFactors {
   float2 factors[32];
 };
@@ -104,9 +105,9 @@ struct Alone {
   ONCHIP_INLINE bool operator()() const { return true; }
 };
 
-// A loader's walk: begin(tile) for each tile, then load(stage) for each of its blocks. With kRequests, it asks for the
-// next tile on reaching the last block of this one: early enough to hide the scheduler, late enough that the tile goes
-// to the block that will be free first. Several threads may walk together if `speaks()` is true in one alone.
+// A loader's loop: begin(tile) for each tile, then load(stage) for each of its blocks. With kRequests, it asks for the
+// next tile on reaching the last block of this one: early enough to hide the scheduler, and late enough that the tile
+// goes to the CTA that will be free first. Several threads may run it together if `speaks()` is true in only one.
 template <bool kRequests, typename Begin, typename Load, typename Speaks = Alone>
 ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load, Speaks speaks = {}) {
   Cursor<kStages> at;

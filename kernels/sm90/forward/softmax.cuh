@@ -1,4 +1,4 @@
-// How a forward consumer turns scores into weights and keeps their sums: all that differs between 16 bits and FP8.
+// A forward consumer's softmax. All that differs between 16 bits and FP8 is here.
 #pragma once
 
 #include "common/online_softmax.cuh"
@@ -12,7 +12,7 @@ using Scores = float[kKeys / 2];
 using Products = float[kConfig.key_rows() / 2];  // the scores, and in FP8 the products with the centres
 using Output = float[kColumns / 2];
 
-class PlainWeigher {
+class PlainSoftmax {
  public:
   static ONCHIP_INLINE void prepare(ForwardShared&, int) {}
   ONCHIP_INLINE void begin_tile(const WarpRows&) {}
@@ -42,10 +42,10 @@ class PlainWeigher {
   OnlineSoftmax softmax_;
 };
 
-// Blocks come in runs. At the start of each, the sums so far are set aside and the reference may fall.
-class Fp8Weigher {
+// At regular intervals the accumulators are promoted, and only then may the running max fall.
+class Fp8Softmax {
  public:
-  static ONCHIP_INLINE void prepare(ForwardShared& shared, int warp) { long_sums(shared, warp).clear(); }
+  static ONCHIP_INLINE void prepare(ForwardShared& shared, int warp) { promoted(shared, warp).clear(); }
 
   ONCHIP_INLINE void begin_tile(const WarpRows& rows) {
 #pragma unroll
@@ -57,8 +57,8 @@ class Fp8Weigher {
 
   ONCHIP_INLINE void begin_block(ForwardShared& shared, int stage) { block_ = shared.notes[stage]; }
 
-  // Plain scores leave their scales and their centre to the softmax's multiply-add. Any but nonlinear ones leave the
-  // row's shift to the LSE.
+  // Turns E4M3 products into q.k. Folded scores skip the work: their scales and centre go into the softmax's
+  // multiply-add. The row's shift moves all its scores alike, so unless they are nonlinear it is only added to the LSE.
   ONCHIP_INLINE void unscale(Products& products, const WarpRows& rows, int key) {
     Scores& scores = reinterpret_cast<Scores&>(products);
     float centres[2];
@@ -69,13 +69,13 @@ class Fp8Weigher {
     if (__any_sync(ptx::kAllLanes, block_.key_scale < 0)) {
       if (block_.centre_scale == 0)
         restore_keys(scores, centres, rows.params.quantized.key_blocks[block_of(rows, key)]);
-      if constexpr (kPlainScores) add_lifts(scores, rows, key);
+      if constexpr (kFolded) add_lifts(scores, rows, key);
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float centre = block_.centre_scale * centres[r];
-      base_[r] = kPlainScores ? fmaf(centre, row_scale_[r], block_.lift) : block_.lift;
-      if constexpr (!kPlainScores) {
+      base_[r] = kFolded ? fmaf(centre, row_scale_[r], block_.lift) : block_.lift;
+      if constexpr (!kFolded) {
         const float shift = fmaf(centre, row_scale_[r], kScore.nonlinear() ? row_shift_[r] : 0);
 #pragma unroll
         for (int n = 0; n < kKeys / 4; ++n) {
@@ -86,9 +86,9 @@ class Fp8Weigher {
     }
   }
 
-  // Goes between shaping the scores and masking them.
+  // Goes between the ScoreMod and the mask.
   ONCHIP_INLINE void lift(Scores& scores, const WarpRows& rows, int key) {
-    if constexpr (!kPlainScores) add_lifts(scores, rows, key);
+    if constexpr (!kFolded) add_lifts(scores, rows, key);
   }
 
   // A block must leave no trace in rows that see none of it, whatever it holds.
@@ -97,11 +97,10 @@ class Fp8Weigher {
     if (!__any_sync(ptx::kAllLanes, sees[0] | sees[1])) block_.unscale = 1;
   }
 
-  // The softmax has left the weights of uneven values out of its sums, since each has another scale.
-  ONCHIP_INLINE void count_lifted(const Scores& weights, const WarpRows& rows, int key) {
+  // The softmax has left P of uneven values out of its sums, since each key has another scale. This adds them.
+  ONCHIP_INLINE void count_lifted(const Scores& p, const WarpRows& rows, int key) {
     for_each_lift(rows, key, [&](int i, float lift) {
-      return softmax_.add_weight(fragment::half(i),
-                                 weights[i] * ptx::exp2(BlockScales::kTop - block_.lift - fmaxf(lift, 0)));
+      return softmax_.add_to_sum(fragment::half(i), p[i] * ptx::exp2(BlockScales::kTop - block_.lift - fmaxf(lift, 0)));
     });
   }
 
@@ -113,15 +112,15 @@ class Fp8Weigher {
 
   ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], ForwardShared& shared, int warp) {
     fragment::scale_rows(out, correction);
-    long_sums(shared, warp).scale_rows(correction);
-    if (__any_sync(ptx::kAllLanes, block_.unscale < 0)) long_sums(shared, warp).set_aside(out);
+    promoted(shared, warp).scale_rows(correction);
+    if (__any_sync(ptx::kAllLanes, block_.unscale < 0)) promoted(shared, warp).promote(out);
   }
 
   ONCHIP_INLINE RowSums sums(const ForwardParams&) const {
     return {{softmax_.total(0), softmax_.total(1)}, {softmax_.offset(0), softmax_.offset(1)}};
   }
 
-  // Gives back what was set aside, and the centres that the quantiser took out of K and V.
+  // Adds back the promoted sums, the row's shift, and the centre that the quantiser subtracted from V.
   static ONCHIP_INLINE void complete(Output& out, RowSums& sums, const WarpRows& rows, ForwardShared& shared,
                                      int warp) {
     const ForwardParams& params = rows.params;
@@ -129,7 +128,7 @@ class Fp8Weigher {
 #pragma unroll
       for (int r = 0; r < 2; ++r) sums.offset[r] += query_scale(rows, r).shift * params.score.inner * params.score.gain;
     }
-    long_sums(shared, warp).take_back(out);
+    promoted(shared, warp).add_back(out);
     if (params.quantized.v_centres == nullptr) return;
     const i64 head = i64{rows.tile.sequence.index} * params.quantized.kv_heads + rows.tile.kv_head;
     const auto* centres = reinterpret_cast<const float2*>(params.quantized.v_centres + head * kColumns);
@@ -143,7 +142,7 @@ class Fp8Weigher {
   }
 
  private:
-  static ONCHIP_INLINE LongSums long_sums(ForwardShared& shared, int warp) {
+  static ONCHIP_INLINE PromotedSums promoted(ForwardShared& shared, int warp) {
     return {shared.staging[warp], shared.pending[warp].factors};
   }
 
@@ -178,7 +177,8 @@ class Fp8Weigher {
     }
   }
 
-  // If the block's values are uneven, calls visit(i, lift) for each register of the scores. That returns its result.
+  // If the block's values are uneven, calls visit(i, lift) for each register of the scores. The next loads wait for
+  // what that returns, or ptxas would hoist them all and spill.
   template <typename Visit>
   ONCHIP_INLINE void for_each_lift(const WarpRows& rows, int key, Visit visit) const {
     if (!__any_sync(ptx::kAllLanes, block_.unscale == BlockNote::kUnevenValues)) return;
@@ -194,7 +194,7 @@ class Fp8Weigher {
     }
   }
 
-  // Each key's own exponent joins its weight through its score.
+  // Each key's own exponent of V is folded into P through its score.
   ONCHIP_INLINE void add_lifts(Scores& scores, const WarpRows& rows, int key) const {
     for_each_lift(rows, key, [&](int i, float lift) {
       return scores[i] += lift * ptx::reciprocal(gain(rows.params, fragment::half(i)));
@@ -202,18 +202,18 @@ class Fp8Weigher {
   }
 
   ONCHIP_INLINE float gain(const ForwardParams& params, int r) const {
-    return kPlainScores ? row_scale_[r] * fabsf(block_.key_scale) : params.score.gain;
+    return kFolded ? row_scale_[r] * fabsf(block_.key_scale) : params.score.gain;
   }
 
   ONCHIP_INLINE BlockScales scales(const ForwardParams& params) const {
     return {{gain(params, 0), gain(params, 1)}, {base_[0], base_[1]}, block_.lift, block_.unscale};
   }
 
-  ScaledSoftmax<kPlainScores> softmax_;
+  ScaledSoftmax<kFolded> softmax_;
   float row_scale_[2], row_shift_[2], base_[2];
   BlockNote block_;
 };
 
-using Weigher = IfFp8<Fp8Weigher, PlainWeigher>;
+using ForwardSoftmax = IfFp8<Fp8Softmax, PlainSoftmax>;
 
 }  // namespace onchip

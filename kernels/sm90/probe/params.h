@@ -18,14 +18,14 @@ struct ProbeParams {
   static constexpr int kSharedLoads = 16;   // by each thread in a round
   static constexpr int kSharedRoundWords = 32 * kSharedLoads;
   static constexpr int kMostSharedWords = 32 << 10;
-  // A round may start at the last word. More than half a multiprocessor's, so that each block has one to itself.
+  // A round may start at the last word. This is over half of an SM's shared memory, so each CTA has an SM to itself.
   static constexpr int kSharedWords = kMostSharedWords + kSharedRoundWords;
 
   static ONCHIP_CONSTEXPR bool multiplies(ProbeKind kind) { return kind >= ProbeKind::kMultiplyBf16; }
   static ONCHIP_CONSTEXPR int threads(ProbeKind kind) { return multiplies(kind) ? 256 : 1024; }
 
   const u32* data = nullptr;
-  ProbeRecord* records = nullptr;  // one for each block
+  ProbeRecord* records = nullptr;  // one for each CTA
   u32 words = 0;
   u32 stride = 0;
   int rounds = 0;

@@ -1,4 +1,4 @@
-// The kernels of onchip_probe. Each block times itself, so launching costs nothing.
+// The kernels of onchip_probe. Each CTA times itself, so launching costs nothing.
 #pragma once
 
 #include "ptx/control.cuh"

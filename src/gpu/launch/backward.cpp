@@ -187,7 +187,7 @@ class Launcher {
   }
 
   void launch_postprocess(const PostprocessParams& job, int width) const {
-    const int blocks = job.sinks.blocks + job.queries.blocks + job.keys.blocks + job.values.blocks;
+    const int blocks = job.sinks.ctas + job.queries.ctas + job.keys.ctas + job.values.ctas;
     if (blocks == 0) return;
     launch(kernel(postprocess_config(plan_.passes.main, width)), blocks, PostprocessParams::kThreads, &job,
            queue_.stream);

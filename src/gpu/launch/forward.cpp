@@ -82,7 +82,7 @@ KernelFamily forward_family(const Attention& problem, const Arch& arch, KeySourc
 }
 
 TensorMap query_map(const View& view, int dim, const Attention& problem, const ForwardWork& work) {
-  return slab_map(view, problem, {problem.q_tokens, problem.heads, dim}, {work.tile_tokens(), work.packed_heads});
+  return slab_map(view, problem, {problem.q_tokens, problem.heads, dim}, {work.tile_tokens(), work.gqa_heads});
 }
 
 ForwardParams forward_params(const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue) {
@@ -131,7 +131,7 @@ void forward(const Attention& problem, const Allocate& allocate, void* stream) {
     problem.fp8() ? read_quantized(params, problem, part, operands) : read_tensors(params, part.problem);
     const Masks masks(part.problem, part.plan.masks, queue);
     masks.stage();
-    params.masks = masks.params({work.tile_tokens(), work.packed_heads}, masks.list_blocks(work));
+    params.masks = masks.params({work.tile_tokens(), work.gqa_heads}, masks.list_blocks(work));
     launch_forward(its_kernel, params, part.problem, part.plan, queue);
   };
   run(call.body, kernel);

@@ -28,7 +28,7 @@ QuantizeParams quantize_params(const Quantize& problem, const QuantizedLayout& l
           .layout = layout,
           .group = Divisor(max(inputs.heads / inputs.kv_heads, 1)),
           .kv_tiles = plan::checked_tracks(layout.slots * inputs.kv_heads).value(),
-          .v_centre_blocks =
+          .v_centre_ctas =
               centred_heads == 0 ? 0 : plan::checked_tracks(centred_heads * ceil_div(layout.v_columns, 32)).value()};
 }
 
@@ -59,7 +59,7 @@ void quantize(const Quantize& problem, void* stream) {
     const Kernel kernel = kernel_for(inputs.device, config, [&] { return quantize_family(inputs); });
     launch(kernel, blocks, threads, &params, stream);
   };
-  run(CentresConfig{inputs.q.dtype, layout.depth}, params.v_centre_blocks + params.kv_tiles,
+  run(CentresConfig{inputs.q.dtype, layout.depth}, params.v_centre_ctas + params.kv_tiles,
       QuantizeParams::kCentresThreads);
   run(QuantizeConfig{inputs.q.dtype, layout.depth, layout.v_columns}, tiles, 32 * QuantizeConfig::kWarps);
 }

@@ -96,7 +96,7 @@ onchip_explanation explain_forward(const Attention& problem, Lengths lengths, do
   cost.kernel = "forward";
   cost.tile_rows = config.tiling.rows();
   cost.tile_keys = config.tiling.keys;
-  cost.packed_heads = plan.work.packed_heads;
+  cost.packed_heads = plan.work.gqa_heads;
   cost.shared_bytes = config.shared_bytes();
   cost.registers = config.consumer_registers();
 

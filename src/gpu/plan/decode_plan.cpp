@@ -41,12 +41,12 @@ int worker_heads_for(int kv_heads, int heads_at_once) {
 
 // Spreads the combine kernel over as many warps as fit beside a decode kernel: first row by row, then within rows.
 void spread_combine(DecodePlan& plan, const Attention& problem, const Machine& machine) {
-  constexpr int kBesideDecode = DecodeCombineParams::kMostBlocks / 2;
+  constexpr int kBesideDecode = DecodeCombineParams::kMostCtas / 2;
   const int rows = problem.packed() ? plan.work.group_heads.value() : plan.work.head_rows();
   const int64_t all_heads = int64_t{problem.batch} * problem.kv_heads;
   // Each row that a warp takes in turn costs a trip to L2, so many rows are worth the whole SM.
   const int64_t wanted = all_heads * rows / DecodeCombineParams::kWarps / machine.sms;
-  const int64_t blocks = clamped<int64_t>(wanted, kBesideDecode, DecodeCombineParams::kMostBlocks);
+  const int64_t blocks = clamped<int64_t>(wanted, kBesideDecode, DecodeCombineParams::kMostCtas);
   const int64_t most = blocks * DecodeCombineParams::kWarps * machine.sms;
   const auto warps = [&](int lanes) { return all_heads * ceil_div(problem.v_head_dim, 4 * lanes); };
   if (problem.deterministic) plan.part_lanes = 16;  // fixed, because it sets the order of the sum

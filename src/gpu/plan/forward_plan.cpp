@@ -18,7 +18,7 @@ constexpr double kCombineSeconds = 3e-6;
 
 struct Estimate {
   ForwardChoice choice;
-  int packed_heads = 1;
+  int gqa_heads = 1;
   double tiles = 0;
   double blocks = 0;  // in an average tile
   double sm_flops = 0;
@@ -46,11 +46,10 @@ double mean_visible_keys(const Visibility& visibility, Lengths lengths) {
   return keys / 4;
 }
 
-Estimate estimate(const Attention& problem, const ForwardChoice& choice, int packed_heads, double keys,
-                  const Arch& arch) {
+Estimate estimate(const Attention& problem, const ForwardChoice& choice, int gqa_heads, double keys, const Arch& arch) {
   const Lengths lengths = typical_lengths(problem);
   const ForwardTiling& tiling = choice.config.tiling;
-  const int tokens = tiling.rows() / packed_heads;
+  const int tokens = tiling.rows() / gqa_heads;
   const double ranks =
       problem.packed() ? std::max(1.0, double(lengths.queries) / tokens + 0.5) : ceil_div(lengths.queries, tokens);
   // A tile spans more keys than one of its rows sees, and its blocks overhang them.
@@ -62,8 +61,8 @@ Estimate estimate(const Attention& problem, const ForwardChoice& choice, int pac
   } else if (keys < lengths.keys) {
     blocks = keys / tiling.keys + 0.5;
   }
-  const int packs = problem.heads / packed_heads;
-  return {choice, packed_heads, ranks * max(problem.batch, 1) * packs, blocks, arch.sm_flops};
+  const int packs = problem.heads / gqa_heads;
+  return {choice, gqa_heads, ranks * max(problem.batch, 1) * packs, blocks, arch.sm_flops};
 }
 
 Estimate cheapest_tiling(const Attention& problem, KeySource source, const Machine& machine) {
@@ -118,7 +117,7 @@ int cheapest_splits(const Attention& problem, const Estimate& tiling, const Mach
 
 ForwardWork divide_work(const Attention& problem, const Sequences& sequences, const ForwardCut& cut,
                         const Machine& machine) {
-  const auto& [config, packed_heads, splits, seconds] = cut;
+  const auto& [config, gqa_heads, splits, seconds] = cut;
   const int group = problem.heads / problem.kv_heads;
   const int64_t section_bytes = machine.l2_bytes / 24 / 1024 * 1024;
   const int token_bytes = (problem.head_dim + problem.v_head_dim) * (config.fp8() || config.source.fp8_cache() ? 1 : 2);
@@ -126,9 +125,9 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
   const int together = sharers.sequences * sharers.kv_heads;
   const WorkGrid grid{.sequences = sequences,
                       .keeps_keys = false,
-                      .tile_tokens = Divisor(config.tiling.rows() / packed_heads),
-                      .tracks = checked_tracks(int64_t{problem.heads} / packed_heads * splits),
-                      .sharing_tracks = Divisor(group / packed_heads * splits * together),
+                      .tile_tokens = Divisor(config.tiling.rows() / gqa_heads),
+                      .tracks = checked_tracks(int64_t{problem.heads} / gqa_heads * splits),
+                      .sharing_tracks = Divisor(group / gqa_heads * splits * together),
                       .section_tokens = static_cast<int>(section_bytes / token_bytes / together),
                       .last_section_tiles = last_section_tiles(problem, machine),
                       .order = {}};
@@ -140,7 +139,7 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
                    .splits = Divisor(splits),
                    .key_grain = Divisor(config.fp8() ? config.tiling.keys : grain),
                    .bias_sharers = Divisor(sharers.sequences)};
-  work.pack_heads(packed_heads);
+  work.set_gqa_heads(gqa_heads);
   return work;
 }
 
@@ -156,7 +155,7 @@ ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine&
   const Estimate tiling = cheapest_tiling(problem, source, machine);
   const int splits = cheapest_splits(problem, tiling, machine);
   const double waves = std::ceil(tiling.tiles * splits / machine.sms);
-  return {tiling.choice.config, tiling.packed_heads, splits,
+  return {tiling.choice.config, tiling.gqa_heads, splits,
           waves * tiling.tile_seconds(tiling.blocks / splits) + combine_seconds(problem, splits, *machine.arch)};
 }
 

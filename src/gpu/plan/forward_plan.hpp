@@ -14,9 +14,9 @@ namespace onchip::plan {
 // How a call is cut into tiles.
 struct ForwardCut {
   ForwardConfig config;
-  int packed_heads = 1;  // GQA packing: query heads that share a tile
-  int splits = 1;        // of split-KV
-  double seconds = 0;    // roughly, if all tiles take as long
+  int gqa_heads = 1;   // GQA packing: query heads that share a tile
+  int splits = 1;      // of split-KV
+  double seconds = 0;  // roughly, if all tiles take as long
 };
 
 struct ForwardPlan {

@@ -24,10 +24,10 @@ TEST_F(ForwardLaunches, AFullGpuGetsOnePersistentKernel) {
   const auto [forward] = run<ForwardParams>({"forward"});
   const ForwardWork& work = forward.params.work;
   EXPECT_EQ(forward.blocks, kSms);
-  EXPECT_EQ(forward.threads, 128 + 2 * work.tile_tokens() * work.packed_heads);  // a producer; 128 for each 64 rows
-  const int tile_rows = work.tile_tokens() * work.packed_heads + 4 * work.block_keys.value();  // Q; K and V twice
+  EXPECT_EQ(forward.threads, 128 + 2 * work.tile_tokens() * work.gqa_heads);  // a producer; 128 for each 64 rows
+  const int tile_rows = work.tile_tokens() * work.gqa_heads + 4 * work.block_keys.value();  // Q; K and V twice
   EXPECT_GT(forward.kernel.shared_limit, tile_rows * 128 * 2);
-  expect_map(forward.params.q, args_.q, work.tile_tokens(), work.packed_heads);
+  expect_map(forward.params.q, args_.q, work.tile_tokens(), work.gqa_heads);
   expect_map(forward.params.k, args_.k, work.block_keys.value());
   expect_map(forward.params.v, args_.v, work.block_keys.value());
   EXPECT_EQ(forward.params.out.data, args_.out.data);
@@ -47,7 +47,7 @@ TEST_F(ForwardLaunches, SplitKvWritesPartsThatTheMergeReads) {
   constexpr int kRows = 3 * 8;
   EXPECT_GT(splits, 1);
   EXPECT_EQ(merge.params.parts, splits);
-  EXPECT_EQ(merge.blocks, kRows / CombineParams::kRowsPerBlock);
+  EXPECT_EQ(merge.blocks, kRows / CombineParams::kRowsPerCta);
   EXPECT_EQ(merge.params.views[0].out.data, forward.params.out.data);
   EXPECT_EQ(merge.params.views[0].lse.data, forward.params.lse.data);
   EXPECT_EQ(forward.params.out_split_stride, kRows * 128);

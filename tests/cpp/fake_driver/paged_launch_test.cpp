@@ -29,7 +29,7 @@ class PagedLaunches : public WithFakeGpu {
     const DecodeWork& work = decode.work;
     const i64 rows = work.slots() * work.worker_heads.value() * work.head_rows();
     return {{decode.parts.lists, i64{sizeof(PartList)} * 16 * work.sets},
-            {decode.parts.weights, i64{sizeof(PartSoftmax)} * rows},
+            {decode.parts.softmaxes, i64{sizeof(PartSoftmax)} * rows},
             {decode.parts.sums, 4 * rows * 128}};
   }
 

@@ -136,7 +136,7 @@ TEST(ForwardPlan, HasTilesShortEnoughToDivideRowsInSixteenBits) {
       const int rows = choice.config.tiling.rows();
       for (int heads = 1; heads <= rows; ++heads) {
         ForwardWork work;
-        work.pack_heads(heads);
+        work.set_gqa_heads(heads);
         for (int row = 0; row < rows; ++row) {
           ASSERT_EQ(work.row_from_first(row).token, row / heads) << "row " << row << ", " << heads << " heads";
           ASSERT_EQ(work.row_from_first(row).head, row % heads) << "row " << row << ", " << heads << " heads";

@@ -45,9 +45,9 @@ struct Walk {
 void check_bounds(const Walk& walk) {
   const Attention& problem = walk.problem;
   const ForwardWork& work = walk.plan.work;
-  ASSERT_LE(work.tile_tokens() * work.packed_heads, walk.plan.config.tiling.rows());
+  ASSERT_LE(work.tile_tokens() * work.gqa_heads, walk.plan.config.tiling.rows());
   for (int row = 0; walk.plan.blocks > 0 && row < walk.plan.config.tiling.rows(); ++row)
-    ASSERT_EQ(work.row_from_first(row).token, row / work.packed_heads) << "row " << row;
+    ASSERT_EQ(work.row_from_first(row).token, row / work.gqa_heads) << "row " << row;
   for (const ForwardTile& tile : walk.tiles) {
     ASSERT_TRUE(in_tensors(problem, tile.sequence));
     ASSERT_GT(tile.blocks, 0);
@@ -57,7 +57,7 @@ void check_bounds(const Walk& walk) {
     ASSERT_TRUE(tile.split >= 0 && tile.split < walk.splits());
     ASSERT_TRUE(tile.kv_head >= 0 && tile.kv_head < problem.kv_heads);
     const int group = problem.heads / problem.kv_heads;
-    ASSERT_TRUE(holds(shifted({0, group}, tile.kv_head * group), shifted({0, work.packed_heads}, tile.first_head)));
+    ASSERT_TRUE(holds(shifted({0, group}, tile.kv_head * group), shifted({0, work.gqa_heads}, tile.first_head)));
   }
 }
 
@@ -68,7 +68,7 @@ void check_coverage(const Walk& walk) {
   std::vector<int> writes(read.size() * walk.splits());
   for (const ForwardTile& tile : walk.tiles) {
     for (int query = walk.queries(tile).begin; query < walk.queries(tile).end; ++query) {
-      for (int head = tile.first_head; head < tile.first_head + walk.plan.work.packed_heads; ++head) {
+      for (int head = tile.first_head; head < tile.first_head + walk.plan.work.gqa_heads; ++head) {
         const int row = query * problem.heads + head;
         ++writes.at(row * walk.splits() + tile.split);
         read.at(row).push_back(shifted(walk.keys(tile), first_key(problem, tile.sequence)));
@@ -123,7 +123,7 @@ void for_random_plans(Offsets offsets, void (*check)(const Walk&), bool only_fp8
     ASSERT_LE(walk.plan.blocks, random.machine.sms);
     ASSERT_NO_FATAL_FAILURE(check(walk));
     split += walk.splits() > 1;
-    packing += walk.plan.work.packed_heads > 1;
+    packing += walk.plan.work.gqa_heads > 1;
   }
   EXPECT_GE(split, 10) << "the random problems no longer test splits";
   EXPECT_GE(packing, 10) << "the random problems no longer test packed heads";

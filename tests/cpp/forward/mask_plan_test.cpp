@@ -160,7 +160,7 @@ TEST(MaskPlan, ForwardListsHoldEachKeptKeyOnceAndAlignTheBias) {
         EXPECT_EQ((problem.attention.kv_tokens - key) % kBiasAlignment, 0);
       }
       return MaskPatch{key,
-                       shifted({0, work.packed_heads}, tile.first_head),
+                       shifted({0, work.gqa_heads}, tile.first_head),
                        shifted({0, work.tile_tokens()}, tile.first_token),
                        {key, end}};
     }));

@@ -105,7 +105,7 @@ struct RowsServed {
     const ForwardWork& work = plan.prefill.work;
     for (const ForwardTile& tile : prefill_tiles(plan)) {
       serve(tile.sequence, shifted({0, work.tile_tokens()}, tile.first_token),
-            shifted({0, work.packed_heads}, tile.first_head),
+            shifted({0, work.gqa_heads}, tile.first_head),
             shifted({0, tile.blocks * work.block_keys.value()}, tile.first_key), tile.split == 0);
     }
     for (int i = 0; plan.decode.blocks > 0 && i < problem.batch; ++i) {
