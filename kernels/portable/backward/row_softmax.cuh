@@ -39,6 +39,8 @@ class Recount {
   }
 
  private:
+  using Mod = ScoreMod<kConfig.score>;
+
   ONCHIP_INLINE int row(int in_warp) const { return min(first_row_ + in_warp, sequence_.lengths.queries - 1); }
   ONCHIP_INLINE float weight(float score, float top) const { return ptx::exp2((score - top) * params_.score.gain); }
 
@@ -76,18 +78,18 @@ class Recount {
   }
 
   ONCHIP_INLINE float score_of(float product, int row, int key) const {
-    using Mod = ScoreMod<kConfig.score>;
     const ScoreSite site{sequence_, head_, row, key};
     if (!Mod::keeps(params_.visibility, params_.mask, site)) return kMinusInfinity;
     const i64 at = RowIndex{sequence_.index, row, head_}.in(params_.bias, key);
     const float bias = kBiased ? Elements<1>::read(params_.bias, at).x[0] : 0;
-    const float score = Mod(params_.score, site)(product, bias, 0, 0).value;
+    const float score = Mod(params_.score, site, terms_)(product, bias, 0, 0).value;
     return bias == kMinusInfinity ? bias : score;
   }
 
   const RowSoftmaxParams& params_;
   const Sequence sequence_;
   const int head_, first_row_;
+  const HeadTerms terms_ = Mod::read(params_.score, sequence_.index, head_);
   float top_[2] = {kMinusInfinity, kMinusInfinity};
   float sum_[2] = {};
 };
