@@ -93,7 +93,7 @@ test-generated: setup
 
 .PHONY: sweep-transformers
 sweep-transformers: setup
-	$(PYTHON) tests/python/sweep_transformers.py $(TYPES)
+	$(PYTHON) tests/python/support/sweep_transformers.py $(TYPES)
 
 .PHONY: sweep-explain
 sweep-explain: setup

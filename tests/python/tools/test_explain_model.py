@@ -9,7 +9,7 @@ import pytest
 import onchip
 from onchip.cli import main
 
-SAMPLE = Path(__file__).parents[2] / "examples/data/llama-3-70b.json"
+SAMPLE = Path(__file__).parents[3] / "examples/data/llama-3-70b.json"
 LLAMA = json.loads(SAMPLE.read_text())
 SMALLER = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 MIXTRAL = LLAMA | SMALLER | {"model_type": "mixtral", "vocab_size": 32000, "num_experts_per_tok": 2}

@@ -9,7 +9,7 @@ import torch
 
 from pretrained import model_folder
 
-SCRIPT = str(Path(__file__).parents[2] / "examples" / "generate.py")
+SCRIPT = str(Path(__file__).parents[3] / "examples" / "generate.py")
 
 
 @pytest.fixture(scope="module")

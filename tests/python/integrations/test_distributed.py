@@ -252,7 +252,7 @@ def test_a_rank_that_dies_gives_the_others_an_error(size, strategy, in_backward,
 
 
 def test_the_example_runs_under_torchrun():
-    example = Path(__file__).parents[2] / "examples" / "context_parallel.py"
+    example = Path(__file__).parents[3] / "examples" / "context_parallel.py"
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
     printed = run_python(*launcher, example, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
     differences = dict(re.findall(r"^(\w+): 256 tokens on 2 ranks .* by (\S+)$", printed, re.MULTILINE))

@@ -9,7 +9,7 @@ import pytest
 from onchip._tools.files import OutputFile
 from onchip.cli import main
 
-SAMPLE = Path(__file__).parents[2] / "examples/data/smollm2.safetensors"
+SAMPLE = Path(__file__).parents[3] / "examples/data/smollm2.safetensors"
 BENCH = "bench --seq 32 --heads 1 --device cpu --peers none --rounds 1"
 WRITERS = [
     f"run {SAMPLE} --device cpu --output",

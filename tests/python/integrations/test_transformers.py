@@ -234,7 +234,7 @@ def test_compiled_decoding_from_a_static_cache():
 
 def test_the_timing_example(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["time_llama.py", "--device", "cpu", "--layers", "1"])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "time_llama.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[3] / "examples" / "time_llama.py"), run_name="__main__")
     rows = capsys.readouterr().out.splitlines()[2:]
     assert [row.split()[0] for row in rows] == ["training", "prefill"]
     assert all(float(row.split()[-1]) < 0.02 for row in rows)

@@ -10,7 +10,7 @@ from onchip._tools.bench import saved
 from onchip._tools.bench.results import Machine, Report, Result
 from onchip._tools.bench.suites import SUITES
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
 TOOL = runpy.run_path(str(ROOT / "tools/performance_page.py"))
 H100 = Machine("NVIDIA H100 80GB HBM3", True, "PyTorch 2.11, cuDNN 9.19", 989e12, "datasheet", read_bandwidth=3e12)

@@ -12,7 +12,7 @@ from checks import check_forward, relative_error
 from peers import cudnn_attention, error_ratio
 from processes import run_python
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 SAMPLE = EXAMPLES / "data" / "smollm2.safetensors"
 
 
