@@ -20,11 +20,14 @@ struct BlockScales {
 // can also fall, or one heavy key would flush all that follow it to zero.
 //
 // kCentred says that most rows have a positive score in each block, which makes their maximum cheaper to find.
+//
+// If the keys' values have exponents of their own, the scores come lifted by how far those lie above the block's, and
+// `for_each_lift(visit)` calls visit(register, lift). Such a block must let the max fall, and have an unscale near 0.
 template <bool kCentred>
 class ScaledSoftmax {
  public:
-  template <int kCount>
-  ONCHIP_INLINE void start(float (&scores)[kCount], BlockScales scales) {
+  template <int kCount, typename Lifts>
+  ONCHIP_INLINE void start(float (&scores)[kCount], BlockScales scales, Lifts for_each_lift) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       max_[r] = fmaxf(level(fragment::quad_max(fragment::row_max(scores, r)), scales, r), kMinusInfinity);
@@ -32,13 +35,14 @@ class ScaledSoftmax {
     }
     float offset[2];
     settle(scores, scales, offset);
+    sum_lifted(scores, scales, offset, for_each_lift);
     exponentiate(scores, scales, offset);
     set_ceilings(scales);
   }
 
   // If it returns true, the output so far must be multiplied by `correction`. It always does where the max may fall.
-  template <int kCount>
-  ONCHIP_INLINE bool update(float (&scores)[kCount], BlockScales scales, float (&correction)[2]) {
+  template <int kCount, typename Lifts>
+  ONCHIP_INLINE bool update(float (&scores)[kCount], BlockScales scales, float (&correction)[2], Lifts for_each_lift) {
     float offset[2], highest[2];
     bool steady = scales.unscale > 0;
 #pragma unroll
@@ -66,12 +70,11 @@ class ScaledSoftmax {
       }
       set_ceilings(scales);
       settle(scores, scales, offset);
+      sum_lifted(scores, scales, offset, for_each_lift);
     }
     exponentiate(scores, scales, offset);
     return moved;
   }
-
-  ONCHIP_INLINE float add_to_sum(int r, float p) { return sum_[r] += p; }
 
   // The row's sum of exponentials is total * 2^offset. A row without keys has total 0.
   ONCHIP_INLINE float total(int r) const { return fragment::quad_sum(sum_[r]); }
@@ -113,6 +116,16 @@ class ScaledSoftmax {
       scales.gain[r] = 1;
       offset[r] = kTop;
     }
+  }
+
+  // It takes exponentials of its own: a branch after the usual ones would cost every block 3%.
+  template <int kCount, typename Lifts>
+  ONCHIP_INLINE void sum_lifted(const float (&scores)[kCount], const BlockScales& scales, const float (&offset)[2],
+                                Lifts for_each_lift) {
+    for_each_lift([&](int i, float lift) {
+      const int r = fragment::half(i);
+      return sum_[r] += ptx::exp2(fmaf(scores[i], scales.gain[r], offset[r]) - (fmaxf(lift, 0) + scales.lift - kTop));
+    });
   }
 
   template <int kCount>

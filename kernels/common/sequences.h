@@ -19,6 +19,7 @@ struct Sequences {
   Lengths tokens;  // the token sides of Q and K
   bool is_packed = false;
   bool is_paged = false;  // then kv_starts holds lengths, and tokens.keys is the most that one may be
+  int unseen_keys = 0;    // before the first row's window, unless packed
   const int* q_starts = nullptr;
   const int* kv_starts = nullptr;
   i64 q_starts_stride = 0;

@@ -48,7 +48,7 @@ ONCHIP_INLINE void write_deltas(const PreprocessParams& params, i64 group) {
   for (int done = 0; done < kTokens; done += 2, first.token += 2) write_deltas<kFloat32, 2>(params, first);
 }
 
-extern "C" __global__ void __launch_bounds__(PreprocessParams::kThreads, 4)
+extern "C" __global__ void __launch_bounds__(PreprocessParams::kThreads, kConfig.score.bias != 0 ? 3 : 4)
     onchip_backward_preprocess(const __grid_constant__ PreprocessParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();

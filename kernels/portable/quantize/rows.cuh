@@ -22,7 +22,6 @@ class RowQuantizer {
       return;
     }
     rows_.start_loading(tensor_, tile_);
-    const bool mixed = !kQueries && key_block().mixed;
     load_centres();
     rows_.finish_loading();
     __syncthreads();  // all warps: the centres are there
@@ -33,7 +32,8 @@ class RowQuantizer {
     for (int row = first; row < rows_.end(); row += 16) peaks.add(prepare(row));
     __syncwarp();
     if constexpr (!kQueries) peaks = rows_.shared.extremes_in_cta(peaks);
-    const bool own_scales = kQueries || mixed || recipe::keys_are_uneven({min(peaks.least, peaks.most)}, {peaks.most});
+    const bool own_scales =
+        kQueries || rows_.shared.mixed || recipe::keys_are_uneven({min(peaks.least, peaks.most)}, {peaks.most});
     const float gain = own_scales ? 0 : recipe::Peak{peaks.most}.gain();
     float2 sums = {};
 #pragma unroll 2
@@ -72,17 +72,27 @@ class RowQuantizer {
     }
     QuantizeShared& shared = rows_.shared;
     const KeyBlock& notes = params_.key_blocks[block];
-    // K's tile may be rewriting this word, but leaves those bits as they are.
-    shared.chosen[threadIdx.x] = notes.own[place_in_block(key)].bits;
-    if (threadIdx.x < kCentres) shared.centre_scales[threadIdx.x] = notes.centre_scales[threadIdx.x];
+    // All loads go out before the first is used. Each takes four channels of one centre; spare threads repeat the last.
+    constexpr int kRounds = ceil_div(kDepth, int{kQuantizedBlockKeys});
+    const auto quad_of = [](int round) { return min<int>(round * kQuantizedBlockKeys + threadIdx.x, kDepth - 1); };
+    const KeyScale chosen = notes.own[place_in_block(key)];  // K's tile may be rewriting it, but not its lowest bits
+    const float own_scale = notes.centre_scales[threadIdx.x % kCentres];
+    const int mixed = kQueries ? 0 : notes.mixed;
+    uint2 terms[kRounds];
 #pragma unroll
-    for (int first = 0; first < kDepth; first += kQuantizedBlockKeys) {
-      const int quad = first + threadIdx.x;
-      if (quad >= kDepth) break;
-      const int centre = quad / (kDepth / 4), channel = quad % (kDepth / 4) * 4;
-      const u32* rows = reinterpret_cast<const u32*>(params_.centre_rows(block, centre) + channel);
-      const u32 high = rows[0], low = rows[kDepth / 4];
-      const float scale = kQueries ? 1 / kCentreUnit : notes.centre_scales[centre];
+    for (int round = 0; round < kRounds; ++round) {
+      const u32* rows = reinterpret_cast<const u32*>(params_.centre_rows(block, quad_of(round) / (kDepth / 4)));
+      terms[round] = {rows[quad_of(round) % (kDepth / 4)], rows[quad_of(round) % (kDepth / 4) + kDepth / 4]};
+    }
+    shared.chosen[threadIdx.x] = chosen.bits;
+    if (threadIdx.x == 0) shared.mixed = mixed;
+    if (threadIdx.x < kCentres) shared.centre_scales[threadIdx.x] = own_scale;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int centre = quad_of(round) / (kDepth / 4), channel = quad_of(round) % (kDepth / 4) * 4;
+      const float scale = kQueries ? 1 / kCentreUnit : __shfl_sync(ptx::kAllLanes, own_scale, centre);
+      const u32 high = terms[round].x, low = terms[round].y;
+      if (round * kQuantizedBlockKeys + threadIdx.x >= kDepth) break;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const float2 a = ptx::unpack<kFloat16>(ptx::e4m3_to_halves(high >> 16 * i));

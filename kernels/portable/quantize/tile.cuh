@@ -28,6 +28,7 @@ struct QuantizeShared {
   } centres;
   u8 chosen[kQuantizedBlockKeys];  // the lowest bits of each row's KeyScale
   float centre_scales[kCentres];
+  int mixed;
   float2 sums[kConfig.kWarps];  // of each warp
   Extremes extremes[2][kConfig.kWarps];
 

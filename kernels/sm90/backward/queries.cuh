@@ -20,7 +20,8 @@ class QueryGradients {
   ONCHIP_INLINE void skip() { at_.advance(); }
 
   ONCHIP_INLINE void share(const RoundedScores& d_scores) {
-    const int lane = kLoneSums ? ptx::lane_here() : ptx::lane();  // a lone dQ leaves no register for the address
+    // A lone dQ, or scores that are not linear, leave no register for the address.
+    const int lane = kLoneSums || !kLinearScore ? ptx::lane_here() : ptx::lane();
     shared_.d_scores[at_.stage()].write_transposed(d_scores, 16 * warp_, lane);
     ptx::publish_shared_writes();
     __syncwarp();
@@ -47,7 +48,7 @@ class QueryGradients {
 
   ONCHIP_INLINE void write(Slab& d_q, int i, const Outbox::Target& target) {
     if constexpr (kLoneSums) shared_.d_scores_read[at_.stage()].arrive_as_warp();
-    const int lane = ptx::lane();
+    const int lane = kLinearScore ? ptx::lane() : ptx::lane_here();
     const int first_pair = first_own_row() / 2 + lane % 4;
     const int quad = warp_ % 4 * 8 + (lane / 4 ^ QuerySums::swizzle(lane));
     const int offset = first_pair * kPairBytes + own_slab(i) * QuerySums::kSlabBytes + quad * 16;

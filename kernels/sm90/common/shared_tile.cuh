@@ -13,8 +13,10 @@ namespace onchip {
 // packed batch that key differs by sequence, so it is added to the origin instead.
 ONCHIP_INLINE ptx::Corner key_corner(const Sequences& all, const Visibility& visibility, const Sequence& sequence,
                                      int kv_head, int key) {
+  if (!all.packed()) return {0, kv_head, key - all.unseen_keys, sequence.kv_origin};
   const int unseen = visibility.first_seen(sequence.lengths);
-  return {0, kv_head, key - unseen, sequence.kv_origin + (all.packed() ? unseen : 0)};
+  asm volatile("");  // keeps this a branch: short tiles wait for the loader
+  return {0, kv_head, key - unseen, sequence.kv_origin + unseen};
 }
 
 // A tile, or its part from some row or slab on, as the tensor cores read it.
@@ -88,11 +90,11 @@ class alignas(1024) SharedTile {
   // A warp reads the first kHeld columns of its 16 rows, as the left operand of a product.
   template <int kHeld>
   ONCHIP_INLINE void read_fragment(u32* fragment, int first_row) const {
+    const int lane = kHeld > 0 ? ptx::lane_here() : 0;
 #pragma unroll
     for (int step = 0; step < kHeld / 16; ++step) {
-      const int piece = step % 4 * 2 + ptx::lane() / 16;
-      ptx::load_matrices(fragment + 4 * step,
-                         swizzled(slab(step / 4) + first_row * kSlabRowBytes, ptx::lane() % 16, piece));
+      const int piece = step % 4 * 2 + lane / 16;
+      ptx::load_matrices(fragment + 4 * step, swizzled(slab(step / 4), first_row + lane % 16, piece));
     }
   }
 

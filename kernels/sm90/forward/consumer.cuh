@@ -59,22 +59,18 @@ class ForwardConsumer {
     wait_for_scores<1>();
     finish_scores();
     float correction[2];
-    const bool must_correct = softmax_.update(scores_, params_, correction);
+    const bool must_correct = softmax_.update(scores_, rows(), key_, correction);
     finish_p();
     finish_output();
     fragment::pack<kOperandType>(p_, scores_);
-    if (must_correct) {
-      softmax_.count_lifted(scores_, rows(), key_);  // a branch of its own would cost the loop 3%
-      softmax_.correct(out_, correction, shared_, warp_);
-    }
     // ptxas joins two conversions to E4M3 in one register only if nothing else writes their sources.
     if constexpr (kFp8) ptx::forget<kKeys / 2>(scores_);
+    if (must_correct) softmax_.correct(out_, correction, shared_, warp_);
   }
 
   ONCHIP_INLINE void first_softmax() {
     finish_scores();
-    softmax_.start(scores_, params_);
-    softmax_.count_lifted(scores_, rows(), key_);
+    softmax_.start(scores_, rows(), key_);
     if constexpr (kConfig.score.dropout) rows().start_dropout(dropout_);
     finish_p();
   }

@@ -20,11 +20,12 @@ class PlainSoftmax {
   ONCHIP_INLINE void unscale(Products&, const WarpRows&, int) {}
   ONCHIP_INLINE void lift(Scores&, const WarpRows&, int) {}
   ONCHIP_INLINE void skip_unseen(const bool (&)[2]) {}
-  ONCHIP_INLINE void count_lifted(const Scores&, const WarpRows&, int) {}
-  ONCHIP_INLINE void start(Scores& scores, const ForwardParams& params) { softmax_.start(scores, params.score.gain); }
+  ONCHIP_INLINE void start(Scores& scores, const WarpRows& rows, int) {
+    softmax_.start(scores, rows.params.score.gain);
+  }
 
-  ONCHIP_INLINE bool update(Scores& scores, const ForwardParams& params, float (&correction)[2]) {
-    return softmax_.update(scores, params.score.gain, correction);
+  ONCHIP_INLINE bool update(Scores& scores, const WarpRows& rows, int, float (&correction)[2]) {
+    return softmax_.update(scores, rows.params.score.gain, correction);
   }
 
   ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], ForwardShared&, int) {
@@ -97,17 +98,12 @@ class Fp8Softmax {
     if (!__any_sync(ptx::kAllLanes, sees[0] | sees[1])) block_.unscale = 1;
   }
 
-  // The softmax has left P of uneven values out of its sums, since each key has another scale. This adds them.
-  ONCHIP_INLINE void count_lifted(const Scores& p, const WarpRows& rows, int key) {
-    for_each_lift(rows, key, [&](int i, float lift) {
-      return softmax_.add_to_sum(fragment::half(i), p[i] * ptx::exp2(BlockScales::kTop - block_.lift - fmaxf(lift, 0)));
-    });
+  ONCHIP_INLINE void start(Scores& scores, const WarpRows& rows, int key) {
+    softmax_.start(scores, scales(rows.params), [&](auto add) { for_each_lift(rows, key, add); });
   }
 
-  ONCHIP_INLINE void start(Scores& scores, const ForwardParams& params) { softmax_.start(scores, scales(params)); }
-
-  ONCHIP_INLINE bool update(Scores& scores, const ForwardParams& params, float (&correction)[2]) {
-    return softmax_.update(scores, scales(params), correction);
+  ONCHIP_INLINE bool update(Scores& scores, const WarpRows& rows, int key, float (&correction)[2]) {
+    return softmax_.update(scores, scales(rows.params), correction, [&](auto add) { for_each_lift(rows, key, add); });
   }
 
   ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], ForwardShared& shared, int warp) {

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "common/tile_shape.h"
+#include "gpu/plan/common.hpp"
 #include "gpu/plan/forward_call.hpp"
 #include "gpu/runtime.hpp"
 
@@ -36,7 +37,7 @@ TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Bo
 }
 
 TensorMap key_map(const View& view, int dim, const Attention& problem, int block_keys) {
-  const int unseen = problem.packed() ? 0 : problem.visibility.first_seen({problem.q_tokens, problem.kv_tokens});
+  const int unseen = plan::sequences_of(problem).unseen_keys;
   // Without keys every block lies out of bounds, but a map still needs an address.
   const View& from = problem.kv_tokens > 0 ? view : problem.q;
   return slab_map(plan::from_token(from, unseen), problem, {problem.kv_tokens - unseen, problem.kv_heads, dim},

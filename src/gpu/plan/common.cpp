@@ -54,6 +54,7 @@ Sequences sequences_of(const Attention& problem) {
   return {.count = problem.batch,
           .tokens = {problem.q_tokens, problem.kv_tokens},
           .is_packed = problem.packed(),
+          .unseen_keys = problem.packed() ? 0 : problem.visibility.first_seen({problem.q_tokens, problem.kv_tokens}),
           .q_starts = problem.cu_seqlens_q.as<const int>(),
           .kv_starts = problem.cu_seqlens_k.as<const int>(),
           .q_starts_stride = problem.cu_seqlens_q.batch_stride,
