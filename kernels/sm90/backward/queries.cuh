@@ -21,7 +21,7 @@ class QueryGradients {
 
   ONCHIP_INLINE void share(const RoundedScores& d_scores) {
     // A lone dQ, or scores that are not linear, leave no register for the address.
-    const int lane = kLoneSums || !kLinearScore ? ptx::lane_here() : ptx::lane();
+    const int lane = kLoneSums || !kScore.keeps_hidden() ? ptx::lane_here() : ptx::lane();
     shared_.d_scores[at_.stage()].write_transposed(d_scores, 16 * warp_, lane);
     ptx::publish_shared_writes();
     __syncwarp();
@@ -48,7 +48,7 @@ class QueryGradients {
 
   ONCHIP_INLINE void write(Slab& d_q, int i, const Outbox::Target& target) {
     if constexpr (kLoneSums) shared_.d_scores_read[at_.stage()].arrive_as_warp();
-    const int lane = kLinearScore ? ptx::lane() : ptx::lane_here();
+    const int lane = kScore.keeps_hidden() ? ptx::lane() : ptx::lane_here();
     const int first_pair = first_own_row() / 2 + lane % 4;
     const int quad = warp_ % 4 * 8 + (lane / 4 ^ QuerySums::swizzle(lane));
     const int offset = first_pair * kPairBytes + own_slab(i) * QuerySums::kSlabBytes + quad * 16;
