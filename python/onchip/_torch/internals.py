@@ -1,4 +1,4 @@
-"""The private names of PyTorch that the calls use. Where one is missing, a slower way or an error takes its place."""
+"""The private names of PyTorch that onchip uses. Where one is missing, a slower way or an error takes its place."""
 
 import contextlib
 import pkgutil
@@ -16,6 +16,13 @@ def _find(name: str, fallback: Any = None) -> Any:
         return fallback
 
 
+def _require(name: str, feature: str, way_out: str = "") -> Any:
+    if (found := _find(name)) is None:
+        lack = f"{feature} needs {name.replace(':', '.')}, which PyTorch {torch.__version__} lacks"
+        raise NotImplementedError(f"{lack}; {way_out}" if way_out else lack)
+    return found
+
+
 def _maybe() -> bool:
     """The safe answer to each question below: it only sends a call the slower way."""
     return True
@@ -31,6 +38,18 @@ is_forward_mode = _maybe if _find(_FORWARD_LEVEL) is None else lambda: forward_a
 raw_stream: Callable[[int], int] = _find(
     "torch._C:_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+_ASSERT_ASYNC = "torch:_assert_async"
+assert_in_graph = _find(_ASSERT_ASYNC, lambda *_: _require(_ASSERT_ASYNC, "tracing a packed batch of transformers"))
+
+
+def spin_gpu(cycles: int) -> None:
+    _require("torch.cuda:_sleep", "timing a GPU")(cycles)
+
+
+def disable_donated_buffers() -> None:
+    """With donated buffers, a compiled backward pass overwrites its saved tensors and cannot run twice."""
+    _require("torch._functorch.config:donated_buffer", "timing FlexAttention")
+    pkgutil.resolve_name("torch._functorch.config").donated_buffer = False
 
 
 class SdpaDispatch:
@@ -38,12 +57,7 @@ class SdpaDispatch:
 
     def __init__(self) -> None:
         def require(name: str) -> Any:
-            if (found := _find(name)) is None:
-                raise NotImplementedError(
-                    f"override_sdpa needs {name.replace(':', '.')}, which PyTorch {torch.__version__} lacks; call "
-                    "onchip.scaled_dot_product_attention instead"
-                )
-            return found
+            return _require(name, "override_sdpa", "call onchip.scaled_dot_product_attention instead")
 
         self._operator = torch.ops.aten.scaled_dot_product_attention.default
         self._call_kernel = require("torch.ops:aten.scaled_dot_product_attention.default._op_dk")

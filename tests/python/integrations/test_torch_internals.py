@@ -1,4 +1,4 @@
-"""PyTorch's private names stand in one module, and the loss of one costs speed or override_sdpa, but nothing else."""
+"""PyTorch's private names stand in one module, and the loss of one costs speed or the one feature that needs it."""
 
 import importlib
 import pkgutil
@@ -20,6 +20,11 @@ SOURCE = Path(internals.__file__)
 NAMES = sorted(set(re.findall(r'"(torch[\w.]*:[\w.]+)"', SOURCE.read_text())))
 RAW_STREAM = "torch._C:_cuda_getCurrentRawStream"
 NOT_FOR_THE_OVERRIDE = ("_is_any_autocast_enabled", "_len_torch_dispatch_stack", "_is_tracing", "RawStream")
+OTHER_USERS = {
+    "torch:_assert_async": lambda: internals.assert_in_graph(torch.tensor(True), "holds"),
+    "torch.cuda:_sleep": lambda: internals.spin_gpu(1),
+    "torch._functorch.config:donated_buffer": lambda: internals.disable_donated_buffers(),
+}
 
 
 @pytest.fixture
@@ -60,7 +65,10 @@ def test_without(name, remove, device):
     remove(name)
     for pair in zip(results(device), expected, strict=True):
         assert_same_bits(*pair)
-    if name.endswith(NOT_FOR_THE_OVERRIDE):
+    if name in OTHER_USERS:
+        with pytest.raises(NotImplementedError, match=f"needs {name.replace(':', '.')}, which PyTorch"):
+            OTHER_USERS[name]()
+    if name in OTHER_USERS or name.endswith(NOT_FOR_THE_OVERRIDE):
         q = randn(1, 2, 20, 64, seed=0, device=device)
         with onchip.override_sdpa():
             out = torch.nn.functional.scaled_dot_product_attention(q, q, q)
@@ -76,8 +84,6 @@ def test_the_stream_has_a_public_fallback(remove, monkeypatch):
     assert internals.raw_stream(3) == 103
 
 
-def test_no_other_module_of_the_calls_has_a_private_name():
+def test_no_other_module_has_a_private_name():
     private = re.compile(r"\b(torch|forward_ad|Tensor)(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]")
-    package = SOURCE.parents[1]
-    folders = [package, *(package / name for name in ("_api", "_torch", "compat", "distributed"))]
-    assert [path for folder in folders for path in folder.glob("*.py") if private.search(path.read_text())] == [SOURCE]
+    assert [path for path in SOURCE.parents[1].rglob("*.py") if private.search(path.read_text())] == [SOURCE]

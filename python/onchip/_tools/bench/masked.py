@@ -9,6 +9,7 @@ import onchip
 from onchip._tools.bench.cases import DOCUMENT_TOKENS, GLOBAL_KEYS, Case
 from onchip._tools.bench.entrants import Call, Forward, Inputs, Lineup, ours, random_inputs, sdpa, timed_pass
 from onchip._tools.bench.results import OURS
+from onchip._torch import internals
 
 MASKING_BACKENDS = ("cudnn", "efficient", "fused")
 
@@ -47,11 +48,9 @@ def _random_bias(case: Case, device: str) -> Tensor:
 
 
 def _flex(case: Case, inputs: Inputs) -> Forward:
-    import torch._functorch.config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    # With donated buffers, a compiled backward pass overwrites its saved tensors and cannot run twice.
-    torch._functorch.config.donated_buffer = False
+    internals.disable_donated_buffers()
     blocks = create_block_mask(
         lambda _batch, _head, row, key: _keeps(row, key), None, None, case.q_len, case.kv_len, inputs.q.device
     )

@@ -8,6 +8,8 @@ from functools import partial
 
 import torch
 
+from onchip._torch import internals
+
 Call = Callable[[], object]
 
 ROUNDS = 5
@@ -74,7 +76,7 @@ def _wall_burst(call: Call, length: int) -> float:
 def _gpu_burst(call: Call, length: int, untimed: int = 1) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # The host queues the whole burst while the GPU spins, which hides host time. Spinning draws little power.
-    torch.cuda._sleep(SPIN_CYCLES)
+    internals.spin_gpu(SPIN_CYCLES)
     for _ in range(untimed):
         call()
     start.record()

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
 import onchip
+from onchip._torch import internals
 
 
 @dataclass
@@ -79,7 +80,7 @@ def offsets(starts: Tensor) -> Tensor:
 
 def require(condition: Tensor, message: str) -> None:
     if is_tracing(condition):
-        torch._assert_async(condition, message)
+        internals.assert_in_graph(condition, message)
     elif not condition:
         raise ValueError(message)
 
