@@ -2,6 +2,8 @@
  *
  * Every function is thread-safe and never prints, exits or throws. On a GPU a call only queues work on the caller's
  * stream: once its kernels are loaded it allocates nothing and never synchronises, so a CUDA graph can capture it.
+ * So it cannot refuse an offset, length, page number or position that is out of range, as the CPU does. Attention then
+ * gives NaN for that sequence, and nothing outside the tensors is touched; ONCHIP_CHECK=1 makes it an error.
  * Argument structs start with their own size and only ever grow at the end; fill them with their *_init function. */
 #ifndef ONCHIP_ONCHIP_H
 #define ONCHIP_ONCHIP_H
@@ -65,7 +67,8 @@ typedef struct onchip_tensor {
 } onchip_tensor;
 
 /* Row i stands at position p = i + kv_len - q_len. Its score for key j is scale * q.k, then capped, then plus the
- * bias and less slope * |p - j|. A row that sees no key gives output 0 and LSE -inf. */
+ * bias and less slope * |p - j|. A row that sees no key gives output 0 and LSE -inf, or its sink. A key that no row
+ * sees has no effect, whatever it holds. */
 typedef struct onchip_attention_args {
   size_t struct_size;
 
