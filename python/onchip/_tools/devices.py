@@ -1,15 +1,16 @@
 """Where a command computes."""
 
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 
-from onchip._tools.errors import CommandError, is_installed, require
+from onchip._tools.extras import require
 
 HOPPER = (9, 0)
 
 
 def supported_gpus() -> list[str]:
     """The GPUs that PyTorch sees and onchip runs on."""
-    if not is_installed("torch"):
+    if not find_spec("torch"):
         return []
     import torch
 
@@ -28,7 +29,7 @@ def choose_device(wanted: str | None = None) -> str:
     for gpu in gpus:
         if wanted in (gpu, "cuda"):
             return gpu
-    raise CommandError(f"--device {wanted}: the Hopper GPUs that PyTorch sees are: {', '.join(gpus) or 'none'}")
+    raise ValueError(f"--device {wanted}: the Hopper GPUs that PyTorch sees are: {', '.join(gpus) or 'none'}")
 
 
 def made_current(device: str) -> AbstractContextManager[object]:

@@ -5,31 +5,20 @@ import sys
 from collections.abc import Sequence
 
 from onchip import __version__
-from onchip._tools.errors import EXPECTED_ERRORS
-from onchip.cli import explain, info, precompile, probe, run
-from onchip.cli.bench import command as bench_command
+from onchip.cli import bench, explain, info, precompile, probe, run
 
-COMMANDS = {
-    "info": info,
-    "run": run,
-    "bench": bench_command,
-    "explain": explain,
-    "probe": probe,
-    "precompile": precompile,
-}
+COMMANDS = {"info": info, "run": run, "bench": bench, "explain": explain, "probe": probe, "precompile": precompile}
+# The commands, the library and PyTorch raise these for bad arguments, a missing driver or too little memory.
+EXPECTED_ERRORS = (ValueError, TypeError, RuntimeError, OSError, MemoryError)
 
 
-def build_parser() -> argparse.ArgumentParser:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="onchip", description="Exact attention on Hopper GPUs and on CPUs.")
     parser.add_argument("--version", action="version", version=f"onchip {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    return parser
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    args = parser.parse_args(argv)
     try:
         COMMANDS[args.command].execute(args)
     except KeyboardInterrupt:

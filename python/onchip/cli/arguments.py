@@ -62,6 +62,10 @@ def device(text: str) -> str:
     return text
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def add_attention_flags(add: Callable[..., object]) -> None:
     """Those that `bench` and `explain` share. Each is None unless given."""
     add("--heads", type=positive, metavar="N", help="default: 16")

@@ -10,8 +10,8 @@ from onchip._tools.explain.call import Explanation
 from onchip._tools.explain.config import config_file
 from onchip._tools.explain.gpus import DATASHEETS
 from onchip._tools.explain.measure import measure
+from onchip._tools.text import aligned
 from onchip.cli import arguments, outputs
-from onchip.cli.terminal import print_fields
 
 PASSED_ON = "model batch q_len kv_len heads kv_heads dtype causal window backward page_size fp8_cache device probe"
 
@@ -46,10 +46,9 @@ def execute(args: argparse.Namespace) -> None:
     extra = {"measured": {name: asdict(result) for name, result in measured.items()}} if measured else {}
     files.write_json(json.dumps(asdict(found) | extra, indent=1) + "\n")
     if not files.prints_json:
-        print_fields(found.fields() | {f"measured {name}": str(result) for name, result in measured.items()})
+        print(aligned(found.fields() | {f"measured {name}": str(result) for name, result in measured.items()}))
         print(f"\n{found.advice}")
     if args.plot:
         from onchip._tools.explain.plot import draw
 
-        phases = {} if isinstance(found, Explanation) else {"prefill": found.prefill, "decode": found.decode}
-        files.write_plot(draw(found, calls, phases, measured))
+        files.write_plot(draw(found, calls, measured))

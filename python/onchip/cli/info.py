@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onchip import __version__
 from onchip._info import Gpu, Info, info
-from onchip.cli.terminal import print_fields
+from onchip._tools.text import aligned
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def execute(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps({"version": __version__, "gpu_ready": not _gpu_needs(found), **asdict(found)}, indent=1))
     else:
-        print_fields(describe(found))
+        print(aligned(describe(found)))
 
 
 def describe(found: Info) -> dict[str, str]:

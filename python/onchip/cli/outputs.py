@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onchip._tools.errors import CommandError, require
+from onchip._tools.extras import require
 from onchip._tools.files import OutputFile
 
 if TYPE_CHECKING:
@@ -35,9 +35,9 @@ class Outputs:
         if args.plot:
             require("matplotlib", extra="plot", purpose="--plot")
             if args.plot.suffix.lower() not in PLOT_SUFFIXES:
-                raise CommandError(f"--plot {args.plot}: expected a name that ends in {', '.join(PLOT_SUFFIXES)}")
+                raise ValueError(f"--plot {args.plot}: expected a name that ends in {', '.join(PLOT_SUFFIXES)}")
             if args.json and args.json.resolve() == args.plot.resolve():
-                raise CommandError(f"--json and --plot both name {args.plot}; the chart would replace the figures")
+                raise ValueError(f"--json and --plot both name {args.plot}; the chart would replace the figures")
 
     def write_json(self, text: str) -> None:
         if self.prints_json:

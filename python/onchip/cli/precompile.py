@@ -3,14 +3,14 @@
 import argparse
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from typing import Any
 
 from onchip._info import info
 from onchip._precompile import precompile, precompile_paged
-from onchip._tools.bench.kernels import CORES, compile_all
-from onchip._tools.errors import CommandError
+from onchip._tools.bench.kernels import CORES
 from onchip._tools.text import DTYPE_NAMES, head_dims_label
 from onchip.cli import arguments
 from onchip.cli.terminal import progress_bar
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fp8-scales", choices=("static", "dynamic"), help="with --page-size: for an FP8 cache with such scales")
     add("--bias", type=arguments.dtype, metavar="DTYPE", help="for calls with a bias of this type")
     for feature, meaning in FEATURES.items():
-        add(_flag(feature), action="store_true", help=meaning)
+        add(arguments.flag(feature), action="store_true", help=meaning)
     add("--jobs", "-j", type=arguments.positive, default=CORES, metavar="N", help="at once (default: all cores)")
 
 
@@ -55,37 +55,35 @@ def execute(args: argparse.Namespace) -> None:
     variants = _variants(args)
     found = info()
     if not found.nvrtc_version:
-        raise CommandError(found.nvrtc_problem)
+        raise RuntimeError(found.nvrtc_problem)
+
+    def compile_variant(label: str) -> None:
+        try:
+            variants[label]()
+        except Exception as error:
+            raise RuntimeError(f"{label}: {error}") from error
+
     start = time.perf_counter()
-    with progress_bar("compiling", len(variants)) as advance:
-        for label, error in zip(variants, compile_all(variants.values(), args.jobs), strict=True):
-            if error:
-                raise CommandError(f"{label}: {error}")
+    with ThreadPoolExecutor(args.jobs) as pool, progress_bar("compiling", len(variants)) as advance:
+        for _ in pool.map(compile_variant, variants):
             advance(1)
     print(f"{', '.join(variants)}: ready in {found.cache_directory} after {time.perf_counter() - start:.1f} s")
 
 
-def _flag(feature: str) -> str:
-    return "--" + feature.replace("_", "-")
-
-
-def _features(args: argparse.Namespace) -> dict[str, Any]:
+def _variants(args: argparse.Namespace) -> dict[str, Callable[[], None]]:
     foreign = CONTIGUOUS_ONLY if args.page_size else PAGED_ONLY
     for feature in foreign:
         if getattr(args, feature):
-            raise CommandError(f"{_flag(feature)} {'does not go with' if args.page_size else 'needs'} --page-size")
+            relation = "does not go with" if args.page_size else "needs"
+            raise ValueError(f"{arguments.flag(feature)} {relation} --page-size")
     features = {name: getattr(args, name) for name in (*FEATURES, "bias", "fp8_scales") if name not in foreign}
-    if not args.page_size:
+    kinds: dict[str, Callable[..., None]]
+    if args.page_size:
+        kinds = {f" page{size}": partial(precompile_paged, page_size=size, causal=False) for size in args.page_size}
+    else:
+        kinds = {"": precompile}
         features["backward"] |= args.deterministic
-    return features
-
-
-def _variants(args: argparse.Namespace) -> dict[str, Callable[[], None]]:
-    kinds: dict[str, Callable[..., None]] = {
-        f" page{size}": partial(precompile_paged, page_size=size, causal=False) for size in args.page_size or ()
-    } or {"": precompile}
     masks = args.mask or (["causal"] if args.page_size else ["full", "causal"])
-    features = _features(args)
     return {
         f"{DTYPE_NAMES[dtype]} {head_dims_label(head_dim, v_head_dim)} {mask}{kind}": partial(
             kinds[kind], dtype=dtype, head_dim=head_dim, v_head_dim=v_head_dim, **MASKS[mask], **features

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from onchip._tools.devices import choose_device
-from onchip._tools.errors import CommandError, require
 from onchip._tools.explain.gpus import datasheet_of
+from onchip._tools.extras import require
 from onchip._tools.probe.findings import Findings, Strided, WorkingSet
 from onchip.cli import arguments, outputs
 from onchip.cli.terminal import plain_console
@@ -28,7 +28,7 @@ def execute(args: argparse.Namespace) -> None:
     device = choose_device(args.device)
     if device == "cpu":
         why = "not the CPU" if args.device else "and PyTorch sees none; `onchip info` shows what this machine has"
-        raise CommandError(f"probing needs a Hopper GPU (H100 or H200), {why}")
+        raise RuntimeError(f"probing needs a Hopper GPU (H100 or H200), {why}")
 
     # These load PyTorch and matplotlib, which --help should not wait for.
     from onchip._tools.probe.experiments import probe

@@ -4,16 +4,16 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save
 
 from onchip._tools.devices import choose_device
-from onchip._tools.errors import CommandError
 from onchip._tools.files import OutputFile
 from onchip._tools.run import float64_check, tensor_files
 from onchip._tools.run.attend import attend, prepare, refuse_if_heads_first
 from onchip._tools.run.tensor_files import REQUIRED, Arrays
-from onchip._tools.text import head_dims_label
+from onchip._tools.text import aligned, head_dims_label
 from onchip.cli import arguments, run_options
-from onchip.cli.terminal import print_fields, progress_bar
+from onchip.cli.terminal import progress_bar
 
 GPU_TYPES = ("bfloat16", "float16")
 
@@ -45,7 +45,7 @@ def execute(args: argparse.Namespace) -> None:
 
     out, lse = attend(arrays, options, device)
     results = {"out": out.swapaxes(1, 2) if layout == "bhsd" else out} | ({"lse": lse} if args.lse else {})
-    output.write(tensor_files.to_bytes(results))
+    output.write(save({name: np.ascontiguousarray(array) for name, array in results.items()}))
 
     settings = [f"{name}={value}" for name, value in options.items()] + [x for x in arrays if x not in REQUIRED]
     fields = {"input": _describe(arrays), "options": ", ".join(settings) or "none"}
@@ -53,18 +53,15 @@ def execute(args: argparse.Namespace) -> None:
         fields["ignored"] = ", ".join([*unused, *(f"metadata '{key}'" for key in unread)])
     fields["device"] = device
     fields["wrote"] = f"{output.path}: " + ", ".join(f"{name} {list(x.shape)}" for name, x in results.items())
-    if not args.check:
-        print_fields(fields)
-        return
-    with progress_bar("checking", out.size) as advance:
-        error = float64_check.compare(out, arrays, options, advance)
-    rounding = f"rounding to {out.dtype.name} alone: {error.of_rounding:.2e}"
-    print_fields(
-        fields | {"error": f"{error.relative:.2e} relative to float64 ({rounding}), largest {error.largest:.2e}"}
-    )
-    if not np.isfinite(error.relative):
+    if args.check:
+        with progress_bar("checking", out.size) as advance:
+            error = float64_check.compare(out, arrays, options, advance)
+        rounding = f"rounding to {out.dtype.name} alone: {error.of_rounding:.2e}"
+        fields["error"] = f"{error.relative:.2e} relative to float64 ({rounding}), largest {error.largest:.2e}"
+    print(aligned(fields))
+    if args.check and not np.isfinite(error.relative):
         spoiled = [name for name, array in (arrays | {"out": out}).items() if not np.isfinite(array).all()]
-        raise CommandError(f"the check failed; NaN or infinity is in: {', '.join(spoiled) or 'the float64 result'}")
+        raise RuntimeError(f"the check failed; NaN or infinity is in: {', '.join(spoiled) or 'the float64 result'}")
 
 
 def _describe(arrays: Arrays) -> str:

@@ -2,17 +2,14 @@
 
 import argparse
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-from onchip._tools.errors import CommandError
 from onchip._tools.run.names import normalised, suggested_by
 from onchip._tools.run.tensor_files import Arrays
 from onchip.cli import arguments
 
-Value = TypeVar("Value")
 
-
-def _or_none(parse: Callable[[str], Value]) -> Callable[[str], Value | None]:
+def _or_none(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return lambda text: None if text.strip().lower() in ("", "none", "null") else parse(text.strip())
 
 
@@ -75,16 +72,14 @@ def resolve(args: argparse.Namespace, metadata: Mapping[str, str], arrays: Array
         try:
             value = PARSERS[name](text)
         except argparse.ArgumentTypeError as error:
-            raise CommandError(f"'{key}' in the file's metadata: {error}; --{name} overrides it") from None
+            raise ValueError(f"'{key}' in the file's metadata: {error}; --{name} overrides it") from None
         if options.setdefault(name, value) != value:
-            raise CommandError(
-                f"'{sources[name]}' and '{key}' in the file's metadata disagree; --{name} overrides both"
-            )
+            raise ValueError(f"'{sources[name]}' and '{key}' in the file's metadata disagree; --{name} overrides both")
         sources[name] = key
     for key in unread:
         meant, text = suggested_by(key), metadata[key].strip()
         if meant and meant not in (*options, *arrays) and key not in args.ignore and not _is_off(meant, text):
-            raise CommandError(_not_understood(key, text, meant))
+            raise ValueError(_not_understood(key, text, meant))
     return {name: value for name, value in options.items() if value is not None and value is not False}, unread
 
 
@@ -94,7 +89,7 @@ def refuse_unaligned_causal(args: argparse.Namespace, metadata: Mapping[str, str
         return
     for key, text in metadata.items():
         if normalised(key) == "is_causal" and key not in args.ignore and PARSERS["causal"](text):
-            raise CommandError(
+            raise ValueError(
                 f"'{key}' in the file's metadata is ambiguous, since q and k differ in length: PyTorch aligns the "
                 "first query with the first key, and onchip the last with the last. Pass --causal for the latter"
             )

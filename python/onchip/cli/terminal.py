@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from onchip._tools.text import aligned
-
 
 def plain_console(*, quiet: bool = False) -> Console:
     """Turns off rich's markup and emoji codes, which would eat the brackets and colons of shapes and paths."""
@@ -27,7 +25,3 @@ def progress_bar(description: str, total: int) -> Iterator[Callable[..., None]]:
     ) as bar:
         task = bar.add_task(description, total=total)
         yield lambda steps, description=None: bar.update(task, advance=steps, description=description, refresh=True)
-
-
-def print_fields(fields: dict[str, str]) -> None:
-    print(aligned(fields))

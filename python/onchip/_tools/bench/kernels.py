@@ -1,8 +1,9 @@
 """Compiles many kernels in parallel. Left to their first calls, they would compile one after another."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,18 +18,13 @@ def compilers_of(cases: Iterable[Case]) -> list["partial[None]"]:
     return list({repr(compiler): compiler for compiler in map(_compiler_of, cases)}.values())
 
 
-def compile_all(compilers: Iterable[Callable[[], None]], jobs: int = CORES) -> Iterator[BaseException | None]:
-    """Yields each one's error, or None, in their order. Closing the iterator cancels those that have not begun."""
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        yield from (job.exception() for job in [pool.submit(compiler) for compiler in compilers])
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 def compile_ahead(cases: Iterable[Case]) -> None:
-    """Errors are dropped here. A case that needs a failed kernel fails again, and reports it."""
-    list(compile_all(compilers_of(cases)))
+    def attempt(compiler: Callable[[], None]) -> None:
+        with suppress(Exception):  # a case that needs a failed kernel fails again, and reports it
+            compiler()
+
+    with ThreadPoolExecutor(CORES) as pool:
+        list(pool.map(attempt, compilers_of(cases)))
 
 
 def _compiler_of(case: Case) -> "partial[None]":

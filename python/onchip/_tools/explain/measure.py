@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields, replace
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.results import OURS
 from onchip._tools.devices import made_current, supported_gpus
-from onchip._tools.errors import CommandError, require
 from onchip._tools.explain.call import Explanation, Shape
 from onchip._tools.explain.gpus import present_gpu
+from onchip._tools.extras import require
 from onchip._tools.text import amount, duration
 
 
@@ -30,9 +30,9 @@ def measure(call: Explanation) -> Measurement:
 
 def case_of(shape: Shape) -> Case:
     if shape.chunk:
-        raise CommandError("--measure cannot run attention in chunks")
+        raise ValueError("--measure cannot run attention in chunks")
     if shape.page_size and (shape.window is not None or (shape.q_len > 1 and not shape.causal)):
-        raise CommandError("--measure runs paged attention only with --causal and without a window")
+        raise ValueError("--measure runs paged attention only with --causal and without a window")
     shared = {field.name: getattr(shape, field.name) for field in fields(Case) if hasattr(shape, field.name)}
     case = Case(**shared, measure="backward" if shape.backward else "forward", fp8=shape.dtype == "fp8")
     return replace(case, dtype=shape.io_dtype, cache_scales="static" if shape.fp8_cache else None)
@@ -47,6 +47,6 @@ def _time(call: Explanation) -> float:
     present = {gpu.name: device for device in reversed(supported_gpus()) if (gpu := present_gpu(device))}
     if call.gpu.name not in present:
         names = ", ".join(present) or "none"
-        raise CommandError(f"--measure needs the GPU that is explained, {call.gpu.name}; Hopper GPUs here: {names}")
+        raise RuntimeError(f"--measure needs the GPU that is explained, {call.gpu.name}; Hopper GPUs here: {names}")
     with made_current(device := present[call.gpu.name]):
         return race({OURS: lineup(case, device)[OURS]()})[OURS]

@@ -1,23 +1,16 @@
 """The roofline, with what was explained on it."""
 
-from collections.abc import Mapping
-
 from matplotlib.figure import Figure
 
 from onchip._tools.explain.call import Explanation
 from onchip._tools.explain.measure import Measurement
-from onchip._tools.explain.model import ModelExplanation, Phase
+from onchip._tools.explain.model import ModelExplanation
 from onchip._tools.explain.roofline import describe_gpu
 
 TERA = 1e12
 
 
-def draw(
-    found: Explanation | ModelExplanation,
-    calls: Mapping[str, Explanation],
-    phases: Mapping[str, Phase],
-    measured: Mapping[str, Measurement],
-) -> Figure:
+def draw(found: Explanation | ModelExplanation, calls: dict[str, Explanation], times: dict[str, Measurement]) -> Figure:
     figure = Figure(figsize=(8, 5), dpi=130, layout="constrained")
     axes, rates = figure.subplots(), found.rates
     intensities = [rates.ridge]
@@ -32,10 +25,11 @@ def draw(
         mark(f"{name}, unfused", unfused, min(call.rates.flops, unfused * rates.bandwidth), "s", colour)
         if call.plan:
             mark(f"{name}, predicted", call.intensity, call.flops / call.plan.predicted_seconds, "v", colour)
-        if name in measured:
-            mark(f"{name}, measured", call.intensity, measured[name].flops_per_second, "x", "black")
-    for index, (name, phase) in enumerate(phases.items()):
-        mark(f"{name}, whole model", phase.intensity, phase.flops / phase.floor_seconds, "D", f"C{index}")
+        if name in times:
+            mark(f"{name}, measured", call.intensity, times[name].flops_per_second, "x", "black")
+    if isinstance(found, ModelExplanation):
+        for name, phase, colour in (("prefill", found.prefill, "C0"), ("decode", found.decode, "C1")):
+            mark(f"{name}, whole model", phase.intensity, phase.flops / phase.floor_seconds, "D", colour)
 
     corners = [min(intensities) / 4, rates.ridge, max(intensities) * 4]
     axes.loglog(corners, [min(rates.flops, corner * rates.bandwidth) / TERA for corner in corners], color="#555555")

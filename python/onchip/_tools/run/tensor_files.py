@@ -1,16 +1,13 @@
-"""Reads and writes safetensors files as NumPy arrays."""
+"""Reads a safetensors file as NumPy arrays."""
 
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
-import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
-from onchip._tools.errors import CommandError
 from onchip._tools.run.names import suggested_by
 
 Arrays = dict[str, NDArray[Any]]
@@ -23,32 +20,24 @@ READABLE_TYPES = ("BF16", "F16", "F32", "F64", "I32", "I64", "BOOL")
 def read_inputs(path: Path, ignored: Collection[str]) -> tuple[Arrays, dict[str, str], list[str]]:
     """The tensors that attention takes, the metadata, and the names of the other tensors."""
     if not path.is_file():
-        raise CommandError(f"{path}: {'not a file' if path.exists() else 'no such file'}")
+        raise ValueError(f"{path}: {'not a file' if path.exists() else 'no such file'}")
     try:
         with safe_open(path, framework="numpy") as file:
             names = list(file.keys())
             if not set(names) >= set(REQUIRED):
                 held = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
-                raise CommandError(f"{path} must hold tensors named q, k and v; it holds: {held or 'none'}")
+                raise ValueError(f"{path} must hold tensors named q, k and v; it holds: {held or 'none'}")
             used = [*REQUIRED, *(name for name in OPTIONAL if name in names and name not in ignored)]
             for name in used:
                 if (dtype := file.get_slice(name).get_dtype()) not in READABLE_TYPES:
-                    raise CommandError(f"{name} in {path} is {dtype}; expected one of {', '.join(READABLE_TYPES)}")
+                    raise ValueError(f"{name} in {path} is {dtype}; expected one of {', '.join(READABLE_TYPES)}")
             unused = [name for name in names if name not in used]
-            _refuse_lookalikes(path, [name for name in unused if name not in ignored])
+            for name in unused:
+                if name not in ignored and suggested_by(name):
+                    raise ValueError(
+                        f"{path} holds a tensor named '{name}', which may change the result. Besides q, k and v, "
+                        f"onchip reads {', '.join(OPTIONAL)}: save it as one of those, or pass --ignore {name}"
+                    )
             return {name: file.get_tensor(name) for name in used}, file.metadata() or {}, unused
     except SafetensorError as error:
-        raise CommandError(f"{path} is not a valid safetensors file: {error}") from error
-
-
-def to_bytes(arrays: Arrays) -> bytes:
-    return save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-
-
-def _refuse_lookalikes(path: Path, unused: list[str]) -> None:
-    for name in unused:
-        if suggested_by(name):
-            raise CommandError(
-                f"{path} holds a tensor named '{name}', which may change the result. Besides q, k and v, onchip reads "
-                f"{', '.join(OPTIONAL)}: save it as one of those, or pass --ignore {name}"
-            )
+        raise ValueError(f"{path} is not a valid safetensors file: {error}") from error

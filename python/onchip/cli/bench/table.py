@@ -14,9 +14,6 @@ from onchip._tools.bench.results import OURS, PEERS, QUANTIZER, Machine, Result,
 from onchip._tools.bench.suites import axis_of, is_survey
 from onchip._tools.text import duration
 
-Column = tuple[str, Callable[[Result], str]]
-Seconds = Callable[[Result], float | None]
-
 DASH = "-"
 WORST_PLACES = 10
 RATIO_TITLES = {
@@ -52,10 +49,10 @@ def print_suite(console: Console, suite: str, results: list[Result], machine: Ma
 
     table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column(suite, no_wrap=True)
-    for title in [*(title for title, _ in columns), *ratio_titles.values()]:
+    for title in [*columns, *ratio_titles.values()]:
         table.add_column(title, justify="right", no_wrap=True)
-    for result, row in zip(results, rows, strict=True):
-        table.add_row(result.case.label, *(cell(result) for _, cell in columns), *ratio_cells(row))
+    for result, row, *cells in zip(results, rows, *columns.values(), strict=True):
+        table.add_row(result.case.label, *cells, *ratio_cells(row))
     if ratio_titles and len(results) > 1:
         table.add_section()
         for name, row in ratios.summarise(rows).items():
@@ -69,7 +66,8 @@ def print_suite(console: Console, suite: str, results: list[Result], machine: Ma
     if is_survey(suite):
         notes += _worst_places(results, rows)
     if axis_of(suite):
-        notes += _cliffs(results)
+        cliffs = [f"  {-cliff.fall:+.0%} at {cliff.result.case.label}: {cliff.cause}" for cliff in find_cliffs(results)]
+        notes += [f"Cliffs, where speed falls {CLIFF:.0%} or more in a step:{'' if cliffs else ' none'}", *cliffs]
     for note in notes:
         console.print(note, soft_wrap=True)
 
@@ -88,61 +86,51 @@ def _worst_places(results: list[Result], rows: list[dict[str, float]]) -> list[s
     ]
 
 
-def _cliffs(results: list[Result]) -> list[str]:
-    lines = [f"  {-cliff.fall:+.0%} at {cliff.result.case.label}: {cliff.cause}" for cliff in find_cliffs(results)]
-    return [f"Cliffs, where speed falls {CLIFF:.0%} or more in a step:{'' if lines else ' none'}", *lines]
+def _measured_columns(suite: str, results: list[Result], machine: Machine) -> dict[str, list[str]]:
+    """The cells under each title: a column for each entrant, and one for each further figure that any case has."""
+    cases, read = [result.case for result in results], machine.read_bandwidth
 
+    def of(entrant: str, applies: Callable[[Case], bool] = lambda _: True) -> list[float | None]:
+        return [result.seconds.get(entrant) if applies(result.case) else None for result in results]
 
-def _measured_columns(suite: str, results: list[Result], machine: Machine) -> list[Column]:
-    def column(title: str, seconds_of: Seconds, show: Callable[[Case, float], str]) -> Column:
-        return title, lambda result: show(result.case, seconds) if (seconds := seconds_of(result)) else DASH
+    def column(times: list[float | None], show: Callable[[Case, float], str]) -> list[str]:
+        return [show(case, time) if time else DASH for case, time in zip(cases, times, strict=True)]
 
-    def of(entrant: str, applies: Callable[[Case], bool] = lambda _: True) -> Seconds:
-        return lambda result: result.seconds.get(entrant) if applies(result.case) else None
-
-    def of_fa3(result: Result) -> float | None:
-        return ratios.recorded_seconds(suite, result, machine).get("fa3")
-
-    def speed(case: Case, seconds: float) -> str:
-        rate = machine.in_unit(case.flops / seconds)
+    def speed(case: Case, time: float) -> str:
+        rate = machine.in_unit(case.flops / time)
         return f"{rate:.{0 if rate >= 100 else 1}f}"
 
-    def bandwidth(case: Case, seconds: float) -> str:
-        return f"{case.bytes_moved / seconds / 1e9:.0f}"
+    def bandwidth(case: Case, time: float) -> str:
+        return f"{case.bytes_moved / time / 1e9:.0f}"
 
-    cases = [result.case for result in results]
+    def microseconds(_: Case, time: float) -> str:
+        return f"{time * 1e6:.{1 if time < 1e-3 else 0}f}"
+
     entrants = {title_of(name): of(name) for name in entrants_of(results) if name != QUANTIZER}
-    if any(map(of_fa3, results)):
-        entrants["FA3 rec."] = of_fa3
-
-    def filled(*columns: Column) -> list[Column]:
-        return [(title, cell) for title, cell in columns if any(cell(result) != DASH for result in results)]
-
+    if any(recorded := [ratios.recorded_seconds(suite, result, machine).get("fa3") for result in results]):
+        entrants["FA3 rec."] = recorded
     if cases[0].is_shown_as_time:
         unit = "host us" if cases[0].measure == "host" else "us"
         computing = of(OURS, lambda case: case.measure != "host" and not case.is_bound_by_memory)
         reading = of(OURS, lambda case: case.is_bound_by_memory)
-        read = machine.read_bandwidth
-        return [
-            column(f"{title}\n{unit}", seconds_of, _microseconds) for title, seconds_of in entrants.items()
-        ] + filled(
-            column(f"onchip\n{machine.unit}", computing, speed),
-            column("MiB", reading, lambda case, _: f"{case.bytes_moved / 2**20:.0f}"),
-            column("GB/s", reading, bandwidth),
-            column("of\nread", reading, lambda case, time: f"{case.bytes_moved / time / read:.1%}" if read else DASH),
-        )
-    has_peak = of(OURS, lambda case: not case.fp8)
-    shows_bandwidth = any(case.is_sparse or case.q_len < case.kv_len for case in cases)
-    return filled(
-        column("onchip\ntime", of(OURS), lambda _, time: duration(time)),
-        column("quantiser\ntime", of(QUANTIZER), lambda _, time: duration(time)),
-        column("of\npeak", has_peak, lambda case, time: f"{case.flops / time / machine.peak_flops:.0%}"),
-        column("GB/s", of(OURS, lambda _: shows_bandwidth), bandwidth),
-    ) + [column(f"{title}\n{machine.unit}", seconds_of, speed) for title, seconds_of in entrants.items()]
-
-
-def _microseconds(_: Case, seconds: float) -> str:
-    return f"{seconds * 1e6:.{1 if seconds < 1e-3 else 0}f}"
+        raced = {f"{title}\n{unit}": column(times, microseconds) for title, times in entrants.items()}
+        columns = raced | {
+            f"onchip\n{machine.unit}": column(computing, speed),
+            "MiB": column(reading, lambda case, _: f"{case.bytes_moved / 2**20:.0f}"),
+            "GB/s": column(reading, bandwidth),
+            "of\nread": column(reading, lambda case, time: f"{case.bytes_moved / time / read:.1%}" if read else DASH),
+        }
+    else:
+        has_peak = of(OURS, lambda case: not case.fp8)
+        shows_bandwidth = any(case.is_sparse or case.q_len < case.kv_len for case in cases)
+        raced = {f"{title}\n{machine.unit}": column(times, speed) for title, times in entrants.items()}
+        columns = {
+            "onchip\ntime": column(of(OURS), lambda _, time: duration(time)),
+            "quantiser\ntime": column(of(QUANTIZER), lambda _, time: duration(time)),
+            "of\npeak": column(has_peak, lambda case, time: f"{case.flops / time / machine.peak_flops:.0%}"),
+            "GB/s": column(of(OURS, lambda _: shows_bandwidth), bandwidth),
+        } | raced
+    return {title: cells for title, cells in columns.items() if title in raced or set(cells) != {DASH}}
 
 
 def _ratio_titles(rows: list[dict[str, float]], entrants: list[str]) -> dict[str, str]:
