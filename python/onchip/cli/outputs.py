@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rich.console import Console
+
 from onchip._tools.extras import require
 from onchip._tools.files import OutputFile
 
@@ -28,6 +30,8 @@ class Outputs:
 
     def __init__(self, args: argparse.Namespace, *inputs: Path | None) -> None:
         self.prints_json = args.json == STDOUT
+        # Rich's markup and emoji codes would eat the brackets and colons of shapes and paths.
+        self.console = Console(markup=False, highlight=False, emoji=False, quiet=self.prints_json)
         self.json, self.plot = (
             None if path in (None, STDOUT) else OutputFile(path, force=args.force, inputs=inputs)
             for path in (args.json, args.plot)

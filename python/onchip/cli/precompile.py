@@ -13,7 +13,7 @@ from onchip._precompile import precompile, precompile_paged
 from onchip._tools.bench.kernels import CORES
 from onchip._tools.text import DTYPE_NAMES, head_dims_label
 from onchip.cli import arguments
-from onchip.cli.terminal import progress_bar
+from onchip.cli.progress import progress_bar
 
 # Kernels take the sizes of windows and chunks at run time, so any size will do here.
 MASKS: dict[str, dict[str, Any]] = {

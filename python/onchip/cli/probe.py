@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from onchip._tools.devices import choose_device
 from onchip._tools.explain.gpus import datasheet_of
 from onchip._tools.extras import require
 from onchip._tools.probe.findings import Findings, Strided, WorkingSet
 from onchip.cli import arguments, outputs
-from onchip.cli.terminal import plain_console
 
 SET_TITLES = ("working set", "GB/s", "latency, ns", "cycles")
 
@@ -35,7 +34,7 @@ def execute(args: argparse.Namespace) -> None:
 
     found = probe(device)
     files.write_json(found.to_json())
-    _print_findings(plain_console(quiet=files.prints_json), found)
+    _print_findings(files.console, found)
     if args.plot:
         from onchip._tools.probe.plot import draw
 
@@ -90,9 +89,7 @@ def _size(size: int) -> str:
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    table = Table(titles[0], box=box.MARKDOWN)
-    for title in titles[1:]:
-        table.add_column(title, justify="right")
+    table = Table(titles[0], *(Column(title, justify="right") for title in titles[1:]), box=box.MARKDOWN)
     for row in rows:
         table.add_row(*row)
     return table

@@ -13,7 +13,7 @@ from onchip._tools.run.attend import attend, prepare, refuse_if_heads_first
 from onchip._tools.run.tensor_files import REQUIRED, Arrays
 from onchip._tools.text import aligned, head_dims_label
 from onchip.cli import arguments, run_options
-from onchip.cli.terminal import progress_bar
+from onchip.cli.progress import progress_bar
 
 GPU_TYPES = ("bfloat16", "float16")
 

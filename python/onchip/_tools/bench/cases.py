@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from onchip._tools.explain.call import Sizes
 from onchip._tools.text import DTYPE_NAMES, head_dims_label
 
 Measure = Literal["forward", "backward", "host", "append"]
@@ -18,17 +19,7 @@ DECODE_QUERIES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Case:
-    batch: int
-    q_len: int
-    kv_len: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    v_head_dim: int
-    dtype: str = "bfloat16"
-    causal: bool = False
-    window: int | None = None  # of a causal case: how many keys before its own a row sees
+class Case(Sizes):
     packed: tuple[int, ...] = ()  # sequence lengths; batch is then their count, and q_len and kv_len the longest
     measure: Measure = "forward"
     fp8: bool = False  # whether Q, K and V are quantised first
@@ -94,22 +85,20 @@ class Case:
     @property
     def kind(self) -> str:
         """The label without the batch size and lengths."""
-        words = [head_dims_label(self.head_dim, self.v_head_dim)]
-        if self.dtype != "bfloat16":
-            words.append(DTYPE_NAMES[self.dtype])
-        if self.kv_heads != self.heads or self.page_size:
-            words.append(f"h{self.heads}/{self.kv_heads}")
-        if self.page_size:
-            words += self._cache_words
-        elif self.pattern:
-            words.append(self.pattern)
-        else:
-            words.append(f"window {self.window}" if self.window is not None else "causal" if self.causal else "full")
-        if self.ranks:
-            words.append(f"{self.ranks} ranks")
-        if self.is_shown_as_time and self.measure in ("backward", "append"):
-            words.append(self.measure)
-        return " ".join(words)
+        mask = f"window {self.window}" if self.window is not None else "causal" if self.causal else "full"
+        optional = {
+            DTYPE_NAMES[self.dtype]: self.dtype != "bfloat16",
+            f"h{self.heads}/{self.kv_heads}": self.kv_heads != self.heads or self.page_size,
+            self.pattern or mask: not self.page_size,
+            f"page{self.page_size}": self.page_size,
+            f"fp8 {self.cache_scales}": self.cache_scales,
+            f"shared {self.shared_keys}": self.shared_keys,
+            "det.": self.deterministic,
+            f"{self.ranks} ranks": self.ranks,
+            self.measure: self.is_shown_as_time and self.measure in ("backward", "append"),
+        }
+        words = [word for word, applies in optional.items() if applies]
+        return " ".join([head_dims_label(self.head_dim, self.v_head_dim), *words])
 
     @property
     def size(self) -> str:
@@ -122,15 +111,6 @@ class Case:
     @property
     def label(self) -> str:
         return f"{self.kind} {self.size}"
-
-    @property
-    def _cache_words(self) -> list[str]:
-        optional = {
-            f"fp8 {self.cache_scales}": self.cache_scales,
-            f"shared {self.shared_keys}": self.shared_keys,
-            "det.": self.deterministic,
-        }
-        return [f"page{self.page_size}", *(word for word, applies in optional.items() if applies)]
 
     @property
     def _row_bytes(self) -> int:

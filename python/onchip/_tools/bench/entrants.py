@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -136,10 +136,5 @@ def _flash_varlen(case: Case, inputs: Inputs) -> Forward:
     q, k, v = (x.flatten(0, -3) for x in (inputs.q, inputs.k, inputs.v))
     q_offsets, k_offsets = (offsets(lengths, q.device) for lengths in zip(*case.lengths, strict=True))
     window = (-1 if case.window is None else case.window, 0 if case.causal else -1)
-
-    def forward() -> torch.Tensor:
-        out = varlen_attn(q, k, v, q_offsets, k_offsets, case.q_len, case.kv_len, window_size=window)
-        assert isinstance(out, torch.Tensor)
-        return out
-
-    return forward
+    forward = partial(varlen_attn, q, k, v, q_offsets, k_offsets, case.q_len, case.kv_len, window_size=window)
+    return cast(Forward, forward)

@@ -1,6 +1,7 @@
 """The entrants of a case with a mask or a bias."""
 
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -56,10 +57,4 @@ def _flex(case: Case, inputs: Inputs) -> Forward:
     )
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
     q, k, v = (x.transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
-
-    def forward() -> Tensor:
-        out = compiled(q, k, v, block_mask=blocks)
-        assert isinstance(out, Tensor)
-        return out.transpose(1, 2)
-
-    return forward
+    return lambda: cast(Tensor, compiled(q, k, v, block_mask=blocks)).transpose(1, 2)

@@ -1,7 +1,7 @@
 """Runs one case: prepares the entrants, checks that they agree, and races them."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -20,19 +20,21 @@ def lineup(case: Case, device: str) -> entrants.Lineup:
     return found
 
 
-def measure(
-    case: Case, peers: Sequence[str], device: str, rounds: int = timing.ROUNDS, *, survey: bool = False
-) -> Result:
+def measure(case: Case, peers: Sequence[str], device: str, rounds: int, *, survey: bool = False) -> Result:
     """A failure goes into the result, so that other cases still run.
 
     A `survey` leaves out onchip's other calls, such as the deterministic one, and records the plan.
     """
-    result = Result(case)
+    result, race = Result(case), timing.race_on(device)
+    if device != "cpu" and case.measure == "host":
+        race = timing.race_on_host
+    elif device != "cpu" and case.ranks:
+        race = timing.race_sustained
     try:
         with made_current(device):
             calls = _first_calls(result, peers, device, only_peers=survey)
             ranks = {name: calls.pop(name) for name in list(calls) if name.startswith(RANK)}
-            result.seconds |= _race_for(case, device)(calls, rounds)
+            result.seconds |= race(calls, rounds)
             # Single ranks race apart. Right after a whole ring's long burst, one would run at a lower clock.
             result.seconds |= timing.race_on(device)(ranks, rounds)
     except Exception as error:
@@ -40,12 +42,6 @@ def measure(
     if survey and not result.failed and (gpu := present_gpu(device)):
         result.plan = plan_of(case, gpu)
     return result
-
-
-def _race_for(case: Case, device: str) -> Callable[[Mapping[str, timing.Call], int], dict[str, float]]:
-    if device != "cpu" and case.measure == "host":
-        return timing.race_on_host
-    return timing.race_sustained if device != "cpu" and case.ranks else timing.race_on(device)
 
 
 def difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ LARGEST_E4M3 = 448
 
 @dataclass(frozen=True)
 class Step:
-    """The tensors of one call."""
+    """The tensors of one call, by the names that `paged_attention` and `append_kv` give them."""
 
     q: Tensor  # [tokens, heads, dim]
     k_cache: Tensor
@@ -31,14 +31,6 @@ class Step:
     kv_lens: Tensor
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
-
-    @property
-    def cache(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        return self.k_cache, self.v_cache, self.page_table, self.kv_lens
-
-    @property
-    def scales(self) -> dict[str, Any]:
-        return {"k_scale": self.k_scale, "v_scale": self.v_scale}
 
 
 def lineup(case: Case, device: str) -> Lineup:
@@ -106,11 +98,12 @@ def _by_sequence(case: Case, tokens: Tensor) -> Tensor:
 
 def _attend(case: Case, step: Step, **keywords: Any) -> Forward:
     q_lens = [queries for queries, _ in case.lengths]
-    if packed := len(set(q_lens)) > 1:
+    if len(set(q_lens)) > 1:
         keywords |= {"cu_seqlens_q": offsets(q_lens, step.q.device), "max_seqlen_q": case.q_len}
-    q = step.q if packed else _by_sequence(case, step.q)
-    keywords |= {"max_seqlen_k": case.kv_len, "deterministic": case.deterministic, **step.scales}
-    return partial(onchip.paged_attention, q, *step.cache, **keywords)
+    else:
+        step = replace(step, q=_by_sequence(case, step.q))
+    keywords |= {"max_seqlen_k": case.kv_len, "deterministic": case.deterministic}
+    return partial(onchip.paged_attention, **vars(step), **keywords)
 
 
 def _attend_apart(case: Case, step: Step) -> Forward:
@@ -133,7 +126,7 @@ def _attend_apart(case: Case, step: Step) -> Forward:
 
 def _contiguous(case: Case, step: Step, backend: str | None = None) -> Forward:
     """onchip, or that PyTorch backend, on a contiguous copy of the cache."""
-    k, v = (cache[step.page_table].flatten(1, 2)[:, : case.kv_len].contiguous() for cache in step.cache[:2])
+    k, v = (x[step.page_table].flatten(1, 2)[:, : case.kv_len].contiguous() for x in (step.k_cache, step.v_cache))
     inputs = Inputs(_by_sequence(case, step.q), k, v)
     return sdpa(case, inputs, backend) if backend else ours(case, inputs)
 
@@ -144,4 +137,4 @@ def _append(case: Case, step: Step) -> Forward:
     k, v = (q.new_empty(*q.shape[:2], case.kv_heads, dim).normal_() for dim in (case.head_dim, case.v_head_dim))
     angles = torch.arange(case.kv_len * case.head_dim // 2, device=q.device).view(case.kv_len, -1)
     cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
-    return lambda: onchip.append_kv(k, v, *step.cache, q=q, rotary_cos=cos, rotary_sin=sin, **step.scales)
+    return cast(Forward, partial(onchip.append_kv, k, v, **vars(replace(step, q=q)), rotary_cos=cos, rotary_sin=sin))

@@ -6,10 +6,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from onchip._tools.bench import results as names
+from onchip._tools.bench.cases import Case
 from onchip._tools.bench.cliffs import find_cliffs, speed_of
 from onchip._tools.bench.ratios import BEST, ESTIMATED_FA3, ratios
 from onchip._tools.bench.results import OURS, PEERS, Machine, Report, Result, entrants_of, title_of
-from onchip._tools.bench.suites import SURVEYS, axis_of, size_along
+from onchip._tools.bench.suites import SURVEYS, SWEEP_AXES, axis_of
 
 COLOURS = {
     OURS: "#0b63b8",
@@ -57,8 +58,8 @@ def _draw_sweep(axes: Axes, axis: str, results: list[Result], machine: Machine) 
     first = results[0].case
 
     def point(result: Result, entrant: str = OURS) -> tuple[int, float]:
-        speed = speed_of(result, entrant)
-        return size_along(axis, result.case), speed / 1e9 if first.is_bound_by_memory else machine.in_unit(speed)
+        size, speed = getattr(result.case, SWEEP_AXES[axis]), speed_of(result, entrant)
+        return size, speed / 1e9 if first.is_bound_by_memory else machine.in_unit(speed)
 
     for name in entrants_of(results):
         if points := [point(result, name) for result in results if name in result.seconds]:
@@ -97,11 +98,7 @@ def _draw_ratios(axes: Axes, suite: str, results: list[Result], machine: Machine
 
 
 def _heights(suite: str, result: Result, machine: Machine) -> dict[str, float]:
-    times = {
-        name: time
-        for name, time in result.seconds.items()
-        if name != names.QUANTIZER and not name.startswith(names.RANK)
-    }
+    times = {name: time for name, time in result.seconds.items() if not name.startswith((names.QUANTIZER, names.RANK))}
     if lead := ratios(suite, result, machine).get(ESTIMATED_FA3):
         times[ESTIMATED_FA3] = times[OURS] * lead
     if result.case.is_shown_as_time:
@@ -110,7 +107,11 @@ def _heights(suite: str, result: Result, machine: Machine) -> dict[str, float]:
 
 
 def _draw_bars(axes: Axes, suite: str, results: list[Result], machine: Machine) -> None:
-    places = _list_cases(axes, results) if results[0].case.page_size else _label_cases(axes, results)
+    if results[0].case.page_size:  # there are too many kinds to group, so each case is labelled in full
+        places = [float(index) for index in range(len(results))]
+        axes.set_xticks(places, [result.case.label for result in results], fontsize=6, rotation=35, ha="right")
+    else:
+        places = _label_cases(axes, results)
     heights = [_heights(suite, result, machine) for result in results]
     order = dict.fromkeys([OURS, names.DETERMINISTIC, ESTIMATED_FA3, *entrants_of(results)])
     series = [name for name in order if any(name in case for case in heights)]
@@ -134,13 +135,6 @@ def _draw_bars(axes: Axes, suite: str, results: list[Result], machine: Machine) 
         axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=len(series), frameon=False, fontsize=9)
 
 
-def _list_cases(axes: Axes, results: list[Result]) -> list[float]:
-    """Labels each case in full, where there are too many kinds to group. Returns their places on the axis."""
-    places = [float(index) for index in range(len(results))]
-    axes.set_xticks(places, [result.case.label for result in results], fontsize=6, rotation=35, ha="right")
-    return places
-
-
 def _label_cases(axes: Axes, results: list[Result]) -> list[float]:
     """Puts cases of one kind side by side, with each length and then the kind below; returns their places."""
     places: list[float] = []
@@ -149,7 +143,7 @@ def _label_cases(axes: Axes, results: list[Result]) -> list[float]:
         first = places[-1] + 1 + GROUP_GAP if places else 0
         places += [first + index for index, _ in enumerate(members)]
         kinds[(first + places[-1]) / 2] = "\n".join(kind.replace("window ", "window\xa0").rsplit(" ", 1))
-    axes.set_xticks(places, [_length_label(result) for result in results], fontsize=8)
+    axes.set_xticks(places, [_length_label(result.case) for result in results], fontsize=8)
     kind_axis = axes.secondary_xaxis(-0.08)
     kind_axis.set_xticks(list(kinds), list(kinds.values()), fontsize=9)
     kind_axis.tick_params(length=0)
@@ -157,8 +151,7 @@ def _label_cases(axes: Axes, results: list[Result]) -> list[float]:
     return places
 
 
-def _length_label(result: Result) -> str:
-    case = result.case
+def _length_label(case: Case) -> str:
     if case.packed:
         return case.size
     lengths = dict.fromkeys((case.q_len, case.kv_len))

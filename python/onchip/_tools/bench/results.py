@@ -75,10 +75,6 @@ class Result:
     plan: Plan | None = None  # only in surveys and sweeps on a GPU
 
     @property
-    def entrants(self) -> list[str]:
-        return [*self.seconds, *self.skipped]
-
-    @property
     def disagreeing(self) -> list[str]:
         limit = MAX_FP8_DIFFERENCE if self.case.fp8 or self.case.cache_scales else MAX_DIFFERENCE
         return [name for name, difference in self.differences.items() if not difference <= limit]
@@ -96,6 +92,6 @@ class Report:
 
 def entrants_of(results: list[Result]) -> list[str]:
     """onchip first, then the peers in a fixed order."""
-    present = dict.fromkeys(name for result in results for name in result.entrants)
+    present = dict.fromkeys(name for result in results for name in (*result.seconds, *result.skipped))
     order = dict.fromkeys([OURS, *(name for name in present if name not in PEERS), *PEERS])
     return [name for name in order if name in present]

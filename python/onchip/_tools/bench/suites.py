@@ -114,20 +114,13 @@ def mask_cases() -> list[Case]:
     return [*cases[:-1], *measuring("backward", cases)]
 
 
-def ring_cases() -> list[Case]:
-    case = replace(dense(1, 131072, 8, 128, causal=True), ranks=8)
-    return [case, *measuring("backward", [case])]
-
-
-def cpu_cases() -> list[Case]:
-    cases = [
-        *(dense(1, 2048, 8, 128, causal=causal) for causal in FULL_THEN_CAUSAL),
-        dense(8, 197, 12, 64, causal=False),
-        dense(1, 1024, 16, 64, causal=True, kv_heads=4),
-    ]
-    return [replace(case, dtype="float32") for case in cases]
-
-
+RING = replace(dense(1, 131072, 8, 128, causal=True), ranks=8)
+CPU_SHAPES = [
+    *(dense(1, 2048, 8, 128, causal=causal) for causal in FULL_THEN_CAUSAL),
+    dense(8, 197, 12, 64, causal=False),
+    dense(1, 1024, 16, 64, causal=True, kv_heads=4),
+]
+CPU_CASES = [replace(case, dtype="float32") for case in CPU_SHAPES]
 # Each length is about 1.64 times the last. None is a multiple of 16, so none fills its last tile.
 UNTILED = grid((259, 421, 701, 1131, 1850, 3035, 4990, 8187), head_dims=(64, 80, 96, 128, 192, 256))
 SURVEYS = {"lengths": UNTILED, "lengths-backward": measuring("backward", UNTILED)}
@@ -147,10 +140,10 @@ GPU_SUITES = {
     "decode": decode_cases(),
     "serving": serving_cases(),
     "masks": mask_cases(),
-    "ring": ring_cases(),
+    "ring": [RING, replace(RING, measure="backward")],
     **SURVEYS,
 }
-CPU_SUITES = {"cpu": cpu_cases(), "cpu-backward": measuring("backward", cpu_cases())}
+CPU_SUITES = {"cpu": CPU_CASES, "cpu-backward": measuring("backward", CPU_CASES)}
 SUITES = GPU_SUITES | CPU_SUITES
 # The field of a case that each kind of sweep varies.
 SWEEP_AXES = {"length": "kv_len", "batch": "batch", "head-dim": "head_dim"}
@@ -160,10 +153,6 @@ def axis_of(suite: str) -> str | None:
     """Of a sweep, which is named like "forward by length"; None for any other suite."""
     axis = suite.partition(" by ")[2]
     return axis if axis in SWEEP_AXES else None
-
-
-def size_along(axis: str, case: Case) -> int:
-    return int(getattr(case, SWEEP_AXES[axis]))
 
 
 def is_survey(suite: str) -> bool:

@@ -7,7 +7,7 @@ from onchip import _core
 from onchip._arguments import Gradients, Inputs, Options, Pages
 from onchip._layout import Layout
 from onchip._tools.explain.gpus import DATASHEETS, Gpu, Rates, rates_of
-from onchip._tools.explain.roofline import Roofline, describe_bound, describe_gpu, roofline_fields
+from onchip._tools.explain.roofline import Roofline, describe_bound, describe_gpu, roofline
 from onchip._tools.text import aligned, amount, duration
 
 # A smaller loss is not worth a reader's attention.
@@ -17,7 +17,9 @@ SHORT_SECONDS = 5e-6
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class Sizes:
+    """What an explained call and a benchmark case have in common."""
+
     batch: int
     q_len: int
     kv_len: int
@@ -25,9 +27,13 @@ class Shape:
     kv_heads: int
     head_dim: int
     v_head_dim: int
-    dtype: str = "bfloat16"  # or "float16", or "fp8" for quantised operands
+    dtype: str = "bfloat16"  # of a Shape, "fp8" means quantised operands
     causal: bool = False
-    window: int | None = None  # how many keys before its own a row sees
+    window: int | None = None  # of a causal call: how many keys before its own a row sees
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape(Sizes):
     chunk: int | None = None
     backward: bool = False
     page_size: int = 0  # 0: no pages
@@ -133,9 +139,11 @@ def explain_call(shape: Shape, gpu: Gpu, probed: Gpu | None = None) -> Explanati
     found = _ask(shape, gpu if gpu.is_hopper else DATASHEETS["h100"])
     flops, least, moved, unfused = map(found.pop, ("flops", "least_hbm_bytes", "hbm_bytes", "unfused_hbm_bytes"))
     plan = Plan(**found) if gpu.is_hopper else None
-    work = roofline_fields(flops, least, moved if plan else least, rates)
-    advice = _advise(shape, Roofline(**work), plan, gpu)
-    return Explanation(**work, unfused_hbm_bytes=unfused, shape=shape, gpu=gpu, rates=rates, plan=plan, advice=advice)
+    work = roofline(flops, least, moved if plan else least, rates)
+    advice = _advise(shape, work, plan, gpu)
+    return Explanation(
+        **vars(work), unfused_hbm_bytes=unfused, shape=shape, gpu=gpu, rates=rates, plan=plan, advice=advice
+    )
 
 
 def _advise(shape: Shape, work: Roofline, plan: Plan | None, gpu: Gpu) -> str:

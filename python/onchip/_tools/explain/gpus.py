@@ -27,12 +27,6 @@ class Gpu:
     def memory_bytes(self) -> int:
         return int(self.memory_gb * 2**30)
 
-    def with_sms(self, count: int) -> "Gpu":
-        """The tensor cores' rates follow the number of SMs."""
-        share = count / self.multiprocessors
-        fp8_flops = self.fp8_flops and self.fp8_flops * share
-        return replace(self, flops=self.flops * share, fp8_flops=fp8_flops, multiprocessors=count)
-
 
 @dataclass(frozen=True)
 class Rates:
@@ -77,7 +71,9 @@ def datasheet_of(name: str, sms: int | None = None) -> Gpu | None:
         share = round(MIG_MEMORY_SLICES * int(mig[1]) / gpu.memory_gb) / MIG_MEMORY_SLICES
         gpu = replace(gpu, name=gpu.name + mig[0], memory_gb=int(mig[1]))
         gpu = replace(gpu, bandwidth=gpu.bandwidth * share, l2_bytes=int(gpu.l2_bytes * share))
-    return gpu.with_sms(sms or gpu.multiprocessors)
+    sms = sms or gpu.multiprocessors
+    scale = sms / gpu.multiprocessors  # the tensor cores' rates follow the number of SMs
+    return replace(gpu, flops=gpu.flops * scale, fp8_flops=gpu.fp8_flops and gpu.fp8_flops * scale, multiprocessors=sms)
 
 
 def present_gpu(device: str) -> Gpu | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from onchip._tools.explain.call import Explanation, Shape, explain_call
 from onchip._tools.explain.config import Layers, Model
 from onchip._tools.explain.gpus import Gpu, Rates, rates_of
-from onchip._tools.explain.roofline import Roofline, describe_bound, describe_gpu, roofline_fields
+from onchip._tools.explain.roofline import Roofline, describe_bound, describe_gpu, roofline
 from onchip._tools.text import aligned, amount, duration, figure
 
 PAGE_SIZE = 16
@@ -92,7 +92,7 @@ class ModelExplanation(Roofline):
         return f"{aligned(self.fields())}\n\n{self.advice}"
 
 
-def explain_model(model: Model, load: Workload, gpu: Gpu, probed: Gpu | None = None) -> ModelExplanation:
+def explain_model(model: Model, load: Workload, gpu: Gpu, probed: Gpu | None) -> ModelExplanation:
     rates = rates_of(gpu, probed, load.dtype)
     parameter_bytes = 1 if load.dtype == "fp8" else 2
 
@@ -109,10 +109,10 @@ def explain_model(model: Model, load: Workload, gpu: Gpu, probed: Gpu | None = N
         touched = model.common_parameters + (1 - (1 - chosen) ** tokens) * model.expert_parameters
         weights = parameter_bytes * (touched + model.embedding_parameters)
         flops = 2 * (active + batch * model.embedding_parameters) + total("flops")
-        work = roofline_fields(flops, weights + total("least_hbm_bytes"), weights + total("hbm_bytes"), rates)
+        work = roofline(flops, weights + total("least_hbm_bytes"), weights + total("hbm_bytes"), rates)
         return Phase(
-            **work,
-            tokens_per_second=tokens / work["floor_seconds"],
+            **vars(work),
+            tokens_per_second=tokens / work.floor_seconds,
             weight_bytes=weights,
             attention_flops=total("flops"),
             attention_bytes=total("least_hbm_bytes"),
@@ -126,7 +126,7 @@ def explain_model(model: Model, load: Workload, gpu: Gpu, probed: Gpu | None = N
     max_batch = max(gpu.memory_bytes - weight_bytes, 0) // (kept * layer_bytes)
     caution = "These figures are unchecked. " if model.unchecked else ""
     return ModelExplanation(
-        **roofline_fields(decode.flops, decode.least_hbm_bytes, decode.hbm_bytes, rates),
+        **vars(roofline(decode.flops, decode.least_hbm_bytes, decode.hbm_bytes, rates)),
         model=model,
         workload=load,
         gpu=gpu,

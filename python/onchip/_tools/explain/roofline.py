@@ -1,13 +1,13 @@
 """The roofline model: whether a GPU's FLOP/s or its bandwidth bounds some work."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from onchip._tools.explain.gpus import Gpu, Rates
 from onchip._tools.text import amount, figure
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Roofline:
     flops: float
     least_hbm_bytes: float  # each input and result once
@@ -18,16 +18,11 @@ class Roofline:
     floor_seconds: float
 
 
-def roofline_fields(flops: float, least_bytes: float, hbm_bytes: float, rates: Rates) -> dict[str, Any]:
-    return {
-        "flops": flops,
-        "least_hbm_bytes": least_bytes,
-        "hbm_bytes": hbm_bytes,
-        "intensity": flops / least_bytes,
-        "ridge": rates.ridge,
-        "bound": "memory" if flops / least_bytes < rates.ridge else "compute",
-        "floor_seconds": max(flops / rates.flops, least_bytes / rates.bandwidth),
-    }
+def roofline(flops: float, least_bytes: float, hbm_bytes: float, rates: Rates) -> Roofline:
+    intensity = flops / least_bytes
+    bound: Literal["memory", "compute"] = "memory" if intensity < rates.ridge else "compute"
+    floor_seconds = max(flops / rates.flops, least_bytes / rates.bandwidth)
+    return Roofline(flops, least_bytes, hbm_bytes, intensity, rates.ridge, bound, floor_seconds)
 
 
 def describe_gpu(gpu: Gpu, rates: Rates) -> str:

@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from rich.console import Console
-
 from onchip._tools.bench import saved
 from onchip._tools.bench.kernels import compile_ahead
 from onchip._tools.bench.results import CPU_PEERS, GPU_PEERS, Report
@@ -13,7 +11,7 @@ from onchip._tools.devices import choose_device
 from onchip._tools.extras import require
 from onchip.cli import arguments, outputs
 from onchip.cli.bench import selection, table
-from onchip.cli.terminal import plain_console, progress_bar
+from onchip.cli.progress import progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +33,7 @@ def execute(args: argparse.Namespace) -> None:
     if str(args.json) in SUITES:
         raise ValueError(f"--json would take '{args.json}' for its file; name the suites first")
     files = outputs.Outputs(args, args.saved)
-    console = plain_console(quiet=files.prints_json)
-    report = (_replay if args.saved else _run)(args, console, files)
+    report = (_replay if args.saved else _run)(args, files)
     if args.plot:
         from onchip._tools.bench.plot import draw
 
@@ -45,16 +42,16 @@ def execute(args: argparse.Namespace) -> None:
         raise RuntimeError(f"onchip failed or disagreed with a peer in {len(failed)} case(s), first in {failed[0]}")
 
 
-def _replay(args: argparse.Namespace, console: Console, files: outputs.Outputs) -> Report:
+def _replay(args: argparse.Namespace, files: outputs.Outputs) -> Report:
     report = saved.load(args.saved)
     held = {suite: results for suite, results in report.suites.items() if results}
     wanted = [f"{suite} by {args.sweep}" if args.sweep else suite for suite in args.suites]
     if not held or not held.keys() >= set(wanted):
         raise ValueError(f"{args.saved} holds only these suites: {', '.join(held) or 'none'}")
     report.suites = {suite: held[suite] for suite in wanted or held}
-    table.print_machine(console, report.machine)
+    table.print_machine(files.console, report.machine)
     for suite, results in report.suites.items():
-        table.print_suite(console, suite, results, report.machine)
+        table.print_suite(files.console, suite, results, report.machine)
     files.write_json(saved.to_json(report))
     return report
 
@@ -67,7 +64,7 @@ def _choose_peers(wanted: list[str] | None, device: str) -> list[str]:
     return [peer for peer in available if wanted is None or peer in wanted]
 
 
-def _run(args: argparse.Namespace, console: Console, files: outputs.Outputs) -> Report:
+def _run(args: argparse.Namespace, files: outputs.Outputs) -> Report:
     require("torch", extra="torch", purpose="timing")
     only_cpu_suites = args.suites and CPU_SUITES.keys() >= set(args.suites)
     device = choose_device(args.device or ("cpu" if only_cpu_suites else None))
@@ -80,7 +77,7 @@ def _run(args: argparse.Namespace, console: Console, files: outputs.Outputs) -> 
     if device != "cpu":
         compile_ahead(every_case)
     report = Report(machine.describe(device, every_case))
-    table.print_machine(console, report.machine)
+    table.print_machine(files.console, report.machine)
     saves_each_case = files.json and not files.json.is_stream  # so that a run that is killed keeps its results
     try:
         for suite, cases in suites.items():
@@ -94,7 +91,7 @@ def _run(args: argparse.Namespace, console: Console, files: outputs.Outputs) -> 
                     if saves_each_case:
                         files.write_json(saved.to_json(report))
                     advance(1)
-            table.print_suite(console, suite, report.suites[suite], report.machine)
+            table.print_suite(files.console, suite, report.suites[suite], report.machine)
     finally:
         if report.suites and not saves_each_case:
             files.write_json(saved.to_json(report))

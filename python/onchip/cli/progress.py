@@ -1,15 +1,10 @@
-"""Output that every command shares."""
+"""The progress bar of the commands that take long."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
-
-def plain_console(*, quiet: bool = False) -> Console:
-    """Turns off rich's markup and emoji codes, which would eat the brackets and colons of shapes and paths."""
-    return Console(markup=False, highlight=False, emoji=False, quiet=quiet)
 
 
 @contextmanager
