@@ -170,6 +170,7 @@ PEER = "peer"
     ("case", "others"),
     [
         (replace(dense(1, 200, 2, 128, causal=True), fp8=True), ["quantizing", "quantizer", "unquantized"]),
+        (replace(dense(1, 200, 2, 128, causal=True), fp8=True, window=20), ["quantizing", "quantizer", "unquantized"]),
         (small((3, 1, 70)), [PEER]),
         (small((1, 1, 90), (2, 1, 20), deterministic=True), []),
         (small((2, 1, 70), cache_scales="static"), ["unquantized"]),

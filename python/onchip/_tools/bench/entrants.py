@@ -122,7 +122,8 @@ def sdpa(case: Case, inputs: Inputs, backend: str | None, attn_mask: torch.Tenso
 
 
 def _ours_on_quantized(case: Case, inputs: Inputs) -> Forward:
-    return partial(onchip.attention, *onchip.quantize(inputs.q, inputs.k, inputs.v), causal=case.causal)
+    window = None if case.window is None else (case.window, 0)
+    return partial(onchip.attention, *onchip.quantize(inputs.q, inputs.k, inputs.v), causal=case.causal, window=window)
 
 
 def _quantize(inputs: Inputs) -> Sequence[torch.Tensor]:
