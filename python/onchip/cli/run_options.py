@@ -85,14 +85,14 @@ def resolve(args: argparse.Namespace, metadata: Mapping[str, str], arrays: Array
 
 def refuse_unaligned_causal(args: argparse.Namespace, metadata: Mapping[str, str], arrays: Arrays) -> None:
     """PyTorch's `is_causal` is our `causal` only where there are as many queries as keys."""
-    if "causal" in args or arrays["q"].shape[:-2] == arrays["k"].shape[:-2] or "causal" in metadata:
+    keys = {normalised(key): key for key in metadata if key not in args.ignore}
+    if "causal" in args or "causal" in keys or arrays["q"].shape[:-2] == arrays["k"].shape[:-2]:
         return
-    for key, text in metadata.items():
-        if normalised(key) == "is_causal" and key not in args.ignore and PARSERS["causal"](text):
-            raise ValueError(
-                f"'{key}' in the file's metadata is ambiguous, since q and k differ in length: PyTorch aligns the "
-                "first query with the first key, and onchip the last with the last. Pass --causal for the latter"
-            )
+    if (key := keys.get("is_causal")) and PARSERS["causal"](metadata[key]):
+        raise ValueError(
+            f"'{key}' in the file's metadata is ambiguous, since q and k differ in length: PyTorch aligns the "
+            "first query with the first key, and onchip the last with the last. Pass --causal for the latter"
+        )
 
 
 def _is_off(option: str, text: str) -> bool:

@@ -115,6 +115,13 @@ def test_is_causal_is_causal_where_the_lengths_are_equal():
     assert_attention(written()["out"], **tensors, causal=True)
 
 
+def test_only_an_entry_that_is_read_settles_what_is_causal_means(capsys):
+    assert run(sample(), "--ignore causal", causal="true", is_causal="true") == 1
+    assert "'is_causal' in the file's metadata is ambiguous" in capsys.readouterr().err
+    assert run(sample(), Causal="true", is_causal="true") == 0
+    assert_attention(written()["out"], **sample(), causal=True)
+
+
 def test_a_mask_and_a_bias_are_applied(device, capsys):
     generator = torch.Generator().manual_seed(1)
     mask, bias = torch.rand(2, 1, 50, 70, generator=generator) < 0.5, torch.randn(4, 50, 70, generator=generator)
