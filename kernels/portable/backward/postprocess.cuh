@@ -116,7 +116,7 @@ ONCHIP_INLINE void finish_splits(const PostprocessParams& params, const Postproc
   sum.put(job.result, at.in(job.result, static_cast<int>(first - row * job.dim)), params.accumulate);
 }
 
-extern "C" __global__ void __launch_bounds__(PostprocessParams::kThreads)
+extern "C" __global__ void __launch_bounds__(PostprocessParams::kThreads, max(5 - kSlabs, 2))
     onchip_backward_postprocess(const __grid_constant__ PostprocessParams params) {
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();

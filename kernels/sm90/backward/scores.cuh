@@ -57,7 +57,7 @@ struct StepScores {
     if (kPlain && looks_up) {
 #pragma unroll
       for (int n = 0; n < kRows / 4; ++n) {
-        const RowSoftmax row = softmax_of(scores, fragment::index(0, n));
+        const RowSoftmax row = softmax_of(scores, p, fragment::index(0, n));
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
           float& score = scores[fragment::index(r, n)];
@@ -94,10 +94,12 @@ struct StepScores {
     return {params.score, {tile.sequence, head(), first_row + fragment::first_column(), own_key(half)}, facts.terms};
   }
 
-  // The RowSoftmax of register i. The load waits for the previous four scores, or ptxas would hoist all loads and
-  // spill.
-  ONCHIP_INLINE RowSoftmax softmax_of(const Scores& scores, int i) const {
-    const int order = i >= 4 ? ptx::zero_after(scores + i / 4 * 4 - 4) : 0;
+  // The RowSoftmax of register i. The load waits until the previous four scores are finished, or ptxas would hoist all
+  // loads and spill.
+  ONCHIP_INLINE RowSoftmax softmax_of(const Scores& scores, const RoundedScores& p, int i) const {
+    const int last = i / 4 * 4 - 4;
+    int order = last >= 0 ? ptx::zero_after(scores + last) : 0;
+    if (kScore.nonlinear() && last >= 0) order &= p[last / 2] & p[last / 2 + 1];
     return facts.softmaxes[ptx::lane_here() % 4 * 2 + fragment::column(i) + order];
   }
 
@@ -121,7 +123,7 @@ struct StepScores {
 #pragma unroll
     for (int i = 0; i < kRows / 2; i += 2) {
       if (kBiased && i % 8 == 0) bias->read_transposed(biases, 2 * i, key_in_tile, lane);
-      if (kLooksUp && i % 4 == 0) rows[0] = softmax_of(scores, i), rows[1] = softmax_of(scores, i + 1);
+      if (kLooksUp && i % 4 == 0) rows[0] = softmax_of(scores, p, i), rows[1] = softmax_of(scores, p, i + 1);
       float derivatives[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
