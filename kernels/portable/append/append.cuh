@@ -17,18 +17,22 @@ inline constexpr int kChannels = AppendParams::kLaneChannels;
 struct NewToken {
   int batch, token;  // its coordinates in the inputs
   int sequence = batch;
-  int place = -1;  // among the keys of its sequence; negative if it has none
+  int place = -1;    // among the keys of its sequence; negative if it has none
+  bool fits = true;  // the length counts all the new tokens of its sequence
 
   // From the stated length: a clamped one would move the new tokens onto older ones.
   ONCHIP_INLINE void find_place(const AppendParams& params) {
     const Sequences& sequences = params.sequences;
-    int end = sequences.tokens.queries;
+    int begin = 0, end = sequences.tokens.queries;
     if (sequences.packed()) {
       sequence = sequences.holder_of(token);
       if (sequence < 0) return;
+      begin = max(begin, sequences.q_starts[sequence * sequences.q_starts_stride]);
       end = min(end, sequences.q_starts[(sequence + 1) * sequences.q_starts_stride]);
     }
-    place = max(params.pages.stated_length(sequence), 0) - (end - token);
+    const int length = max(params.pages.stated_length(sequence), 0);
+    place = length - (end - token);
+    fits = length >= end - begin;
   }
 };
 
@@ -143,6 +147,8 @@ class LaneRows {
 
   // `rotates` is the same in the whole warp.
   ONCHIP_INLINE void prepare(const AppendParams::Rotary& rotary, const NewToken& at, bool rotates) {
+    // A length too short for the new tokens drops some. The others become NaN, so that the loss cannot go unnoticed.
+    for (uint4& row : loaded_) row = at.fits || at.place < 0 ? row : uint4{~0U, ~0U, ~0U, ~0U};
     const auto widen_all = [&] {
       for (int row = 0; row < kRows; ++row) widen(x_[row], loaded_[row]);
     };

@@ -195,6 +195,17 @@ def test_bad_contents_overwrite_nothing(fault):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [None, "token"])
+def test_a_length_below_the_new_tokens_gives_nan(fp8):
+    append = Append(Paged((20, 63, 40), 3, fp8=fp8), "cuda")
+    append.call.kv_lens[1] = 2
+    append.run()
+    append.call.kv_lens[1] = 63
+    for name in "kv":
+        assert append.call.contents(name).isnan().all(-1).all(-1).nonzero().flatten().tolist() == [20, 21]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("position", [-1, 2**20])
 def test_a_position_outside_the_rotary_tables_gives_nan(position):
     append = Append(Paged((20, 63, 40), 3), "cuda")
