@@ -18,7 +18,7 @@ nb::object third_of(nb::handle shapes, size_t part) {
   return shapes[nb::slice(part * rank, (part + 1) * rank)];
 }
 
-void read_options(OptionReader& option, onchip_attention_args& args) {
+void read_options(OptionReader& option, AttentionArgs& args) {
   option.count("max_seqlen_q"_key, args.max_seqlen_q);
   option.count("max_seqlen_k"_key, args.max_seqlen_k);
   option.real("scale"_key, args.scale);
@@ -34,10 +34,8 @@ void read_options(OptionReader& option, onchip_attention_args& args) {
   option.precision("precision"_key, args.precision);
 }
 
-onchip_attention_args read_call(const Names& names, nb::handle inputs, OptionReader& option, nb::handle out,
-                                nb::handle lse) {
-  onchip_attention_args args;
-  onchip_attention_args_init(&args);
+AttentionArgs read_call(const Names& names, nb::handle inputs, OptionReader& option, nb::handle out, nb::handle lse) {
+  AttentionArgs args;
   read_options(option, args);
   const nb::handle quantized_shapes = option.object("quantized_shapes"_key);
   const nb::handle prepared_mask_shape = option.object("prepared_mask_shape"_key);
@@ -68,11 +66,10 @@ onchip_attention_args read_call(const Names& names, nb::handle inputs, OptionRea
 // The library's own refusal would name C functions.
 void refuse_plain_fp8(const onchip_tensor& tensor, const char* name) {
   if (tensor.dtype != ONCHIP_FLOAT8_E4M3) return;
-  PyErr_Format(PyExc_TypeError,
-               "%s has type float8_e4m3fn; pass unquantised tensors through onchip.quantize, or use onchip.compat.fa3, "
-               "which takes E4M3 tensors with their descales",
-               name);
-  throw nb::python_error();
+  fail(PyExc_TypeError,
+       "%s has type float8_e4m3fn; pass unquantised tensors through onchip.quantize, or use onchip.compat.fa3, "
+       "which takes E4M3 tensors with their descales",
+       name);
 }
 
 template <class Args>
@@ -86,19 +83,17 @@ void read_pages(nb::handle pages, OptionReader& option, Args& args) {
 
 }  // namespace
 
-onchip_attention_args read_attention(nb::handle inputs, const nb::dict& options, nb::handle out, nb::handle lse) {
+AttentionArgs read_attention(nb::handle inputs, const nb::dict& options, nb::handle out, nb::handle lse) {
   OptionReader option(options);
-  const onchip_attention_args args = read_call(kOperandNames, inputs, option, out, lse);
+  const AttentionArgs args = read_call(kOperandNames, inputs, option, out, lse);
   refuse_plain_fp8(args.q, "q");
   refuse_plain_fp8(args.k, "k");
   refuse_plain_fp8(args.v, "v");
   return args;
 }
 
-onchip_backward_args read_backward(const onchip_attention_args& forward, nb::handle gradients, bool accumulate) {
-  onchip_backward_args args;
-  onchip_backward_args_init(&args);
-  args.forward = &forward;
+BackwardArgs read_backward(const AttentionArgs& forward, nb::handle gradients, bool accumulate) {
+  BackwardArgs args(forward);
   args.accumulate = accumulate;
   args.d_out = tensor_field(gradients, "d_out"_key);
   args.d_lse = tensor_field(gradients, "d_lse"_key);
@@ -110,9 +105,8 @@ onchip_backward_args read_backward(const onchip_attention_args& forward, nb::han
   return args;
 }
 
-onchip_quantize_args read_quantize(nb::handle inputs) {
-  onchip_quantize_args args;
-  onchip_quantize_args_init(&args);
+QuantizeArgs read_quantize(nb::handle inputs) {
+  QuantizeArgs args;
   args.q = tensor_field(inputs, "q"_key);
   args.k = tensor_field(inputs, "k"_key);
   args.v = tensor_field(inputs, "v"_key);
@@ -121,22 +115,19 @@ onchip_quantize_args read_quantize(nb::handle inputs) {
   return args;
 }
 
-onchip_paged_args read_paged(nb::handle inputs, const nb::dict& options, nb::handle pages, nb::handle out,
-                             nb::handle lse, onchip_attention_args& attention) {
-  onchip_paged_args args;
-  onchip_paged_args_init(&args);
+PagedArgs read_paged(nb::handle inputs, const nb::dict& options, nb::handle pages, nb::handle out, nb::handle lse,
+                     AttentionArgs& attention) {
+  PagedArgs args(attention);
   OptionReader option(options);
   option.flag("share_prefixes"_key, args.share_prefixes);
   read_pages(pages, option, args);
   attention = read_call(kCacheNames, inputs, option, out, lse);
-  args.attention = &attention;
   return args;
 }
 
-onchip_append_args read_append(nb::handle new_tokens, nb::handle k_cache, nb::handle v_cache, nb::handle pages,
-                               const nb::dict& options, nb::handle q_out) {
-  onchip_append_args args;
-  onchip_append_args_init(&args);
+AppendArgs read_append(nb::handle new_tokens, nb::handle k_cache, nb::handle v_cache, nb::handle pages,
+                       const nb::dict& options, nb::handle q_out) {
+  AppendArgs args;
   args.k = tensor_field(new_tokens, "k"_key);
   args.v = tensor_field(new_tokens, "v"_key);
   args.q = tensor_field(new_tokens, "q"_key);

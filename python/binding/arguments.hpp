@@ -5,20 +5,20 @@
 
 namespace onchip::python {
 
-onchip_attention_args read_attention(nb::handle inputs, const nb::dict& options, nb::handle out, nb::handle lse);
+AttentionArgs read_attention(nb::handle inputs, const nb::dict& options, nb::handle out, nb::handle lse);
 
 // The result points to `forward`.
-onchip_backward_args read_backward(const onchip_attention_args& forward, nb::handle gradients, bool accumulate);
+BackwardArgs read_backward(const AttentionArgs& forward, nb::handle gradients, bool accumulate);
 
 // The outputs are left null.
-onchip_quantize_args read_quantize(nb::handle inputs);
+QuantizeArgs read_quantize(nb::handle inputs);
 
 // The k and v of `inputs` are caches. Fills `attention` too, to which the result points.
-onchip_paged_args read_paged(nb::handle inputs, const nb::dict& options, nb::handle pages, nb::handle out,
-                             nb::handle lse, onchip_attention_args& attention);
+PagedArgs read_paged(nb::handle inputs, const nb::dict& options, nb::handle pages, nb::handle out, nb::handle lse,
+                     AttentionArgs& attention);
 
-onchip_append_args read_append(nb::handle new_tokens, nb::handle k_cache, nb::handle v_cache, nb::handle pages,
-                               const nb::dict& options, nb::handle q_out);
+AppendArgs read_append(nb::handle new_tokens, nb::handle k_cache, nb::handle v_cache, nb::handle pages,
+                       const nb::dict& options, nb::handle q_out);
 
 // A bool mask, of any rank that broadcasts.
 onchip_tensor read_mask(nb::handle mask);

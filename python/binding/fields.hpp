@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
+#include <string_view>
 
 #include "tensor.hpp"
 
@@ -25,8 +27,8 @@ Key operator""_key() {
 }
 
 // A field of a named tuple, as it is or as a tensor.
-nb::object field(nb::handle tuple, Key key);
-onchip_tensor tensor_field(nb::handle tuple, Key key);
+inline nb::object field(nb::handle tuple, Key key) { return nb::getattr(tuple, key.interned); }
+inline onchip_tensor tensor_field(nb::handle tuple, Key key) { return read_tensor(field(tuple, key), key.text); }
 
 // Each reader leaves `target` at its default if the option is absent or, flags apart, None. It refuses only what the
 // C structs cannot express; the library checks the rest.
@@ -38,20 +40,87 @@ class OptionReader {
   void flag(Key key, Integer& target) {
     if (const nb::handle value = find(key)) target = truth_of(value, key.text);
   }
-  void real(Key key, double& target);
-  void count(Key key, int64_t& target, const char* name = nullptr);
-  void bits(Key key, uint64_t& target);
-  void precision(Key key, int32_t& target);
+
+  // C spells "absent" as NaN or as a negative count, so from Python neither may pass for a value.
+  void real(Key key, double& target) {
+    const nb::handle value = object(key);
+    if (!value) return;
+    if (!PyFloat_Check(value.ptr()) && nb::getattr(value, "requires_grad", nb::none()).is(Py_True)) {
+      refuse(PyExc_TypeError, key.text, value, "a number, as it gets no gradient");
+    }
+    if (is_flag_or_text(value)) refuse(PyExc_TypeError, key.text, value, "a number");
+    target = PyFloat_AsDouble(value.ptr());
+    if (PyErr_Occurred() != nullptr) refuse(PyExc_TypeError, key.text, value, "a number");
+    if (std::isnan(target)) refuse(PyExc_ValueError, key.text, value, "a finite number");
+  }
+
+  void count(Key key, int64_t& target, const char* name = nullptr) {
+    const nb::handle value = object(key);
+    if (!value) return;
+    if (name == nullptr) name = key.text;
+    if (is_flag_or_text(value)) refuse(PyExc_TypeError, name, value, "an integer or None");
+    target = PyNumber_AsSsize_t(value.ptr(), nullptr);  // saturates
+    if (PyErr_Occurred() != nullptr) refuse(PyExc_TypeError, name, value, "an integer or None");
+    if (target < 0) refuse(PyExc_ValueError, name, value, "None or an integer that is not negative");
+  }
+
+  void bits(Key key, uint64_t& target) {
+    const nb::handle value = object(key);
+    if (!value) return;
+    target = PyLong_AsUnsignedLongLongMask(value.ptr());
+    if (PyErr_Occurred() != nullptr) refuse(PyExc_TypeError, key.text, value, "an integer");
+  }
+
+  void precision(Key key, int32_t& target) {
+    const nb::handle value = object(key);
+    if (!value) return;
+    if (!PyUnicode_Check(value.ptr()) || PyUnicode_CompareWithASCIIString(value.ptr(), "fp8") != 0) {
+      refuse(PyExc_ValueError, key.text, value, "None or 'fp8'");
+    }
+    target = ONCHIP_PRECISION_FP8;
+  }
 
   // Null if absent or None.
-  nb::handle object(Key key);
+  nb::handle object(Key key) {
+    const nb::handle value = find(key);
+    return value.is_none() ? nb::handle() : value;
+  }
 
   // Fails if an option was never read, so that none can be dropped in silence.
-  void finish() const;
+  void finish() const {
+    if (found_ == PyDict_Size(options_.ptr())) return;
+    refuse(PyExc_TypeError, "options", options_, "only those that this call takes");
+  }
 
  private:
-  static bool truth_of(nb::handle value, const char* name);
-  nb::handle find(Key key);
+  [[noreturn]] static void refuse(PyObject* kind, const char* name, nb::handle value, const char* accepted) {
+    PyErr_Clear();
+    fail(kind, "%s is %R; expected %s", name, value.ptr(), accepted);
+  }
+
+  // Python and NumPy would convert these to numbers.
+  static bool is_flag_or_text(nb::handle value) {
+    if (PyFloat_CheckExact(value.ptr()) || PyLong_CheckExact(value.ptr())) return false;
+    const nb::str dtype(nb::getattr(value, "dtype", nb::none()));
+    return PyBool_Check(value.ptr()) || PyUnicode_Check(value.ptr()) ||
+           std::string_view(dtype.c_str()).ends_with("bool");
+  }
+
+  // Truth alone would take "false" for True.
+  static bool truth_of(nb::handle value, const char* name) {
+    if (PyBool_Check(value.ptr())) return value.is(Py_True);
+    const nb::int_ zero(0), one(1);
+    if (!nb::getattr(value, "ndim", zero).equal(zero) || !(value.equal(zero) || value.equal(one))) {
+      refuse(PyExc_TypeError, name, value, "True or False");
+    }
+    return value.equal(one);
+  }
+
+  nb::handle find(Key key) {
+    PyObject* value = PyDict_GetItemWithError(options_.ptr(), key.interned.ptr());
+    if (value != nullptr) ++found_;
+    return value;
+  }
 
   nb::handle options_;
   Py_ssize_t found_ = 0;

@@ -85,26 +85,24 @@ void run(Function function, const Args& args, nb::handle inputs, nb::handle allo
 
 void attention(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse, nb::handle allocate,
                uintptr_t stream) {
-  const onchip_attention_args args = read_attention(inputs, options, out, lse);
-  run(onchip_attention_allocating, args, inputs, allocate, stream);
+  run(onchip_attention_allocating, read_attention(inputs, options, out, lse), inputs, allocate, stream);
 }
 
 void backward(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse,
               const nb::tuple& gradients, bool accumulate, nb::handle allocate, uintptr_t stream) {
-  const onchip_attention_args forward = read_attention(inputs, options, out, lse);
-  const onchip_backward_args args = read_backward(forward, gradients, accumulate);
-  run(onchip_backward_allocating, args, inputs, allocate, stream);
+  const AttentionArgs forward = read_attention(inputs, options, out, lse);
+  run(onchip_backward_allocating, read_backward(forward, gradients, accumulate), inputs, allocate, stream);
 }
 
 nb::tuple quantized_bytes(const nb::tuple& inputs) {
-  const onchip_quantize_args args = read_quantize(inputs);
+  const QuantizeArgs args = read_quantize(inputs);
   std::array<size_t, 3> bytes{};
   call(onchip_quantize_bytes, &args, bytes.data());
   return nb::make_tuple(bytes[0], bytes[1], bytes[2]);
 }
 
 void quantize(const nb::tuple& inputs, nb::handle q_out, nb::handle k_out, nb::handle v_out, uintptr_t stream) {
-  onchip_quantize_args args = read_quantize(inputs);
+  QuantizeArgs args = read_quantize(inputs);
   args.q_out = address_of(q_out);
   args.k_out = address_of(k_out);
   args.v_out = address_of(v_out);
@@ -125,21 +123,20 @@ void prepare_mask(nb::handle source, nb::handle prepared, uintptr_t stream) {
 
 void paged_attention(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& pages, nb::handle out,
                      nb::handle lse, nb::handle allocate, uintptr_t stream) {
-  onchip_attention_args cached;
-  const onchip_paged_args args = read_paged(inputs, options, pages, out, lse, cached);
+  AttentionArgs cached;
+  const PagedArgs args = read_paged(inputs, options, pages, out, lse, cached);
   run(onchip_paged_attention_allocating, args, inputs, allocate, stream);
 }
 
 void append_kv(const nb::tuple& tokens, nb::handle k_cache, nb::handle v_cache, const nb::tuple& pages,
                const nb::dict& options, nb::handle q_out, uintptr_t stream) {
-  const onchip_append_args args = read_append(tokens, k_cache, v_cache, pages, options, q_out);
+  const AppendArgs args = read_append(tokens, k_cache, v_cache, pages, options, q_out);
   call(onchip_append_kv, &args, as_pointer(stream));
 }
 
 // Parts beyond one call's limit are joined in further rounds, each of which starts from the result so far.
 void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse, uintptr_t stream) {
-  onchip_merge_args args;
-  onchip_merge_args_init(&args);
+  MergeArgs args;
   args.out = read_tensor(out, "out");
   args.lse = read_tensor(lse, "lse");
   std::vector<onchip_tensor> round_outs, round_lses;
@@ -159,31 +156,25 @@ void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handl
 
 void precompile(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse,
                 nb::handle gradients) {
-  const onchip_attention_args forward = read_attention(inputs, options, out, lse);
+  const AttentionArgs forward = read_attention(inputs, options, out, lse);
   call(onchip_attention_precompile, &forward);
   if (gradients.is_none()) return;
-  const onchip_backward_args args = read_backward(forward, gradients, false);
+  const BackwardArgs args = read_backward(forward, gradients, false);
   call(onchip_backward_precompile, &args);
 }
 
 void precompile_paged(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& pages, nb::handle out,
                       nb::handle lse) {
-  onchip_attention_args cached;
-  const onchip_paged_args args = read_paged(inputs, options, pages, out, lse, cached);
+  AttentionArgs cached;
+  const PagedArgs args = read_paged(inputs, options, pages, out, lse, cached);
   call(onchip_paged_attention_precompile, &args);
 }
 
-onchip_explain_args explain_args_for(nb::handle gpu) {
-  onchip_explain_args args;
-  onchip_explain_args_init(&args);
+nb::dict explanation_of(ExplainArgs& args, nb::handle gpu) {
   args.multiprocessors = nb::cast<int64_t>(gpu.attr("multiprocessors"));
   args.l2_bytes = nb::cast<int64_t>(gpu.attr("l2_bytes"));
   args.flops_per_second = nb::cast<double>(gpu.attr("flops"));
   args.bytes_per_second = nb::cast<double>(gpu.attr("bandwidth"));
-  return args;
-}
-
-nb::dict explanation_of(const onchip_explain_args& args) {
   onchip_explanation found;
   onchip_explanation_init(&found);
   call(onchip_explain, &args, &found);
@@ -212,29 +203,28 @@ nb::dict explanation_of(const onchip_explain_args& args) {
 
 nb::dict explain(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse, nb::handle gradients,
                  nb::handle gpu) {
-  const onchip_attention_args forward = read_attention(inputs, options, out, lse);
-  onchip_explain_args args = explain_args_for(gpu);
+  const AttentionArgs forward = read_attention(inputs, options, out, lse);
+  ExplainArgs args;
   if (gradients.is_none()) {
     args.attention = &forward;
-    return explanation_of(args);
+    return explanation_of(args, gpu);
   }
-  const onchip_backward_args backward = read_backward(forward, gradients, false);
+  const BackwardArgs backward = read_backward(forward, gradients, false);
   args.backward = &backward;
-  return explanation_of(args);
+  return explanation_of(args, gpu);
 }
 
 nb::dict explain_paged(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& pages, nb::handle out,
                        nb::handle gpu) {
-  onchip_attention_args cached;
-  const onchip_paged_args paged = read_paged(inputs, options, pages, out, nb::none(), cached);
-  onchip_explain_args args = explain_args_for(gpu);
+  AttentionArgs cached;
+  const PagedArgs paged = read_paged(inputs, options, pages, out, nb::none(), cached);
+  ExplainArgs args;
   args.paged = &paged;
-  return explanation_of(args);
+  return explanation_of(args, gpu);
 }
 
 void probe(int32_t kind, nb::handle data, int32_t rounds, int32_t stride, nb::handle results, uintptr_t stream) {
-  onchip_probe_args args;
-  onchip_probe_args_init(&args);
+  ProbeArgs args;
   args.kind = kind;
   args.rounds = rounds;
   args.stride = stride;

@@ -1,46 +1,39 @@
 // PyTorch tensors are read without PyTorch's headers, so that one build serves every PyTorch version.
 #include "tensor.hpp"
 
+#include <nanobind/ndarray.h>
+
 #include <algorithm>
-#include <array>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include "dlpack.hpp"
-
 namespace onchip::python {
 namespace {
 
-nb::object checked(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
-nb::object attribute(nb::handle object, nb::handle name) { return checked(PyObject_GetAttr(object.ptr(), name.ptr())); }
-
-nb::object call_method(nb::handle object, nb::handle name) {
-  return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
-}
+struct Dtype {
+  onchip_dtype code;
+  std::string_view name;
+  nb::dlpack::dtype in_dlpack;  // DLDataTypeCode, bits and lanes
+};
+constexpr Dtype kDtypes[]{{ONCHIP_BFLOAT16, "bfloat16", {4, 16, 1}},
+                          {ONCHIP_FLOAT16, "float16", {2, 16, 1}},
+                          {ONCHIP_FLOAT32, "float32", {2, 32, 1}},
+                          {ONCHIP_INT32, "int32", {0, 32, 1}},
+                          {ONCHIP_INT64, "int64", {0, 64, 1}},
+                          {ONCHIP_BOOL, "bool", {6, 8, 1}},
+                          {ONCHIP_FLOAT8_E4M3, "float8_e4m3fn", {10, 8, 1}}};
 
 int32_t dtype_named(std::string_view dtype, const char* name) {
-  constexpr std::array<std::pair<std::string_view, onchip_dtype>, 7> kDtypes{{{"float32", ONCHIP_FLOAT32},
-                                                                              {"float16", ONCHIP_FLOAT16},
-                                                                              {"bfloat16", ONCHIP_BFLOAT16},
-                                                                              {"int32", ONCHIP_INT32},
-                                                                              {"int64", ONCHIP_INT64},
-                                                                              {"float8_e4m3fn", ONCHIP_FLOAT8_E4M3},
-                                                                              {"bool", ONCHIP_BOOL}}};
   if (dtype.starts_with("torch.")) dtype.remove_prefix(sizeof "torch");
-  for (const auto& [known, code] : kDtypes) {
-    if (dtype == known) return code;
-  }
-  PyErr_Format(PyExc_TypeError,
-               "%s has type %s; onchip takes bfloat16, float16 and float32, float8_e4m3fn for caches, bool for "
-               "masks, and int32 or int64 for indices",
-               name, std::string(dtype).c_str());
-  throw nb::python_error();
+  const Dtype* found = std::ranges::find(kDtypes, dtype, &Dtype::name);
+  if (found != std::end(kDtypes)) return found->code;
+  fail(PyExc_TypeError,
+       "%s has type %s; onchip takes bfloat16, float16 and float32, float8_e4m3fn for caches, bool for "
+       "masks, and int32 or int64 for indices",
+       name, std::string(dtype).c_str());
 }
 
 // PyTorch's dtypes are singletons, so each is looked up by name only once. The GIL guards the list.
@@ -58,19 +51,17 @@ int32_t torch_device(nb::handle tensor, const char* name) {
   static const nb::handle is_cuda = interned("is_cuda");
   static const nb::handle is_cpu = interned("is_cpu");
   static const nb::handle get_device = interned("get_device");
-  if (attribute(tensor, is_cuda).is(Py_True)) return nb::cast<int32_t>(call_method(tensor, get_device));
-  if (attribute(tensor, is_cpu).is(Py_True)) return ONCHIP_CPU;
-  PyErr_Format(PyExc_NotImplementedError, "%s is on device %S; onchip runs on the CPU and on CUDA GPUs", name,
-               nb::getattr(tensor, "device").ptr());
-  throw nb::python_error();
+  if (nb::getattr(tensor, is_cuda).is(Py_True)) return nb::cast<int32_t>(tensor.attr(get_device)());
+  if (nb::getattr(tensor, is_cpu).is(Py_True)) return ONCHIP_CPU;
+  fail(PyExc_NotImplementedError, "%s is on device %S; onchip runs on the CPU and on CUDA GPUs", name,
+       nb::getattr(tensor, "device").ptr());
 }
 
 void read_sides(onchip_tensor& tensor, nb::handle shape, nb::handle strides, const char* name) {
   const Py_ssize_t rank = PyTuple_Size(shape.ptr());
   if (rank < 0) throw nb::python_error();
   if (rank > ONCHIP_MAX_RANK) {
-    PyErr_Format(PyExc_ValueError, "%s has %zd dimensions; onchip takes at most %d", name, rank, ONCHIP_MAX_RANK);
-    throw nb::python_error();
+    fail(PyExc_ValueError, "%s has %zd dimensions; onchip takes at most %d", name, rank, ONCHIP_MAX_RANK);
   }
   tensor.rank = static_cast<int32_t>(rank);
   for (Py_ssize_t side = 0; side < rank; ++side) {
@@ -94,10 +85,61 @@ onchip_tensor read_attributes(nb::handle source, const char* name) {
   static const nb::handle shape = interned("shape");
   static const nb::handle stride = interned("stride");
   onchip_tensor tensor{};
-  tensor.dtype = torch_dtype(attribute(source, dtype), name);
+  tensor.dtype = torch_dtype(nb::getattr(source, dtype), name);
   tensor.device = torch_device(source, name);
   tensor.data = address_of(source);
-  read_sides(tensor, attribute(source, shape), call_method(source, stride), name);
+  read_sides(tensor, nb::getattr(source, shape), source.attr(stride)(), name);
+  return tensor;
+}
+
+// DLPackExchangeAPI of DLPack 1, up to the one entry that is used here.
+struct ExchangeTable {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const void* earlier_table;
+  const void* owning_conversions[3];
+  int (*view)(void* object, nb::dlpack::dltensor* result);
+};
+
+const ExchangeTable* exchange_table(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* table = static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  return table->major_version == 1 && table->view != nullptr ? table : nullptr;
+}
+
+// Nearly every call sees one type. The GIL guards the cache, and the reference keeps the type's address its own.
+const ExchangeTable* cached_exchange_table(nb::handle type) {
+  static nb::handle cached_type;
+  static const ExchangeTable* cached_table = nullptr;
+  if (!type.is(cached_type)) {
+    cached_table = exchange_table(type);
+    std::exchange(cached_type, type.inc_ref()).dec_ref();
+  }
+  return cached_table;
+}
+
+// Views a tensor through DLPack's C exchange table, which recent PyTorch offers and which is several times faster than
+// its Python attributes. Gives nothing, and raises nothing, where the table is missing or the tensor is unusual.
+std::optional<onchip_tensor> read_through_dlpack(nb::handle source) {
+  const ExchangeTable* table = cached_exchange_table(source.type());
+  if (table == nullptr) return std::nullopt;
+  nb::dlpack::dltensor view;
+  if (table->view(source.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const bool on_gpu = view.device.device_type == nb::device::cuda::value;
+  if (!on_gpu && view.device.device_type != nb::device::cpu::value) return std::nullopt;
+  const Dtype* dtype = std::ranges::find_if(kDtypes, [&](const Dtype& known) { return known.in_dlpack == view.dtype; });
+  if (dtype == std::end(kDtypes) || view.ndim > ONCHIP_MAX_RANK || view.strides == nullptr) return std::nullopt;
+  onchip_tensor tensor{};
+  tensor.dtype = dtype->code;
+  tensor.data = static_cast<char*>(view.data) + view.byte_offset;
+  tensor.device = on_gpu ? view.device.device_id : ONCHIP_CPU;
+  tensor.rank = view.ndim;
+  std::copy_n(view.shape, view.ndim, tensor.shape);
+  std::copy_n(view.strides, view.ndim, tensor.strides);
   return tensor;
 }
 
@@ -106,9 +148,8 @@ onchip_tensor read_torch(nb::handle source, const char* name) {
   const std::optional<onchip_tensor> viewed = read_through_dlpack(source);
   const onchip_tensor tensor = viewed ? *viewed : read_attributes(source, name);
   // Lazily negated views are imaginary parts of complex tensors, which come in these types only.
-  if ((tensor.dtype == ONCHIP_FLOAT32 || tensor.dtype == ONCHIP_FLOAT16) && call_method(source, is_neg).is(Py_True)) {
-    PyErr_Format(PyExc_ValueError, "%s is a lazily negated view; pass %s.resolve_neg()", name, name);
-    throw nb::python_error();
+  if ((tensor.dtype == ONCHIP_FLOAT32 || tensor.dtype == ONCHIP_FLOAT16) && source.attr(is_neg)().is(Py_True)) {
+    fail(PyExc_ValueError, "%s is a lazily negated view; pass %s.resolve_neg()", name, name);
   }
   return tensor;
 }
@@ -133,7 +174,7 @@ onchip_tensor read_opaque(nb::handle bytes, const char* name, onchip_dtype dtype
 void* address_of(nb::handle source) {
   static const nb::handle address = interned("address");
   static const nb::handle data_ptr = interned("data_ptr");
-  const nb::object number = PyTuple_Check(source.ptr()) ? attribute(source, address) : call_method(source, data_ptr);
+  const nb::object number = PyTuple_Check(source.ptr()) ? nb::getattr(source, address) : source.attr(data_ptr)();
   return reinterpret_cast<void*>(nb::cast<uintptr_t>(number));
 }
 

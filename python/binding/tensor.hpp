@@ -2,7 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "onchip/onchip.h"
+#include "onchip/onchip.hpp"
 
 namespace onchip::python {
 
@@ -10,6 +10,13 @@ namespace nb = nanobind;
 
 // For a static variable. It is never freed, because static destructors run after the interpreter has gone.
 inline nb::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+
+// Raises a Python exception, with PyErr_Format's format.
+template <class... Values>
+[[noreturn]] void fail(PyObject* kind, const char* format, Values... values) {
+  PyErr_Format(kind, format, values...);
+  throw nb::python_error();
+}
 
 // Views a PyTorch tensor or an onchip._layout.Layout; None gives an absent tensor. `name` is for error messages.
 onchip_tensor read_tensor(nb::handle source, const char* name);
