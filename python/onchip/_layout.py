@@ -42,6 +42,6 @@ def without_memory(dtype: str, device: int, shape: Sequence[int], row_length: in
     return Layout(0, dtype, device, tuple(shape), strides)
 
 
-def aligned_row_length(head_dim: int) -> int:
-    """The shortest row of 16-bit elements that holds `head_dim` and keeps the next row aligned for the GPU."""
-    return (head_dim + 7) // 8 * 8
+def aligned_row_length(head_dim: int, element_bytes: int = 2) -> int:
+    """The shortest row that holds `head_dim` elements and keeps the next row aligned for the GPU."""
+    return (head_dim * element_bytes + 15) // 16 * 16 // element_bytes
