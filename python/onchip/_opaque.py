@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from onchip._arguments import Inputs, Options, replaced
-
 Bytes = TypeVar("Bytes")
 
 
@@ -41,28 +39,20 @@ class PreparedMask(Generic[Bytes]):
         return f"<prepared mask of shape {self.shape}>"
 
 
-def open_mask(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
-    return replaced(inputs, mask=inputs.mask._data), {**options, "prepared_mask_shape": inputs.mask.shape}
-
-
-def open_operands(inputs: Inputs, options: Options) -> tuple[Inputs, Options]:
-    """Replaces quantised operands by their bytes, and adds the offsets that they were made with."""
-    whole = inputs.q._whole
-    for name, operand in (("q", inputs.q), ("k", inputs.k), ("v", inputs.v)):
+def opened(q: QuantizedOperand[Any], k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any) -> Quantized:
+    """What three operands share, once it is clear that they and the offsets come from one call of quantize."""
+    whole = q._whole
+    for name, operand in (("q", q), ("k", k), ("v", v)):
         if not isinstance(operand, QuantizedOperand):
             raise TypeError(f"{name} is a {type(operand).__name__}; expected a result of onchip.quantize, as q is")
         if operand._name != name:
             raise ValueError(f"{name} is a quantised {operand._name}; expected the results of onchip.quantize in order")
         if operand._whole.parts[0] is not whole.parts[0]:
             raise ValueError(f"{name} and q come from different calls of onchip.quantize; expected those of one call")
-    _require_same(inputs.cu_seqlens_q, whole.cu_seqlens_q, "cu_seqlens_q")
-    _require_same(inputs.cu_seqlens_k, whole.cu_seqlens_k, "cu_seqlens_k")
-    q, k, v = whole.parts
-    opened = replaced(inputs, q=q, k=k, v=v, cu_seqlens_q=whole.cu_seqlens_q, cu_seqlens_k=whole.cu_seqlens_k)
-    return opened, {**options, "quantized_shapes": (*inputs.q.shape, *inputs.k.shape, *inputs.v.shape)}
-
-
-def _require_same(given: Any, remembered: Any, name: str) -> None:
-    # Comparing their contents would wait for the GPU.
-    if given is not None and given is not remembered:
-        raise ValueError(f"{name} is not the one that onchip.quantize was given; pass it there, and omit it here")
+    for side, given, remembered in (("q", cu_seqlens_q, whole.cu_seqlens_q), ("k", cu_seqlens_k, whole.cu_seqlens_k)):
+        # Comparing their contents would wait for the GPU.
+        if given is not None and given is not remembered:
+            raise ValueError(
+                f"cu_seqlens_{side} is not the one that onchip.quantize was given; pass it there, and omit it here"
+            )
+    return whole

@@ -7,7 +7,7 @@ from numpy import integer
 from onchip._api.framework import calls_for
 from onchip._arguments import Inputs, Options
 from onchip._layout import out_shape
-from onchip._opaque import PreparedMask, QuantizedOperand, open_mask, open_operands
+from onchip._opaque import PreparedMask, QuantizedOperand, opened
 from onchip._scalars import flag
 
 if TYPE_CHECKING:
@@ -146,28 +146,16 @@ def attention(
     draw_seed = dropout_seed is None and dropout is not None and dropout != 0
     if dropout_seed is not None:
         options["dropout_seed"], dropout_seed = _split_seed(dropout_seed)
-    if sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is dropout_seed is mask is bias is None:
-        inputs = Inputs(q, k, v)  # the common case skips the cost of keyword arguments
-    else:
-        inputs = Inputs(
-            q,
-            k,
-            v,
-            sinks=sinks,
-            alibi_slopes=alibi_slopes,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_k=cu_seqlens_k,
-            dropout_seed_tensor=dropout_seed,
-            mask=mask,
-            bias=bias,
-        )
     if isinstance(mask, PreparedMask):
-        inputs, options = open_mask(inputs, options)
+        mask, options["prepared_mask_shape"] = mask._data, mask.shape
     if isinstance(q, QuantizedOperand):
-        inputs, options = open_operands(inputs, options)
+        parts, dtype, cu_seqlens_q, cu_seqlens_k = opened(q, k, v, cu_seqlens_q, cu_seqlens_k)
+        options["quantized_shapes"] = (*q.shape, *k.shape, *v.shape)
         if out is None:
-            out = calls_for(inputs.q, "q").new_empty(inputs.q, out_shape(q.shape, v.shape), q.dtype)
-    out, lse = calls_for(inputs.q, "q").attention(inputs, options, out, return_lse, draw_seed)
+            out = calls_for(parts[0], "q").new_empty(parts[0], out_shape(q.shape, v.shape), dtype)
+        q, k, v = parts
+    inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, dropout_seed, mask, bias)
+    out, lse = calls_for(q, "q").attention(inputs, options, out, return_lse, draw_seed)
     return (out, lse) if return_lse else out
 
 

@@ -8,7 +8,7 @@ from numpy import finfo, float32, generic
 
 from onchip._api.attention import window_sides
 from onchip._api.framework import calls_for
-from onchip._arguments import AppendOptions, Inputs, NewTokens, PagedOptions, Pages
+from onchip._arguments import AppendOptions, CacheOptions, Inputs, NewTokens, PagedOptions, Pages
 from onchip._scalars import flag, require_number
 
 if TYPE_CHECKING:
@@ -122,13 +122,8 @@ def paged_attention(
     }
     if window is not None:
         options["window_left"], options["window_right"] = window_sides(window)
-    if k_scale is not None or v_scale is not None:
-        k_scale, v_scale, options["unit_scales"] = _scales(k_scale, v_scale)
-    if sinks is alibi_slopes is cu_seqlens_q is None:
-        inputs = Inputs(q, k_cache, v_cache)
-    else:
-        inputs = Inputs(q, k_cache, v_cache, sinks=sinks, alibi_slopes=alibi_slopes, cu_seqlens_q=cu_seqlens_q)
-    pages = Pages(page_table, kv_lens, k_scale, v_scale)
+    inputs = Inputs(q, k_cache, v_cache, sinks, alibi_slopes, cu_seqlens_q)
+    pages = _pages(page_table, kv_lens, k_scale, v_scale, options)
     out, lse = calls_for(q, "q").paged_attention(inputs, options, pages, out, return_lse)
     return (out, lse) if return_lse else out
 
@@ -196,19 +191,18 @@ def append_kv(
         The rotated q in a new tensor, or None without q.
     """
     options: AppendOptions = {"rotary_interleaved": rotary_interleaved}
-    if k_scale is not None or v_scale is not None:
-        k_scale, v_scale, options["unit_scales"] = _scales(k_scale, v_scale)
     tokens = NewTokens(k, v, q, cu_seqlens, positions, rotary_cos, rotary_sin)
-    pages = Pages(page_table, kv_lens, k_scale, v_scale)
+    pages = _pages(page_table, kv_lens, k_scale, v_scale, options)
     return calls_for(k, "k").append_kv(tokens, k_cache, v_cache, pages, options)
 
 
-def _scales(k_scale: Any, v_scale: Any) -> tuple[Any, Any, bool]:
-    """Returns (k_scale, v_scale, unit_scales). That option saves the two kernels that would fill tensors with 1."""
-    k_scale, v_scale = _checked_scale(k_scale, "k_scale"), _checked_scale(v_scale, "v_scale")
-    if isinstance(k_scale, float) and isinstance(v_scale, float) and k_scale == 1 and v_scale == 1:
-        return None, None, True
-    return k_scale, v_scale, False
+def _pages(page_table: Any, kv_lens: Any, k_scale: Any, v_scale: Any, options: CacheOptions) -> Pages:
+    if k_scale is not None or v_scale is not None:
+        k_scale, v_scale = _checked_scale(k_scale, "k_scale"), _checked_scale(v_scale, "v_scale")
+        if isinstance(k_scale, float) and isinstance(v_scale, float) and k_scale == 1 and v_scale == 1:
+            # The option saves the two kernels that would fill tensors with 1.
+            k_scale, v_scale, options["unit_scales"] = None, None, True
+    return Pages(page_table, kv_lens, k_scale, v_scale)
 
 
 def _checked_scale(scale: Any, name: str) -> Any:

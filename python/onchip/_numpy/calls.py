@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from onchip import _core
 from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
 from onchip._layout import lse_shape, out_shape
-from onchip._numpy.conversions import addressable, as_float32, as_int32, in_place, layout, layouts, optional, unexpanded
+from onchip._numpy.conversions import addressable, as_float32, converted, in_place, layout, layouts, unexpanded
 from onchip._opaque import PreparedMask, Quantized
 
 
@@ -47,15 +47,7 @@ def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: An
 
 def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, options: AppendOptions) -> Any:
     pages = _prepared_pages(k_cache, v_cache, pages, written=True)
-    tokens = NewTokens(
-        k=addressable(tokens.k, "k"),
-        v=addressable(tokens.v, "v"),
-        q=optional(tokens.q, "q"),
-        cu_seqlens=as_int32(tokens.cu_seqlens, "cu_seqlens"),
-        positions=as_int32(tokens.positions, "positions"),
-        rotary_cos=optional(tokens.rotary_cos, "rotary_cos"),
-        rotary_sin=optional(tokens.rotary_sin, "rotary_sin"),
-    )
+    tokens = NewTokens(*map(converted, tokens, NewTokens._fields))
     q_out = None if tokens.q is None else np.empty(tokens.q.shape, tokens.q.dtype)
     described = NewTokens(*layouts(tokens)), layout(k_cache), layout(v_cache), Pages(*layouts(pages))
     _core.append_kv(*described, options, layout(q_out), 0)
@@ -78,19 +70,10 @@ def new_empty(like: NDArray[Any], shape: tuple[int, ...], dtype: Any) -> NDArray
 
 
 def _prepared(inputs: Inputs) -> Inputs:
-    q = addressable(inputs.q, "q")
-    return Inputs(
-        q=q,
-        k=addressable(inputs.k, "k"),
-        v=addressable(inputs.v, "v"),
-        sinks=as_float32(inputs.sinks, "sinks"),
-        alibi_slopes=as_float32(inputs.alibi_slopes, "alibi_slopes"),
-        cu_seqlens_q=as_int32(inputs.cu_seqlens_q, "cu_seqlens_q"),
-        cu_seqlens_k=as_int32(inputs.cu_seqlens_k, "cu_seqlens_k"),
-        dropout_seed_tensor=optional(inputs.dropout_seed_tensor, "dropout_seed"),
-        mask=optional(inputs.mask, "mask"),
-        bias=as_float32(inputs.bias, "bias", unless=q.dtype),
-    )
+    inputs = Inputs(*map(converted, inputs, Inputs._fields))
+    if inputs.bias is None or inputs.bias.dtype == inputs.q.dtype:
+        return inputs
+    return inputs._replace(bias=as_float32(inputs.bias))
 
 
 def _prepared_pages(k_cache: Any, v_cache: Any, pages: Pages, *, written: bool) -> Pages:
@@ -98,16 +81,12 @@ def _prepared_pages(k_cache: Any, v_cache: Any, pages: Pages, *, written: bool) 
         if isinstance(array, float):
             return np.array(array, np.float32)
         dynamic = isinstance(array, np.ndarray) and array.ndim == 3
-        return in_place(array, name, written=written) if dynamic else as_float32(array, name)
+        return in_place(array, name, written=written) if dynamic else converted(array, name)
 
     in_place(k_cache, "k_cache", written=written)
     in_place(v_cache, "v_cache", written=written)
-    return Pages(
-        page_table=as_int32(pages.page_table, "page_table"),
-        kv_lens=as_int32(addressable(pages.kv_lens, "kv_lens"), "kv_lens"),
-        k_scale=scale(pages.k_scale, "k_scale"),
-        v_scale=scale(pages.v_scale, "v_scale"),
-    )
+    table, lengths = converted(pages.page_table, "page_table"), converted(pages.kv_lens, "kv_lens")
+    return Pages(table, lengths, scale(pages.k_scale, "k_scale"), scale(pages.v_scale, "v_scale"))
 
 
 def _results(inputs: Inputs, out: Any, return_lse: bool) -> tuple[Any, Any]:

@@ -8,6 +8,21 @@ from numpy.typing import NDArray
 
 from onchip._layout import CPU, INT32_MAX, Layout, unexpand_index
 
+_REQUIRED = {"k", "v", "kv_lens"}
+_FLOAT32 = {"sinks", "alibi_slopes", "k_scale", "v_scale"}
+_INT32 = {"cu_seqlens_q", "cu_seqlens_k", "cu_seqlens", "positions", "page_table", "kv_lens"}
+
+
+def converted(array: Any, field: str) -> Any:
+    """The value of a field of onchip._arguments, in the type that its name calls for."""
+    if array is None and field not in _REQUIRED:
+        return None
+    array = addressable(array, field.removesuffix("_tensor"))
+    if field in _INT32 and array.dtype != np.int32 and array.dtype.kind in "iu":
+        # An index that is out of range must stay so, not wrap around into a valid one.
+        return np.asarray(array.astype(np.int64).clip(-1, INT32_MAX), np.int32)
+    return as_float32(array) if field in _FLOAT32 else array
+
 
 def require_array(value: object, name: str) -> None:
     if not isinstance(value, np.ndarray):
@@ -26,26 +41,11 @@ def in_place(array: Any, name: str, *, written: bool) -> Any:
 
 def addressable(array: Any, name: str) -> Any:
     require_array(array, name)
-    return array if _is_addressable(array) else _converted(array, array.dtype.newbyteorder("="))
+    return array if _is_addressable(array) else _cast(array, array.dtype.newbyteorder("="))
 
 
-def optional(array: Any, name: str) -> Any:
-    return None if array is None else addressable(array, name)
-
-
-def as_float32(array: Any, name: str, unless: Any = np.float32) -> Any:
-    array = optional(array, name)
-    if array is None or array.dtype in (unless, np.float32) or "float" not in array.dtype.name:
-        return array
-    return _converted(array, np.float32)
-
-
-def as_int32(array: Any, name: str) -> Any:
-    array = optional(array, name)
-    if array is None or array.dtype == np.int32 or array.dtype.kind not in "iu":
-        return array
-    # An index that is out of range must stay so, not wrap around into a valid one.
-    return np.asarray(array.astype(np.int64).clip(-1, INT32_MAX), np.int32)
+def as_float32(array: NDArray[Any]) -> NDArray[Any]:
+    return _cast(array, np.float32) if array.dtype != np.float32 and "float" in array.dtype.name else array
 
 
 def unexpanded(array: NDArray[Any]) -> NDArray[Any]:
@@ -68,5 +68,5 @@ def _is_addressable(array: NDArray[Any]) -> bool:
     return array.flags.aligned and array.dtype.isnative
 
 
-def _converted(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
+def _cast(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
     return np.broadcast_to(unexpanded(array).astype(dtype), array.shape)

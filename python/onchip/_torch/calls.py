@@ -5,24 +5,17 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
 from onchip._layout import unexpand_index
-from onchip._opaque import PreparedMask, Quantized, open_mask
+from onchip._opaque import PreparedMask, Quantized
 from onchip._torch import launch, ops
-from onchip._torch.conversions import (
-    as_int32,
-    is_dynamic,
-    prepared,
-    prepared_pages,
-    require_tensor,
-    with_small_inputs_converted,
-)
+from onchip._torch.conversions import as_int32, is_dynamic, prepared, prepared_pages, require_tensor, with_side_inputs
 from onchip._torch.gradients import eager_attention
 from onchip._torch.routing import AUTOGRAD, DIRECT, needs_gradient, refuse_gradients, route
 from onchip._torch.schemas import for_operator
 
 
-def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw_seed: bool) -> tuple[Any, Any]:
+def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw_seed: bool) -> Any:
     inputs = prepared(inputs, draw_seed)
     way = route(inputs if out is None else (*inputs, out))
     if way != DIRECT:
@@ -36,26 +29,13 @@ def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw
     return out, lse
 
 
-def backward(
-    inputs: Inputs, options: Options, out: Tensor, lse: Tensor, gradients: Gradients, *, accumulate: bool = False
-) -> None:
-    """The backward pass without autograd: writes the tensors in `gradients`, or with `accumulate` adds to them.
-
-    `out` and `lse` may cover more keys than `inputs.k` holds. Then d_q is this block's share of the whole, and the
-    sinks belong to one block only.
-    """
-    if isinstance(inputs.mask, PreparedMask):
-        inputs, options = open_mask(inputs, options)
-    launch.backward(prepared(inputs, draw_seed=False), options, out, lse, gradients, accumulate)
-
-
 def quantize(given: Inputs) -> Quantized:
-    inputs = prepared(given, draw_seed=False)
+    inputs = prepared(given)
     if route(inputs) == DIRECT:
         parts = launch.quantize(inputs)
     else:
         refuse_gradients(inputs, "onchip.quantize")
-        parts = ops.quantize(inputs.q, inputs.k, inputs.v, inputs.cu_seqlens_q, inputs.cu_seqlens_k)
+        parts = ops.quantize(*inputs)
     return Quantized(parts, inputs.q.dtype, given.cu_seqlens_q, given.cu_seqlens_k)
 
 
@@ -71,7 +51,7 @@ def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: An
     q, v_cache = inputs.q, inputs.v
     require_tensor(q, "q")
     pages = prepared_pages(inputs.k, v_cache, pages)
-    inputs = with_small_inputs_converted(inputs)
+    inputs = with_side_inputs(inputs)
     tensors = (q, inputs.k, v_cache, inputs.sinks, inputs.alibi_slopes, inputs.cu_seqlens_q, *pages, out)
     direct = route(tensors) == DIRECT
     if out is None:
@@ -113,21 +93,18 @@ def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, optio
     return q_out
 
 
-def merge(outs: list[Any], lses: list[Any]) -> tuple[Any, Any]:
+def merge(outs: list[Any], lses: list[Any]) -> Any:
     for name, parts in (("outs", outs), ("lses", lses)):
         for index, part in enumerate(parts):
             require_tensor(part, f"{name}[{index}]")
-    if route(outs + lses) == DIRECT:
-        return launch.merge(outs, lses)
-    out, lse = ops.merge(outs, lses)
-    return out, lse
+    return (launch.merge if route(outs + lses) == DIRECT else ops.merge)(outs, lses)
 
 
 def new_empty(like: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
     return launch.new_empty(like, size=shape, dtype=dtype)
 
 
-def _through_pytorch(way: str, inputs: Inputs, options: Options, out: Any) -> tuple[Any, Any]:
+def _through_pytorch(way: str, inputs: Inputs, options: Options, out: Any) -> Any:
     if options["precision"] == "fp8" or "quantized_shapes" in options:
         refuse_gradients(inputs, "FP8 attention")
     if needs_gradient(inputs.alibi_slopes):
@@ -140,7 +117,5 @@ def _through_pytorch(way: str, inputs: Inputs, options: Options, out: Any) -> tu
             )
         return out, ops.attention_into(out, *inputs, **for_operator(options))
     if way == AUTOGRAD:
-        out, lse = eager_attention(*inputs, options)
-    else:
-        out, lse = ops.attention(*inputs, **for_operator(options))
-    return out, lse
+        return eager_attention(*inputs, options)
+    return ops.attention(*inputs, **for_operator(options))

@@ -10,7 +10,7 @@ from onchip._layout import INT32_MAX
 from onchip._torch import internals
 
 
-def prepared(inputs: Inputs, draw_seed: bool) -> Inputs:
+def prepared(inputs: Inputs, draw_seed: bool = False) -> Inputs:
     q, k, v, seed, mask, bias = inputs.q, inputs.k, inputs.v, inputs.dropout_seed_tensor, inputs.mask, inputs.bias
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         require_tensor(q, "q")
@@ -27,18 +27,17 @@ def prepared(inputs: Inputs, draw_seed: bool) -> Inputs:
         inputs = replaced(inputs, dropout_seed_tensor=torch.randint(2**62, (1,), dtype=torch.int64, device=q.device))
     elif seed is not None and not isinstance(seed, Tensor):
         raise TypeError(f"dropout_seed is {seed!r}; expected an integer or an int64 tensor of shape [1]")
-    return with_small_inputs_converted(inputs)
+    return with_side_inputs(inputs)
 
 
-def with_small_inputs_converted(inputs: Inputs) -> Inputs:
-    sinks, slopes, of_q, of_k = inputs.sinks, inputs.alibi_slopes, inputs.cu_seqlens_q, inputs.cu_seqlens_k
+def with_side_inputs(inputs: Inputs) -> Inputs:
+    """Converts the sinks, slopes and offsets."""
+    q, k, v, sinks, slopes, of_q, of_k, seed, mask, bias = inputs
     if sinks is slopes is of_q is of_k is None:
         return inputs
-    new_sinks, new_slopes = as_float32(sinks, "sinks"), as_float32(slopes, "alibi_slopes")
-    new_of_q, new_of_k = as_int32(of_q, "cu_seqlens_q"), as_int32(of_k, "cu_seqlens_k")
-    if new_sinks is sinks and new_slopes is slopes and new_of_q is of_q and new_of_k is of_k:
-        return inputs
-    return replaced(inputs, sinks=new_sinks, alibi_slopes=new_slopes, cu_seqlens_q=new_of_q, cu_seqlens_k=new_of_k)
+    sinks, slopes = as_float32(sinks, "sinks"), as_float32(slopes, "alibi_slopes")
+    of_q, of_k = as_int32(of_q, "cu_seqlens_q"), as_int32(of_k, "cu_seqlens_k")
+    return Inputs(q, k, v, sinks, slopes, of_q, of_k, seed, mask, bias)
 
 
 def prepared_pages(k_cache: Any, v_cache: Any, pages: Pages) -> Pages:

@@ -61,17 +61,12 @@ def new_merged(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     return outs[0].new_empty(outs[0].shape, dtype=launch.merged_dtype(outs)), launch.new_lse(outs[0])
 
 
-def quantize(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    return launch.quantize(Inputs(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k))
+def quantize(*inputs: Any) -> list[Tensor]:
+    return launch.quantize(Inputs(*inputs))
 
 
-def new_quantized(*tensors: Any) -> tuple[Tensor, ...]:
-    def sizes(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any) -> Sequence[int]:
-        return _core.quantized_bytes(Inputs(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k))
-
-    return _new_opaque(3, sizes, tensors)
+def new_quantized(*inputs: Any) -> list[Tensor]:
+    return _new_opaque(3, lambda *layouts: _core.quantized_bytes(Inputs(*layouts)), inputs)
 
 
 def new_prepared_mask(mask: Tensor) -> Tensor:
@@ -98,23 +93,19 @@ def append_kv(
     launch.append_kv(tokens, k_cache, v_cache, pages, cast(AppendOptions, options), q_out)
 
 
-def no_results(*arguments: Any, **options: Any) -> None:
-    """The fake of an operator that only writes into its arguments."""
-
-
 def spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
     """Puts None wherever a gradient was not wanted."""
     remaining = iter(results)
     return [next(remaining) if want else None for want in wanted]
 
 
-def _new_opaque(count: int, sizes_of: Callable[..., Sequence[int]], tensors: Sequence[Any]) -> tuple[Tensor, ...]:
+def _new_opaque(count: int, sizes_of: Callable[..., Sequence[int]], tensors: Sequence[Any]) -> list[Tensor]:
     """Only the library knows the byte sizes. Asking it would specialise symbolic shapes, so those get unknown sizes."""
     if all(isinstance(size, int) for tensor in tensors if tensor is not None for size in tensor.shape):
         sizes: Sequence[Any] = sizes_of(*(None if tensor is None else _without_memory(tensor) for tensor in tensors))
     else:
         sizes = [torch.library.get_ctx().new_dynamic_size() for _ in range(count)]
-    return tuple(launch.new_bytes(tensors[0], size) for size in sizes)
+    return [launch.new_bytes(tensors[0], size) for size in sizes]
 
 
 def _without_memory(tensor: Tensor) -> Layout:

@@ -1,16 +1,17 @@
 """Hands PyTorch's memory and current stream to the library. It runs below autograd and tracing."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from onchip import _core
-from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages, replaced
+from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
 from onchip._layout import aligned_row_length, lse_shape, out_shape, unexpand_index
 from onchip._torch import internals
 
+_Result = TypeVar("_Result")
 _QKV = ("q", "k", "v")
 
 # Every result and workspace comes from here, so that tests can fill them with NaN first. Passing `size` by
@@ -49,6 +50,11 @@ def attention(inputs: Inputs, options: Options, out: Tensor, lse: Tensor | None)
 def backward(
     inputs: Inputs, options: Options, out: Tensor, lse: Tensor, gradients: Gradients, accumulate: bool = False
 ) -> None:
+    """Writes the tensors in `gradients`, or with `accumulate` adds to them.
+
+    `out` and `lse` may cover more keys than `inputs.k` holds. Then d_q is this block's share of the whole, and the
+    sinks belong to one block only.
+    """
     if torch.are_deterministic_algorithms_enabled():
         options = {**options, "deterministic": True}
     if inputs.bias is not None:
@@ -57,9 +63,8 @@ def backward(
     _call(_core.backward, (*_QKV, "d_out"), inputs, options, out, lse, gradients, accumulate, new_bytes, stream)
 
 
-def quantize(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = _call(_quantize, _QKV, inputs)
-    return q, k, v
+def quantize(inputs: Inputs) -> list[Tensor]:
+    return _call(_quantize, _QKV, inputs)
 
 
 def prepare_mask(mask: Tensor) -> Tensor:
@@ -92,7 +97,7 @@ def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor)
     _core.merge(outs, lses, out, lse, _current_stream(out))
 
 
-def _call(function: Callable[..., Any], copyable: tuple[str, ...], *arguments: Any) -> Any:
+def _call(function: Callable[..., _Result], copyable: tuple[str, ...], *arguments: Any) -> _Result:
     """If the GPU cannot read a layout, calls again with aligned copies of the named tuples' `copyable` fields.
 
     Checking the layouts first would slow every call for the sake of a few.
@@ -104,16 +109,16 @@ def _call(function: Callable[..., Any], copyable: tuple[str, ...], *arguments: A
 
 
 def _with_readable(argument: Any, names: tuple[str, ...]) -> Any:
-    if not isinstance(argument, tuple):
+    if not hasattr(argument, "_replace"):
         return argument
     tensors = {name: getattr(argument, name, None) for name in names}
-    return replaced(cast(Any, argument), **{name: _readable(x) for name, x in tensors.items() if x is not None})
+    return argument._replace(**{name: _readable(x) for name, x in tensors.items() if x is not None})
 
 
-def _quantize(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+def _quantize(inputs: Inputs) -> list[Tensor]:
     q, k, v = (new_bytes(inputs.q, size) for size in _core.quantized_bytes(inputs))
     _core.quantize(inputs, q, k, v, _current_stream(inputs.q))
-    return q, k, v
+    return [q, k, v]
 
 
 def _current_stream(tensor: Tensor) -> int:

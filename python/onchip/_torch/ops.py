@@ -18,44 +18,34 @@ _CALL = f"{_INPUTS}, {schemas.options(Options)}"
 _library = torch.library.Library("onchip", "DEF")
 
 
-def _define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _define(kernel: Callable[..., Any], signature: str, fake: Any = lambda *_, **__: None) -> Any:
+    """The operator takes its kernel's name. One that only writes into its arguments needs no `fake`."""
+    name = kernel.__name__
     _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"onchip::{name}", fake, lib=_library)
     return getattr(torch.ops.onchip, name).default
 
 
-attention = _define("attention", f"({_CALL}) -> (Tensor, Tensor)", kernels.attention, kernels.new_results)
-attention_into = _define(
-    "attention_into", f"(Tensor(a!) out, {_CALL}) -> Tensor", kernels.attention_into, kernels.new_lse
-)
+attention = _define(kernels.attention, f"({_CALL}) -> (Tensor, Tensor)", kernels.new_results)
+attention_into = _define(kernels.attention_into, f"(Tensor(a!) out, {_CALL}) -> Tensor", kernels.new_lse)
 attention_backward = _define(
-    "attention_backward",
-    f"(bool[] wanted, Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, {_CALL}) -> Tensor[]",
     kernels.attention_backward,
+    f"(bool[] wanted, Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, {_CALL}) -> Tensor[]",
     kernels.new_gradients,
 )
-merge = _define("merge", "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", launch.merge, kernels.new_merged)
-quantize = _define(
-    "quantize",
-    "(Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k) -> (Tensor, Tensor, Tensor)",
-    kernels.quantize,
-    kernels.new_quantized,
-)
-prepare_mask = _define("prepare_mask", "(Tensor mask) -> Tensor", launch.prepare_mask, kernels.new_prepared_mask)
+merge = _define(launch.merge, "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", kernels.new_merged)
+quantize = _define(kernels.quantize, f"({_INPUTS}) -> Tensor[]", kernels.new_quantized)
+prepare_mask = _define(launch.prepare_mask, "(Tensor mask) -> Tensor", kernels.new_prepared_mask)
 paged_attention = _define(
-    "paged_attention",
-    f"(Tensor(a!) out, Tensor(b!)? lse, {_PAGES}, {_INPUTS}, {schemas.options(PagedOptions)}) -> ()",
     kernels.paged_attention,
-    kernels.no_results,
+    f"(Tensor(a!) out, Tensor(b!)? lse, {_PAGES}, {_INPUTS}, {schemas.options(PagedOptions)}) -> ()",
 )
 # Dynamic scales, which are written, have arguments of their own, so that static ones may be shared or expanded.
 append_kv = _define(
-    "append_kv",
+    kernels.append_kv,
     "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!)? dynamic_k_scale, Tensor(d!)? dynamic_v_scale, "
     f"Tensor(e!)? q_out, {_PAGES}, {schemas.tensors(NewTokens)}, {schemas.options(AppendOptions)}) -> ()",
-    kernels.append_kv,
-    kernels.no_results,
 )
 
 torch.library.register_autograd(attention, gradients.of_attention, setup_context=gradients.save_attention, lib=_library)

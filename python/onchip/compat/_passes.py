@@ -6,7 +6,8 @@ from torch import Tensor
 
 import onchip
 from onchip._arguments import Gradients, Inputs, Options
-from onchip._torch.calls import backward as block_backward
+from onchip._torch import launch
+from onchip._torch.conversions import prepared
 from onchip.compat._batch import Batch, shaped_as, tokens
 from onchip.compat._options import Keywords
 
@@ -34,7 +35,7 @@ def backward(
         gradients = Gradients(*(None if tensor is None else tokens(tensor) for tensor in given))
     options["dropout_seed_tensor"] = options.pop("dropout_seed", None)
     tensors = {name: options.pop(name) for name in Inputs._fields if name in options}
-    block_backward(Inputs(q, k, v, **tensors), cast(Options, options), out, lse, gradients)
+    launch.backward(prepared(Inputs(q, k, v, **tensors)), cast(Options, options), out, lse, gradients)
     for target, filled in zip(given[1:], gradients[1:], strict=True):
         # `tokens` has made a copy if the strides allow no view.
         if filled is not target and filled.data_ptr() != target.data_ptr():

@@ -194,21 +194,18 @@ def _flash_attn_forward(
     return_softmax: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns (output, LSE, empty, rng_state)."""
-    rng_state = _new_rng_state(q, dropout_p)
-    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap)
-    options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes)
-    out, lse = _passes.forward(q, k, v, Batch(), options)
-    return out, _their_lse(lse), out.new_empty(0), rng_state
+    rest = (dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes)
+    return _flash_attn_varlen_forward(q, k, v, None, None, None, None, *rest)
 
 
 def _flash_attn_varlen_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
     dropout_p: float,
     softmax_scale: float | None,
     causal: bool,
@@ -224,7 +221,7 @@ def _flash_attn_varlen_forward(
     num_splits: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns (output, LSE, empty, rng_state)."""
-    rng_state = _new_rng_state(q, dropout_p)
+    rng_state = torch.randint(2**62, (2,), device=q.device) if dropout_p else q.new_zeros(2, dtype=torch.int64)
     options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap)
     options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes)
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k=seqused_k, leftpad_k=leftpad_k)
@@ -253,9 +250,8 @@ def _flash_attn_backward(
     rng_state: Tensor | None = None,
 ) -> None:
     """Fills dq, dk and dv. `out` and `softmax_lse` may cover more keys than k holds, as in ring attention."""
-    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, deterministic)
-    options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes)
-    _passes.backward(q, k, v, Batch(), options, out, _our_lse(softmax_lse), Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
+    rest = (dropout_p, softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes, deterministic)
+    _flash_attn_varlen_backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, None, None, None, None, *rest, rng_state)
 
 
 def _flash_attn_varlen_backward(
@@ -268,10 +264,10 @@ def _flash_attn_varlen_backward(
     dq: Tensor | None,
     dk: Tensor | None,
     dv: Tensor | None,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | None,
+    max_seqlen_k: int | None,
     dropout_p: float,
     softmax_scale: float | None,
     causal: bool,
@@ -287,7 +283,8 @@ def _flash_attn_varlen_backward(
     options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, deterministic)
     options.update(_dropout(dropout_p, rng_state), alibi_slopes=alibi_slopes)
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    _passes.backward(q, k, v, batch, options, out, _our_lse(softmax_lse), Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
+    lse = softmax_lse.masked_fill(softmax_lse == torch.inf, -torch.inf)  # undoes _their_lse
+    _passes.backward(q, k, v, batch, options, out, lse, Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
 
 
 def _packed_forward(
@@ -315,16 +312,6 @@ def _results(out: Tensor, lse: Tensor, return_attn_probs: bool) -> Any:
 def _their_lse(lse: Tensor) -> Tensor:
     """FlashAttention-2 marks a row that has no key by +inf."""
     return lse.masked_fill(lse == -torch.inf, torch.inf)
-
-
-def _our_lse(lse: Tensor) -> Tensor:
-    return lse.masked_fill(lse == torch.inf, -torch.inf)
-
-
-def _new_rng_state(q: Tensor, dropout_p: float) -> Tensor:
-    if dropout_p:
-        return torch.randint(2**62, (2,), dtype=torch.int64, device=q.device)
-    return q.new_zeros(2, dtype=torch.int64)
 
 
 def _dropout(dropout_p: float, rng_state: Tensor | None) -> Keywords:

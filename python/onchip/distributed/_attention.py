@@ -60,7 +60,7 @@ def attention(
 
     # The ranks now have the same arguments, so each error below is raised on all of them.
     causal, return_lse = flag(causal, "causal"), flag(return_lse, "return_lse")
-    inputs = prepared(Inputs(q, k, v, sinks=sinks), draw_seed=False)
+    inputs = prepared(Inputs(q, k, v, sinks=sinks))
     q, k, v, sinks = inputs.q, inputs.k, inputs.v, inputs.sinks
     for name, tensor in {"q": q, "k": k, "v": v}.items():
         if tensor.dim() != 4:

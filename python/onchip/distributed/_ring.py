@@ -10,7 +10,6 @@ from torch.autograd.function import once_differentiable
 from onchip._arguments import Gradients, Inputs, Options
 from onchip._layout import out_shape
 from onchip._torch import launch
-from onchip._torch.calls import backward as block_backward
 from onchip.distributed._ranks import Arrival
 
 ALL = slice(None)
@@ -73,7 +72,7 @@ def backward(
             d_v=d_v[:, keys],
             d_sinks=d_sinks if step == 0 else None,
         )
-        block_backward(block, block_options, out[:, rows], lse[..., rows], gradients, accumulate=step > 0)
+        launch.backward(block, block_options, out[:, rows], lse[..., rows], gradients, accumulate=step > 0)
         hops = min(2, ring.size - step)  # the last one ends at the keys' owner
         travelling.append(ring.pass_on(sums, hops) if hops < ring.size else lambda: sums)
 

@@ -6,7 +6,7 @@ import torch
 import onchip
 from checks import assert_gradients
 from onchip._arguments import Gradients, Inputs, Options
-from onchip._torch.calls import backward
+from onchip._torch.launch import backward
 from problems import Problem, amid_nan, randn
 
 

@@ -36,7 +36,7 @@ def test_opcheck(device):
     caches, pages = [cache.nan_to_num() for cache in call[1:3]], (call.page_table, call.kv_lens, None, None)
     opcheck(ops.paged_attention, (torch.zeros_like(q), None, *pages, *Inputs(q, *caches)), {"causal": True})
     opcheck(ops.append_kv, (*caches, None, None, torch.zeros_like(q), *pages, *NewTokens(k, v, q)))
-    opcheck(ops.quantize, (q, k, v, None, None))
+    opcheck(ops.quantize, tuple(Inputs(q, k, v)))
     opcheck(ops.prepare_mask, (q > 0,))
 
 
