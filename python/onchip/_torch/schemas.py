@@ -39,7 +39,9 @@ def for_operator(given: Mapping[str, Any]) -> dict[str, Any]:
         # Reading a hint from a tensor would synchronise and break the graph, which costs more than the hint saves.
         elif value is None or (isinstance(value, Tensor) and name in ("max_seqlen_q", "max_seqlen_k")):
             continue
-        elif isinstance(value, ndarray):  # torch.compile turns a NumPy scalar into an array
+        elif isinstance(value, Tensor) and value.requires_grad:
+            raise TypeError(f"{name} is a tensor that requires grad; expected a number, as it gets no gradient")
+        elif isinstance(value, (Tensor, ndarray)):  # torch.compile turns a NumPy scalar into an array
             value = value.item()
         if _OPTION_TYPES[name] == "float?":
             require_number(value, name)

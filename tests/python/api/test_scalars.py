@@ -2,6 +2,8 @@
 
 import inspect
 import typing
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -88,6 +90,20 @@ def test_on_arrays(function):
 def test_through_the_operators(function):
     with FlopCounterMode(display=False):
         assert_refuses_all(function)
+
+
+@pytest.mark.parametrize("mode", [nullcontext, partial(FlopCounterMode, display=False)], ids=["direct", "operator"])
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("scale", torch.tensor(0.5, requires_grad=True), "no gradient"),
+        ("softcap", torch.tensor(True), "expected a number"),
+        ("chunk", torch.tensor(True), "expected an integer"),
+    ],
+)
+def test_tensors_that_would_be_misread_as_numbers(name, value, words, mode):
+    with mode(), pytest.raises(TypeError, match=f"{name} is .*{words}"):
+        onchip.attention(**valid_call(onchip.attention), **{name: value})
 
 
 def test_override_sdpa():
