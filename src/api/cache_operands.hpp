@@ -10,12 +10,6 @@ struct CacheTensors {
   bool unit_scales;
 };
 
-struct Cache {
-  View k, v;
-  Pages pages;
-  CacheScales scales;
-};
-
 // The batch of the result is the page.
 Rows check_cache_rows(Name name, const onchip_tensor& cache);
 

@@ -63,12 +63,8 @@ Append check(const onchip_append_args* given) {
   const auto in_pages = [&](int dim) { return Rows{false, pages.batch, pages.tokens, k.heads, dim}; };
   const CacheTensors tensors{args->k_cache, args->v_cache, args->page_table,      args->kv_lens,
                              args->k_scale, args->v_scale, args->unit_scales != 0};
-  const Cache cache =
+  problem.cache =
       add_cache(tensors, in_pages(k.dim), in_pages(v.dim), problem.batch, problem.k.dtype, Access::kWrite, operands);
-  problem.k_cache = cache.k;
-  problem.v_cache = cache.v;
-  problem.pages = cache.pages;
-  problem.scales = cache.scales;
 
   add_rotation(*args, k, operands, problem);
   add_new_queries(*args, k, operands, problem);

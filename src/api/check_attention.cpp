@@ -27,8 +27,7 @@ void add_mask_and_bias(const onchip_attention_args& args, Operands& operands, At
   problem.bias = add({"bias"}, args.bias, type_of_q_or_float32(problem.q.dtype));
   if (problem.mask.dtype == ONCHIP_PREPARED_MASK) {
     const auto side = [&](int index) { return static_cast<int>(args.mask.shape[index]); };
-    const PrepareMask made_from{problem.device, side(0), side(1), side(2), side(3), problem.mask};
-    operands.add_block({"mask"}, args.mask.data, prepared_bytes(made_from), Access::kRead);
+    operands.add_block({"mask"}, args.mask.data, prepared_bytes({side(0), side(1), side(2), side(3)}), Access::kRead);
   }
 }
 

@@ -127,7 +127,7 @@ void check_contents(const Paged& problem, void* stream) {
 void check_contents(const Append& problem, void* stream) {
   HostReader reader(problem.device, stream);
   const Spans spans("cu_seqlens", problem.cu_seqlens, problem.batch, "k", problem.tokens, reader);
-  const CacheContents cache(problem.pages, problem.scales, problem.batch, problem.kv_heads, reader);
+  const CacheContents cache(problem.cache.pages, problem.cache.scales, problem.batch, problem.kv_heads, reader);
   const View& given = problem.positions;
   const Table positions = reader.read({given.as<const int32_t>(), problem.cu_seqlens.present() ? 1 : problem.batch,
                                        given.present() ? problem.tokens : 0, given.batch_stride, given.token_stride});

@@ -2,8 +2,7 @@
 #include "api/attention_operands.hpp"
 #include "api/checks.hpp"
 #include "api/struct_size.hpp"
-#include "common/mask_layout.h"
-#include "gpu/plan/quantized_layout.hpp"
+#include "gpu/plan/common.hpp"
 
 namespace onchip::api {
 
@@ -37,28 +36,24 @@ Quantize check(const onchip_quantize_args* given, Purpose purpose) {
   return problem;
 }
 
-int64_t prepared_bytes(const PrepareMask& problem) {
-  const double elements = 1.0 * problem.batch * problem.heads * problem.queries * problem.keys;
+int64_t prepared_bytes(const MaskLayout& layout) {
+  const double elements = 1.0 * layout.batch * layout.heads * layout.queries * layout.keys;
   if (elements > 0x1p44) refuse({"mask has ", elements, " elements; a prepared mask may have at most 2^44"});
-  return elements == 0 ? 0 : MaskLayout{problem.batch, problem.heads, problem.queries, problem.keys}.bytes();
+  return elements == 0 ? 0 : layout.bytes();
 }
 
 PrepareMask check(const onchip_tensor* mask, void* prepared, Purpose purpose) {
   if (mask == nullptr) refuse({"mask is null; it must point to a tensor"});
   check_rank({"mask"}, *mask, 4, "[batch, heads, q_len, kv_len]");
   Operands operands(purpose, {"mask"}, mask->device);
-  PrepareMask problem;
-  problem.device = operands.device();
-  problem.batch = check_side({"mask"}, *mask, 0, "batch size", 0);
-  problem.heads = check_side({"mask"}, *mask, 1, "number of heads", 1);
-  problem.queries = check_side({"mask"}, *mask, 2, "number of queries", 0);
-  problem.keys = check_side({"mask"}, *mask, 3, "number of keys", 0);
-  problem.mask = operands.add({"mask"}, *mask, kOnlyBool,
-                              scores_shape(problem.batch, problem.heads, problem.queries, problem.keys));
-  problem.prepared = prepared;
-  operands.add_block({"prepared"}, prepared, prepared_bytes(problem), Access::kWrite);
+  const MaskLayout layout{
+      check_side({"mask"}, *mask, 0, "batch size", 0), check_side({"mask"}, *mask, 1, "number of heads", 1),
+      check_side({"mask"}, *mask, 2, "number of queries", 0), check_side({"mask"}, *mask, 3, "number of keys", 0)};
+  const View dense =
+      operands.add({"mask"}, *mask, kOnlyBool, scores_shape(layout.batch, layout.heads, layout.queries, layout.keys));
+  operands.add_block({"prepared"}, prepared, prepared_bytes(layout), Access::kWrite);
   operands.check_overlaps();
-  return problem;
+  return {operands.device(), layout, dense, prepared};
 }
 
 }  // namespace onchip::api

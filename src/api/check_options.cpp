@@ -1,3 +1,4 @@
+#include <climits>
 #include <cmath>
 #include <limits>
 
@@ -35,20 +36,15 @@ int check_window_side(const char* name, int64_t side) {
   return side == ONCHIP_OPEN ? kOpenSide : static_cast<int>(min<int64_t>(side, kOpenSide));
 }
 
-// A chunk of kMaxTokens already holds every key, as any larger one does.
-int check_chunk(int64_t chunk) {
-  if (chunk < 0) refuse({"chunk is ", chunk, "; it must be positive, or 0 for none"});
-  return static_cast<int>(min<int64_t>(chunk, kMaxTokens));
+// A count above `most` means what `most` does.
+int check_count(const char* name, int64_t count, const char* meaning_of_zero, int most) {
+  if (count < 0) refuse({name, " is ", count, "; it must be positive, or 0 ", meaning_of_zero});
+  return static_cast<int>(min<int64_t>(count, most));
 }
 
 int check_max_length(const char* name, int64_t hint, int tokens, bool packed) {
-  if (hint < 0) refuse({name, " is ", hint, "; it must be positive, or 0 if unknown"});
-  return packed && hint > 0 ? static_cast<int>(min<int64_t>(hint, tokens)) : tokens;
-}
-
-int check_max_sms(int64_t most) {
-  if (most < 0) refuse({"max_multiprocessors is ", most, "; it must be positive, or 0 for all"});
-  return static_cast<int>(min<int64_t>(most, std::numeric_limits<int>::max()));
+  const int length = check_count(name, hint, "if unknown", tokens);
+  return packed && hint > 0 ? length : tokens;
 }
 
 bool check_precision(int precision) {
@@ -68,13 +64,13 @@ void check_options(const onchip_attention_args& args, Attention& problem) {
   problem.visibility = {
       .left = check_window_side("window_left", args.window_left),
       .right = check_window_side("window_right", args.window_right),
-      .chunk = check_chunk(args.chunk),
+      .chunk = check_count("chunk", args.chunk, "for none", kMaxTokens),
   };
   if (args.causal != 0) problem.visibility.right = 0;
   problem.dropout = check_dropout(args.dropout);
   problem.dropout_seed = args.dropout_seed;
   problem.deterministic = args.deterministic != 0;
-  problem.max_multiprocessors = check_max_sms(args.max_multiprocessors);
+  problem.max_multiprocessors = check_count("max_multiprocessors", args.max_multiprocessors, "for all", INT_MAX);
   problem.quantizes = check_precision(args.precision) && args.q.dtype != ONCHIP_QUANTIZED;
 }
 

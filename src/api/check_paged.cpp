@@ -4,18 +4,6 @@
 #include "api/struct_size.hpp"
 
 namespace onchip::api {
-namespace {
-
-Sizes check_paged_sizes(const onchip_attention_args& args) {
-  if (is_given(args.cu_seqlens_k)) refuse({"cu_seqlens_k is given; paged attention takes kv_lens in its place"});
-  const Rows q = check_rows({"q"}, args.q, is_given(args.cu_seqlens_q), "cu_seqlens_q");
-  const Rows k = check_cache_rows({"k_cache"}, args.k);
-  const Rows v = check_cache_rows({"v_cache"}, args.v);
-  check_groups(q, {"k_cache"}, k);
-  return {.q = q, .k = {false, k.batch, k.tokens, k.heads, q.dim}, .v = {false, k.batch, k.tokens, k.heads, v.dim}};
-}
-
-}  // namespace
 
 Paged check(const onchip_paged_args* given, Purpose purpose) {
   const Arguments args("args", given, "onchip_paged_args_init");
@@ -24,7 +12,14 @@ Paged check(const onchip_paged_args* given, Purpose purpose) {
   if (call->precision != ONCHIP_PRECISION_OF_INPUTS) {
     refuse({"precision is ", call->precision, "; paged attention has none, but its caches may be float8_e4m3"});
   }
-  const Sizes sizes = check_paged_sizes(*call);
+  if (is_given(call->cu_seqlens_k)) refuse({"cu_seqlens_k is given; paged attention takes kv_lens in its place"});
+  const Rows q = check_rows({"q"}, call->q, is_given(call->cu_seqlens_q), "cu_seqlens_q");
+  const Rows k = check_cache_rows({"k_cache"}, call->k);
+  const Rows v = check_cache_rows({"v_cache"}, call->v);
+  check_groups(q, {"k_cache"}, k);
+  const Sizes sizes{
+      .q = q, .k = {false, k.batch, k.tokens, k.heads, q.dim}, .v = {false, k.batch, k.tokens, k.heads, v.dim}};
+
   Operands operands(purpose, {"q"}, call->q.device);
   Paged problem;
   Attention& attention = problem.attention;

@@ -35,6 +35,6 @@ void check_contents(const Append& problem, void* stream);
 
 // The sizes of opaque data. They refuse sizes that no memory could hold.
 std::array<int64_t, 3> quantized_bytes(const Attention& problem);
-int64_t prepared_bytes(const PrepareMask& problem);
+int64_t prepared_bytes(const MaskLayout& layout);
 
 }  // namespace onchip::api

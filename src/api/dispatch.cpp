@@ -1,4 +1,6 @@
 // The entry points that compute: check, then hand over to the backend of the tensors' device.
+#include <algorithm>
+
 #include "api/checks.hpp"
 #include "api/status.hpp"
 #include "cpu/backend.hpp"
@@ -44,139 +46,124 @@ auto allocated_workspace(onchip_allocator allocate, void* context) {
 }
 
 template <typename Args, typename Problem>
-void run(const Args* args, const cuda::Allocate& allocate, void* stream, void (*on_cpu)(const Problem&),
+void run(const Args* args, const cuda::Allocate& allocate, void* stream,
+         void (*on_cpu)(const Problem&, const cpu::TileOps&),
          void (*on_gpu)(const Problem&, const cuda::Allocate&, void*)) {
   const Problem problem = check(args, Purpose::kRun);
   check_contents(problem, stream);
-  if (forward_of(problem).device == ONCHIP_CPU) return on_cpu(problem);
+  if (forward_of(problem).device == ONCHIP_CPU) return on_cpu(problem, cpu::chosen_tile_ops());
   on_gpu(problem, allocate, stream);
-}
-
-void merge(const onchip_merge_args* args, void* stream) {
-  thread_local Merge problem;  // keeps its list of parts, so that later calls allocate nothing
-  check(args, problem);
-  // A copy, because an interrupt check may itself call onchip_merge.
-  if (problem.device == ONCHIP_CPU) return cpu::merge(Merge(problem));
-  cuda::merge(problem, stream);
-}
-
-void measure_quantized(const onchip_quantize_args* args, size_t* bytes) {
-  check_answer(bytes);
-  for (const int64_t size : quantized_bytes(check(args, Purpose::kWorkspace).inputs)) *bytes++ = size;
-}
-
-void quantize(const onchip_quantize_args* args, void* stream) {
-  const Quantize problem = check(args, Purpose::kRun);
-  check_contents(problem.inputs, stream);
-  if (problem.inputs.device == ONCHIP_CPU) return cpu::quantize(problem);
-  cuda::quantize(problem, stream);
-}
-
-void append(const onchip_append_args* args, void* stream) {
-  const Append problem = check(args);
-  check_contents(problem, stream);
-  if (problem.device == ONCHIP_CPU) return cpu::append(problem);
-  cuda::append(problem, stream);
-}
-
-void measure_mask(const onchip_tensor* mask, size_t* bytes) {
-  check_answer(bytes);
-  *bytes = prepared_bytes(check(mask, nullptr, Purpose::kWorkspace));
-}
-
-void prepare_mask(const onchip_tensor* mask, void* prepared, void* stream) {
-  const PrepareMask problem = check(mask, prepared, Purpose::kRun);
-  if (is_empty(*mask)) return;
-  if (problem.device == ONCHIP_CPU) return cpu::prepare_mask(problem);
-  cuda::prepare_mask(problem, stream);
 }
 
 }  // namespace
 }  // namespace onchip::api
 
 using namespace onchip;
-using api::guarded;
+using namespace onchip::api;
 
 onchip_status onchip_attention_workspace(const onchip_attention_args* args, size_t* bytes) {
-  return guarded([&] { api::measure_workspace(args, bytes); });
+  return guarded([&] { measure_workspace(args, bytes); });
 }
 
 onchip_status onchip_attention(const onchip_attention_args* args, void* workspace, size_t workspace_bytes,
                                void* stream) {
-  return guarded(
-      [&] { api::run(args, api::given_workspace(workspace, workspace_bytes), stream, cpu::forward, cuda::forward); });
+  return guarded([&] { run(args, given_workspace(workspace, workspace_bytes), stream, cpu::forward, cuda::forward); });
 }
 
 onchip_status onchip_attention_allocating(const onchip_attention_args* args, onchip_allocator allocate, void* context,
                                           void* stream) {
-  return guarded(
-      [&] { api::run(args, api::allocated_workspace(allocate, context), stream, cpu::forward, cuda::forward); });
+  return guarded([&] { run(args, allocated_workspace(allocate, context), stream, cpu::forward, cuda::forward); });
 }
 
 onchip_status onchip_attention_precompile(const onchip_attention_args* args) {
-  return guarded([&] { cuda::precompile(api::check(args, api::Purpose::kPrecompile), kHopper); });
+  return guarded([&] { cuda::precompile(check(args, Purpose::kPrecompile), kHopper); });
 }
 
 onchip_status onchip_backward_workspace(const onchip_backward_args* args, size_t* bytes) {
-  return guarded([&] { api::measure_workspace(args, bytes); });
+  return guarded([&] { measure_workspace(args, bytes); });
 }
 
 onchip_status onchip_backward(const onchip_backward_args* args, void* workspace, size_t workspace_bytes, void* stream) {
   return guarded(
-      [&] { api::run(args, api::given_workspace(workspace, workspace_bytes), stream, cpu::backward, cuda::backward); });
+      [&] { run(args, given_workspace(workspace, workspace_bytes), stream, cpu::backward, cuda::backward); });
 }
 
 onchip_status onchip_backward_allocating(const onchip_backward_args* args, onchip_allocator allocate, void* context,
                                          void* stream) {
-  return guarded(
-      [&] { api::run(args, api::allocated_workspace(allocate, context), stream, cpu::backward, cuda::backward); });
+  return guarded([&] { run(args, allocated_workspace(allocate, context), stream, cpu::backward, cuda::backward); });
 }
 
 onchip_status onchip_backward_precompile(const onchip_backward_args* args) {
-  return guarded([&] { cuda::precompile(api::check(args, api::Purpose::kPrecompile), kHopper); });
+  return guarded([&] { cuda::precompile(check(args, Purpose::kPrecompile), kHopper); });
 }
 
 onchip_status onchip_merge(const onchip_merge_args* args, void* stream) {
-  return guarded([&] { api::merge(args, stream); });
+  return guarded([&] {
+    thread_local Merge problem;  // keeps its list of parts, so that later calls allocate nothing
+    check(args, problem);
+    // A copy, because an interrupt check may itself call onchip_merge.
+    if (problem.device == ONCHIP_CPU) return cpu::merge(Merge(problem), cpu::chosen_tile_ops());
+    cuda::merge(problem, stream);
+  });
 }
 
 onchip_status onchip_quantize_bytes(const onchip_quantize_args* args, size_t bytes[3]) {
-  return guarded([&] { api::measure_quantized(args, bytes); });
+  return guarded([&] {
+    check_answer(bytes);
+    std::ranges::copy(quantized_bytes(check(args, Purpose::kWorkspace).inputs), bytes);
+  });
 }
 
 onchip_status onchip_quantize(const onchip_quantize_args* args, void* stream) {
-  return guarded([&] { api::quantize(args, stream); });
+  return guarded([&] {
+    const Quantize problem = check(args, Purpose::kRun);
+    check_contents(problem.inputs, stream);
+    if (problem.inputs.device == ONCHIP_CPU) return cpu::quantize(problem, cpu::chosen_tile_ops());
+    cuda::quantize(problem, stream);
+  });
 }
 
 onchip_status onchip_paged_attention_workspace(const onchip_paged_args* args, size_t* bytes) {
-  return guarded([&] { api::measure_workspace(args, bytes); });
+  return guarded([&] { measure_workspace(args, bytes); });
 }
 
 onchip_status onchip_paged_attention(const onchip_paged_args* args, void* workspace, size_t workspace_bytes,
                                      void* stream) {
-  return guarded(
-      [&] { api::run(args, api::given_workspace(workspace, workspace_bytes), stream, cpu::paged, cuda::paged); });
+  return guarded([&] { run(args, given_workspace(workspace, workspace_bytes), stream, cpu::paged, cuda::paged); });
 }
 
 onchip_status onchip_paged_attention_allocating(const onchip_paged_args* args, onchip_allocator allocate, void* context,
                                                 void* stream) {
-  return guarded([&] { api::run(args, api::allocated_workspace(allocate, context), stream, cpu::paged, cuda::paged); });
+  return guarded([&] { run(args, allocated_workspace(allocate, context), stream, cpu::paged, cuda::paged); });
 }
 
 onchip_status onchip_paged_attention_precompile(const onchip_paged_args* args) {
-  return guarded([&] { cuda::precompile(api::check(args, api::Purpose::kPrecompile), kHopper); });
+  return guarded([&] { cuda::precompile(check(args, Purpose::kPrecompile), kHopper); });
 }
 
 onchip_status onchip_append_kv(const onchip_append_args* args, void* stream) {
-  return guarded([&] { api::append(args, stream); });
+  return guarded([&] {
+    const Append problem = check(args);
+    check_contents(problem, stream);
+    if (problem.device == ONCHIP_CPU) return cpu::append(problem, cpu::chosen_tile_ops());
+    cuda::append(problem, stream);
+  });
 }
 
 onchip_status onchip_prepared_mask_bytes(const onchip_tensor* mask, size_t* bytes) {
-  return guarded([&] { api::measure_mask(mask, bytes); });
+  return guarded([&] {
+    check_answer(bytes);
+    *bytes = prepared_bytes(check(mask, nullptr, Purpose::kWorkspace).layout);
+  });
 }
 
 onchip_status onchip_prepare_mask(const onchip_tensor* mask, void* prepared, void* stream) {
-  return guarded([&] { api::prepare_mask(mask, prepared, stream); });
+  return guarded([&] {
+    const PrepareMask problem = check(mask, prepared, Purpose::kRun);
+    if (is_empty(*mask)) return;
+    if (problem.device == ONCHIP_CPU) return cpu::prepare_mask(problem);
+    cuda::prepare_mask(problem, stream);
+  });
 }
 
 void onchip_set_interrupt_check(int32_t (*check)(void* context), void* context) {
@@ -184,5 +171,5 @@ void onchip_set_interrupt_check(int32_t (*check)(void* context), void* context) 
 }
 
 int32_t onchip_tensor_is_readable(const onchip_tensor* tensor) {
-  return tensor != nullptr && api::is_readable(*tensor) ? 1 : 0;
+  return tensor != nullptr && is_readable(*tensor) ? 1 : 0;
 }

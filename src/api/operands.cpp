@@ -10,6 +10,8 @@ constexpr int64_t kMaxSideElements = int64_t{1} << 54;
 
 bool is_dtype(int dtype) { return dtype >= ONCHIP_FLOAT32 && dtype <= ONCHIP_PREPARED_MASK; }
 
+std::string device_name(int device) { return device == ONCHIP_CPU ? "the CPU" : joined({"GPU ", device}); }
+
 size_t block_alignment(int device) { return device == ONCHIP_CPU ? 16 : kGpuBlockAlignment; }
 
 bool is_aligned_block(const void* data, int device) {
@@ -45,6 +47,12 @@ Extent check_extent(Name name, const onchip_tensor& tensor) {
 }
 
 }  // namespace
+
+std::string dtype_name(int dtype) {
+  constexpr const char* kNames[] = {"float32",     "float16", "bfloat16",  "int32",        "int64",
+                                    "float8_e4m3", "bool",    "quantized", "prepared_mask"};
+  return is_dtype(dtype) ? kNames[dtype - ONCHIP_FLOAT32] : std::to_string(dtype);
+}
 
 Operands::Operands(Purpose purpose, Name first, int device)
     : purpose_(purpose), first_(first), device_(purpose == Purpose::kPrecompile ? 0 : device) {

@@ -27,6 +27,8 @@ inline constexpr Types kOnlyBool{1U << ONCHIP_BOOL};
 
 inline constexpr size_t kGpuBlockAlignment = 256;  // of workspaces and of opaque data
 
+std::string dtype_name(int dtype);
+
 inline bool is_opaque(int dtype) { return dtype == ONCHIP_QUANTIZED || dtype == ONCHIP_PREPARED_MASK; }
 
 inline Types type_of_q(int dtype) { return {1U << dtype, ", the dtype of q"}; }

@@ -5,8 +5,8 @@ namespace {
 
 Phrase describe(const onchip_tensor& tensor) {
   if (!is_given(tensor)) return " is missing";
-  if (tensor.rank < 0 || tensor.rank > ONCHIP_MAX_RANK) return " has rank " + Phrase(tensor.rank).text;
-  return " has shape " + Phrase(sizes_of(tensor)).text;
+  if (tensor.rank < 0 || tensor.rank > ONCHIP_MAX_RANK) return joined({" has rank ", tensor.rank});
+  return joined({" has shape ", sizes_of(tensor)});
 }
 
 }  // namespace

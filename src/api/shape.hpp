@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "api/refusal.hpp"
+#include "core/error.hpp"
 #include "core/problem.hpp"
 
 namespace onchip::api {

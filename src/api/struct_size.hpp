@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstring>
 
-#include "api/refusal.hpp"
+#include "core/error.hpp"
 
 namespace onchip::api {
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/key_source.h"
+#include "common/mask_layout.h"
 #include "common/view.h"
 #include "common/visibility.h"
 #include "onchip/onchip.h"
@@ -74,6 +75,12 @@ struct Paged {
   bool share_prefixes = false;
 };
 
+struct Cache {
+  View k, v;
+  Pages pages;
+  CacheScales scales;
+};
+
 struct Append {
   int device = ONCHIP_CPU;
   int batch = 0;   // sequences
@@ -85,9 +92,7 @@ struct Append {
 
   View k, v, q, q_out;
   View cu_seqlens;
-  View k_cache, v_cache;
-  Pages pages;
-  CacheScales scales;
+  Cache cache;
 
   View cos, sin;  // tokens are positions
   View positions;
@@ -98,10 +103,7 @@ struct Append {
 
 struct PrepareMask {
   int device = ONCHIP_CPU;
-  int batch = 0;  // the mask's own sides, which are 1 where it is broadcast
-  int heads = 0;
-  int queries = 0;
-  int keys = 0;
+  MaskLayout layout;  // the mask's own sides, which are 1 where it is broadcast
   View mask;
   void* prepared = nullptr;
 };

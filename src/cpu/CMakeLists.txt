@@ -13,7 +13,6 @@ function(onchip_add_instruction_set name)
   # Optimised in every build type and never at link time: inlining here is what keeps wide code out of shared symbols.
   target_compile_options(${objects} PRIVATE ${ONCHIP_WARNINGS} -O3 -fno-lto -ffp-contract=fast -fno-trapping-math
                                             -fopenmp-simd -Wno-psabi ${ARGN})
-  set_target_properties(${objects} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_sources(onchip_core PRIVATE $<TARGET_OBJECTS:${objects}>)
   if(ONCHIP_TESTS AND ARGN)
     add_test(NAME CpuSymbols.${name}

@@ -2,8 +2,7 @@
 
 #include "common/quantize_recipe.h"
 #include "common/sequences.h"
-#include "cpu/instruction_sets.hpp"
-#include "cpu/paged.hpp"
+#include "cpu/backend.hpp"
 #include "cpu/parallel.hpp"
 
 namespace onchip::cpu {
@@ -36,9 +35,9 @@ class NewToken {
     for (int head = 0; head < problem_.kv_heads; ++head) {
       load(problem_.k, head, problem_.head_dim);
       rotate();
-      store_in(problem_.k_cache, problem_.scales.k, head, problem_.head_dim);
+      store_in(problem_.cache.k, problem_.cache.scales.k, head, problem_.head_dim);
       load(problem_.v, head, problem_.v_head_dim);
-      store_in(problem_.v_cache, problem_.scales.v, head, problem_.v_head_dim);
+      store_in(problem_.cache.v, problem_.cache.scales.v, head, problem_.v_head_dim);
     }
   }
 
@@ -52,7 +51,7 @@ class NewToken {
     sequence_ = offsets.present() ? packed.holder_of(index_.token) : index_.batch;
     if (sequence_ < 0) return;
     const int end = offsets.present() ? packed.q_starts[(sequence_ + 1) * offsets.batch_stride] : problem_.tokens;
-    place_ = problem_.pages.length(sequence_) - (end - index_.token);
+    place_ = problem_.cache.pages.length(sequence_) - (end - index_.token);
   }
 
   [[nodiscard]] RowIndex with_head(int head) const { return {index_.batch, index_.token, head}; }
@@ -80,10 +79,10 @@ class NewToken {
   }
 
   void store_in(const View& cache, const View& scales, int head, int dim) {
-    const RowIndex index = cache_index(problem_.pages, sequence_, place_, head);
+    const RowIndex index = cache_index(problem_.cache.pages, sequence_, place_, head);
     if (scales.present()) {
-      float& kept = cache_scale(scales, problem_.scales.dynamic, sequence_, index);
-      if (problem_.scales.dynamic) kept = dynamic_scale(dim);
+      float& kept = cache_scale(scales, problem_.cache.scales.dynamic, sequence_, index);
+      if (problem_.cache.scales.dynamic) kept = dynamic_scale(dim);
       const float scale = kept;
       for (int at = 0; at < dim; ++at) row_[at] /= scale;
     }

@@ -4,7 +4,6 @@
 #include "cpu/backend.hpp"
 #include "cpu/backward_plan.hpp"
 #include "cpu/bias_gradient.hpp"
-#include "cpu/instruction_sets.hpp"
 #include "cpu/operands.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/row_deltas.hpp"
@@ -54,7 +53,7 @@ class GradientSums {
 // One thread's recomputation of probabilities, tile by tile, and the gradients that follow from them.
 class BackwardWorker {
  public:
-  BackwardWorker(const Backward& problem, const TileOps& ops, const RowDeltas& deltas, int block_rows)
+  BackwardWorker(const Backward& problem, const TileOps& ops, const View& deltas, int block_rows)
       : forward_(problem.forward),
         ops_(ops),
         deltas_(deltas),
@@ -118,7 +117,7 @@ class BackwardWorker {
     for (int row = 0; row < panel.rows; ++row) {
       const RowIndex row_index = panel.index[row];
       terms_[index].lse[row] = float_at(forward_.lse, row_index);
-      terms_[index].delta[row] = deltas_.at(row_index);
+      terms_[index].delta[row] = float_at(deltas_, row_index);
       if (terms_[index].lse[row] != kMinusInfinity) continue;
       // Such a row sees no key. It may stand between rows that do, where a sum over rows cannot leave it out.
       panel.key_end[row] = panel.key_begin[row];
@@ -192,7 +191,7 @@ class BackwardWorker {
 
   const Attention& forward_;
   const TileOps& ops_;
-  const RowDeltas& deltas_;
+  const View& deltas_;
   bool accumulate_;
   int block_rows_;
   Scoring scoring_;
@@ -206,42 +205,40 @@ class BackwardWorker {
   std::vector<RowTerms> terms_;
 };
 
-void zero_unmatched_rows(const Backward& problem, const TileOps& ops) {
+void zero_padding(const Backward& problem, const TileOps& ops) {
   const Attention& forward = problem.forward;
-  const auto zero = [&](const View& gradient, int dim, RowIndex index) {
-    if (gradient.present()) ops.store(kZeroRow.data(), 1, dim, rows_at(gradient, index), false);
+  const auto zero = [&](const View& gradient, const View& cu_seqlens, int tokens, int heads, int dim) {
+    if (!gradient.present()) return;
+    for_each_padding_row(forward, cu_seqlens, tokens, heads,
+                         [&](RowIndex index) { ops.store(kZeroRow.data(), 1, dim, rows_at(gradient, index), false); });
   };
-  for (const RowIndex index : unmatched_rows(forward, forward.cu_seqlens_q, forward.q_tokens, forward.heads)) {
-    zero(problem.d_q, forward.head_dim, index);
-  }
-  for (const RowIndex index : unmatched_rows(forward, forward.cu_seqlens_k, forward.kv_tokens, forward.kv_heads)) {
-    zero(problem.d_k, forward.head_dim, index);
-    zero(problem.d_v, forward.v_head_dim, index);
-  }
+  zero(problem.d_q, forward.cu_seqlens_q, forward.q_tokens, forward.heads, forward.head_dim);
+  zero(problem.d_k, forward.cu_seqlens_k, forward.kv_tokens, forward.kv_heads, forward.head_dim);
+  zero(problem.d_v, forward.cu_seqlens_k, forward.kv_tokens, forward.kv_heads, forward.v_head_dim);
 }
 
-void write_bias_gradient(const Backward& problem, const TileOps& ops, const RowDeltas& deltas,
-                         const BackwardPlan& plan) {
+}  // namespace
+
+void backward(const Backward& problem, const TileOps& ops) {
+  const int64_t batch_stride = int64_t{problem.forward.q_tokens} * problem.forward.heads;
+  const Buffer storage(problem.forward.tensor_batch() * batch_stride);
+  const View deltas{storage.data(), kFloat32, batch_stride, problem.forward.heads, 1};
+  write_row_deltas(problem, ops, deltas);
+  const BackwardPlan plan = plan_backward(problem, thread_count());
+  run_workers(std::ssize(plan.tasks), plan.cost, [&](TaskQueue& queue) {
+    BackwardWorker worker(problem, ops, deltas, plan.block_rows);
+    for (int64_t number = 0; queue.take(number);) worker.run(plan.tasks[number]);
+  });
+  if (!problem.accumulate) zero_padding(problem, ops);
+  if (problem.d_sinks.present()) write_sink_gradients(problem, deltas);
+  if (!problem.d_bias.present()) return;
+
   const std::vector<BiasRegion> regions = bias_regions(problem);
   run_workers(std::ssize(regions), plan.cost, [&](TaskQueue& queue) {
     BackwardWorker worker(problem, ops, deltas, plan.block_rows);
     BiasSums sums(problem.d_bias);
     for (int64_t number = 0; queue.take(number);) worker.run(regions[number], sums);
   });
-}
-
-}  // namespace
-
-void backward(const Backward& problem, const TileOps& ops) {
-  const RowDeltas deltas(problem, ops);
-  const BackwardPlan plan = plan_backward(problem, thread_count());
-  run_workers(std::ssize(plan.tasks), plan.cost, [&](TaskQueue& queue) {
-    BackwardWorker worker(problem, ops, deltas, plan.block_rows);
-    for (int64_t number = 0; queue.take(number);) worker.run(plan.tasks[number]);
-  });
-  if (!problem.accumulate) zero_unmatched_rows(problem, ops);
-  if (problem.d_bias.present()) write_bias_gradient(problem, ops, deltas, plan);
-  if (problem.d_sinks.present()) write_sink_gradients(problem, deltas);
 }
 
 }  // namespace onchip::cpu

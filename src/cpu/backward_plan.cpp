@@ -42,18 +42,12 @@ BackwardPlan plan_backward(const Backward& problem, int threads) {
   const bool query_gradients = problem.d_q.present();
   const bool key_gradients = problem.d_k.present() || problem.d_v.present();
   BackwardPlan plan;
-  if (forward.kv_heads == 0) return plan;
-
-  std::vector<Work> heads;
+  const std::vector<Work> heads = whole_heads(forward);
   double total = 0;
   int64_t max_rows = 1;
-  for (int index = 0; index < forward.batch; ++index) {
-    const Sequence sequence = sequence_of(forward, index);
-    for (int kv_head = 0; kv_head < forward.kv_heads; ++kv_head) {
-      heads.push_back(whole_head(forward, sequence, kv_head));
-      total += cost_of(forward, heads.back());
-      max_rows = std::max(max_rows, heads.back().rows);
-    }
+  for (const Work& head : heads) {
+    total += cost_of(forward, head);
+    max_rows = std::max(max_rows, head.rows);
   }
   plan.cost = total * kCostOverForward;
   const int block_panels = kMaxBlockFloats / (kPanelRows * std::max(forward.head_dim + forward.v_head_dim, 128));

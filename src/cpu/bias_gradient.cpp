@@ -6,8 +6,6 @@ namespace {
 constexpr int kRegionRows = 4 * kPanelRows;
 constexpr int kRegionKeys = 4 * kTileKeys;
 
-int group_of(const Attention& problem) { return problem.heads == 0 ? 1 : problem.heads / problem.kv_heads; }
-
 // A broadcast side is one piece even if it is empty, so that the gradient is still written.
 std::vector<Range> pieces_of(int length, int64_t stride, int step) {
   if (stride == 0) return {{0, length}};
@@ -21,12 +19,11 @@ int place_in(Range side, int index) { return side.size() == 1 ? 0 : index - side
 }  // namespace
 
 std::vector<Work> BiasRegion::work(const Attention& problem) const {
-  const int64_t group = group_of(problem);
+  const int64_t group = problem.heads / problem.kv_heads;
   std::vector<Work> parts;
   for (int index = batch.begin; index < batch.end; ++index) {
     for (int kv_head = heads.begin / group; kv_head < heads.end / group; ++kv_head) {
-      const Work head = whole_head(problem, sequence_of(problem, index), kv_head);
-      parts.push_back(head.slice(tokens.begin * group, tokens.size() * group));
+      parts.push_back(whole_head(problem, index, kv_head).slice(tokens.begin * group, tokens.size() * group));
       parts.back().keys = keys;
     }
   }
@@ -36,7 +33,7 @@ std::vector<Work> BiasRegion::work(const Attention& problem) const {
 std::vector<BiasRegion> bias_regions(const Backward& problem) {
   const Attention& forward = problem.forward;
   const View& tensor = problem.d_bias;
-  const int group = group_of(forward);
+  const int group = forward.heads / forward.kv_heads;
   std::vector<BiasRegion> regions;
   for (const Range batch : pieces_of(forward.batch, tensor.batch_stride, 1)) {
     for (const Range heads : pieces_of(forward.heads, tensor.head_stride, group)) {

@@ -5,7 +5,6 @@
 
 #include "cpu/backend.hpp"
 #include "cpu/forward_plan.hpp"
-#include "cpu/instruction_sets.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/quantized.hpp"
 #include "cpu/scoring.hpp"
@@ -46,16 +45,16 @@ class PartialResults {
 
   RowSums join(const ForwardPlan::Split& split, int64_t row, RowValues& values) const {
     const auto part_at = [&](int part) { return rows_[split.first_partial + part * split.head.rows + row]; };
-    RowSums joined = {.values = values.data()};
+    RowSums whole = {.values = values.data()};
     values.fill(0);
-    for (int part = 0; part < split.parts; ++part) joined.max = std::max(joined.max, part_at(part).max);
+    for (int part = 0; part < split.parts; ++part) whole.max = std::max(whole.max, part_at(part).max);
     for (int part = 0; part < split.parts; ++part) {
       const RowSums sums = part_at(part);
-      const float weight = sums.max == kMinusInfinity ? 0 : std::exp(sums.max - joined.max);
-      joined.sum += weight * sums.sum;
+      const float weight = sums.max == kMinusInfinity ? 0 : std::exp(sums.max - whole.max);
+      whole.sum += weight * sums.sum;
       for (int at = 0; at < dim_; ++at) values[at] += weight * sums.values[at];
     }
-    return joined;
+    return whole;
   }
 
  private:
@@ -128,8 +127,11 @@ class ForwardWorker {
   std::vector<RunningSoftmax> softmaxes_;
 };
 
-void run_tasks(const Attention& problem, const ForwardInputs& inputs, const TileOps& ops, const ForwardPlan& plan,
-               PartialResults& partials) {
+}  // namespace
+
+void attend(const Attention& problem, const ForwardInputs& inputs, const TileOps& ops) {
+  const ForwardPlan plan = plan_forward(problem, thread_count(), inputs.pages);
+  PartialResults partials(plan.partials, problem.v_head_dim);
   run_workers(std::ssize(plan.tasks), plan.cost, [&](TaskQueue& queue) {
     ForwardWorker worker(problem, inputs, ops, plan.max_task_rows);
     for (int64_t number = 0; queue.take(number);) {
@@ -144,29 +146,17 @@ void run_tasks(const Attention& problem, const ForwardInputs& inputs, const Tile
       }
     }
   });
-}
 
-}  // namespace
-
-void attend(const Attention& problem, const ForwardInputs& inputs, const TileOps& ops) {
-  const ForwardPlan plan = plan_forward(problem, thread_count(), inputs.pages);
-  PartialResults partials(plan.partials, problem.v_head_dim);
-  run_tasks(problem, inputs, ops, plan, partials);
-
-  const int64_t splits = std::ssize(plan.splits);
-  run_workers(splits, 4.0 * plan.partials * problem.v_head_dim, [&](TaskQueue& queue) {
+  for_each_task(std::ssize(plan.splits), 4.0 * plan.partials * problem.v_head_dim, [&](int64_t number) {
+    const ForwardPlan::Split& split = plan.splits[number];
     RowValues values;
-    for (int64_t number = 0; queue.take(number);) {
-      const ForwardPlan::Split& split = plan.splits[number];
-      for (int64_t row = 0; row < split.head.rows; ++row) {
-        finish_row(problem, ops, split.head.query_index(row), partials.join(split, row, values));
-      }
+    for (int64_t row = 0; row < split.head.rows; ++row) {
+      finish_row(problem, ops, split.head.query_index(row), partials.join(split, row, values));
     }
   });
 
-  for (const RowIndex index : unmatched_rows(problem, problem.cu_seqlens_q, problem.q_tokens, problem.heads)) {
-    finish_row(problem, ops, index, {});
-  }
+  for_each_padding_row(problem, problem.cu_seqlens_q, problem.q_tokens, problem.heads,
+                       [&](RowIndex index) { finish_row(problem, ops, index, {}); });
 }
 
 void forward(const Attention& problem, const TileOps& ops) {

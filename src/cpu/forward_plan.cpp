@@ -60,17 +60,10 @@ void add_head(const Attention& problem, Work head, double task_cost, ForwardPlan
 
 ForwardPlan plan_forward(const Attention& problem, int threads, const Pages* pages) {
   ForwardPlan plan;
-  if (problem.heads == 0) return plan;
-  for (int index = 0; index < problem.batch; ++index) {
-    plan.cost += cost_of(problem, whole_head(problem, sequence_of(problem, index, pages), 0)) * problem.kv_heads;
-  }
+  const std::vector<Work> heads = whole_heads(problem, pages);
+  for (const Work& head : heads) plan.cost += cost_of(problem, head);
   const double task_cost = std::max(plan.cost / (threads * kTasksPerThread), 1.0);
-  for (int index = 0; index < problem.batch; ++index) {
-    const Sequence sequence = sequence_of(problem, index, pages);
-    for (int kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
-      add_head(problem, whole_head(problem, sequence, kv_head), task_cost, plan);
-    }
-  }
+  for (const Work& head : heads) add_head(problem, head, task_cost, plan);
   return plan;
 }
 

@@ -54,8 +54,7 @@ void prepare_band(const View& mask, const PreparedMask& prepared, int batch, int
 }  // namespace
 
 void prepare_mask(const PrepareMask& problem) {
-  const MaskLayout layout = {problem.batch, problem.heads, problem.queries, problem.keys};
-  if (layout.bytes() == 0) return;
+  const MaskLayout& layout = problem.layout;
   const PreparedMask prepared = PreparedMask::at(problem.prepared, layout);
   for_each_row(layout.batch, layout.bands(), layout.heads, int64_t{kWordKeys} * layout.keys,
                [&](RowIndex band) { prepare_band(problem.mask, prepared, band.batch, band.token, band.head); });

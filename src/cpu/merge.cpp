@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/instruction_sets.hpp"
+#include "cpu/backend.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/tensors.hpp"
 

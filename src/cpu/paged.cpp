@@ -1,7 +1,5 @@
-#include "cpu/paged.hpp"
-
+#include "cpu/backend.hpp"
 #include "cpu/forward.hpp"
-#include "cpu/instruction_sets.hpp"
 
 namespace onchip::cpu {
 namespace {

@@ -52,36 +52,23 @@ milliseconds coarse_now() {
 }
 
 // What the threads of one run_workers share.
-class Team {
- public:
-  [[nodiscard]] bool cancelled() const { return cancelled_.load(std::memory_order_relaxed); }
-
-  // Keeps the first failure: later ones come from stop_if_cancelled.
-  void cancel(std::exception_ptr failure) {
-    if (!cancelled_.exchange(true)) failure_ = std::move(failure);
-  }
-
-  void rethrow_failure() const {
-    if (failure_) std::rethrow_exception(failure_);
-  }
+struct Team {
+  std::atomic<bool> cancelled = false;
+  std::exception_ptr failure;  // the first: later ones come from stop_if_cancelled
+  std::mutex mutex;
+  std::condition_variable all_done;
+  int helpers_done = 0;
 
   void report_helper_done() {
-    const std::lock_guard lock(mutex_);
-    if (++helpers_done_ == omp_get_num_threads() - 1) all_done_.notify_one();
+    const std::lock_guard lock(mutex);
+    if (++helpers_done == omp_get_num_threads() - 1) all_done.notify_one();
   }
 
   // False if they are still at work after one interval.
   bool wait_for_helpers() {
-    std::unique_lock lock(mutex_);
-    return all_done_.wait_for(lock, kCheckInterval, [&] { return helpers_done_ == omp_get_num_threads() - 1; });
+    std::unique_lock lock(mutex);
+    return all_done.wait_for(lock, kCheckInterval, [&] { return helpers_done == omp_get_num_threads() - 1; });
   }
-
- private:
-  std::atomic<bool> cancelled_ = false;
-  std::exception_ptr failure_;
-  std::mutex mutex_;
-  std::condition_variable all_done_;
-  int helpers_done_ = 0;
 };
 
 class Member;
@@ -100,7 +87,7 @@ class Member {
   Member& operator=(const Member&) = delete;
 
   void stop_if_cancelled() {
-    if (team_.cancelled() || (check_.function != nullptr && coarse_now() >= next_check_ && is_interrupted())) {
+    if (team_.cancelled || (check_.function != nullptr && coarse_now() >= next_check_ && is_interrupted())) {
       throw Failure(ONCHIP_INTERRUPTED, "the call was interrupted, and its outputs are partly written");
     }
   }
@@ -152,26 +139,24 @@ void run_workers(int64_t tasks, double work, const std::function<void(TaskQueue&
       // The last tasks may take minutes, and no other thread can run the check meanwhile.
       while (watched && is_caller && !team.wait_for_helpers()) member.stop_if_cancelled();
     } catch (...) {
-      team.cancel(std::current_exception());
+      if (!team.cancelled.exchange(true)) team.failure = std::current_exception();
     }
     if (watched && !is_caller) team.report_helper_done();
   }
-  team.rethrow_failure();
+  if (team.failure) std::rethrow_exception(team.failure);
 }
 
 void for_each_row(int batch, int tokens, int heads, int64_t elements, const std::function<void(RowIndex)>& visit) {
   const int64_t count = int64_t{batch} * tokens * heads;
   const int64_t task_rows = std::clamp<int64_t>(kMaxElementsPerTask / (elements + 1), 1, kMaxRowsPerTask);
-  run_workers(ceil_div(count, task_rows), kWorkOfMovingAnElement * count * elements, [&](TaskQueue& queue) {
-    for (int64_t task = 0; queue.take(task);) {
-      const int64_t first = task * task_rows;
-      RowIndex index = {static_cast<int>(first / heads / tokens), static_cast<int>(first / heads % tokens),
-                        static_cast<int>(first % heads)};
-      for (int64_t left = std::min(task_rows, count - first); left > 0; --left) {
-        visit(index);
-        if (++index.head == heads) index = {index.batch, index.token + 1, 0};
-        if (index.token == tokens) index = {index.batch + 1, 0, 0};
-      }
+  for_each_task(ceil_div(count, task_rows), kWorkOfMovingAnElement * count * elements, [&](int64_t task) {
+    const int64_t first = task * task_rows;
+    RowIndex index = {static_cast<int>(first / heads / tokens), static_cast<int>(first / heads % tokens),
+                      static_cast<int>(first % heads)};
+    for (int64_t left = std::min(task_rows, count - first); left > 0; --left) {
+      visit(index);
+      if (++index.head == heads) index = {index.batch, index.token + 1, 0};
+      if (index.token == tokens) index = {index.batch + 1, 0, 0};
     }
   });
 }

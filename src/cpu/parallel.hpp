@@ -43,6 +43,14 @@ class TaskQueue {
 // Runs `worker` once on each thread that the work, in multiply-adds, is worth waking. Rethrows a worker's exception.
 void run_workers(int64_t tasks, double work, const std::function<void(TaskQueue&)>& worker);
 
+// The same, for tasks that keep no state from one to the next.
+template <typename Visit>
+void for_each_task(int64_t tasks, double work, const Visit& visit) {
+  run_workers(tasks, work, [&](TaskQueue& queue) {
+    for (int64_t task = 0; queue.take(task);) visit(task);
+  });
+}
+
 // Visits every row of [batch, tokens, heads]. Each visit passes over about `elements` elements of memory.
 void for_each_row(int batch, int tokens, int heads, int64_t elements, const std::function<void(RowIndex)>& visit);
 

@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "common/quantize_recipe.h"
+#include "cpu/backend.hpp"
 #include "cpu/buffer.hpp"
 #include "cpu/centres.hpp"
-#include "cpu/instruction_sets.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/quantized.hpp"
 
@@ -55,12 +55,8 @@ class Rotation {
 
 class Quantizer {
  public:
-  Quantizer(const Quantize& problem, const TileOps& ops)
-      : inputs_(problem.inputs),
-        ops_(ops),
-        out_(inputs_, problem.q_out, problem.k_out, problem.v_out),
-        depth_(out_.layout().depth),
-        rotation_(depth_) {}
+  Quantizer(const Attention& inputs, const QuantizedOperands& out, const TileOps& ops)
+      : inputs_(inputs), ops_(ops), out_(out), depth_(out.layout().depth), rotation_(depth_) {}
 
   void write_value_centres(const Work& head) const {
     if (head.keys.size() > 0)
@@ -71,7 +67,8 @@ class Quantizer {
   void write_query(const Work& block, int number) const {
     const RowIndex index = block.query_index(number);
     RowValues row;
-    load_rotated(inputs_.q, index, row.data());
+    ops_.load(rows_at(inputs_.q, index), 1, inputs_.head_dim, {row.data(), 0});
+    rotation_.apply(row.data(), inputs_.head_dim);
     const float gain = peak_of(row.data()).gain();
     const RowValues stored = rounded(row.data(), gain);
     Drift drift;
@@ -162,8 +159,6 @@ class Quantizer {
     }
   }
 
-  [[nodiscard]] const QuantizedOperands& operands() const { return out_; }
-
  private:
   [[nodiscard]] QuantizedOperands::Place first_place(const Work& block) const {
     return out_.place_of(block.sequence, block.kv_head, block.keys.begin);
@@ -180,11 +175,6 @@ class Quantizer {
       ops_.store(stored.data(), 1, depth_, out_.centre_row(slot, centre, term), false);
       for (int at = 0; at < depth_; ++at) row[at] -= stored[at];
     }
-  }
-
-  void load_rotated(const View& tensor, RowIndex index, float* row) const {
-    ops_.load(rows_at(tensor, index), 1, inputs_.head_dim, {row, 0});
-    rotation_.apply(row, inputs_.head_dim);
   }
 
   // The row times `gain`, as E4M3 holds it.
@@ -235,63 +225,57 @@ class Quantizer {
 
   const Attention& inputs_;
   const TileOps& ops_;
-  QuantizedOperands out_;
+  const QuantizedOperands& out_;
   int depth_;
   Rotation rotation_;
 };
 
-// The KV heads of all sequences, and the pieces that they are cut into.
-struct QuantizePlan {
-  std::vector<Work> heads, query_blocks, key_blocks;
-
-  explicit QuantizePlan(const Attention& inputs) {
-    for (int index = 0; index < inputs.batch; ++index) {
-      for (int kv_head = 0; kv_head < inputs.kv_heads; ++kv_head) {
-        Work head = whole_head(inputs, sequence_of(inputs, index), kv_head);
-        heads.push_back(head);
-        for (int64_t row = 0; row < head.rows; row += kPanelRows) query_blocks.push_back(head.slice(row, kPanelRows));
-        const int keys = head.keys.end;
-        for (int first = QuantizedLayout::first_key(keys); first < keys; first += kQuantizedBlockKeys) {
-          head.keys = {max(first, 0), first + kQuantizedBlockKeys};
-          key_blocks.push_back(head);
-        }
-      }
-    }
-  }
-};
+// In pieces, so that it runs on all threads and can be interrupted: gigabytes of new pages take seconds.
+void fill_with_zeros(void* data, int64_t bytes) {
+  constexpr int64_t kPiece = 1 << 20;
+  for_each_task(ceil_div(bytes, kPiece), double(bytes), [&](int64_t piece) {
+    std::fill_n(static_cast<u8*>(data) + piece * kPiece, min(kPiece, bytes - piece * kPiece), 0);
+  });
+}
 
 }  // namespace
 
 void quantize(const Quantize& problem, const TileOps& ops) {
   const Attention& inputs = problem.inputs;
-  const Quantizer quantizer(problem, ops);
-  const QuantizedLayout& layout = quantizer.operands().layout();
+  const QuantizedOperands operands(inputs, problem.q_out, problem.k_out, problem.v_out);
+  const Quantizer quantizer(inputs, operands, ops);
+  const QuantizedLayout& layout = operands.layout();
   // Padding of every kind is zeros.
-  std::fill_n(static_cast<u8*>(problem.q_out), layout.q_bytes(), 0);
-  std::fill_n(static_cast<u8*>(problem.k_out), layout.k_bytes(), 0);
-  std::fill_n(static_cast<u8*>(problem.v_out), layout.v_bytes(), 0);
+  fill_with_zeros(problem.q_out, layout.q_bytes());
+  fill_with_zeros(problem.k_out, layout.k_bytes());
+  fill_with_zeros(problem.v_out, layout.v_bytes());
 
-  const QuantizePlan plan(inputs);
+  const std::vector<Work> heads = whole_heads(inputs);
+  std::vector<Work> query_blocks, key_blocks;
+  for (const Work& head : heads) {
+    for (int64_t row = 0; row < head.rows; row += kPanelRows) query_blocks.push_back(head.slice(row, kPanelRows));
+    for (int first = QuantizedLayout::first_key(head.keys.end); first < head.keys.end; first += kQuantizedBlockKeys) {
+      key_blocks.emplace_back(head).keys = {max(first, 0), first + kQuantizedBlockKeys};
+    }
+  }
   const double work = kWorkOfQuantizingAnElement *
                       (layout.q_rows + layout.kv_heads * layout.slots * kQuantizedBlockKeys) * layout.depth;
   const auto for_each = [&](const std::vector<Work>& tasks, const auto& visit) {
-    run_workers(std::ssize(tasks), work, [&](TaskQueue& queue) {
-      for (int64_t number = 0; queue.take(number);) visit(tasks[number]);
-    });
+    for_each_task(std::ssize(tasks), work, [&](int64_t number) { visit(tasks[number]); });
   };
-  if (layout.centred_values) for_each(plan.heads, [&](const Work& head) { quantizer.write_value_centres(head); });
-  for_each(plan.key_blocks, [&](const Work& block) {
+  if (layout.centred_values) for_each(heads, [&](const Work& head) { quantizer.write_value_centres(head); });
+  for_each(key_blocks, [&](const Work& block) {
     const MatrixBuffer rows(block.keys.size(), max(layout.depth, layout.v_columns));
     quantizer.write_keys(block, rows.from_row(0));
     if (layout.plain_values) quantizer.write_values(block, rows.from_row(0), false);
     if (layout.centred_values) quantizer.write_values(block, rows.from_row(0), true);
   });
-  for_each(plan.query_blocks, [&](const Work& block) {
+  for_each(query_blocks, [&](const Work& block) {
     for (int row = 0; row < block.rows; ++row) quantizer.write_query(block, row);
   });
-  for (const RowIndex index : unmatched_rows(inputs, inputs.cu_seqlens_q, inputs.q_tokens, inputs.heads)) {
-    quantizer.operands().q_scale(index) = {1, 0};
-  }
+  for_each_padding_row(inputs, inputs.cu_seqlens_q, inputs.q_tokens, inputs.heads, [&](RowIndex index) {
+    operands.q_scale(index) = {1, 0};
+  });
 }
 
 }  // namespace onchip::cpu

@@ -6,8 +6,8 @@
 #include <bit>
 #include <cmath>
 
+#include "cpu/backend.hpp"
 #include "cpu/forward.hpp"
-#include "cpu/instruction_sets.hpp"
 
 namespace onchip::cpu {
 namespace {

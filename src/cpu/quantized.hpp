@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/sequences.hpp"
-#include "gpu/plan/quantized_layout.hpp"
+#include "gpu/plan/common.hpp"
 
 namespace onchip::cpu {
 

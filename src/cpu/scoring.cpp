@@ -3,11 +3,6 @@
 namespace onchip::cpu {
 namespace {
 
-u64 seed_of(const Attention& problem) {
-  const View& tensor = problem.dropout_seed_tensor;
-  return tensor.present() ? *static_cast<const uint64_t*>(tensor.data) : problem.dropout_seed;
-}
-
 bool leaves_some_range(const Panel& panel, Range keys) {
   return keys.begin < panel.keys_of_all.begin || keys.end > panel.keys_of_all.end;
 }
@@ -35,7 +30,9 @@ void multiply_counted_terms(const TileOps& ops, Product product, Counts counts) 
 }  // namespace
 
 Scoring::Scoring(const Attention& problem, const TileOps& ops)
-    : problem_(problem), ops_(ops), dropout_seed_(seed_of(problem)), mask_(problem, ops) {}
+    : problem_(problem), ops_(ops), dropout_seed_(problem.dropout_seed), mask_(problem, ops) {
+  if (problem.dropout_seed_tensor.present()) dropout_seed_ = *problem.dropout_seed_tensor.as<uint64_t>();
+}
 
 void Scoring::describe(const Work& rows, Panel& panel) const {
   const Sequence& sequence = rows.sequence;

@@ -1,11 +1,11 @@
 #include "cpu/sequences.hpp"
 
+#include "cpu/parallel.hpp"
+
 namespace onchip::cpu {
 namespace {
 
-int boundary(const View& cu_seqlens, int index) {
-  return static_cast<const int32_t*>(cu_seqlens.data)[index * cu_seqlens.batch_stride];
-}
+int boundary(const View& cu_seqlens, int index) { return cu_seqlens.as<int>()[index * cu_seqlens.batch_stride]; }
 
 Range span_of(const View& cu_seqlens, int index, int tokens) {
   return cu_seqlens.present() ? Range{boundary(cu_seqlens, index), boundary(cu_seqlens, index + 1)} : Range{0, tokens};
@@ -13,15 +13,24 @@ Range span_of(const View& cu_seqlens, int index, int tokens) {
 
 }  // namespace
 
-Sequence sequence_of(const Attention& problem, int index, const Pages* pages) {
-  const Range queries = span_of(problem.cu_seqlens_q, index, problem.q_tokens);
-  const Range keys = span_of(problem.cu_seqlens_k, index, pages != nullptr ? pages->length(index) : problem.kv_tokens);
-  return {index, problem.packed() ? 0 : index, queries.begin, keys.begin, {queries.size(), keys.size()}};
+Work whole_head(const Attention& problem, int sequence, int kv_head, const Pages* pages) {
+  const Range queries = span_of(problem.cu_seqlens_q, sequence, problem.q_tokens);
+  const Range keys =
+      span_of(problem.cu_seqlens_k, sequence, pages != nullptr ? pages->length(sequence) : problem.kv_tokens);
+  const Sequence place{
+      sequence, problem.packed() ? 0 : sequence, queries.begin, keys.begin, {queries.size(), keys.size()}};
+  const int group = problem.heads / problem.kv_heads;
+  return {place, kv_head, group, 0, int64_t{queries.size()} * group, {0, keys.size()}};
 }
 
-Work whole_head(const Attention& problem, const Sequence& sequence, int kv_head) {
-  const int group = problem.heads / problem.kv_heads;
-  return {sequence, kv_head, group, 0, int64_t{sequence.lengths.queries} * group, {0, sequence.lengths.keys}};
+std::vector<Work> whole_heads(const Attention& problem, const Pages* pages) {
+  std::vector<Work> heads;
+  heads.reserve(int64_t{problem.batch} * problem.kv_heads);
+  for (int index = 0; index < problem.batch; ++index) {
+    for (int kv_head = 0; kv_head < problem.kv_heads; ++kv_head)
+      heads.push_back(whole_head(problem, index, kv_head, pages));
+  }
+  return heads;
 }
 
 Range visible_keys(const Attention& problem, const Work& work) {
@@ -40,15 +49,14 @@ double cost_of(const Attention& problem, const Work& work) {
   return (pairs + reads * kPairsPerRead) * (problem.head_dim + problem.v_head_dim);
 }
 
-std::vector<RowIndex> unmatched_rows(const Attention& problem, const View& cu_seqlens, int tokens, int heads) {
-  std::vector<RowIndex> rows;
-  if (!problem.packed()) return rows;
+void for_each_padding_row(const Attention& problem, const View& cu_seqlens, int tokens, int heads,
+                          const std::function<void(RowIndex)>& visit) {
+  if (!problem.packed()) return;
   for (const Range gap : {Range{0, boundary(cu_seqlens, 0)}, Range{boundary(cu_seqlens, problem.batch), tokens}}) {
-    for (int token = gap.begin; token < gap.end; ++token) {
-      for (int head = 0; head < heads; ++head) rows.push_back({0, token, head});
-    }
+    for_each_row(1, gap.size(), heads, problem.head_dim, [&](RowIndex row) {
+      visit({0, gap.begin + row.token, row.head});
+    });
   }
-  return rows;
 }
 
 }  // namespace onchip::cpu

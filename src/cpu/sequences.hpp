@@ -1,6 +1,7 @@
 // The sequences of a batch, packed or not, and the pieces of work that they are cut into.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "cpu/tensors.hpp"
@@ -14,9 +15,6 @@ struct Sequence {
   int first_key = 0;
   Lengths lengths;
 };
-
-// With `pages`, its keys are those that it has in the cache, counted from 0.
-Sequence sequence_of(const Attention& problem, int index, const Pages* pages = nullptr);
 
 // Some of the rows that read one KV head of one sequence, against some of its keys. Rows are numbered token by token
 // with the query heads of the group side by side, so that they share each pass over K and V (GQA packing).
@@ -49,8 +47,11 @@ struct Work {
   }
 };
 
-// All rows and keys of one KV head.
-Work whole_head(const Attention& problem, const Sequence& sequence, int kv_head);
+// All rows and keys of one KV head of one sequence. With `pages`, its keys are those in the cache, counted from 0.
+Work whole_head(const Attention& problem, int sequence, int kv_head, const Pages* pages = nullptr);
+
+// Every KV head of every sequence.
+std::vector<Work> whole_heads(const Attention& problem, const Pages* pages = nullptr);
 
 // The part of work.keys that some row of the work sees.
 Range visible_keys(const Attention& problem, const Work& work);
@@ -58,8 +59,9 @@ Range visible_keys(const Attention& problem, const Work& work);
 // An estimate, in multiply-adds of the forward pass.
 double cost_of(const Attention& problem, const Work& work);
 
-// The rows of a packed tensor that lie before the first sequence or after the last.
-std::vector<RowIndex> unmatched_rows(const Attention& problem, const View& cu_seqlens, int tokens, int heads);
+// Visits the rows of a packed tensor that lie before the first sequence or after the last.
+void for_each_padding_row(const Attention& problem, const View& cu_seqlens, int tokens, int heads,
+                          const std::function<void(RowIndex)>& visit);
 
 inline Range intersect(Range a, Range b) { return {max(a.begin, b.begin), min(a.end, b.end)}; }
 

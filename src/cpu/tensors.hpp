@@ -11,9 +11,7 @@ namespace onchip::cpu {
 using RowValues = std::array<float, ONCHIP_MAX_HEAD_DIM>;
 inline constexpr RowValues kZeroRow = {};
 
-inline int64_t offset_of(const View& view, RowIndex index) {
-  return index.batch * view.batch_stride + index.token * view.token_stride + index.head * view.head_stride;
-}
+inline int64_t offset_of(const View& view, RowIndex index) { return view.offset(index.batch, index.token, index.head); }
 
 // That row, and those of the following tokens, from one of their columns on.
 inline TensorRows rows_at(const View& view, RowIndex index, int column = 0) {
@@ -21,8 +19,16 @@ inline TensorRows rows_at(const View& view, RowIndex index, int column = 0) {
   return {view.as<char>() + offset * element_bytes(view.dtype), view.dtype, view.token_stride, view.dim_stride};
 }
 
-inline float& float_at(const View& view, RowIndex index) {
-  return static_cast<float*>(view.data)[offset_of(view, index)];
+inline float& float_at(const View& view, RowIndex index) { return view.as<float>()[offset_of(view, index)]; }
+
+// In a paged cache, whose lengths and page numbers have been checked.
+inline RowIndex cache_index(const Pages& pages, int sequence, int key, int kv_head) {
+  return {pages.entry(sequence, pages.size.floor(key)), pages.size.remainder(key), kv_head};
+}
+
+// `scale` is that of K or of V, and present.
+inline float& cache_scale(const View& scale, bool dynamic, int sequence, RowIndex in_cache) {
+  return float_at(scale, dynamic ? in_cache : RowIndex{sequence, 0, in_cache.head});
 }
 
 }  // namespace onchip::cpu

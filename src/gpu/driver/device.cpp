@@ -15,24 +15,20 @@ int attribute_of(const Device& device, int which) {
   return value;
 }
 
-Device inspect(int ordinal) {
-  Device device;
-  check(driver().cuDeviceGet(&device.handle, ordinal), "finding a GPU");
-  char name[256] = {};
-  check(driver().cuDeviceGetName(name, sizeof name - 1, device.handle), "reading a GPU's name");
-  device.name = name;
-  device.major = attribute_of(device, abi::kComputeCapabilityMajor);
-  device.minor = attribute_of(device, abi::kComputeCapabilityMinor);
-  device.machine = {attribute_of(device, abi::kMultiprocessorCount), attribute_of(device, abi::kL2CacheSize),
-                    arch_of(device.major, device.minor)};
-  return device;
-}
-
 std::vector<Device> inspect_all() {
   int count = 0;
   check(driver().cuDeviceGetCount(&count), "counting GPUs");
   std::vector<Device> all(count);
-  for (int ordinal = 0; ordinal < count; ++ordinal) all[ordinal] = inspect(ordinal);
+  for (int ordinal = 0; Device & device : all) {
+    check(driver().cuDeviceGet(&device.handle, ordinal++), "finding a GPU");
+    char name[256] = {};
+    check(driver().cuDeviceGetName(name, sizeof name - 1, device.handle), "reading a GPU's name");
+    device.name = name;
+    device.major = attribute_of(device, abi::kComputeCapabilityMajor);
+    device.minor = attribute_of(device, abi::kComputeCapabilityMinor);
+    device.machine = {attribute_of(device, abi::kMultiprocessorCount), attribute_of(device, abi::kL2CacheSize),
+                      arch_of(device.major, device.minor)};
+  }
   return all;
 }
 
@@ -58,8 +54,7 @@ bool is_current(const Device& device) {
 const Device& device_at(int ordinal) {
   const std::span<const Device> all = devices();
   if (ordinal < 0 || static_cast<size_t>(ordinal) >= all.size()) {
-    throw Failure(ONCHIP_INVALID_ARGUMENT, "device is " + std::to_string(ordinal) + "; it must be less than " +
-                                               std::to_string(all.size()) + ", the number of visible GPUs");
+    refuse({"device is ", ordinal, "; it must be less than ", all.size(), ", the number of visible GPUs"});
   }
   return all[ordinal];
 }
@@ -85,10 +80,9 @@ void describe_memory(int ordinal, onchip_gpu_memory& memory) {
 const Device& supported_device(int ordinal) {
   const Device& device = device_at(ordinal);
   if (device.machine.arch == nullptr) {
-    throw Failure(ONCHIP_UNSUPPORTED, "GPU " + std::to_string(ordinal) + " is " + device.name +
-                                          ", of compute capability " + std::to_string(device.major) + "." +
-                                          std::to_string(device.minor) +
-                                          "; onchip needs a Hopper GPU (9.0), such as an H100 or H200");
+    refuse({"GPU ", ordinal, " is ", device.name, ", of compute capability ", device.major, ".", device.minor,
+            "; onchip needs a Hopper GPU (9.0), such as an H100 or H200"},
+           ONCHIP_UNSUPPORTED);
   }
   return device;
 }

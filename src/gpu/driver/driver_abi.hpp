@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "gpu/driver/shared_library.hpp"
+
 namespace onchip::cuda::abi {
 
 using Result = int;
@@ -47,39 +49,43 @@ struct LaunchConfig {
 };
 
 // Each is named as its symbol. Handles are void*, enumerations and devices are int.
-struct Functions {
-  Result (*cuInit)(unsigned flags);
-  Result (*cuGetErrorName)(Result result, const char** name);
-  Result (*cuGetErrorString)(Result result, const char** text);
+struct Functions : SharedLibrary {
+  Result (*cuInit)(unsigned flags) = find("cuInit");
+  Result (*cuGetErrorName)(Result result, const char** name) = find("cuGetErrorName");
+  Result (*cuGetErrorString)(Result result, const char** text) = find("cuGetErrorString");
 
-  Result (*cuDeviceGetCount)(int* count);
-  Result (*cuDeviceGet)(int* device, int ordinal);
-  Result (*cuDeviceGetName)(char* name, int capacity, int device);
-  Result (*cuDeviceGetAttribute)(int* value, int attribute, int device);
-  Result (*cuDeviceTotalMem_v2)(size_t* bytes, int device);
+  Result (*cuDeviceGetCount)(int* count) = find("cuDeviceGetCount");
+  Result (*cuDeviceGet)(int* device, int ordinal) = find("cuDeviceGet");
+  Result (*cuDeviceGetName)(char* name, int capacity, int device) = find("cuDeviceGetName");
+  Result (*cuDeviceGetAttribute)(int* value, int attribute, int device) = find("cuDeviceGetAttribute");
+  Result (*cuDeviceTotalMem_v2)(size_t* bytes, int device) = find("cuDeviceTotalMem_v2");
 
-  Result (*cuDevicePrimaryCtxRetain)(void** context, int device);
-  Result (*cuCtxGetCurrent)(void** context);
-  Result (*cuCtxGetDevice)(int* device);
-  Result (*cuCtxPushCurrent_v2)(void* context);
-  Result (*cuCtxPopCurrent_v2)(void** context);
+  Result (*cuDevicePrimaryCtxRetain)(void** context, int device) = find("cuDevicePrimaryCtxRetain");
+  Result (*cuCtxGetCurrent)(void** context) = find("cuCtxGetCurrent");
+  Result (*cuCtxGetDevice)(int* device) = find("cuCtxGetDevice");
+  Result (*cuCtxPushCurrent_v2)(void* context) = find("cuCtxPushCurrent_v2");
+  Result (*cuCtxPopCurrent_v2)(void** context) = find("cuCtxPopCurrent_v2");
 
   Result (*cuLibraryLoadData)(void** library, const void* image, int* jit_options, void** jit_values,
-                              unsigned jit_count, int* options, void** values, unsigned count);
-  Result (*cuLibraryUnload)(void* library);
-  Result (*cuLibraryGetKernel)(void** kernel, void* library, const char* name);
-  Result (*cuKernelGetFunction)(void** function, void* kernel);
-  Result (*cuKernelSetAttribute)(int attribute, int value, void* kernel, int device);
-  Result (*cuLaunchKernelEx)(const LaunchConfig* config, void* kernel, void** params, void** extra);
+                              unsigned jit_count, int* options, void** values,
+                              unsigned count) = find("cuLibraryLoadData");
+  Result (*cuLibraryUnload)(void* library) = find("cuLibraryUnload");
+  Result (*cuLibraryGetKernel)(void** kernel, void* library, const char* name) = find("cuLibraryGetKernel");
+  Result (*cuKernelGetFunction)(void** function, void* kernel) = find("cuKernelGetFunction");
+  Result (*cuKernelSetAttribute)(int attribute, int value, void* kernel, int device) = find("cuKernelSetAttribute");
+  Result (*cuLaunchKernelEx)(const LaunchConfig* config, void* kernel, void** params,
+                             void** extra) = find("cuLaunchKernelEx");
 
   Result (*cuTensorMapEncodeTiled)(void* map, int type, uint32_t rank, void* data, const uint64_t* sizes,
                                    const uint64_t* stride_bytes, const uint32_t* box, const uint32_t* steps,
-                                   int interleave, int swizzle, int l2_promotion, int fill);
+                                   int interleave, int swizzle, int l2_promotion,
+                                   int fill) = find("cuTensorMapEncodeTiled");
 
-  Result (*cuThreadExchangeStreamCaptureMode)(int* mode);
-  Result (*cuStreamIsCapturing)(void* stream, int* status);
-  Result (*cuStreamSynchronize)(void* stream);
-  Result (*cuMemcpyDtoHAsync_v2)(void* to, unsigned long long from, size_t bytes, void* stream);
+  Result (*cuThreadExchangeStreamCaptureMode)(int* mode) = find("cuThreadExchangeStreamCaptureMode");
+  Result (*cuStreamIsCapturing)(void* stream, int* status) = find("cuStreamIsCapturing");
+  Result (*cuStreamSynchronize)(void* stream) = find("cuStreamSynchronize");
+  Result (*cuMemcpyDtoHAsync_v2)(void* to, unsigned long long from, size_t bytes,
+                                 void* stream) = find("cuMemcpyDtoHAsync_v2");
 };
 
 }  // namespace onchip::cuda::abi

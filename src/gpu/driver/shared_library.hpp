@@ -9,18 +9,25 @@
 
 namespace onchip::cuda {
 
-template <typename Function>
-bool find_symbol(void* library, const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(dlsym(library, name));
-  return function != nullptr;
-}
+// The base of a table of functions, each of which is initialised with find().
+struct SharedLibrary {
+  struct Symbol {
+    void* address;
 
-template <typename Function>
-void require_symbol(void* library, const char* name, Function*& function) {
-  if (!find_symbol(library, name, function)) {
-    throw Failure(ONCHIP_MISSING_DEPENDENCY, std::string("the library has no function ") + name);
+    template <typename Function>
+    operator Function*() const {  // NOLINT(google-explicit-constructor)
+      return reinterpret_cast<Function*>(address);
+    }
+  };
+
+  [[nodiscard]] Symbol find(const char* name) const {
+    void* address = dlsym(handle, name);
+    if (address == nullptr) refuse({"the library has no function ", name}, ONCHIP_MISSING_DEPENDENCY);
+    return {address};
   }
-}
+
+  void* handle;
+};
 
 // Why this thread's last dlopen failed.
 inline std::string loader_error() {
@@ -32,8 +39,6 @@ inline std::string loader_error() {
 constexpr int cuda_version(int major, int minor) { return 1000 * major + 10 * minor; }
 constexpr int major_version(int version) { return version / 1000; }
 
-inline std::string version_text(int version) {
-  return std::to_string(major_version(version)) + "." + std::to_string(version % 1000 / 10);
-}
+inline std::string version_text(int version) { return joined({major_version(version), ".", version % 1000 / 10}); }
 
 }  // namespace onchip::cuda

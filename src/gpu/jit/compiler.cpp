@@ -1,7 +1,7 @@
 #include "gpu/jit/compiler.hpp"
 
-#include <algorithm>
 #include <cstring>
+#include <memory>
 
 #include "core/environment.hpp"
 #include "core/error.hpp"
@@ -10,64 +10,20 @@
 namespace onchip::cuda {
 namespace {
 
-class Program {
- public:
-  Program(const KernelSource& source, const std::vector<KernelFile>& files) {
-    std::vector<const char*> paths;
-    std::vector<const char*> texts;
-    for (const KernelFile& file : files) {
-      paths.push_back(file.path.c_str());
-      texts.push_back(file.text.c_str());
-    }
-    check(nvrtc_.nvrtcCreateProgram(&handle_, source.text.c_str(), (source.entry + ".cu").c_str(),
-                                    static_cast<int>(files.size()), texts.data(), paths.data()));
-  }
-  ~Program() { nvrtc_.nvrtcDestroyProgram(&handle_); }
-  Program(const Program&) = delete;
-  Program& operator=(const Program&) = delete;
+constexpr int kOldestCachingNvrtc = cuda_version(12, 9);
 
-  int compile(const std::vector<std::string>& options) {
-    std::vector<const char*> texts(options.size());
-    std::ranges::transform(options, texts.begin(), [](const std::string& option) { return option.c_str(); });
-    return nvrtc_.nvrtcCompileProgram(handle_, static_cast<int>(texts.size()), texts.data());
-  }
+void check_nvrtc(int result, const std::string& action = "NVRTC", const std::string& log = "") {
+  if (result == 0) return;
+  refuse({action, " failed: ", nvrtc().nvrtcGetErrorString(result), log.empty() ? "" : "\n", log},
+         result == Nvrtc::kOutOfMemory ? ONCHIP_OUT_OF_MEMORY : ONCHIP_INTERNAL_ERROR);
+}
 
-  [[nodiscard]] std::string log() const {
-    std::string text = fetch(nvrtc_.nvrtcGetProgramLogSize, nvrtc_.nvrtcGetProgramLog);
-    text.resize(std::strlen(text.c_str()));
-    return text;
-  }
-
-  [[nodiscard]] std::string cubin() const { return fetch(nvrtc_.nvrtcGetCUBINSize, nvrtc_.nvrtcGetCUBIN); }
-
- private:
-  void check(int result) const {
-    if (result == 0) return;
-    throw Failure(result == Nvrtc::kOutOfMemory ? ONCHIP_OUT_OF_MEMORY : ONCHIP_INTERNAL_ERROR,
-                  std::string("NVRTC failed: ") + nvrtc_.nvrtcGetErrorString(result));
-  }
-
-  std::string fetch(int (*get_size)(void*, size_t*), int (*get)(void*, char*)) const {
-    size_t bytes = 0;
-    check(get_size(handle_, &bytes));
-    std::string contents(bytes, '\0');
-    check(get(handle_, contents.data()));
-    return contents;
-  }
-
-  const Nvrtc& nvrtc_ = nvrtc();
-  void* handle_ = nullptr;
-};
-
-Compiled finish(const Program& program, int result, const std::string& entry) {
-  if (result == 0) return {program.cubin(), program.log()};
-  if (result == Nvrtc::kBuiltinsFailure) {
-    throw Failure(ONCHIP_MISSING_DEPENDENCY,
-                  nvrtc().path + " needs libnvrtc-builtins beside it; install NVRTC again.\n" + program.log());
-  }
-  throw Failure(result == Nvrtc::kOutOfMemory ? ONCHIP_OUT_OF_MEMORY : ONCHIP_INTERNAL_ERROR,
-                "compiling " + entry + " with " + nvrtc().path + " failed: " + nvrtc().nvrtcGetErrorString(result) +
-                    "\n" + program.log());
+std::string fetch(void* program, int (*get_size)(void*, size_t*), int (*get)(void*, char*)) {
+  size_t bytes = 0;
+  check_nvrtc(get_size(program, &bytes));
+  std::string contents(bytes, '\0');
+  check_nvrtc(get(program, contents.data()));
+  return contents;
 }
 
 }  // namespace
@@ -88,15 +44,30 @@ std::string Compiler::fingerprint(const KernelSource& source) const {
 }
 
 Compiled Compiler::compile(const KernelSource& source) const {
-  // A hit in NVRTC's own cache skips the assembler, and so its report. Versions without a cache refuse the option.
-  std::vector<std::string> uncached = options_;
-  uncached.emplace_back("--no-cache");
-  Program program(source, files_);
-  const int result = program.compile(uncached);
-  if (result != Nvrtc::kInvalidOption) return finish(program, result, source.entry);
+  const Nvrtc& library = nvrtc();
+  std::vector<const char*> paths, texts, options;
+  options.reserve(options_.size() + 1);
+  for (const KernelFile& file : files_) {
+    paths.push_back(file.path.c_str());
+    texts.push_back(file.text.c_str());
+  }
+  for (const std::string& option : options_) options.push_back(option.c_str());
+  // A hit in NVRTC's own cache skips the assembler, and so its report.
+  if (library.version >= kOldestCachingNvrtc) options.push_back("--no-cache");
 
-  Program plain(source, files_);
-  return finish(plain, plain.compile(options_), source.entry);
+  void* program = nullptr;
+  check_nvrtc(library.nvrtcCreateProgram(&program, source.text.c_str(), (source.entry + ".cu").c_str(),
+                                         static_cast<int>(paths.size()), texts.data(), paths.data()));
+  const std::unique_ptr<void*, int (*)(void**)> owner(&program, library.nvrtcDestroyProgram);
+  const int result = library.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
+  std::string log = fetch(program, library.nvrtcGetProgramLogSize, library.nvrtcGetProgramLog);
+  log.resize(std::strlen(log.c_str()));
+  if (result == Nvrtc::kBuiltinsFailure) {
+    refuse({library.path, " needs libnvrtc-builtins beside it; install NVRTC again.\n", log},
+           ONCHIP_MISSING_DEPENDENCY);
+  }
+  check_nvrtc(result, "compiling " + source.entry + " with " + library.path, log);
+  return {fetch(program, library.nvrtcGetCUBINSize, library.nvrtcGetCUBIN), log};
 }
 
 }  // namespace onchip::cuda

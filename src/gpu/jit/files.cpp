@@ -9,45 +9,20 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <memory>
 
 namespace onchip::cuda {
 namespace {
 
 namespace fs = std::filesystem;
 
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
-  }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
+using File = std::unique_ptr<FILE, int (*)(FILE*)>;
 
-  [[nodiscard]] int number() const { return number_; }
-
- private:
-  int number_;
-};
-
-bool write_all(const Descriptor& file, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = write(file.number(), bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) return false;
-    if (written > 0) bytes.remove_prefix(written);
-  }
-  return true;
-}
-
-std::optional<std::string> read_all(const Descriptor& file) {
+std::optional<std::string> read_all(const File& file) {
   std::string contents;
   char buffer[16384];
-  while (true) {
-    const ssize_t count = read(file.number(), buffer, sizeof buffer);
-    if (count == 0) return contents;
-    if (count < 0 && errno != EINTR) return std::nullopt;
-    if (count > 0) contents.append(buffer, count);
-  }
+  while (const size_t count = std::fread(buffer, 1, sizeof buffer, file.get())) contents.append(buffer, count);
+  return std::ferror(file.get()) == 0 ? std::optional(std::move(contents)) : std::nullopt;
 }
 
 std::error_code last_system_error() { return {errno, std::generic_category()}; }
@@ -81,26 +56,17 @@ std::vector<std::string> list_files(const std::string& directory) {
   return paths;
 }
 
-std::vector<std::string> list_names(const std::string& directory) {
-  std::vector<std::string> names;
-  std::error_code unreadable;
-  for (const fs::directory_entry& entry : fs::directory_iterator(directory, unreadable)) {
-    names.push_back(entry.path().filename().string());
-  }
-  return names;
-}
-
 std::optional<std::string> read_file(const std::string& path) {
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  return file.number() < 0 ? std::nullopt : read_all(file);
+  const File file(std::fopen(path.c_str(), "re"), std::fclose);
+  return file ? read_all(file) : std::nullopt;
 }
 
 // Checks the open file and not its folder, so it holds even where others can add, rename and replace files.
 std::optional<std::string> read_trusted_file(const std::string& path) {
   // Without O_NONBLOCK, a FIFO under this name would block the call.
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
+  const File file(fdopen(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK), "r"), std::fclose);
   struct stat status {};
-  if (file.number() < 0 || fstat(file.number(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+  if (!file || fstat(fileno(file.get()), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
   const bool owner_is_trusted = status.st_uid == geteuid() || status.st_uid == 0;
   return owner_is_trusted && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0 ? read_all(file) : std::nullopt;
 }
@@ -110,11 +76,13 @@ std::error_code replace_file(const std::string& path, std::string_view contents,
   if (error) return error;
 
   std::string temporary = path + ".XXXXXX";
-  const Descriptor file(mkostemp(temporary.data(), O_CLOEXEC));
-  if (file.number() < 0) return last_system_error();
+  const int descriptor = mkostemp(temporary.data(), O_CLOEXEC);
+  if (descriptor < 0) return last_system_error();
   // The folder decides who can read. Not every file system has modes, so a failure is no error.
-  fchmod(file.number(), 0644);
-  if (!write_all(file, contents) || fsync(file.number()) != 0 || std::rename(temporary.c_str(), path.c_str()) != 0) {
+  fchmod(descriptor, 0644);
+  const File file(fdopen(descriptor, "w"), std::fclose);
+  if (!file || std::fwrite(contents.data(), 1, contents.size(), file.get()) != contents.size() ||
+      std::fflush(file.get()) != 0 || fsync(descriptor) != 0 || std::rename(temporary.c_str(), path.c_str()) != 0) {
     error = last_system_error();
     unlink(temporary.c_str());
   }

@@ -14,9 +14,6 @@ bool is_directory(const std::string& path);
 // The paths, from `directory` and sorted, of the files under it that are not hidden.
 std::vector<std::string> list_files(const std::string& directory);
 
-// The names in `directory` itself; none if it cannot be read.
-std::vector<std::string> list_names(const std::string& directory);
-
 std::optional<std::string> read_file(const std::string& path);
 
 // Reads a regular file that only this user or root can have written. Any other file counts as absent.

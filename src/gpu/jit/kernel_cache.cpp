@@ -2,48 +2,18 @@
 
 #include <atomic>
 #include <cstdio>
-#include <exception>
+#include <filesystem>
 #include <functional>
+#include <future>
 #include <set>
 #include <thread>
 
 #include "core/environment.hpp"
 #include "gpu/driver/driver.hpp"
-#include "gpu/driver/shared_library.hpp"
 #include "gpu/jit/nvrtc.hpp"
 
 namespace onchip::cuda {
 namespace {
-
-// Runs task(0) to task(count - 1) on this thread and on helpers, and rethrows the first failure.
-template <typename Task>
-void run_in_parallel(size_t count, const Task& task) {
-  std::vector<std::exception_ptr> failures(count);
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < count; i = next++) {
-      try {
-        task(i);
-      } catch (...) {
-        failures[i] = std::current_exception();
-      }
-    }
-  };
-  std::vector<std::thread> helpers;
-  helpers.reserve(count);
-  try {
-    while (helpers.size() + 1 < count && helpers.size() + 1 < std::thread::hardware_concurrency()) {
-      helpers.emplace_back(work);
-    }
-  } catch (const std::exception&) {
-    // No more threads to be had; those that run take all of the work.
-  }
-  work();
-  for (std::thread& helper : helpers) helper.join();
-  for (const std::exception_ptr& failure : failures) {
-    if (failure) std::rethrow_exception(failure);
-  }
-}
 
 // Covers the name too, so that an intact entry under another's name does not pass.
 std::string checksum(const std::string& name, const std::string& cubin) { return Hash().add(name).add(cubin).hex(); }
@@ -77,7 +47,15 @@ std::vector<Cubin> KernelCache::get(std::span<const KernelSource> sources) const
       missing.push_back(i);
     }
   }
-  run_in_parallel(missing.size(), [&](size_t i) { cubins[missing[i]] = rebuild(sources[missing[i]]); });
+  std::atomic<size_t> next = 0;
+  const auto compile = [&] {
+    for (size_t i = next++; i < missing.size(); i = next++) cubins[missing[i]] = rebuild(sources[missing[i]]);
+  };
+  // Where no thread can be had, std::async leaves the work to get().
+  std::vector<std::future<void>> workers(
+      std::min<size_t>(missing.size(), std::max(std::thread::hardware_concurrency(), 1U)));
+  for (std::future<void>& worker : workers) worker = std::async(compile);
+  for (std::future<void>& worker : workers) worker.get();
   return cubins;
 }
 
@@ -115,7 +93,9 @@ std::optional<std::string> KernelCache::read(const std::string& name) const {
 Cubin KernelCache::read_without_nvrtc(const KernelSource& source, const Failure& no_nvrtc) const {
   const std::string stem = stem_of(source);
   std::set<int, std::greater<>> newest_first;
-  for (const std::string& name : list_names(directory_)) {
+  std::error_code unreadable;
+  for (const auto& entry : std::filesystem::directory_iterator(directory_, unreadable)) {
+    const std::string name = entry.path().filename();
     int major = 0;
     int minor = 0;
     if (name.starts_with(stem) && std::sscanf(name.c_str() + stem.size(), "%3d.%2d", &major, &minor) == 2) {
@@ -127,15 +107,11 @@ Cubin KernelCache::read_without_nvrtc(const KernelSource& source, const Failure&
   for (const int version : newest_first) {
     const std::string name = name_of(source, version);
     if (driver_version != 0 && major_version(version) > major_version(driver_version)) {
-      refusals.append(" ").append(name).append(" is too new for the driver.");
+      refusals += joined({" ", name, " is too new for the driver."});
     } else if (std::optional<std::string> bytes = read(name)) {
       return {std::move(*bytes), true, {}};
     } else {
-      refusals.append(" ")
-          .append(name)
-          .append(" is damaged, unreadable or not trusted: ")
-          .append(kTrustRule)
-          .append(".");
+      refusals += joined({" ", name, " is damaged, unreadable or not trusted: ", kTrustRule, "."});
     }
   }
   throw Failure(no_nvrtc.status(), std::string(no_nvrtc.what()) + ". The kernel cache at '" + directory_ +

@@ -1,6 +1,7 @@
 #include "gpu/jit/kernel_table.hpp"
 
 #include <mutex>
+#include <optional>
 #include <shared_mutex>
 
 namespace onchip::cuda {
@@ -30,8 +31,6 @@ std::vector<KernelSource> sources_of(const KernelFamily& family) {
   return sources;
 }
 
-}  // namespace
-
 std::optional<Kernel> find_kernel(int device, const KernelConfig& config) {
   const std::shared_lock lock(table().entries_mutex);
   for (const Entry& entry : table().entries) {
@@ -40,13 +39,19 @@ std::optional<Kernel> find_kernel(int device, const KernelConfig& config) {
   return std::nullopt;
 }
 
-void load_family(int device, const KernelFamily& family) {
+}  // namespace
+
+Kernel kernel_for(int device, const KernelConfig& config, const std::function<KernelFamily()>& family) {
+  if (const std::optional<Kernel> kernel = find_kernel(device, config)) return *kernel;
   const std::lock_guard loading(table().loading_mutex);
-  KernelFamily missing = family;
-  std::erase_if(missing, [&](const KernelConfig& config) { return find_kernel(device, config).has_value(); });
+  KernelFamily missing = family ? family() : KernelFamily{config};
+  std::erase_if(missing, [&](const KernelConfig& member) { return find_kernel(device, member).has_value(); });
   const std::vector<Kernel> kernels = load(device, sources_of(missing));
-  const std::lock_guard lock(table().entries_mutex);
-  for (size_t i = 0; i < missing.size(); ++i) table().entries.push_back({device, missing[i], kernels[i]});
+  for (size_t i = 0; i < missing.size(); ++i) {
+    const std::lock_guard lock(table().entries_mutex);
+    table().entries.push_back({device, missing[i], kernels[i]});
+  }
+  return find_kernel(device, config).value();
 }
 
 void precompile_family(const KernelFamily& family, const Arch& arch) { fill_cache(sources_of(family), arch); }

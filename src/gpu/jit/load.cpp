@@ -1,7 +1,5 @@
 // Kernels are loaded as CUkernel handles, which launch in any context of their device.
-#include "gpu/driver/device.hpp"
 #include "gpu/driver/driver.hpp"
-#include "gpu/driver/shared_library.hpp"
 #include "gpu/jit/kernel_cache.hpp"
 
 namespace onchip::cuda {
@@ -10,26 +8,21 @@ namespace {
 // Older drivers cannot capture PDL in a graph; there, kernels run in plain stream order.
 constexpr int kOldestPdlDriver = cuda_version(12, 3);
 
-abi::Result prepare(void* library, const Device& device, const KernelSource& source, void*& kernel) {
-  abi::Result result = driver().cuLibraryGetKernel(&kernel, library, source.entry.c_str());
+abi::Result load_cubin(const Cubin& cubin, const Device& device, const KernelSource& source, void*& kernel) {
+  const Driver& cuda = driver();
+  void* library = nullptr;
+  abi::Result result = cuda.cuLibraryLoadData(&library, cubin.bytes.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
   if (result != abi::kSuccess) return result;
-  result = driver().cuKernelSetAttribute(abi::kMaxDynamicSharedBytes, source.shared_bytes, kernel, device.handle);
-  if (result == abi::kSuccess && source.most_shared) {
-    result = driver().cuKernelSetAttribute(abi::kPreferredSharedPercent, 100, kernel, device.handle);
-  }
-  if (result != abi::kSuccess) return result;
+  result = cuda.cuLibraryGetKernel(&kernel, library, source.entry.c_str());
+  const auto set = [&](int attribute, int value) {
+    if (result == abi::kSuccess) result = cuda.cuKernelSetAttribute(attribute, value, kernel, device.handle);
+  };
+  set(abi::kMaxDynamicSharedBytes, source.shared_bytes);
+  if (source.most_shared) set(abi::kPreferredSharedPercent, 100);
   // Loading is lazy, and a first launch that loads code may wait for the GPU. Asking for the function loads it now.
   void* function = nullptr;
-  return driver().cuKernelGetFunction(&function, kernel);
-}
-
-abi::Result load_cubin(const Cubin& cubin, const Device& device, const KernelSource& source, void*& kernel) {
-  void* library = nullptr;
-  abi::Result result =
-      driver().cuLibraryLoadData(&library, cubin.bytes.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
-  if (result != abi::kSuccess) return result;
-  result = prepare(library, device, source, kernel);
-  if (result != abi::kSuccess) driver().cuLibraryUnload(library);
+  if (result == abi::kSuccess) result = cuda.cuKernelGetFunction(&function, kernel);
+  if (result != abi::kSuccess) cuda.cuLibraryUnload(library);
   return result;
 }
 
@@ -42,8 +35,7 @@ Kernel load_kernel(const Device& device, const KernelSource& source, const Cubin
     result = load_cubin(cache.rebuild(source), device, source, kernel.handle);
   }
   if (result != abi::kSuccess) {
-    fail(result,
-         "loading " + source.entry + " with " + std::to_string(source.shared_bytes) + " bytes of shared memory");
+    fail(result, joined({"loading ", source.entry, " with ", source.shared_bytes, " bytes of shared memory"}));
   }
   return kernel;
 }

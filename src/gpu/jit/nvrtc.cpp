@@ -1,11 +1,11 @@
 #include "gpu/jit/nvrtc.hpp"
 
+#include <algorithm>
 #include <mutex>
 #include <vector>
 
 #include "core/environment.hpp"
 #include "gpu/driver/driver.hpp"
-#include "gpu/driver/shared_library.hpp"
 #include "gpu/jit/files.hpp"
 
 namespace onchip::cuda {
@@ -53,18 +53,7 @@ std::vector<Candidate> candidates(const std::string& chosen, const std::vector<s
 }
 
 Nvrtc bind(void* library, int driver_version) {
-  Nvrtc bound{};
-#define ONCHIP_BIND(name) require_symbol(library, #name, bound.name)
-  ONCHIP_BIND(nvrtcVersion);
-  ONCHIP_BIND(nvrtcGetErrorString);
-  ONCHIP_BIND(nvrtcCreateProgram);
-  ONCHIP_BIND(nvrtcDestroyProgram);
-  ONCHIP_BIND(nvrtcCompileProgram);
-  ONCHIP_BIND(nvrtcGetProgramLogSize);
-  ONCHIP_BIND(nvrtcGetProgramLog);
-  ONCHIP_BIND(nvrtcGetCUBINSize);
-  ONCHIP_BIND(nvrtcGetCUBIN);
-#undef ONCHIP_BIND
+  Nvrtc bound{{library}};
   int major = 0;
   int minor = 0;
   bound.nvrtcVersion(&major, &minor);
@@ -99,7 +88,7 @@ Nvrtc find(const std::vector<std::string>& added_directories) {
   for (const Candidate& candidate : candidates(chosen, added_directories)) {
     void* library = dlopen(candidate.path.c_str(), RTLD_NOW | RTLD_LOCAL | candidate.flags);
     if (library == nullptr) {
-      if (!chosen.empty()) refusals.append(" ").append(loader_error()).append(".");
+      if (!chosen.empty()) refusals += joined({" ", loader_error(), "."});
       continue;
     }
     try {
@@ -108,7 +97,7 @@ Nvrtc find(const std::vector<std::string>& added_directories) {
       return found;
     } catch (const Failure& failure) {
       const bool is_new = refusals.find(failure.what()) == std::string::npos;  // many paths lead to one library
-      if (is_new) refusals.append(" ").append(candidate.path).append(": ").append(failure.what()).append(".");
+      if (is_new) refusals += joined({" ", candidate.path, ": ", failure.what(), "."});
       dlclose(library);
     }
   }
@@ -130,10 +119,7 @@ const Nvrtc& nvrtc() {
 void add_nvrtc_directory(const std::string& directory) {
   Search& state = search();
   const std::lock_guard lock(state.mutex);
-  for (const std::string& known : state.added_directories) {
-    if (known == directory) return;
-  }
-  state.added_directories.push_back(directory);
+  if (std::ranges::count(state.added_directories, directory) == 0) state.added_directories.push_back(directory);
 }
 
 }  // namespace onchip::cuda

@@ -17,20 +17,21 @@ AppendParams append_params(const Append& problem) {
     return result;
   };
   const bool packed = problem.cu_seqlens.present();
-  AppendParams params{.q = tensor(problem.q, problem.q_out, {}, problem.heads, problem.head_dim),
-                      .k = tensor(problem.k, problem.k_cache, problem.scales.k, problem.kv_heads, problem.head_dim),
-                      .v = tensor(problem.v, problem.v_cache, problem.scales.v, problem.kv_heads, problem.v_head_dim),
-                      .rotary = {problem.cos, problem.sin, problem.positions, problem.rotary_positions,
-                                 problem.rotary_pairs, problem.interleaved},
-                      .sequences = {.count = problem.batch,
-                                    .tokens = {.queries = problem.tokens},
-                                    .is_packed = packed,
-                                    .q_starts = problem.cu_seqlens.as<const int>(),
-                                    .q_starts_stride = problem.cu_seqlens.batch_stride},
-                      .pages = problem.pages,
-                      .dynamic_scales = problem.scales.dynamic,
-                      .tokens = Divisor(max(problem.tokens, 1)),
-                      .token_warps = Divisor(max(token_warps, 1))};
+  AppendParams params{
+      .q = tensor(problem.q, problem.q_out, {}, problem.heads, problem.head_dim),
+      .k = tensor(problem.k, problem.cache.k, problem.cache.scales.k, problem.kv_heads, problem.head_dim),
+      .v = tensor(problem.v, problem.cache.v, problem.cache.scales.v, problem.kv_heads, problem.v_head_dim),
+      .rotary = {problem.cos, problem.sin, problem.positions, problem.rotary_positions, problem.rotary_pairs,
+                 problem.interleaved},
+      .sequences = {.count = problem.batch,
+                    .tokens = {.queries = problem.tokens},
+                    .is_packed = packed,
+                    .q_starts = problem.cu_seqlens.as<const int>(),
+                    .q_starts_stride = problem.cu_seqlens.batch_stride},
+      .pages = problem.cache.pages,
+      .dynamic_scales = problem.cache.scales.dynamic,
+      .tokens = Divisor(max(problem.tokens, 1)),
+      .token_warps = Divisor(max(token_warps, 1))};
   const i64 warps = i64{packed ? 1 : problem.batch} * problem.tokens * token_warps;
   if (warps > 0) params.warps = plan::checked_tracks(warps).value();
   return params;
@@ -43,9 +44,9 @@ void append(const Append& problem, void* stream) {
   const AppendParams params = append_params(problem);
   if (params.warps == 0) return;
   const DeviceScope scope(problem.device);
-  const AppendConfig config{problem.k.dtype, problem.k_cache.dtype == kE4M3};
-  const Kernel kernel = kernel_for(problem.device, config, [&] { return KernelFamily{config}; });
-  launch(kernel, ceil_div(params.warps, AppendParams::kWarps), 32 * AppendParams::kWarps, &params, stream);
+  const AppendConfig config{problem.k.dtype, problem.cache.k.dtype == kE4M3};
+  launch(kernel_for(problem.device, config), ceil_div(params.warps, AppendParams::kWarps), 32 * AppendParams::kWarps,
+         &params, stream);
 }
 
 }  // namespace onchip::cuda

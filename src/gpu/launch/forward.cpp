@@ -2,9 +2,9 @@
 #include "gpu/launch/forward.hpp"
 
 #include "gpu/launch/masks.hpp"
+#include "gpu/plan/common.hpp"
 #include "gpu/plan/forward_call.hpp"
 #include "gpu/plan/forward_tiles.hpp"
-#include "gpu/plan/quantized_layout.hpp"
 
 namespace onchip::cuda {
 namespace {

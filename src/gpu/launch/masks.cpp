@@ -17,8 +17,7 @@ ListBlocksConfig block_lister(Masks::Pass pass) { return {pass == Masks::Pass::k
 // These kernels loop over whatever their blocks do not cover at once.
 template <typename Params>
 void launch_looping(int device, const KernelConfig& config, i64 blocks, const Params& params, void* stream) {
-  const Kernel kernel = kernel_for(device, config, [&] { return KernelFamily{config}; });
-  launch(kernel, static_cast<int>(min<i64>(blocks, 1 << 20)), Params::kThreads, &params, stream);
+  launch(kernel_for(device, config), static_cast<int>(min<i64>(blocks, 1 << 20)), Params::kThreads, &params, stream);
 }
 
 void launch_preparer(int device, const View& dense, const PreparedMask& prepared, void* stream) {
@@ -136,8 +135,7 @@ MaskParams Masks::params(Box box, const BlockLists& lists) const {
 
 void prepare_mask(const PrepareMask& problem, void* stream) {
   const DeviceScope scope(problem.device);
-  const MaskLayout layout{problem.batch, problem.heads, problem.queries, problem.keys};
-  launch_preparer(problem.device, problem.mask, PreparedMask::at(problem.prepared, layout), stream);
+  launch_preparer(problem.device, problem.mask, PreparedMask::at(problem.prepared, problem.layout), stream);
 }
 
 }  // namespace onchip::cuda

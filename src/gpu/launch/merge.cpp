@@ -6,9 +6,8 @@ namespace onchip::cuda {
 static_assert(CombineParams::kMaxViews == ONCHIP_MAX_MERGE_PARTS);
 
 void launch_combine(int device, const CombineConfig& config, const CombineParams& params, void* stream) {
-  const Kernel kernel = kernel_for(device, config, [&] { return KernelFamily{config}; });
   const i64 blocks = min<i64>(ceil_div<i64>(params.rows, CombineParams::kRowsPerCta), 1 << 20);
-  launch(kernel, static_cast<int>(blocks), CombineParams::kThreads, &params, stream);
+  launch(kernel_for(device, config), static_cast<int>(blocks), CombineParams::kThreads, &params, stream);
 }
 
 void merge(const Merge& problem, void* stream) {

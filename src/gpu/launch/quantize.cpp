@@ -1,7 +1,6 @@
 #include "gpu/launch/arguments.hpp"
 #include "gpu/launch/families.hpp"
 #include "gpu/plan/common.hpp"
-#include "gpu/plan/quantized_layout.hpp"
 #include "portable/quantize/params.h"
 
 namespace onchip::cuda {
@@ -12,7 +11,7 @@ QuantizeParams quantize_params(const Quantize& problem, const QuantizedLayout& l
   const auto tensor = [&](const View& input, int tokens, int heads, int dim, void* out) {
     return QuantizeParams::Tensor{.input = by_origin(input, inputs),
                                   .dim = dim,
-                                  .heads = Divisor(max(heads, 1)),
+                                  .heads = Divisor(heads),
                                   .blocks = Divisor(max(QuantizedLayout::blocks(tokens), 1)),
                                   .operand = static_cast<u8*>(out)};
   };
@@ -26,7 +25,7 @@ QuantizeParams quantize_params(const Quantize& problem, const QuantizedLayout& l
           .v_centres = reinterpret_cast<float*>(at(problem.v_out, layout.v_centres_at())),
           .sequences = plan::sequences_of(inputs),
           .layout = layout,
-          .group = Divisor(max(inputs.heads / inputs.kv_heads, 1)),
+          .group = Divisor(inputs.heads / inputs.kv_heads),
           .kv_tiles = plan::checked_tracks(layout.slots * inputs.kv_heads).value(),
           .v_centre_ctas =
               centred_heads == 0 ? 0 : plan::checked_tracks(centred_heads * ceil_div(layout.v_columns, 32)).value()};
@@ -48,7 +47,6 @@ KernelFamily quantize_family(const Attention& inputs) {
 void quantize(const Quantize& problem, void* stream) {
   const Attention& inputs = problem.inputs;
   supported_device(inputs.device);  // even an empty call is refused on other GPUs
-  if (inputs.kv_heads == 0) return;
   const QuantizedLayout layout = plan::quantized_layout(inputs);
   const QuantizeParams params = quantize_params(problem, layout);
   const i64 q_tiles = query_slots(params.sequences) * inputs.heads;

@@ -1,7 +1,6 @@
 #include "gpu/plan/common.hpp"
 
 #include <cstdint>
-#include <string>
 
 #include "common/dropout.h"
 #include "core/error.hpp"
@@ -12,8 +11,9 @@ namespace {
 void check_tile_count(double tiles) {
   constexpr int kMaxTiles = 1 << 30;
   if (tiles < kMaxTiles) return;
-  throw Failure(ONCHIP_UNSUPPORTED, "batch, heads and length together make " + std::to_string(int64_t(tiles)) +
-                                        " tiles; the GPU takes fewer than " + std::to_string(kMaxTiles) + " in a call");
+  refuse({"batch, heads and length together make ", int64_t(tiles), " tiles; the GPU takes fewer than ", kMaxTiles,
+          " in a call"},
+         ONCHIP_UNSUPPORTED);
 }
 
 }  // namespace
@@ -59,6 +59,19 @@ Sequences sequences_of(const Attention& problem) {
           .kv_starts = problem.cu_seqlens_k.as<const int>(),
           .q_starts_stride = problem.cu_seqlens_q.batch_stride,
           .kv_starts_stride = problem.cu_seqlens_k.batch_stride};
+}
+
+QuantizedLayout quantized_layout(const Attention& problem) {
+  const bool centres_values = problem.visibility.hides_nothing();
+  return {.sequences = problem.batch,
+          .heads = problem.heads,
+          .kv_heads = problem.kv_heads,
+          .depth = round_up(problem.head_dim, 32),
+          .v_columns = round_up(problem.v_head_dim, 16),
+          .plain_values = !problem.quantizes || !centres_values,
+          .centred_values = !problem.quantizes || centres_values,
+          .q_rows = query_rows(problem),
+          .slots = QuantizedLayout::slots_for(sequences_of(problem))};
 }
 
 Lengths typical_lengths(const Attention& problem) {

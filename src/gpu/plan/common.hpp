@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "common/quantized.h"
 #include "common/score_mod.h"
 #include "common/work_grid.h"
 #include "core/problem.hpp"
@@ -14,6 +15,10 @@ ScoreKind score_kind(const Attention& problem);
 ScoreParams score_params(const Attention& problem);
 DropoutParams dropout_params(const Attention& problem);
 Sequences sequences_of(const Attention& problem);
+
+// Unless the call quantises for itself, this depends on sizes alone, so that the quantiser and any call on its result
+// agree.
+QuantizedLayout quantized_layout(const Attention& problem);
 
 // The lengths of a sequence or, when packed, of an average one.
 Lengths typical_lengths(const Attention& problem);

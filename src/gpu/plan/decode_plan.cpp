@@ -1,7 +1,5 @@
 #include "gpu/plan/decode_plan.hpp"
 
-#include <string>
-
 #include "core/error.hpp"
 #include "gpu/plan/tuning.hpp"
 
@@ -60,9 +58,9 @@ void check_counts(const DecodeWork& work, const Attention& problem) {
   constexpr double kMost = 1 << 30;
   const double steps = double(problem.batch) * work.sets * (work.step_keys.ceil(work.sequences.tokens.keys) + 1);
   if (steps < kMost && 16.0 * problem.batch * work.most_queries * problem.heads < kMost) return;
-  throw Failure(ONCHIP_UNSUPPORTED, std::to_string(problem.batch) + " sequences with room for " +
-                                        std::to_string(work.sequences.tokens.keys) +
-                                        " tokens each are too many for one call; pass fewer, or a narrower page_table");
+  refuse({problem.batch, " sequences with room for ", work.sequences.tokens.keys,
+          " tokens each are too many for one call; pass fewer, or a narrower page_table"},
+         ONCHIP_UNSUPPORTED);
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
 #include "gpu/plan/forward_call.hpp"
 
-#include "gpu/plan/quantized_layout.hpp"
-
 namespace onchip::plan {
 namespace {
 

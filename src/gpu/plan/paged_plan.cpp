@@ -30,25 +30,25 @@ Attention unpacked_like(Attention problem, int batch, int queries, int keys) {
 
 ForwardCut prefill_cut(const Paged& paged, int decoded_queries, const Machine& machine) {
   const Attention& problem = paged.attention;
+  const KeySource source = key_source(paged, *machine.arch);
   const auto unsplit = [&](const Machine& on) {
-    ForwardCut cut = choose_cut(unpacked_like(problem, 8, 1024, 4096), key_source(paged, *machine.arch), on);
+    ForwardCut cut = choose_cut(unpacked_like(problem, 8, 1024, 4096), source, on);
     cut.splits = 1;
     return cut;
   };
   if (problem.deterministic) return unsplit({.arch = machine.arch});
   const int keys = max(problem.max_kv_len, 1);
   if (!problem.packed()) {
-    return choose_cut(unpacked_like(problem, problem.batch, problem.q_tokens, keys), key_source(paged, *machine.arch),
-                      machine);
+    return choose_cut(unpacked_like(problem, problem.batch, problem.q_tokens, keys), source, machine);
   }
   // Most sequences of a mixed batch decode, and the rest are taken to be as long as they may be.
   const int spare_tokens = problem.q_tokens - (decoded_queries > 0 ? problem.batch - 1 : 0);
   const int queries = min(problem.max_q_len, spare_tokens);
   if (queries <= decoded_queries) return unsplit(machine);
   const Attention likely = unpacked_like(problem, ceil_div(spare_tokens, queries), queries, keys);
-  ForwardCut cut = choose_cut(likely, key_source(paged, *machine.arch), machine);
-  cut.splits = clamped(most_splits(problem, cut.config, machine), 1,
-                       cut.splits);  // each split's workspace covers decode's rows too
+  ForwardCut cut = choose_cut(likely, source, machine);
+  // Each split's workspace covers decode's rows too.
+  cut.splits = clamped(most_splits(problem, cut.config, machine), 1, cut.splits);
   return cut;
 }
 

@@ -4,7 +4,6 @@
 #include "common/mask_layout.h"
 #include "cpu/backend.hpp"
 #include "gpu/plan/common.hpp"
-#include "gpu/plan/quantized_layout.hpp"
 #include "support/cpu_fixture.hpp"
 
 namespace onchip::cpu_test {
@@ -24,7 +23,7 @@ TEST(CpuLayouts, APreparedMaskHasEveryBitAndCell) {
   std::vector<uint8_t> flags(2 * 70 * 1100);
   for (int at = 0; at < std::ssize(flags); ++at) flags[at] = keeps(at / 1100 / 70, at / 1100 % 70, at % 1100) ? 2 : 0;
   std::vector<uint8_t> bytes(kLayout.bytes(), 0x5A);
-  cpu::prepare_mask({ONCHIP_CPU, 1, 2, 70, 1100, {flags.data(), ONCHIP_BOOL, 0, 1100, 70 * 1100, 1}, bytes.data()});
+  cpu::prepare_mask({ONCHIP_CPU, {1, 2, 70, 1100}, {flags.data(), ONCHIP_BOOL, 0, 1100, 70 * 1100, 1}, bytes.data()});
 
   const PreparedMask mask = PreparedMask::at(bytes.data(), kLayout);
   for (int head = 0; head < 2; ++head) {
@@ -58,7 +57,7 @@ TEST(CpuLayouts, QuantizedValuesLieInBlocksCountedFromTheEnd) {
   const Attention inputs = problem.forward();
   const QuantizedLayout layout = plan::quantized_layout(inputs);
   std::vector<uint8_t> q(layout.q_bytes(), 0xFF), k(layout.k_bytes(), 0xFF), v(layout.v_bytes(), 0xFF);
-  cpu::quantize({inputs, q.data(), k.data(), v.data()});
+  cpu::quantize({inputs, q.data(), k.data(), v.data()}, cpu::chosen_tile_ops());
 
   for (int head = 0; head < 2; ++head) {
     for (int index = 0; index < 4; ++index) {

@@ -1,3 +1,4 @@
+#include <memory>
 #include <stdexcept>
 #include <thread>
 
@@ -5,6 +6,7 @@
 #include "cpu/backward_plan.hpp"
 #include "cpu/forward_plan.hpp"
 #include "cpu/parallel.hpp"
+#include "gpu/plan/common.hpp"
 #include "support/cpu_fixture.hpp"
 
 namespace onchip::cpu_test {
@@ -106,6 +108,22 @@ TEST_F(CpuInterrupt, IsNoticedAfterTheCallerHasRunOutOfTasks) {
     if (omp_get_thread_num() == 2) long_task();
   };
   EXPECT_EQ(status_of(3, worker), ONCHIP_INTERRUPTED);
+}
+
+// All queries are padding, so the only long step is to clear the operand, and that must stop too.
+TEST_F(CpuInterrupt, StopsTheQuantiserWhileItClearsItsOperands) {
+  std::array<int, 2> offsets = {0, 0};
+  Attention inputs = one_head(1 << 24, 0);
+  inputs.cu_seqlens_q = inputs.cu_seqlens_k = {offsets.data(), ONCHIP_INT32, 1};
+  const QuantizedLayout layout = plan::quantized_layout(inputs);
+  const std::unique_ptr<u8[]> q(new u8[layout.q_bytes()]);  // 2 GB of pages that exist only once they are written
+  std::vector<u8> k(layout.k_bytes()), v(layout.v_bytes());
+  u8& last = q[layout.q_bytes() - 1] = 0xFF;
+  checks_ = 2;  // so the first check interrupts
+  with_threads(1, [&] {
+    EXPECT_THROW(cpu::quantize({inputs, q.get(), k.data(), v.data()}, cpu::chosen_tile_ops()), Failure);
+  });
+  EXPECT_EQ(last, 0xFF);
 }
 
 }  // namespace

@@ -86,7 +86,6 @@ static_assert(kMapZeroFill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 static_assert(kMapFloat16 == CU_TENSOR_MAP_DATA_TYPE_FLOAT16);
 static_assert(kMapBfloat16 == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16);
 static_assert(Nvrtc::kOutOfMemory == NVRTC_ERROR_OUT_OF_MEMORY);
-static_assert(Nvrtc::kInvalidOption == NVRTC_ERROR_INVALID_OPTION);
 static_assert(Nvrtc::kBuiltinsFailure == NVRTC_ERROR_BUILTIN_OPERATION_FAILURE);
 
 static_assert(sizeof(LaunchAttribute) == sizeof(CUlaunchAttribute));

@@ -3,8 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include "gpu/plan/common.hpp"
 #include "gpu/plan/forward_plan.hpp"
-#include "gpu/plan/quantized_layout.hpp"
 #include "support/plan_random.hpp"
 #include "support/plan_reference.hpp"
 

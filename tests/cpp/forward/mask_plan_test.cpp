@@ -49,8 +49,7 @@ class MaskedProblem {
                        [&](Element at) { bytes_[in_mask(at)] = 1; });
     }
     prepared_.resize(sides.bytes() / sizeof(MaskCells));
-    cpu::prepare_mask(
-        {ONCHIP_CPU, sides.batch, sides.heads, sides.queries, sides.keys, attention.mask, prepared_.data()});
+    cpu::prepare_mask({ONCHIP_CPU, sides, attention.mask, prepared_.data()});
     mask = PreparedMask::at(prepared_.data(), sides);
   }
 

@@ -3,7 +3,7 @@
 
 #include <omp.h>
 
-#include "cpu/instruction_sets.hpp"
+#include "cpu/backend.hpp"
 #include "support/cpu_reference.hpp"
 
 namespace onchip::cpu_test {
