@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from onchip import _torch
 from onchip._scalars import flag
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from contextlib import AbstractContextManager
 
     from torch import Tensor
@@ -35,9 +37,8 @@ def scaled_dot_product_attention(
         scale: The factor on q.k; dim ** -0.5 by default.
         enable_gqa: Let kv_heads be any divisor of heads.
     """
-    import onchip._torch.sdpa as on_torch
-
-    return on_torch.attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    attention: Callable[..., Tensor] = _torch.sdpa.attention
+    return attention(query, key, value, attn_mask, is_causal, enable_gqa, scale=scale, dropout=dropout_p)
 
 
 def override_sdpa(enabled: bool = True) -> AbstractContextManager[object]:

@@ -12,15 +12,7 @@ from onchip._torch.conversions import require_tensor
 
 
 def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, is_causal: bool, enable_gqa: bool, **options: Any
 ) -> Tensor:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         require_tensor(tensor, name)
@@ -36,7 +28,6 @@ def attention(
     q, k, v = _as_4d(q, batch, heads), _as_4d(k, batch, kv_heads), _as_4d(v, batch, kv_heads)
     q_len, kv_len = q.shape[2], k.shape[2]
 
-    options: dict[str, Any] = {"scale": scale, "dropout": dropout_p}
     # torch.nn.attention.bias.CausalBias only names a causal mask. Importing it for isinstance would load Dynamo.
     if (variant := getattr(attn_mask, "variant", None)) is not None:
         options["causal"] = variant.name == "LOWER_RIGHT"

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onchip._api.sdpa import scaled_dot_product_attention
 from onchip._info import info
 from onchip._layout import LARGEST_HEAD_DIM
-from onchip._torch import internals, sdpa
+from onchip._torch import internals
 
 _installation: contextlib.ExitStack | None = None
 _reasons_given: set[str] = set()
@@ -51,7 +52,7 @@ def _kernel(dispatch: internals.SdpaDispatch, /, *arguments: Any, **keywords: An
     reason = _obstacle(dispatch.tracing_types, *arguments[:5])
     if reason is None:
         try:
-            return sdpa.attention(*arguments, **keywords)
+            return scaled_dot_product_attention(*arguments, **keywords)
         except (TypeError, ValueError, NotImplementedError) as refusal:
             reason = str(refusal)
     # PyTorch goes first, so that arguments that are simply wrong get its error and no warning.
