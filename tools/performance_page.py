@@ -17,23 +17,26 @@ from onchip._tools.bench import results as names
 from onchip._tools.bench import saved
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.plans import predicted_over_measured
-from onchip._tools.bench.ratios import ESTIMATED_BEST, ESTIMATED_FA3, RANK_SPREAD, ratios
+from onchip._tools.bench.ratios import ESTIMATED, RANK_SPREAD, describe_estimates, ratios
 from onchip._tools.bench.results import OURS, Machine, Result
 from onchip._tools.files import OutputFile
 from onchip._tools.text import figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 PART = re.compile(r"<!-- results: (\S+) -->\n(.*?)<!-- end -->", re.DOTALL)
-# The ratios that get a column, by what onchip is compared with.
-RIVALS = {
+PEERS = {
     "cudnn": "cuDNN",
     "flash": "PyTorch's `flash`",
     "efficient": "PyTorch's `efficient`",
     "flex": "FlexAttention",
     "fused": "PyTorch",
     names.DEFAULT_SDPA: "PyTorch",
-    ESTIMATED_FA3: "FA3",
-    ESTIMATED_BEST: "the faster of cuDNN and FA3",
+    "fa3": "FA3",
+    "fa4": "FA4",
+    **{name: f"{names.title_of(peer)}, est." for peer, name in ESTIMATED.items()},
+}
+# The ratios that get a column, by what onchip is compared with.
+RIVALS = PEERS | {
     names.UNQUANTIZED: "onchip in BF16",
     names.UNSHARED: "unshared",
     names.CONTIGUOUS: "contiguous BF16",
@@ -57,6 +60,11 @@ class Row:
     def seconds(self) -> float:
         return self.result.seconds[OURS]
 
+    @property
+    def peers(self) -> list[str]:
+        """Those that ran or are estimated, fastest first."""
+        return sorted((name for name in PEERS if name in self.ratios), key=self.ratios.__getitem__)
+
 
 Suites = dict[str, list[Row]]
 Column = tuple[str, Callable[[Row], str | None]]  # a title, and the cell of a row
@@ -75,6 +83,11 @@ def _share_of_bandwidth(row: Row) -> str | None:
     return f"{row.case.bytes_moved / row.seconds / read:.0%}" if read else None
 
 
+def _lead_over_best(row: Row) -> str | None:
+    return f"{row.ratios[row.peers[0]]:.2f} ({PEERS[row.peers[0]]})" if row.peers else None
+
+
+BEST_PEER: Column = "Times the best peer", _lead_over_best
 TIME = time_column("µs")
 TFLOPS: Column = "TFLOP/s", lambda row: figure(row.case.flops / row.seconds / 1e12)
 GFLOPS: Column = "GFLOP/s", lambda row: figure(row.case.flops / row.seconds / 1e9)
@@ -88,19 +101,27 @@ def markdown(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(header + [f"| {' | '.join(cells)} |" for cells in lines])
 
 
-def table(rows: list[Row], *columns: Column) -> str:
+def table(rows: list[Row], *columns: Column, rivals: Iterable[str] = RIVALS) -> str:
     """A line for each case. A column that would be empty is left out."""
-    columns += tuple(ratio_column(f"Times {rival}", name) for name, rival in RIVALS.items())
+    columns += tuple(ratio_column(f"Times {RIVALS[name]}", name) for name in rivals)
+    if BEST_PEER not in columns and any(len(row.peers) > 1 for row in rows):
+        columns += (BEST_PEER,)
     filled = [(title, cell) for title, cell in columns if any(map(cell, rows))]
     lines = ([f"`{row.case.label}`", *(cell(row) or "-" for _, cell in filled)] for row in rows)
     return markdown(["Case", *(title for title, _ in filled)], lines)
 
 
-def means(rows: list[Row]) -> str:
+def means(rows: list[Row], peers: Iterable[str] = PEERS) -> str:
+    leads = {PEERS[name]: [row.ratios[name] for row in rows if name in row.ratios] for name in peers}
+    raced = {name for row in rows for name in row.peers}
+    if len(raced) > 1 or not raced <= set(peers):
+        estimated = not raced.isdisjoint(ESTIMATED.values())
+        leads["the best peer" + ", est." * estimated] = [row.ratios[row.peers[0]] for row in rows if row.peers]
     parts = [
-        f"**{statistics.geometric_mean(column):.3f} times {RIVALS[name]}** (least {min(column):.3f})"
-        for name in ("cudnn", "fused", ESTIMATED_FA3, ESTIMATED_BEST)
-        if (column := [row.ratios[name] for row in rows if name in row.ratios])
+        f"**{statistics.geometric_mean(column):.3f} times {peer}** (least {min(column):.3f}"
+        + (")" if len(column) == len(rows) else f"; {len(column)} of {len(rows)} cases)")
+        for peer, column in leads.items()
+        if column
     ]
     return f"Geometric means: {'; '.join(parts)}." if parts else ""
 
@@ -121,6 +142,13 @@ def survey(rows: list[Row]) -> Iterator[str]:
     yield markdown(["Cases", "Times cuDNN, geometric mean", "Least"], lines)
     slower, worst = sum(lead(row) < 1 for row in raced), min(raced, key=lead)
     yield f"{means(raced)} cuDNN is faster in {slower} of {len(raced)} cases. The worst is `{worst.case.label}`."
+
+
+def models(rows: list[Row]) -> Iterator[str]:
+    for _, members in groupby(rows, lambda row: row.case.measure):
+        group = list(members)
+        yield table(group, TIME, TFLOPS, BEST_PEER, rivals=["cudnn"])
+        yield means(group, ["cudnn"])
 
 
 def decode(rows: list[Row]) -> Iterator[str]:
@@ -193,6 +221,7 @@ PARTS: dict[str, Callable[..., Iterator[str]]] = {
     "shapes": plain(TIME, TFLOPS),
     "backward": plain(TFLOPS, ratio_column("Speed with `deterministic`", names.DETERMINISTIC)),
     "lengths-backward": survey,
+    "models": models,
     "fp8": plain(
         TFLOPS,
         time_column("Quantiser, µs", names.QUANTIZER),
@@ -200,7 +229,7 @@ PARTS: dict[str, Callable[..., Iterator[str]]] = {
     ),
     "decode": decode,
     "serving": serving,
-    "masks": plain(TIME, TFLOPS),
+    "masks": lambda rows: iter([table(rows, TIME, TFLOPS)]),
     "ring": ring,
     "predictions": predictions,
     "host": lambda rows: iter([table(rows, TIME, time_column("PyTorch, µs", names.DEFAULT_SDPA))]),
@@ -229,6 +258,8 @@ def regenerate(page: str, suites: Suites) -> str:
             return part[0]
         machines = dict.fromkeys(f"{row.machine.name}; {row.machine.software}" for x in needed for row in suites[x])
         paragraphs = [*PARTS[part[1]](*(suites[x] for x in needed)), f"Measured on {' and on '.join(machines)}."]
+        if rows := suites.get(part[1]):
+            paragraphs.append(describe_estimates(part[1], [row.result for row in rows], rows[0].machine))
         wrapped = (x if x.startswith("|") else textwrap.fill(x, 120, break_on_hyphens=False) for x in paragraphs if x)
         return "\n\n".join([f"<!-- results: {part[1]} -->", *wrapped, "<!-- end -->"])
 

@@ -1,19 +1,25 @@
 import json
 import re
+import subprocess
+import sys
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import onchip
-from onchip._tools.bench import masked, saved, timing
+from onchip._tools.bench import flash_attention, masked, saved, timing
 from onchip._tools.bench.cases import dense
 from onchip._tools.bench.machine import read_bandwidth
 from onchip._tools.bench.measure import measure
-from onchip._tools.bench.ratios import RECORDED, ratios, summarise
+from onchip._tools.bench.ratios import RECORDED, describe_estimates, ratios, summarise
 from onchip._tools.bench.results import Machine, Report, Result
 from onchip._tools.bench.suites import CPU_SUITES, SUITES, paged
 from onchip.cli import main
+from onchip.cli.bench import _choose_peers
 
 H100 = Machine("NVIDIA H100 80GB HBM3", True, "PyTorch 2.11, cuDNN 9.19", 989e12, "datasheet", read_bandwidth=3e12)
 SMALL = ["--heads", "4", "--head-dim", "64", "--rounds", "1"]
@@ -40,6 +46,7 @@ def test_dense_flops_follow_the_published_count():
     assert replace(case, causal=True).flops == case.flops / 2
     assert replace(case, measure="backward").flops == case.flops * 2.5
     assert replace(case, head_dim=192).flops == case.flops * (192 + 128) / 256
+    assert replace(case, head_dim=192, measure="backward").flops == case.flops * (3 * 192 + 2 * 128) / 256
 
 
 @pytest.mark.parametrize(
@@ -54,9 +61,14 @@ def test_sparse_flops_count_only_unmasked_scores(changes):
     assert case.flops == 4 * kept * 3 * 8
 
 
-def test_masked_flops_count_only_kept_scores():
-    case = replace(dense(2, 2300, 3, 8, causal=False), pattern="dense mask")
-    assert case.flops == 4 * 2 * int(masked.dense_mask(case, "cpu").sum()) * 3 * 8
+@pytest.mark.parametrize(
+    ("mask", "row", "keys"), [("documents", 2100, 304 + 500), ("prefix LM", 5, 2000), ("neighbourhood", 1000, 17 * 17)]
+)
+def test_masked_flops_count_only_kept_scores(mask, row, keys):
+    case = replace(dense(2, 2304, 3, 8, causal=False), pattern="dense mask", mask=mask)
+    kept = masked.dense_mask(case, "cpu")[0, 0]
+    assert kept[row].sum() == keys
+    assert case.flops == 4 * 2 * int(kept.sum()) * 3 * 8
 
 
 @pytest.mark.parametrize(
@@ -77,38 +89,58 @@ def test_recorded_figures_name_the_first_cases_of_their_suite():
     tables = [table for gpu in RECORDED["gpus"].values() for unit in gpu.values() for table in unit.items()]
     for suite, figures in tables:
         labels = [case.label for case in SUITES[suite]]
-        assert list(figures) == (labels[:10] if suite == "decode" else labels)
+        assert list(figures) == labels[: {"decode": 10, "serving": 1}.get(suite)]
+
+
+def test_no_two_cases_of_a_suite_share_a_label():
+    assert all(len({case.label for case in cases}) == len(cases) for cases in SUITES.values())
 
 
 def test_estimates_go_through_cudnn():
-    # Recorded: FA3 767 and cuDNN 689; then 338 and 402.
-    fa3_leads = ratios("forward", result_at("forward", "d128 full 1x16384", onchip=720, cudnn=600, flash=300), H100)
-    estimate = 1.2 / (767 / 689)
-    assert fa3_leads == pytest.approx(
-        {"cudnn": 1.2, "flash": 2.4, "best": 1.2, "estimated_fa3": estimate, "estimated_best": estimate}
+    # Recorded: FA3 588, FA4 600 and cuDNN 500; then 335, 323 and 401.
+    result = result_at("forward", "d64 full 1x16384", onchip=720, cudnn=600, flash=300)
+    estimates = {"estimated_fa3": 1.2 * 500 / 588, "estimated_fa4": 1.0, "estimated_best": 1.0}
+    assert ratios("forward", result, H100) == pytest.approx({"cudnn": 1.2, "flash": 2.4, "best": 1.2} | estimates)
+    assert "is carried over through cuDNN, which ran both times (1 of 1" in describe_estimates(
+        "forward", [result], H100
     )
     cudnn_leads = ratios("forward", result_at("forward", "d64 full 32x512", onchip=440, cudnn=400), H100)
-    assert cudnn_leads["estimated_fa3"] == pytest.approx(1.1 / (338 / 402))
+    assert cudnn_leads["estimated_fa3"] == pytest.approx(1.1 / (335 / 401))
     assert cudnn_leads["estimated_best"] == pytest.approx(1.1)
+
+
+def test_a_live_figure_replaces_the_estimate():
+    at = partial(result_at, "forward", "d64 full 1x16384", onchip=720, cudnn=500, fa4=480)
+    expected = {"cudnn": 1.44, "fa4": 1.5, "best": 1.44, "estimated_fa3": 720 / 588, "estimated_best": 720 / 588}
+    assert ratios("forward", at(), H100) == pytest.approx(expected)
+    assert ratios("forward", at(fa3=600), H100) == pytest.approx({"cudnn": 1.44, "fa3": 1.2, "fa4": 1.5, "best": 1.2})
+    assert describe_estimates("forward", [at(fa3=600)], H100) == ""
+
+
+def test_the_best_peer_includes_a_cudnn_that_did_not_run():
+    found = ratios("forward", result_at("forward", "d64 full 32x512", onchip=440), H100)
+    assert found["estimated_best"] == found["estimated_cudnn"] == pytest.approx(440 / 401)
 
 
 def test_another_version_of_cudnn_does_not_move_the_estimate():
     result = result_at("forward", "d128 full 1x16384", onchip=720, cudnn=800)
     found = ratios("forward", result, replace(H100, software="PyTorch 2.16, cuDNN 9.29"))
-    assert (found["estimated_fa3"], found["estimated_best"]) == pytest.approx((720 / 767, 720 / 800))
+    assert (found["estimated_fa3"], found["estimated_best"]) == pytest.approx((720 / 757, 720 / 800))
 
 
-def test_sparse_estimates_are_direct_and_only_for_the_recorded_gpu():
-    result = result_at("sparse", "d128 h32/8 window 128 1x16384", onchip=306)
-    assert ratios("sparse", result, H100) == pytest.approx({"estimated_fa3": 1.5})
-    assert ratios("sparse", result, replace(H100, name="NVIDIA H200")) == {}
+def test_estimates_without_a_recorded_cudnn_are_direct_and_only_for_the_recorded_gpu():
+    result = result_at("models", "DeepSeek V3: d192/128 causal backward 2x4096", onchip=454, cudnn=227)
+    expected = {"cudnn": 2, "best": 2}
+    assert ratios("models", result, H100) == pytest.approx(expected | {"estimated_fa4": 1, "estimated_best": 1})
+    assert "is taken as it is (1 of 1" in describe_estimates("models", [result], H100)
+    assert ratios("models", result, replace(H100, name="NVIDIA H200")) == pytest.approx(expected)
 
 
 def test_fp8_is_compared_with_fa3_through_cudnn_in_bf16():
-    # Recorded: FA3 1,285 in FP8, and cuDNN 753.
+    # Recorded: FA3 1,282 in FP8, and cuDNN 750.
     result = result_at("fp8", "d256 full 1x16384", onchip=1300, quantizing=1200, unquantized=800, cudnn=700)
     found = ratios("fp8", result, H100)
-    assert found["estimated_fa3"] == pytest.approx(1300 / 700 / (1285 / 753))
+    assert found["estimated_fa3"] == pytest.approx(1300 / 700 / (1282 / 750))
     assert (found["unquantized"], found["quantizing"], found["best"]) == pytest.approx((1.625, 1.5, 1300 / 700))
 
 
@@ -180,6 +212,7 @@ PEER = "peer"
         (small((3, 1, 50), (1, 40, 70)), ["apart"]),
         (small((2, 3, 70), measure="append", cache_scales="dynamic"), []),
         (replace(SMALL_DENSE, pattern="prepared mask"), []),
+        (replace(SMALL_DENSE, pattern="prepared mask", mask="neighbourhood", measure="backward"), []),
         (replace(SMALL_DENSE, pattern="dense mask", measure="backward"), [PEER]),
         (replace(dense(2, 64, 2, 64, causal=False), pattern="bias"), [PEER]),
         (replace(dense(2, 64, 2, 64, causal=False), pattern="learned bias", measure="backward"), []),
@@ -197,6 +230,113 @@ def test_the_entrants_of_each_kind_of_case_agree(case, others, device, monkeypat
     assert list(result.seconds) == ["onchip", *(peer if name == PEER else name for name in others)]
     assert result.differences.keys() == result.seconds.keys() - {"onchip", "quantizer", *RING_ENTRANTS[1:]}
     assert not result.failed
+
+
+def exact(q, k, v, *, causal=False, window_size=(None, None), softcap=0.0):
+    q, k, v = (x.float().repeat_interleave(q.shape[-2] // x.shape[-2], -2).transpose(-2, -3) for x in (q, k, v))
+    scores = q @ k.mT / q.shape[-1] ** 0.5
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    behind = torch.arange(k.shape[-2] - q.shape[-2], k.shape[-2])[:, None] - torch.arange(k.shape[-2])
+    hidden = (behind < 0) & causal | (behind > (window_size[0] or k.shape[-2]))
+    return (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(-2, -3).bfloat16()
+
+
+def exact_packed(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
+    assert (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max()) == (max_seqlen_q, max_seqlen_k)
+    return torch.cat([exact(q[a:b], k[a:b], v[a:b], **options) for a, b in pairwise(cu_seqlens_q)])
+
+
+def exact_paged(q, k_cache, v_cache, *, cache_seqlens, page_table, causal, cu_seqlens_q=None, max_seqlen_q=None):
+    queries = q if cu_seqlens_q is None else q.split(cu_seqlens_q.diff().tolist())
+    return torch.cat(
+        [
+            exact(rows, *(x[pages].flatten(0, 1)[:length] for x in (k_cache, v_cache)), causal=causal)
+            for rows, pages, length in zip(queries, page_table, cache_seqlens, strict=True)
+        ]
+    )
+
+
+FA3 = SimpleNamespace(flash_attn_func=exact, flash_attn_varlen_func=exact_packed, flash_attn_with_kvcache=exact_paged)
+FA4 = SimpleNamespace(
+    flash_attn_func=lambda *tensors, **options: (exact(*tensors, **options), None),
+    flash_attn_varlen_func=lambda *tensors, **options: (exact_packed(*tensors, **options), None),
+)
+LAYER = dense(2, 40, 4, 64, causal=True, kv_heads=2)
+LAYERS = [
+    replace(LAYER, causal=False, head_dim=96),
+    replace(LAYER, window=5),
+    replace(LAYER, softcap=0.5),
+    replace(LAYER, packed=(40, 7)),
+]
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Hides any real FlashAttention, and gives a function that puts a stand-in in its place."""
+    monkeypatch.setattr(timing, "CPU_BURST_SECONDS", 1e-9)
+    monkeypatch.setattr("onchip._tools.bench.paged.MOST_COPIES", 2)
+    for names in flash_attention.MODULES.values():
+        for name in names:
+            monkeypatch.setitem(sys.modules, name, None)
+    return partial(monkeypatch.setitem, sys.modules)
+
+
+@pytest.mark.parametrize(
+    ("case", "peers"),
+    [
+        *((replace(case, measure=name), ["fa3", "fa4"]) for case in LAYERS for name in ("forward", "backward")),
+        (replace(dense(1, 200, 2, 128, causal=True), fp8=True), ["fa3"]),
+        (small((2, 4, 70)), ["fa3"]),
+        (small((3, 1, 50), (1, 40, 70)), ["fa3"]),
+        (small((2, 1, 70), cache_scales="static"), []),
+    ],
+    ids=lambda value: getattr(value, "label", ""),
+)
+def test_flash_attention_races_where_it_is_installed(case, peers, install):
+    install("flash_attn_interface", FA3)
+    install("flash_attn.cute", FA4)
+    result = measure(case, ["fa3", "fa4"], "cpu", rounds=1)
+    assert (result.skipped, result.failed) == ({}, False)
+    assert [name for name in result.seconds if name.startswith("fa") and name in result.differences] == peers
+
+
+def test_a_missing_flash_attention_is_left_out_unless_it_is_asked_for(install):
+    install("flash_attn_3.flash_attn_interface", FA3)
+    assert _choose_peers(None, "cuda:0") == ["cudnn", "flash", "efficient", "flex", "fa3"]
+    result = measure(LAYERS[2], ["fused", *_choose_peers(["fa4"], "cuda:0")], "cpu", rounds=1)
+    assert "flash_attn.cute" in result.skipped["fa4"]
+    assert "no softcap" in result.skipped["fused"]
+    assert not result.failed
+
+
+def test_onchip_does_not_race_itself_as_flash_attention():
+    script = (
+        "import onchip.compat; onchip.compat.install(); from onchip._tools.bench import flash_attention as peers;"
+        "assert peers.is_missing('fa4'); peers.interface('fa3')"
+    )
+    errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False).stderr
+    assert "flash_attn_interface is onchip.compat's" in errors
+
+
+def test_flex_agrees_and_compiles_once_a_mask(monkeypatch):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    # FlexAttention has no CPU kernel with gradients, but its graph can be run as it is.
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    monkeypatch.setattr(timing, "CPU_BURST_SECONDS", 1e-9)
+    monkeypatch.setattr(masked, "DOCUMENT_TOKENS", 100)
+    for name in ("GLOBAL_KEYS", "PREFIX_KEYS"):
+        monkeypatch.setattr(masked, name, 30)
+    for case in SUITES["masks"]:
+        if case.pattern == "prepared mask":
+            result = measure(replace(case, batch=1, q_len=256, kv_len=256, heads=1, kv_heads=1), ["flex"], "cpu", 1)
+            assert (list(result.seconds), result.skipped, result.failed) == (["onchip", "flex"], {}, False)
+    assert len(graphs) == 3
 
 
 def test_read_bandwidth_is_that_of_the_fastest_reader(monkeypatch):
@@ -225,7 +365,7 @@ def test_a_wrong_result_fails_the_run(monkeypatch, capsys):
 def test_a_saved_run_gives_table_and_plot_again(tmp_path, capsys):
     suites = {
         suite: [result_at(suite, case.label, onchip=750, cudnn=600) for case in SUITES[suite]]
-        for suite in ("forward", "sparse")
+        for suite in ("forward", "sparse", "models", "masks")
     }
     path, plot = tmp_path / "run.json", tmp_path / "run.svg"
     path.write_text(saved.to_json(Report(H100, suites)))
@@ -234,8 +374,10 @@ def test_a_saved_run_gives_table_and_plot_again(tmp_path, capsys):
     printed = capsys.readouterr().out
     [mean] = [line.split() for line in printed.splitlines() if line.startswith("geometric mean")]
     assert mean[2] == "1.250"
-    assert "FA3 did not run" in printed
-    assert "FlashAttention-3 (estimated" in plot.read_text()
+    assert "est.: that peer did not run" in printed
+    assert all(f"FlashAttention-{version} (estimated)" in plot.read_text() for version in "34")
+    assert main(["bench", "models", "--from", str(path), "--plot", str(plot), "--force"]) == 0
+    assert "Gemma 2 27B" in plot.read_text()
 
 
 def test_decode_is_shown_in_time_and_bandwidth(tmp_path, capsys):
@@ -245,7 +387,7 @@ def test_decode_is_shown_in_time_and_bandwidth(tmp_path, capsys):
     assert saved.load(path).suites["decode"] == results
     assert main(["bench", "--from", str(path)]) == 0
     [line] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("d128 h32/8 page16 64x4:4096")]
-    assert line.split()[4:] == ["397.7", "369.0", "1024", "2700", "90.0%", "0.928"]
+    assert line.split()[4:] == ["397.7", "369.0", "1024", "2700", "90.0%", "-", "0.928", "0.928"]
 
 
 def test_a_run_saved_without_the_optional_fields_loads(tmp_path):

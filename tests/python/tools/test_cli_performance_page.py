@@ -42,7 +42,7 @@ def test_the_page_is_not_stale():
 
 
 def test_a_saved_suite_rewrites_its_own_part(docs):
-    cases = SUITES["forward"][:2]  # FA3 was recorded at 338 and 395 TFLOP/s, and cuDNN at 402 and 446
+    cases = SUITES["forward"][:2]  # the second was recorded at 393 TFLOP/s for FA3, 408 for FA4 and 447 for cuDNN
     times = [
         {"onchip": case.flops / rate, "cudnn": case.flops / 400e12}
         for case, rate in zip(cases, (400e12, 900e12), strict=True)
@@ -50,10 +50,29 @@ def test_a_saved_suite_rewrites_its_own_part(docs):
     save(docs, forward=list(map(Result, cases, times)))
     assert TOOL["main"](["--docs", str(docs), "--check"]) == 1
     page = generate(docs)
-    assert "| `d64 full 16x1024` | 900 | 2.25 | 2.54 | 2.25 |" in page
+    assert "| `d64 full 16x1024` | 900 | 2.25 | 2.56 | 2.47 | 2.25 (cuDNN) |" in page
+    assert "| Times cuDNN | Times FA3, est. | Times FA4, est. | Times the best peer |" in page
     assert "**1.500 times cuDNN** (least 1.000)" in page
     assert page.replace(parts(page)["forward"], "") == PAGE.replace(parts(PAGE)["forward"], "")
     assert TOOL["main"](["--docs", str(docs), "--check"]) == 0
+
+
+def test_the_models_name_their_best_peer_and_mark_estimates(docs):
+    forward, backward = SUITES["models"][0], SUITES["models"][8]  # FA3 was recorded at 683 TFLOP/s, and FA4 at 454
+    rates = {forward: {"onchip": 700, "fa3": 500, "cudnn": 350}, backward: {"onchip": 227}}
+    times = [{name: case.flops / rate / 1e12 for name, rate in rates[case].items()} for case in rates]
+    save(docs, models=list(map(Result, rates, times)))
+    part = " ".join(parts(generate(docs))["models"].split())
+    assert "| 700 | 1.40 (FA3) | 2.00 |" in part
+    assert "**1.400 times the best peer**" in part
+    assert "| 227 | 0.50 (FA4, est.) |" in part
+    assert "**0.500 times the best peer, est.**" in part
+    assert "taken as it is (1 of 2 cases)" in part
+
+
+def test_the_commands_of_the_page_save_every_suite_once():
+    saving = re.findall(r"^onchip bench (.*?) --.*--json docs/results/\w+\.json$", PAGE, re.MULTILINE)
+    assert sorted(" ".join(saving).split()) == sorted(SUITES)
 
 
 def test_every_part_can_be_written_and_no_cell_holds_three_numbers(docs):

@@ -1,6 +1,7 @@
 """One attention problem to time, with its FLOPs and bytes."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Literal
 
 from onchip._tools.explain.call import Sizes
@@ -8,12 +9,15 @@ from onchip._tools.text import DTYPE_NAMES, head_dims_label
 
 Measure = Literal["forward", "backward", "host", "append"]
 Pattern = Literal["prepared mask", "dense mask", "bias", "learned bias"]
+Mask = Literal["documents", "prefix LM", "neighbourhood"]
 Scales = Literal["static", "dynamic"]
 
-# The backward pass has five matrix products to the forward's two.
-BACKWARD_FLOPS = 2.5
-# The benchmark's mask lets a row see the keys of its own document, and the first keys of the sequence.
+# "documents" lets a row see the keys of its own document, and the first keys of the sequence.
 DOCUMENT_TOKENS, GLOBAL_KEYS = 1000, 500
+# "prefix LM" is causal, but every row sees the whole prefix.
+PREFIX_KEYS = 2000
+# "neighbourhood" takes the tokens as the pixels of an image. Each sees those within this reach along both axes.
+IMAGE_WIDTH, PIXEL_REACH = 64, 8
 # Up to this many queries a sequence, reading the KV cache takes longer than the matrix products.
 DECODE_QUERIES = 16
 
@@ -23,13 +27,16 @@ class Case(Sizes):
     packed: tuple[int, ...] = ()  # sequence lengths; batch is then their count, and q_len and kv_len the longest
     measure: Measure = "forward"
     fp8: bool = False  # whether Q, K and V are quantised first
+    softcap: float | None = None
     pattern: Pattern | None = None
+    mask: Mask = "documents"  # if the pattern is a mask
     ranks: int = 0  # of ring attention; all of them run on one device
     page_size: int = 0  # of a paged cache, which the remaining fields describe
     mix: tuple[tuple[int, int, int], ...] = ()  # (sequences, queries, keys) of each part of an uneven batch
     cache_scales: Scales | None = None  # of an FP8 cache
     shared_keys: int = 0  # the length of a prefix that all sequences share
     deterministic: bool = False
+    model: str = ""  # that has such a layer
 
     @property
     def is_sparse(self) -> bool:
@@ -63,8 +70,9 @@ class Case(Sizes):
         if self.measure == "append":
             return 0
         scores = sum(count * self._scores(queries, keys) for count, queries, keys in self.parts)
-        forward = 2 * scores * self.heads * (self.head_dim + self.v_head_dim)
-        return forward * (BACKWARD_FLOPS if self.measure == "backward" else 1)
+        # Forward are Q K^T and P V. Backward are Q K^T again, dQ and dK, and then dP and dV.
+        qk_products, v_products = (3, 2) if self.measure == "backward" else (1, 1)
+        return 2 * scores * self.heads * (qk_products * self.head_dim + v_products * self.v_head_dim)
 
     @property
     def bytes_moved(self) -> int:
@@ -89,13 +97,15 @@ class Case(Sizes):
         optional = {
             DTYPE_NAMES[self.dtype]: self.dtype != "bfloat16",
             f"h{self.heads}/{self.kv_heads}": self.kv_heads != self.heads or self.page_size,
+            self.mask: self.mask != "documents",
             self.pattern or mask: not self.page_size,
+            "softcap": self.softcap,
             f"page{self.page_size}": self.page_size,
             f"fp8 {self.cache_scales}": self.cache_scales,
             f"shared {self.shared_keys}": self.shared_keys,
             "det.": self.deterministic,
             f"{self.ranks} ranks": self.ranks,
-            self.measure: self.is_shown_as_time and self.measure in ("backward", "append"),
+            self.measure: (self.is_shown_as_time or self.model) and self.measure in ("backward", "append"),
         }
         words = [word for word, applies in optional.items() if applies]
         return " ".join([head_dims_label(self.head_dim, self.v_head_dim), *words])
@@ -110,7 +120,7 @@ class Case(Sizes):
 
     @property
     def label(self) -> str:
-        return f"{self.kind} {self.size}"
+        return (f"{self.model}: " if self.model else "") + f"{self.kind} {self.size}"
 
     @property
     def _row_bytes(self) -> int:
@@ -125,14 +135,23 @@ class Case(Sizes):
 
     def _scores(self, queries: int, keys: int) -> float:
         if self.is_masked:
-            documents = [min(DOCUMENT_TOKENS, keys - start) for start in range(0, keys, DOCUMENT_TOKENS)]
-            return sum(tokens**2 for tokens in documents) + sum(documents[1:]) * GLOBAL_KEYS
+            return _kept_scores(self.mask, keys)
         if not self.causal:
             return queries * keys
         if queries == keys and not self.is_sparse:
             return queries * keys / 2  # as published figures count it
         reach = keys if self.window is None else self.window + 1
         return sum(min(position + 1, reach) for position in range(max(keys - queries, 0), keys))
+
+
+def _kept_scores(mask: Mask, tokens: int) -> int:
+    if mask == "prefix LM":
+        return sum(max(row + 1, min(PREFIX_KEYS, tokens)) for row in range(tokens))
+    if mask == "neighbourhood":
+        shifts = range(-PIXEL_REACH, PIXEL_REACH + 1)
+        return prod(sum(max(side - abs(shift), 0) for shift in shifts) for side in (IMAGE_WIDTH, tokens // IMAGE_WIDTH))
+    documents = [min(DOCUMENT_TOKENS, tokens - start) for start in range(0, tokens, DOCUMENT_TOKENS)]
+    return sum(length**2 for length in documents) + sum(documents[1:]) * GLOBAL_KEYS
 
 
 def dense(batch: int, length: int, heads: int, head_dim: int, *, causal: bool, kv_heads: int | None = None) -> Case:

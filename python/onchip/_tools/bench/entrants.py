@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import onchip
+from onchip._tools.bench import flash_attention
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.results import DEFAULT_SDPA, DETERMINISTIC, OURS, QUANTIZER, QUANTIZING, UNQUANTIZED
 
@@ -67,6 +68,7 @@ def lineup(case: Case, device: str) -> Lineup:
             QUANTIZER: lambda: partial(_quantize, inputs),
             UNQUANTIZED: entrant(ours),
             "cudnn": entrant(sdpa, backend="cudnn"),
+            "fa3": entrant(_flash_attention, peer="fa3"),
         }
     found = {OURS: entrant(ours)}
     if case.measure == "backward" and device != "cpu":
@@ -74,7 +76,7 @@ def lineup(case: Case, device: str) -> Lineup:
     found |= {name: entrant(sdpa, backend=name) for name in BACKENDS}
     if case.is_sparse:
         found["flash"] = entrant(_flash_varlen)
-    return found
+    return found | {peer: entrant(_flash_attention, peer=peer) for peer in flash_attention.MODULES}
 
 
 def timed_pass(forward: Forward, inputs: Inputs, *more_leaves: torch.Tensor) -> Call:
@@ -93,10 +95,7 @@ def offsets(lengths: Sequence[int], device: torch.device | str) -> torch.Tensor:
 def ours(case: Case, inputs: Inputs, **keywords: Any) -> Forward:
     if case.window is not None:
         keywords["window"] = (case.window, 0)
-    if case.packed:
-        keywords |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), offsets(case.packed, inputs.q.device))
-        keywords |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(case.packed))
-    return partial(onchip.attention, inputs.q, inputs.k, inputs.v, causal=case.causal, **keywords)
+    return partial(onchip.attention, inputs.q, inputs.k, inputs.v, **_options(case, inputs), **keywords)
 
 
 def sdpa(case: Case, inputs: Inputs, backend: str | None, attn_mask: torch.Tensor | None = None) -> Forward:
@@ -104,6 +103,8 @@ def sdpa(case: Case, inputs: Inputs, backend: str | None, attn_mask: torch.Tenso
     causal = case.causal and case.q_len > 1
     if case.window is not None:
         raise NotImplementedError("PyTorch has no sliding window for this backend")
+    if case.softcap:
+        raise NotImplementedError("PyTorch has no softcap for this backend")
     if len(set(case.packed)) > 1:
         raise NotImplementedError("PyTorch has no packed batch of unequal lengths for this backend")
     if causal and case.q_len != case.kv_len:
@@ -117,6 +118,32 @@ def sdpa(case: Case, inputs: Inputs, backend: str | None, attn_mask: torch.Tenso
     def forward() -> torch.Tensor:
         with sdpa_kernel(BACKENDS[backend]):
             return attend().transpose(1, 2)
+
+    return forward
+
+
+def _options(case: Case, inputs: Inputs) -> dict[str, Any]:
+    """The keywords that onchip and FlashAttention share."""
+    keywords: dict[str, Any] = {"causal": case.causal}
+    if case.softcap:
+        keywords["softcap"] = case.softcap
+    if case.packed:
+        keywords |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), offsets(case.packed, inputs.q.device))
+        keywords |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(case.packed))
+    return keywords
+
+
+def _flash_attention(case: Case, inputs: Inputs, peer: str) -> Forward:
+    module, keywords = flash_attention.interface(peer), _options(case, inputs)
+    if case.window is not None:
+        keywords["window_size"] = (case.window, 0)
+    # Unit normal inputs fit E4M3 without scales.
+    operands = [x.to(torch.float8_e4m3fn) if case.fp8 else x for x in (inputs.q, inputs.k, inputs.v)]
+    attend = module.flash_attn_varlen_func if case.packed else module.flash_attn_func
+
+    def forward() -> torch.Tensor:
+        out = attend(*operands, **keywords)
+        return cast(torch.Tensor, out[0] if isinstance(out, tuple) else out)  # FA4 returns the LSE too
 
     return forward
 

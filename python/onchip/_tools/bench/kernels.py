@@ -33,4 +33,5 @@ def _compiler_of(case: Case) -> "partial[None]":
         keywords |= {"page_size": case.page_size, "fp8_scales": case.cache_scales, "deterministic": case.deterministic}
         return partial(precompile_paged, share_prefixes=case.shared_keys > 0, **keywords)
     keywords |= {"backward": case.measure == "backward", "fp8": case.fp8, "dense_mask": case.is_masked}
+    keywords["softcap"] = case.softcap is not None
     return partial(precompile, bias=case.dtype if case.pattern and not case.is_masked else None, **keywords)

@@ -1,5 +1,6 @@
 """The entrants of a case with a mask or a bias."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
@@ -7,12 +8,21 @@ import torch
 from torch import Tensor
 
 import onchip
-from onchip._tools.bench.cases import DOCUMENT_TOKENS, GLOBAL_KEYS, Case
+from onchip._tools.bench.cases import DOCUMENT_TOKENS, GLOBAL_KEYS, IMAGE_WIDTH, PIXEL_REACH, PREFIX_KEYS, Case, Mask
 from onchip._tools.bench.entrants import Call, Forward, Inputs, Lineup, ours, random_inputs, sdpa, timed_pass
 from onchip._tools.bench.results import OURS
 from onchip._torch import internals
 
 MASKING_BACKENDS = ("cudnn", "efficient", "fused")
+# Whether a row sees a key, as FlexAttention's mask_mod.
+KEEPS: dict[Mask, Callable[[object, object, Tensor, Tensor], Tensor]] = {
+    "documents": lambda _b, _h, row, key: (row // DOCUMENT_TOKENS == key // DOCUMENT_TOKENS) | (key < GLOBAL_KEYS),
+    "prefix LM": lambda _b, _h, row, key: (key <= row) | (key < PREFIX_KEYS),
+    "neighbourhood": lambda _b, _h, row, key: (
+        ((row // IMAGE_WIDTH - key // IMAGE_WIDTH).abs() <= PIXEL_REACH)
+        & ((row % IMAGE_WIDTH - key % IMAGE_WIDTH).abs() <= PIXEL_REACH)
+    ),
+}
 
 
 def lineup(case: Case, device: str) -> Lineup:
@@ -35,11 +45,7 @@ def lineup(case: Case, device: str) -> Lineup:
 
 def dense_mask(case: Case, device: str) -> Tensor:
     places = torch.arange(case.kv_len, device=device)
-    return _keeps(places[:, None], places)[None, None]
-
-
-def _keeps(row: Tensor, key: Tensor) -> Tensor:
-    return (row // DOCUMENT_TOKENS == key // DOCUMENT_TOKENS) | (key < GLOBAL_KEYS)
+    return KEEPS[case.mask](None, None, places[:, None], places)[None, None]
 
 
 def _random_bias(case: Case, device: str) -> Tensor:
@@ -52,9 +58,8 @@ def _flex(case: Case, inputs: Inputs) -> Forward:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     internals.disable_donated_buffers()
-    blocks = create_block_mask(
-        lambda _batch, _head, row, key: _keeps(row, key), None, None, case.q_len, case.kv_len, inputs.q.device
-    )
+    blocks = create_block_mask(KEEPS[case.mask], None, None, case.q_len, case.kv_len, inputs.q.device)
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    q, k, v = (x.transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
+    # With gradients on in both passes, a mask's forward kernel is compiled only once.
+    q, k, v = (x.transpose(1, 2).requires_grad_() for x in (inputs.q, inputs.k, inputs.v))
     return lambda: cast(Tensor, compiled(q, k, v, block_mask=blocks)).transpose(1, 2)

@@ -46,7 +46,7 @@ def measure(case: Case, peers: Sequence[str], device: str, rounds: int, *, surve
 
 def difference(ours: Sequence[torch.Tensor], theirs: Sequence[torch.Tensor]) -> float:
     """The largest relative distance between matching tensors; NaN if one holds NaN."""
-    pairs = ((a.float(), b.reshape(a.shape).float()) for a, b in zip(ours, theirs, strict=True))
+    pairs = ((a.detach().float(), b.detach().reshape(a.shape).float()) for a, b in zip(ours, theirs, strict=True))
     # Inputs have unit scale, so the floor only matters for gradients that are zero but for rounding.
     return float(torch.stack([(a - b).norm() / b.norm().clamp(min=1.0) for a, b in pairs]).max())
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import onchip
+from onchip._tools.bench import flash_attention
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.entrants import Call, Forward, Inputs, Lineup, offsets, ours, sdpa
 from onchip._tools.bench.results import APART, CONTIGUOUS, OURS, UNQUANTIZED, UNSHARED
@@ -57,6 +58,8 @@ def lineup(case: Case, device: str) -> Lineup:
         found[UNQUANTIZED] = rotating(_attend, unquantized)
     elif case.q_len == 1 and not case.mix:
         found |= {peer: rotating(partial(_contiguous, backend=peer)) for peer in ("cudnn", "fused")}
+    if not case.cache_scales:  # FA3 reads an FP8 cache only with FP8 queries
+        found["fa3"] = rotating(_fa3)
     return found
 
 
@@ -96,14 +99,23 @@ def _by_sequence(case: Case, tokens: Tensor) -> Tensor:
     return torch.unflatten(tokens, 0, (case.batch, case.q_len))
 
 
-def _attend(case: Case, step: Step, **keywords: Any) -> Forward:
+def _queries(case: Case, step: Step) -> dict[str, Any]:
+    """As the keywords that onchip and FA3 share: a batch if it is even, and else packed."""
     q_lens = [queries for queries, _ in case.lengths]
-    if len(set(q_lens)) > 1:
-        keywords |= {"cu_seqlens_q": offsets(q_lens, step.q.device), "max_seqlen_q": case.q_len}
-    else:
-        step = replace(step, q=_by_sequence(case, step.q))
+    if len(set(q_lens)) == 1:
+        return {"q": _by_sequence(case, step.q)}
+    return {"q": step.q, "cu_seqlens_q": offsets(q_lens, step.q.device), "max_seqlen_q": case.q_len}
+
+
+def _attend(case: Case, step: Step, **keywords: Any) -> Forward:
     keywords |= {"max_seqlen_k": case.kv_len, "deterministic": case.deterministic}
-    return partial(onchip.paged_attention, **vars(step), **keywords)
+    return partial(onchip.paged_attention, **vars(step) | _queries(case, step), **keywords)
+
+
+def _fa3(case: Case, step: Step) -> Forward:
+    attend = flash_attention.interface("fa3").flash_attn_with_kvcache
+    cache = {"k_cache": step.k_cache, "v_cache": step.v_cache, "page_table": step.page_table.clamp(min=0)}
+    return partial(attend, **_queries(case, step), **cache, cache_seqlens=step.kv_lens, causal=True)
 
 
 def _attend_apart(case: Case, step: Step) -> Forward:

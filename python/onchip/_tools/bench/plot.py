@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from onchip._tools.bench import results as names
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.cliffs import find_cliffs, speed_of
-from onchip._tools.bench.ratios import BEST, ESTIMATED_FA3, ratios
+from onchip._tools.bench.ratios import BEST, ESTIMATED, ratios
 from onchip._tools.bench.results import OURS, PEERS, Machine, Report, Result, entrants_of, title_of
 from onchip._tools.bench.suites import SURVEYS, SWEEP_AXES, axis_of
 
@@ -16,7 +16,11 @@ COLOURS = {
     OURS: "#0b63b8",
     names.DETERMINISTIC: "#8fbfe8",
     names.QUANTIZING: "#8fbfe8",
-    ESTIMATED_FA3: "#f0a13a",
+    "fa3": "#e08214",
+    ESTIMATED["fa3"]: "#f0a13a",
+    "fa4": "#a8477a",
+    ESTIMATED["fa4"]: "#cc79a7",
+    ESTIMATED["cudnn"]: "#adb5bd",
     "flash": "#9fb8a0",
     "efficient": "#d5d0c8",
     "flex": "#9fb8a0",
@@ -25,7 +29,11 @@ PEER_COLOUR = "#868e96"
 OWN_COLOURS = ("#6a51a3", "#41ab9d")  # for onchip's other calls; a suite has at most two
 LEGEND = {
     names.DETERMINISTIC: "onchip, deterministic",
-    ESTIMATED_FA3: "FlashAttention-3 (estimated from a recorded run)",
+    "fa3": "FlashAttention-3",
+    "fa4": "FlashAttention-4",
+    ESTIMATED["fa3"]: "FlashAttention-3 (estimated)",
+    ESTIMATED["fa4"]: "FlashAttention-4 (estimated)",
+    ESTIMATED["cudnn"]: "cuDNN (estimated)",
 }
 CLIFF_COLOUR = "#c92a2a"
 LISTED_CLIFFS = 8
@@ -99,38 +107,46 @@ def _draw_ratios(axes: Axes, suite: str, results: list[Result], machine: Machine
 
 def _heights(suite: str, result: Result, machine: Machine) -> dict[str, float]:
     times = {name: time for name, time in result.seconds.items() if not name.startswith((names.QUANTIZER, names.RANK))}
-    if lead := ratios(suite, result, machine).get(ESTIMATED_FA3):
-        times[ESTIMATED_FA3] = times[OURS] * lead
+    leads = ratios(suite, result, machine)
+    times |= {name: times[OURS] * leads[name] for name in ESTIMATED.values() if name in leads}
     if result.case.is_shown_as_time:
         return {name: seconds * 1e6 for name, seconds in times.items()}
     return {name: machine.in_unit(result.case.flops / seconds) for name, seconds in times.items()}
 
 
 def _draw_bars(axes: Axes, suite: str, results: list[Result], machine: Machine) -> None:
-    if results[0].case.page_size:  # there are too many kinds to group, so each case is labelled in full
+    first = results[0].case
+    if (
+        first.page_size or first.model or first.pattern
+    ):  # there are too many kinds to group, so each case is labelled in full
         places = [float(index) for index in range(len(results))]
         axes.set_xticks(places, [result.case.label for result in results], fontsize=6, rotation=35, ha="right")
     else:
         places = _label_cases(axes, results)
     heights = [_heights(suite, result, machine) for result in results]
-    order = dict.fromkeys([OURS, names.DETERMINISTIC, ESTIMATED_FA3, *entrants_of(results)])
+    order = dict.fromkeys([OURS, names.DETERMINISTIC, *ESTIMATED.values(), *entrants_of(results)])
     series = [name for name in order if any(name in case for case in heights)]
     own_colours = cycle(OWN_COLOURS)
-    for index, name in enumerate(series):
+    # A case's bars stand together, whichever entrants it lacks.
+    present = [[name for name in series if name in case] for case in heights]
+    for name in series:
         colour = COLOURS.get(name) or (PEER_COLOUR if name in PEERS else next(own_colours))
-        width = BARS_WIDTH / len(series)
-        shift = (index + 0.5) * width - BARS_WIDTH / 2
-        bars = {place + shift: case[name] for place, case in zip(places, heights, strict=True) if name in case}
+        width = BARS_WIDTH / max(map(len, present))
+        bars = {
+            place + (group.index(name) - (len(group) - 1) / 2) * width: case[name]
+            for place, case, group in zip(places, heights, present, strict=True)
+            if name in case
+        }
         label = LEGEND.get(name, title_of(name))
         drawn = axes.bar(list(bars), list(bars.values()), width, color=colour, label=label)
         if name == OURS:
             rotation = 90 if len(results) > UPRIGHT_LABELS else 0
             axes.bar_label(drawn, fmt="%.0f", fontsize=8, padding=3, color=COLOURS[OURS], rotation=rotation)
 
-    time_label = "host time of a call, µs" if results[0].case.measure == "host" else "µs"
-    axes.set_ylabel(time_label if results[0].case.is_shown_as_time else machine.unit)
+    time_label = "host time of a call, µs" if first.measure == "host" else "µs"
+    axes.set_ylabel(time_label if first.is_shown_as_time else machine.unit)
     axes.set_xlim(-GROUP_GAP, places[-1] + GROUP_GAP)
-    axes.margins(y=0.13)
+    axes.margins(y=0.18)
     if series:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=len(series), frameon=False, fontsize=9)
 

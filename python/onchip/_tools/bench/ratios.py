@@ -1,10 +1,11 @@
 """onchip's speed over each peer's; above 1, onchip is faster.
 
-FlashAttention-3 does not come with PyTorch, so its times are recorded ones. Where the same version of cuDNN ran both
-then and now, its two times correct for the difference between the cards.
+The ratio to a peer that did not run is estimated from its time recorded on the same GPU model. Where the same version
+of cuDNN ran both then and now, its two times correct for the difference between the cards.
 """
 
 import json
+import math
 import statistics
 from importlib import resources
 
@@ -14,7 +15,7 @@ from onchip._tools.bench.results import OURS, PEERS, Machine, Result
 RECORDED = json.loads(resources.files("onchip._tools.bench").joinpath("recorded.json").read_text())
 
 BEST = "best"
-ESTIMATED_FA3 = "estimated_fa3"
+ESTIMATED = {peer: f"estimated_{peer}" for peer in ("cudnn", "fa3", "fa4")}
 ESTIMATED_BEST = "estimated_best"
 RANK_SPREAD = "rank_spread"  # the slowest rank's time over the fastest's
 
@@ -31,11 +32,32 @@ QUOTIENTS = {
 
 
 def recorded_seconds(suite: str, result: Result, machine: Machine) -> dict[str, float]:
-    """The recorded times of "fa3" and perhaps "cudnn"; empty unless this case was recorded on this GPU model."""
+    """The recorded times of the peers that did not run, on this GPU model."""
+    return {peer: time for peer, time in _recorded(suite, result, machine).items() if peer not in result.seconds}
+
+
+def _recorded(suite: str, result: Result, machine: Machine) -> dict[str, float]:
     case, tables = result.case, RECORDED["gpus"].get(machine.name, {})
     rates, times = (tables.get(unit, {}).get(suite, {}).get(case.label, {}) for unit in ("tflops", "microseconds"))
     from_rates = {name: case.flops / rate / 1e12 for name, rate in rates.items()}
     return from_rates or {name: time / 1e6 for name, time in times.items()}
+
+
+def _calibration(suite: str, result: Result, machine: Machine) -> float | None:
+    """cuDNN's time in this run over its recorded one; None unless the same version ran both times."""
+    then, now = _recorded(suite, result, machine).get("cudnn"), result.seconds.get("cudnn")
+    return now / then if then and now and machine.software.endswith(RECORDED["calibration"]) else None
+
+
+def describe_estimates(suite: str, results: list[Result], machine: Machine) -> str:
+    """Says where the estimates of these results come from; empty if there are none."""
+    estimated = [result for result in results if OURS in result.seconds and recorded_seconds(suite, result, machine)]
+    if not estimated:
+        return ""
+    carried = sum(_calibration(suite, result, machine) is not None for result in estimated)
+    ways = {"carried over through cuDNN, which ran both times": carried, "taken as it is": len(estimated) - carried}
+    how = "; and ".join(f"{way} ({count} of {len(results)} cases)" for way, count in ways.items() if count)
+    return f"est.: that peer did not run. Its time recorded on this GPU model is {how}. Recorded: {RECORDED['source']}."
 
 
 def ratios(suite: str, result: Result, machine: Machine) -> dict[str, float]:
@@ -49,13 +71,10 @@ def ratios(suite: str, result: Result, machine: Machine) -> dict[str, float]:
     found |= {name: times[a] / times[b] for name, (a, b) in QUOTIENTS.items() if a in times and b in times}
     if ranks := [seconds for name, seconds in times.items() if name.startswith(names.RANK)]:
         found[RANK_SPREAD] = max(ranks) / min(ranks)
-    recorded = recorded_seconds(suite, result, machine)
-    if "cudnn" in recorded and "cudnn" in found and machine.software.endswith(RECORDED["calibration"]):
-        found[ESTIMATED_FA3] = found["cudnn"] * recorded["fa3"] / recorded["cudnn"]
-    elif recorded:
-        found[ESTIMATED_FA3] = recorded["fa3"] / times[OURS]
-    if "cudnn" in recorded and "cudnn" in found:
-        found[ESTIMATED_BEST] = min(found[ESTIMATED_FA3], found["cudnn"])
+    if recorded := recorded_seconds(suite, result, machine):
+        scale = (_calibration(suite, result, machine) or 1) / times[OURS]
+        estimates = {ESTIMATED[peer]: time * scale for peer, time in recorded.items()}
+        found |= estimates | {ESTIMATED_BEST: min(*estimates.values(), found.get(BEST, math.inf))}
     return found
 
 

@@ -17,7 +17,7 @@ SINGLE = "single"  # the whole sequence of a ring in one call
 RANK = "rank "  # followed by its number: that rank's share of a ring
 
 DEFAULT_SDPA = "sdpa"
-GPU_PEERS = ("cudnn", "flash", "efficient", "flex")
+GPU_PEERS = ("cudnn", "flash", "efficient", "flex", "fa3", "fa4")
 CPU_PEERS = ("fused",)
 PEERS = (*GPU_PEERS, *CPU_PEERS, DEFAULT_SDPA)
 
@@ -27,6 +27,8 @@ TITLES = {
     QUANTIZER: "quantiser",
     UNQUANTIZED: "16-bit",
     "cudnn": "cuDNN",
+    "fa3": "FA3",
+    "fa4": "FA4",
     DEFAULT_SDPA: "PyTorch",
     "fused": "PyTorch",
 }

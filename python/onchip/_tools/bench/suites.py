@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from onchip._tools.bench.cases import Case, Measure, Pattern, Scales, dense
+from onchip._tools.bench.cases import Case, Mask, Measure, Pattern, Scales, dense
 
 GRID_TOKENS = 16384
 GRID_WIDTH = 2048  # heads * head_dim
 FULL_THEN_CAUSAL = (False, True)
 SCALES: tuple[Scales, ...] = ("static", "dynamic")
+MIXED_LENGTHS = (97, 4100, 811, 33, 2500, 1290, 6000, 420, 133, 1000)
 
 
 def grid(lengths: tuple[int, ...], head_dims: tuple[int, ...] = (64, 128, 256)) -> list[Case]:
@@ -108,9 +109,30 @@ def serving_cases() -> list[Case]:
     return [*prefills, *mixed, *measuring("append", appends)]
 
 
+def model_cases() -> list[Case]:
+    def layer(batch: int, length: int, heads: int, kv_heads: int, head_dim: int) -> Case:
+        return dense(batch, length, heads, head_dim, causal=True, kv_heads=kv_heads)
+
+    layers = {
+        "DeepSeek V3": replace(layer(2, 4096, 32, 32, 192), v_head_dim=128),  # a quarter of its heads
+        "gpt-oss": replace(layer(2, 8192, 64, 8, 64), window=128),
+        "Gemma 3 27B": replace(layer(2, 8192, 32, 16, 128), window=1024),
+        "Gemma 3 12B": replace(layer(2, 8192, 16, 8, 256), window=1024),
+        "Gemma 2 27B": replace(layer(2, 8192, 32, 16, 128), softcap=50.0),
+        "Qwen3.5": layer(1, 8192, 16, 2, 256),
+        "Llama 3 70B": layer(1, 4096, 8, 1, 128),  # an eighth of its heads
+        "Llama 3 8B": packed(MIXED_LENGTHS),
+    }
+    cases = [replace(case, model=model) for model, case in layers.items()]
+    return [*cases, *measuring("backward", cases)]
+
+
 def mask_cases() -> list[Case]:
-    patterns: tuple[Pattern, ...] = ("prepared mask", "dense mask", "bias", "learned bias")
-    cases = [replace(dense(2, 8192, 16, 128, causal=False), pattern=pattern) for pattern in patterns]
+    plain = dense(2, 8192, 16, 128, causal=False)
+    masks: tuple[Mask, ...] = ("documents", "prefix LM", "neighbourhood")
+    others: tuple[Pattern, ...] = ("dense mask", "bias", "learned bias")
+    cases = [replace(plain, pattern="prepared mask", mask=mask) for mask in masks]
+    cases += [replace(plain, pattern=pattern) for pattern in others]
     return [*cases[:-1], *measuring("backward", cases)]
 
 
@@ -129,12 +151,13 @@ GPU_SUITES = {
     "forward": [*grid((512, 1024, 4096, 16384)), grouped(2, 8192)],
     "ragged": grid((197, 1000, 3001, 7777)),
     "sparse": [
-        packed((97, 4100, 811, 33, 2500, 1290, 6000, 420, 133, 1000)),
+        packed(MIXED_LENGTHS),
         packed((32,) * 512),
         *(replace(grouped(1, 16384), window=window) for window in (128, 1024)),
     ],
     "shapes": unusual_shapes(),
     "backward": measuring("backward", [*grid((1024, 4096, 16384)), grouped(2, 8192)]),
+    "models": model_cases(),
     "host": measuring("host", [dense(1, 128, 8, 128, causal=True), short_queries(1, 1, 4096)]),
     "fp8": [replace(case, fp8=True) for case in grid((4096, 16384), head_dims=(128, 256))],
     "decode": decode_cases(),

@@ -1,9 +1,9 @@
-"""Time onchip beside PyTorch's attention backends."""
+"""Time onchip beside PyTorch's attention backends and FlashAttention."""
 
 import argparse
 from pathlib import Path
 
-from onchip._tools.bench import saved
+from onchip._tools.bench import flash_attention, saved
 from onchip._tools.bench.kernels import compile_ahead
 from onchip._tools.bench.results import CPU_PEERS, GPU_PEERS, Report
 from onchip._tools.bench.suites import CPU_SUITES, GPU_SUITES, SUITES, is_survey
@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--match", type=arguments.regex, default="", metavar="REGEX", help="time only the cases whose names match")
     add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: a Hopper GPU if there is one)")
     peers = arguments.list_of(arguments.one_of([*GPU_PEERS, *CPU_PEERS, "none"]))
-    peers_help = f"of {','.join(GPU_PEERS)}; fused on the CPU; or none (default: all; in a survey, the first)"
+    peers_help = (
+        f"of {','.join(GPU_PEERS)}; fused on the CPU; or none (default: all that are installed; in a survey, the first)"
+    )
     add("--peers", type=peers, metavar="LIST", help=peers_help)
     add("--rounds", type=arguments.positive, default=5, metavar="N", help="report the median of N turns (default: 5)")
     outputs.add_arguments(parser)
@@ -61,7 +63,7 @@ def _choose_peers(wanted: list[str] | None, device: str) -> list[str]:
     for peer in wanted or ():
         if peer not in (*available, "none"):
             raise ValueError(f"peer '{peer}' does not run on {device}; there are: {', '.join(available)}")
-    return [peer for peer in available if wanted is None or peer in wanted]
+    return [peer for peer in available if (peer in wanted if wanted else not flash_attention.is_missing(peer))]
 
 
 def _run(args: argparse.Namespace, files: outputs.Outputs) -> Report:

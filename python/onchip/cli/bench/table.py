@@ -27,8 +27,10 @@ RATIO_TITLES = {
     ratios.RANK_SPREAD: "slowest /\nfastest",
     "flex": "vs\nflex",
     "cudnn": "vs\ncuDNN",
+    "fa3": "vs\nFA3",
+    "fa4": "vs\nFA4",
     ratios.BEST: "vs best\nin run",
-    ratios.ESTIMATED_FA3: "est. vs\nFA3",
+    **{name: f"est. vs\n{title_of(peer)}" for peer, name in ratios.ESTIMATED.items()},
     ratios.ESTIMATED_BEST: "est. vs\nbest peer",
 }
 
@@ -62,7 +64,9 @@ def print_suite(console: Console, suite: str, results: list[Result], machine: Ma
     table.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print()
     console.print(table, crop=False)
-    notes = _notes(results, estimated=ratios.ESTIMATED_FA3 in ratio_titles)
+    notes = _notes(results)
+    if estimates := ratios.describe_estimates(suite, results, machine):
+        notes.append(estimates)
     if is_survey(suite):
         notes += _worst_places(results, rows)
     if axis_of(suite):
@@ -107,8 +111,10 @@ def _measured_columns(suite: str, results: list[Result], machine: Machine) -> di
         return f"{time * 1e6:.{1 if time < 1e-3 else 0}f}"
 
     entrants = {title_of(name): of(name) for name in entrants_of(results) if name != QUANTIZER}
-    if any(recorded := [ratios.recorded_seconds(suite, result, machine).get("fa3") for result in results]):
-        entrants["FA3 rec."] = recorded
+    recorded = [ratios.recorded_seconds(suite, result, machine) for result in results]
+    for peer in ("fa3", "fa4"):
+        if any(peer in times for times in recorded):
+            entrants[f"{title_of(peer)} rec."] = [times.get(peer) for times in recorded]
     if cases[0].is_shown_as_time:
         unit = "host us" if cases[0].measure == "host" else "us"
         computing = of(OURS, lambda case: case.measure != "host" and not case.is_bound_by_memory)
@@ -142,7 +148,7 @@ def _ratio_titles(rows: list[dict[str, float]], entrants: list[str]) -> dict[str
     return titles
 
 
-def _notes(results: list[Result], *, estimated: bool) -> list[str]:
+def _notes(results: list[Result]) -> list[str]:
     notes = [
         f"{DASH} {title_of(name)} cannot run a case: {reason}"
         for result in results
@@ -153,8 +159,4 @@ def _notes(results: list[Result], *, estimated: bool) -> list[str]:
         for result in results
         for name in result.disagreeing
     ]
-    if estimated:
-        notes.append(
-            f"est.: FA3 did not run. Estimated from figures recorded on this GPU model: {ratios.RECORDED['source']}."
-        )
     return list(dict.fromkeys(notes))

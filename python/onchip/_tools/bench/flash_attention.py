@@ -1,0 +1,31 @@
+"""Finds an installed FlashAttention-3 or FlashAttention-4."""
+
+from importlib import import_module
+from types import ModuleType
+
+MODULES = {"fa3": ("flash_attn_3.flash_attn_interface", "flash_attn_interface"), "fa4": ("flash_attn.cute",)}
+
+
+def interface(peer: str) -> ModuleType:
+    """The module that holds the peer's `flash_attn_func`. Raises ImportError with the cause if there is none."""
+    causes = []
+    for name in MODULES[peer]:
+        try:
+            module = import_module(name)
+        except Exception as error:  # a build for another PyTorch or CuTe DSL fails in many ways
+            causes.append(str(error))
+            continue
+        if not module.flash_attn_func.__module__.startswith("onchip."):
+            return module
+        causes.append(f"{name} is onchip.compat's")
+    raise ImportError("; ".join(causes))
+
+
+def is_missing(peer: str) -> bool:
+    """False for the peers that come with PyTorch."""
+    try:
+        if peer in MODULES:
+            interface(peer)
+    except ImportError:
+        return True
+    return False
