@@ -20,7 +20,7 @@ def runs(tmp_path_factory):
     """The figures of a process with an empty kernel cache, and of the next one."""
     script, cache = Path(__file__).parents[1] / "support/measure_latency.py", str(tmp_path_factory.mktemp("kernels"))
     # The driver keeps a cache of its own, in which NVRTC would find earlier runs' work.
-    return [json.loads(run_python(script, ONCHIP_CACHE_DIR=cache, CUDA_CACHE_DISABLE="1")) for _ in range(2)]
+    return [json.loads(run_python(script, "--fresh", ONCHIP_CACHE_DIR=cache, CUDA_CACHE_DISABLE="1")) for _ in range(2)]
 
 
 def test_first_call_compiles_quickly(runs):
