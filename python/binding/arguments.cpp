@@ -1,6 +1,8 @@
 #include "arguments.hpp"
 
 #include <array>
+#include <initializer_list>
+#include <utility>
 
 #include "fields.hpp"
 
@@ -16,6 +18,14 @@ constexpr int32_t kScoreRank = 4;
 nb::object third_of(nb::handle shapes, size_t part) {
   const size_t rank = nb::len(shapes) / 3;
   return shapes[nb::slice(part * rank, (part + 1) * rank)];
+}
+
+// Views [batch, heads, length, dim] as the library's [batch, length, heads, dim].
+void put_length_first(std::initializer_list<onchip_tensor*> tensors) {
+  for (onchip_tensor* tensor : tensors) {
+    std::swap(tensor->shape[1], tensor->shape[2]);
+    std::swap(tensor->strides[1], tensor->strides[2]);
+  }
 }
 
 void read_options(OptionReader& option, AttentionArgs& args) {
@@ -39,6 +49,7 @@ AttentionArgs read_call(const Names& names, nb::handle inputs, OptionReader& opt
   read_options(option, args);
   const nb::handle quantized_shapes = option.object("quantized_shapes"_key);
   const nb::handle prepared_mask_shape = option.object("prepared_mask_shape"_key);
+  const nb::handle heads_first = option.object("heads_first"_key);
   option.finish();
 
   const auto operand = [&](Key key, size_t part) {
@@ -60,6 +71,7 @@ AttentionArgs read_call(const Names& names, nb::handle inputs, OptionReader& opt
   args.bias = with_rank(tensor_field(inputs, "bias"_key), kScoreRank);
   args.out = read_tensor(out, "out");
   args.lse = read_tensor(lse, "lse");
+  if (heads_first) put_length_first({&args.q, &args.k, &args.v, &args.out});
   return args;
 }
 
@@ -92,7 +104,8 @@ AttentionArgs read_attention(nb::handle inputs, const nb::dict& options, nb::han
   return args;
 }
 
-BackwardArgs read_backward(const AttentionArgs& forward, nb::handle gradients, bool accumulate) {
+BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, nb::handle gradients,
+                           bool accumulate) {
   BackwardArgs args(forward);
   args.accumulate = accumulate;
   args.d_out = tensor_field(gradients, "d_out"_key);
@@ -102,6 +115,7 @@ BackwardArgs read_backward(const AttentionArgs& forward, nb::handle gradients, b
   args.d_v = tensor_field(gradients, "d_v"_key);
   args.d_sinks = tensor_field(gradients, "d_sinks"_key);
   args.d_bias = with_rank(tensor_field(gradients, "d_bias"_key), kScoreRank);
+  if (OptionReader(options).object("heads_first"_key)) put_length_first({&args.d_out, &args.d_q, &args.d_k, &args.d_v});
   return args;
 }
 

@@ -7,8 +7,9 @@ namespace onchip::python {
 
 AttentionArgs read_attention(nb::handle inputs, const nb::dict& options, nb::handle out, nb::handle lse);
 
-// The result points to `forward`.
-BackwardArgs read_backward(const AttentionArgs& forward, nb::handle gradients, bool accumulate);
+// The result points to `forward`, which was read with the same `options`.
+BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, nb::handle gradients,
+                           bool accumulate);
 
 // The outputs are left null.
 QuantizeArgs read_quantize(nb::handle inputs);

@@ -91,7 +91,7 @@ void attention(const nb::tuple& inputs, const nb::dict& options, nb::handle out,
 void backward(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse,
               const nb::tuple& gradients, bool accumulate, nb::handle allocate, uintptr_t stream) {
   const AttentionArgs forward = read_attention(inputs, options, out, lse);
-  run(onchip_backward_allocating, read_backward(forward, gradients, accumulate), inputs, allocate, stream);
+  run(onchip_backward_allocating, read_backward(forward, options, gradients, accumulate), inputs, allocate, stream);
 }
 
 nb::tuple quantized_bytes(const nb::tuple& inputs) {
@@ -159,7 +159,7 @@ void precompile(const nb::tuple& inputs, const nb::dict& options, nb::handle out
   const AttentionArgs forward = read_attention(inputs, options, out, lse);
   call(onchip_attention_precompile, &forward);
   if (gradients.is_none()) return;
-  const BackwardArgs args = read_backward(forward, gradients, false);
+  const BackwardArgs args = read_backward(forward, options, gradients, false);
   call(onchip_backward_precompile, &args);
 }
 
@@ -209,7 +209,7 @@ nb::dict explain(const nb::tuple& inputs, const nb::dict& options, nb::handle ou
     args.attention = &forward;
     return explanation_of(args, gpu);
   }
-  const BackwardArgs backward = read_backward(forward, gradients, false);
+  const BackwardArgs backward = read_backward(forward, options, gradients, false);
   args.backward = &backward;
   return explanation_of(args, gpu);
 }

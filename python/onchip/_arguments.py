@@ -42,6 +42,9 @@ class Options(TypedDict, total=False):
     # With one of these, the inputs that it describes are arrays of opaque bytes.
     quantized_shapes: tuple[int, ...] | None  # those of q, k and v, end to end
     prepared_mask_shape: tuple[int, ...] | None
+    # With this, q, k, v, the output and their gradients are [batch, heads, length, dim]. It says how new ones lie in
+    # memory: "contiguous", or "transposed" from [batch, length, heads, dim].
+    heads_first: str | None
 
 
 class CacheOptions(TypedDict, total=False):

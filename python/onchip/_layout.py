@@ -19,13 +19,16 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # in elements
 
 
-# These two accept any rank, so that the library reports a wrong one. They slice plain
-# tuples, because slicing a torch.Size is slow.
+# These two accept any rank, so that the library reports a wrong one. They avoid slicing a torch.Size, which is slow.
 def out_shape(q_shape: Sequence[int], v_shape: Sequence[int]) -> tuple[int, ...]:
+    if len(q_shape) == 4 == len(v_shape):
+        return q_shape[0], q_shape[1], q_shape[2], v_shape[3]
     return (*q_shape,)[:-1] + (*v_shape,)[-1:]
 
 
 def lse_shape(q_shape: Sequence[int]) -> tuple[int, ...]:
+    if len(q_shape) == 4:
+        return q_shape[0], q_shape[2], q_shape[1]
     shape = (*q_shape,)
     return shape[:-3] + shape[-2:-1] + shape[-3:-2]
 

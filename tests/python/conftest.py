@@ -52,11 +52,15 @@ def data_dependent_values():
 def dirty_memory(monkeypatch):
     """Results, workspaces and padded copies start as NaN."""
 
-    def new_dirty(like, *args, **kwargs):
-        tensor = like.new_empty(*args, **kwargs)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 0xFF)
+    def dirtying(allocate):
+        def new_dirty(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(torch.nan if tensor.is_floating_point() else 0xFF)
 
-    monkeypatch.setattr(launch, "new_empty", new_dirty)
+        return new_dirty
+
+    for name in ("new_empty", "new_empty_strided"):
+        monkeypatch.setattr(launch, name, dirtying(getattr(torch.Tensor, name)))
     yield
     # Test processes share one GPU.
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:

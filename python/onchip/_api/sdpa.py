@@ -38,7 +38,7 @@ def scaled_dot_product_attention(
         enable_gqa: Let kv_heads be any divisor of heads.
     """
     attention: Callable[..., Tensor] = _torch.sdpa.attention
-    return attention(query, key, value, attn_mask, is_causal, enable_gqa, scale=scale, dropout=dropout_p)
+    return attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 def override_sdpa(enabled: bool = True) -> AbstractContextManager[object]:

@@ -19,12 +19,12 @@ def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw
     inputs = prepared(inputs, draw_seed)
     way = route(inputs if out is None else (*inputs, out))
     if way != DIRECT:
-        return _through_pytorch(way, inputs, options, out)
+        return _through_pytorch(way, inputs, options, out, return_lse)
     if out is None:
-        out = launch.new_out(inputs.q, inputs.v)
+        out = launch.new_out(inputs.q, inputs.v, options.get("heads_first"))
     else:
         increment_version(out)
-    lse = launch.new_lse(out) if return_lse else None
+    lse = launch.new_lse(out, options.get("heads_first")) if return_lse else None
     launch.attention(inputs, options, out, lse)
     return out, lse
 
@@ -104,8 +104,8 @@ def new_empty(like: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
     return launch.new_empty(like, size=shape, dtype=dtype)
 
 
-def _through_pytorch(way: str, inputs: Inputs, options: Options, out: Any) -> Any:
-    if options["precision"] == "fp8" or "quantized_shapes" in options:
+def _through_pytorch(way: str, inputs: Inputs, options: Options, out: Any, return_lse: bool) -> Any:
+    if options.get("precision") == "fp8" or "quantized_shapes" in options:
         refuse_gradients(inputs, "FP8 attention")
     if needs_gradient(inputs.alibi_slopes):
         raise NotImplementedError("alibi_slopes requires grad, but slopes have no gradient; pass alibi_slopes.detach()")
@@ -117,5 +117,6 @@ def _through_pytorch(way: str, inputs: Inputs, options: Options, out: Any) -> An
             )
         return out, ops.attention_into(out, *inputs, **for_operator(options))
     if way == AUTOGRAD:
-        return eager_attention(*inputs, options)
+        results = eager_attention(*inputs, options, return_lse)
+        return results if return_lse else (results, None)
     return ops.attention(*inputs, **for_operator(options))

@@ -6,33 +6,33 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from onchip._arguments import Inputs
 from onchip._torch import kernels
 from onchip._torch.routing import DIRECT, route
 from onchip._torch.schemas import for_operator
 
 
-def save_attention(
-    ctx: Any, inputs: Sequence[Any], keyword_only_inputs: dict[str, Any], output: tuple[Tensor, Tensor]
-) -> None:
+def save_attention(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Any, output: tuple[Tensor, Tensor]) -> None:
     ctx.options = keyword_only_inputs
     ctx.save_for_backward(*output, *inputs)
     ctx.set_materialize_grads(False)
 
 
-def of_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+def of_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
     out, lse, *inputs = ctx.saved_tensors
     needed = ctx.needs_input_grad
     wanted = [needed[place] for place in kernels.DIFFERENTIABLE]
     if d_out is None:
         d_out = torch.zeros_like(out)
     if route((d_out, d_lse, out, *inputs)) == DIRECT:
-        results = kernels.attention_backward(wanted, d_out, d_lse, out, lse, *inputs, **ctx.options)
+        results = kernels.backward(wanted, d_out, d_lse, out, lse, Inputs(*inputs), ctx.options)
     else:
         options = for_operator(ctx.options)
-        results = torch.ops.onchip.attention_backward.default(wanted, d_out, d_lse, out, lse, *inputs, **options)
+        present = torch.ops.onchip.attention_backward.default(wanted, d_out, d_lse, out, lse, *inputs, **options)
+        results = kernels.spread(present, wanted)
     gradients: list[Tensor | None] = [None] * len(needed)
-    for place, gradient in zip(kernels.DIFFERENTIABLE, kernels.spread(results, wanted), strict=True):
-        gradients[place] = gradient
+    for index, place in enumerate(kernels.DIFFERENTIABLE):
+        gradients[place] = results[index]
     return tuple(gradients)
 
 
@@ -40,16 +40,16 @@ class _EagerAttention(torch.autograd.Function):
     """Autograd for eager calls. The wrapper that torch.library generates takes hundreds of microseconds a call."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        *inputs, options = arguments
-        results = kernels.attention(*inputs, **options)
+    def forward(ctx: Any, *arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
+        *inputs, options, return_lse = arguments
+        results = kernels.forward(Inputs(*inputs), options)
         save_attention(ctx, inputs, options, results)
-        return results
+        return results if return_lse else results[0]
 
     backward = staticmethod(of_attention)
 
 
-eager_attention: Callable[..., tuple[Tensor, Tensor]] = _EagerAttention.apply
+eager_attention: Callable[..., Any] = _EagerAttention.apply
 
 
 def refuse_second_order(ctx: Any, *gradients: Any) -> NoReturn:

@@ -16,21 +16,27 @@ DIFFERENTIABLE = tuple(Inputs._fields.index(name) for name in ("q", "k", "v", "s
 
 
 def new_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    return launch.new_out(q, v), launch.new_lse(q)
+    heads_first = options.get("heads_first")
+    return launch.new_out(q, v, heads_first), launch.new_lse(q, heads_first)
 
 
 def attention(*inputs: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    out, lse = new_results(*inputs)
-    launch.attention(Inputs(*inputs), cast(Options, options), out, lse)
+    return forward(Inputs(*inputs), cast(Options, options))
+
+
+def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    heads_first = options.get("heads_first")
+    out, lse = launch.new_out(inputs.q, inputs.v, heads_first), launch.new_lse(inputs.q, heads_first)
+    launch.attention(inputs, options, out, lse)
     return out, lse
 
 
 def new_lse(out: Tensor, *inputs: Any, **options: Any) -> Tensor:
-    return launch.new_lse(out)
+    return launch.new_lse(out, options.get("heads_first"))
 
 
 def attention_into(out: Tensor, *inputs: Any, **options: Any) -> Tensor:
-    lse = launch.new_lse(out)
+    lse = new_lse(out, **options)
     launch.attention(Inputs(*inputs), cast(Options, options), out, lse)
     return lse
 
@@ -39,19 +45,31 @@ def new_gradients(
     wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *inputs: Any, **options: Any
 ) -> list[Tensor]:
     """One for each differentiable input that is wanted."""
-    tensors = [inputs[place] for place, want in zip(DIFFERENTIABLE, wanted, strict=True) if want]
-    return [launch.new_empty(tensor, size=tensor.shape) for tensor in tensors]
+    return _present(_new_gradients(wanted, Inputs(*inputs), options.get("heads_first")))
 
 
 def attention_backward(
-    wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *tensors: Any, **options: Any
+    wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *inputs: Any, **options: Any
 ) -> list[Tensor]:
-    results = new_gradients(wanted, d_out, d_lse, out, lse, *tensors)
-    inputs, gradients = Inputs(*tensors), Gradients(d_out, d_lse, *spread(results, wanted))
+    return _present(backward(wanted, d_out, d_lse, out, lse, Inputs(*inputs), cast(Options, options)))
+
+
+def backward(
+    wanted: Sequence[bool],
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    inputs: Inputs,
+    options: Options,
+) -> Sequence[Tensor | None]:
+    """The gradient of each differentiable input, or None where it is not wanted."""
+    results = _new_gradients(wanted, inputs, options.get("heads_first"))
+    gradients = Gradients(d_out, d_lse, *results)
     d_bias = gradients.d_bias
     if d_bias is not None and d_bias.dtype != launch.bias_dtype(d_bias, inputs.q):
         gradients = gradients._replace(d_bias=launch.new_empty(d_bias, size=d_bias.shape, dtype=torch.float32))
-    launch.backward(inputs, cast(Options, options), out, lse, gradients)
+    launch.backward(inputs, options, out, lse, gradients)
     if gradients.d_bias is not d_bias:
         d_bias.copy_(gradients.d_bias)
     return results
@@ -97,6 +115,22 @@ def spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | N
     """Puts None wherever a gradient was not wanted."""
     remaining = iter(results)
     return [next(remaining) if want else None for want in wanted]
+
+
+def _present(results: Sequence[Tensor | None]) -> list[Tensor]:
+    """An operator's list of results cannot hold None."""
+    return [result for result in results if result is not None]
+
+
+def _new_gradients(wanted: Sequence[bool], inputs: Inputs, heads_first: str | None) -> Sequence[Tensor | None]:
+    q, k, v, sinks, bias = inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias
+    return (
+        launch.new_operand(q, q.shape, heads_first) if wanted[0] else None,
+        launch.new_operand(k, k.shape, heads_first) if wanted[1] else None,
+        launch.new_operand(v, v.shape, heads_first) if wanted[2] else None,
+        launch.new_empty(sinks, size=sinks.shape) if wanted[3] else None,
+        launch.new_empty(bias, size=bias.shape) if wanted[4] else None,
+    )
 
 
 def _new_opaque(count: int, sizes_of: Callable[..., Sequence[int]], tensors: Sequence[Any]) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """Hands PyTorch's memory and current stream to the library. It runs below autograd and tracing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,17 +14,26 @@ from onchip._torch import internals
 _Result = TypeVar("_Result")
 _QKV = ("q", "k", "v")
 
-# Every result and workspace comes from here, so that tests can fill them with NaN first. Passing `size` by
+# Every result and workspace comes from these two, so that tests can fill them with NaN first. Passing `size` by
 # keyword saves PyTorch's argument parser a microsecond or two.
 new_empty = Tensor.new_empty
+new_empty_strided = Tensor.new_empty_strided
 
 
-def new_out(q: Tensor, v: Tensor) -> Tensor:
-    return new_empty(q, size=out_shape(q.shape, v.shape))
+def new_operand(like: Tensor, size: Sequence[int], heads_first: str | None) -> Tensor:
+    """An output, or the gradient of q, k or v."""
+    if heads_first != "transposed":
+        return new_empty(like, size=size)
+    _, heads, length, dim = size
+    return new_empty_strided(like, size, (length * heads * dim, dim, heads * dim, 1))
 
 
-def new_lse(q: Tensor) -> Tensor:
-    return new_empty(q, size=lse_shape(q.shape), dtype=torch.float32)
+def new_out(q: Tensor, v: Tensor, heads_first: str | None = None) -> Tensor:
+    return new_operand(q, out_shape(q.shape, v.shape), heads_first)
+
+
+def new_lse(q: Tensor, heads_first: str | None = None) -> Tensor:
+    return new_empty(q, size=q.shape[:3] if heads_first else lse_shape(q.shape), dtype=torch.float32)
 
 
 def new_bytes(like: Tensor, size: int) -> Tensor:

@@ -6,57 +6,81 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import onchip
+from onchip._arguments import Inputs, Options
 from onchip._scalars import flag
+from onchip._torch import calls
 from onchip._torch.conversions import require_tensor
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, is_causal: bool, enable_gqa: bool, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Any = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        require_tensor(tensor, name)
-        if tensor.is_nested:
-            raise NotImplementedError(f"{name} is a nested tensor; pass its values and offsets to onchip.attention")
-        if tensor.dim() < 2:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [..., length, dim]")
+    q_shape, k_shape, v_shape = _shape(q, "query"), _shape(k, "key"), _shape(v, "value")
     is_causal, enable_gqa = flag(is_causal, "is_causal"), flag(enable_gqa, "enable_gqa")
-    rank = max(query.dim(), key.dim(), value.dim())
-    q, k, v = (_with_rank(tensor, max(rank, 4)) for tensor in (query, key, value))
-    batch = _batch_shape(q, k, v)
-    heads, kv_heads = _head_counts(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)
-    q, k, v = _as_4d(q, batch, heads), _as_4d(k, batch, kv_heads), _as_4d(v, batch, kv_heads)
-    q_len, kv_len = q.shape[2], k.shape[2]
+    q_len, kv_len = q_shape[-2], k_shape[-2]
+    leading: tuple[int, ...] | None = None  # the dimensions before the heads, if they had to be broadcast
+    if not (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (q_shape[1] == k_shape[1] or (enable_gqa and k_shape[1] != 0 and q_shape[1] % k_shape[1] == 0))
+    ):
+        q, k, v, leading = _broadcast(q, k, v, enable_gqa)
 
-    # torch.nn.attention.bias.CausalBias only names a causal mask. Importing it for isinstance would load Dynamo.
-    if (variant := getattr(attn_mask, "variant", None)) is not None:
-        options["causal"] = variant.name == "LOWER_RIGHT"
-        is_causal, attn_mask = is_causal or not options["causal"], None
+    # The result has q's memory layout, because callers rely on that when they view it.
+    options: Options = {"scale": scale, "heads_first": "contiguous" if q.is_contiguous() else "transposed"}
     if attn_mask is not None:
-        attn_mask = _folded_mask(attn_mask, (*batch, heads, q_len, kv_len))
+        # torch.nn.attention.bias.CausalBias only names a causal mask. Importing it for isinstance would load Dynamo.
+        if (variant := getattr(attn_mask, "variant", None)) is not None:
+            options["causal"] = variant.name == "LOWER_RIGHT"
+            is_causal, attn_mask = is_causal or not options["causal"], None
+        else:
+            attn_mask = _folded_mask(attn_mask, (*(leading or (q_shape[0],)), q.shape[1], q_len, kv_len))
     if is_causal and q_len > kv_len:
-        options["window"] = (None, q_len - kv_len)
+        options["window_right"] = q_len - kv_len
     elif is_causal:
         options["causal"] = True
-        if q_len < kv_len and kv_len == v.shape[2]:
+        if q_len < kv_len and kv_len == v_shape[-2]:
             k, v = k[:, :, :q_len], v[:, :, :q_len]
             attn_mask = None if attn_mask is None else attn_mask[..., :q_len]
-    if attn_mask is not None:
-        options["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
+    if attn_mask is None:
+        inputs = Inputs(q, k, v)
+    else:
+        inputs = Inputs(q, k, v, mask=attn_mask) if attn_mask.dtype == torch.bool else Inputs(q, k, v, bias=attn_mask)
+    if dropout is not False:  # `training and p` gives False
+        options["dropout"] = dropout
 
-    out = _heads_first_attention(q, k, v, options)
-    return out if rank == 4 else out.view((*batch, *out.shape[1:])[-rank:])
+    out: Tensor = calls.attention(inputs, options, None, False, dropout is not None and dropout != 0)[0]
+    if leading is None:
+        return out
+    rank = max(len(q_shape), len(k_shape), len(v_shape))
+    return out if rank == 4 else out.view((*leading, *out.shape[1:])[-rank:])
 
 
-def _heads_first_attention(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-    """The result has q's memory layout, because callers rely on that when they view it."""
-    unmasked = "mask" not in options and "bias" not in options
-    if unmasked and q.shape[1] == k.shape[1] and all(tensor.is_contiguous() for tensor in (q, k, v)):
-        # With each head as a sequence of its own, the result and the gradients need no copy.
-        out: Tensor = onchip.attention(*(tensor.flatten(0, 1).unsqueeze(2) for tensor in (q, k, v)), **options)
-        return out.view(*q.shape[:3], v.shape[3])
-    out = torch.transpose(onchip.attention(*(tensor.transpose(1, 2) for tensor in (q, k, v)), **options), 1, 2)
-    return out.contiguous() if q.is_contiguous() else out
+def _shape(tensor: Tensor, name: str) -> torch.Size:
+    require_tensor(tensor, name)
+    if tensor.is_nested:
+        raise NotImplementedError(f"{name} is a nested tensor; pass its values and offsets to onchip.attention")
+    shape = tensor.shape
+    if len(shape) < 2:
+        raise ValueError(f"{name} has shape {list(shape)}; expected [..., length, dim]")
+    return shape
+
+
+def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
+    """Returns q, k and v as [batch, heads, length, dim], and the dimensions that make up that batch."""
+    rank = max(q.dim(), k.dim(), v.dim(), 4)
+    q, k, v = (_with_rank(tensor, rank) for tensor in (q, k, v))
+    batch = _batch_shape(q, k, v)
+    heads, kv_heads = _head_counts(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)
+    return _as_4d(q, batch, heads), _as_4d(k, batch, kv_heads), _as_4d(v, batch, kv_heads), batch
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
@@ -94,9 +118,11 @@ def _as_4d(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
 
 def _folded_mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
     require_tensor(mask, "attn_mask")
-    axes = range(-mask.dim(), 0)
-    if mask.dim() > len(scores) or any(mask.shape[at] != 1 and mask.shape[at] != scores[at] for at in axes):
-        raise ValueError(f"attn_mask has shape {list(mask.shape)}; expected one that broadcasts to {list(scores)}")
+    shape = mask.shape
+    if len(shape) > len(scores) or any(shape[at] != 1 and shape[at] != scores[at] for at in range(-len(shape), 0)):
+        raise ValueError(f"attn_mask has shape {list(shape)}; expected one that broadcasts to {list(scores)}")
+    if len(scores) == 4 and len(shape) > 0:
+        return mask
     mask = _with_rank(mask, len(scores))
     if any(size != 1 for size in mask.shape[:-3]):
         mask = mask.expand(*scores[:-3], -1, -1, -1)

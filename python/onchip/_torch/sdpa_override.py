@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onchip._api.sdpa import scaled_dot_product_attention
 from onchip._info import info
 from onchip._layout import LARGEST_HEAD_DIM
-from onchip._torch import internals
+from onchip._torch import internals, sdpa
+
+_HALF_TYPES = (torch.bfloat16, torch.float16)
 
 _installation: contextlib.ExitStack | None = None
 _reasons_given: set[str] = set()
@@ -40,7 +41,10 @@ def _set(enabled: bool) -> None:
 def _install() -> contextlib.ExitStack:
     dispatch = internals.SdpaDispatch()
     with contextlib.ExitStack() as undo:
-        dispatch.replace(functools.partial(_kernel, dispatch), undo)
+        dispatch.replace(
+            functools.partial(_kernel, dispatch, {Tensor, torch.nn.Parameter, type(None), *dispatch.tracing_types}),
+            undo,
+        )
         # The compiler's caches on disk would otherwise mix up graphs traced with and without this.
         config = torch.compiler.config
         undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
@@ -48,11 +52,11 @@ def _install() -> contextlib.ExitStack:
         return undo.pop_all()
 
 
-def _kernel(dispatch: internals.SdpaDispatch, /, *arguments: Any, **keywords: Any) -> Any:
-    reason = _obstacle(dispatch.tracing_types, *arguments[:5])
+def _kernel(dispatch: internals.SdpaDispatch, served_types: set[type], /, *arguments: Any, **keywords: Any) -> Any:
+    reason = _obstacle(served_types, *arguments[:5])
     if reason is None:
         try:
-            return scaled_dot_product_attention(*arguments, **keywords)
+            return sdpa.attention(*arguments, **keywords)
         except (TypeError, ValueError, NotImplementedError) as refusal:
             reason = str(refusal)
     # PyTorch goes first, so that arguments that are simply wrong get its error and no warning.
@@ -64,17 +68,17 @@ def _kernel(dispatch: internals.SdpaDispatch, /, *arguments: Any, **keywords: An
 
 
 def _obstacle(
-    tracing_types: tuple[type, ...], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0
+    served_types: set[type], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0
 ) -> str | None:
     """Why onchip cannot serve a valid call. The library's own refusal would come too late for a compiled graph."""
     for tensor in (q, k, v, mask):
-        if tensor is not None and type(tensor) not in (Tensor, torch.nn.Parameter, *tracing_types):
+        if type(tensor) not in served_types:
             return f"a tensor is a {type(tensor).__name__}"
-    if q.dtype not in (torch.bfloat16, torch.float16) and not (q.is_cpu and q.dtype == torch.float32):
+    if q.dtype not in _HALF_TYPES and not (q.is_cpu and q.dtype == torch.float32):
         return f"the type is {q.dtype} on {q.device.type}"
     if q.is_cuda and not _has_kernels(q.get_device()):
         return "the GPU is not Hopper"
-    if not all(tensor.dim() > 0 and 1 <= tensor.shape[-1] <= LARGEST_HEAD_DIM for tensor in (q, v)):
+    if not (q.ndim and v.ndim and 1 <= q.shape[-1] <= LARGEST_HEAD_DIM and 1 <= v.shape[-1] <= LARGEST_HEAD_DIM):
         return f"a head dim is not from 1 to {LARGEST_HEAD_DIM}"
     if not 0 <= dropout < 1:
         return "dropout_p is not in [0, 1)"

@@ -11,7 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention as pytorchs
 import onchip
 from checks import assert_gradient, assert_same_bits
 from masks import scattered
-from onchip._torch import sdpa_override
+from onchip._arguments import Inputs
+from onchip._torch import ops, sdpa_override
 from problems import randn
 
 # The shapes of q, k and v without the head dim, then options, of which "mask" and "bias" are shapes.
@@ -22,6 +23,8 @@ CALLS = {
     "causal_with_fewer_keys": ((2, 3, 30), (2, 3, 20), (2, 3, 20), {"is_causal": True}),
     "grouped": ((2, 6, 20), (2, 2, 30), (2, 2, 30), {"enable_gqa": True}),
     "k_and_v_grouped_differently": ((2, 12, 20), (2, 2, 30), (2, 3, 30), {"enable_gqa": True}),
+    "one_query": ((2, 6, 1), (2, 2, 700), (2, 2, 700), {"enable_gqa": True}),
+    "several_tiles": ((2, 4, 300), (2, 2, 300), (2, 2, 300), {"enable_gqa": True, "is_causal": True}),
     "one_kv_head": ((2, 3, 20), (2, 1, 30), (2, 1, 30), {}),
     "broadcast": ((2, 1, 20), (1, 3, 30), (3, 30), {}),
     "rank_2": ((20,), (30,), (30,), {"mask": (20, 30)}),
@@ -29,7 +32,9 @@ CALLS = {
     "rank_5": ((2, 3, 2, 20), (2, 1, 2, 30), (2, 1, 2, 30), {"mask": (3, 1, 20, 30)}),
     "rank_5_with_one_bias": ((2, 3, 2, 20), (2, 3, 2, 30), (2, 3, 2, 30), {"bias": (20, 30)}),
     "padding": ((2, 3, 20), (2, 3, 30), (2, 3, 30), {"mask": (2, 1, 1, 30)}),
+    "bias_of_rank_2": ((2, 3, 20), (2, 3, 30), (2, 3, 30), {"bias": (20, 30)}),
     "rows_without_keys": ((2, 3, 20), (2, 3, 30), (2, 3, 30), {"mask": (2, 3, 20, 1)}),
+    "no_queries": ((2, 3, 0), (2, 3, 30), (2, 3, 30), {}),
     "empty_batch": ((0, 3, 20), (0, 3, 30), (0, 3, 30), {}),
 }
 
@@ -70,11 +75,17 @@ def calls(monkeypatch):
     return made
 
 
+def transposed(tensor):
+    """The same values, with the heads after the tokens in memory."""
+    return tensor if tensor.dim() < 3 else tensor.transpose(-2, -3).contiguous().transpose(-2, -3)
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, transposed])
 @pytest.mark.parametrize("name", CALLS)
-def test_matches_pytorch(name, device):
+def test_matches_pytorch(name, layout, device):
     *shapes, options = CALLS[name]
     options = dict(options)
-    tensors = [randn(*shape, 128, seed=seed, device=device) for seed, shape in enumerate(shapes)]
+    tensors = [layout(randn(*shape, 128, seed=seed, device=device)) for seed, shape in enumerate(shapes)]
     if "mask" in options:
         tensors.append(scattered(options.pop("mask")).to(device))
     if "bias" in options:
@@ -102,10 +113,23 @@ def test_pytorchs_causal_bias_objects():
 @pytest.mark.parametrize("mask", [None, scattered((20, 20))], ids=["plain", "masked"])
 def test_the_result_lies_in_memory_as_the_query_does(mask):
     q, k, v = inputs()
-    tokens_first = q.transpose(1, 2).contiguous().transpose(1, 2)
+    tokens_first = transposed(q)
     first, second = (onchip.scaled_dot_product_attention(query, k, v, mask) for query in (q, tokens_first))
     assert (first.stride(), second.stride()) == (q.stride(), tokens_first.stride())
     assert_same_bits(first, second)
+
+
+@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, transposed])
+def test_gradients_lie_in_memory_as_the_inputs_do(layout, device):
+    tensors = [layout(tensor) for tensor in inputs(device)]
+    found = results(onchip.scaled_dot_product_attention, tensors, torch.bfloat16)
+    assert {tensor.stride() for tensor in found} == {tensors[0].stride()}
+
+
+@pytest.mark.parametrize("heads_first", ["contiguous", "transposed"])
+def test_the_operator_describes_its_results_in_either_layout(heads_first):
+    q, k, v = (tensor.requires_grad_() for tensor in randn(3, 2, 3, 5, 16, seed=0, dtype=torch.float32))
+    torch.library.opcheck(ops.attention, tuple(Inputs(q, k, v)), {"heads_first": heads_first})
 
 
 def test_dropout():
