@@ -41,13 +41,15 @@ def with_side_inputs(inputs: Inputs) -> Inputs:
 
 
 def prepared_pages(k_cache: Any, v_cache: Any, pages: Pages) -> Pages:
-    table, lengths, k_scale, v_scale = pages
-    require_tensor(k_cache, "k_cache")
-    require_tensor(v_cache, "v_cache")
-    require_tensor(lengths, "kv_lens")
+    given_table, given_lengths, k_scale, v_scale = pages
+    if not (isinstance(k_cache, Tensor) and isinstance(v_cache, Tensor) and isinstance(given_lengths, Tensor)):
+        require_tensor(k_cache, "k_cache")
+        require_tensor(v_cache, "v_cache")
+        require_tensor(given_lengths, "kv_lens")
+    table, lengths = as_int32(given_table, "page_table"), as_int32(given_lengths, "kv_lens")
     if not (k_scale is v_scale is None):
-        k_scale, v_scale = _scale(k_scale, "k_scale", k_cache), _scale(v_scale, "v_scale", v_cache)
-    return Pages(as_int32(table, "page_table"), as_int32(lengths, "kv_lens"), k_scale, v_scale)
+        return Pages(table, lengths, _scale(k_scale, "k_scale", k_cache), _scale(v_scale, "v_scale", v_cache))
+    return pages if table is given_table and lengths is given_lengths else Pages(table, lengths)
 
 
 def _scale(scale: Any, name: str, cache: Tensor) -> Any:

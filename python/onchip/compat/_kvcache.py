@@ -1,6 +1,6 @@
 """FlashAttention's call on a KV cache, as append_kv and then paged_attention. No length is read on the host."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class Cache(NamedTuple):
     v: Tensor
     page_table: Tensor | None
     batch_idx: Tensor | None  # for each sequence, its row of the table, or of a cache that has none
-    descales: Descales
+    descales: Descales = Descales()
 
 
 class NewTokens(NamedTuple):
@@ -46,57 +46,63 @@ def lengths_of(cache_seqlens: int | Tensor | None, q: Tensor, cu_seqlens_q: Tens
     return q.new_full((sequence_count(q, cu_seqlens_q),), cache_seqlens, dtype=torch.int32)
 
 
-def attention(q: Tensor, cache: Cache, new: NewTokens, batch: Batch, options: Keywords) -> tuple[Tensor, Tensor]:
-    """`batch.seqused_k` is the length of each sequence before the new tokens."""
-    sequences = sequence_count(q, batch.cu_seqlens_q)
+def attention(
+    q: Tensor, cache: Cache, new: NewTokens, batch: Batch, options: Keywords, return_lse: bool = True
+) -> tuple[Tensor, Any]:
+    """`batch.seqused_k` is the length of each sequence before the new tokens. The LSE may be None unless asked for."""
+    cu_seqlens_q, _, max_seqlen_q, max_seqlen_k, seqused_q, lengths, leftpad = batch
+    sequences = sequence_count(q, cu_seqlens_q)
     _check(sequences, cache, new, batch)
     cache = _paged(cache, batch)
-    cache = replaced(cache, descales=_effective_descales(q, cache, sequences))
-    lengths = _old_lengths(cache, batch, sequences)
-    q = widened(q)
+    k_scale = v_scale = None
+    if cache.k.dtype == E4M3:
+        cache = replaced(cache, descales=_effective_descales(q, cache, sequences))
+        q, k_scale, v_scale = widened(q), cache.descales.of_scores(), cache.descales.v
+    elif q.dtype == E4M3:
+        raise ValueError(f"q is {q.dtype} and k_cache is {cache.k.dtype}; expected an E4M3 cache for E4M3 queries")
+    if lengths is None:
+        lengths = _whole_lengths(cache, batch, sequences)
     if new.k is not None:
-        in_order = options["causal"] or options["window"] != (None, None) or options["chunk"] is not None
-        q, lengths = _append(q, batch.cu_seqlens_q, cache, new, lengths, in_order)
-    if batch.leftpad_k is not None:
-        cache, lengths = _without_left_padding(cache, batch.leftpad_k), (lengths - batch.leftpad_k).clamp(min=0)
+        in_order = options["causal"] or options["window"] is not None or options["chunk"] is not None
+        q, lengths = _append(q, cu_seqlens_q, cache, new, lengths, in_order)
+    if leftpad is not None:
+        cache, lengths = _without_left_padding(cache, leftpad), (lengths - leftpad).clamp(min=0)
 
-    rows, cu_seqlens_q, table = q, batch.cu_seqlens_q, cache.page_table
-    scales = [cache.descales.of_scores(), cache.descales.v]
-    if batch.seqused_q is not None and sequences:
+    rows, table = q, cache.page_table
+    if seqused_q is not None and sequences:
         # The unused queries after each sequence become an extra sequence with no keys.
-        rows, cu_seqlens_q = tokens(q), interleaved(*used_range(q, cu_seqlens_q, batch.seqused_q, "seqused_q"))
+        rows, cu_seqlens_q = tokens(q), interleaved(*used_range(q, cu_seqlens_q, seqused_q, "seqused_q"))
         lengths = interleaved(lengths, torch.zeros_like(lengths))[:-1]
         table = _table(cache).repeat_interleave(2, dim=0)[:-1]
-        scales = [None if scale is None else scale.repeat_interleave(2, dim=0)[:-1] for scale in scales]
-    out, lse = onchip.paged_attention(
+        k_scale, v_scale = (None if of is None else of.repeat_interleave(2, dim=0)[:-1] for of in (k_scale, v_scale))
+        return_lse = True  # `shaped_as` takes both results
+    results: Any = onchip.paged_attention(
         rows,
         cache.k,
         cache.v,
         table,
         lengths,
         cu_seqlens_q=cu_seqlens_q,
-        max_seqlen_q=batch.max_seqlen_q,
-        max_seqlen_k=batch.max_seqlen_k,
-        k_scale=scales[0],
-        v_scale=scales[1],
-        return_lse=True,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        return_lse=return_lse,
         **options,
     )
-    return shaped_as(q, out, lse)
+    return shaped_as(q, *results) if return_lse else (results, None)
 
 
 def _check(sequences: int, cache: Cache, new: NewTokens, batch: Batch) -> None:
-    for name, tensor in (
-        ("cache_seqlens or seqused_k", batch.seqused_k),
-        ("cache_leftpad or leftpad_k", batch.leftpad_k),
-        ("seqused_q", batch.seqused_q),
-        ("cache_batch_idx", cache.batch_idx),
-        ("rotary_seqlens", new.rotary_seqlens),
-    ):
-        require_shape(tensor, name, sequences)
+    require_shape(batch.seqused_k, "cache_seqlens or seqused_k", sequences)
+    if not (batch.leftpad_k is batch.seqused_q is cache.batch_idx is new.rotary_seqlens is new.cu_seqlens is None):
+        require_shape(batch.leftpad_k, "cache_leftpad or leftpad_k", sequences)
+        require_shape(batch.seqused_q, "seqused_q", sequences)
+        require_shape(cache.batch_idx, "cache_batch_idx", sequences)
+        require_shape(new.rotary_seqlens, "rotary_seqlens", sequences)
+        require_shape(new.cu_seqlens, "cu_seqlens_k_new", sequences + 1)
     if batch.max_seqlen_q is not None:
         require_integer(batch.max_seqlen_q, "max_seqlen_q")
-    require_shape(new.cu_seqlens, "cu_seqlens_k_new", sequences + 1)
     if (new.k is None) != (new.v is None):
         raise ValueError("only one of the new k and v is given; expected both or neither")
     if new.k is None and (new.rotary_cos is not None or new.rotary_sin is not None):
@@ -128,11 +134,7 @@ def _paged(cache: Cache, batch: Batch) -> Cache:
 
 
 def _effective_descales(q: Tensor, cache: Cache, sequences: int) -> Descales:
-    """Only E4M3 tensors have descales, and the library takes those of K and V together."""
-    if cache.k.dtype != E4M3:
-        if q.dtype == E4M3:
-            raise ValueError(f"q is {q.dtype} and k_cache is {cache.k.dtype}; expected an E4M3 cache for E4M3 queries")
-        return Descales()
+    """For an E4M3 cache. Only E4M3 tensors have descales, and the library takes those of K and V together."""
     shape = (sequences, cache.k.shape[2])
     cache.descales.check(*shape)
     k, v = (
@@ -142,9 +144,7 @@ def _effective_descales(q: Tensor, cache: Cache, sequences: int) -> Descales:
     return Descales(cache.descales.q if q.dtype == E4M3 else None, k, v)
 
 
-def _old_lengths(cache: Cache, batch: Batch, sequences: int) -> Tensor:
-    if batch.seqused_k is not None:
-        return batch.seqused_k
+def _whole_lengths(cache: Cache, batch: Batch, sequences: int) -> Tensor:
     if batch.cu_seqlens_k is not None:
         return batch.cu_seqlens_k.diff()
     pages = 1 if cache.page_table is None else cache.page_table.shape[1]
@@ -158,9 +158,11 @@ def _append(
     assert new.k is not None
     assert new.v is not None
     lengths = old_lengths + (new.k.shape[1] if new.cu_seqlens is None else new.cu_seqlens.diff())
-    # New tokens in E4M3 are stored as they are.
-    k_scale, v_scale = (1.0, 1.0) if new.k.dtype == E4M3 else (cache.descales.k, cache.descales.v)
-    keywords: Keywords = {"k_scale": k_scale, "v_scale": v_scale}
+    keywords: Keywords = {}
+    if new.k.dtype == E4M3:
+        keywords["k_scale"] = keywords["v_scale"] = 1.0  # they are stored as they are
+    elif cache.k.dtype == E4M3:
+        keywords["k_scale"], keywords["v_scale"] = cache.descales.k, cache.descales.v
     if new.rotary_cos is not None or new.rotary_sin is not None:
         rotary: Keywords = {"rotary_cos": new.rotary_cos, "rotary_sin": new.rotary_sin}
         rotary["rotary_interleaved"] = flag(new.rotary_interleaved, "rotary_interleaved")

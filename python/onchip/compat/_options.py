@@ -15,7 +15,7 @@ Keywords = dict[str, Any]
 
 def flag(value: object, name: str) -> bool:
     """FlashAttention takes None for False."""
-    return value is not False and value is not None and _scalars.flag(value, name)
+    return value is True or (value is not False and value is not None and _scalars.flag(value, name))
 
 
 def keywords(
@@ -37,9 +37,11 @@ def keywords(
         require_number(softcap, "softcap")
     if chunk is not None:
         require_integer(chunk, "attention_chunk")
-    window = (None if left < 0 else left, None if right < 0 else right)
-    flags = {"causal": flag(causal, "causal"), "deterministic": flag(deterministic, "deterministic")}
-    return {"scale": scale, "window": window, "chunk": chunk or None, "softcap": softcap or None, **flags, **more}
+    # `more` is a new dict, and filling it is cheaper than merging it into another.
+    more["scale"], more["chunk"], more["softcap"] = scale, chunk or None, softcap or None
+    more["window"] = None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
+    more["causal"], more["deterministic"] = flag(causal, "causal"), flag(deterministic, "deterministic")
+    return more
 
 
 def sms(q: Tensor, sm_margin: int) -> Keywords:

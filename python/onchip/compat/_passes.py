@@ -27,7 +27,7 @@ def backward(
 ) -> None:
     """Fills d_q, d_k and d_v. `out` and `lse` may cover more keys than `k` holds."""
     options = {**options, **batch.keywords(q, k, options.get("alibi_slopes"))}
-    options["window_left"], options["window_right"] = options.pop("window")
+    options["window_left"], options["window_right"] = options.pop("window") or (None, None)
     given = gradients
     if batch.has_gaps():
         lse = lse.transpose(0, 1).flatten(1) if q.dim() == 4 else lse

@@ -159,6 +159,7 @@ def flash_attn_with_kvcache(
         NewTokens(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
         Batch(cu_seqlens_q, max_seqlen_q=max_seqlen_q, seqused_k=lengths, leftpad_k=cache_leftpad),
         keywords(softmax_scale, causal, window_size, softcap, chunk=attention_chunk, **sms(q, sm_margin)),
+        return_softmax_lse,
     )
     return _with_accumulators(out, lse) if return_softmax_lse else out
 
