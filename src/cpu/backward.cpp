@@ -4,6 +4,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/backward_plan.hpp"
 #include "cpu/bias_gradient.hpp"
+#include "cpu/delta_correction.hpp"
 #include "cpu/operands.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/row_deltas.hpp"
@@ -53,10 +54,12 @@ class GradientSums {
 // One thread's recomputation of probabilities, tile by tile, and the gradients that follow from them.
 class BackwardWorker {
  public:
-  BackwardWorker(const Backward& problem, const TileOps& ops, const View& deltas, int block_rows)
+  BackwardWorker(const Backward& problem, const TileOps& ops, const View& deltas, const View& error_bounds,
+                 int block_rows)
       : forward_(problem.forward),
         ops_(ops),
         deltas_(deltas),
+        error_bounds_(error_bounds),
         accumulate_(problem.accumulate),
         block_rows_(block_rows),
         scoring_(forward_, ops),
@@ -66,7 +69,8 @@ class BackwardWorker {
         v_(ops, {forward_.v, forward_.v_head_dim}),
         d_q_(problem.d_q, forward_.head_dim),
         d_k_(problem.d_k, forward_.head_dim),
-        d_v_(problem.d_v, forward_.v_head_dim) {}
+        d_v_(problem.d_v, forward_.v_head_dim),
+        correction_(problem, ops, scoring_, error_bounds.present() ? block_rows : 0) {}
 
   void run(const BackwardPlan::Task& task) {
     const Work& work = task.work;
@@ -75,7 +79,11 @@ class BackwardWorker {
     for (int64_t first = 0; first < work.rows; first += block_rows_) {
       const Work block = work.slice(first, block_rows_);
       d_q_.start(task.query_gradients, block.rows);
+      if (corrects()) correction_.start(block.rows);
       for_each_tile(block, [&](int index, Range keys) { add_keys(index, keys, work.keys.begin); });
+      for (int index = 0; corrects() && index < std::ssize(panels_); ++index) {
+        correction_.apply(index, panels_[index], terms_[index], error_bounds_, d_q_.from_row(index * kPanelRows));
+      }
       d_q_.write(ops_, forward_.scale, accumulate_, [&](int row) { return block.query_index(row); });
     }
     const auto key_index = [&](int row) { return work.key_index(work.keys.begin + row); };
@@ -95,6 +103,8 @@ class BackwardWorker {
   }
 
  private:
+  [[nodiscard]] bool corrects() const { return d_q_.wanted() && error_bounds_.present(); }
+
   template <typename Visit>
   void for_each_tile(const Work& block, Visit visit) {
     q_.load(block);
@@ -155,19 +165,24 @@ class BackwardWorker {
     }
   }
 
-  // Leaves the probabilities in their buffer. Returns the gradients of the scores: before the cap, if given room for
-  // its derivatives.
+  // Leaves the probabilities in their buffer. Returns the gradients of the scores after any cap, whose derivatives it
+  // writes if given room.
   ScoreTile differentiate(int index, Range keys, float* room_for_derivatives) {
     const Panel& panel = panels_[index];
     const ScoreTile probabilities = {probabilities_.data(), keys};
     const ScoreTile gradients = {gradients_.data(), keys};
     q_.dot(index, k_, forward_.scale, probabilities);
-    const float* derivatives = scoring_.modify(panel, probabilities, room_for_derivatives);
+    scoring_.modify(panel, probabilities, room_for_derivatives);
     d_out_.dot(index, v_, 1, gradients);
     scoring_.apply_dropout(panel, gradients);
-    ops_.differentiate_softmax(panel, terms_[index], probabilities, gradients.data, derivatives);
+    ops_.differentiate_softmax(panel, terms_[index], probabilities, gradients.data);
     scoring_.fill_hidden(panel, gradients, 0);
     return gradients;
+  }
+
+  void scale_visible(const Panel& panel, const float* factors, ScoreTile tile) const {
+    ops_.scale_pairs(panel, factors, tile);
+    scoring_.fill_hidden(panel, tile, 0);
   }
 
   void add_keys(int index, Range keys, int first_task_key) {
@@ -175,8 +190,16 @@ class BackwardWorker {
     const ScoreTile gradients = differentiate(index, keys, derivatives_.data());
     const ScoreTile probabilities = {probabilities_.data(), keys};
     const int key_row = keys.begin - first_task_key;
+    const ScoreTile derivatives = {derivatives_.data(), keys};
+    const bool capped = forward_.softcap != 0;
+    if (d_v_.wanted() || corrects()) scoring_.fill_hidden(panel, probabilities, 0);
+    if (corrects()) correction_.add_sums(index, panel, probabilities, gradients);
+    if (capped) scale_visible(panel, derivatives.data, gradients);
+    if (corrects()) {
+      if (capped) scale_visible(panel, probabilities.data, derivatives);
+      correction_.add_keys(index, panel, capped ? derivatives : probabilities, k_.from_key(keys.begin));
+    }
     if (d_v_.wanted()) {
-      scoring_.fill_hidden(panel, probabilities, 0);
       scoring_.apply_dropout(panel, probabilities);
       scoring_.sum_over_rows(panel, probabilities, d_out_.panel(index), forward_.v_head_dim, d_v_.from_row(key_row));
     }
@@ -192,12 +215,14 @@ class BackwardWorker {
   const Attention& forward_;
   const TileOps& ops_;
   const View& deltas_;
+  const View& error_bounds_;
   bool accumulate_;
   int block_rows_;
   Scoring scoring_;
   RowOperand q_, d_out_;
   KeyOperand k_, v_;
   GradientSums d_q_, d_k_, d_v_;
+  DeltaCorrection correction_;
   Buffer probabilities_{kTileKeys * kPanelRows};
   Buffer gradients_{kTileKeys * kPanelRows};
   Buffer derivatives_{kTileKeys * kPanelRows};
@@ -221,12 +246,16 @@ void zero_padding(const Backward& problem, const TileOps& ops) {
 
 void backward(const Backward& problem, const TileOps& ops) {
   const int64_t batch_stride = int64_t{problem.forward.q_tokens} * problem.forward.heads;
-  const Buffer storage(problem.forward.tensor_batch() * batch_stride);
+  const int64_t rows = problem.forward.tensor_batch() * batch_stride;
+  const bool corrects = problem.d_q.present() && problem.forward.out.dtype != ONCHIP_FLOAT32;
+  const Buffer storage(corrects ? 2 * rows : rows);
   const View deltas{storage.data(), kFloat32, batch_stride, problem.forward.heads, 1};
-  write_row_deltas(problem, ops, deltas);
+  const View error_bounds =
+      corrects ? View{storage.data() + rows, kFloat32, batch_stride, problem.forward.heads, 1} : View{};
+  write_row_deltas(problem, ops, deltas, error_bounds);
   const BackwardPlan plan = plan_backward(problem, thread_count());
   run_workers(std::ssize(plan.tasks), plan.cost, [&](TaskQueue& queue) {
-    BackwardWorker worker(problem, ops, deltas, plan.block_rows);
+    BackwardWorker worker(problem, ops, deltas, error_bounds, plan.block_rows);
     for (int64_t number = 0; queue.take(number);) worker.run(plan.tasks[number]);
   });
   if (!problem.accumulate) zero_padding(problem, ops);
@@ -235,7 +264,7 @@ void backward(const Backward& problem, const TileOps& ops) {
 
   const std::vector<BiasRegion> regions = bias_regions(problem);
   run_workers(std::ssize(regions), plan.cost, [&](TaskQueue& queue) {
-    BackwardWorker worker(problem, ops, deltas, plan.block_rows);
+    BackwardWorker worker(problem, ops, deltas, error_bounds, plan.block_rows);
     BiasSums sums(problem.d_bias);
     for (int64_t number = 0; queue.take(number);) worker.run(regions[number], sums);
   });

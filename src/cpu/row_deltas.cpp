@@ -8,15 +8,13 @@
 namespace onchip::cpu {
 namespace {
 
-float out_dot_gradient(const Backward& problem, const TileOps& ops, RowIndex index) {
+DotProduct out_dot_gradient(const Backward& problem, const TileOps& ops, RowIndex index) {
   const int dim = problem.forward.v_head_dim;
   RowValues out;
   RowValues d_out;
-  PerRow<float> dot;
   ops.load(rows_at(problem.forward.out, index), 1, dim, {out.data(), 0});
   ops.load(rows_at(problem.d_out, index), 1, dim, {d_out.data(), 0});
-  ops.dot_rows({out.data(), 0}, {d_out.data(), 0}, 1, dim, 1, {dot.data(), {0, 1}});
-  return dot[0];
+  return ops.dot(out.data(), d_out.data(), dim);
 }
 
 float sink_gradient(const Attention& problem, const View& deltas, int head) {
@@ -33,11 +31,15 @@ float sink_gradient(const Attention& problem, const View& deltas, int head) {
 
 }  // namespace
 
-void write_row_deltas(const Backward& problem, const TileOps& ops, const View& deltas) {
+void write_row_deltas(const Backward& problem, const TileOps& ops, const View& deltas, const View& error_bounds) {
   const Attention& forward = problem.forward;
   const auto d_lse = [&](RowIndex index) { return problem.d_lse.present() ? float_at(problem.d_lse, index) : 0.0F; };
-  for_each_row(forward.tensor_batch(), forward.q_tokens, forward.heads, 2 * forward.v_head_dim,
-               [&](RowIndex index) { float_at(deltas, index) = out_dot_gradient(problem, ops, index) - d_lse(index); });
+  const float epsilon = forward.out.dtype == ONCHIP_BFLOAT16 ? 0x1p-7F : 0x1p-10F;
+  for_each_row(forward.tensor_batch(), forward.q_tokens, forward.heads, 2 * forward.v_head_dim, [&](RowIndex index) {
+    const DotProduct dot = out_dot_gradient(problem, ops, index);
+    float_at(deltas, index) = dot.sum - d_lse(index);
+    if (error_bounds.present()) float_at(error_bounds, index) = epsilon * dot.magnitude;
+  });
   // Padding has a constant output, whatever its d_out holds, but its LSE is the sink.
   for_each_padding_row(forward, forward.cu_seqlens_q, forward.q_tokens, forward.heads,
                        [&](RowIndex index) { float_at(deltas, index) = -d_lse(index); });

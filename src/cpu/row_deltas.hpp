@@ -6,7 +6,8 @@
 namespace onchip::cpu {
 
 // out . d_out - d_lse for every row. The gradient of a logit is its probability times (its value . d_out - delta).
-void write_row_deltas(const Backward& problem, const TileOps& ops, const View& deltas);
+// `error_bounds` is optional, and gets a bound on what the rounding of a 16-bit `out` has done to each.
+void write_row_deltas(const Backward& problem, const TileOps& ops, const View& deltas, const View& error_bounds);
 
 void write_sink_gradients(const Backward& problem, const View& deltas);
 

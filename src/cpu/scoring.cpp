@@ -57,11 +57,10 @@ void Scoring::describe(const Work& rows, Panel& panel) const {
   }
 }
 
-const float* Scoring::modify(const Panel& panel, ScoreTile scores, float* derivatives) const {
+void Scoring::modify(const Panel& panel, ScoreTile scores, float* derivatives) const {
   if (problem_.softcap != 0) ops_.cap_scores(panel, scores, problem_.softcap, derivatives);
   mask_.add_bias(panel, scores);
   if (problem_.alibi_slopes.present()) ops_.add_alibi(panel, scores);
-  return problem_.softcap != 0 ? derivatives : nullptr;
 }
 
 void Scoring::fill_hidden(const Panel& panel, ScoreTile tile, float value) const {

@@ -35,8 +35,8 @@ class Scoring {
     }
   }
 
-  // Softcap, then bias and ALiBi. Returns `derivatives`, which may be null, or null if it had none to write.
-  const float* modify(const Panel& panel, ScoreTile scores, float* derivatives) const;
+  // Softcap, then bias and ALiBi. The cap's derivatives go to `derivatives`, unless that is null.
+  void modify(const Panel& panel, ScoreTile scores, float* derivatives) const;
   void fill_hidden(const Panel& panel, ScoreTile tile, float value) const;
   void apply_dropout(const Panel& panel, ScoreTile tile) const;
 

@@ -102,6 +102,11 @@ struct RowTerms {
   PerRow<float> delta;     // out . d_out - d_lse
 };
 
+struct DotProduct {
+  float sum;
+  float magnitude;  // the sum of its terms' absolute values
+};
+
 struct TileOps {
   const char* name;
   int lanes;
@@ -116,6 +121,7 @@ struct TileOps {
   void (*multiply)(const Product& product);
   // tile[key][row] = factor * keys[key] . rows[row], for panels too small to fill the lanes.
   void (*dot_rows)(Matrix keys, Matrix rows, int row_count, int dim, float factor, ScoreTile tile);
+  DotProduct (*dot)(const float* left, const float* right, int dim);
 
   // Also writes the cap's derivative, if given room for it.
   void (*cap_scores)(const Panel& panel, ScoreTile scores, float softcap, float* derivatives);
@@ -128,9 +134,10 @@ struct TileOps {
   void (*drop)(const Panel& panel, ScoreTile tile, u32 threshold, float kept_factor);
   // Turns scores into exp(score - max), and gives the factor that brings earlier sums to the new max.
   void (*advance_softmax)(const Panel& panel, ScoreTile scores, RunningSoftmax& softmax, PerRow<float>& rescale);
-  // Turns scores into probabilities, and the gradients of those into the gradients of the scores before any cap.
-  void (*differentiate_softmax)(const Panel& panel, const RowTerms& terms, ScoreTile scores, float* gradients,
-                                const float* cap_derivatives);
+  // Turns scores into probabilities, and the gradients of those into the gradients of the scores.
+  void (*differentiate_softmax)(const Panel& panel, const RowTerms& terms, ScoreTile scores, float* gradients);
+  // tile[key][row] *= factors[key][row]
+  void (*scale_pairs)(const Panel& panel, const float* factors, ScoreTile tile);
 };
 
 namespace baseline {

@@ -95,4 +95,14 @@ inline void dot_rows(Matrix keys, Matrix rows, int row_count, int dim, float fac
   }
 }
 
+inline DotProduct dot(const float* left, const float* right, int dim) {
+  Floats sums = 0.0F;
+  Floats magnitudes = 0.0F;
+  for (int at = 0; at < dim; at += kLanes) {
+    sums += load(left + at) * load(right + at);
+    magnitudes += abs(load(left + at)) * abs(load(right + at));
+  }
+  return {reduce(sums), reduce(magnitudes)};
+}
+
 }  // namespace onchip::cpu::ONCHIP_CPU_ISA

@@ -136,8 +136,7 @@ inline void advance_softmax(const Panel& panel, ScoreTile scores, RunningSoftmax
   }
 }
 
-inline void differentiate_softmax(const Panel& panel, const RowTerms& terms, ScoreTile scores, float* gradients,
-                                  const float* cap_derivatives) {
+inline void differentiate_softmax(const Panel& panel, const RowTerms& terms, ScoreTile scores, float* gradients) {
   for (int row = 0; row < panel.rows; row += kLanes) {
     const Floats lse = load(&terms.lse[row]);
     const Floats lse_rest = load(&terms.lse_rest[row]);
@@ -146,10 +145,17 @@ inline void differentiate_softmax(const Panel& panel, const RowTerms& terms, Sco
       const int at = offset_of(scores, key, row);
       // A score above the LSE is hidden, or was rounded otherwise by the device that gave the LSE.
       const Floats probability = exponential(at_most(load(scores.data + at) - lse - lse_rest, 0.0F));
-      Floats gradient = probability * (load(gradients + at) - delta);
-      if (cap_derivatives != nullptr) gradient *= load(cap_derivatives + at);
       store(probability, scores.data + at);
-      store(gradient, gradients + at);
+      store(probability * (load(gradients + at) - delta), gradients + at);
+    }
+  }
+}
+
+inline void scale_pairs(const Panel& panel, const float* factors, ScoreTile tile) {
+  for (int row = 0; row < panel.rows; row += kLanes) {
+    for (int key = tile.keys.begin; key < tile.keys.end; ++key) {
+      const int at = offset_of(tile, key, row);
+      store(load(tile.data + at) * load(factors + at), tile.data + at);
     }
   }
 }

@@ -14,6 +14,7 @@ constinit const TileOps kTileOps = {
     .all_finite = all_finite,
     .multiply = multiply,
     .dot_rows = dot_rows,
+    .dot = dot,
     .cap_scores = cap_scores,
     .add_alibi = add_alibi,
     .add_bias = add_bias,
@@ -23,6 +24,7 @@ constinit const TileOps kTileOps = {
     .drop = drop,
     .advance_softmax = advance_softmax,
     .differentiate_softmax = differentiate_softmax,
+    .scale_pairs = scale_pairs,
 };
 
 }  // namespace onchip::cpu::ONCHIP_CPU_ISA

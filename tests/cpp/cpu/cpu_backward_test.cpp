@@ -14,6 +14,21 @@ double loss_of(const Case& problem) {
   return loss;
 }
 
+// With the same numbers in a float32 `out`, which the backward pass takes as exact.
+Case with_float32_out(const Case& problem) {
+  Case wide = problem;
+  wide.out = Tensor(problem.out.shape(), ONCHIP_FLOAT32, problem.options.layout);
+  problem.out.for_each([&](Index index) { wide.out.set(index, problem.out.get(index)); });
+  return wide;
+}
+
+// The reference's gradients follow from the case's `out`, so this gives it one that was never rounded to 16 bits.
+Expected exact_d_q(const Case& problem, const cpu::TileOps& ops) {
+  Case wide = with_float32_out(problem);
+  cpu::forward(wide.forward(), ops);
+  return Reference(wide).d_q;
+}
+
 // The other tests trust the reference's formulas for gradients; this one does not.
 TEST_P(CpuBackward, MatchesFiniteDifferences) {
   Case problem({.queries = 5,
@@ -47,7 +62,19 @@ TEST_P(CpuBackward, MatchesTheReferenceOnRandomProblems) {
   for (int seed = 1000; seed < 1080; ++seed) {
     SCOPED_TRACE(seed);
     Case problem(random_options(seed));
-    with_threads(seed % 2 == 0 ? 1 : 6, [&] { check_backward(problem); });
+    with_threads(seed % 2 == 0 ? 1 : 6, [&] {
+      if (problem.out.dtype() == ONCHIP_FLOAT32) return check_backward(problem);
+      // The reference keeps the rounding of `out` in dQ. The library does so only if it cannot know of it.
+      run_both(problem);
+      Case wide = with_float32_out(problem);
+      cpu::backward(wide.backward(), ops());
+      const Reference reference(problem);
+      EXPECT_TRUE(is_close(wide.d_q, reference.d_q, 1e-4));
+      EXPECT_TRUE(is_close(problem.d_q, exact_d_q(problem, ops()), 1e-4));
+      EXPECT_TRUE(is_close(problem.d_k, reference.d_k, 1e-4));
+      EXPECT_TRUE(is_close(problem.d_v, reference.d_v, 1e-4));
+      EXPECT_TRUE(!problem.options.sinks || is_close(problem.d_sinks, reference.d_sinks, 1e-4));
+    });
   }
 }
 
@@ -184,6 +211,22 @@ TEST_P(CpuBackward, GivesTheSameBitsOnAnyNumberOfThreads) {
   for (Tensor Case::*gradient : {&Case::d_q, &Case::d_k, &Case::d_v, &Case::d_sinks}) {
     EXPECT_EQ((one.*gradient).bytes(), (many.*gradient).bytes());
   }
+}
+
+TEST_P(CpuBackward, CorrectsForARoundedOutputAlikeOnAnyNumberOfThreads) {
+  Case one({.queries = 300,
+            .keys = 420,
+            .visibility = {.left = 250, .right = 0},
+            .sinks = true,
+            .dtype = ONCHIP_BFLOAT16,
+            .result_dtype = ONCHIP_BFLOAT16});
+  std::mt19937 random(2);
+  for (Tensor* input : {&one.k, &one.v}) input->randomise(random, 7, 9);
+  Case many = one;
+  with_threads(1, [&] { run_both(one); });
+  with_threads(7, [&] { run_both(many); });
+  EXPECT_TRUE(is_close(one.d_q, exact_d_q(one, ops()), 1e-3));
+  EXPECT_EQ(one.d_q.bytes(), many.d_q.bytes());
 }
 
 TEST_P(CpuBackward, SumsTheBiasGradientAlikeOnAnyNumberOfThreads) {

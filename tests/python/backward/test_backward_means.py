@@ -1,0 +1,112 @@
+"""Keys and values with a mean, which multiplies whatever the rounding of the output leaves in a row's sum of dS."""
+
+import pytest
+import torch
+
+import onchip
+import reference
+from catalogue import each
+from checks import assert_same_bits, gradients, reference_options, relative_error
+from onchip._arguments import Gradients, Inputs, Options
+from onchip._torch.launch import backward
+from problems import Problem, randn
+
+pytestmark = pytest.mark.parametrize("device", ["cpu"])
+
+CAUSAL = Problem(512, batch=1, causal=True)
+
+
+def seeds_for(q, v):
+    return {"out": randn(*q.shape[:-1], v.shape[-1], seed=1, device=q.device, dtype=q.dtype)}
+
+
+def errors(q, k, v, seeds=None, wanted=("q", "k", "v", "bias"), **options):
+    seeds = seeds or seeds_for(q, v)
+    described = reference_options(q, k, options)
+    exact = gradients(reference.attention, q.double(), k.double(), v.double(), seeds, wanted, **described)
+    found = gradients(onchip.attention, q, k, v, seeds, wanted, return_lse=True, **options)
+    return {name: relative_error(found[name], exact[name]) for name in found}
+
+
+def d_q_by_shards(q, k, v, d_out, shards, **options):
+    out, lse = onchip.attention(q, k, v, return_lse=True, **options)
+    parts = {dtype: [torch.empty(q.shape, device=q.device) for _ in shards] for dtype in (q.dtype, torch.float32)}
+    for dtype, d_qs in parts.items():
+        for keys, d_q in zip(shards, d_qs, strict=True):
+            inputs = Inputs(q, k[:, keys], v[:, keys])
+            backward(inputs, Options(**options), out.to(dtype), lse, Gradients(d_out, d_q=d_q))
+    return parts[q.dtype], parts[torch.float32]
+
+
+@pytest.mark.parametrize("mean", [2, 8])
+def test_a_mean_in_every_channel(mean, device):
+    q, k, v, options = CAUSAL.make(device)
+    bias = randn(512, 512, seed=2, device=device)
+    found = errors(q, k + mean, v + mean, bias=bias, **options)
+    assert found["q"] < 0.003
+    assert max(found.values()) < 0.02
+
+
+@each(
+    [
+        Problem(300, 500),
+        Problem(1, 700, heads=16),
+        Problem(300, dim=46, v_dim=72, window=(200, 0)),
+        Problem(300, causal=True, peak=4.0),
+        Problem(300, softcap=20.0),
+        Problem(300, alibi="head", sinks=True),
+        Problem(300, dropout=0.1),
+        Problem((70, 0, 300), (200, 30, 300), causal=True),
+    ]
+)
+@pytest.mark.parametrize("through_lse", [False, True])
+def test_options(problem, through_lse, device):
+    q, k, v, options = problem.make(device)
+    seeds = seeds_for(q, v)
+    if problem.sinks:
+        options["sinks"] -= 6  # a larger share would give dQ a true part along K's mean that hides the error
+    if through_lse:
+        seeds["lse"] = 0.1 * randn(*q.shape[:-1], seed=2, device=device, dtype=torch.float32).mT
+    assert errors(q, k + 8, v + 8, seeds, wanted=("q",), **options)["q"] < 0.003
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("unbiased", [[], [0], range(40), range(0, 512, 2)], ids=str)
+def test_a_large_bias_in_four_channels_that_some_keys_lack(unbiased, dtype, device):
+    q, k, v, options = Problem(512, batch=1, causal=True, dtype=dtype).make(device)
+    biased = k.clone()
+    biased[..., :4] += 200
+    biased[:, unbiased] = k[:, unbiased]
+    assert errors(q, biased, v + 8, **options)["q"] < torch.finfo(dtype).eps
+
+
+def test_keys_that_a_row_does_not_see_leave_its_bits(device):
+    q, k, v, options = CAUSAL.make(device)
+    k, v = k + 8, v + 8
+    keys = torch.arange(512, device=device)
+    options["mask"] = ((keys >= 5) & (keys != 200)).expand(512, 512)
+    assert errors(q, k, v, **options)["q"] < 0.003
+    expected = gradients(onchip.attention, q, k, v, seeds_for(q, v), return_lse=True, **options)["q"]
+    for poison in (torch.nan, 1e4):
+        for tensor in (k, v):
+            tensor[:, ~options["mask"][0] | (keys >= 400)] = poison
+        found = gradients(onchip.attention, q, k, v, seeds_for(q, v), return_lse=True, **options)["q"]
+        assert_same_bits(found[:, :400], expected[:, :400])
+
+
+@pytest.mark.parametrize("huge_values", [False, True])
+def test_only_whole_rows_are_corrected(huge_values, device):
+    """The same `out` in float32 is never corrected, and so gives each shard's own gradient."""
+    q, k, v, _ = Problem(100, 300).make(device)
+    k, v, d_out = k + 8, v + 8, seeds_for(q, v)["out"]
+    if huge_values:
+        # The last key gets a probability near 1e-8, and yet as much of the output as all others.
+        q[..., 0], k[:, -1], v[:, -1] = 16, 8, 1e9
+        k[:, -1, :, 0] = 0
+        d_out = d_out.abs()
+    shards = [slice(0, 299), slice(299, 300), slice(0, 300)]
+    (*parts, whole), (*plain_parts, plain_whole) = d_q_by_shards(q, k, v, d_out, shards)
+    for part, plain in zip(parts, plain_parts, strict=True):
+        assert_same_bits(part, plain)
+    exact = gradients(reference.attention, q.double(), k.double(), v.double(), {"out": d_out})["q"]
+    assert relative_error(whole, exact) < relative_error(plain_whole, exact) / 2
