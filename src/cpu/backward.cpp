@@ -70,7 +70,9 @@ class BackwardWorker {
         d_q_(problem.d_q, forward_.head_dim),
         d_k_(problem.d_k, forward_.head_dim),
         d_v_(problem.d_v, forward_.v_head_dim),
-        correction_(problem, ops, scoring_, error_bounds.present() ? block_rows : 0) {}
+        correction_(problem, ops, error_bounds),
+        chosen_q_(ops, {forward_.q, forward_.head_dim}, kPanelRows, RowOperand::Use::kDotOnly),
+        weighted_keys_(kPanelRows, forward_.head_dim) {}
 
   void run(const BackwardPlan::Task& task) {
     const Work& work = task.work;
@@ -81,9 +83,7 @@ class BackwardWorker {
       d_q_.start(task.query_gradients, block.rows);
       if (corrects()) correction_.start(block.rows);
       for_each_tile(block, [&](int index, Range keys) { add_keys(index, keys, work.keys.begin); });
-      for (int index = 0; corrects() && index < std::ssize(panels_); ++index) {
-        correction_.apply(index, panels_[index], terms_[index], error_bounds_, d_q_.from_row(index * kPanelRows));
-      }
+      for (int index = 0; corrects() && index < std::ssize(panels_); ++index) correct_d_q(index, block);
       d_q_.write(ops_, forward_.scale, accumulate_, [&](int row) { return block.query_index(row); });
     }
     const auto key_index = [&](int row) { return work.key_index(work.keys.begin + row); };
@@ -117,6 +117,7 @@ class BackwardWorker {
     const auto load = [&](Range tile) {
       k_.load(block, tile);
       v_.load(block, tile);
+      if (corrects()) correction_.load_keys(tile, k_.from_key(tile.begin));
     };
     scoring_.for_each_tile(visible_keys(forward_, block), panels_, load, visit);
   }
@@ -138,6 +139,19 @@ class BackwardWorker {
     if (std::ranges::any_of(terms_[index].lse, is_huge)) restore_lse(index, rows);
   }
 
+  // A step of the forward pass. Leaves exp(score - max) in the buffer of probabilities, and returns the factors that
+  // bring earlier sums to the new max.
+  PerRow<float> advance_softmax(const RowOperand& q, int index, const Panel& panel, Range keys,
+                                RunningSoftmax& softmax) {
+    const ScoreTile scores = {probabilities_.data(), keys};
+    PerRow<float> rescale;
+    q.dot(index, k_, forward_.scale, scores);
+    scoring_.modify(panel, scores, derivatives_.data());
+    scoring_.fill_hidden(panel, scores, kMinusInfinity);
+    ops_.advance_softmax(panel, scores, softmax, rescale);
+    return rescale;
+  }
+
   // Huge scores, as from a bias of -3e38 on all keys of a row, swallow the logarithm in its LSE, and each of the equal
   // keys would get probability 1. So the row's softmax runs again.
   void restore_lse(int index, Work rows) {
@@ -146,14 +160,7 @@ class BackwardWorker {
     scoring_.describe(rows, panel);
     RunningSoftmax softmax;
     softmax.reset();
-    const auto advance = [&](int /*only_panel*/, Range keys) {
-      const ScoreTile scores = {probabilities_.data(), keys};
-      PerRow<float> rescale;
-      q_.dot(index, k_, forward_.scale, scores);
-      scoring_.modify(panel, scores, nullptr);
-      scoring_.fill_hidden(panel, scores, kMinusInfinity);
-      ops_.advance_softmax(panel, scores, softmax, rescale);
-    };
+    const auto advance = [&](int /*only_panel*/, Range keys) { advance_softmax(q_, index, panel, keys, softmax); };
     scoring_.for_each_tile(
         panel.keys_of_any, {&panel, 1}, [&](Range tile) { k_.load(rows, tile); }, advance);
     for (int row = 0; row < panel.rows; ++row) {
@@ -162,6 +169,38 @@ class BackwardWorker {
       // An LSE that also covers a sink, or keys that this call lacks, stays as it is.
       if (is_huge(lse) && softmax.max[row] + log_sum == lse)
         terms_[index].lse_rest[row] = softmax.max[row] - lse + log_sum;
+    }
+  }
+
+  // P K comes from a forward pass with K as its values, over those rows of a panel that need it.
+  void correct_d_q(int index, const Work& block) {
+    const Matrix d_q = d_q_.from_row(index * kPanelRows);
+    const PerRow<float> factors = correction_.factors(index, panels_[index], terms_[index], d_q);
+    Panel panel = panels_[index];
+    PerRow<int> chosen;
+    panel.rows = 0;
+    for (int row = 0; row < panels_[index].rows; ++row) {
+      if (factors[row] == 0) continue;
+      panel.copy_row(row, panel.rows);
+      chosen[panel.rows++] = row;
+    }
+    if (panel.rows == 0) return;
+    chosen_q_.gather(q_.panel(index), std::span(chosen).first(panel.rows));
+    RunningSoftmax softmax;
+    softmax.reset();
+    weighted_keys_.zero(panel.rows);
+    const auto add = [&](int /*only_panel*/, Range keys) {
+      const PerRow<float> rescale = advance_softmax(chosen_q_, 0, panel, keys, softmax);
+      const ScoreTile weights = {probabilities_.data(), keys};
+      if (forward_.softcap != 0) scale_visible(panel, derivatives_.data(), weights);
+      scoring_.sum_over_keys(panel, weights, k_.from_key(keys.begin), forward_.head_dim, rescale,
+                             weighted_keys_.from_row(0));
+    };
+    scoring_.for_each_tile(
+        panel.keys_of_any, {&panel, 1}, [&](Range tile) { k_.load(block, tile); }, add);
+    for (int row = 0; row < panel.rows; ++row) {
+      ops_.store(weighted_keys_.row(row), factors[chosen[row]] / softmax.sum[row], forward_.head_dim,
+                 {.data = d_q.row(chosen[row]), .dtype = ONCHIP_FLOAT32, .dim_stride = 1}, true);
     }
   }
 
@@ -190,15 +229,9 @@ class BackwardWorker {
     const ScoreTile gradients = differentiate(index, keys, derivatives_.data());
     const ScoreTile probabilities = {probabilities_.data(), keys};
     const int key_row = keys.begin - first_task_key;
-    const ScoreTile derivatives = {derivatives_.data(), keys};
-    const bool capped = forward_.softcap != 0;
     if (d_v_.wanted() || corrects()) scoring_.fill_hidden(panel, probabilities, 0);
-    if (corrects()) correction_.add_sums(index, panel, probabilities, gradients);
-    if (capped) scale_visible(panel, derivatives.data, gradients);
-    if (corrects()) {
-      if (capped) scale_visible(panel, probabilities.data, derivatives);
-      correction_.add_keys(index, panel, capped ? derivatives : probabilities, k_.from_key(keys.begin));
-    }
+    if (corrects()) correction_.add(index, panel, probabilities, gradients);
+    if (forward_.softcap != 0) scale_visible(panel, derivatives_.data(), gradients);
     if (d_v_.wanted()) {
       scoring_.apply_dropout(panel, probabilities);
       scoring_.sum_over_rows(panel, probabilities, d_out_.panel(index), forward_.v_head_dim, d_v_.from_row(key_row));
@@ -223,6 +256,8 @@ class BackwardWorker {
   KeyOperand k_, v_;
   GradientSums d_q_, d_k_, d_v_;
   DeltaCorrection correction_;
+  RowOperand chosen_q_;
+  MatrixBuffer weighted_keys_;
   Buffer probabilities_{kTileKeys * kPanelRows};
   Buffer gradients_{kTileKeys * kPanelRows};
   Buffer derivatives_{kTileKeys * kPanelRows};

@@ -1,7 +1,9 @@
 #include "cpu/masks.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
+#include <span>
 
 #include "cpu/backend.hpp"
 #include "cpu/parallel.hpp"
@@ -92,10 +94,9 @@ Range MaskTile::load(const Panel& panel, Range keys) {
 MaskContent MaskTile::prepared_content(const Panel& panel, Range keys) const {
   const Range tokens = {panel.index[0].token, panel.index[panel.rows - 1].token + 1};
   MaskContent content;
-  for (int row = 0; row < panel.rows; ++row) {
-    const RowIndex index = panel.index[row];
-    if (row > 0 && index.head == panel.index[0].head) break;
-    const MaskContent of_head = prepared_.content(prepared_.layout.plane(index.batch, index.head), tokens, keys);
+  const auto [first, last] = std::ranges::minmax(std::span(panel.index).first(panel.rows), {}, &RowIndex::head);
+  for (int head = first.head; head <= last.head; ++head) {
+    const MaskContent of_head = prepared_.content(prepared_.layout.plane(first.batch, head), tokens, keys);
     content = {content.kept || of_head.kept, content.hidden || of_head.hidden};
   }
   return content;

@@ -46,6 +46,13 @@ void RowOperand::load(const Work& work) {
   }
 }
 
+void RowOperand::gather(Matrix from, std::span<const int> rows) {
+  const int count = static_cast<int>(rows.size());
+  for (int row = 0; row < count; ++row) std::copy_n(from.row(rows[row]), round_up(dim_, ops_.lanes), rows_.row(row));
+  ops_.transpose(panel(0), count, dim_, transposed(0));
+  row_count_ = round_up(count, ops_.lanes);
+}
+
 void RowOperand::dot(int panel_index, const KeyOperand& keys, float factor, ScoreTile tile) const {
   const Matrix key_rows = keys.from_key(tile.keys.begin);
   if (!fills_lanes(panel_index)) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <utility>
 
 #include "cpu/buffer.hpp"
@@ -57,6 +58,8 @@ class RowOperand {
   RowOperand(const TileOps& ops, const RowSource& source, int max_rows, Use use);
 
   void load(const Work& work);
+  // Takes the given rows of a matrix as its only panel. A row's dot products do not depend on which others are there.
+  void gather(Matrix from, std::span<const int> rows);
   [[nodiscard]] Matrix panel(int index) const { return rows_.from_row(index * panel_step_); }
   // tile[key][row] = factor * keys[key] . this[row], for the rows of one panel.
   void dot(int panel_index, const KeyOperand& keys, float factor, ScoreTile tile) const;

@@ -34,11 +34,10 @@ float sink_gradient(const Attention& problem, const View& deltas, int head) {
 void write_row_deltas(const Backward& problem, const TileOps& ops, const View& deltas, const View& error_bounds) {
   const Attention& forward = problem.forward;
   const auto d_lse = [&](RowIndex index) { return problem.d_lse.present() ? float_at(problem.d_lse, index) : 0.0F; };
-  const float epsilon = forward.out.dtype == ONCHIP_BFLOAT16 ? 0x1p-7F : 0x1p-10F;
   for_each_row(forward.tensor_batch(), forward.q_tokens, forward.heads, 2 * forward.v_head_dim, [&](RowIndex index) {
     const DotProduct dot = out_dot_gradient(problem, ops, index);
     float_at(deltas, index) = dot.sum - d_lse(index);
-    if (error_bounds.present()) float_at(error_bounds, index) = epsilon * dot.magnitude;
+    if (error_bounds.present()) float_at(error_bounds, index) = epsilon_of(forward.out) * dot.magnitude;
   });
   // Padding has a constant output, whatever its d_out holds, but its LSE is the sink.
   for_each_padding_row(forward, forward.cu_seqlens_q, forward.q_tokens, forward.heads,

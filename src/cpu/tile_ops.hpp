@@ -71,6 +71,11 @@ struct Panel {
   PerRow<int> position;
   PerRow<float> alibi_slope;
   PerRow<DropoutRow> dropout;
+
+  void copy_row(int from, int to) {
+    const auto copy = [&](auto&... fields) { ((fields[to] = fields[from]), ...); };
+    copy(index, key_begin, key_end, position, alibi_slope, dropout);
+  }
 };
 
 // One value for each key of a range and each row of a panel, as [key][kPanelRows]: a softmax never crosses lanes.
@@ -102,6 +107,13 @@ struct RowTerms {
   PerRow<float> delta;     // out . d_out - d_lse
 };
 
+// Over the keys that each row has seen so far.
+struct RowSums {
+  PerRow<float> probabilities;
+  PerRow<float> gradients;  // of the scores after any cap
+  PerRow<float> key_norms;  // weighted by the probabilities, and so a bound on the norm of P K
+};
+
 struct DotProduct {
   float sum;
   float magnitude;  // the sum of its terms' absolute values
@@ -116,6 +128,8 @@ struct TileOps {
   void (*store)(const float* from, float factor, int dim, const TensorRows& to, bool accumulate);
   // To [dim][kPanelRows]; it writes whole vectors both ways.
   void (*transpose)(Matrix from, int rows, int dim, float* to);
+  // Writes whole vectors. The largest float stands for NaN and infinity, so that a weight of 0 cancels any norm.
+  void (*row_norms)(Matrix matrix, int rows, int dim, float* norms);
   bool (*all_finite)(Matrix matrix, int rows, int dim);
 
   void (*multiply)(const Product& product);
@@ -136,6 +150,9 @@ struct TileOps {
   void (*advance_softmax)(const Panel& panel, ScoreTile scores, RunningSoftmax& softmax, PerRow<float>& rescale);
   // Turns scores into probabilities, and the gradients of those into the gradients of the scores.
   void (*differentiate_softmax)(const Panel& panel, const RowTerms& terms, ScoreTile scores, float* gradients);
+  // Both tiles hold 0 for hidden pairs. There is a finite norm for each of their keys.
+  void (*add_row_sums)(const Panel& panel, ScoreTile probabilities, const float* gradients, const float* key_norms,
+                       RowSums& sums);
   // tile[key][row] *= factors[key][row]
   void (*scale_pairs)(const Panel& panel, const float* factors, ScoreTile tile);
 };

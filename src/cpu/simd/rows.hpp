@@ -100,6 +100,24 @@ inline void transpose(Matrix from, int rows, int dim, float* to) {
   }
 }
 
+inline void row_norms(Matrix matrix, int rows, int dim, float* norms) {
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  for (int first = 0; first < rows; first += kLanes) {
+    Floats squares[kLanes] = {};
+    for (int at = 0; at < dim; at += kLanes) {
+#pragma GCC unroll 16
+      for (int row = 0; row < kLanes; ++row) {
+        const Floats values = load(matrix.row(min(first + row, rows - 1)) + at);
+        squares[row] += values * values;
+      }
+    }
+    transpose_square(squares);
+    Floats sums = 0.0F;
+    for (const Floats& part : squares) sums += part;
+    store(if_less(sums, kLargest, sqrt(sums), kLargest), norms + first);
+  }
+}
+
 inline bool all_finite(Matrix matrix, int rows, int dim) {
   Floats zeros = 0.0F;
   for (int row = 0; row < rows; ++row) {

@@ -151,6 +151,34 @@ inline void differentiate_softmax(const Panel& panel, const RowTerms& terms, Sco
   }
 }
 
+inline void add_row_sums(const Panel& panel, ScoreTile probabilities, const float* gradients, const float* key_norms,
+                         RowSums& sums) {
+  const int keys = probabilities.keys.size();
+  for (int row = 0; row < panel.rows; row += kLanes) {
+    Floats probability = 0.0F;
+    Floats gradient = 0.0F;
+    Floats key_norm = 0.0F;
+    // Two keys a step, to halve the chains of additions.
+    for (int key = 0; key + 1 < keys; key += 2) {
+      const int at = key * kPanelRows + row;
+      const Floats first = load(probabilities.data + at);
+      const Floats second = load(probabilities.data + at + kPanelRows);
+      probability += first + second;
+      gradient += load(gradients + at) + load(gradients + at + kPanelRows);
+      key_norm += first * key_norms[key] + second * key_norms[key + 1];
+    }
+    if (keys % 2 != 0) {
+      const int at = (keys - 1) * kPanelRows + row;
+      probability += load(probabilities.data + at);
+      gradient += load(gradients + at);
+      key_norm += load(probabilities.data + at) * key_norms[keys - 1];
+    }
+    store(load(&sums.probabilities[row]) + probability, &sums.probabilities[row]);
+    store(load(&sums.gradients[row]) + gradient, &sums.gradients[row]);
+    store(load(&sums.key_norms[row]) + key_norm, &sums.key_norms[row]);
+  }
+}
+
 inline void scale_pairs(const Panel& panel, const float* factors, ScoreTile tile) {
   for (int row = 0; row < panel.rows; row += kLanes) {
     for (int key = tile.keys.begin; key < tile.keys.end; ++key) {

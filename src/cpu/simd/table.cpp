@@ -11,6 +11,7 @@ constinit const TileOps kTileOps = {
     .load = load_rows,
     .store = store_row,
     .transpose = transpose,
+    .row_norms = row_norms,
     .all_finite = all_finite,
     .multiply = multiply,
     .dot_rows = dot_rows,
@@ -24,6 +25,7 @@ constinit const TileOps kTileOps = {
     .drop = drop,
     .advance_softmax = advance_softmax,
     .differentiate_softmax = differentiate_softmax,
+    .add_row_sums = add_row_sums,
     .scale_pairs = scale_pairs,
 };
 

@@ -29,6 +29,26 @@ Expected exact_d_q(const Case& problem, const cpu::TileOps& ops) {
   return Reference(wide).d_q;
 }
 
+// A row of dQ is exact, or keeps the rounding of `out` if that is at most one epsilon of its norm.
+Expected allowed_d_q(const Case& problem, const Expected& uncorrected, const cpu::TileOps& ops) {
+  const Expected exact = exact_d_q(problem, ops);
+  Expected allowed = exact;
+  const double epsilon = std::ldexp(1, -fraction_bits(problem.out.dtype()));
+  problem.d_q.for_each([&](Index index) {
+    double norm = 0;
+    double error = 0;
+    for (Index at = {index[0], index[1], index[2], 0}; at[3] < problem.d_q.shape()[3]; ++at[3]) {
+      norm = std::hypot(norm, uncorrected[at]);
+      error = std::hypot(error, uncorrected[at] - exact[at]);
+    }
+    const double got = problem.d_q.get(index);
+    if (error <= epsilon * norm && std::abs(got - uncorrected[index]) < std::abs(got - exact[index])) {
+      allowed[index] = uncorrected[index];
+    }
+  });
+  return allowed;
+}
+
 // The other tests trust the reference's formulas for gradients; this one does not.
 TEST_P(CpuBackward, MatchesFiniteDifferences) {
   Case problem({.queries = 5,
@@ -64,13 +84,13 @@ TEST_P(CpuBackward, MatchesTheReferenceOnRandomProblems) {
     Case problem(random_options(seed));
     with_threads(seed % 2 == 0 ? 1 : 6, [&] {
       if (problem.out.dtype() == ONCHIP_FLOAT32) return check_backward(problem);
-      // The reference keeps the rounding of `out` in dQ. The library does so only if it cannot know of it.
+      // The reference keeps the rounding of `out` in dQ. So does the library, if it cannot know of it.
       run_both(problem);
       Case wide = with_float32_out(problem);
       cpu::backward(wide.backward(), ops());
       const Reference reference(problem);
       EXPECT_TRUE(is_close(wide.d_q, reference.d_q, 1e-4));
-      EXPECT_TRUE(is_close(problem.d_q, exact_d_q(problem, ops()), 1e-4));
+      EXPECT_TRUE(is_close(problem.d_q, allowed_d_q(problem, reference.d_q, ops()), 1e-4));
       EXPECT_TRUE(is_close(problem.d_k, reference.d_k, 1e-4));
       EXPECT_TRUE(is_close(problem.d_v, reference.d_v, 1e-4));
       EXPECT_TRUE(!problem.options.sinks || is_close(problem.d_sinks, reference.d_sinks, 1e-4));
@@ -214,19 +234,22 @@ TEST_P(CpuBackward, GivesTheSameBitsOnAnyNumberOfThreads) {
 }
 
 TEST_P(CpuBackward, CorrectsForARoundedOutputAlikeOnAnyNumberOfThreads) {
-  Case one({.queries = 300,
-            .keys = 420,
-            .visibility = {.left = 250, .right = 0},
-            .sinks = true,
-            .dtype = ONCHIP_BFLOAT16,
-            .result_dtype = ONCHIP_BFLOAT16});
-  std::mt19937 random(2);
-  for (Tensor* input : {&one.k, &one.v}) input->randomise(random, 7, 9);
-  Case many = one;
-  with_threads(1, [&] { run_both(one); });
-  with_threads(7, [&] { run_both(many); });
-  EXPECT_TRUE(is_close(one.d_q, exact_d_q(one, ops()), 1e-3));
-  EXPECT_EQ(one.d_q.bytes(), many.d_q.bytes());
+  // Some rows need the correction and others do not.
+  for (const bool sinks : {false, true}) {
+    Case one({.queries = 300,
+              .keys = 420,
+              .visibility = {.left = 250, .right = 0},
+              .sinks = sinks,
+              .dtype = ONCHIP_BFLOAT16,
+              .result_dtype = ONCHIP_BFLOAT16});
+    std::mt19937 random(2);
+    for (Tensor* input : {&one.k, &one.v}) input->randomise(random, 7, 9);
+    Case many = one;
+    with_threads(1, [&] { run_both(one); });
+    with_threads(7, [&] { run_both(many); });
+    EXPECT_TRUE(is_close(one.d_q, allowed_d_q(one, Reference(one).d_q, ops()), 1e-3));
+    EXPECT_EQ(one.d_q.bytes(), many.d_q.bytes());
+  }
 }
 
 TEST_P(CpuBackward, SumsTheBiasGradientAlikeOnAnyNumberOfThreads) {

@@ -94,6 +94,27 @@ def test_keys_that_a_row_does_not_see_leave_its_bits(device):
         assert_same_bits(found[:, :400], expected[:, :400])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_rows_without_a_mean_skip_the_correction(dtype, device):
+    q, k, v, _ = Problem(512, batch=1, dtype=dtype).make(device)
+    (found,), (plain,) = d_q_by_shards(q, k, v, seeds_for(q, v)["out"], [slice(None)])
+    assert (found != plain).any(-1).float().mean() < 0.001
+
+
+def test_scattered_rows_keep_their_own_masks(device):
+    """Rows with no gradient need no correction, so those that get it are not neighbours."""
+    q, k, v, _ = Problem(200, batch=1, heads=4, kv_heads=1).make(device)
+    k, v, seeds = k + 8, v + 8, seeds_for(q, v)
+    seeds["out"][randn(1, 200, 4, seed=3, device=device) < 0.5] = 0
+    mask = (torch.arange(200) < torch.tensor([200, 20, 100, 150]).view(1, 4, 1, 1)).expand(1, 4, 200, 200)
+    assert errors(q, k, v, seeds, wanted=("q",), mask=mask)["q"] < 0.003
+    plain, prepared = (
+        gradients(onchip.attention, q, k, v, seeds, return_lse=True, mask=given)["q"]
+        for given in (mask, onchip.prepare_mask(mask))
+    )
+    assert_same_bits(prepared, plain)
+
+
 @pytest.mark.parametrize("huge_values", [False, True])
 def test_only_whole_rows_are_corrected(huge_values, device):
     """The same `out` in float32 is never corrected, and so gives each shard's own gradient."""
@@ -103,6 +124,7 @@ def test_only_whole_rows_are_corrected(huge_values, device):
         # The last key gets a probability near 1e-8, and yet as much of the output as all others.
         q[..., 0], k[:, -1], v[:, -1] = 16, 8, 1e9
         k[:, -1, :, 0] = 0
+        k[..., 1:] += 56  # that key makes dQ large, so only a large mean calls for the correction
         d_out = d_out.abs()
     shards = [slice(0, 299), slice(299, 300), slice(0, 300)]
     (*parts, whole), (*plain_parts, plain_whole) = d_q_by_shards(q, k, v, d_out, shards)
