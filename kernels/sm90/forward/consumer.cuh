@@ -56,10 +56,17 @@ class ForwardConsumer {
     key_ += kKeys;
     issue_scores();
     issue_output(has_output);
+    // FP8 is bound by issuing instructions, so most of its blocks get code without branches around the rare cases.
+    const bool usual = kFp8 && softmax_.is_even() & unmasked_.contains(key_) & (key_ != last_key_);
     wait_for_scores<1>();
-    finish_scores();
+    usual ? finish_step<true>() : finish_step<false>();
+  }
+
+  template <bool kUsual>
+  ONCHIP_INLINE void finish_step() {
+    finish_scores<kUsual>();
     float correction[2];
-    const bool must_correct = softmax_.update(scores_, rows(), key_, correction);
+    const bool must_correct = softmax_.update<kUsual>(scores_, rows(), key_, correction);
     finish_p();
     finish_output();
     fragment::pack<kOperandType>(p_, scores_);
@@ -69,7 +76,7 @@ class ForwardConsumer {
   }
 
   ONCHIP_INLINE void first_softmax() {
-    finish_scores();
+    finish_scores<false>();
     softmax_.start(scores_, rows(), key_);
     if constexpr (kConfig.score.dropout) rows().start_dropout(dropout_);
     finish_p();
@@ -114,19 +121,20 @@ class ForwardConsumer {
     ptx::wgmma_wait<kPending>();
   }
 
+  template <bool kUsual>
   ONCHIP_INLINE void finish_scores() {
     ptx::pin(products_);
     shared_.k_pipeline.release(k_at_);
     k_at_.advance();
-    if (key_ == last_key_) {
+    if (!kUsual && key_ == last_key_) {
       shared_.q_pipeline.release(q_at_);
       q_at_.advance();
     }
     const int key = masks_.key(key_);
-    softmax_.unscale(products_, rows(), key);
+    softmax_.unscale<kUsual>(products_, rows(), key);
     masks_.modify(scores_, shared_, rows(), key);
-    softmax_.lift(scores_, rows(), key);
-    if (!unmasked_.contains(key)) {
+    if constexpr (!kUsual) softmax_.lift(scores_, rows(), key);
+    if (!kUsual && !unmasked_.contains(key)) {
       bool sees[2];
       rows().mask(scores_, key, sees);
       softmax_.skip_unseen(sees);

@@ -17,6 +17,8 @@ class PlainSoftmax {
   static ONCHIP_INLINE void prepare(ForwardShared&, int) {}
   ONCHIP_INLINE void begin_tile(const WarpRows&) {}
   ONCHIP_INLINE void begin_block(ForwardShared&, int) {}
+  ONCHIP_INLINE bool is_even() const { return true; }
+  template <bool kEven>
   ONCHIP_INLINE void unscale(Products&, const WarpRows&, int) {}
   ONCHIP_INLINE void lift(Scores&, const WarpRows&, int) {}
   ONCHIP_INLINE void skip_unseen(const bool (&)[2]) {}
@@ -24,6 +26,7 @@ class PlainSoftmax {
     softmax_.start(scores, rows.params.score.gain);
   }
 
+  template <bool kEven>
   ONCHIP_INLINE bool update(Scores& scores, const WarpRows& rows, int, float (&correction)[2]) {
     return softmax_.update(scores, rows.params.score.gain, correction);
   }
@@ -58,8 +61,12 @@ class Fp8Softmax {
 
   ONCHIP_INLINE void begin_block(ForwardShared& shared, int stage) { block_ = shared.notes[stage]; }
 
+  // Whether the block's keys share one scale and centre, and its values one exponent.
+  ONCHIP_INLINE bool is_even() const { return !__any_sync(ptx::kAllLanes, block_.key_scale < 0); }
+
   // Turns E4M3 products into q.k. Folded scores skip the work: their scales and centre go into the softmax's
   // multiply-add. The row's shift moves all its scores alike, so unless they are nonlinear it is only added to the LSE.
+  template <bool kEven>
   ONCHIP_INLINE void unscale(Products& products, const WarpRows& rows, int key) {
     Scores& scores = reinterpret_cast<Scores&>(products);
     float centres[2];
@@ -67,7 +74,7 @@ class Fp8Softmax {
     for (int r = 0; r < 2; ++r)
       centres[r] = products[fragment::index(r, kKeys / 4)] + products[fragment::index(r, kKeys / 4 + 1)];
     ptx::forget<kCentres>(products + kKeys / 2);  // or ptxas serialises the next product
-    if (__any_sync(ptx::kAllLanes, block_.key_scale < 0)) {
+    if (!kEven && !is_even()) {
       if (block_.centre_scale == 0)
         restore_keys(scores, centres, rows.params.quantized.key_blocks[block_of(rows, key)]);
       if constexpr (kFolded) add_lifts(scores, rows, key);
@@ -102,8 +109,11 @@ class Fp8Softmax {
     softmax_.start(scores, scales(rows.params), [&](auto add) { for_each_lift(rows, key, add); });
   }
 
+  template <bool kEven>
   ONCHIP_INLINE bool update(Scores& scores, const WarpRows& rows, int key, float (&correction)[2]) {
-    return softmax_.update(scores, scales(rows.params), correction, [&](auto add) { for_each_lift(rows, key, add); });
+    return softmax_.update(scores, scales(rows.params), correction, [&](auto add) {
+      if constexpr (!kEven) for_each_lift(rows, key, add);
+    });
   }
 
   ONCHIP_INLINE void correct(Output& out, const float (&correction)[2], ForwardShared& shared, int warp) {
