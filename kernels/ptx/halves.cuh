@@ -1,7 +1,7 @@
-// Arithmetic on two float16 numbers at once.
+// Arithmetic on two 16-bit numbers at once: float16, unless a type is given.
 #pragma once
 
-#include "common/portable.h"
+#include "common/view.h"
 
 namespace onchip::ptx {
 
@@ -16,6 +16,14 @@ ONCHIP_INLINE u32 multiply_add_halves(u32 a, u32 b, u32 c) {
   u32 sum;
   asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
   return sum;
+}
+
+template <int kDtype>
+ONCHIP_INLINE u32 subtract_halves(u32 a, u32 b) {
+  // Before Hopper, BF16 has only a multiply-add.
+  if constexpr (kDtype == kBFloat16) asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xbf80bf80));
+  if constexpr (kDtype == kFloat16) asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 }  // namespace onchip::ptx

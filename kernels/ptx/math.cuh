@@ -29,13 +29,6 @@ ONCHIP_INLINE float tanh(float x) {
   return y;
 }
 
-// Unlike fmaxf, it keeps a NaN.
-ONCHIP_INLINE float max_or_nan(float a, float b) {
-  float most;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(most) : "f"(a), "f"(b));
-  return most;
-}
-
 // A word with `count` bits set from bit `first` on. Neither may pass 32, but their sum may.
 ONCHIP_INLINE u32 bit_run(u32 first, u32 count) {
   u32 bits;

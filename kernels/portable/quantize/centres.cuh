@@ -250,8 +250,8 @@ static_assert(QuantizeParams::kCentresThreads == 32 * kCentres);
 
 extern "C" __global__ void __launch_bounds__(QuantizeParams::kCentresThreads)
     onchip_centres(const __grid_constant__ QuantizeParams params) {
-  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();  // after the wait, because the quantiser reads the inputs without one
   if (blockIdx.x < params.v_centre_ctas) return find_value_centres(params, blockIdx.x);
   KeyCentres(params, blockIdx.x - params.v_centre_ctas).run();
 }

@@ -53,7 +53,7 @@ struct QuantizeParams {
   Sequences sequences;
   QuantizedLayout layout;
   Divisor group;          // query heads to a KV head
-  int kv_tiles = 0;       // K has so many, then V; the rest are Q's
+  int kv_tiles = 0;       // V has so many, then K; the rest are Q's
   int v_centre_ctas = 0;  // of the centres kernel
 
   [[nodiscard]] ONCHIP_CONSTEXPR u8* centre_rows(i64 block, int centre) const {

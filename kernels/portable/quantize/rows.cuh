@@ -18,10 +18,12 @@ class RowQuantizer {
 
   ONCHIP_INLINE void run() const {
     if (tile_.empty()) {
+      ptx::wait_for_previous_kernel();
       if (!kQueries && tile_.slot == 0 && threadIdx.x == 0) key_block().scale = 1;
       return;
     }
     rows_.start_loading(tensor_, tile_);
+    ptx::wait_for_previous_kernel();
     load_centres();
     rows_.finish_loading();
     __syncthreads();  // all warps: the centres are there

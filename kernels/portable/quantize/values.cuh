@@ -3,7 +3,7 @@
 
 #include "portable/quantize/tile.cuh"
 #include "ptx/convert.cuh"
-#include "ptx/math.cuh"
+#include "ptx/halves.cuh"
 #include "ptx/shared.cuh"
 
 namespace onchip {
@@ -16,33 +16,42 @@ class ValueQuantizer {
   ONCHIP_INLINE void run() {
     if (tile_.empty() && tile_.slot != 0) return;
     rows_.start_loading(params_.v, tile_);
-    load_centres(!params_.layout.plain_values);
-    rows_.finish_loading();
 #pragma unroll 1
-    for (int centred = !params_.layout.plain_values;; load_centres(++centred)) {
+    for (int centred = !params_.layout.plain_values; centred <= params_.layout.centred_values; ++centred) {
+      if (centred) load_centres();
+      rows_.finish_loading();
       write_form(centred);
-      if (centred || !params_.layout.centred_values) return;
     }
   }
 
  private:
-  static constexpr int kSteps = kConfig.v_width() / 32;
+  static constexpr int kWidth = kConfig.v_width();
+  static constexpr int kSteps = kWidth / 32;
   static constexpr QuantizedLayout kBlockLayout{.v_columns = kVColumns};
 
   // A lane has one channel of every 32, and answers for one of its warp's keys.
   static ONCHIP_INLINE int channel_of(int step) { return 32 * step + ptx::lane() % 4 * 8 + ptx::lane() / 4; }
 
-  ONCHIP_INLINE void load_centres(bool centred) {
+  // The warp also keeps them in the spare bytes of its rows, eight to a row.
+  ONCHIP_INLINE void load_centres() {
+    ptx::wait_for_previous_kernel();
     const float* centre = params_.v_centres + (i64{tile_.sequence} * params_.layout.kv_heads + tile_.head) * kVColumns;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      centres_[step] = centred && tile_.sequence >= 0 && channel_of(step) < kVColumns ? centre[channel_of(step)] : 0;
+      centres_[step] = tile_.sequence >= 0 && channel_of(step) < kVColumns ? centre[channel_of(step)] : 0;
+    }
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const int channel = channel_of(step);
+      rows_.at<u16>(rows_.first + channel / 8, kWidth + channel % 8) = ptx::pack<kDtype>(centres_[step], 0);
     }
   }
 
   ONCHIP_INLINE void write_form(bool centred) {
     clear_keys(threadIdx.x < tile_.missing || spoilt_);
-    const float magnitude = own_magnitude();
+    float magnitude = centred ? own_magnitude<true>() : own_magnitude<false>();
+    // The difference of two finite float16 numbers may overflow their type.
+    if (kDtype == kFloat16 && magnitude > 0x1p17F && own_magnitude<false>() < 0x1p17F) magnitude = 0x1p17F;
     spoilt_ |= !(magnitude <= recipe::kLargestValue);
     clear_keys(spoilt_);
 
@@ -79,22 +88,19 @@ class ValueQuantizer {
     __syncwarp();
   }
 
-  // NaN if the key holds one.
+  // Of this lane's key, and NaN if that holds one. Magnitudes order as their bits do, with NaN last.
+  template <bool kCentred>
   ONCHIP_INLINE float own_magnitude() const {
-    u32 own = 0;
-#pragma unroll 1
-    for (int first = 0; first < kWarpRows; first += 16) {
-      float most[16] = {};
-      for_each_column(first, [&](int, const float(&x)[16]) {
-        for (int key = 0; key < 16; ++key) most[key] = ptx::max_or_nan(most[key], fabsf(x[key]));
-      });
-#pragma unroll
-      for (int key = 0; key < 16; ++key) {
-        const u32 of_key = __reduce_max_sync(ptx::kAllLanes, __float_as_uint(most[key]));
-        if (ptx::lane() == first + key) own = of_key;
-      }
+    u32 most = 0;
+#pragma unroll 8
+    for (int channel = 0; channel < kWidth; channel += 8) {
+      const uint4 x = rows_.at<uint4>(threadIdx.x, channel);
+      const uint4 centre = kCentred ? rows_.at<uint4>(rows_.first + channel / 8, kWidth) : uint4{};
+      const auto size = [](u32 a, u32 b) { return (kCentred ? ptx::subtract_halves<kDtype>(a, b) : a) & 0x7fff7fff; };
+      most = __vimax3_u16x2(most, size(x.x, centre.x), size(x.y, centre.y));
+      most = __vimax3_u16x2(most, size(x.z, centre.z), size(x.w, centre.w));
     }
-    return __uint_as_float(own);
+    return ptx::unpack<kDtype>(max(most & 0xffff, most >> 16)).x;
   }
 
   ONCHIP_INLINE void write_numbers(u8* numbers, float own_gain) const {
@@ -141,8 +147,8 @@ class ValueQuantizer {
 
   const QuantizeParams& params_;
   QuantizeTile tile_;
-  WarpRows<kConfig.v_width()> rows_;
-  float centres_[kSteps];
+  WarpRows<kWidth> rows_;
+  float centres_[kSteps] = {};
   bool spoilt_ = false;  // this lane's key holds a value that cannot be stored
 };
 
