@@ -65,6 +65,19 @@ Estimate estimate(const Attention& problem, const ForwardChoice& choice, int gqa
   return {choice, gqa_heads, ranks * max(problem.batch, 1) * packs, blocks, arch.sm_flops};
 }
 
+double combine_seconds(const Attention& problem, int splits, const Arch& arch) {
+  const double split_bytes = 2 * sizeof(float) * double(query_rows(problem)) * problem.v_head_dim;
+  return splits > 1 ? kCombineSeconds + splits * split_bytes / arch.combine_bytes : 0;
+}
+
+// The last row stands for the longest tile; of a packed batch, only the caller's hint can tell.
+double longest_blocks(const Attention& problem, const Estimate& tiling) {
+  const bool hinted = problem.packed() && problem.max_kv_len < problem.kv_tokens;
+  const int keys = hinted ? problem.max_kv_len : typical_lengths(problem).keys;
+  const double seen = problem.visibility.keys_of(0, {1, keys}).size();
+  return std::max(tiling.blocks, seen / tiling.choice.config.tiling.keys);
+}
+
 Estimate cheapest_tiling(const Attention& problem, KeySource source, const Machine& machine) {
   const int group = problem.heads / problem.kv_heads;
   const double keys = mean_visible_keys(problem.visibility, typical_lengths(problem));
@@ -77,7 +90,11 @@ Estimate cheapest_tiling(const Attention& problem, KeySource source, const Machi
       if (group % heads != 0) continue;
       const Estimate candidate = estimate(problem, choice, heads, keys, *machine.arch);
       // Splits can fill a thin wave, so total work decides. On a tie, more packing means fewer reads of K and V.
-      const double seconds = (candidate.tiles + 0.25 * machine.sms) * candidate.tile_seconds(candidate.blocks);
+      const double work = (candidate.tiles / machine.sms + 0.25) * candidate.tile_seconds(candidate.blocks);
+      // But the call lasts as long as its longest tile, unless it pays for splitting that.
+      const double wait = std::clamp(candidate.tile_seconds(longest_blocks(problem, candidate)) - work, 0.0,
+                                     combine_seconds(problem, 2, *machine.arch));
+      const double seconds = work + wait;
       if (seconds < 0.995 * best_seconds) {
         best = candidate;
         best_seconds = seconds;
@@ -87,18 +104,8 @@ Estimate cheapest_tiling(const Attention& problem, KeySource source, const Machi
   return best;
 }
 
-double combine_seconds(const Attention& problem, int splits, const Arch& arch) {
-  const double split_bytes = 2 * sizeof(float) * double(query_rows(problem)) * problem.v_head_dim;
-  return splits > 1 ? kCombineSeconds + splits * split_bytes / arch.combine_bytes : 0;
-}
-
 int cheapest_splits(const Attention& problem, const Estimate& tiling, const Machine& machine) {
-  const ForwardTiling& tile = tiling.choice.config.tiling;
-  // The last row stands for the longest tile; of a packed batch, only the caller's hint can tell.
-  const bool hinted = problem.packed() && problem.max_kv_len < problem.kv_tokens;
-  const int longest_keys = hinted ? problem.max_kv_len : typical_lengths(problem).keys;
-  const double longest =
-      std::max(tiling.blocks, double(problem.visibility.keys_of(0, {1, longest_keys}).size()) / tile.keys);
+  const double longest = longest_blocks(problem, tiling);
   const auto seconds = [&](int splits) {
     return std::max(tiling.seconds(splits, machine), tiling.tile_seconds(longest / splits));
   };
