@@ -15,6 +15,7 @@ struct alignas(16) BackwardTile {
   Range unmasked;       // rows that see every key, or do not exist
   int first_block = 0;  // block b holds the rows before queries - b * rows
   int blocks = 0;       // `splits` apart
+  int skipped = 0;      // of these, how many are visited last instead of first
   int kv_head = 0;
   int split = 0;
   Sequence sequence;
@@ -27,6 +28,9 @@ struct BackwardWork {
   Divisor block_rows;
   Divisor splits;       // deal a tile's blocks out among several, when there are too few tiles
   int group_heads = 1;  // query heads for each KV head
+  // Under a sliding window, the most blocks of a tile; else 1. A tile starts at its block that is a multiple of this,
+  // and wraps around. Neighbouring tiles then visit a block at the same time, and find it and its sums in L2.
+  Divisor period{1};
 
   ONCHIP_INLINE void describe(BackwardTile& tile, const WorkItem& item) const {
     const Lengths lengths = item.sequence.lengths;
@@ -49,6 +53,8 @@ struct BackwardWork {
     const int first = splits.ceil(blocks.begin - split);
     tile.first_block = first * splits.value() + split;
     tile.blocks = splits.ceil(blocks.end - split) - first;
+    const int before_multiple = period.ceil(first) * period.value() - first;
+    tile.skipped = before_multiple < tile.blocks ? before_multiple : 0;
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int first_row(Lengths lengths, int block) const {
@@ -81,16 +87,23 @@ struct ListedBackwardWork {
   }
 };
 
+// What stands for a row's delta until the preprocess has computed it: a NaN that no arithmetic gives.
+inline constexpr u32 kPendingDelta = ~0U;
+
 // The float32 sums of dQ, in the order of the registers that hold them, and padded only to pairs of tokens.
 //
 // A head's sums are a row of pairs, counted from the end of their sequence. A pair holds 32 quads a slab; quad
 // 8w + (i ^ swizzle) is column 16w + i of both tokens, then column 16w + i + 8 of both.
 struct QuerySums {
   static constexpr int kSlabBytes = 32 * 16;
+  static constexpr int kSenders = 2;
 
   char* pairs = nullptr;
   // For each block and head, how many visitors have announced their part. The first stores, so nothing needs zeroing.
   u32* turns = nullptr;
+  // For each sequence and KV head, kSenders for each tile whose parts have all arrived.
+  u32* arrived = nullptr;
+  int kv_heads = 0;
   i64 pairs_per_head = 0;
   i64 turns_per_head = 0;
 
@@ -99,6 +112,10 @@ struct QuerySums {
 
   static ONCHIP_CONSTEXPR i64 tokens_before(const Sequences& all, const Sequence& sequence) {
     return all.packed() ? sequence.q_origin : i64{sequence.index} * all.tokens.queries;
+  }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR u32* arrivals(const Sequence& sequence, int kv_head) const {
+    return arrived + i64{sequence.index} * kv_heads + kv_head;
   }
 
   // Just past the sequence's last pair.

@@ -17,6 +17,17 @@ ONCHIP_INLINE u32 load_acquire(const u32* from) {
   return value;
 }
 
+// Sees another SM's store, but orders nothing else.
+ONCHIP_INLINE u32 load_relaxed(const u32* from) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+ONCHIP_INLINE void store_relaxed(u32* to, u32 value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
+
 // Issued where it stands, however much later its result is used.
 ONCHIP_INLINE float load_early(const float* from) {
   float value;
@@ -48,6 +59,12 @@ ONCHIP_INLINE void forget_loads() {
 
 ONCHIP_INLINE void increment_release(u32* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+// Returns the value before.
+ONCHIP_INLINE u32 max_acquire(u32* word, u32 value) {
+  asm volatile("atom.acquire.gpu.global.max.u32 %0, [%1], %0;" : "+r"(value) : "l"(word) : "memory");
+  return value;
 }
 
 ONCHIP_INLINE void store_release(u64* to, u64 value) {

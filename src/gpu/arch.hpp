@@ -15,6 +15,7 @@ struct Arch {
   // Rough rates, per second. They only rank one plan against another.
   double sm_flops = 0;  // of one SM in the forward kernel
   double hbm_bytes = 0;
+  double sm_bytes = 0;       // that one SM reads from HBM
   double combine_bytes = 0;  // of the kernel that follows split-KV
 };
 
@@ -25,6 +26,7 @@ inline constexpr Arch kHopper{.target = "sm_90a",
                               .fp8 = true,
                               .sm_flops = 6e12,
                               .hbm_bytes = 3e12,
+                              .sm_bytes = 40e9,
                               .combine_bytes = 2e12};
 
 // Null for a compute capability that onchip has no kernels for.

@@ -15,6 +15,9 @@ struct PreprocessConfig {
   ScoreKind score;
 
   bool operator==(const PreprocessConfig&) const = default;
+
+  // A CTA of this size leaves no room for another on its SM.
+  [[nodiscard]] ONCHIP_CONSTEXPR int most_threads() const { return score.bias != 0 ? 768 : 1024; }
 };
 
 struct PostprocessConfig {
@@ -25,6 +28,24 @@ struct PostprocessConfig {
   int slabs = 0;
 
   bool operator==(const PostprocessConfig&) const = default;
+};
+
+// Numbers groups of tokens of one head, roughly in the order in which the backward kernel reaches them: by batch entry,
+// band of heads, token, and head within the band.
+struct RowOrder {
+  struct Item {
+    int batch, group, head;
+  };
+
+  Divisor band{1};    // heads
+  Divisor groups{1};  // of a head
+  Divisor bands{1};   // of a batch entry
+  int size = 0;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR Item at(int index) const {
+    const int rest = band.floor(index), line = groups.floor(rest);
+    return {bands.floor(line), groups.remainder(rest), bands.remainder(line) * band.value() + band.remainder(index)};
+  }
 };
 
 struct RowSoftmaxParams {
@@ -43,19 +64,24 @@ struct RowSoftmaxParams {
   int warps = 0;
 };
 
-// The preprocess writes each row's RowSoftmax and delta = out . d_out - d_lse, and zeroes the counters.
+// The preprocess zeroes the counters, and writes each row's RowSoftmax and delta = out . d_out - d_lse. If deltas are
+// to be computed beside the backward kernel, they get a second launch, and the first marks them as pending.
 struct PreprocessParams {
-  static constexpr int kThreads = 256;
   static constexpr int kLanesPerRow = 8;
+  static constexpr int kGroupsPerWarp = 32 / kLanesPerRow;
   static constexpr int kTokensPerGroup = 4;
 
   View out, d_out, d_lse, delta;
-  i64 groups = 0;  // of tokens of one head
+  RowOrder order;
+  // So many CTAs take the groups from `lead` on. The others take those before, and leave their SMs early.
+  int staying = 0;
+  Divisor staying_stride{1};  // neighbouring SMs share their path to L2
+  int lead = 0;
   int tokens = 0;
-  int heads = 0;
   int dim = 0;
   u32* counters = nullptr;
   i64 counter_count = 0;
+  i64 pending_count = 0;
   RowSoftmaxParams softmax;
 };
 
@@ -65,18 +91,22 @@ struct PostprocessParams {
   static constexpr int kWarps = kThreads / 32;
   static constexpr int kHeadsPerWarp = 4;
 
-  struct Sinks {
-    View sinks, d_sinks, lse, delta;
-    int ctas = 0;  // one for each head
-  };
-
+  // These CTAs do not wait for the backward kernel to end, but each for the tiles that it needs.
   struct Queries {
     QuerySums sums;
     View d_q;
+    RowOrder order;  // of warps, in which a head stands for kHeadsPerWarp
+    Divisor group_heads{1};
+    int splits = 1;
+    int tokens_per_warp = 2;
     float scale = 1;
     int dim = 0;
-    i64 warps = 0;  // each takes two tokens of a few heads
     int ctas = 0;
+  };
+
+  struct Sinks {
+    View sinks, d_sinks, lse, delta;
+    int ctas = 0;  // one for each head
   };
 
   // The dense float32 parts of dK, of dV, or of the gradient of a bias.
@@ -94,8 +124,8 @@ struct PostprocessParams {
   Sequences sequences;
   int heads = 0;
   bool accumulate = false;
-  Sinks sinks;
   Queries queries;
+  Sinks sinks;
   Splits keys, values;
 };
 

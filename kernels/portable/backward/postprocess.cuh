@@ -5,6 +5,7 @@
 #include "common/tile_shape.h"
 #include "portable/backward/params.h"
 #include "ptx/control.cuh"
+#include "ptx/global.cuh"
 #include "ptx/math.cuh"
 
 namespace onchip {
@@ -39,68 +40,113 @@ ONCHIP_INLINE void finish_sink(const PostprocessParams& params, int head) {
   total.put(job.d_sinks, head * job.d_sinks.head_stride, params.accumulate);
 }
 
-// A warp writes dQ for a few heads of the pair that ends on this token, if one does.
-ONCHIP_INLINE void finish_pair(const PostprocessParams& params, RowIndex last) {
-  constexpr int kHeads = PostprocessParams::kHeadsPerWarp;
-  __shared__ alignas(16) float turned[PostprocessParams::kWarps][2][kSlabs * kSlabColumns];
-  auto& rows = turned[threadIdx.x / 32];
-  const PostprocessParams::Queries& job = params.queries;
-  const Sequences& all = params.sequences;
-  const int index = all.packed() ? all.holder_of(last.token) : static_cast<int>(last.batch);
-  // A token outside every sequence is a pair by itself, which no tile visited.
-  Sequence sequence{0, last.token, 0, {1, 0}};
-  if (index >= 0) sequence = all.packed() ? all.piece(index) : all.unpacked(index);
-  const int row = last.token - (all.packed() ? sequence.q_origin : 0);
-  const int from_end = sequence.lengths.queries - 1 - row;
-  if (from_end % 2 != 0) return;
+// A warp writes dQ for a few tokens of a few heads.
+class QueryWriter {
+ public:
+  ONCHIP_INLINE QueryWriter(const PostprocessParams& params, RowOrder::Item item)
+      : params_(params), job_(params.queries), batch_(item.batch), first_head_(item.head * kHeads) {}
 
-  const int lane = ptx::lane();
-  float4 quads[kHeads][kSlabs];
-  bool visited[kHeads];
-#pragma unroll
-  for (int h = 0; h < kHeads; ++h) {
-    const int head = min(last.head + h, params.heads - 1);
-    const i64 pair = job.sums.end_pair(all, sequence, head) - 1 - from_end / 2;
-    visited[h] = index >= 0 && job.sums.turns[job.sums.first_turn<kRows>(all, sequence, head) + from_end / kRows] > 0;
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      quads[h][slab] = reinterpret_cast<const float4*>(job.sums.pairs)[(pair * kSlabs + slab) * 32 + lane];
+  // It writes each pair that ends on one of these tokens.
+  ONCHIP_INLINE void run(Range tokens) const {
+    const Sequences& all = params_.sequences;
+#pragma unroll 1
+    while (tokens.begin < tokens.end) {
+      const int index = all.packed() ? all.holder_of(tokens.begin) : batch_;
+      // A token outside every sequence is a pair by itself, which no tile visits.
+      Sequence sequence{0, tokens.begin, 0, {1, 0}};
+      if (index >= 0) sequence = all.at(index);
+      const int origin = all.packed() ? sequence.q_origin : 0;
+      const Range rows{tokens.begin - origin, min(tokens.end - origin, sequence.lengths.queries)};
+      if (rows.begin >= 0 && rows.size() > 0) finish_rows(sequence, origin, rows);  // else its offsets fall
+      tokens.begin = max(origin + rows.end, tokens.begin + 1);
     }
   }
-  const int own_column = lane / 8 * 16 + (lane % 8 ^ QuerySums::swizzle(3 - from_end / 2 % 4));
-#pragma unroll
-  for (int h = 0; h < kHeads; ++h) {
-    if (last.head + h >= params.heads) break;
-    __syncwarp();
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      const float4 quad = visited[h] ? quads[h][slab] : float4{};
-      const int column = slab * kSlabColumns + own_column;
-      rows[0][column] = quad.x * job.scale;
-      rows[1][column] = quad.y * job.scale;
-      rows[0][column + 8] = quad.z * job.scale;
-      rows[1][column + 8] = quad.w * job.scale;
+
+ private:
+  static constexpr int kHeads = PostprocessParams::kHeadsPerWarp;
+  static constexpr int kPairBytes = kSlabs * QuerySums::kSlabBytes;
+
+  ONCHIP_INLINE int head(int i) const { return min(first_head_ + i, params_.heads - 1); }
+
+  ONCHIP_INLINE void wait_for_tiles(const Sequence& sequence) const {
+    const u32 all = ceil_div(sequence.lengths.keys, kBackwardKeys) * job_.splits * QuerySums::kSenders;
+    // Without keys there may be no backward kernel, and then nothing has waited for the kernels before.
+    if (all == 0) return ptx::wait_for_previous_kernel();
+    const u32* arrivals = job_.sums.arrivals(sequence, job_.group_heads.floor(head(ptx::lane() % kHeads)));
+    while (__any_sync(ptx::kAllLanes, ptx::load_acquire(arrivals) < all)) __nanosleep(500);
+  }
+
+  ONCHIP_INLINE void finish_rows(const Sequence& sequence, int origin, Range rows) const {
+    const Sequences& all = params_.sequences;
+    // Pairs count from the end of their sequence.
+    const Range pairs{(sequence.lengths.queries - rows.end + 1) / 2, (sequence.lengths.queries - rows.begin + 1) / 2};
+    wait_for_tiles(sequence);
+    const int lane = ptx::lane();
+    const char* const last_pair = job_.sums.pairs + (job_.sums.end_pair(all, sequence, 0) - 1) * kPairBytes;
+    const i64 head_bytes = job_.sums.pairs_per_head * kPairBytes;
+    // Each head's pairs lie together.
+    const char* const lowest = last_pair + head(lane % kHeads) * head_bytes - i64{pairs.end - 1} * kPairBytes;
+    for (int at = lane / kHeads * 128; at < (pairs.size() - 1) * kPairBytes; at += 32 / kHeads * 128) {
+      ptx::prefetch_line(lowest + at);
     }
-    __syncwarp();
-    // Each half of the warp writes one token.
-    const int second = lane / 16;
-    const RowIndex at{last.batch, last.token - 1 + second, last.head + h};
-    for (int column = lane % 16 * kWidth; column < job.dim && row + second > 0; column += 16 * kWidth) {
-      Elements<kWidth>::read({rows[second], kFloat32}, column).put(job.d_q, at.in(job.d_q, column), params.accumulate);
+    const u32* const turns = job_.sums.turns + job_.sums.first_turn<kRows>(all, sequence, head(lane % kHeads));
+#pragma unroll 1
+    for (int pair = pairs.begin; pair < pairs.end; ++pair) {
+      float4 quads[kHeads][kSlabs];
+#pragma unroll
+      for (int h = 0; h < kHeads; ++h) {
+        const auto* from = reinterpret_cast<const float4*>(last_pair + head(h) * head_bytes - i64{pair} * kPairBytes);
+        for (int slab = 0; slab < kSlabs; ++slab) quads[h][slab] = from[slab * 32 + lane];
+      }
+      const u32 visited = __ballot_sync(ptx::kAllLanes, sequence.lengths.keys > 0 && turns[pair / (kRows / 2)] > 0);
+      write_pair(quads, visited, pair, sequence.lengths.queries - 2 - 2 * pair, origin);
     }
   }
-}
+
+  // `row` is the pair's first, and -1 if that does not exist.
+  ONCHIP_INLINE void write_pair(const float4 (&quads)[kHeads][kSlabs], u32 visited, int pair, int row,
+                                int origin) const {
+    __shared__ alignas(16) float turned[PostprocessParams::kWarps][2][kSlabs * kSlabColumns];
+    auto& rows = turned[threadIdx.x / 32];
+    const int lane = ptx::lane_here();
+    const int own_column = lane / 8 * 16 + (lane % 8 ^ QuerySums::swizzle(3 - pair % 4));
+    const int second = lane / 16;  // each half of the warp writes one token
+    i64 at = RowIndex{batch_, origin + row + second, first_head_}.in(job_.d_q);
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h, at += job_.d_q.head_stride) {
+      if (first_head_ + h >= params_.heads) break;
+      __syncwarp();
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const float4 quad = visited >> h & 1 ? quads[h][slab] : float4{};
+        const int column = slab * kSlabColumns + own_column;
+        rows[0][column] = quad.x * job_.scale;
+        rows[1][column] = quad.y * job_.scale;
+        rows[0][column + 8] = quad.z * job_.scale;
+        rows[1][column + 8] = quad.w * job_.scale;
+      }
+      __syncwarp();
+#pragma unroll 1
+      for (int column = lane % 16 * kWidth; column < job_.dim && row + second >= 0; column += 16 * kWidth) {
+        const i64 offset = at + column * (kWidth > 1 ? 1 : job_.d_q.dim_stride);
+        Elements<kWidth>::read({rows[second], kFloat32}, column).put(job_.d_q, offset, params_.accumulate);
+      }
+    }
+  }
+
+  const PostprocessParams& params_;
+  const PostprocessParams::Queries& job_;
+  const int batch_, first_head_;
+};
 
 ONCHIP_INLINE void finish_queries(const PostprocessParams& params, int cta) {
-  // Last first: those sums are the likeliest to be in L2 still.
-  const i64 warp = params.queries.warps - 1 - (i64{cta} * PostprocessParams::kWarps + threadIdx.x / 32);
-  if (warp < 0) return;
-  const int tokens = params.sequences.tokens.queries;
-  const RowIndex at = RowIndex::of(warp, ceil_div(tokens, 2), ceil_div(params.heads, PostprocessParams::kHeadsPerWarp));
-#pragma unroll 1
-  for (int token = 2 * at.token; token < min(2 * at.token + 2, tokens); ++token) {
-    finish_pair(params, {at.batch, token, at.head * PostprocessParams::kHeadsPerWarp});
-  }
+  const PostprocessParams::Queries& job = params.queries;
+  const int warp = cta * PostprocessParams::kWarps + ptx::uniform(threadIdx.x / 32);
+  if (warp >= job.order.size) return;
+  if (params.sequences.packed()) ptx::forget_loads();  // in place of the wait for the previous kernel
+  const RowOrder::Item item = job.order.at(warp);
+  const int first = item.group * job.tokens_per_warp;
+  QueryWriter(params, item).run({first, min(first + job.tokens_per_warp, params.sequences.tokens.queries)});
 }
 
 ONCHIP_INLINE void finish_splits(const PostprocessParams& params, const PostprocessParams::Splits& job, int cta) {
@@ -119,12 +165,13 @@ ONCHIP_INLINE void finish_splits(const PostprocessParams& params, const Postproc
 extern "C" __global__ void __launch_bounds__(PostprocessParams::kThreads, max(5 - kSlabs, 2))
     onchip_backward_postprocess(const __grid_constant__ PostprocessParams params) {
   ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
   int cta = blockIdx.x;
-  if (cta < params.sinks.ctas) return finish_sink(params, cta);
-  cta -= params.sinks.ctas;
+  // The last CTA always waits, so that this kernel's end implies the end of the one before.
+  if (cta >= params.queries.ctas || cta == gridDim.x - 1) ptx::wait_for_previous_kernel();
   if (cta < params.queries.ctas) return finish_queries(params, cta);
   cta -= params.queries.ctas;
+  if (cta < params.sinks.ctas) return finish_sink(params, cta);
+  cta -= params.sinks.ctas;
   if (cta < params.keys.ctas) return finish_splits(params, params.keys, cta);
   finish_splits(params, params.values, cta - params.keys.ctas);
 }

@@ -4,6 +4,7 @@
 #include "common/element.cuh"
 #include "portable/backward/row_softmax.cuh"
 #include "ptx/control.cuh"
+#include "ptx/global.cuh"
 
 namespace onchip {
 
@@ -36,29 +37,56 @@ ONCHIP_INLINE void write_deltas(const PreprocessParams& params, RowIndex first) 
   const RowIndex at{first.batch, first.token + static_cast<int>(threadIdx.x % kLanes), first.head};
   if (threadIdx.x % kLanes >= kTokens || at.token >= params.tokens) return;
   if (params.d_lse.present()) own -= params.d_lse.as<const float>()[at.in(params.d_lse)];
-  params.delta.as<float>()[at.in(params.delta)] = own;
+  ptx::store_relaxed(params.delta.as<u32>() + at.in(params.delta), __float_as_uint(own));
 }
 
-ONCHIP_INLINE void write_deltas(const PreprocessParams& params, i64 group) {
-  constexpr int kTokens = PreprocessParams::kTokensPerGroup;
-  RowIndex first = RowIndex::of(min(group, params.groups - 1), ceil_div(params.tokens, kTokens), params.heads);
-  first.token = group < params.groups ? first.token * kTokens : params.tokens;
-  if (params.out.dtype != kFloat32) return write_deltas<kConfig.dtype, kTokens>(params, first);
+// Neighbouring warps are on different SMs, so that few groups still spread over all of them.
+ONCHIP_INLINE int warp_among(int cta, int ctas) { return ptx::uniform(threadIdx.x / 32) * ctas + cta; }
+
+ONCHIP_INLINE void write_deltas(const PreprocessParams& params) {
+  constexpr int kTokens = PreprocessParams::kTokensPerGroup, kGroups = PreprocessParams::kGroupsPerWarp;
+  const int staying_before = min(params.staying_stride.ceil(blockIdx.x), params.staying);
+  const bool stays = staying_before < params.staying && params.staying_stride.remainder(blockIdx.x) == 0;
+  const int ctas = stays ? params.staying : gridDim.x - params.staying;
+  const int end = stays ? params.order.size : params.lead;
+  const int first_warp = warp_among(stays ? staying_before : blockIdx.x - staying_before, ctas);
 #pragma unroll 1
-  for (int done = 0; done < kTokens; done += 2, first.token += 2) write_deltas<kFloat32, 2>(params, first);
+  for (int begin = (stays ? params.lead : 0) + kGroups * first_warp; begin < end;
+       begin += kGroups * ctas * (blockDim.x / 32)) {
+    const int group = begin + ptx::lane_here() / PreprocessParams::kLanesPerRow;
+    const RowOrder::Item item = params.order.at(min(group, end - 1));
+    RowIndex first{item.batch, group < end ? item.group * kTokens : params.tokens, item.head};
+    if (params.out.dtype != kFloat32) {
+      write_deltas<kConfig.dtype, kTokens>(params, first);
+      continue;
+    }
+#pragma unroll 1
+    for (int done = 0; done < kTokens; done += 2, first.token += 2) write_deltas<kFloat32, 2>(params, first);
+  }
 }
 
-extern "C" __global__ void __launch_bounds__(PreprocessParams::kThreads, kConfig.score.bias != 0 ? 3 : 4)
+ONCHIP_INLINE void fill(u32* words, i64 count, u32 value) {
+#pragma unroll 1
+  for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) words[i] = value;
+}
+
+template <typename Visit>
+ONCHIP_INLINE void for_each_writer(const RowSoftmaxParams& params, Visit visit) {
+#pragma unroll 1
+  for (int warp = warp_among(blockIdx.x, gridDim.x); warp < params.warps; warp += gridDim.x * (blockDim.x / 32)) {
+    visit(RowSoftmaxWriter(params, warp));
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kConfig.most_threads(), 1)
     onchip_backward_preprocess(const __grid_constant__ PreprocessParams params) {
-  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  const i64 thread = i64{blockIdx.x} * PreprocessParams::kThreads + threadIdx.x;
-  for (i64 i = thread; i < params.counter_count; i += i64{gridDim.x} * PreprocessParams::kThreads)
-    params.counters[i] = 0;
-  const int warp = ptx::uniform(threadIdx.x / 32) * gridDim.x + blockIdx.x;
-  if (warp < params.softmax.warps) RowSoftmaxWriter(params.softmax, warp).prefetch();
-  if (params.groups > 0) write_deltas(params, thread / PreprocessParams::kLanesPerRow);
-  if (warp < params.softmax.warps) RowSoftmaxWriter(params.softmax, warp).run();
+  ptx::let_next_kernel_start();  // after the wait, because the backward kernel may have none
+  for_each_writer(params.softmax, [](const RowSoftmaxWriter& writer) { writer.prefetch(); });
+  fill(params.counters, params.counter_count, 0);
+  fill(params.delta.as<u32>(), params.pending_count, kPendingDelta);
+  write_deltas(params);
+  for_each_writer(params.softmax, [](const RowSoftmaxWriter& writer) { writer.run(); });
 }
 
 }  // namespace onchip

@@ -23,6 +23,7 @@ ONCHIP_INLINE void prepare(BackwardShared& shared, const BackwardParams& params)
     if constexpr (kBiased) shared.bias_pipeline.init(kConsumerWarps);
     shared.landed.init(1);
     ptx::publish_barriers();
+    ptx::forget_loads();  // in place of the wait for the previous kernel
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(params.q);
     ptx::prefetch_map(params.k);
@@ -35,10 +36,13 @@ ONCHIP_INLINE void prepare(BackwardShared& shared, const BackwardParams& params)
 
 ONCHIP_INLINE void produce(BackwardShared& shared, const BackwardParams& params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
-  if (warp == 0 && kMasked) {
-    return schedule<true>(shared.tiles, ListedBackwardWork{params.work, params.masks.lists}, params.tickets);
+  if (warp == 0) {
+    kMasked ? schedule<true>(shared.tiles, ListedBackwardWork{params.work, params.masks.lists}, params.tickets)
+            : schedule<true>(shared.tiles, params.work, params.tickets);
+    // So that this kernel's end implies the end of the one before.
+    if (blockIdx.x == 0) ptx::wait_for_previous_kernel();
+    return;
   }
-  if (warp == 0) return schedule<true>(shared.tiles, params.work, params.tickets);
   if (warp == 1) return BackwardLoader(shared, params).run();
   if constexpr (kForKeys) {
     if (ptx::elect_one()) send_query_gradients(shared, params, warp - 2);
@@ -50,18 +54,20 @@ extern "C" __global__ void __launch_bounds__(kBackwardThreads, 1)
   extern __shared__ BackwardShared backward_shared[];
   BackwardShared& shared = backward_shared[0];
   prepare(shared, params);
-  ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
+  if (!params.runs_beside_previous) ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();  // after the wait, because the next kernel has none
   const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) {
     ptx::shrink_registers<40>();
     produce(shared, params);
   } else {
     ptx::grow_registers<kBackwardConsumerRegisters>();
-    if constexpr (kLoneSums) {
-      if (warpgroup == 1) return BackwardConsumer<!kLoneSums>(shared, params, 0).run();
+    // A product under a branch would be serialised, so warpgroups with different shares of dQ get their own code.
+    constexpr int kFirst = QueryGradients::slabs_of(0), kSecond = QueryGradients::slabs_of(1);
+    if constexpr (kForKeys && kFirst != kSecond) {
+      if (warpgroup == 1) return BackwardConsumer<kFirst>(shared, params, 0).run();
     }
-    BackwardConsumer<true>(shared, params, warpgroup - 1).run();
+    BackwardConsumer<kSecond>(shared, params, warpgroup - 1).run();
   }
 }
 

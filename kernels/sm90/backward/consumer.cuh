@@ -7,8 +7,8 @@
 
 namespace onchip {
 
-// kSums says whether this warpgroup computes some of dQ.
-template <bool kSums>
+// kOwnSlabs is how many slabs of dQ this warpgroup computes.
+template <int kOwnSlabs>
 class BackwardConsumer {
  public:
   ONCHIP_INLINE BackwardConsumer(BackwardShared& shared, const BackwardParams& params, int group)
@@ -25,21 +25,26 @@ class BackwardConsumer {
       if (!ptx::uniform(tile.live)) return;
       begin_tile();
       const Range unmasked{ptx::uniform(tile.unmasked.begin), ptx::uniform(tile.unmasked.end - kRows + 1)};
-      int first_row = ptx::uniform(params_.work.first_row(tile.sequence.lengths, tile.first_block));
+      const BackwardWork& work = params_.work;
+      const int stride = kRows * work.splits.value();
+      const int blocks = ptx::uniform(tile.blocks);
+      int first_row = ptx::uniform(work.first_row(tile.sequence.lengths, tile.first_block));
+      const int last_row = first_row - (blocks - 1) * stride;
+      first_row -= ptx::uniform(tile.skipped) * stride;
       int head = 0;
-      int left = ptx::uniform(tile.blocks) * params_.work.group_heads;
+      int left = blocks * work.group_heads;
       if (left > 0) wait_for_rows();
       start_next_scores();
 #pragma unroll 1
       for (; left > 0; --left) {
         const RowFacts& facts = shared_.facts[q_at_.stage()];
         const ListedBlock listed{kMasked ? ptx::uniform(facts.listed.code) : 0};
-        if constexpr (kMasked) first_row = params_.work.first_row(params_.work.grid.sequences.tokens, listed.id());
+        if constexpr (kMasked) first_row = work.first_row(work.grid.sequences.tokens, listed.id());
         step({params_, tile, facts, shifts_, first_row, 16 * warp_, head, listed.partial()},
              !unmasked.contains(first_row), left > 1);
-        if (++head == params_.work.group_heads) {
+        if (++head == work.group_heads) {
           head = 0;
-          first_row -= kRows * params_.work.splits.value();
+          first_row -= first_row == last_row ? (1 - blocks) * stride : stride;
         }
       }
       ptx::keep_alive<kHeldKeys / 4>(keys_);
@@ -50,6 +55,7 @@ class BackwardConsumer {
   }
 
  private:
+  static constexpr bool kSums = kOwnSlabs > 0;
   static constexpr int kHeldKeys = kConfig.tiling.held_keys;
   static constexpr int kValueParts = kForValues ? kConfig.tiling.value_parts : 1;
 
@@ -124,7 +130,6 @@ class BackwardConsumer {
       d_q_.skip();
       issue_gradient<kRows>(d_k_, d_scores, queries);
     } else if constexpr (kForKeys) {
-      constexpr int kOwnSlabs = QueryGradients::kOwnSlabs;
       QueryGradients::Slab d_q[kOwnSlabs];
       d_q_.share(d_scores);
       d_q_.issue(d_q);

@@ -14,10 +14,12 @@ class BackwardLoader {
     for (TilePlace place;; place.advance()) {
       const BackwardTile& tile = shared_.tiles.wait(place);
       if (!tile.live) return;
+      corner_ =
+          key_corner(params_.work.grid.sequences, params_.work.visibility, tile.sequence, tile.kv_head, tile.first_key);
       // The buffers of K and V come free last, so K and V are prefetched into L2 while the first rows load.
       if (ptx::elect_one()) {
-        shared_.k.prefetch(params_.k, corner_of(tile), kOnce);
-        if constexpr (kForKeys) shared_.v[0].prefetch(params_.v, corner_of(tile), kOnce);
+        shared_.k.prefetch(params_.k, corner_, kOnce);
+        if constexpr (kForKeys) shared_.v[0].prefetch(params_.v, corner_, kOnce);
       }
       const int steps = tile.blocks * params_.work.group_heads;
       int left = steps;
@@ -38,11 +40,6 @@ class BackwardLoader {
   static constexpr int kLookahead = 2;  // steps left to load when the next tile is requested
   static constexpr int kRowsPerLane = ceil_div(kRows, 32);
 
-  ONCHIP_INLINE ptx::Corner corner_of(const BackwardTile& tile) const {
-    return key_corner(params_.work.grid.sequences, params_.work.visibility, tile.sequence, tile.kv_head,
-                      tile.first_key);
-  }
-
   // The copy reports to `done`, which need not be the pipeline's own barrier.
   template <typename Buffer, int kStages>
   static ONCHIP_INLINE void load(Buffer& buffer, const TensorMap& map, ptx::Corner corner, Pipeline<kStages>& pipeline,
@@ -57,7 +54,7 @@ class BackwardLoader {
     const SpoiltKeys& spoilt = params_.masks.spoilt;
     const u32* screened = spoilt.of(tile.sequence.index, tile.kv_head);
     const bool dirty = (kMasked || kBiased) && spoilt.any(screened, tile.first_key, kKeys);
-    load(buffer, map, corner_of(tile), pipeline, tile_at_, dirty ? shared_.landed : pipeline.full(tile_at_), kOnce);
+    load(buffer, map, corner_, pipeline, tile_at_, dirty ? shared_.landed : pipeline.full(tile_at_), kOnce);
     if (!dirty) return;
     buffer.template clean<32>(shared_.landed, pipeline.full(tile_at_),
                               [&](int row) { return spoilt.has(screened, tile.first_key + row); });
@@ -77,7 +74,8 @@ class BackwardLoader {
     if constexpr (kBiased && kBiasStages == 1) {
       if (ptx::elect_one()) BlockBias::prefetch(params_.masks.bias, bias_corner, ptx::Eviction::kNormal);
     }
-    float shift[kRowsPerLane], delta[kRowsPerLane];
+    float shift[kRowsPerLane];
+    u32 delta[kRowsPerLane];
     const i64 first = params_.delta.offset(origin, 0, head) + first_row;
     float row_max[kRowsPerLane];
 #pragma unroll
@@ -87,7 +85,7 @@ class BackwardLoader {
       const RowSoftmax own = exists ? params_.softmaxes[first + row] : RowSoftmax::hidden();
       shift[i] = own.shift;
       row_max[i] = own.max;
-      delta[i] = exists && kForKeys ? params_.delta.as<const float>()[first + row] : 0;
+      delta[i] = exists && kForKeys ? ptx::load_relaxed(params_.delta.as<const u32>() + first + row) : 0;
     }
 
     const ptx::Corner corner{0, head, first_row, origin};
@@ -100,6 +98,11 @@ class BackwardLoader {
     load(shared_.q[q_at_.stage()], params_.q, corner, shared_.q_pipeline, q_at_, copied);
     if constexpr (!kGradientFirst) load_d_out();
 
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      const u32* from = params_.delta.as<const u32>() + first + 32 * i + ptx::lane();
+      while (delta[i] == kPendingDelta) delta[i] = ptx::load_relaxed(from);
+    }
     bool has_max = false;
     for (const float own : row_max) has_max |= own != 0;
     has_max = __any_sync(ptx::kAllLanes, has_max);
@@ -109,7 +112,7 @@ class BackwardLoader {
       const int row = 32 * i + ptx::lane();
       if (row >= kRows) continue;
       facts.shift[row] = has_max ? RowFacts::kLookUp : shift[i] * (kShiftsFirst ? params_.inverse_gain : 1);
-      facts.delta[row] = shift[i] != kMinusInfinity ? delta[i] : 0;
+      facts.delta[row] = shift[i] != kMinusInfinity ? __uint_as_float(delta[i]) : 0;
     }
     if (has_max) {
       facts.softmaxes = params_.softmaxes + params_.delta.offset(tile.sequence.q_origin, 0, head) + first_row;
@@ -139,6 +142,7 @@ class BackwardLoader {
 
   BackwardShared& shared_;
   const BackwardParams& params_;
+  ptx::Corner corner_;  // of the tile's keys
   Cursor<1> tile_at_;
   Cursor<kQueryStages> q_at_;
   Cursor<kGradientStages> d_out_at_;

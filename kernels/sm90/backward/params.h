@@ -17,6 +17,8 @@ struct BackwardParams {
   View d_k, d_v;
   i64 d_k_split_stride = 0;  // each split writes a part of its own
   i64 d_v_split_stride = 0;
+  // The previous kernel computes deltas or dV, and started this one only when all else was ready.
+  bool runs_beside_previous = false;
   bool accumulate = false;
   bool deterministic = false;
   float scale = 1;

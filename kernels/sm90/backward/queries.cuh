@@ -8,7 +8,7 @@ namespace onchip {
 class QueryGradients {
  public:
   // The warpgroups share out the slabs of dQ or, when there is only one, its rows.
-  static constexpr int kOwnSlabs = ceil_div(kSlabs, 2);
+  static ONCHIP_CONSTEXPR int slabs_of(int group) { return kLoneSums ? group : max((kSlabs + 1 - group) / 2, 1); }
   static constexpr int kOwnRows = kSlabs == 1 && !kLoneSums ? kRows / 2 : kRows;
   using Slab = float[kOwnRows / 2];
 
@@ -29,14 +29,14 @@ class QueryGradients {
   }
 
   // dQ^T = K^T dS^T, a batch for each slab.
+  template <int kOwnSlabs>
   ONCHIP_INLINE void issue(Slab (&d_q)[kOwnSlabs]) {
     const auto d_scores = shared_.d_scores[at_.stage()].operand().from_row(first_own_row());
     shared_.d_scores_written[at_.stage()].wait(at_.parity());
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kOwnSlabs; ++i) {
-      // With three slabs the second warpgroup repeats one: a product under a branch would be serialised.
-      multiply_transposes<kDtype, kKeys>(d_q[i], shared_.k.operand().from_slab(min(own_slab(i), kSlabs - 1)), d_scores);
+      multiply_transposes<kDtype, kKeys>(d_q[i], shared_.k.operand().from_slab(own_slab(i)), d_scores);
       ptx::wgmma_commit();
     }
   }
@@ -53,7 +53,6 @@ class QueryGradients {
     const int quad = warp_ % 4 * 8 + (lane / 4 ^ QuerySums::swizzle(lane));
     const int offset = first_pair * kPairBytes + own_slab(i) * QuerySums::kSlabBytes + quad * 16;
     ptx::pin(d_q);
-    if (kSlabs == 3 && own_slab(i) == kSlabs) return;
     if constexpr (kSumBuffers > 0) {
       const u32 to = ptx::shared_address(&shared_.d_q[sum_buffer(at_)]) + offset;
 #pragma unroll

@@ -37,7 +37,7 @@ inline constexpr int kSumBuffers = kConfig.tiling.d_q_buffers;
 inline constexpr int kConsumerWarps = 8;
 inline constexpr bool kLoneSums = kConfig.tiling.lone_d_q;
 inline constexpr int kSummingWarps = kLoneSums ? 4 : 8;
-inline constexpr int kSenders = 2;
+inline constexpr int kSenders = QuerySums::kSenders;
 inline constexpr int kPairBytes = kSlabs * QuerySums::kSlabBytes;
 inline constexpr int kSumBytes = kRows / 2 * kPairBytes;
 
@@ -111,7 +111,8 @@ ONCHIP_INLINE int sum_buffer(Cursor<kSenders> step) { return kSumBuffers == 2 ? 
 // keys, which visits fewer blocks, follows the one before it step by step and never waits for long.
 template <typename Visit>
 ONCHIP_INLINE void for_each_step(const BackwardTile& tile, const BackwardWork& work, Visit visit) {
-  int block = tile.first_block;
+  const int end = tile.first_block + tile.blocks * work.splits.value();
+  int block = tile.first_block + tile.skipped * work.splits.value();
   int head = 0;
 #pragma unroll 1
   for (int left = tile.blocks; left > 0;) {
@@ -120,7 +121,7 @@ ONCHIP_INLINE void for_each_step(const BackwardTile& tile, const BackwardWork& w
     if (++head == work.group_heads) {
       head = 0;
       block += work.splits.value();
-      --left;
+      if (--left > 0 && block == end) block = tile.first_block;
     }
   }
 }

@@ -99,7 +99,7 @@ ONCHIP_INLINE void schedule(TileQueue<Tile>& queue, const Work& work, const Tick
   typename TileQueue<Tile>::Place place;
   PieceFinder finder;
   int index = blockIdx.x;
-  if (kChained || packed) ptx::wait_for_previous_kernel();
+  if (!kChained && packed) ptx::wait_for_previous_kernel();
   if (kChained && leader) index = draw();
   for (;; place.advance()) {
     index = __shfl_sync(ptx::kAllLanes, index, 0);

@@ -34,6 +34,13 @@ int blocks_for(i64 items, int per_block) {
   return static_cast<int>(blocks);
 }
 
+RowOrder row_order(const Attention& problem, int tokens_per_group, int heads, int band) {
+  const int groups = ceil_div(problem.q_tokens, tokens_per_group);
+  const int size = blocks_for(i64{problem.tensor_batch()} * groups * heads, 1);
+  if (size == 0) return {};
+  return {Divisor(band), Divisor(groups), Divisor(heads / band), size};
+}
+
 class Launcher {
  public:
   Launcher(const Backward& problem, const plan::BackwardPlan& plan, const Queue& queue)
@@ -43,13 +50,16 @@ class Launcher {
     // These can still refuse the call, so they come before any launch.
     const PostprocessParams postprocess = postprocess_params();
     const PostprocessParams bias_postprocess = bias_postprocess_params();
+    const PreprocessParams preprocess = preprocess_params();
     if (plan_.blocks > 0) masks_.stage();
-    launch_preprocess();
+    launch_preprocess(preprocess);
     const auto& [main, values] = plan_.passes;
     if (plan_.blocks > 0) {
-      if (values && problem_.d_v.present()) launch_pass(*values, plan_.values_counter_at);
+      const bool values_first = values && problem_.d_v.present();
+      const bool deltas_beside = plan_.overlap.spare_sms > 0;
+      if (values_first) launch_pass(*values, plan_.values_counter_at, deltas_beside);
       if (problem_.d_q.present() || problem_.d_k.present() || (!values && problem_.d_v.present())) {
-        launch_pass(main, plan_.main_counter_at);
+        launch_pass(main, plan_.main_counter_at, deltas_beside || (values_first && !main.score.mask));
       }
     }
     launch_postprocess(postprocess, postprocess_width(main));
@@ -71,8 +81,12 @@ class Launcher {
   }
 
   [[nodiscard]] QuerySums query_sums() const {
-    return {in_workspace<char>(queue_, plan_.pairs_at), in_workspace<u32>(queue_, plan_.turns_at), plan_.pairs_per_head,
-            plan_.turns_per_head};
+    return {.pairs = in_workspace<char>(queue_, plan_.pairs_at),
+            .turns = in_workspace<u32>(queue_, plan_.turns_at),
+            .arrived = in_workspace<u32>(queue_, plan_.arrived_at),
+            .kv_heads = forward_.kv_heads,
+            .pairs_per_head = plan_.pairs_per_head,
+            .turns_per_head = plan_.turns_per_head};
   }
 
   [[nodiscard]] RowSoftmax* softmaxes() const { return in_workspace<RowSoftmax>(queue_, plan_.softmaxes_at); }
@@ -101,23 +115,40 @@ class Launcher {
             .warps = warps};
   }
 
-  void launch_preprocess() const {
-    const PreprocessParams params{.out = forward_.out,
-                                  .d_out = problem_.d_out,
-                                  .d_lse = problem_.d_lse,
-                                  .delta = delta(),
-                                  .groups = i64{forward_.tensor_batch()} * forward_.heads *
-                                            ceil_div(forward_.q_tokens, PreprocessParams::kTokensPerGroup),
-                                  .tokens = max(forward_.q_tokens, 1),
-                                  .heads = max(forward_.heads, 1),
-                                  .dim = forward_.v_head_dim,
-                                  .counters = in_workspace<u32>(queue_, 0),
-                                  .counter_count = static_cast<i64>(plan_.delta_at / sizeof(u32)),
-                                  .softmax = softmax_params()};
-    const int blocks =
-        max(blocks_for(max<i64>(params.groups, 1), PreprocessParams::kThreads / PreprocessParams::kLanesPerRow),
-            blocks_for(params.softmax.warps, PreprocessParams::kThreads / 32));
-    launch(kernel(preprocess_config(problem_)), blocks, PreprocessParams::kThreads, &params, queue_.stream);
+  [[nodiscard]] PreprocessParams preprocess_params() const {
+    const RowOrder order =
+        row_order(forward_, PreprocessParams::kTokensPerGroup, forward_.heads, plan::band_heads(forward_));
+    return {.out = forward_.out,
+            .d_out = problem_.d_out,
+            .d_lse = problem_.d_lse,
+            .delta = delta(),
+            .order = order,
+            .staying = plan_.overlap.spare_sms,
+            .lead = static_cast<int>(plan_.overlap.lead * order.size),
+            .tokens = forward_.q_tokens,
+            .dim = forward_.v_head_dim,
+            .counters = in_workspace<u32>(queue_, 0),
+            .counter_count = static_cast<i64>(plan_.delta_at / sizeof(u32)),
+            .softmax = softmax_params()};
+  }
+
+  void launch_preprocess(PreprocessParams params) const {
+    const PreprocessConfig config = preprocess_config(problem_);
+    const Kernel preprocess = kernel(config);
+    const int sms = queue_.machine.sms;
+    if (params.staying == 0) {
+      const int warps =
+          max(max(ceil_div(params.order.size, PreprocessParams::kGroupsPerWarp), params.softmax.warps), 1);
+      const int threads = min(32 * ceil_div(warps, sms), config.most_threads());
+      return launch(preprocess, min(warps, sms), threads, &params, queue_.stream);
+    }
+    PreprocessParams first = params;
+    first.staying = first.lead = 0;
+    first.pending_count = plan::query_rows(forward_);
+    launch(preprocess, sms, config.most_threads(), &first, queue_.stream);
+    params.counter_count = params.softmax.warps = 0;
+    params.staying_stride = Divisor((sms / params.staying - 1) | 1);
+    launch(preprocess, sms, config.most_threads(), &params, queue_.stream);
   }
 
   // Where a pass writes dK or dV.
@@ -132,7 +163,7 @@ class Launcher {
                     {rows, 1});
   }
 
-  void launch_pass(const BackwardConfig& config, size_t counter_at) const {
+  void launch_pass(const BackwardConfig& config, size_t counter_at, bool runs_beside_previous) const {
     const BackwardWork work = plan_.work_of(config);
     const ScoreParams score = plan::score_params(forward_);
     const BackwardParams params{.q = row_map(forward_.q, forward_.head_dim, config.tiling.rows),
@@ -148,6 +179,7 @@ class Launcher {
                                 .d_v = key_gradient(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim),
                                 .d_k_split_stride = plan::key_rows(forward_) * forward_.head_dim,
                                 .d_v_split_stride = plan::key_rows(forward_) * forward_.v_head_dim,
+                                .runs_beside_previous = runs_beside_previous,
                                 .accumulate = problem_.accumulate && splits() == 1,
                                 .deterministic = forward_.deterministic,
                                 .scale = forward_.scale,
@@ -224,17 +256,31 @@ class Launcher {
             blocks_for(elements, PostprocessParams::kThreads * postprocess_width(plan_.passes.main))};
   }
 
+  [[nodiscard]] PostprocessParams::Queries queries_job() const {
+    if (!problem_.d_q.present()) return {};
+    const int heads = ceil_div(forward_.heads, PostprocessParams::kHeadsPerWarp);
+    // More tokens share a warp's wait and keep more loads under way, but a small call needs all the warps it can get.
+    const bool large = plan::query_rows(forward_) >= i64{1024} * queue_.machine.sms;
+    const int tokens = large ? 4 : 2;
+    const RowOrder order = row_order(forward_, tokens, heads, forward_.packed() ? heads : 1);
+    return {.sums = query_sums(),
+            .d_q = problem_.d_q,
+            .order = order,
+            .group_heads = Divisor(plan_.work.group_heads),
+            .splits = splits(),
+            .tokens_per_warp = tokens,
+            .scale = forward_.scale,
+            .dim = forward_.head_dim,
+            .ctas = ceil_div(order.size, PostprocessParams::kWarps)};
+  }
+
   [[nodiscard]] PostprocessParams postprocess_params() const {
-    const i64 token_pairs = i64{forward_.tensor_batch()} * ceil_div(forward_.q_tokens, 2);
-    const i64 warps =
-        problem_.d_q.present() ? token_pairs * ceil_div(forward_.heads, PostprocessParams::kHeadsPerWarp) : 0;
     return {.sequences = plan::sequences_of(forward_),
             .heads = forward_.heads,
             .accumulate = problem_.accumulate,
+            .queries = queries_job(),
             .sinks = {forward_.sinks, problem_.d_sinks, forward_.lse, delta(),
                       problem_.d_sinks.present() ? forward_.heads : 0},
-            .queries = {query_sums(), problem_.d_q, forward_.scale, forward_.head_dim, warps,
-                        blocks_for(warps, PostprocessParams::kWarps)},
             .keys = splits_job(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
             .values = splits_job(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim)};
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "gpu/plan/backward_load.hpp"
 #include "gpu/plan/common.hpp"
 #include "gpu/plan/tuning.hpp"
 
@@ -11,35 +12,18 @@ namespace {
 
 constexpr int kMaxBackwardSplits = 128;
 
-// Rough costs on an H100, in steps of the main loop. They only rank one plan against another.
-constexpr double kTileSteps = 1.5;
-constexpr double kPartSteps = 0.06;  // writing one tile's float32 dK and dV, and reading them back, holds up the GPU
+// Writing one tile's float32 dK and dV, and reading them back, holds up the GPU for this many steps of the main loop.
+constexpr double kPartSteps = 0.06;
 
 int cheapest_splits(const Attention& problem, int block_rows, const Machine& machine) {
-  const Lengths lengths = typical_lengths(problem);
-  if (lengths.queries == 0) return 1;
-  const double tiles = double(ceil_div(lengths.keys, kBackwardKeys)) * max(problem.batch, 1) * problem.kv_heads;
-  const auto blocks_from = [&](int key) {
-    const Range keys{key, min(key + kBackwardKeys, lengths.keys)};
-    return double(ceil_div(problem.visibility.rows_of_any(keys, lengths).size(), block_rows));
-  };
-  const double first = blocks_from(0);
-  const double middle = blocks_from(lengths.keys / 2);
-  const double last = blocks_from(max(lengths.keys - kBackwardKeys, 0));
-  const double most = std::max({first, middle, last});
-  const double mean = (first + 2 * middle + last) / 4;
-  const int group = problem.heads / problem.kv_heads;
-
+  if (problem.q_tokens == 0) return 1;
+  const BackwardLoad load(problem, block_rows);
   const auto steps = [&](int splits) {
-    const double waves = tiles * splits / machine.sms;
-    const double longest = std::ceil(most / splits) * group + kTileSteps;
-    const bool even = mean > 0.9 * most;
-    const double spread = even ? std::ceil(waves) * longest : waves * (mean / splits * group + kTileSteps);
-    return std::max(longest, spread) + (splits > 1 ? tiles * splits * kPartSteps : 0);
+    return load.span(splits, machine.sms) + (splits > 1 ? load.tiles * splits * kPartSteps : 0);
   };
   int best = 1;
   double best_steps = 0.9 * steps(1);  // a close call is not worth the workspace
-  const double limit = std::min({double{kMaxBackwardSplits}, most, 4 * machine.sms / tiles});
+  const double limit = std::min({double{kMaxBackwardSplits}, load.most_blocks, 4 * machine.sms / load.tiles});
   for (int splits = 2; splits <= limit; ++splits) {
     if (steps(splits) < best_steps) {
       best = splits;
@@ -79,6 +63,16 @@ BackwardWork divide_work(const Attention& problem, int block_rows, const Machine
 
 }  // namespace
 
+BackwardWork BackwardPlan::work_of(const BackwardConfig& pass) const {
+  BackwardWork own = work;
+  own.block_rows = Divisor(pass.tiling.rows);
+  const int64_t window_rows = int64_t{work.visibility.left} + work.visibility.right + kBackwardKeys;
+  if (window_rows < work.grid.sequences.tokens.queries && !pass.score.mask) {
+    own.period = Divisor(work.splits.ceil(own.block_rows.ceil(static_cast<int>(window_rows))));
+  }
+  return own;
+}
+
 BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   const Attention& forward = problem.forward;
   BackwardPlan plan;
@@ -93,6 +87,8 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
     WorkOrder& order = plan.work.grid.order;
     const bool heads_fit = plan.work.grid.section_tokens / 2 >= forward.q_tokens;
     if (forward.deterministic && heads_fit) order.band = 1;
+    if (forward.q_tokens > 0) plan.overlap = choose_overlap(forward, plan.passes, plan.work, machine);
+    plan.blocks = min(plan.blocks, machine.sms - plan.overlap.spare_sms);
   }
 
   // dQ's sums are stored by pairs of rows. Every sequence may end in a partial pair and a partial block.
@@ -104,6 +100,7 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   plan.main_counter_at = arena.take(sizeof(Tickets::Counter));
   plan.values_counter_at = arena.take(sizeof(Tickets::Counter));
   plan.turns_at = arena.take(sizeof(u32) * forward.heads * plan.turns_per_head);
+  plan.arrived_at = arena.take(sizeof(u32) * forward.batch * forward.kv_heads);
   plan.delta_at = arena.take(sizeof(float) * query_rows(forward));
   arena.take(sizeof(RowSoftmax) * kBackwardKeys);  // read for rows before the first, and ignored
   plan.softmaxes_at = arena.take(sizeof(RowSoftmax) * query_rows(forward));

@@ -6,6 +6,7 @@
 #include "common/backward_work.h"
 #include "core/problem.hpp"
 #include "gpu/arch.hpp"
+#include "gpu/plan/backward_overlap.hpp"
 #include "gpu/plan/backward_tiles.hpp"
 #include "gpu/plan/mask_plan.hpp"
 
@@ -15,6 +16,7 @@ struct BackwardPlan {
   BackwardPasses passes;
   BackwardWork work;  // of the main pass; the other differs only in its rows
   int blocks = 0;     // 0: no keys
+  Overlap overlap;
   int64_t pairs_per_head = 0;
   int64_t turns_per_head = 0;
   BiasGradientWork bias_work;
@@ -23,6 +25,7 @@ struct BackwardPlan {
   size_t main_counter_at = 0;
   size_t values_counter_at = 0;
   size_t turns_at = 0;
+  size_t arrived_at = 0;
   size_t delta_at = 0;
   size_t softmaxes_at = 0;
   size_t pairs_at = 0;
@@ -32,11 +35,7 @@ struct BackwardPlan {
   MaskSpace masks;
   size_t workspace_bytes = 0;
 
-  [[nodiscard]] BackwardWork work_of(const BackwardConfig& pass) const {
-    BackwardWork own = work;
-    own.block_rows = Divisor(pass.tiling.rows);
-    return own;
-  }
+  [[nodiscard]] BackwardWork work_of(const BackwardConfig& pass) const;
 };
 
 BackwardPlan plan_backward(const Backward& problem, const Machine& machine);

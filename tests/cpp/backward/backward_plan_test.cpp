@@ -29,6 +29,20 @@ TEST(BackwardPlan, SplitsOnlyWorkThatCannotFillTheGpu) {
   EXPECT_EQ(plan_of(dense_problem(1, {1, 128}, 1, 1)).work.splits.value(), 1);
 }
 
+TEST(BackwardPlan, SparesSmsForManyShortSequences) {
+  // The shapes of test_backward_overlap.py.
+  for (const Attention& problem :
+       {dense_problem(48, {301, 301}, 12, 12), dense_problem(48, {301, 301}, 12, 12, 64, 64),
+        dense_problem(48, {301, 301}, 12, 12, 192, 128), dense_problem(96, {301, 301}, 6, 3, 256, 256)}) {
+    const plan::BackwardPlan plan = plan_of(problem);
+    EXPECT_GT(plan.overlap.spare_sms, 0) << problem.head_dim;
+    EXPECT_EQ(plan.blocks + plan.overlap.spare_sms, Machine{}.sms);
+    EXPECT_LT(plan.overlap.lead, 0.5);
+  }
+  EXPECT_EQ(plan_of(dense_problem(1, {4096, 4096}, 8, 1)).overlap.spare_sms, 0) << "all heads run at once";
+  EXPECT_EQ(plan_of(dense_problem(1, {1 << 17, 1 << 17}, 32, 32)).overlap.spare_sms, 0) << "too little to hide";
+}
+
 TEST(BackwardPlan, NeedsLittleMoreWorkspaceThanDQInFloat32) {
   Attention problem = dense_problem(1, {1 << 20, 1 << 20}, 8, 2);
   problem.visibility.right = 0;
@@ -51,6 +65,7 @@ TEST(BackwardPlan, KeepsThePartsOfTheWorkspaceApart) {
         {plan.main_counter_at, sizeof(Tickets::Counter)},
         {plan.values_counter_at, sizeof(Tickets::Counter)},
         {plan.turns_at, sizeof(u32) * problem.heads * plan.turns_per_head},
+        {plan.arrived_at, sizeof(u32) * problem.batch * problem.kv_heads},
         {plan.delta_at, sizeof(float) * plan::query_rows(problem)},
         {plan.pairs_at, problem.heads * plan.pairs_per_head * plan.passes.main.slabs() * QuerySums::kSlabBytes}};
     if (const int splits = plan.work.splits.value(); splits > 1) {

@@ -11,8 +11,7 @@ namespace onchip::plan_test {
 
 struct BackwardWalk {
   BackwardWalk(const Attention& attention, const plan::BackwardPlan& whole, const BackwardConfig& pass)
-      : problem(attention), plan(whole), work(whole.work), rows(pass.tiling.rows) {
-    work.block_rows = Divisor(rows);
+      : problem(attention), plan(whole), work(whole.work_of(pass)), rows(pass.tiling.rows) {
     if (plan.blocks > 0) tiles = tiles_of<BackwardTile>(work);
   }
 
@@ -20,7 +19,7 @@ struct BackwardWalk {
 
   [[nodiscard]] std::vector<int> blocks(const BackwardTile& tile) const {
     std::vector<int> all(tile.blocks);
-    for (int i = 0; i < tile.blocks; ++i) all[i] = tile.first_block + i * splits();
+    for (int i = 0; i < tile.blocks; ++i) all[i] = tile.first_block + (tile.skipped + i) % tile.blocks * splits();
     return all;
   }
 
@@ -48,7 +47,7 @@ struct BackwardWalk {
 enum class Passes { kMain, kBoth };
 
 inline void for_random_passes(Offsets offsets, Passes passes, void (*check)(const BackwardWalk&)) {
-  int split = 0, banded = 0;
+  int split = 0, banded = 0, rotated = 0;
   for (int seed = 0; seed < 400; ++seed) {
     SCOPED_TRACE(seed);
     const RandomProblem random(seed, offsets);
@@ -59,11 +58,13 @@ inline void for_random_passes(Offsets offsets, Passes passes, void (*check)(cons
       ASSERT_NO_FATAL_FAILURE(check({random.attention, plan, *plan.passes.values}));
     }
     split += plan.work.splits.value() > 1;
+    rotated += plan.work_of(plan.passes.main).period.value() > 1;
     const WorkGrid& grid = plan.work.grid;
     if (plan.blocks == 0 || grid.sequences.packed()) continue;
     banded += grid.order.band < grid.order.ranks && grid.order.sharing < grid.order.last_section;
   }
   EXPECT_GE(split, 10) << "the random problems no longer test splits";
+  EXPECT_GE(rotated, 10) << "the random problems no longer test windows";
   if (offsets == Offsets::kSound) {
     EXPECT_GE(banded, 10) << "the random problems no longer test bands";
   }

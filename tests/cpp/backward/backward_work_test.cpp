@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <map>
+#include <set>
 #include <tuple>
 
 #include "backward/backward_walk.hpp"
@@ -92,6 +93,19 @@ TEST(BackwardWork, WritesEachKeyOnceASplitAndVisitsEachVisiblePairOnce) {
 
 TEST(BackwardWork, SkipsHiddenBlocksAndMasksJustThePartialOnes) {
   for_random_passes(Offsets::kSound, Passes::kBoth, check_blocks);
+}
+
+TEST(BackwardWork, TilesUnderAWindowReachABlockTogether) {
+  Attention problem = dense_problem(8, {8192, 8192}, 8, 8);
+  problem.visibility = {.left = 1024, .right = 0};
+  const plan::BackwardPlan plan = plan::plan_backward(backward_of(problem), {});
+  const BackwardWalk walk(problem, plan, plan.passes.main);
+  std::map<int, std::set<int>> steps;
+  for (const BackwardTile& tile : walk.tiles) {
+    for (int step = 0; const int block : walk.blocks(tile)) steps[block].insert(step++);
+  }
+  ASSERT_EQ(steps.size(), 8192 / walk.rows);
+  for (const auto& [block, own] : steps) EXPECT_LE(*own.rbegin() - *own.begin(), 1) << "block " << block;
 }
 
 TEST(BackwardWork, WaitsOnlyForLowerTickets) { for_random_passes(Offsets::kSound, Passes::kMain, check_turns); }

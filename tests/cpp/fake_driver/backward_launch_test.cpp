@@ -31,19 +31,19 @@ class BackwardLaunches : public WithFakeGpu {
     return {{first.counters, 4 * first.counter_count},
             {main.delta.data, 4 * rows},
             {main.softmaxes, i64{sizeof(RowSoftmax)} * rows},
-            {sums.pairs, first.heads * sums.pairs_per_head * (args_.q.shape[3] / 64) * QuerySums::kSlabBytes}};
+            {sums.pairs, args_.q.shape[2] * sums.pairs_per_head * (args_.q.shape[3] / 64) * QuerySums::kSlabBytes}};
   }
 
   BackwardArgs gradients_{args_};
 };
 
 TEST_F(BackwardLaunches, TheMainPassRunsBetweenPreprocessAndPostprocess) {
-  set_sizes(4, 2000, 2100, 16, 16);
+  set_sizes(1, 2000, 2100, 8, 8);
   const auto [first, main, last] = run<PreprocessParams, BackwardParams, PostprocessParams>(
       {"backward_preprocess", "backward", "backward_postprocess"});
-  EXPECT_EQ(first.params.groups * PreprocessParams::kTokensPerGroup, 4 * 2000 * 16);
-  EXPECT_GE(first.blocks * first.threads, first.params.groups * PreprocessParams::kLanesPerRow);
-  EXPECT_GE(first.blocks * first.threads, 4 * 2000 * 16) << "a thread for each row's softmax";
+  EXPECT_EQ(first.params.lead * PreprocessParams::kTokensPerGroup, 2000 * 8);
+  EXPECT_EQ(first.params.softmax.warps, ceil_div(2000, 32) * 8);
+  EXPECT_FALSE(main.params.runs_beside_previous);
   EXPECT_EQ(main.blocks, kSms);
   EXPECT_EQ(main.threads, kBackwardThreads);
   const int rows = main.params.work.block_rows.value();
@@ -63,7 +63,26 @@ TEST_F(BackwardLaunches, TheMainPassRunsBetweenPreprocessAndPostprocess) {
   const QuerySums& sums = main.params.d_q;
   EXPECT_EQ(static_cast<void*>(main.params.tickets.counter), first.params.counters);
   EXPECT_GT(sums.turns, first.params.counters);
-  EXPECT_LE(sums.turns + 16 * sums.turns_per_head, first.params.counters + first.params.counter_count);
+  EXPECT_LE(sums.turns + 8 * sums.turns_per_head, sums.arrived);
+  EXPECT_LE(sums.arrived + 8, first.params.counters + first.params.counter_count);
+}
+
+TEST_F(BackwardLaunches, SpareSmsComputeDeltasBesideTheMainPass) {
+  set_sizes(16, 1024, 1024, 16, 16);
+  const auto [first, deltas, main, last] = run<PreprocessParams, PreprocessParams, BackwardParams, PostprocessParams>(
+      {"backward_preprocess", "backward_preprocess", "backward", "backward_postprocess"});
+  constexpr int kRows = 16 * 1024 * 16;
+  EXPECT_EQ(first.params.pending_count, kRows);
+  EXPECT_EQ(first.params.lead + first.params.staying, 0) << "a delta could be overwritten with the mark";
+  EXPECT_EQ(deltas.params.counter_count + deltas.params.pending_count + deltas.params.softmax.warps, 0);
+  EXPECT_EQ(deltas.params.order.size * PreprocessParams::kTokensPerGroup, kRows);
+  EXPECT_GT(deltas.params.staying, 0);
+  EXPECT_EQ(deltas.params.staying + main.blocks, deltas.blocks);
+  EXPECT_TRUE(main.params.runs_beside_previous);
+  const PostprocessParams::Queries& queries = last.params.queries;
+  EXPECT_EQ(queries.sums.arrived, main.params.d_q.arrived);
+  EXPECT_EQ(last.blocks * PostprocessParams::kWarps * PostprocessParams::kHeadsPerWarp * queries.tokens_per_warp,
+            kRows);
 }
 
 TEST_F(BackwardLaunches, WideHeadsTakeTwoPassesAndFewKeysAreSplit) {

@@ -1,0 +1,50 @@
+// A rough count of the backward kernel's steps. It only ranks one plan against another.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/backward_work.h"
+#include "gpu/plan/common.hpp"
+
+namespace onchip::plan {
+
+class BackwardLoad {
+ public:
+  BackwardLoad(const Attention& problem, int block_rows) : group_(problem.heads / problem.kv_heads) {
+    const Lengths lengths = typical_lengths(problem);
+    const auto blocks_from = [&](int key) {
+      const Range keys{key, min(key + kBackwardKeys, lengths.keys)};
+      return double(ceil_div(problem.visibility.rows_of_any(keys, lengths).size(), block_rows));
+    };
+    const double first = blocks_from(0);
+    const double middle = blocks_from(lengths.keys / 2);
+    const double last = blocks_from(max(lengths.keys - kBackwardKeys, 0));
+    tiles = double(ceil_div(lengths.keys, kBackwardKeys)) * max(problem.batch, 1) * problem.kv_heads;
+    most_blocks = std::max({first, middle, last});
+    mean_blocks_ = (first + 2 * middle + last) / 4;
+  }
+
+  // Summed over all SMs.
+  [[nodiscard]] double steps(int splits) const { return tiles * (mean_blocks_ * group_ + splits * kTileSteps); }
+
+  // Until the last SM is done.
+  [[nodiscard]] double span(int splits, int sms) const {
+    const double longest = std::ceil(most_blocks / splits) * group_ + kTileSteps;
+    const bool even = mean_blocks_ > 0.9 * most_blocks;
+    const double waves = tiles * splits / sms;
+    // Uneven tiles run longest first, and still the last SM ends a part of a tile after the mean.
+    return std::max(longest, even ? std::ceil(waves) * longest : steps(splits) / sms * (1 + 0.25 / waves));
+  }
+
+  double tiles = 0;  // before any split
+  double most_blocks = 0;
+
+ private:
+  static constexpr double kTileSteps = 1.5;  // to start and finish a tile
+
+  int group_;
+  double mean_blocks_ = 0;
+};
+
+}  // namespace onchip::plan
