@@ -26,7 +26,7 @@ class Cache(NamedTuple):
     v: Tensor
     page_table: Tensor | None
     batch_idx: Tensor | None  # for each sequence, its row of the table, or of a cache that has none
-    descales: Descales = Descales()
+    descales: Descales  # no default: PyTorch 2.6 cannot compile one that is a named tuple
 
 
 class NewTokens(NamedTuple):

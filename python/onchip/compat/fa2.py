@@ -8,6 +8,7 @@ from torch import Tensor
 from onchip._arguments import Gradients
 from onchip.compat import _kvcache, _passes, bert_padding
 from onchip.compat._batch import Batch
+from onchip.compat._e4m3 import Descales
 from onchip.compat._kvcache import Cache, NewTokens
 from onchip.compat._options import Keywords, flag, keywords
 
@@ -171,7 +172,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse = flag(return_softmax_lse, "return_softmax_lse")
     out, lse = _kvcache.attention(
         q,
-        Cache(k_cache, v_cache, block_table, cache_batch_idx),
+        Cache(k_cache, v_cache, block_table, cache_batch_idx, Descales()),
         NewTokens(k, v, None, rotary_cos, rotary_sin, rotary_interleaved),
         Batch(seqused_k=_kvcache.lengths_of(cache_seqlens, q), leftpad_k=cache_leftpad),
         keywords(softmax_scale, causal, window_size, softcap, alibi_slopes=alibi_slopes),
@@ -296,7 +297,7 @@ def _packed_forward(
         raise NotImplementedError(
             f"dropout_p is {dropout} with a block_table; expected 0, as paged keys have no dropout"
         )
-    return _kvcache.attention(q, Cache(k, v, block_table, None), NewTokens(), batch, options)
+    return _kvcache.attention(q, Cache(k, v, block_table, None, Descales()), NewTokens(), batch, options)
 
 
 def _unbound(packed: Tensor, name: str, parts: int) -> tuple[Tensor, ...]:
