@@ -31,9 +31,14 @@ TEST(BackwardPlan, SplitsOnlyWorkThatCannotFillTheGpu) {
 
 TEST(BackwardPlan, SparesSmsForManyShortSequences) {
   // The shapes of test_backward_overlap.py.
-  for (const Attention& problem :
-       {dense_problem(48, {301, 301}, 12, 12), dense_problem(48, {301, 301}, 12, 12, 64, 64),
-        dense_problem(48, {301, 301}, 12, 12, 192, 128), dense_problem(96, {301, 301}, 6, 3, 256, 256)}) {
+  const std::pair<Attention, Visibility> cases[] = {
+      {dense_problem(48, {301, 301}, 12, 12), {.right = 0}},
+      {dense_problem(96, {301, 301}, 12, 12, 64, 64), {}},
+      {dense_problem(48, {301, 301}, 12, 12, 192, 128), {.right = 0}},
+      {dense_problem(96, {301, 301}, 6, 3, 256, 256), {.left = 100, .right = 0}},
+  };
+  for (auto [problem, visibility] : cases) {
+    problem.visibility = visibility;
     const plan::BackwardPlan plan = plan_of(problem);
     EXPECT_GT(plan.overlap.spare_sms, 0) << problem.head_dim;
     EXPECT_EQ(plan.blocks + plan.overlap.spare_sms, Machine{}.sms);

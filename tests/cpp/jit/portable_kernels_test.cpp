@@ -80,8 +80,9 @@ TEST(PortableKernels, CompileForSm80) {
       keys.fetch(mask, 0, 0, 0);
       rows.hide(data[0], 0);
       keys.hide(data[1], dropout_keeps(dropout_row(threadIdx.x, 0), 0, 1));
-      softmax.start(data[0], scales);
-      softmax.update(data[1], scales, correction);
+      const auto lifts = [&](auto visit) { visit(0, data[2][0]); };
+      softmax.start(data[0], scales, lifts);
+      softmax.update(data[1], scales, correction, lifts);
     })"});
 }
 

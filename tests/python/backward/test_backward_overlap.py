@@ -19,7 +19,7 @@ MANY = {"batch": 48, "heads": 12, "kv_heads": 12}
 @each(
     [
         Problem(301, **MANY, causal=True),
-        Problem(301, **MANY, dim=64, sinks=True),
+        Problem(301, batch=96, heads=12, kv_heads=12, dim=64, sinks=True),
         Problem(301, **MANY, dim=192, v_dim=128, causal=True),
         Problem(301, batch=96, heads=6, kv_heads=3, dim=256, window=(100, 0)),
     ]
