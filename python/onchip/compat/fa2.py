@@ -1,4 +1,4 @@
-"""FlashAttention-2's `flash_attn`. docs/migrating.md lists the differences."""
+"""FlashAttention-2's `flash_attn`. docs/flash-attention.md lists the differences."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""FlashAttention-3's `flash_attn_interface`. docs/migrating.md lists the differences."""
+"""FlashAttention-3's `flash_attn_interface`. docs/flash-attention.md lists the differences."""
 
 from typing import Any
 
