@@ -39,10 +39,12 @@ typedef enum onchip_dtype {
   ONCHIP_INT64 = 5,
   ONCHIP_FLOAT8_E4M3 = 6, /* for KV caches */
   ONCHIP_BOOL = 7,        /* one byte; any but 0 is true */
-  /* A tensor of these has the shape that it was made from, its strides are ignored, and its data is opaque: valid on
-   * its device and for this release only, and aligned to 256 bytes (16 on the CPU). */
-  ONCHIP_QUANTIZED = 8,    /* from onchip_quantize */
-  ONCHIP_PREPARED_MASK = 9 /* from onchip_prepare_mask */
+  /* A tensor of these two has the shape that it was made from, its strides are ignored, and its data is opaque: valid
+   * on its device and for this release only, and aligned to 256 bytes (16 on the CPU). */
+  ONCHIP_QUANTIZED = 8,     /* from onchip_quantize */
+  ONCHIP_PREPARED_MASK = 9, /* from onchip_prepare_mask */
+
+  ONCHIP_FLOAT8_E8M0 = 10 /* for block scales; the byte b is 2^(b - 127), and 255 is NaN */
 } onchip_dtype;
 
 typedef enum onchip_precision {
@@ -53,7 +55,8 @@ typedef enum onchip_precision {
 #define ONCHIP_CPU (-1)  /* a tensor's device; GPUs are CUDA ordinals from 0 */
 #define ONCHIP_OPEN (-1) /* a window side with no bound */
 #define ONCHIP_MAX_RANK 4
-#define ONCHIP_MAX_HEAD_DIM 256
+#define ONCHIP_MAX_HEAD_DIM 256 /* on a GPU, and for FP8 attention */
+#define ONCHIP_MAX_CPU_HEAD_DIM 576
 #define ONCHIP_MAX_MERGE_PARTS 32
 
 /* A view of memory that the caller owns. All zeros means that an optional tensor is absent. */
@@ -73,7 +76,7 @@ typedef struct onchip_attention_args {
   size_t struct_size;
 
   /* [batch, seq, heads, dim], or [tokens, heads, dim] with cu_seqlens. K and V may have fewer heads than Q, and V a
-   * dim of its own. */
+   * dim of its own. A V that is a view of K's first channels, as in absorbed MLA, is allowed. */
   onchip_tensor q, k, v;
   onchip_tensor out; /* Q's shape with V's dim; Q's type or float32 */
   onchip_tensor lse; /* optional; float32 [batch, heads, q_len] or [heads, tokens]; natural log, sink included */
@@ -101,6 +104,10 @@ typedef struct onchip_attention_args {
   /* Optional, and not for packed batches: [batch, heads, q_len, kv_len], where a dimension of 1 broadcasts. */
   onchip_tensor mask; /* bool or prepared: false hides a key */
   onchip_tensor bias; /* Q's type or float32; -inf hides a key */
+  /* Optional; CPU only. int32 [batch, q_len, kv_heads, top_k] or [tokens, kv_heads, top_k], where kv_heads may be 1: a
+   * query sees only these keys of its own sequence. -1 is none, and a key that is listed twice counts twice. Not with
+   * a mask, a bias, ALiBi, dropout or FP8 attention. */
+  onchip_tensor indices;
 } onchip_attention_args;
 
 typedef struct onchip_backward_args {
@@ -128,19 +135,26 @@ typedef struct onchip_quantize_args {
 typedef struct onchip_paged_args {
   size_t struct_size;
   /* Its `k` and `v` are the caches, [pages, page_size, kv_heads, dim], of Q's type or both E4M3. `cu_seqlens_q` stands
-   * alone, if at all; `max_seqlen_k` is a hint for kv_lens. There is no dropout, mask, bias or precision. With
-   * `deterministic`, a sequence's bits do not depend on the rest of the batch. */
+   * alone, if at all; `max_seqlen_k` is a hint for kv_lens. There is no dropout, bias or precision. With
+   * `deterministic`, a sequence's bits do not depend on the rest of the batch. Its `mask` (CPU only) is bool
+   * [sequences or 1, q_len, q_len]: which new tokens each new token sees, as in a tree of drafts. */
   const onchip_attention_args* attention;
   onchip_tensor page_table; /* int32 [sequences, most pages]; absent: sequence i has page i alone */
   onchip_tensor kv_lens;    /* int32 [sequences]; the queries are the last of these tokens */
   /* For E4M3 alone, which needs both or else unit_scales; float32; a value is its stored number times this. Static:
-   * [kv_heads] or [sequences, kv_heads], where 1 broadcasts. Dynamic: [pages, page_size, kv_heads]. */
+   * [kv_heads] or [sequences, kv_heads], where 1 broadcasts. Dynamic: [pages, page_size, kv_heads]. By block (CPU
+   * only), also as E8M0: [pages, page_size, kv_heads, blocks], for blocks of the least power of two that covers the
+   * dim. */
   onchip_tensor k_scale, v_scale;
   int32_t share_prefixes; /* look for sequences that begin with the same pages, and read those once */
   int64_t unit_scales;    /* in place of k_scale and v_scale: both are 1, so an E4M3 cache holds values up to 448 */
+  /* Optional; CPU only. [pages, page_size, kv_heads, dim], of any floating type: the last channels of K, which `k`
+   * then lacks and k_scale does not apply to. */
+  onchip_tensor k_rope_cache;
 } onchip_paged_args;
 
-/* Rotates new tokens, quantises them if the cache is E4M3, and writes them into their pages. */
+/* Rotates new tokens, quantises them if the cache is E4M3, and writes them into their pages. On the CPU, v, v_cache and
+ * v_scale may all be absent, as for the latent of MLA. */
 typedef struct onchip_append_args {
   size_t struct_size;
   onchip_tensor k, v;       /* [sequences, new tokens, kv_heads, dim], or [tokens, kv_heads, dim] with cu_seqlens */
@@ -154,6 +168,13 @@ typedef struct onchip_append_args {
   onchip_tensor positions; /* optional; int32 [sequences, new tokens] or [tokens]; else a token's place in the cache */
   onchip_tensor q, q_out;  /* optional, both or neither: queries of the new tokens, rotated alike; q_out may be q */
   int64_t unit_scales;     /* as for onchip_paged_attention */
+
+  /* These three are optional, and for the CPU only. */
+  onchip_tensor k_rope_cache; /* as for onchip_paged_attention */
+  int64_t rotary_offset;      /* the first channel that is rotated */
+  /* In place of page_table, kv_lens and cu_seqlens: int32 or int64, [sequences, new tokens] or [tokens]. Each is
+   * page * page_size + offset, or -1 to skip the token. Rotation then needs `positions`. */
+  onchip_tensor slots;
 } onchip_append_args;
 
 /* Joins results over disjoint sets of keys. */

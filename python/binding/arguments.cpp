@@ -9,10 +9,14 @@
 namespace onchip::python {
 namespace {
 
-using Names = std::array<const char*, 3>;
-constexpr Names kOperandNames{"q", "k", "v"};
-constexpr Names kCacheNames{"q", "k_cache", "v_cache"};
 constexpr int32_t kScoreRank = 4;
+
+struct CallKind {
+  std::array<const char*, 3> names;
+  int32_t mask_rank;
+};
+constexpr CallKind kContiguous{{"q", "k", "v"}, kScoreRank};
+constexpr CallKind kPaged{{"q", "k_cache", "v_cache"}, 3};
 
 // The shapes of the three quantised operands lie end to end.
 nb::object third_of(nb::handle shapes, size_t part) {
@@ -44,7 +48,7 @@ void read_options(OptionReader& option, AttentionArgs& args) {
   option.precision("precision"_key, args.precision);
 }
 
-AttentionArgs read_call(const Names& names, nb::handle inputs, OptionReader& option, nb::handle out, nb::handle lse) {
+AttentionArgs read_call(const CallKind& kind, nb::handle inputs, OptionReader& option, nb::handle out, nb::handle lse) {
   AttentionArgs args;
   read_options(option, args);
   const nb::handle quantized_shapes = option.object("quantized_shapes"_key);
@@ -53,8 +57,8 @@ AttentionArgs read_call(const Names& names, nb::handle inputs, OptionReader& opt
   option.finish();
 
   const auto operand = [&](Key key, size_t part) {
-    if (!quantized_shapes) return read_tensor(field(inputs, key), names[part]);
-    return read_opaque(field(inputs, key), names[part], ONCHIP_QUANTIZED, third_of(quantized_shapes, part));
+    if (!quantized_shapes) return read_tensor(field(inputs, key), kind.names[part]);
+    return read_opaque(field(inputs, key), kind.names[part], ONCHIP_QUANTIZED, third_of(quantized_shapes, part));
   };
   args.q = operand("q"_key, 0);
   args.k = operand("k"_key, 1);
@@ -65,10 +69,11 @@ AttentionArgs read_call(const Names& names, nb::handle inputs, OptionReader& opt
   args.cu_seqlens_k = tensor_field(inputs, "cu_seqlens_k"_key);
   args.dropout_seed_tensor = read_tensor(field(inputs, "dropout_seed_tensor"_key), "dropout_seed");
   const nb::object mask = field(inputs, "mask"_key);
-  args.mask = prepared_mask_shape
-                  ? with_rank(read_opaque(mask, "mask", ONCHIP_PREPARED_MASK, prepared_mask_shape), kScoreRank)
-                  : read_mask(mask);
+  args.mask = with_rank(prepared_mask_shape ? read_opaque(mask, "mask", ONCHIP_PREPARED_MASK, prepared_mask_shape)
+                                            : read_tensor(mask, "mask"),
+                        kind.mask_rank);
   args.bias = with_rank(tensor_field(inputs, "bias"_key), kScoreRank);
+  args.indices = tensor_field(inputs, "indices"_key);
   args.out = read_tensor(out, "out");
   args.lse = read_tensor(lse, "lse");
   if (heads_first) put_length_first({&args.q, &args.k, &args.v, &args.out});
@@ -90,6 +95,7 @@ void read_pages(nb::handle pages, OptionReader& option, Args& args) {
   args.kv_lens = tensor_field(pages, "kv_lens"_key);
   args.k_scale = with_rank(tensor_field(pages, "k_scale"_key), 1);
   args.v_scale = with_rank(tensor_field(pages, "v_scale"_key), 1);
+  args.k_rope_cache = tensor_field(pages, "k_rope_cache"_key);
   option.flag("unit_scales"_key, args.unit_scales);
 }
 
@@ -97,7 +103,7 @@ void read_pages(nb::handle pages, OptionReader& option, Args& args) {
 
 AttentionArgs read_attention(nb::handle inputs, const nb::dict& options, nb::handle out, nb::handle lse) {
   OptionReader option(options);
-  const AttentionArgs args = read_call(kOperandNames, inputs, option, out, lse);
+  const AttentionArgs args = read_call(kContiguous, inputs, option, out, lse);
   refuse_plain_fp8(args.q, "q");
   refuse_plain_fp8(args.k, "k");
   refuse_plain_fp8(args.v, "v");
@@ -135,7 +141,7 @@ PagedArgs read_paged(nb::handle inputs, const nb::dict& options, nb::handle page
   OptionReader option(options);
   option.flag("share_prefixes"_key, args.share_prefixes);
   read_pages(pages, option, args);
-  attention = read_call(kCacheNames, inputs, option, out, lse);
+  attention = read_call(kPaged, inputs, option, out, lse);
   return args;
 }
 
@@ -149,11 +155,13 @@ AppendArgs read_append(nb::handle new_tokens, nb::handle k_cache, nb::handle v_c
   args.positions = tensor_field(new_tokens, "positions"_key);
   args.rotary_cos = tensor_field(new_tokens, "rotary_cos"_key);
   args.rotary_sin = tensor_field(new_tokens, "rotary_sin"_key);
+  args.slots = tensor_field(new_tokens, "slots"_key);
   args.k_cache = read_tensor(k_cache, "k_cache");
   args.v_cache = read_tensor(v_cache, "v_cache");
   args.q_out = read_tensor(q_out, "q_out");
   OptionReader option(options);
   option.flag("rotary_interleaved"_key, args.rotary_interleaved);
+  option.count("rotary_offset"_key, args.rotary_offset);
   read_pages(pages, option, args);
   option.finish();
   return args;

@@ -294,8 +294,8 @@ NB_MODULE(_core, module) {
   module.def("prepare_mask", prepare_mask, "mask"_a, "prepared"_a, "stream"_a);
   module.def("paged_attention", paged_attention, "inputs"_a, "options"_a, "pages"_a, "out"_a, "lse"_a.none(),
              "allocate"_a.none(), "stream"_a);
-  module.def("append_kv", append_kv, "tokens"_a, "k_cache"_a, "v_cache"_a, "pages"_a, "options"_a, "q_out"_a.none(),
-             "stream"_a);
+  module.def("append_kv", append_kv, "tokens"_a, "k_cache"_a, "v_cache"_a.none(), "pages"_a, "options"_a,
+             "q_out"_a.none(), "stream"_a);
   module.def("merge", merge, "outs"_a, "lses"_a, "out"_a, "lse"_a, "stream"_a);
   module.def("precompile", precompile, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a.none());
   module.def("precompile_paged", precompile_paged, "inputs"_a, "options"_a, "pages"_a, "out"_a, "lse"_a);

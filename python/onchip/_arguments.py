@@ -21,6 +21,7 @@ class Inputs(NamedTuple):
     dropout_seed_tensor: Any = None
     mask: Any = None
     bias: Any = None
+    indices: Any = None
 
 
 class Options(TypedDict, total=False):
@@ -57,6 +58,7 @@ class PagedOptions(Options, CacheOptions, total=False):
 
 class AppendOptions(CacheOptions, total=False):
     rotary_interleaved: bool
+    rotary_offset: int | None
 
 
 class Gradients(NamedTuple):
@@ -72,12 +74,13 @@ class Gradients(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """The page table, lengths and FP8 scales of a KV cache."""
+    """What a KV cache has besides k_cache and v_cache."""
 
     page_table: Any
     kv_lens: Any
     k_scale: Any = None
     v_scale: Any = None
+    k_rope_cache: Any = None
 
 
 class NewTokens(NamedTuple):
@@ -90,6 +93,7 @@ class NewTokens(NamedTuple):
     positions: Any = None
     rotary_cos: Any = None
     rotary_sin: Any = None
+    slots: Any = None
 
 
 def replaced(fields: Fields, **changes: Any) -> Fields:

@@ -45,7 +45,7 @@ def paged_attention(
 def append_kv(
     tokens: NewTokens,
     k_cache: _View,
-    v_cache: _View,
+    v_cache: _View | None,
     pages: Pages,
     options: AppendOptions,
     q_out: _View | None,

@@ -11,6 +11,25 @@ Shape slopes_shape(const onchip_tensor& slopes, const Attention& problem) {
   return {1, {problem.heads}, {kHead}, kReason};
 }
 
+void add_indices(const onchip_attention_args& args, const Rows& q, Operands& operands, Attention& problem) {
+  const auto refuse_beside = [](bool given, const char* name) {
+    if (given) refuse({"indices is given with ", name, "; sparse attention takes no ", name});
+  };
+  refuse_beside(is_given(args.mask), "mask");
+  refuse_beside(is_given(args.bias), "bias");
+  refuse_beside(is_given(args.alibi_slopes), "alibi_slopes");
+  refuse_beside(problem.dropout != 0, "dropout");
+  refuse_beside(problem.fp8(), "FP8 precision");
+  const int rank = q.packed ? 3 : 4;
+  const char* sides = q.packed ? "[tokens, kv_heads or 1, top_k]" : "[batch, q_len, kv_heads or 1, top_k]";
+  check_rank({"indices"}, args.indices, rank, sides);
+  problem.top_k = check_side({"indices"}, args.indices, rank - 1, "top_k", 0);
+  const int heads = args.indices.shape[rank - 2] == 1 ? 1 : problem.kv_heads;
+  const Rows rows{q.packed, q.batch, q.tokens, heads, problem.top_k};
+  problem.indices = operands.add({"indices"}, args.indices, kOnlyInt32, rows.shape(sides));
+  operands.check_cpu_only(true, "indices");
+}
+
 }  // namespace
 
 void check_groups(const Rows& q, Name name, const Rows& k) {
@@ -46,6 +65,7 @@ void add_keys(const Inputs& inputs, const Sizes& sizes, Operands& operands, Atte
   const Types types = type_of_q(problem.q.dtype);
   problem.k = operands.add({"k"}, inputs.k, types, sizes.k.shape("its batch and head dim are those of q"));
   problem.v = operands.add({"v"}, inputs.v, types, sizes.v.shape("only its head dim may differ from k"));
+  problem.v_in_k = problem.v_head_dim <= problem.head_dim && start_alike(problem.k, problem.v);
   problem.cu_seqlens_k =
       operands.add_optional({"cu_seqlens_k"}, inputs.cu_seqlens_k, kOnlyInt32, offsets_shape(problem.batch));
 }
@@ -61,10 +81,13 @@ void add_results_and_options(const onchip_attention_args& args, const Sizes& siz
   problem.dropout_seed_tensor = operands.add_optional({"dropout_seed_tensor"}, args.dropout_seed_tensor, kOnlyInt64,
                                                       {1, {1}, {kDim}, "one seed"});
   check_options(args, problem);
+  if (is_given(args.indices)) add_indices(args, sizes.q, operands, problem);
 }
 
 void check_gpu_inputs(const Inputs& inputs, const Operands& operands) {
   operands.check_gpu_type({"q"}, inputs.q);
+  operands.check_gpu_head_dim({"q"}, inputs.q);
+  operands.check_gpu_head_dim({"v"}, inputs.v);
   operands.check_readable({"q"}, inputs.q);
   operands.check_readable({"k"}, inputs.k);
   operands.check_readable({"v"}, inputs.v);

@@ -22,6 +22,12 @@ struct Sizes {
   }
 };
 
+// Whether the elements that both tensors have are the same ones.
+inline bool start_alike(const View& a, const View& b) {
+  return a.data == b.data && a.dtype == b.dtype && a.batch_stride == b.batch_stride &&
+         a.token_stride == b.token_stride && a.head_stride == b.head_stride && a.dim_stride == b.dim_stride;
+}
+
 void check_groups(const Rows& q, Name name, const Rows& k);
 Sizes check_sizes(const Inputs& inputs);
 
@@ -31,7 +37,8 @@ void add_queries(const Inputs& inputs, const Sizes& sizes, Types types, Operands
 // Adds k, v and cu_seqlens_k, for keys that are not in pages.
 void add_keys(const Inputs& inputs, const Sizes& sizes, Operands& operands, Attention& problem);
 
-// Adds out and lse, which the call uses as `results` says, then the slopes, sinks and seed, and checks the options.
+// Adds out and lse, which the call uses as `results` says, then the slopes, sinks, seed and indices, and checks the
+// options.
 void add_results_and_options(const onchip_attention_args& args, const Sizes& sizes, Access results, Operands& operands,
                              Attention& problem);
 

@@ -1,35 +1,12 @@
 #include "api/cache_operands.hpp"
 
+#include <bit>
+
 namespace onchip::api {
 namespace {
 
 // Stands for a table whose data is null because the call only plans: to a backend, a null table is an absent one.
 constexpr int kUnreadTable = -1;
-
-Pages add_pages(const CacheTensors& tensors, const Rows& cache, int sequences, Operands& operands) {
-  Pages pages;
-  int width = 1;
-  if (is_given(tensors.page_table)) {
-    check_rank({"page_table"}, tensors.page_table, 2, "[sequences, most pages]");
-    width = check_side({"page_table"}, tensors.page_table, 1, "number of pages a sequence", 0);
-    const View table = operands.add({"page_table"}, tensors.page_table, kOnlyInt32,
-                                    {2, {sequences, width}, {kBatch, kToken}, "one row a sequence"});
-    if (!is_empty(tensors.page_table)) pages.table = table.data == nullptr ? &kUnreadTable : table.as<const int>();
-    pages.table_stride = table.batch_stride;
-    pages.entry_stride = table.token_stride;
-  } else if (cache.batch < sequences) {
-    refuse({"k_cache has ", cache.batch, " pages; without a page_table it needs one for each of the ", sequences,
-            " sequences"});
-  }
-  const View lengths =
-      operands.add({"kv_lens"}, tensors.kv_lens, kOnlyInt32, {1, {sequences}, {kBatch}, "one length a sequence"});
-  pages.lengths = lengths.as<const int>();
-  pages.lengths_stride = lengths.batch_stride;
-  pages.count = cache.batch;
-  pages.capacity = static_cast<int>(min<int64_t>(int64_t{width} * cache.tokens, kMaxTokens));
-  pages.size = Divisor(cache.tokens);
-  return pages;
-}
 
 Shape cache_scale_shape(const onchip_tensor& scale, bool dynamic, const Rows& cache, int sequences) {
   if (dynamic) {
@@ -43,30 +20,59 @@ Shape cache_scale_shape(const onchip_tensor& scale, bool dynamic, const Rows& ca
   return broadcast({1, {cache.heads}, {kHead}, kReason}, scale);
 }
 
-CacheScales add_scales(const CacheTensors& tensors, const Rows& cache, int sequences, Access access,
-                       Operands& operands) {
-  if (!check_pair("k_scale", tensors.k_scale, "v_scale", tensors.v_scale)) {
+CacheBlockScales add_block_scales(Name name, const onchip_tensor& scales, Rows cache, Access access,
+                                  Operands& operands) {
+  constexpr const char* kSides = "block scales are [pages, page_size, kv_heads, blocks]";
+  check_rank(name, scales, 4, kSides);
+  const int blocks = check_side(name, scales, 3, "number of blocks", 1, cache.dim);
+  const auto channels = static_cast<int>(std::bit_ceil<unsigned>(ceil_div(cache.dim, blocks)));
+  if (ceil_div(cache.dim, channels) != blocks) {
+    refuse({name, " has ", blocks, " blocks for ", cache.dim, " channels; a block's channels must be a power of two"});
+  }
+  cache.dim = blocks;
+  constexpr Types kScaleTypes{kOnlyFloat32.bits | 1U << ONCHIP_FLOAT8_E8M0};
+  return {operands.add(name, scales, kScaleTypes, cache.shape(kSides), access), channels};
+}
+
+void add_scales(const CacheTensors& tensors, const Rows& k, const Rows& v, int sequences, Access access,
+                Operands& operands, Cache& cache) {
+  const bool has_v = cache.v.present();
+  if (!has_v && is_given(tensors.v_scale)) refuse({"v_scale is given without v_cache, which it scales"});
+  if (!(has_v ? check_pair("k_scale", tensors.k_scale, "v_scale", tensors.v_scale) : is_given(tensors.k_scale))) {
     // The kernels and their cost are those of static scales, so a call that only plans needs none.
     if (tensors.k.dtype == ONCHIP_FLOAT8_E4M3 && !tensors.unit_scales && operands.purpose() != Purpose::kPrecompile) {
       refuse(
           {"k_cache has dtype float8_e4m3, which holds nothing above 448, and k_scale and v_scale are not given; "
            "give both, or say that both are 1: k_scale=1.0, v_scale=1.0 in Python, unit_scales in C"});
     }
-    return {};
+    return;
   }
   if (tensors.unit_scales) refuse({"unit_scales is set and k_scale is given; give one or the other"});
   if (tensors.k.dtype != ONCHIP_FLOAT8_E4M3) {
     refuse({"k_scale is given, but k_cache has dtype ", dtype_name(tensors.k.dtype), "; only float8_e4m3 has scales"});
   }
+  if (tensors.k_scale.rank == 4) {
+    cache.format.k_blocks = add_block_scales({"k_scale"}, tensors.k_scale, k, access, operands);
+    if (has_v) cache.format.v_blocks = add_block_scales({"v_scale"}, tensors.v_scale, v, access, operands);
+    operands.check_cpu_only(true, "block scales");
+    return;
+  }
   const bool dynamic = tensors.k_scale.rank == 3;
   const auto add = [&](Name name, const onchip_tensor& scale) {
-    return operands.add(name, scale, kOnlyFloat32, cache_scale_shape(scale, dynamic, cache, sequences),
-                        dynamic ? access : Access::kRead);
+    return operands.add_optional(name, scale, kOnlyFloat32, cache_scale_shape(scale, dynamic, k, sequences),
+                                 dynamic ? access : Access::kRead);
   };
-  return {add({"k_scale"}, tensors.k_scale), add({"v_scale"}, tensors.v_scale), dynamic};
+  cache.scales = {add({"k_scale"}, tensors.k_scale), add({"v_scale"}, tensors.v_scale), dynamic};
 }
 
-void check_gpu_head_dim(Name name, const onchip_tensor& cache) {
+void add_rope(const onchip_tensor& rope, Rows k, Access access, Operands& operands, TokenFormat& format) {
+  check_cache_rows({"k_rope_cache"}, rope);
+  k.dim = format.rope_dim = check_side({"k_rope_cache"}, rope, 3, "number of channels", 1, k.dim - 1);
+  format.k_rope = operands.add({"k_rope_cache"}, rope, kAnyFloat, k.shape("the pages and heads of k_cache"), access);
+  operands.check_cpu_only(true, "k_rope_cache");
+}
+
+void check_gpu_row_bytes(Name name, const onchip_tensor& cache) {
   const int step = 16 / element_bytes(cache.dtype);
   if (cache.shape[3] % step != 0) {
     refuse({name, " has head dim ", cache.shape[3], "; on a GPU, that of a ", dtype_name(cache.dtype),
@@ -87,19 +93,55 @@ Rows check_cache_rows(Name name, const onchip_tensor& cache) {
 Cache add_cache(const CacheTensors& tensors, const Rows& k, const Rows& v, int sequences, int dtype, Access access,
                 Operands& operands) {
   Cache cache;
-  cache.k = operands.add({"k_cache"}, tensors.k, {1U << dtype | 1U << ONCHIP_FLOAT8_E4M3},
-                         k.shape("its heads and head dim must fit the new tokens"), access);
-  cache.v = operands.add({"v_cache"}, tensors.v, {1U << cache.k.dtype, ", the dtype of k_cache"},
-                         v.shape("the shape of k_cache with the head dim of the values"), access);
-  cache.pages = add_pages(tensors, k, sequences, operands);
-  cache.scales = add_scales(tensors, k, sequences, access, operands);
+  Rows stored = k;
+  const char* reason = "its heads and head dim must fit the new tokens";
+  if (is_given(tensors.k_rope)) {
+    add_rope(tensors.k_rope, k, access, operands, cache.format);
+    stored.dim -= cache.format.rope_dim;
+    reason = "with the channels of k_rope_cache, it must fit the new tokens";
+  }
+  cache.k =
+      operands.add({"k_cache"}, tensors.k, {1U << dtype | 1U << ONCHIP_FLOAT8_E4M3}, stored.shape(reason), access);
+  if (v.dim > 0) {
+    cache.v = operands.add({"v_cache"}, tensors.v, {1U << cache.k.dtype, ", the dtype of k_cache"},
+                           v.shape("the shape of k_cache with the head dim of the values"), access);
+  }
+  add_scales(tensors, stored, v, sequences, access, operands, cache);
   return cache;
+}
+
+Pages add_pages(const onchip_tensor& page_table, const onchip_tensor& kv_lens, const Rows& cache, int sequences,
+                Operands& operands) {
+  Pages pages;
+  int width = 1;
+  if (is_given(page_table)) {
+    check_rank({"page_table"}, page_table, 2, "[sequences, most pages]");
+    width = check_side({"page_table"}, page_table, 1, "number of pages a sequence", 0);
+    const View table = operands.add({"page_table"}, page_table, kOnlyInt32,
+                                    {2, {sequences, width}, {kBatch, kToken}, "one row a sequence"});
+    if (!is_empty(page_table)) pages.table = table.data == nullptr ? &kUnreadTable : table.as<const int>();
+    pages.table_stride = table.batch_stride;
+    pages.entry_stride = table.token_stride;
+  } else if (cache.batch < sequences) {
+    refuse({"k_cache has ", cache.batch, " pages; without a page_table it needs one for each of the ", sequences,
+            " sequences"});
+  }
+  const View lengths =
+      operands.add({"kv_lens"}, kv_lens, kOnlyInt32, {1, {sequences}, {kBatch}, "one length a sequence"});
+  pages.lengths = lengths.as<const int>();
+  pages.lengths_stride = lengths.batch_stride;
+  pages.count = cache.batch;
+  pages.capacity = static_cast<int>(min<int64_t>(int64_t{width} * cache.tokens, kMaxTokens));
+  pages.size = Divisor(cache.tokens);
+  return pages;
 }
 
 void check_gpu_cache(const CacheTensors& tensors, const Operands& operands) {
   if (operands.device() == ONCHIP_CPU) return;
-  check_gpu_head_dim({"k_cache"}, tensors.k);
-  check_gpu_head_dim({"v_cache"}, tensors.v);
+  operands.check_gpu_head_dim({"k_cache"}, tensors.k);
+  operands.check_gpu_head_dim({"v_cache"}, tensors.v);
+  check_gpu_row_bytes({"k_cache"}, tensors.k);
+  check_gpu_row_bytes({"v_cache"}, tensors.v);
   operands.check_readable({"k_cache"}, tensors.k);
   operands.check_readable({"v_cache"}, tensors.v);
 }

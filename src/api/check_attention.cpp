@@ -32,7 +32,8 @@ void add_mask_and_bias(const onchip_attention_args& args, Operands& operands, At
 }
 
 void check_fp8(const onchip_attention_args& args, Operands& operands, const Attention& problem) {
-  check_no_extras(args, "FP8 attention");
+  check_no_dropout_or_bias(args, "FP8 attention");
+  if (is_given(args.mask)) refuse({"mask is given; FP8 attention takes no mask"});
   const auto bytes = quantized_bytes(problem);
   if (problem.quantizes) return;
   operands.add_block({"q"}, args.q.data, bytes[0], Access::kRead);

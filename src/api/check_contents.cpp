@@ -49,7 +49,7 @@ class CacheContents {
                           scale.batch_stride, scale.head_stride});
     };
     k_scales_ = read(scales.k);
-    v_scales_ = read(scales.v);
+    if (scales.v.present()) v_scales_ = read(scales.v);
   }
 
   [[nodiscard]] int length(int sequence) const {
@@ -62,11 +62,15 @@ class CacheContents {
     return length;
   }
 
+  void check_scales(int sequence) const {
+    check_scales("k_scale", k_scales_, sequence);
+    check_scales("v_scale", v_scales_, sequence);
+  }
+
   // What a call needs in order to read or write these keys of a sequence.
   void check_keys(int sequence, Range keys) const {
     if (keys.size() == 0) return;
-    check_scales("k_scale", k_scales_, sequence);
-    check_scales("v_scale", v_scales_, sequence);
+    check_scales(sequence);
     if (pages_.table == nullptr) return;
     for (int index = pages_.size.floor(keys.begin); index < pages_.size.ceil(keys.end); ++index) {
       const int page = table_.at(sequence, index);
@@ -92,12 +96,47 @@ class CacheContents {
   Table lengths_, table_, k_scales_, v_scales_;
 };
 
-void check_positions(const Table& positions, int sequence, Range tokens, int limit) {
-  for (int token = tokens.begin; token < tokens.end; ++token) {
-    const int position = positions.at(positions.rows == 1 ? 0 : sequence, token);
-    if (position < 0 || position >= limit) {
-      refuse({"positions holds ", position, " for new token ", token - tokens.begin, " of sequence ", sequence,
-              "; it must be at least 0 and less than ", limit, ", the number of positions in rotary_cos"});
+void check_position(const Table& positions, int sequence, int first_token, int token, int limit) {
+  const int position = positions.at(positions.rows == 1 ? 0 : sequence, token);
+  if (position < 0 || position >= limit) {
+    refuse({"positions holds ", position, " for new token ", token - first_token, " of sequence ", sequence,
+            "; it must be at least 0 and less than ", limit, ", the number of positions in rotary_cos"});
+  }
+}
+
+// Calls use(key) for each listed key that its query sees. Only the CPU takes indices, so they are read in place.
+template <typename Use>
+void check_indices(const Attention& problem, int sequence, Range tokens, int keys, Use use) {
+  const View& indices = problem.indices;
+  for (int row = 0; row < tokens.size(); ++row) {
+    const Range seen = problem.visibility.keys_of(row, {tokens.size(), keys});
+    for (int head = 0; head < (indices.head_stride == 0 ? 1 : problem.kv_heads); ++head) {
+      const int64_t first = indices.offset(sequence, tokens.begin + row, head);
+      for (int place = 0; place < problem.top_k; ++place) {
+        const int key = indices.as<int>()[first + place * indices.dim_stride];
+        if (key < -1 || key >= keys) {
+          refuse({"indices holds ", key, " for query ", row, " of sequence ", sequence, "; it must be less than ", keys,
+                  ", the keys of that sequence, and at least 0, or -1 for none"});
+        }
+        if (seen.contains(key)) use(key);
+      }
+    }
+  }
+}
+
+// Only the CPU takes slots, too.
+void check_slots(const Append& problem, const CacheContents& cache, const Table& positions) {
+  const int64_t slots = int64_t{problem.cache.pages.count} * problem.cache.pages.size.value();
+  for (int sequence = 0; sequence < problem.batch; ++sequence) {
+    for (int token = 0; token < problem.tokens; ++token) {
+      const int64_t slot = integer_at(problem.slots, problem.slots.offset(sequence, token, 0));
+      if (slot == -1) continue;
+      if (slot < 0 || slot >= slots) {
+        refuse({"slots holds ", slot, " for new token ", token, "; it must be less than ", slots,
+                ", the tokens that k_cache holds, and at least 0, or -1 to skip the token"});
+      }
+      cache.check_scales(sequence);
+      if (problem.positions.present()) check_position(positions, sequence, 0, token, problem.rotary_positions);
     }
   }
 }
@@ -105,10 +144,13 @@ void check_positions(const Table& positions, int sequence, Range tokens, int lim
 }  // namespace
 
 void check_contents(const Attention& problem, void* stream) {
-  if (!problem.packed()) return;
+  if (!problem.packed() && !problem.indices.present()) return;
   HostReader reader(problem.device, stream);
   const Spans queries("cu_seqlens_q", problem.cu_seqlens_q, problem.batch, "q", problem.q_tokens, reader);
   const Spans keys("cu_seqlens_k", problem.cu_seqlens_k, problem.batch, "k", problem.kv_tokens, reader);
+  for (int sequence = 0; problem.indices.present() && sequence < problem.batch; ++sequence) {
+    check_indices(problem, sequence, queries.of(sequence), keys.of(sequence).size(), [](int /*key*/) {});
+  }
 }
 
 void check_contents(const Paged& problem, void* stream) {
@@ -119,8 +161,15 @@ void check_contents(const Paged& problem, void* stream) {
   if (!reader.reads()) return;
   for (int sequence = 0; sequence < attention.batch; ++sequence) {
     const Lengths lengths{queries.of(sequence).size(), cache.length(sequence)};
-    if (lengths.queries > 0)
+    if (attention.tree_mask.present() && lengths.queries > attention.tree_tokens) {
+      refuse({"sequence ", sequence, " has ", lengths.queries, " new tokens, but mask covers ", attention.tree_tokens});
+    }
+    if (attention.indices.present()) {
+      const auto check_key = [&](int key) { cache.check_keys(sequence, {key, key + 1}); };
+      check_indices(attention, sequence, queries.of(sequence), lengths.keys, check_key);
+    } else if (lengths.queries > 0) {
       cache.check_keys(sequence, attention.visibility.keys_of_any({0, lengths.queries}, lengths));
+    }
   }
 }
 
@@ -129,9 +178,10 @@ void check_contents(const Append& problem, void* stream) {
   const Spans spans("cu_seqlens", problem.cu_seqlens, problem.batch, "k", problem.tokens, reader);
   const CacheContents cache(problem.cache.pages, problem.cache.scales, problem.batch, problem.kv_heads, reader);
   const View& given = problem.positions;
-  const Table positions = reader.read({given.as<const int32_t>(), problem.cu_seqlens.present() ? 1 : problem.batch,
+  const Table positions = reader.read({given.as<const int32_t>(), problem.packed ? 1 : problem.batch,
                                        given.present() ? problem.tokens : 0, given.batch_stride, given.token_stride});
   if (!reader.reads()) return;
+  if (problem.slots.present()) return check_slots(problem, cache, positions);
   for (int sequence = 0; sequence < problem.batch; ++sequence) {
     const int length = cache.length(sequence);
     const Range tokens = spans.of(sequence);
@@ -142,7 +192,9 @@ void check_contents(const Append& problem, void* stream) {
     }
     cache.check_keys(sequence, {length - tokens.size(), length});
     if (given.present()) {
-      check_positions(positions, sequence, tokens, problem.rotary_positions);
+      for (int token = tokens.begin; token < tokens.end; ++token) {
+        check_position(positions, sequence, tokens.begin, token, problem.rotary_positions);
+      }
     } else if (problem.rotary_pairs > 0 && length > problem.rotary_positions) {
       refuse({Name{"kv_lens", sequence}, " is ", length, "; it must be at most ", problem.rotary_positions,
               ", the number of positions in rotary_cos"});

@@ -74,9 +74,8 @@ void check_options(const onchip_attention_args& args, Attention& problem) {
   problem.quantizes = check_precision(args.precision) && args.q.dtype != ONCHIP_QUANTIZED;
 }
 
-void check_no_extras(const onchip_attention_args& args, const char* kind) {
+void check_no_dropout_or_bias(const onchip_attention_args& args, const char* kind) {
   if (args.dropout != 0) refuse({"dropout is ", args.dropout, "; ", kind, " has no dropout"});
-  if (is_given(args.mask)) refuse({"mask is given; ", kind, " takes no mask"});
   if (is_given(args.bias)) refuse({"bias is given; ", kind, " takes no bias"});
 }
 

@@ -4,11 +4,31 @@
 #include "api/struct_size.hpp"
 
 namespace onchip::api {
+namespace {
+
+void add_tree_mask(const onchip_tensor& mask, Operands& operands, Attention& problem) {
+  constexpr const char* kSides = "[sequences or 1, q_len, q_len], over the new tokens alone";
+  check_rank({"mask"}, mask, 3, kSides);
+  const int tokens = problem.packed() ? check_side({"mask"}, mask, 2, "number of new tokens", 0) : problem.q_tokens;
+  const Shape shape{3, {mask.shape[0] == 1 ? 1 : problem.batch, tokens, tokens}, {kBatch, kToken, kDim}, kSides};
+  problem.tree_mask = operands.add({"mask"}, mask, kOnlyBool, shape);
+  problem.tree_tokens = tokens;
+  operands.check_cpu_only(true, "a mask in paged attention");
+}
+
+bool is_v_in_k(const Cache& cache, const Sizes& sizes) {
+  const TokenFormat& format = cache.format;
+  return sizes.v.dim <= sizes.k.dim - format.rope_dim && start_alike(cache.k, cache.v) &&
+         start_alike(cache.scales.k, cache.scales.v) && start_alike(format.k_blocks.scales, format.v_blocks.scales) &&
+         format.k_blocks.channels == format.v_blocks.channels;
+}
+
+}  // namespace
 
 Paged check(const onchip_paged_args* given, Purpose purpose) {
   const Arguments args("args", given, "onchip_paged_args_init");
   const Arguments call("attention", args->attention, "onchip_attention_args_init");
-  check_no_extras(*call, "paged attention");
+  check_no_dropout_or_bias(*call, "paged attention");
   if (call->precision != ONCHIP_PRECISION_OF_INPUTS) {
     refuse({"precision is ", call->precision, "; paged attention has none, but its caches may be float8_e4m3"});
   }
@@ -25,17 +45,21 @@ Paged check(const onchip_paged_args* given, Purpose purpose) {
   Attention& attention = problem.attention;
   add_queries(Inputs(*call), sizes, kAnyFloat, operands, attention);
 
-  const CacheTensors tensors{call->k,       call->v,       args->page_table,      args->kv_lens,
-                             args->k_scale, args->v_scale, args->unit_scales != 0};
-  const Cache cache = add_cache(tensors, sizes.k, sizes.v, attention.batch, call->q.dtype, Access::kRead, operands);
+  const CacheTensors tensors{
+      call->k, call->v, args->k_scale, args->v_scale, args->k_rope_cache, args->unit_scales != 0};
+  Cache cache = add_cache(tensors, sizes.k, sizes.v, attention.batch, call->q.dtype, Access::kRead, operands);
+  cache.pages = add_pages(args->page_table, args->kv_lens, sizes.k, attention.batch, operands);
   attention.k = cache.k;
   attention.v = cache.v;
+  attention.v_in_k = is_v_in_k(cache, sizes);
   attention.kv_tokens = cache.pages.capacity;
   problem.pages = cache.pages;
   problem.scales = cache.scales;
+  problem.format = cache.format;
   problem.share_prefixes = args->share_prefixes != 0;
 
   add_results_and_options(*call, sizes, Access::kWrite, operands, attention);
+  if (is_given(call->mask)) add_tree_mask(call->mask, operands, attention);
   if (call->max_seqlen_k > 0) {  // a hint here for any batch, not only a packed one
     attention.max_kv_len = static_cast<int>(min<int64_t>(call->max_seqlen_k, attention.kv_tokens));
   }

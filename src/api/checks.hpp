@@ -23,11 +23,11 @@ void check(const onchip_merge_args* given, Merge& problem);
 // Everything of an attention call but its tensors; needs the problem's sizes.
 void check_options(const onchip_attention_args& args, Attention& problem);
 
-// For the kinds of attention that have no dropout, mask or bias.
-void check_no_extras(const onchip_attention_args& args, const char* kind);
+// For the kinds of attention that have neither.
+void check_no_dropout_or_bias(const onchip_attention_args& args, const char* kind);
 
-// Checks the values in offsets, lengths, page tables, positions and static scales. The CPU always does. A GPU does so
-// only under ONCHIP_CHECK=1, and not while the stream is being captured.
+// Checks the values in offsets, lengths, page tables, indices, slots, positions and static scales. The CPU always does.
+// A GPU does so only under ONCHIP_CHECK=1, and not while the stream is being captured.
 void check_contents(const Attention& problem, void* stream);
 inline void check_contents(const Backward& problem, void* stream) { check_contents(problem.forward, stream); }
 void check_contents(const Paged& problem, void* stream);

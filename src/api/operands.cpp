@@ -8,7 +8,7 @@ constexpr int64_t kTmaStrideLimit = int64_t{1} << 40;
 // More than any address space, and small enough that sums of offsets cannot overflow.
 constexpr int64_t kMaxSideElements = int64_t{1} << 54;
 
-bool is_dtype(int dtype) { return dtype >= ONCHIP_FLOAT32 && dtype <= ONCHIP_PREPARED_MASK; }
+bool is_dtype(int dtype) { return dtype >= ONCHIP_FLOAT32 && dtype <= ONCHIP_FLOAT8_E8M0; }
 
 std::string device_name(int device) { return device == ONCHIP_CPU ? "the CPU" : joined({"GPU ", device}); }
 
@@ -49,8 +49,8 @@ Extent check_extent(Name name, const onchip_tensor& tensor) {
 }  // namespace
 
 std::string dtype_name(int dtype) {
-  constexpr const char* kNames[] = {"float32",     "float16", "bfloat16",  "int32",        "int64",
-                                    "float8_e4m3", "bool",    "quantized", "prepared_mask"};
+  constexpr const char* kNames[] = {"float32",     "float16", "bfloat16",  "int32",         "int64",
+                                    "float8_e4m3", "bool",    "quantized", "prepared_mask", "float8_e8m0"};
   return is_dtype(dtype) ? kNames[dtype - ONCHIP_FLOAT32] : std::to_string(dtype);
 }
 
@@ -126,6 +126,19 @@ void Operands::check_readable(Name name, const onchip_tensor& tensor) const {
 void Operands::check_gpu_type(Name name, const onchip_tensor& tensor) const {
   if (device_ != ONCHIP_CPU && tensor.dtype == ONCHIP_FLOAT32) {
     refuse({name, " has dtype float32; on a GPU it must be float16 or bfloat16"}, ONCHIP_UNSUPPORTED);
+  }
+}
+
+void Operands::check_gpu_head_dim(Name name, const onchip_tensor& tensor) const {
+  const int64_t dim = tensor.shape[tensor.rank - 1];
+  if (device_ != ONCHIP_CPU && dim > ONCHIP_MAX_HEAD_DIM) {
+    refuse({name, " has head dim ", dim, "; on a GPU, onchip takes at most ", ONCHIP_MAX_HEAD_DIM}, ONCHIP_UNSUPPORTED);
+  }
+}
+
+void Operands::check_cpu_only(bool used, const char* what) const {
+  if (used && device_ != ONCHIP_CPU) {
+    refuse({"onchip has no GPU kernel for ", what, "; only its CPU backend takes that"}, ONCHIP_UNSUPPORTED);
   }
 }
 

@@ -62,6 +62,11 @@ class Operands {
   // For the tensor whose type the others follow.
   void check_gpu_type(Name name, const onchip_tensor& tensor) const;
 
+  // For a tensor, already added, whose last side is a head dim.
+  void check_gpu_head_dim(Name name, const onchip_tensor& tensor) const;
+
+  void check_cpu_only(bool used, const char* what) const;
+
   [[nodiscard]] int device() const { return device_; }
   [[nodiscard]] Purpose purpose() const { return purpose_; }
 

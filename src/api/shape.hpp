@@ -36,6 +36,11 @@ struct Rows {
     return {4, {batch, tokens, heads, dim}, {kBatch, kToken, kHead, kDim}, reason};
   }
 
+  [[nodiscard]] Shape token_shape(const char* reason) const {
+    if (packed) return {1, {tokens}, {kToken}, reason};
+    return {2, {batch, tokens}, {kBatch, kToken}, reason};
+  }
+
   [[nodiscard]] Shape lse_shape() const {
     if (packed) return {2, {heads, tokens}, {kHead, kToken}, "[heads, tokens]"};
     return {3, {batch, heads, tokens}, {kBatch, kHead, kToken}, "[batch, heads, q_len]"};

@@ -15,6 +15,8 @@ inline constexpr size_t kMaxStructSize = 4096;
 template <typename Struct>
 inline constexpr size_t kOldestSize = sizeof(Struct);
 template <>
+inline constexpr size_t kOldestSize<onchip_attention_args> = offsetof(onchip_attention_args, indices);
+template <>
 inline constexpr size_t kOldestSize<onchip_paged_args> = offsetof(onchip_paged_args, unit_scales);
 template <>
 inline constexpr size_t kOldestSize<onchip_append_args> = offsetof(onchip_append_args, unit_scales);

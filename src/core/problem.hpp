@@ -21,6 +21,11 @@ constexpr int element_bytes(int dtype) {
   return dtype == ONCHIP_FLOAT16 || dtype == ONCHIP_BFLOAT16 ? 2 : 1;
 }
 
+// Of a tensor of int32 or int64.
+inline int64_t integer_at(const View& view, int64_t offset) {
+  return view.dtype == ONCHIP_INT64 ? view.as<int64_t>()[offset] : view.as<int32_t>()[offset];
+}
+
 struct Attention {
   int device = ONCHIP_CPU;
   int batch = 0;      // sequences, packed or not
@@ -38,6 +43,11 @@ struct Attention {
   View alibi_slopes;                // batch_stride steps over sequences, also when packed
   View sinks;
   View mask, bias;  // tokens are queries and dims keys; a prepared mask has stride 1 on each side that is not broadcast
+  View tree_mask;   // of a paged call: its batch is the sequence, and its tokens and dims are both new tokens
+  int tree_tokens = 0;
+  View indices;  // its heads are KV heads
+  int top_k = 0;
+  bool v_in_k = false;  // V is the first channels of K
 
   float scale = 0;
   float softcap = 0;  // 0: off
@@ -68,10 +78,24 @@ struct Quantize {
   void* v_out = nullptr;
 };
 
+// Scales for blocks of an E4M3 cache's channels. The batch is the page, and the dim is the block.
+struct CacheBlockScales {
+  View scales;
+  int channels = 0;  // of a block; 0 without such scales
+};
+
+// How a token is stored, beyond the caches and their CacheScales.
+struct TokenFormat {
+  CacheBlockScales k_blocks, v_blocks;
+  View k_rope;  // the last channels of K
+  int rope_dim = 0;
+};
+
 struct Paged {
   Attention attention;  // the batch of k and v is the page; kv_tokens is the most that the table gives a sequence
   Pages pages;
   CacheScales scales;
+  TokenFormat format;
   bool share_prefixes = false;
 };
 
@@ -79,6 +103,7 @@ struct Cache {
   View k, v;
   Pages pages;
   CacheScales scales;
+  TokenFormat format;
 };
 
 struct Append {
@@ -88,16 +113,19 @@ struct Append {
   int heads = 0;   // of q; 0 without it
   int kv_heads = 0;
   int head_dim = 0;
-  int v_head_dim = 0;
+  int v_head_dim = 0;  // 0 without v
+  bool packed = false;
 
   View k, v, q, q_out;
   View cu_seqlens;
+  View slots;  // with these, the cache's pages have only their count and size
   Cache cache;
 
   View cos, sin;  // tokens are positions
   View positions;
   int rotary_positions = 0;
   int rotary_pairs = 0;  // 0: no rotation
+  int rotary_offset = 0;
   bool interleaved = false;
 };
 

@@ -5,6 +5,8 @@
 #include "cpu/backward_plan.hpp"
 #include "cpu/bias_gradient.hpp"
 #include "cpu/delta_correction.hpp"
+#include "cpu/gradient_sums.hpp"
+#include "cpu/key_list.hpp"
 #include "cpu/operands.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/row_deltas.hpp"
@@ -15,41 +17,6 @@ namespace {
 
 // Whether an LSE is so large that rounding has lost the logarithm of its row's sum.
 bool is_huge(float lse) { return std::isfinite(lse) && std::abs(lse) >= 0x1p16F; }
-
-// Float32 sums for some rows of one gradient.
-class GradientSums {
- public:
-  GradientSums(const View& tensor, int dim) : tensor_(tensor), dim_(dim), sums_(0, dim) {}
-
-  // Wants nothing unless the task asks for this gradient and the caller gave a tensor for it.
-  void start(bool asked, int64_t rows) {
-    wanted_ = asked && tensor_.present();
-    rows_ = wanted_ ? rows : 0;
-    if (rows_ > capacity_) {
-      sums_ = MatrixBuffer(rows_, dim_);
-      capacity_ = rows_;
-    }
-    sums_.zero(rows_);
-  }
-
-  [[nodiscard]] bool wanted() const { return wanted_; }
-  [[nodiscard]] Matrix from_row(int64_t row) const { return sums_.from_row(row); }
-
-  template <typename IndexOfRow>
-  void write(const TileOps& ops, float factor, bool accumulate, IndexOfRow index_of) const {
-    for (int row = 0; row < rows_; ++row) {
-      ops.store(sums_.row(row), factor, dim_, rows_at(tensor_, index_of(row)), accumulate);
-    }
-  }
-
- private:
-  const View& tensor_;
-  int dim_;
-  MatrixBuffer sums_;
-  int64_t capacity_ = 0;
-  int64_t rows_ = 0;
-  bool wanted_ = false;
-};
 
 // One thread's recomputation of probabilities, tile by tile, and the gradients that follow from them.
 class BackwardWorker {
@@ -72,20 +39,20 @@ class BackwardWorker {
         d_v_(problem.d_v, forward_.v_head_dim),
         correction_(problem, ops, error_bounds),
         chosen_q_(ops, {forward_.q, forward_.head_dim}, kPanelRows, RowOperand::Use::kDotOnly),
-        weighted_keys_(kPanelRows, forward_.head_dim) {}
+        weighted_keys_(kPanelRows, forward_.head_dim),
+        list_(forward_),
+        listed_sums_(forward_.indices.present() ? kTileKeys : 0, max(forward_.head_dim, forward_.v_head_dim)) {}
 
   void run(const BackwardPlan::Task& task) {
     const Work& work = task.work;
     d_k_.start(task.key_gradients, work.keys.size());
     d_v_.start(task.key_gradients, work.keys.size());
-    for (int64_t first = 0; first < work.rows; first += block_rows_) {
-      const Work block = work.slice(first, block_rows_);
-      d_q_.start(task.query_gradients, block.rows);
-      if (corrects()) correction_.start(block.rows);
-      for_each_tile(block, [&](int index, Range keys) { add_keys(index, keys, work.keys.begin); });
-      for (int index = 0; corrects() && index < std::ssize(panels_); ++index) correct_d_q(index, block);
-      d_q_.write(ops_, forward_.scale, accumulate_, [&](int row) { return block.query_index(row); });
-    }
+    first_task_key_ = work.keys.begin;
+    list_.for_each_part(work, [&](const Work& part) {
+      for (int64_t first = 0; first < part.rows; first += block_rows_) {
+        add_block(part.slice(first, block_rows_), task.query_gradients);
+      }
+    });
     const auto key_index = [&](int row) { return work.key_index(work.keys.begin + row); };
     d_k_.write(ops_, forward_.scale, accumulate_, key_index);
     d_v_.write(ops_, 1, accumulate_, key_index);
@@ -104,6 +71,14 @@ class BackwardWorker {
 
  private:
   [[nodiscard]] bool corrects() const { return d_q_.wanted() && error_bounds_.present(); }
+
+  void add_block(const Work& block, bool query_gradients) {
+    d_q_.start(query_gradients, block.rows);
+    if (corrects()) correction_.start(block.rows);
+    for_each_tile(block, [&](int index, Range keys) { add_keys(block, index, keys); });
+    for (int index = 0; corrects() && index < std::ssize(panels_); ++index) correct_d_q(index, block);
+    d_q_.write(ops_, forward_.scale, accumulate_, [&](int row) { return block.query_index(row); });
+  }
 
   template <typename Visit>
   void for_each_tile(const Work& block, Visit visit) {
@@ -199,8 +174,8 @@ class BackwardWorker {
     scoring_.for_each_tile(
         panel.keys_of_any, {&panel, 1}, [&](Range tile) { k_.load(block, tile); }, add);
     for (int row = 0; row < panel.rows; ++row) {
-      ops_.store(weighted_keys_.row(row), factors[chosen[row]] / softmax.sum[row], forward_.head_dim,
-                 {.data = d_q.row(chosen[row]), .dtype = ONCHIP_FLOAT32, .dim_stride = 1}, true);
+      add_row(weighted_keys_.row(row), factors[chosen[row]] / softmax.sum[row], forward_.head_dim,
+              d_q.row(chosen[row]));
     }
   }
 
@@ -224,21 +199,36 @@ class BackwardWorker {
     scoring_.fill_hidden(panel, tile, 0);
   }
 
-  void add_keys(int index, Range keys, int first_task_key) {
+  // Adds weights^T by_row to the gradients of the tile's keys.
+  void add_to_keys(const Work& block, const Panel& panel, ScoreTile weights, Matrix by_row, GradientSums& sums) {
+    const Range keys = weights.keys;
+    if (block.listed == nullptr) {
+      return scoring_.sum_over_rows(panel, weights, by_row, sums.dim(), sums.from_row(keys.begin - first_task_key_));
+    }
+    listed_sums_.zero(keys.size());
+    scoring_.sum_over_rows(panel, weights, by_row, sums.dim(), listed_sums_.from_row(0));
+    for (int key = keys.begin; key < keys.end; ++key) {
+      add_row(listed_sums_.row(key - keys.begin), 1, sums.dim(),
+              sums.from_row(block.listed[key] - first_task_key_).data);
+    }
+  }
+
+  void add_row(const float* from, float factor, int dim, float* to) const {
+    ops_.store(from, factor, dim, {.data = to, .dtype = ONCHIP_FLOAT32, .dim_stride = 1}, true);
+  }
+
+  void add_keys(const Work& block, int index, Range keys) {
     const Panel& panel = panels_[index];
     const ScoreTile gradients = differentiate(index, keys, derivatives_.data());
     const ScoreTile probabilities = {probabilities_.data(), keys};
-    const int key_row = keys.begin - first_task_key;
     if (d_v_.wanted() || corrects()) scoring_.fill_hidden(panel, probabilities, 0);
     if (corrects()) correction_.add(index, panel, probabilities, gradients);
     if (forward_.softcap != 0) scale_visible(panel, derivatives_.data(), gradients);
     if (d_v_.wanted()) {
       scoring_.apply_dropout(panel, probabilities);
-      scoring_.sum_over_rows(panel, probabilities, d_out_.panel(index), forward_.v_head_dim, d_v_.from_row(key_row));
+      add_to_keys(block, panel, probabilities, d_out_.panel(index), d_v_);
     }
-    if (d_k_.wanted()) {
-      scoring_.sum_over_rows(panel, gradients, q_.panel(index), forward_.head_dim, d_k_.from_row(key_row));
-    }
+    if (d_k_.wanted()) add_to_keys(block, panel, gradients, q_.panel(index), d_k_);
     if (d_q_.wanted()) {
       scoring_.sum_over_keys(panel, gradients, k_.from_key(keys.begin), forward_.head_dim, kOnes<kPanelRows>,
                              d_q_.from_row(index * kPanelRows));
@@ -258,6 +248,9 @@ class BackwardWorker {
   DeltaCorrection correction_;
   RowOperand chosen_q_;
   MatrixBuffer weighted_keys_;
+  KeyList list_;
+  MatrixBuffer listed_sums_;
+  int first_task_key_ = 0;
   Buffer probabilities_{kTileKeys * kPanelRows};
   Buffer gradients_{kTileKeys * kPanelRows};
   Buffer derivatives_{kTileKeys * kPanelRows};

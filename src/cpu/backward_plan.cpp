@@ -14,8 +14,8 @@ constexpr int kMaxBlockFloats = 192 * 1024;
 constexpr double kCostOfSeparating = 7.0 / 5.0;
 constexpr double kCostOverForward = 5.0 / 2.0;
 
-void add_row_tasks(const Work& head, int64_t pieces, BackwardPlan& plan) {
-  const int64_t step = round_up<int64_t>(ceil_div(head.rows, pieces), kPanelRows);
+void add_row_tasks(const Attention& problem, const Work& head, int64_t pieces, BackwardPlan& plan) {
+  const int64_t step = round_up<int64_t>(ceil_div(head.rows, pieces), rows_between_cuts(problem));
   for (int64_t row = 0; row < head.rows; row += step) plan.tasks.push_back({head.slice(row, step), true, false});
 }
 
@@ -27,8 +27,9 @@ void add_key_tasks(const Attention& problem, const Work& head, int64_t pieces, B
     Work work = head.slice(0, 0);
     if (tokens.size() > 0) {
       // Whole panels, so that the sums are grouped as in a task that has the whole head.
-      const int64_t first = int64_t{tokens.begin} * head.group / kPanelRows * kPanelRows;
-      work = head.slice(first, round_up<int64_t>(int64_t{tokens.end} * head.group, kPanelRows) - first);
+      const int rows = rows_between_cuts(problem);
+      const int64_t first = int64_t{tokens.begin} * head.group / rows * rows;
+      work = head.slice(first, round_up<int64_t>(int64_t{tokens.end} * head.group, rows) - first);
     }
     work.keys = keys;
     plan.tasks.push_back({work, false, true});
@@ -63,7 +64,7 @@ BackwardPlan plan_backward(const Backward& problem, int threads) {
       continue;
     }
     const int64_t pieces = static_cast<int64_t>(cost / share * kTasksPerThread) + 1;
-    if (query_gradients) add_row_tasks(head, pieces, plan);
+    if (query_gradients) add_row_tasks(forward, head, pieces, plan);
     if (key_gradients) add_key_tasks(forward, head, pieces, plan);
   }
 

@@ -5,6 +5,7 @@
 
 #include "cpu/backend.hpp"
 #include "cpu/forward_plan.hpp"
+#include "cpu/key_list.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/quantized.hpp"
 #include "cpu/scoring.hpp"
@@ -73,6 +74,8 @@ class ForwardWorker {
         q_(ops, inputs.q, max_rows, RowOperand::Use::kDotOnly),
         k_(ops, inputs.k),
         v_(ops, inputs.v),
+        // Past its dim, a row of a tile must hold zeros up to the next whole vector.
+        shares_tile_(problem.v_in_k && !problem.fp8() && problem.v_head_dim % ops.lanes == 0),
         out_(max_rows, problem.v_head_dim),
         scores_(kTileKeys * kPanelRows) {}
 
@@ -80,7 +83,7 @@ class ForwardWorker {
     start(work);
     const auto load = [&](Range tile) {
       k_.load(work, tile);
-      v_.load(work, tile);
+      if (!shares_tile_) v_.load(work, tile);
     };
     scoring_.for_each_tile(visible_keys(problem_, work), panels_, load,
                            [&](int index, Range keys) { add_keys(index, keys); });
@@ -112,8 +115,8 @@ class ForwardWorker {
     PerRow<float> rescale;
     ops_.advance_softmax(panel, scores, softmaxes_[index], rescale);
     scoring_.apply_dropout(panel, scores);
-    scoring_.sum_over_keys(panel, scores, v_.from_key(scores.keys.begin), problem_.v_head_dim, rescale,
-                           out_.from_row(index * kPanelRows));
+    const Matrix values = (shares_tile_ ? k_ : v_).from_key(keys.begin);
+    scoring_.sum_over_keys(panel, scores, values, problem_.v_head_dim, rescale, out_.from_row(index * kPanelRows));
   }
 
   const Attention& problem_;
@@ -121,6 +124,7 @@ class ForwardWorker {
   Scoring scoring_;
   RowOperand q_;
   KeyOperand k_, v_;
+  bool shares_tile_;
   MatrixBuffer out_;
   Buffer scores_;
   std::vector<Panel> panels_;
@@ -134,16 +138,19 @@ void attend(const Attention& problem, const ForwardInputs& inputs, const TileOps
   PartialResults partials(plan.partials, problem.v_head_dim);
   run_workers(std::ssize(plan.tasks), plan.cost, [&](TaskQueue& queue) {
     ForwardWorker worker(problem, inputs, ops, plan.max_task_rows);
+    KeyList list(problem);
     for (int64_t number = 0; queue.take(number);) {
       const ForwardPlan::Task& task = plan.tasks[number];
-      worker.attend(task.work);
-      for (int row = 0; row < task.work.rows; ++row) {
-        if (task.first_partial == ForwardPlan::kUnsplit) {
-          finish_row(problem, ops, task.work.query_index(row), worker.result(row));
-        } else {
-          partials.keep(task.first_partial + row, worker.result(row));
+      list.for_each_part(task.work, [&](const Work& work) {
+        worker.attend(work);
+        for (int row = 0; row < work.rows; ++row) {
+          if (task.first_partial == ForwardPlan::kUnsplit) {
+            finish_row(problem, ops, work.query_index(row), worker.result(row));
+          } else {
+            partials.keep(task.first_partial + row, worker.result(row));
+          }
         }
-      }
+      });
     }
   });
 

@@ -19,20 +19,22 @@ constexpr int64_t kMinPartKeysPerRow = 8;
 
 // Splitting changes the order of sums, so it may depend on nothing but the sequence itself.
 int parts_of(const Attention& problem, const Work& head) {
+  if (problem.indices.present()) return 1;
   const int64_t panels = ceil_div<int64_t>(head.rows, kPanelRows) * problem.kv_heads;
   const int64_t most = head.keys.size() / std::max(kMinPartKeys, head.rows * kMinPartKeysPerRow);
   return static_cast<int>(std::clamp<int64_t>(most, 1, ceil_div(kEnoughPanels, panels)));
 }
 
 void add_tasks(const Attention& problem, const Work& work, int64_t first_partial, double task_cost, ForwardPlan& plan) {
-  const int64_t panels = ceil_div<int64_t>(work.rows, kPanelRows);
-  const int64_t max_panels = kMaxTaskFloats / (kPanelRows * std::max(problem.head_dim + problem.v_head_dim, 128));
+  const int step = rows_between_cuts(problem);
+  const int64_t steps = ceil_div<int64_t>(work.rows, step);
+  const int64_t max_steps = std::max(kMaxTaskFloats / std::max(problem.head_dim + problem.v_head_dim, 128) / step, 1);
   const int64_t for_balance = std::lround(cost_of(problem, work) / task_cost);
-  const int64_t blocks = std::clamp(for_balance, ceil_div(panels, max_panels), panels);
+  const int64_t blocks = std::clamp(for_balance, ceil_div(steps, max_steps), steps);
   // Longest first (LPT): under a causal mask, the last rows take longest.
   for (int64_t block = blocks - 1; block >= 0; --block) {
-    const int64_t row = panels * block / blocks * kPanelRows;
-    const Work rows = work.slice(row, panels * (block + 1) / blocks * kPanelRows - row);
+    const int64_t row = steps * block / blocks * step;
+    const Work rows = work.slice(row, steps * (block + 1) / blocks * step - row);
     plan.tasks.push_back({rows, first_partial == ForwardPlan::kUnsplit ? first_partial : first_partial + row});
     plan.max_task_rows = std::max(plan.max_task_rows, static_cast<int>(rows.rows));
   }

@@ -36,6 +36,15 @@ u32 word_of_bools(const View& mask, RowIndex index, int first, int end) {
   return word;
 }
 
+// The same for a mask over the new tokens alone, which keeps every older key.
+u32 word_of_tree(const View& mask, const Panel& panel, int row, int first, int end) {
+  const int first_new = panel.first_position;
+  const int older = max(first_new - first, 0);
+  if (older >= min(end - first, kWordKeys)) return ~0U;
+  const RowIndex index = {panel.sequence, panel.position[row] - first_new, 0};
+  return word_of_bools(mask, index, first + older - first_new, end - first_new) << older | low_bits(older);
+}
+
 void prepare_band(const View& mask, const PreparedMask& prepared, int batch, int band, int head) {
   const MaskLayout& layout = prepared.layout;
   const i64 plane = layout.plane(batch, head);
@@ -63,7 +72,8 @@ void prepare_mask(const PrepareMask& problem) {
 }
 
 MaskTile::MaskTile(const Attention& problem, const TileOps& ops)
-    : mask_(problem.mask),
+    : is_tree_(problem.tree_mask.present()),
+      mask_(is_tree_ ? problem.tree_mask : problem.mask),
       bias_(problem.bias),
       ops_(ops),
       bias_rows_(bias_.present() ? kPanelRows : 0, kTileKeys),
@@ -75,7 +85,7 @@ MaskTile::MaskTile(const Attention& problem, const TileOps& ops)
 
 Range MaskTile::load(const Panel& panel, Range keys) {
   if (keys.size() == 0 || !(mask_.present() || bias_.present())) return keys;
-  MaskContent content = {.kept = true, .hidden = mask_.present()};
+  MaskContent content = {.kept = true, .hidden = is_tree_ ? keys.end > panel.first_position : mask_.present()};
   if (mask_.dtype == ONCHIP_PREPARED_MASK) content = prepared_content(panel, keys);
   if (!content.kept) return {};
 
@@ -103,13 +113,15 @@ MaskContent MaskTile::prepared_content(const Panel& panel, Range keys) const {
 }
 
 void MaskTile::read_mask(const Panel& panel, Range keys) {
-  const auto read = [&](RowIndex index, int first) {
+  const auto read = [&](int row, int first) {
+    if (is_tree_) return word_of_tree(mask_, panel, row, first, keys.end);
+    const RowIndex index = panel.index[row];
     if (mask_.dtype == ONCHIP_BOOL) return word_of_bools(mask_, index, first, keys.end);
     return prepared_.bits_from(prepared_.row(prepared_.layout.plane(index.batch, index.head), index.token), first);
   };
   for (int row = 0; row < panel.rows; ++row) {
     for (int word = 0; word * kWordKeys < keys.size(); ++word) {
-      kept_.words[word][row] &= read(panel.index[row], keys.begin + word * kWordKeys);
+      kept_.words[word][row] &= read(row, keys.begin + word * kWordKeys);
     }
   }
 }

@@ -26,6 +26,7 @@ class MaskTile {
   [[nodiscard]] MaskContent prepared_content(const Panel& panel, Range keys) const;
   Range narrow_to_kept(const Panel& panel);
 
+  bool is_tree_;
   const View& mask_;
   const View& bias_;
   const TileOps& ops_;

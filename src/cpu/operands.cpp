@@ -14,13 +14,19 @@ void KeyOperand::load(const Work& work, Range keys) {
   const View& tensor = source_.tensor();
   const RowIndex first = work.key_index(keys.begin);
   first_key_ = keys.begin;
+  matrix_ = copy_.from_row(0);
+  if (work.listed != nullptr) {
+    for (int key = keys.begin; key < keys.end; ++key) {
+      source_.read(ops_, work.sequence, work.key_index(key), 1, from_key(key));
+    }
+    return;
+  }
   // A copy is aligned, and its rows do not evict each other from the cache. That pays unless few rows will read it.
   const bool dense = tensor.dtype == ONCHIP_FLOAT32 && tensor.dim_stride == 1 && tensor.token_stride == source_.dim();
   if (dense && source_.dim() % ops_.lanes == 0 && work.rows <= kMaxRowsWithoutCopy) {
     matrix_ = {&float_at(tensor, first), tensor.token_stride};
     return;
   }
-  matrix_ = copy_.from_row(0);
   source_.read(ops_, work.sequence, first, keys.size(), matrix_);
 }
 

@@ -1,18 +1,16 @@
 #include "cpu/backend.hpp"
+#include "cpu/cache_rows.hpp"
 #include "cpu/forward.hpp"
 
 namespace onchip::cpu {
 namespace {
 
-RowSource::Reader page_reader(const Paged& problem, const TileOps& ops, const View& cache, const View& scale, int dim) {
-  return [&, dim](const Sequence& sequence, RowIndex first, int count, Matrix to) {
+RowSource::Reader page_reader(const Pages& pages, const TileOps& ops, const CacheRows& rows) {
+  return [&](const Sequence& sequence, RowIndex first, int count, Matrix to) {
     for (int done = 0; done < count;) {
-      const RowIndex index = cache_index(problem.pages, sequence.index, first.token + done, first.head);
-      const int in_page = min(count - done, problem.pages.size.value() - index.token);
-      TensorRows rows = rows_at(cache, index);
-      if (scale.present()) rows.scales = &cache_scale(scale, problem.scales.dynamic, sequence.index, index);
-      rows.scale_stride = scale.token_stride;
-      ops.load(rows, in_page, dim, to.from_row(done));
+      const RowIndex index = cache_index(pages, sequence.index, first.token + done, first.head);
+      const int in_page = min(count - done, pages.size.value() - index.token);
+      rows.load(ops, sequence.index, index, in_page, to.from_row(done));
       done += in_page;
     }
   };
@@ -22,12 +20,11 @@ RowSource::Reader page_reader(const Paged& problem, const TileOps& ops, const Vi
 
 void paged(const Paged& problem, const TileOps& ops) {
   const Attention& attention = problem.attention;
-  const auto in_pages = [&](const View& cache, const View& scale, int dim) {
-    return RowSource(page_reader(problem, ops, cache, scale, dim), dim);
-  };
+  const auto keys = CacheRows::of_keys(attention.k, problem.scales, problem.format, attention.head_dim);
+  const auto values = CacheRows::of_values(attention.v, problem.scales, problem.format, attention.v_head_dim);
   const ForwardInputs inputs = {.q = {attention.q, attention.head_dim},
-                                .k = in_pages(attention.k, problem.scales.k, attention.head_dim),
-                                .v = in_pages(attention.v, problem.scales.v, attention.v_head_dim),
+                                .k = {page_reader(problem.pages, ops, keys), attention.head_dim},
+                                .v = {page_reader(problem.pages, ops, values), attention.v_head_dim},
                                 .pages = &problem.pages};
   attend(attention, inputs, ops);
 }

@@ -36,14 +36,17 @@ Scoring::Scoring(const Attention& problem, const TileOps& ops)
 
 void Scoring::describe(const Work& rows, Panel& panel) const {
   const Sequence& sequence = rows.sequence;
+  const Visibility visibility = visibility_of(problem_, rows);
   panel = {};
+  panel.sequence = sequence.index;
+  panel.first_position = sequence.lengths.position(0);
   panel.rows = static_cast<int>(rows.rows);
   panel.keys_of_any = visible_keys(problem_, rows);
-  panel.keys_of_all = problem_.visibility.keys_of_all(rows.tokens(), sequence.lengths);
+  panel.keys_of_all = visibility.keys_of_all(rows.tokens(), sequence.lengths);
   for (int row = 0; row < panel.rows; ++row) {
     const RowIndex index = rows.query_index(row);
     const int token = index.token - sequence.first_query;
-    const Range keys = problem_.visibility.keys_of(token, sequence.lengths);
+    const Range keys = visibility.keys_of(token, sequence.lengths);
     panel.index[row] = index;
     panel.key_begin[row] = keys.begin;
     panel.key_end[row] = keys.end;

@@ -35,7 +35,8 @@ std::vector<Work> whole_heads(const Attention& problem, const Pages* pages) {
 
 Range visible_keys(const Attention& problem, const Work& work) {
   if (work.rows == 0) return {};
-  const Range keys = intersect(work.keys, problem.visibility.keys_of_any(work.tokens(), work.sequence.lengths));
+  const Range keys =
+      intersect(work.keys, visibility_of(problem, work).keys_of_any(work.tokens(), work.sequence.lengths));
   return keys.size() > 0 ? keys : Range{};
 }
 
@@ -44,8 +45,13 @@ double cost_of(const Attention& problem, const Work& work) {
   // Reading a row or a key from memory takes about as long as this many pairs of the two.
   constexpr double kPairsPerRead = 16;
   const Range typical_keys = problem.visibility.keys_of(work.token_of(work.rows / 2), work.sequence.lengths);
-  const double pairs = static_cast<double>(work.rows) * intersect(work.keys, typical_keys).size();
-  const double reads = static_cast<double>(work.rows) + visible_keys(problem, work).size();
+  double pairs = static_cast<double>(work.rows) * intersect(work.keys, typical_keys).size();
+  double keys_read = visible_keys(problem, work).size();
+  if (problem.indices.present()) {
+    pairs *= min(1.0, static_cast<double>(problem.top_k) / max(typical_keys.size(), 1));
+    keys_read = pairs / work.group;
+  }
+  const double reads = static_cast<double>(work.rows) + keys_read;
   return (pairs + reads * kPairsPerRead) * (problem.head_dim + problem.v_head_dim);
 }
 

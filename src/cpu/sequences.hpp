@@ -25,6 +25,7 @@ struct Work {
   int64_t first_row = 0;
   int64_t rows = 0;
   Range keys;
+  const int* listed = nullptr;  // if set, the rows are of one token, and its keys count places in this list
 
   [[nodiscard]] int token_of(int64_t row) const {
     // A 64-bit division is slow enough to show in short sequences.
@@ -39,11 +40,13 @@ struct Work {
     return {sequence.batch, sequence.first_query + token, kv_head * group + member};
   }
 
-  [[nodiscard]] RowIndex key_index(int key) const { return {sequence.batch, sequence.first_key + key, kv_head}; }
+  [[nodiscard]] RowIndex key_index(int key) const {
+    return {sequence.batch, sequence.first_key + (listed != nullptr ? listed[key] : key), kv_head};
+  }
 
   // At most `count` of its rows, from `row` on.
   [[nodiscard]] Work slice(int64_t row, int64_t count) const {
-    return {sequence, kv_head, group, first_row + row, min(count, rows - row), keys};
+    return {sequence, kv_head, group, first_row + row, min(count, rows - row), keys, listed};
   }
 };
 
@@ -52,6 +55,16 @@ Work whole_head(const Attention& problem, int sequence, int kv_head, const Pages
 
 // Every KV head of every sequence.
 std::vector<Work> whole_heads(const Attention& problem, const Pages* pages = nullptr);
+
+// A list holds only keys that its token sees.
+inline Visibility visibility_of(const Attention& problem, const Work& work) {
+  return work.listed != nullptr ? Visibility{} : problem.visibility;
+}
+
+// Tasks are cut at multiples of this many rows, so that a panel has the same rows however many tasks there are.
+inline int rows_between_cuts(const Attention& problem) {
+  return problem.indices.present() ? problem.heads / problem.kv_heads : kPanelRows;
+}
 
 // The part of work.keys that some row of the work sees.
 Range visible_keys(const Attention& problem, const Work& work);

@@ -8,7 +8,7 @@
 
 namespace onchip::cpu {
 
-using RowValues = std::array<float, ONCHIP_MAX_HEAD_DIM>;
+using RowValues = std::array<float, ONCHIP_MAX_CPU_HEAD_DIM>;
 inline constexpr RowValues kZeroRow = {};
 
 inline int64_t offset_of(const View& view, RowIndex index) { return view.offset(index.batch, index.token, index.head); }
@@ -24,11 +24,6 @@ inline float& float_at(const View& view, RowIndex index) { return view.as<float>
 // In a paged cache, whose lengths and page numbers have been checked.
 inline RowIndex cache_index(const Pages& pages, int sequence, int key, int kv_head) {
   return {pages.entry(sequence, pages.size.floor(key)), pages.size.remainder(key), kv_head};
-}
-
-// `scale` is that of K or of V, and present.
-inline float& cache_scale(const View& scale, bool dynamic, int sequence, RowIndex in_cache) {
-  return float_at(scale, dynamic ? in_cache : RowIndex{sequence, 0, in_cache.head});
 }
 
 }  // namespace onchip::cpu

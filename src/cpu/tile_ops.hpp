@@ -63,6 +63,8 @@ struct Product {
 // Query rows that are computed together, one in each SIMD lane.
 struct Panel {
   int rows = 0;
+  int sequence = 0;
+  int first_position = 0;  // of the sequence's first query
   Range keys_of_any;
   Range keys_of_all;
   PerRow<RowIndex> index;

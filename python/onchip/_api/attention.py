@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         softcap: float | None
         alibi_slopes: Array | None
         sinks: Array | None
+        indices: Array | None
         cu_seqlens_q: Array | None
         max_seqlen_q: int | None
         max_seqlen_k: int | None
@@ -81,6 +82,7 @@ def attention(
     sinks: Any = None,
     mask: Any = None,
     bias: Any = None,
+    indices: Any = None,
     dropout: float = 0.0,
     dropout_seed: Any = None,
     cu_seqlens_q: Any = None,
@@ -112,6 +114,8 @@ def attention(
         sinks: [heads]; one extra logit for each head, which joins the softmax but has no value vector.
         mask: Bool, broadcast against [batch, heads, q_len, kv_len], or from `prepare_mask`; False hides a key.
         bias: Broadcast likewise; added to the scores after the cap.
+        indices: [batch, q_len, kv_heads or 1, top_k], or without the batch if packed: each query sees only these keys
+            of its sequence; -1 is none. CPU only.
         dropout: The share of probabilities to drop.
         dropout_seed: An integer, or an int64 tensor of shape [1]; drawn from the framework's generator by default.
         cu_seqlens_q: [sequences + 1]; where each sequence of a packed batch starts, and the last one ends.
@@ -154,7 +158,7 @@ def attention(
         if out is None:
             out = calls_for(parts[0], "q").new_empty(parts[0], out_shape(q.shape, v.shape), dtype)
         q, k, v = parts
-    inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, dropout_seed, mask, bias)
+    inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, dropout_seed, mask, bias, indices)
     out, lse = calls_for(q, "q").attention(inputs, options, out, return_lse, draw_seed)
     return (out, lse) if return_lse else out
 

@@ -19,15 +19,20 @@ if TYPE_CHECKING:
     class PagedKeywords(SharedKeywords[Array], total=False):
         k_scale: Array | float | None
         v_scale: Array | float | None
+        k_rope_cache: Array | None
+        mask: Array | None
         share_prefixes: bool
 
     class AppendKeywords(TypedDict, Generic[Array], total=False):
         cu_seqlens: Array | None
         k_scale: Array | float | None
         v_scale: Array | float | None
+        k_rope_cache: Array | None
+        slots: Array | None
         rotary_cos: Array | None
         rotary_sin: Array | None
         rotary_interleaved: bool
+        rotary_offset: int | None
         positions: Array | None
 
 
@@ -84,8 +89,11 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    mask: Any = None,
+    indices: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    k_rope_cache: Any = None,
     share_prefixes: bool = False,
     deterministic: bool = False,
     max_multiprocessors: int | None = None,
@@ -102,9 +110,12 @@ def paged_attention(
         v_cache: As k_cache, with a dim of its own.
         page_table: [sequences, most pages]: the pages of each sequence, in order. None gives sequence i page i alone.
         kv_lens: [sequences]: the tokens in the cache, including the new ones.
+        mask: Bool [sequences, q_len, q_len]: which new tokens each new token sees; older keys stay visible. CPU only.
         k_scale: What the numbers of an FP8 cache are multiplied by; such a cache requires it. Static: a number, or a
             tensor of shape [], [kv_heads] or [sequences, kv_heads]. Dynamic: [pages, page_size, kv_heads], in float32.
+            By block, CPU only: [pages, page_size, kv_heads, blocks], in float32 or float8_e8m0fnu.
         v_scale: The same for v_cache.
+        k_rope_cache: As k_cache, of any floating type: the last channels of K, if they are kept apart. CPU only.
         share_prefixes: Look for sequences that begin with the same pages, and read those pages once.
         deterministic: Make each sequence's bits independent of the rest of the batch.
     """
@@ -122,8 +133,8 @@ def paged_attention(
     }
     if window is not None:
         options["window_left"], options["window_right"] = window_sides(window)
-    inputs = Inputs(q, k_cache, v_cache, sinks, alibi_slopes, cu_seqlens_q)
-    pages = _pages(page_table, kv_lens, k_scale, v_scale, options)
+    inputs = Inputs(q, k_cache, v_cache, sinks, alibi_slopes, cu_seqlens_q, None, None, mask, None, indices)
+    pages = _pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache, options)
     out, lse = calls_for(q, "q").paged_attention(inputs, options, pages, out, return_lse)
     return (out, lse) if return_lse else out
 
@@ -131,11 +142,11 @@ def paged_attention(
 @overload
 def append_kv(
     k: Array,
-    v: Array,
+    v: Array | None,
     k_cache: Array,
-    v_cache: Array,
-    page_table: Array | None,
-    kv_lens: Array,
+    v_cache: Array | None,
+    page_table: Array | None = None,
+    kv_lens: Array | None = None,
     *,
     q: None = None,
     **keywords: Unpack[AppendKeywords[Array]],
@@ -143,11 +154,11 @@ def append_kv(
 @overload
 def append_kv(
     k: Array,
-    v: Array,
+    v: Array | None,
     k_cache: Array,
-    v_cache: Array,
-    page_table: Array | None,
-    kv_lens: Array,
+    v_cache: Array | None,
+    page_table: Array | None = None,
+    kv_lens: Array | None = None,
     *,
     q: Array,
     **keywords: Unpack[AppendKeywords[Array]],
@@ -157,52 +168,63 @@ def append_kv(
     v: Any,
     k_cache: Any,
     v_cache: Any,
-    page_table: Any,
-    kv_lens: Any,
+    page_table: Any = None,
+    kv_lens: Any = None,
     *,
     cu_seqlens: Any = None,
+    slots: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
+    k_rope_cache: Any = None,
     q: Any = None,
     rotary_cos: Any = None,
     rotary_sin: Any = None,
     rotary_interleaved: bool = False,
+    rotary_offset: int | None = None,
     positions: Any = None,
 ) -> Any:
     """Rotates new tokens, quantises them if the cache is FP8, and writes them into their pages, in one pass.
 
     Args:
         k: [sequences, new tokens, kv_heads, dim], or [tokens, kv_heads, dim] with `cu_seqlens`.
-        v: As k, with a dim of its own.
+        v: As k, with a dim of its own. On the CPU it may be None, with v_cache, as for the latent of MLA.
         k_cache: As for `paged_attention`; written in place.
         v_cache: Likewise.
         page_table: Likewise.
         kv_lens: [sequences]: the lengths with the new tokens counted, which become the last of each sequence.
         cu_seqlens: [sequences + 1]; where each sequence's new tokens start, and the last one's end.
-        k_scale: As for `paged_attention`. Static scales are read, and dynamic ones written.
+        slots: [sequences, new tokens] or [tokens], in place of page_table, kv_lens and cu_seqlens: each token's
+            page * page_size + offset, or -1 to skip it. CPU only.
+        k_scale: As for `paged_attention`. Static scales are read, and the others written.
         v_scale: Likewise.
+        k_rope_cache: As for `paged_attention`; written in place.
         q: The queries of the new tokens, to be rotated as k is.
-        rotary_cos: [positions, pairs], of k's type or float32; rotates the first 2 * pairs channels of k and q.
+        rotary_cos: [positions, pairs], of k's type or float32; rotates 2 * pairs channels of k and q.
         rotary_sin: Likewise.
         rotary_interleaved: Pair channel 2i with 2i + 1, rather than i with i + pairs.
+        rotary_offset: The first channel that is rotated; 0 by default. Others are for the CPU only.
         positions: [sequences, new tokens] or [tokens]: rows of the rotary tables; by default, indices in the sequence.
 
     Returns:
         The rotated q in a new tensor, or None without q.
     """
-    options: AppendOptions = {"rotary_interleaved": rotary_interleaved}
-    tokens = NewTokens(k, v, q, cu_seqlens, positions, rotary_cos, rotary_sin)
-    pages = _pages(page_table, kv_lens, k_scale, v_scale, options)
+    options: AppendOptions = {"rotary_interleaved": rotary_interleaved, "rotary_offset": rotary_offset}
+    if kv_lens is slots is None:
+        raise TypeError("kv_lens and slots are both None; expected one of them, to say where the tokens go")
+    tokens = NewTokens(k, v, q, cu_seqlens, positions, rotary_cos, rotary_sin, slots)
+    pages = _pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache, options)
     return calls_for(k, "k").append_kv(tokens, k_cache, v_cache, pages, options)
 
 
-def _pages(page_table: Any, kv_lens: Any, k_scale: Any, v_scale: Any, options: CacheOptions) -> Pages:
+def _pages(
+    page_table: Any, kv_lens: Any, k_scale: Any, v_scale: Any, k_rope_cache: Any, options: CacheOptions
+) -> Pages:
     if k_scale is not None or v_scale is not None:
         k_scale, v_scale = _checked_scale(k_scale, "k_scale"), _checked_scale(v_scale, "v_scale")
         if isinstance(k_scale, float) and isinstance(v_scale, float) and k_scale == 1 and v_scale == 1:
             # The option saves the two kernels that would fill tensors with 1.
             k_scale, v_scale, options["unit_scales"] = None, None, True
-    return Pages(page_table, kv_lens, k_scale, v_scale)
+    return Pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache)
 
 
 def _checked_scale(scale: Any, name: str) -> Any:

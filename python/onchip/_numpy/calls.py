@@ -8,7 +8,16 @@ from numpy.typing import NDArray
 from onchip import _core
 from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
 from onchip._layout import lse_shape, out_shape
-from onchip._numpy.conversions import addressable, as_float32, converted, in_place, layout, layouts, unexpanded
+from onchip._numpy.conversions import (
+    addressable,
+    as_float32,
+    converted,
+    in_place,
+    layout,
+    layouts,
+    require_array,
+    unexpanded,
+)
 from onchip._opaque import PreparedMask, Quantized
 
 
@@ -37,6 +46,8 @@ def prepare_mask(mask: NDArray[Any]) -> PreparedMask[NDArray[Any]]:
 
 
 def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: Any, return_lse: bool) -> tuple[Any, Any]:
+    require_array(pages.kv_lens, "kv_lens")
+    require_array(inputs.v, "v_cache")
     pages = _prepared_pages(inputs.k, inputs.v, pages, written=False)
     inputs = _prepared(inputs)
     out, lse = _results(inputs, out, return_lse)
@@ -70,6 +81,8 @@ def new_empty(like: NDArray[Any], shape: tuple[int, ...], dtype: Any) -> NDArray
 
 
 def _prepared(inputs: Inputs) -> Inputs:
+    require_array(inputs.k, "k")
+    require_array(inputs.v, "v")
     inputs = Inputs(*map(converted, inputs, Inputs._fields))
     if inputs.bias is None or inputs.bias.dtype == inputs.q.dtype:
         return inputs
@@ -80,13 +93,15 @@ def _prepared_pages(k_cache: Any, v_cache: Any, pages: Pages, *, written: bool) 
     def scale(array: Any, name: str) -> Any:
         if isinstance(array, float):
             return np.array(array, np.float32)
-        dynamic = isinstance(array, np.ndarray) and array.ndim == 3
+        dynamic = isinstance(array, np.ndarray) and array.ndim >= 3
         return in_place(array, name, written=written) if dynamic else converted(array, name)
 
     in_place(k_cache, "k_cache", written=written)
-    in_place(v_cache, "v_cache", written=written)
+    for name, cache in (("v_cache", v_cache), ("k_rope_cache", pages.k_rope_cache)):
+        if cache is not None:
+            in_place(cache, name, written=written)
     table, lengths = converted(pages.page_table, "page_table"), converted(pages.kv_lens, "kv_lens")
-    return Pages(table, lengths, scale(pages.k_scale, "k_scale"), scale(pages.v_scale, "v_scale"))
+    return Pages(table, lengths, scale(pages.k_scale, "k_scale"), scale(pages.v_scale, "v_scale"), pages.k_rope_cache)
 
 
 def _results(inputs: Inputs, out: Any, return_lse: bool) -> tuple[Any, Any]:

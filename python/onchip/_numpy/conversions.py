@@ -8,19 +8,18 @@ from numpy.typing import NDArray
 
 from onchip._layout import CPU, INT32_MAX, Layout, unexpand_index
 
-_REQUIRED = {"k", "v", "kv_lens"}
 _FLOAT32 = {"sinks", "alibi_slopes", "k_scale", "v_scale"}
-_INT32 = {"cu_seqlens_q", "cu_seqlens_k", "cu_seqlens", "positions", "page_table", "kv_lens"}
+_INT32 = {"cu_seqlens_q", "cu_seqlens_k", "cu_seqlens", "positions", "page_table", "kv_lens", "indices"}
 
 
 def converted(array: Any, field: str) -> Any:
     """The value of a field of onchip._arguments, in the type that its name calls for."""
-    if array is None and field not in _REQUIRED:
+    if array is None:
         return None
     array = addressable(array, field.removesuffix("_tensor"))
     if field in _INT32 and array.dtype != np.int32 and array.dtype.kind in "iu":
         # An index that is out of range must stay so, not wrap around into a valid one.
-        return np.asarray(array.astype(np.int64).clip(-1, INT32_MAX), np.int32)
+        return np.asarray(array.astype(np.int64).clip(-INT32_MAX, INT32_MAX), np.int32)
     return as_float32(array) if field in _FLOAT32 else array
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages, replaced
 from onchip._layout import unexpand_index
 from onchip._opaque import PreparedMask, Quantized
 from onchip._torch import launch, ops
@@ -49,10 +49,13 @@ def prepare_mask(mask: Tensor) -> PreparedMask[Tensor]:
 def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: Any, return_lse: bool) -> tuple[Any, Any]:
     """Autocast affects neither this nor append_kv, because a cache's type is fixed."""
     q, v_cache = inputs.q, inputs.v
-    require_tensor(q, "q")
-    pages = prepared_pages(inputs.k, v_cache, pages)
+    if not (isinstance(q, Tensor) and isinstance(v_cache, Tensor) and isinstance(pages.kv_lens, Tensor)):
+        require_tensor(q, "q")
+        require_tensor(v_cache, "v_cache")
+        require_tensor(pages.kv_lens, "kv_lens")
+    pages = prepared_pages(inputs.k, pages)
     inputs = with_side_inputs(inputs)
-    tensors = (q, inputs.k, v_cache, inputs.sinks, inputs.alibi_slopes, inputs.cu_seqlens_q, *pages, out)
+    tensors = (*inputs, *pages, out)
     direct = route(tensors) == DIRECT
     if out is None:
         out = launch.new_out(q, v_cache)
@@ -70,26 +73,28 @@ def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: An
 
 
 def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, options: AppendOptions) -> Tensor | None:
-    k, v, q, cu_seqlens, positions, cos, sin = tokens
+    k, v, q, cu_seqlens, positions, cos, sin, slots = tokens
     require_tensor(k, "k")
-    require_tensor(v, "v")
-    pages = prepared_pages(k_cache, v_cache, pages)
-    for name, tensor in (("q", q), ("rotary_cos", cos), ("rotary_sin", sin)):
+    pages = prepared_pages(k_cache, pages)
+    optional = (("v", v), ("v_cache", v_cache), ("q", q), ("rotary_cos", cos), ("rotary_sin", sin), ("slots", slots))
+    for name, tensor in optional:
         if tensor is not None:
             require_tensor(tensor, name)
     if not (cu_seqlens is positions is None):
-        tokens = NewTokens(k, v, q, as_int32(cu_seqlens, "cu_seqlens"), as_int32(positions, "positions"), cos, sin)
+        cu_seqlens, positions = as_int32(cu_seqlens, "cu_seqlens"), as_int32(positions, "positions")
+        tokens = NewTokens(k, v, q, cu_seqlens, positions, cos, sin, slots)
     q_out = None if q is None else launch.new_out(q, q)
-    dynamic = is_dynamic(pages.k_scale) and is_dynamic(pages.v_scale)
+    dynamic = is_dynamic(pages.k_scale)
+    scales = (pages.k_scale, pages.v_scale) if dynamic else (None, None)
+    written = (k_cache, v_cache, *scales, pages.k_rope_cache)
     tensors = (*tokens, k_cache, v_cache, *pages)
     if route(tensors) == DIRECT:
-        increment_version((k_cache, v_cache, pages.k_scale, pages.v_scale) if dynamic else (k_cache, v_cache))
+        increment_version([tensor for tensor in written if tensor is not None])
         launch.append_kv(tokens, k_cache, v_cache, pages, options, q_out)
         return q_out
     refuse_gradients(tensors, "onchip.append_kv")
-    written = (pages.k_scale, pages.v_scale) if dynamic else (None, None)
-    read = Pages(pages.page_table, pages.kv_lens) if dynamic else pages
-    ops.append_kv(k_cache, v_cache, *written, q_out, *read, *tokens, **for_operator(options))
+    read = Pages(pages.page_table, pages.kv_lens) if dynamic else replaced(pages, k_rope_cache=None)
+    ops.append_kv(*written, q_out, *read, *tokens, **for_operator(options))
     return q_out
 
 

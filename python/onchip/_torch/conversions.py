@@ -11,13 +11,11 @@ from onchip._torch import internals
 
 
 def prepared(inputs: Inputs, draw_seed: bool = False) -> Inputs:
-    q, k, v, seed, mask, bias = inputs.q, inputs.k, inputs.v, inputs.dropout_seed_tensor, inputs.mask, inputs.bias
+    q, k, v, seed, bias = inputs.q, inputs.k, inputs.v, inputs.dropout_seed_tensor, inputs.bias
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         require_tensor(q, "q")
         require_tensor(k, "k")
         require_tensor(v, "v")
-    if mask is not None:
-        require_tensor(mask, "mask")
     if bias is not None:
         require_tensor(bias, "bias")
     if internals.is_any_autocast_enabled():
@@ -31,25 +29,26 @@ def prepared(inputs: Inputs, draw_seed: bool = False) -> Inputs:
 
 
 def with_side_inputs(inputs: Inputs) -> Inputs:
-    """Converts the sinks, slopes and offsets."""
-    q, k, v, sinks, slopes, of_q, of_k, seed, mask, bias = inputs
-    if sinks is slopes is of_q is of_k is None:
+    """Converts the sinks, slopes, offsets and indices."""
+    q, k, v, sinks, slopes, of_q, of_k, seed, mask, bias, indices = inputs
+    if mask is not None:
+        require_tensor(mask, "mask")
+    if sinks is slopes is of_q is of_k is indices is None:
         return inputs
     sinks, slopes = as_float32(sinks, "sinks"), as_float32(slopes, "alibi_slopes")
     of_q, of_k = as_int32(of_q, "cu_seqlens_q"), as_int32(of_k, "cu_seqlens_k")
-    return Inputs(q, k, v, sinks, slopes, of_q, of_k, seed, mask, bias)
+    return Inputs(q, k, v, sinks, slopes, of_q, of_k, seed, mask, bias, as_int32(indices, "indices"))
 
 
-def prepared_pages(k_cache: Any, v_cache: Any, pages: Pages) -> Pages:
-    given_table, given_lengths, k_scale, v_scale = pages
-    if not (isinstance(k_cache, Tensor) and isinstance(v_cache, Tensor) and isinstance(given_lengths, Tensor)):
-        require_tensor(k_cache, "k_cache")
-        require_tensor(v_cache, "v_cache")
-        require_tensor(given_lengths, "kv_lens")
+def prepared_pages(k_cache: Any, pages: Pages) -> Pages:
+    given_table, given_lengths, k_scale, v_scale, rope = pages
+    require_tensor(k_cache, "k_cache")
     table, lengths = as_int32(given_table, "page_table"), as_int32(given_lengths, "kv_lens")
-    if not (k_scale is v_scale is None):
-        return Pages(table, lengths, _scale(k_scale, "k_scale", k_cache), _scale(v_scale, "v_scale", v_cache))
-    return pages if table is given_table and lengths is given_lengths else Pages(table, lengths)
+    if k_scale is v_scale is rope is None:
+        return pages if table is given_table and lengths is given_lengths else Pages(table, lengths)
+    if rope is not None:
+        require_tensor(rope, "k_rope_cache")
+    return Pages(table, lengths, _scale(k_scale, "k_scale", k_cache), _scale(v_scale, "v_scale", k_cache), rope)
 
 
 def _scale(scale: Any, name: str, cache: Tensor) -> Any:
@@ -61,7 +60,7 @@ def _scale(scale: Any, name: str, cache: Tensor) -> Any:
 
 
 def is_dynamic(scale: Any) -> bool:
-    return isinstance(scale, Tensor) and scale.dim() == 3
+    return isinstance(scale, Tensor) and scale.dim() >= 3
 
 
 def require_tensor(value: object, name: str) -> None:
@@ -87,4 +86,4 @@ def as_int32(tensor: Tensor | None, name: str) -> Tensor | None:
         return None
     require_tensor(tensor, name)
     # An index that is out of range must stay so, not wrap around into a valid one.
-    return tensor.clamp(-1, INT32_MAX).int() if tensor.dtype == torch.int64 else tensor
+    return tensor.clamp(-INT32_MAX, INT32_MAX).int() if tensor.dtype == torch.int64 else tensor

@@ -98,14 +98,16 @@ def paged_attention(out: Tensor, lse: Tensor | None, *tensors: Any, **options: A
 
 def append_kv(
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | None,
     dynamic_k_scale: Tensor | None,
     dynamic_v_scale: Tensor | None,
+    written_rope_cache: Tensor | None,
     q_out: Tensor | None,
     *tensors: Any,
     **options: Any,
 ) -> None:
     pages, tokens = Pages(*tensors[: len(Pages._fields)]), NewTokens(*tensors[len(Pages._fields) :])
+    pages = pages._replace(k_rope_cache=written_rope_cache)
     if dynamic_k_scale is not None:
         pages = pages._replace(k_scale=dynamic_k_scale, v_scale=dynamic_v_scale)
     launch.append_kv(tokens, k_cache, v_cache, pages, cast(AppendOptions, options), q_out)

@@ -88,7 +88,12 @@ def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: Te
 
 
 def append_kv(
-    tokens: NewTokens, k_cache: Tensor, v_cache: Tensor, pages: Pages, options: AppendOptions, q_out: Tensor | None
+    tokens: NewTokens,
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    pages: Pages,
+    options: AppendOptions,
+    q_out: Tensor | None,
 ) -> None:
     _call(_core.append_kv, _QKV, tokens, k_cache, v_cache, pages, options, q_out, _current_stream(tokens.k))
 

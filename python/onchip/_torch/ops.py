@@ -41,11 +41,12 @@ paged_attention = _define(
     kernels.paged_attention,
     f"(Tensor(a!) out, Tensor(b!)? lse, {_PAGES}, {_INPUTS}, {schemas.options(PagedOptions)}) -> ()",
 )
-# Dynamic scales, which are written, have arguments of their own, so that static ones may be shared or expanded.
+# The fields of Pages that are written have arguments of their own, so that static scales may be shared or expanded.
 append_kv = _define(
     kernels.append_kv,
-    "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor(c!)? dynamic_k_scale, Tensor(d!)? dynamic_v_scale, "
-    f"Tensor(e!)? q_out, {_PAGES}, {schemas.tensors(NewTokens)}, {schemas.options(AppendOptions)}) -> ()",
+    "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor(c!)? dynamic_k_scale, Tensor(d!)? dynamic_v_scale, "
+    "Tensor(e!)? written_rope_cache, Tensor(f!)? q_out, "
+    f"{_PAGES}, {schemas.tensors(NewTokens)}, {schemas.options(AppendOptions)}) -> ()",
 )
 
 torch.library.register_autograd(attention, gradients.of_attention, setup_context=gradients.save_attention, lib=_library)

@@ -50,7 +50,7 @@ TEST_F(AttentionChecks, ClampsOptions) {
 TEST_F(AttentionChecks, RefusesShapes) {
   EXPECT_TRUE(refused(run_with(args_.q.rank, 3), "q has shape [2, 3, 4]; it must have rank 4"));
   EXPECT_TRUE(refused(run_with(args_.v.rank, 99), "v has rank 99"));
-  EXPECT_TRUE(refused(run_with(args_.q.shape[3], 257), "head dim is 257 and must be from 1 to 256"));
+  EXPECT_TRUE(refused(run_with(args_.q.shape[3], 577), "head dim is 577 and must be from 1 to 576"));
   EXPECT_TRUE(refused(run_with(args_.v.shape[3], 0), "head dim is 0"));
   EXPECT_TRUE(refused(run_with(args_.q.shape[0], -1), "batch size is -1"));
   EXPECT_TRUE(refused(run_with(args_.k.shape[1], kMaxTokens + 1), "number of tokens is 536870912"));

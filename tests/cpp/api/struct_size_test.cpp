@@ -17,5 +17,12 @@ TEST_F(StructSize, FieldsThatAnOlderCallerLacksAreUnset) {
   EXPECT_TRUE(refused(run(), "as set by onchip_paged_args_init"));
 }
 
+TEST_F(StructSize, AnOlderCallerHasNoIndices) {
+  args_.indices = zeros({7}, ONCHIP_INT32);
+  EXPECT_TRUE(refused(run(), "indices has shape [7]"));
+  args_.struct_size = offsetof(onchip_attention_args, indices);
+  EXPECT_EQ(run(), ONCHIP_OK);
+}
+
 }  // namespace
 }  // namespace onchip::test

@@ -46,7 +46,7 @@ TEST_F(PagedChecks, RefusesShapesAndTypes) {
 
 TEST_F(PagedChecks, RefusesByNameWhatPagesLack) {
   EXPECT_TRUE(refused(run_with(args_.dropout, 0.5), "paged attention has no dropout"));
-  EXPECT_TRUE(refused(run_with(args_.mask, zeros({1, 1, 3, 12}, ONCHIP_BOOL)), "paged attention takes no mask"));
+  EXPECT_TRUE(refused(run_with(args_.mask, zeros({1, 1, 3, 12}, ONCHIP_BOOL)), "over the new tokens alone"));
   EXPECT_TRUE(refused(run_with(args_.bias, zeros({1, 1, 3, 12})), "paged attention takes no bias"));
   EXPECT_TRUE(refused(run_with(args_.precision, ONCHIP_PRECISION_FP8), "precision is 1"));
   EXPECT_TRUE(refused(run_with(args_.cu_seqlens_k, offsets({0, 7, 12})), "cu_seqlens_k is given"));

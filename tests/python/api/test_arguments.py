@@ -21,7 +21,7 @@ MISTAKES = {
     "lengths": (lambda q: {"v": zeros(q, 2, 13, 2, 128)}, ValueError, "v.*13"),
     "dims": (lambda q: {"k": zeros(q, 2, 12, 2, 64)}, ValueError, "k.*64"),
     "groups": (lambda q: {"q": zeros(q, 2, 10, 5, 128)}, ValueError, "5"),
-    "wide": (lambda q: {"v": zeros(q, 2, 12, 2, 264)}, ValueError, "v.*264.*256"),
+    "wide": (lambda q: {"v": zeros(q, 2, 12, 2, 584)}, ValueError, "v.*584.*576"),
     "types": (lambda q: {"k": zeros(q, 2, 12, 2, 128, dtype=torch.float16)}, ValueError, "k.*float16"),
     "float64": (lambda q: {"q": q.double()}, TypeError, "q has type float64"),
     "list": (lambda q: {"q": [1.0]}, TypeError, "q is a list"),
@@ -65,6 +65,8 @@ def test_the_gpu_never_falls_back_to_the_cpu():
         onchip.attention(q, k.cpu(), v)
     with pytest.raises(NotImplementedError, match="float32"):
         onchip.attention(q.float(), k.float(), v.float())
+    with pytest.raises(NotImplementedError, match=r"v.*264.*256"):
+        onchip.attention(q, k, v.new_zeros(*v.shape[:-1], 264))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)

@@ -30,6 +30,8 @@ def _attention(case, queries, verdict):
         options["mask"] = inputs.mask(case, device)
     if case.bias:
         options["bias"] = inputs.bias(case, device)
+    if "indices" in case.kind:
+        listed, options["mask"] = inputs.indices(case, queries, keys)
     seed = case.seed * 0x9E37_79B9_7F4A_7C15 % 2**63
     if case.dropout:
         keeps = inputs.dropout_keeps(seed, (len(q), case.heads, queries.longest, keys.longest), case.dropout, device)
@@ -42,6 +44,10 @@ def _attention(case, queries, verdict):
     given = zip("qkv", (queries, keys, keys), (q, k, v), case.layouts, strict=False)
     options |= {name: tokens.given(tensor, layout) for name, tokens, tensor, layout in given}
     options |= inputs.running_options(case)
+    if "indices" in case.kind:
+        options |= {"indices": listed, "mask": None}
+    if "v_in_k" in case.kind:
+        options["v"] = options["k"][..., : case.kind.v_dim]
     packing = {"cu_seqlens_q": queries.offsets(), "cu_seqlens_k": keys.offsets()} if case.packed else {}
     if case.two_steps:
         options |= zip("qkv", onchip.quantize(*(options[name] for name in "qkv"), **packing), strict=True)
@@ -112,12 +118,23 @@ def _paged(case, queries, verdict):
     pages = Pages(case, keys)
     q, *kv = inputs.qkv(case, device)
     q, stored, options = q.to(dtype), [pages.store(values) for values in kv], inputs.score_options(case, device)
+    sparsity = {}
+    if "indices" in case.kind:
+        listed, options["mask"] = inputs.indices(case, queries, keys)
+        sparsity = {"indices": listed, "mask": None}
+    if "tree" in case.kind:
+        sparsity["mask"], options["mask"] = inputs.tree(case, queries, keys)
+    if "v_in_k" in case.kind:
+        stored[1] = stored[0][0][..., : case.kind.v_dim], stored[0][1]
     rounding = _cache_rounding(case, stored[1][1])
     model = Model(q, *(pages.read(*pair) for pair in stored), queries, keys, rounding, **options)
 
     used = pages.slots_of(~model.unseen_keys("all")[:, :, 0, 0] if case.poison else keys.exist)
     for name, pair in zip("kv", stored, strict=True):
         options[f"{name}_cache"], options[f"{name}_scale"] = pages.given(*pair, used)
+    if "v_in_k" in case.kind:
+        options |= {"v_cache": options["k_cache"][..., : case.kind.v_dim], "v_scale": options["k_scale"]}
+    options |= sparsity
     options |= inputs.running_options(case) | {
         "q": queries.given(q, case.layouts[0]),
         "page_table": pages.table(used),

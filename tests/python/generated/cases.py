@@ -99,6 +99,7 @@ class Case(_Brief):
     dropout: float = 0.0
     mask: Pattern | None = None
     bias: Pattern | None = None
+    top_k: int | None = None  # of indices
     hint: int | None = None  # max_seqlen_q and max_seqlen_k, as a percentage of the truth
     deterministic: bool = False
     max_multiprocessors: int | None = None

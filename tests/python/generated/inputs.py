@@ -116,7 +116,7 @@ def qkv(case, device):
         q, k = (tensor * (1 + 9 * (source.normal(kind.dim) > 2)) for tensor in (q, k))
     if "wild_values" in hazards:
         v = v + 60 * v.roll(1, 1).sign() * (source.normal(count, keys, case.kv_heads, 1) > 2.5)
-    return q, k, v
+    return q, k, k[..., : kind.v_dim] if "v_in_k" in kind else v
 
 
 def score_options(case, device):
@@ -148,6 +148,27 @@ def new_out(case, queries):
 
 def mask(case, device):
     return _in_layout(_kept(case, case.mask, Source(case, "mask", device)), case.mask)
+
+
+def indices(case, queries, keys):
+    """Lists in any order, with -1 anywhere in them, and the mask that says the same."""
+    source = Source(case, "indices", queries.device)
+    heads = source.rng.choice([case.kv_heads, 1])
+    shuffled = source.normal(len(case.q_lens), queries.longest, heads, keys.longest + case.top_k // 4 + 1).argsort()
+    chosen = shuffled[..., : case.top_k]
+    mask = torch.zeros_like(shuffled, dtype=torch.bool).scatter_(-1, chosen, True)[..., : keys.longest]
+    listed = chosen.where(chosen < keys.counts.view(-1, 1, 1, 1), -1).to(index_dtype(case))
+    return queries.gathered(listed, 7_000_000), mask.transpose(1, 2).repeat_interleave(case.heads // heads, 1)
+
+
+def tree(case, queries, keys):
+    """A mask over the new tokens, in which each sees itself, and the mask over all keys that says the same."""
+    new, device = queries.longest, queries.device
+    given = Source(case, "tree", device).normal(len(case.q_lens), new, new) > 0
+    given |= torch.eye(new, dtype=torch.bool, device=device)
+    column = torch.arange(keys.longest, device=device) - (keys.counts - queries.counts)[:, None, None]
+    among_new = given.gather(-1, column.clamp(0, max(new - 1, 0)).expand(-1, new, -1))
+    return given, (among_new | (column < 0))[:, None]
 
 
 def bias(case, device):

@@ -41,6 +41,20 @@ def drawn_kinds(call, count, seed, device):
     return list(dict.fromkeys(kinds))
 
 
+def cpu_only_kinds(count, seed):
+    """With wide heads, absorbed MLA, indices or a tree mask, for which the GPU has no kernels."""
+    rng, kinds = random.Random(f"cpu only {seed}"), []
+    beside_indices = ("alibi", "dropout", "mask", "bias", "float32_bias")
+    for kind in (kind for call in ("attention", "paged") for kind in drawn_kinds(call, count, seed, "cpu")):
+        sparsity = rng.choice([(), ("indices",), ("tree",) if kind.call == "paged" else ("indices",)])
+        options = [option for option in kind.options if "indices" not in sparsity or option not in beside_indices]
+        wide = [(576, 512), (512, 512), (320, 256), (rng.randint(257, 576), rng.randint(1, 576))]
+        dim, v_dim = rng.choice(wide + [(kind.dim, kind.v_dim)] * 4 * len(sparsity))
+        absorbed = ("v_in_k",) if v_dim <= dim and rng.random() < 0.5 else ()
+        kinds.append(Kind(kind.call, dim, v_dim, (*options, *sparsity, *absorbed)))
+    return kinds
+
+
 def _chances(call):
     if call == "append":
         return {("float16",): 0.5, ("static_fp8", "dynamic_fp8"): 0.67}

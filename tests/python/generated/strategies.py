@@ -140,6 +140,8 @@ def _scores(draw, kind, keys):
         fields["alibi"] = draw(_one_of("head", "sequence"))
     if "dropout" in kind:
         fields["dropout"] = draw(_one_of(0.1, 0.5, 0.9))
+    if "indices" in kind:
+        fields["top_k"] = draw(reach)
     if "mask" in kind:
         fields["mask"] = _pattern(draw, prepared=_sometimes(draw, 3))
     if "bias" in kind or "float32_bias" in kind:

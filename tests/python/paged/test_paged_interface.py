@@ -19,7 +19,7 @@ MISTAKES = {
     "cache E5M2": (lambda call: {"k_cache": call.k_cache.view(torch.float8_e5m2)}, TypeError, "k_cache.*e5m2"),
     "cache list": (lambda call: {"v_cache": [0]}, TypeError, "v_cache is a list"),
     "table rows": (lambda call: {"page_table": call.page_table[:3]}, ValueError, "page_table.*3"),
-    "lengths None": (lambda call: {"kv_lens": None}, TypeError, "kv_lens is a NoneType"),
+    "lengths None": (lambda call: {"kv_lens": None}, TypeError, "kv_lens .*None"),
     "lengths float": (lambda call: {"kv_lens": call.kv_lens.float()}, ValueError, "kv_lens.*float32"),
     "one scale": (lambda call: {"v_scale": None}, ValueError, "v_scale"),
     "scale list": (lambda call: {"k_scale": [1.0]}, TypeError, "k_scale is a list"),

@@ -177,7 +177,7 @@ def summary(error):
 def verdict_on(error, case):
     is_clear = "onchip" in str(error) and re.search(r"attn_implementation=|pad the batch", str(error))
     # Any other error of onchip.attention would mean that it was called wrongly.
-    is_meant = "onchip cannot run" not in str(error) or "must be from 1 to 256" in str(error)
+    is_meant = "onchip cannot run" not in str(error) or "must be from 1 to 576" in str(error)
     return REFUSED if is_clear and is_meant else WRONG, f"{case}: {summary(error)}"
 
 
