@@ -187,7 +187,7 @@ def test_llama_gets_no_dense_mask_and_its_layers_read_no_tensor(given, monkeypat
     ("given", "error", "message"),
     [
         ({"temperatures": torch.ones(2)}, NotImplementedError, 'passes temperatures, which onchip .*"eager"'),
-        ({"indices": torch.ones(1, 24, 4)}, NotImplementedError, 'passes indices, which onchip .*"eager"'),
+        ({"indices": torch.ones(1, 24, 4)}, NotImplementedError, 'float32 indices of .* onchip .*"eager"'),
         ({"sinks": torch.ones(4)}, NotImplementedError, r'sinks of shape \(4,\), and onchip .*"eager"'),
         ({"cu_seq_lens_q": ENDS}, ValueError, "onchip needs both"),
         (
@@ -200,6 +200,16 @@ def test_llama_gets_no_dense_mask_and_its_layers_read_no_tensor(given, monkeypat
 def test_keywords_that_are_refused(given, error, message):
     with pytest.raises(error, match=message):
         model_of("llama")(TOKENS, **given)
+
+
+@pytest.mark.parametrize("padding", [None, POSITIONS != 1])
+def test_indices_narrow_the_mask_of_their_own_layer_alone(padding):
+    (q, k, v), layer = operands(), torch.nn.Module()
+    shared, hidden = (causal_mask(name, attention_mask=padding) for name in ("onchip", "eager"))
+    indices = torch.tensor([-1, 0, 5, 5, 23, 1]).repeat(1, 24, 1)
+    unlisted = torch.zeros(24).masked_fill(~torch.isin(torch.arange(24), indices), -torch.inf)
+    assert_close(attention(layer, q, k, v, shared, indices=indices)[0], eager(q, k, v, hidden + unlisted))
+    assert_close(attention(layer, q, k, v, shared)[0], eager(q, k, v, hidden))
 
 
 def test_keywords_that_trainers_and_tokenizers_add():

@@ -21,6 +21,8 @@ SAMPLE = {
     "vit": "none",
     "t5": "across to an encoder, with a bias",
     "doge": "edited by the model",
+    "deepseek_v32": "the top-k of an indexer",
+    "gemma4_text": "causal, with heads of two widths",
     "inkling2": "causal, with a sink for each token",
 }
 

@@ -26,6 +26,7 @@ def attention(
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
@@ -54,6 +55,8 @@ def attention(
         require_end(cu_seq_lens_k, k.shape[0] * k.shape[1], _other_keys(layer))
     if cu_seq_lens_q is None and k.shape[1] == q.shape[1]:
         cu_seq_lens_q = cu_seq_lens_k = _offsets_from_positions(module, pattern, position_ids, q)
+    if indices is not None:
+        pattern = pattern.within(_selected_keys(layer, indices, q, key.shape[2])[..., : k.shape[1]])
 
     options: dict[str, Any] = {"causal": pattern.causal, "window": pattern.window, "chunk": pattern.chunk}
     options.update({"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux})
@@ -110,6 +113,18 @@ def _pattern_and_bias(
     if given.dtype == torch.bool:
         return Pattern(mask=given), bias
     return Pattern(), given if bias is None else bias + given
+
+
+def _selected_keys(layer: str, indices: Tensor, q: Tensor, keys: int) -> Tensor:
+    """An indexer's top-k as a mask. With expanded heads, no two rows would share the keys that a list gathers."""
+    if indices.ndim != 3 or indices.shape[:2] != q.shape[:2] or indices.is_floating_point():
+        raise NotImplementedError(
+            f"{layer} passes {indices.dtype} indices of shape {tuple(indices.shape)}, and onchip takes integers of "
+            'shape [batch, queries, top_k]; use attn_implementation="eager"'
+        )
+    # The padding, -1, marks a column that is then cut off.
+    selected = q.new_zeros((*q.shape[:2], keys + 1), dtype=torch.bool)
+    return selected.scatter_(-1, indices.to(q.device, torch.int64) + 1, True)[:, None, :, 1:]
 
 
 def _offsets_from_positions(

@@ -1,7 +1,7 @@
 """Which keys each row sees, in the terms of onchip.attention."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,11 @@ class Pattern:
     def prepare(self) -> "Pattern":
         self.prepared = None if self.mask is None else onchip.prepare_mask(self.mask)
         return self
+
+    def within(self, selected: Tensor) -> "Pattern":
+        """A pattern for one layer, which also hides the keys that are not selected."""
+        mask = selected if self.mask is None else selected & self.mask.to(selected.device)
+        return replace(self, mask=mask, prepared=None, separated=None)
 
     def hides_nothing(self) -> bool:
         return not self.causal and self.window is None and self.mask is None and self.cu_seqlens is None
