@@ -8,10 +8,18 @@ from torch.autograd.graph import increment_version
 from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages, replaced
 from onchip._layout import unexpand_index
 from onchip._opaque import PreparedMask, Quantized
-from onchip._torch import launch, ops
+from onchip._torch import launch, ops, transforms
 from onchip._torch.conversions import as_int32, is_dynamic, prepared, prepared_pages, require_tensor, with_side_inputs
 from onchip._torch.gradients import eager_attention
-from onchip._torch.routing import AUTOGRAD, DIRECT, needs_gradient, refuse_gradients, route
+from onchip._torch.routing import (
+    AUTOGRAD,
+    DIRECT,
+    is_dtensor,
+    needs_gradient,
+    refuse_gradient_of_slopes,
+    refuse_gradients,
+    route,
+)
 from onchip._torch.schemas import for_operator
 
 
@@ -102,7 +110,7 @@ def merge(outs: list[Any], lses: list[Any]) -> Any:
     for name, parts in (("outs", outs), ("lses", lses)):
         for index, part in enumerate(parts):
             require_tensor(part, f"{name}[{index}]")
-    return (launch.merge if route(outs + lses) == DIRECT else ops.merge)(outs, lses)
+    return (launch.merge if route(outs + lses) == DIRECT else transforms.merge)(outs, lses)
 
 
 def new_empty(like: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
@@ -113,7 +121,9 @@ def _through_pytorch(way: str, inputs: Inputs, options: Options, out: Any, retur
     if options.get("precision") == "fp8" or "quantized_shapes" in options:
         refuse_gradients(inputs, "FP8 attention")
     if needs_gradient(inputs.alibi_slopes):
-        raise NotImplementedError("alibi_slopes requires grad, but slopes have no gradient; pass alibi_slopes.detach()")
+        refuse_gradient_of_slopes()
+    if way != AUTOGRAD and any(is_dtensor(tensor) for tensor in inputs):
+        return _sharded(inputs, options, out)
     if out is not None:
         require_tensor(out, "out")
         if any(needs_gradient(tensor) for tensor in (*inputs, out)):
@@ -124,4 +134,14 @@ def _through_pytorch(way: str, inputs: Inputs, options: Options, out: Any, retur
     if way == AUTOGRAD:
         results = eager_attention(*inputs, options, return_lse)
         return results if return_lse else (results, None)
-    return ops.attention(*inputs, **for_operator(options))
+    return transforms.attention(inputs, for_operator(options))
+
+
+def _sharded(inputs: Inputs, options: Options, out: Any) -> Any:
+    from onchip._torch import sharding
+
+    if not is_dtensor(inputs.q):
+        raise TypeError("q is a plain tensor beside a DTensor; make q a DTensor too, or pass only local tensors")
+    if out is not None:
+        raise NotImplementedError("out= cannot be used with DTensors; omit it")
+    return sharding.attention(attention, inputs, options)

@@ -30,7 +30,12 @@ def of_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) ->
         options = for_operator(ctx.options)
         present = torch.ops.onchip.attention_backward.default(wanted, d_out, d_lse, out, lse, *inputs, **options)
         results = kernels.spread(present, wanted)
-    gradients: list[Tensor | None] = [None] * len(needed)
+    return in_places(results, len(needed))
+
+
+def in_places(results: Sequence[Tensor | None], arguments: int) -> tuple[Tensor | None, ...]:
+    """The gradients of the differentiable inputs, among a None for each other argument."""
+    gradients: list[Tensor | None] = [None] * arguments
     for index, place in enumerate(kernels.DIFFERENTIABLE):
         gradients[place] = results[index]
     return tuple(gradients)

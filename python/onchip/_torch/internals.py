@@ -32,6 +32,7 @@ is_any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled", _maybe)
 has_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _maybe)
 has_func_transforms = _find("torch._C:_are_functorch_transforms_active", _maybe)
 is_jit_tracing = _find("torch._C:_is_tracing", _maybe)
+is_functional = _find("torch:_is_functional_tensor", lambda tensor: False)
 _FORWARD_LEVEL = "torch.autograd.forward_ad:_current_level"
 is_forward_mode = _maybe if _find(_FORWARD_LEVEL) is None else lambda: forward_ad._current_level >= 0
 # The public function builds a Stream object, which takes several microseconds.
@@ -40,6 +41,12 @@ raw_stream: Callable[[int], int] = _find(
 )
 _ASSERT_ASYNC = "torch:_assert_async"
 assert_in_graph = _find(_ASSERT_ASYNC, lambda *_: _require(_ASSERT_ASYNC, "tracing a packed batch of transformers"))
+
+
+def tables_of_running_flop_counters() -> list[dict[Any, Any]]:
+    modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)()
+    counters = [getattr(mode, "counter", mode) for mode in modes]
+    return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]
 
 
 def spin_gpu(cycles: int) -> None:

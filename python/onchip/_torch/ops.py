@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
-from onchip._torch import gradients, kernels, launch, schemas
+from onchip._torch import batching, flops, gradients, kernels, launch, schemas
 
 _INPUTS, _PAGES = schemas.tensors(Inputs), schemas.tensors(Pages)
 _CALL = f"{_INPUTS}, {schemas.options(Options)}"
@@ -52,3 +52,9 @@ append_kv = _define(
 torch.library.register_autograd(attention, gradients.of_attention, setup_context=gradients.save_attention, lib=_library)
 torch.library.register_autograd(attention_backward, gradients.refuse_second_order, lib=_library)
 torch.library.register_autograd(merge, gradients.of_merge, setup_context=gradients.save_merge, lib=_library)
+
+torch.library.register_vmap(attention, batching.attention, lib=_library)
+torch.library.register_vmap(attention_backward, batching.attention_backward, lib=_library)
+torch.library.register_vmap(merge, batching.merge, lib=_library)
+torch.library.register_vmap(prepare_mask, batching.prepare_mask, lib=_library)
+flops.register()

@@ -1,14 +1,14 @@
 """Decides whether a call may skip PyTorch's dispatcher, which takes more host time than the rest of the call."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from onchip._torch import internals
+from onchip._torch import flops, internals
 
 DIRECT = "direct"  # ordinary tensors that need no gradient
 AUTOGRAD = "autograd"  # ordinary tensors, some of which need a gradient
@@ -21,7 +21,10 @@ def route(tensors: Sequence[Any]) -> str:
         return DISPATCHER
     if internals.is_forward_mode():
         _refuse_tangents(tensors)
-    if internals.has_dispatch_modes() or internals.has_func_transforms() or internals.is_jit_tracing():
+    if internals.has_dispatch_modes():
+        flops.register()
+        return DISPATCHER
+    if internals.has_func_transforms() or internals.is_jit_tracing():
         return DISPATCHER
     found = DIRECT
     for tensor in tensors:
@@ -43,6 +46,15 @@ def refuse_gradients(tensors: Sequence[Any], what: str) -> None:
         raise NotImplementedError(
             f"{what} has no gradients, but a tensor requires grad; detach it, or use torch.no_grad()"
         )
+
+
+def refuse_gradient_of_slopes() -> NoReturn:
+    raise NotImplementedError("alibi_slopes requires grad, but slopes have no gradient; pass alibi_slopes.detach()")
+
+
+def is_dtensor(tensor: object) -> bool:
+    """Importing the class would take a second. Only a DTensor has these two."""
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh") and hasattr(tensor, "placements")
 
 
 def _refuse_tangents(tensors: Sequence[Any]) -> None:

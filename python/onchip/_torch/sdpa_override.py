@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 
 from onchip._info import info
 from onchip._layout import LARGEST_HEAD_DIM
 from onchip._torch import internals, sdpa
+from onchip._torch.routing import is_dtensor
 
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 
@@ -53,6 +55,8 @@ def _install() -> contextlib.ExitStack:
 
 
 def _kernel(dispatch: internals.SdpaDispatch, served_types: set[type], /, *arguments: Any, **keywords: Any) -> Any:
+    if _only_math_is_enabled():
+        return dispatch.call_original(*arguments, **keywords)
     reason = _obstacle(served_types, *arguments[:5])
     if reason is None:
         try:
@@ -67,12 +71,17 @@ def _kernel(dispatch: internals.SdpaDispatch, served_types: set[type], /, *argum
     return out
 
 
+def _only_math_is_enabled() -> bool:
+    """As under sdpa_kernel(MATH), which people ask for to get second derivatives."""
+    return not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())
+
+
 def _obstacle(
     served_types: set[type], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, dropout: float = 0.0
 ) -> str | None:
     """Why onchip cannot serve a valid call. The library's own refusal would come too late for a compiled graph."""
     for tensor in (q, k, v, mask):
-        if type(tensor) not in served_types:
+        if type(tensor) not in served_types and not (is_dtensor(tensor) and _is_split_by_batch_and_heads(q)):
             return f"a tensor is a {type(tensor).__name__}"
     if q.dtype not in _HALF_TYPES and not (q.is_cpu and q.dtype == torch.float32):
         return f"the type is {q.dtype} on {q.device.type}"
@@ -85,6 +94,12 @@ def _obstacle(
     if internals.has_func_transforms() or internals.is_forward_mode():
         return "a torch.func transform or forward-mode differentiation is active"
     return None
+
+
+def _is_split_by_batch_and_heads(q: Tensor) -> bool:
+    from onchip._torch import sharding
+
+    return sharding.is_split_by_batch_and_heads(q)
 
 
 @functools.cache

@@ -222,6 +222,23 @@ def test_what_cannot_be_served_stays_with_pytorch_and_warns_once(device, dtype, 
     assert [reason in str(warning.message) for warning in caught if "onchip" in str(warning.message)] == [True]
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_math_backend_stays_with_pytorch_for_second_derivatives(calls):
+    def second_derivative():
+        (gradient,) = torch.autograd.grad(pytorchs(q, k, v).sin().sum(), q, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), q)[0]
+
+    q, k, v = (tensor.requires_grad_() for tensor in inputs(dtype=torch.float32))
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = second_derivative()
+        with onchip.override_sdpa():
+            assert_same_bits(second_derivative(), expected)
+    assert calls == []
+    with onchip.override_sdpa(), sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]):
+        pytorchs(q, k, v)
+    assert calls == ["attention"]
+
+
 def test_function_transforms_stay_with_pytorch():
     q, k, v = inputs(dtype=torch.float32)
     gradient = torch.func.grad(lambda q: pytorchs(q, k, v).sum())

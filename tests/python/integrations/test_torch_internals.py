@@ -20,6 +20,7 @@ SOURCE = Path(internals.__file__)
 NAMES = sorted(set(re.findall(r'"(torch[\w.]*:[\w.]+)"', SOURCE.read_text())))
 RAW_STREAM = "torch._C:_cuda_getCurrentRawStream"
 NOT_FOR_THE_OVERRIDE = ("_is_any_autocast_enabled", "_len_torch_dispatch_stack", "_is_tracing", "RawStream")
+NOT_FOR_THE_OVERRIDE += ("_is_functional_tensor", "_get_current_dispatch_mode_stack")
 OTHER_USERS = {
     "torch:_assert_async": lambda: internals.assert_in_graph(torch.tensor(True), "holds"),
     "torch.cuda:_sleep": lambda: internals.spin_gpu(1),
