@@ -82,5 +82,15 @@ def sequence_of_each_token(tensor: Tensor, cu_seqlens: Tensor) -> Tensor:
     return torch.searchsorted(cu_seqlens[1:-1].contiguous(), index, right=True)
 
 
+def positions_of(rows: Tensor, cu_seqlens: Tensor | None, first: Tensor, in_order: bool) -> Tensor:
+    """Each token's position. Unless `in_order`, all of a sequence have `first`."""
+    if cu_seqlens is None:
+        return first[:, None] + torch.arange(rows.shape[1], dtype=torch.int32, device=rows.device) * in_order
+    sequence = sequence_of_each_token(rows, cu_seqlens)
+    index = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
+    positions = first[sequence] + (index - cu_seqlens[sequence]) * in_order
+    return positions.masked_fill((index < cu_seqlens[0]) | (index >= cu_seqlens[-1]), 0)
+
+
 def interleaved(*columns: Tensor) -> Tensor:
     return torch.stack(columns, dim=1).flatten()

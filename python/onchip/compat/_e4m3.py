@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from onchip._torch.routing import needs_gradient
-from onchip.compat import _passes
+from onchip.compat import _forward_only, _passes
 from onchip.compat._batch import Batch, sequence_count, sequence_of_each_token
 from onchip.compat._options import Keywords, require_shape
 
@@ -41,8 +41,9 @@ def forward(
     """Folds the descales of q and k into q, which adds one rounding to those of the 16-bit kernel."""
     if not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one type")
-    if any(needs_gradient(tensor) for tensor in (q, k, v, *descales)):
-        raise NotImplementedError("E4M3 inputs have no gradients, but a tensor requires grad; use torch.no_grad()")
+    tensors = (q, k, v, *descales, options.get("sinks"))
+    if any(needs_gradient(tensor) for tensor in tensors):
+        return _forward_only.run("on E4M3 inputs", lambda: forward(q, k, v, descales, batch, options, out), *tensors)
     descales.check(sequence_count(q, batch.cu_seqlens_q), k.shape[-2])
     if q.shape[-2] % k.shape[-2]:
         raise ValueError(f"q has {q.shape[-2]} heads; expected a multiple of k's {k.shape[-2]}")

@@ -4,21 +4,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import onchip
 from onchip._arguments import replaced
 from onchip._scalars import require_integer
+from onchip.compat import _forward_only, _qv
 from onchip.compat._batch import (
     Batch,
     interleaved,
+    positions_of,
     sequence_count,
-    sequence_of_each_token,
     shaped_as,
     tokens,
     used_range,
 )
 from onchip.compat._e4m3 import E4M3, Descales, widened
 from onchip.compat._options import Keywords, flag, require_shape
+
+_GPU_DIM_STEP = 8
 
 
 class Cache(NamedTuple):
@@ -47,12 +51,56 @@ def lengths_of(cache_seqlens: int | Tensor | None, q: Tensor, cu_seqlens_q: Tens
 
 
 def attention(
-    q: Tensor, cache: Cache, new: NewTokens, batch: Batch, options: Keywords, return_lse: bool = True
+    q: Tensor,
+    cache: Cache,
+    new: NewTokens,
+    batch: Batch,
+    options: Keywords,
+    return_lse: bool = True,
+    qv: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     """`batch.seqused_k` is the length of each sequence before the new tokens. The LSE may be None unless asked for."""
+    arguments = (q, cache, new, batch, options, return_lse, qv)
+    call = _on_padded_copies if q.shape[-1] % _GPU_DIM_STEP and q.is_cuda else _attention
+    if torch.is_grad_enabled():
+        tensors = (q, qv, cache.k, cache.v, new.k, new.v, options.get("sinks"))
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                return _forward_only.run("over a cache", lambda: call(*arguments), *tensors)
+    return call(*arguments)
+
+
+def _on_padded_copies(
+    q: Tensor, cache: Cache, new: NewTokens, batch: Batch, options: Keywords, return_lse: bool, qv: Tensor | None
+) -> tuple[Tensor, Any]:
+    """For a head dim that a GPU's cache cannot have. FlashAttention-2 copies the whole cache for it, too."""
+    dim = q.shape[-1]
+    operands = (q, cache.k, cache.v, new.k, new.v)
+    if qv is not None or any(x is not None and (x.shape[-1] != dim or x.dtype == E4M3) for x in operands):
+        return _attention(q, cache, new, batch, options, return_lse, qv)  # it names what does not fit
+    if new.rotary_cos is not None and 2 * new.rotary_cos.shape[-1] > dim:
+        raise ValueError(f"rotary_cos has {new.rotary_cos.shape[-1]} pairs; expected at most {dim // 2}")
+    padded: list[Any] = [None if x is None else pad(x, (0, -dim % _GPU_DIM_STEP)) for x in operands]
+    q, k_cache, v_cache, k, v = padded
+    options = {**options, "scale": dim**-0.5} if options["scale"] is None else options
+    copies = replaced(cache, k=k_cache, v=v_cache)
+    out, lse = _attention(q, copies, replaced(new, k=k, v=v), batch, options, return_lse, None)
+    if k is not None:
+        cache.k.copy_(k_cache[..., :dim])
+        cache.v.copy_(v_cache[..., :dim])
+    return out[..., :dim], lse
+
+
+def _attention(
+    q: Tensor, cache: Cache, new: NewTokens, batch: Batch, options: Keywords, return_lse: bool, qv: Tensor | None
+) -> tuple[Tensor, Any]:
     cu_seqlens_q, _, max_seqlen_q, max_seqlen_k, seqused_q, lengths, leftpad = batch
     sequences = sequence_count(q, cu_seqlens_q)
     _check(sequences, cache, new, batch)
+    if qv is not None:
+        _qv.check(q, qv, cache.v)
+        if not q.is_cpu:  # the library would refuse it only after the new tokens are written
+            raise NotImplementedError(f"qv with a cache runs on the CPU only, and q is on {q.device}")
     cache = _paged(cache, batch)
     k_scale = v_scale = None
     if cache.k.dtype == E4M3:
@@ -67,6 +115,9 @@ def attention(
         q, lengths = _append(q, cu_seqlens_q, cache, new, lengths, in_order)
     if leftpad is not None:
         cache, lengths = _without_left_padding(cache, leftpad), (lengths - leftpad).clamp(min=0)
+
+    if qv is not None:
+        q, cache, options = torch.cat([qv, q], -1), replaced(cache, k=cache.v), {**options, "k_rope_cache": cache.k}
 
     rows, table = q, cache.page_table
     if seqused_q is not None and sequences:
@@ -164,17 +215,17 @@ def _append(
     elif cache.k.dtype == E4M3:
         keywords["k_scale"], keywords["v_scale"] = cache.descales.k, cache.descales.v
     if new.rotary_cos is not None or new.rotary_sin is not None:
-        rotary: Keywords = {"rotary_cos": new.rotary_cos, "rotary_sin": new.rotary_sin}
+        rotary: Keywords = {"rotary_cos": _rotary_table(new.rotary_cos), "rotary_sin": _rotary_table(new.rotary_sin)}
         rotary["rotary_interleaved"] = flag(new.rotary_interleaved, "rotary_interleaved")
         keywords.update(rotary)
         first = old_lengths if new.rotary_seqlens is None else new.rotary_seqlens
         if new.rotary_seqlens is not None:
-            keywords["positions"] = _positions(new.k, new.cu_seqlens, first, in_order=True)
+            keywords["positions"] = positions_of(new.k, new.cu_seqlens, first, in_order=True)
         same_tokens = cu_seqlens_q is new.cu_seqlens and q.shape[:-2] == new.k.shape[:-2]
         if same_tokens and (in_order or (cu_seqlens_q is None and q.shape[1] == 1)):
             keywords["q"] = q
         else:
-            q = _rotated(q, _positions(q, cu_seqlens_q, first, in_order), rotary)
+            q = _rotated(q, positions_of(q, cu_seqlens_q, first, in_order), rotary)
     rotated = onchip.append_kv(
         widened(new.k),
         widened(new.v),
@@ -188,13 +239,8 @@ def _append(
     return (q if rotated is None else rotated), lengths
 
 
-def _positions(rows: Tensor, cu_seqlens: Tensor | None, first: Tensor, in_order: bool) -> Tensor:
-    if cu_seqlens is None:
-        return first[:, None] + torch.arange(rows.shape[1], dtype=torch.int32, device=rows.device) * in_order
-    sequence = sequence_of_each_token(rows, cu_seqlens)
-    index = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
-    positions = first[sequence] + (index - cu_seqlens[sequence]) * in_order
-    return positions.masked_fill((index < cu_seqlens[0]) | (index >= cu_seqlens[-1]), 0)
+def _rotary_table(table: Any) -> Any:
+    return table.float() if isinstance(table, Tensor) and table.dtype == E4M3 else table
 
 
 def _rotated(q: Tensor, positions: Tensor, rotary: Keywords) -> Tensor:

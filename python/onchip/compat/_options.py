@@ -38,7 +38,8 @@ def keywords(
     if chunk is not None:
         require_integer(chunk, "attention_chunk")
     # `more` is a new dict, and filling it is cheaper than merging it into another.
-    more["scale"], more["chunk"], more["softcap"] = scale, chunk or None, softcap or None
+    more["scale"], more["chunk"] = scale, chunk or None
+    more["softcap"] = None if softcap is None or softcap <= 0 else softcap
     more["window"] = None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
     more["causal"], more["deterministic"] = flag(causal, "causal"), flag(deterministic, "deterministic")
     return more

@@ -288,6 +288,11 @@ def _flash_attn_varlen_backward(
     _passes.backward(q, k, v, batch, options, out, lse, Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
 
 
+_wrapped_flash_attn_forward, _wrapped_flash_attn_backward = _flash_attn_forward, _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
+
+
 def _packed_forward(
     q: Tensor, k: Tensor, v: Tensor, batch: Batch, block_table: Tensor | None, options: Keywords
 ) -> tuple[Tensor, Tensor]:

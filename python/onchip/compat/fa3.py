@@ -8,7 +8,7 @@ from torch import Tensor
 import onchip
 from onchip._arguments import Gradients
 from onchip._scalars import require_integer
-from onchip.compat import _e4m3, _kvcache, _passes
+from onchip.compat import _e4m3, _kvcache, _passes, _qv
 from onchip.compat._batch import Batch
 from onchip.compat._e4m3 import E4M3, Descales
 from onchip.compat._kvcache import Cache, NewTokens
@@ -45,9 +45,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on [batch, seq, heads, dim]; returns the output, or (output, LSE) with `return_attn_probs`."""
-    _refuse_qv(qv)
     options = keywords(softmax_scale, causal, window_size, softcap, deterministic, attention_chunk, **sms(q, sm_margin))
-    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options)
+    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options, qv)
     return (out, lse) if flag(return_attn_probs, "return_attn_probs") else out
 
 
@@ -110,10 +109,9 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on packed [tokens, heads, dim]; returns the output, or (output, LSE) with `return_attn_probs`."""
-    _refuse_qv(qv)
     options = keywords(softmax_scale, causal, window_size, softcap, deterministic, attention_chunk, **sms(q, sm_margin))
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
-    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), batch, options)
+    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), batch, options, qv)
     return (out, lse) if flag(return_attn_probs, "return_attn_probs") else out
 
 
@@ -151,7 +149,6 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes k and v into the caches at `cache_seqlens`, and attends to the old and new tokens."""
     return_softmax_lse = flag(return_softmax_lse, "return_softmax_lse")
-    _refuse_qv(qv)
     lengths = _kvcache.lengths_of(cache_seqlens, q, cu_seqlens_q)
     out, lse = _kvcache.attention(
         q,
@@ -160,6 +157,7 @@ def flash_attn_with_kvcache(
         Batch(cu_seqlens_q, max_seqlen_q=max_seqlen_q, seqused_k=lengths, leftpad_k=cache_leftpad),
         keywords(softmax_scale, causal, window_size, softcap, chunk=attention_chunk, **sms(q, sm_margin)),
         return_softmax_lse,
+        qv,
     )
     return _with_accumulators(out, lse) if return_softmax_lse else out
 
@@ -237,19 +235,22 @@ def _flash_attn_forward(
     num_splits: int = 1,
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
+    *,
+    out: Tensor | None = None,
+    window_size: tuple[int, int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns (output, LSE, empty, empty)."""
-    _refuse_qv(qv)
-    options = keywords(softmax_scale, causal, (window_size_left, window_size_right), softcap, chunk=attention_chunk)
+    """Returns (output, LSE, empty, empty). The last two parameters are the spellings of FlashAttention-3's beta."""
+    out, window_size = out_ if out is None else out, window_size or (window_size_left, window_size_right)
+    options = keywords(softmax_scale, causal, window_size, softcap, chunk=attention_chunk)
     options.update(sms(q, sm_margin))
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k, leftpad_k)
     descales = Descales(q_descale, k_descale, v_descale)
     cache_only = (k_new, v_new, page_table, kv_batch_idx, rotary_cos, rotary_sin)
     if all(argument is None for argument in cache_only) and (seqused_k is None or cu_seqlens_k is not None):
-        return _with_accumulators(*_forward(q, k, v, descales, batch, options, out_))
+        return _with_accumulators(*_forward(q, k, v, descales, batch, options, qv, out))
     new = NewTokens(k_new, v_new, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_interleaved, seqlens_rotary)
-    out, lse = _kvcache.attention(q, Cache(k, v, page_table, kv_batch_idx, descales), new, batch, options)
-    return _with_accumulators(_passes.written(out, out_), lse)
+    result, lse = _kvcache.attention(q, Cache(k, v, page_table, kv_batch_idx, descales), new, batch, options, qv=qv)
+    return _with_accumulators(_passes.written(result, out), lse)
 
 
 def _flash_attn_backward(
@@ -275,19 +276,32 @@ def _flash_attn_backward(
     softcap: float = 0.0,
     deterministic: bool = False,
     sm_margin: int = 0,
+    *,
+    causal: bool = False,
+    window_size: tuple[int, int] | None = None,
 ) -> None:
     """Fills dq, dk and dv. `out` and `softmax_lse` may cover more keys than k holds, as in ring attention."""
     if q.dtype == E4M3:
         raise NotImplementedError("q is E4M3, which has no gradients; expected bfloat16 or float16")
-    options = keywords(softmax_scale, is_causal, (window_size_left, window_size_right), softcap, deterministic)
+    window_size = window_size or (window_size_left, window_size_right)
+    options = keywords(softmax_scale, is_causal or causal, window_size, softcap, deterministic)
     options.update(sms(q, sm_margin))
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, sequed_q, sequed_k)
     _passes.backward(q, k, v, batch, options, out, softmax_lse, Gradients(dout, d_q=dq, d_k=dk, d_v=dv))
 
 
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, descales: Descales, batch: Batch, options: Keywords, out: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    descales: Descales,
+    batch: Batch,
+    options: Keywords,
+    qv: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    if qv is not None:
+        q, k, v = _qv.absorbed(q, k, v, qv)
     if q.dtype == E4M3:
         return _e4m3.forward(q, k, v, descales, batch, options, out)
     return _passes.forward(q, k, v, batch, options, out)
@@ -296,8 +310,3 @@ def _forward(
 def _with_accumulators(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The last two are placeholders for FlashAttention's split-KV accumulators."""
     return out, lse, lse.new_empty(0), lse.new_empty(0)
-
-
-def _refuse_qv(qv: Tensor | None) -> None:
-    if qv is not None:
-        raise NotImplementedError("qv is given, but onchip.compat.fa3 does not support it; expected None")

@@ -93,5 +93,8 @@ def test_refusals():
         flash_attn_func(*stored, k_descale=torch.ones(2))
     with pytest.raises(ValueError, match="one type"):
         flash_attn_func(stored[0], stored[1].bfloat16(), stored[2])
+    expected = flash_attn_func(*stored, **descales)
+    out = flash_attn_func(stored[0].requires_grad_(), *stored[1:], **descales)
+    assert out.equal(expected)
     with pytest.raises(NotImplementedError, match="no gradients"):
-        flash_attn_func(stored[0].requires_grad_(), *stored[1:], **descales)
+        out.sum().backward()

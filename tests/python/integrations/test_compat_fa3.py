@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import onchip
-from checks import assert_attention, assert_gradients, assert_same_bits
+import reference
+from checks import assert_attention, assert_gradients, assert_same_bits, gradients, relative_error
 from onchip.compat import fa3
 from onchip.compat.fa3 import flash_attn_func, flash_attn_varlen_func
 from problems import Problem, offsets, randn
@@ -21,6 +22,7 @@ TRANSLATIONS = [
     ({"window_size": (30, 9), "causal": True}, {"window": (30, 0)}),
     ({"attention_chunk": 40, "causal": True}, {"chunk": 40, "causal": True}),
     ({"softcap": 2.0}, {"softcap": 2.0}),
+    ({"softcap": -1.0}, {}),
     ({"num_splits": 4, "pack_gqa": True, "sm_margin": 8, "deterministic": True}, {}),
 ]
 
@@ -47,13 +49,34 @@ def test_return_attn_probs_gives_the_lse(device):
         assert_same_bits(actual, expected)
 
 
-def test_qv_is_refused_by_name():
-    q, k, v, _ = Problem(4).make("cpu")
-    for function in (flash_attn_func, fa3.flash_attn_with_kvcache, fa3._flash_attn_forward):
-        with pytest.raises(NotImplementedError, match="qv"):
-            function(q, k, v, qv=q)
-    with pytest.raises(NotImplementedError, match="qv"):
-        flash_attn_varlen_func(q[0], k[0], v[0], offsets([4], "cpu"), offsets([4], "cpu"), 4, 4, qv=q[0])
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 128), (64, 512)])
+def test_qv_adds_its_product_with_v_to_the_scores(dim, v_dim, device):
+    if device == "cuda" and dim + v_dim > 256:
+        pytest.skip("the GPU has no kernel this wide")
+    sides = [(9, 4, dim), (20, 1, dim), (20, 1, v_dim), (9, 4, v_dim)]
+    q, k, v, qv = (randn(1, *shape, seed=seed, device=device) for seed, shape in enumerate(sides))
+    joined, ends = (torch.cat([q, qv], -1), torch.cat([k, v], -1), v), (offsets([9], device), offsets([20], device))
+    assert_attention(flash_attn_varlen_func(q[0], k[0], v[0], *ends, 9, 20, qv=qv[0])[None], *joined)
+    assert_attention(fa3._flash_attn_forward(q, k, v, qv=qv)[0], *joined)
+    out = flash_attn_func(q, k.requires_grad_(), v.requires_grad_(), qv=qv.requires_grad_())
+    assert_attention(out.detach(), *joined)
+    d_k, d_v, d_qv = torch.autograd.grad(out, (k, v, qv), out)
+    exact = gradients(reference.attention, *(x.double() for x in joined), {"out": out.detach()})
+    assert relative_error(d_qv, exact["q"][..., dim:]) < 0.01
+    assert relative_error(d_k, exact["k"][..., :dim]) < 0.01
+    assert relative_error(d_v, exact["k"][..., dim:] + exact["v"]) < 0.01
+    with pytest.raises(ValueError, match="qv is"):
+        flash_attn_func(q, k, v, qv=q)
+
+
+def test_the_private_functions_take_the_spellings_of_the_beta(device):
+    q, k, v, _ = Problem(30, 50).make(device)
+    out, d_out = torch.empty_like(q), randn(*q.shape, seed=1, device=device)
+    _, lse, *_ = fa3._flash_attn_forward(q, k, v, out=out, causal=True, window_size=(9, -1))
+    assert_attention(out, q, k, v, window=(9, 0))
+    d_q, d_k, d_v = map(torch.empty_like, (q, k, v))
+    fa3._flash_attn_backward(d_out, q, k, v, out, lse, dq=d_q, dk=d_k, dv=d_v, causal=True, window_size=(9, -1))
+    assert_gradients({"q": d_q, "k": d_k, "v": d_v}, q, k, v, {"out": d_out}, window=(9, 0))
 
 
 def test_qkvpacked(device):

@@ -113,6 +113,51 @@ def test_rotary(q_len, causal, interleaved, shift, device):
     assert_sequences(out, q, both, lengths + 3, causal=causal)
 
 
+def test_rotary_tables_may_be_e4m3(device):
+    q, k, v = new_tokens(device, 3, 3)
+    tables = randn(2, CAPACITY, 32, seed=3, device=device).to(E4M3)
+    found, expected = (
+        fa3.flash_attn_with_kvcache(q, *caches(device), k, v, None, *given, int32(OLD, device))
+        for given in (tables, tables.float())
+    )
+    assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "paged"])
+def test_qv(layout):
+    (q, k, v), qv = new_tokens("cpu", 2, 3), randn(3, 2, 4, DIM, seed=4)
+    keys, values = appended(caches("cpu"), k, v)
+    stored, keywords, _ = stored_as(layout, caches("cpu"))
+    out = fa3.flash_attn_with_kvcache(q, *stored, k, v, qv, cache_seqlens=int32(OLD, "cpu"), causal=True, **keywords)
+    joined = (torch.cat([keys, values], -1), values)
+    assert_sequences(out, torch.cat([q, qv], -1), joined, [length + 3 for length in OLD], causal=True)
+
+
+def test_a_head_dim_that_is_no_multiple_of_8(device, monkeypatch):
+    q, k, v, both = (tensor[..., :59].contiguous() for tensor in (*new_tokens(device, 2, 3), caches(device)))
+    expected, lengths = appended(both, k, v), int32(OLD, device)
+    # The CPU needs no copies, but shows that they are right.
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda tensor: tensor is q or not tensor.is_cpu))
+    out = fa2.flash_attn_with_kvcache(q, *both, k, v, cache_seqlens=lengths, causal=True)
+    monkeypatch.undo()
+    assert out.stride(-2) == 64
+    assert_same_bits(both, expected)
+    assert_sequences(out, q, expected, lengths + 3, causal=True)
+
+
+@pytest.mark.parametrize("leaf", range(5))
+def test_a_tensor_may_require_a_gradient_that_is_never_asked_for(leaf, device):
+    q, k, v = new_tokens(device, 2, 3)
+    expected = fa2.flash_attn_with_kvcache(q, *caches(device), k, v, cache_seqlens=7)
+    tensors = [tensor.clone() for tensor in (q, *caches(device), k, v)]
+    tensors[leaf].requires_grad_()
+    out, lse = fa2.flash_attn_with_kvcache(*tensors, cache_seqlens=7, return_softmax_lse=True)
+    assert_same_bits(out.detach(), expected)
+    for result in (out.mul_(2), lse):
+        with pytest.raises(NotImplementedError, match="over a cache has no gradients"):
+            result.sum().backward()
+
+
 def test_packed_queries_and_new_tokens(device):
     q_lens, new_lens = [1, 4, 2], [2, 0, 3]
     q, k, v = new_tokens(device, 4, 3)
