@@ -31,6 +31,7 @@ endif()
 install(TARGETS onchip_python LIBRARY DESTINATION onchip COMPONENT python)
 # A wheel cannot hold symbolic links, so the library goes in once, under the name that the loader asks for.
 install(PROGRAMS $<TARGET_FILE:onchip> DESTINATION onchip RENAME $<TARGET_SONAME_FILE_NAME:onchip> COMPONENT python)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION onchip COMPONENT python)
 if(NOT SKBUILD)
   install(DIRECTORY onchip DESTINATION . COMPONENT python PATTERN __pycache__ EXCLUDE)
 endif()

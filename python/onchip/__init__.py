@@ -9,6 +9,7 @@ from onchip._api.merge import merge
 from onchip._api.operands import prepare_mask, quantize
 from onchip._api.paged import append_kv, paged_attention
 from onchip._api.sdpa import override_sdpa, scaled_dot_product_attention
+from onchip._paths import get_include, get_library
 from onchip._tools.explain import explain
 
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "append_kv",
     "attention",
     "explain",
+    "get_include",
+    "get_library",
     "merge",
     "override_sdpa",
     "paged_attention",

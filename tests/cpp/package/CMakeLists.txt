@@ -20,5 +20,6 @@ endfunction()
 
 onchip_add_example_test(Package.CppExampleRuns cpp --test-command attention_cpu)
 if(ONCHIP_CUDA_INCLUDE)
-  onchip_add_example_test(Package.CExampleBuilds c -DCUDAToolkit_ROOT=${ONCHIP_CUDA_INCLUDE}/..)
+  onchip_add_example_test(Package.CExamplesBuild c -DCUDAToolkit_ROOT=${ONCHIP_CUDA_INCLUDE}/..
+                          -DCMAKE_REQUIRE_FIND_PACKAGE_CUDAToolkit=ON --test-command paged_decode)
 endif()
