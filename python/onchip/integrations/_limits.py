@@ -1,0 +1,12 @@
+"""What the GPU's kernels take, for the engines, which must refuse a model before they run it."""
+
+from onchip._layout import LARGEST_HEAD_DIM
+
+
+def head_dim_problem(dim: int, fp8: bool) -> str | None:
+    """Why a cache of this head dim cannot be served, or None. Its rows must be multiples of 16 bytes."""
+    step = 16 if fp8 else 8
+    if dim % step == 0 and dim <= LARGEST_HEAD_DIM:
+        return None
+    cache = "an FP8 cache" if fp8 else "a cache"
+    return f"the head dim is {dim}; onchip serves {cache} with multiples of {step} up to {LARGEST_HEAD_DIM}"
