@@ -4,7 +4,7 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .PHONY: demo setup test test-cpp test-python test-generated tools lint lint-format lint-python lint-tidy format clean
-.PHONY: wheel check-wheel check-versions check-nvrtc check-vllm
+.PHONY: wheel check-wheel check-versions check-nvrtc check-vllm check-sglang
 .NOTPARALLEL:
 
 # The release whose cuDNN the recorded benchmark figures were taken with.
@@ -139,8 +139,8 @@ check-versions: wheel
 	.ci/check-versions $(PYTHON) $(BUILD)/wheel/*.whl oldest
 	.ci/check-versions $(PYTHON) $(BUILD)/wheel/*.whl newest
 
-check-vllm: wheel
-	.ci/check-vllm $(PYTHON) $(BUILD)/wheel/*.whl
+check-vllm check-sglang: wheel
+	.ci/check-engine $(PYTHON) $(BUILD)/wheel/*.whl $(@:check-%=%)
 
 check-nvrtc: test-cpp
 	.ci/check-nvrtc $(PYTHON) $(BUILD)/cmake/tests/cpp/onchip_tests

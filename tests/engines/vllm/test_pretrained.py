@@ -5,13 +5,9 @@ from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, Whi
 from vllm import SamplingParams
 
 from engine import assert_as_likely, engine, recorded_steps
-from pretrained import model_folder
+from pretrained import STORY, model_folder
 
 NEW_TOKENS = 12
-STORY = (
-    "The lighthouse keeper climbed the stairs every evening at six, wound the clockwork, trimmed the wick and wrote "
-    "the weather into a book that nobody else had ever read. One night in November,"
-)
 
 
 def test_chunked_prefill_a_mixed_batch_and_a_prefix_hit():

@@ -3,6 +3,11 @@ import os
 import pytest
 from huggingface_hub import snapshot_download
 
+STORY = (
+    "The lighthouse keeper climbed the stairs every evening at six, wound the clockwork, trimmed the wick and wrote "
+    "the weather into a book that nobody else had ever read. One night in November,"
+)
+
 
 def model_folder(name):
     """Downloads a model, or skips the test; in CI, a model that cannot be had is a failure."""
