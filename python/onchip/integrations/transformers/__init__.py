@@ -3,6 +3,7 @@
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from onchip.integrations.transformers._attention import attention
+from onchip.integrations.transformers._batching import serve_continuous_batching
 from onchip.integrations.transformers._mask import describe
 from onchip.integrations.transformers._models import check_models
 
@@ -14,3 +15,4 @@ def register() -> None:
     AttentionInterface.register("onchip", attention)
     AttentionMaskInterface.register("onchip", describe)
     check_models()
+    serve_continuous_batching()

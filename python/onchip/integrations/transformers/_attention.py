@@ -67,17 +67,17 @@ def attention(
     elif pattern.mask is None and bias is None and sinks is None:
         options.update({"cu_seqlens_q": cu_seq_lens_q.to(q.device), "cu_seqlens_k": cu_seq_lens_k.to(q.device)})
         options.update({"max_seqlen_q": max_length_q, "max_seqlen_k": max_length_k})
-        out = _call(layer, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options)
+        out = call(layer, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options)
         return out.unflatten(0, q.shape[:2]), None
     elif k.shape[1] == q.shape[1]:
         options["mask"] = pattern.separated_mask_for(q, cu_seq_lens_q)
     else:
         raise ValueError(_other_keys(layer))
-    result = _call(layer, q, k, v, options)
+    result = call(layer, q, k, v, options)
     return (result if sinks is None else _with_sinks_of_each_row(layer, result[0], result[1], sinks)), None
 
 
-def _call(layer: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+def call(layer: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
     try:
         return onchip.attention(q, k, v, **options)
     except (NotImplementedError, TypeError, ValueError) as error:
