@@ -50,6 +50,9 @@ def install() -> None:
     for name in _REPLACED:
         if sys.modules.get(name) is not None:
             raise RuntimeError(f"{name} is imported already; call onchip.compat.install() before anything imports it")
+    # Before the finder is in place: importing PyTorch lists the distributions, whose versions are in these modules.
+    for source, _ in _DISTRIBUTIONS.values():
+        _source(source)
     sys.meta_path.insert(0, _Finder())
     for name in _REPLACED:
         sys.modules.pop(name, None)  # None there would block the import

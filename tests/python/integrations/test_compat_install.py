@@ -1,6 +1,7 @@
 """onchip.compat.install(), after transformers has concluded that there is no FlashAttention."""
 
 import importlib.metadata
+import subprocess
 import sys
 
 import pytest
@@ -43,6 +44,11 @@ def test_modules_and_distributions():
     assert flash_attn_interface._flash_attn_forward is fa3._flash_attn_forward
     assert importlib.metadata.version("flash_attn") == flash_attn.__version__
     assert "flash-attn-3" in importlib.metadata.packages_distributions()["flash_attn_interface"]
+
+
+def test_it_can_be_the_first_line_of_a_program():
+    script = "import onchip.compat; onchip.compat.install(); import flash_attn; print(flash_attn.__version__)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == fa2.__version__
 
 
 def test_the_names_that_other_libraries_import():
