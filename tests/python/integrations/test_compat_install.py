@@ -1,7 +1,6 @@
 """onchip.compat.install(), after transformers has concluded that there is no FlashAttention."""
 
 import importlib.metadata
-import subprocess
 import sys
 
 import pytest
@@ -11,6 +10,7 @@ from transformers.utils import import_utils
 
 import onchip.compat
 from onchip.compat import fa2, fa3, fa4, rotary
+from processes import run_python
 
 PROBES = [getattr(import_utils, f"is_flash_attn_{version}_available") for version in (2, 3, 4)]
 
@@ -48,7 +48,7 @@ def test_modules_and_distributions():
 
 def test_it_can_be_the_first_line_of_a_program():
     script = "import onchip.compat; onchip.compat.install(); import flash_attn; print(flash_attn.__version__)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == fa2.__version__
+    assert run_python("-c", script).strip() == fa2.__version__
 
 
 def test_the_names_that_other_libraries_import():
