@@ -79,7 +79,7 @@ ONCHIP_INLINE void place_tile(const BlockLists& lists, int line, int rank) {
 extern "C" __global__ void __launch_bounds__(Params::kThreads)
     onchip_list_blocks(const __grid_constant__ Params params) {
   ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
+  if (!params.runs_beside_previous) ptx::wait_for_previous_kernel();
   const i64 step = i64{gridDim.x} * Params::kWarps;
   for (i64 warp = i64{blockIdx.x} * Params::kWarps + threadIdx.x / 32; warp < params.warps(); warp += step) {
     const int line = warp / params.warps_in_line();
@@ -92,6 +92,8 @@ extern "C" __global__ void __launch_bounds__(Params::kThreads)
       place_tile(params.lists, line, in_line);
     }
   }
+  // So that this kernel's end implies the end of the one before.
+  if (blockIdx.x == 0) ptx::wait_for_previous_kernel();
 }
 
 }  // namespace onchip

@@ -66,6 +66,7 @@ struct ListParams {
   PreparedMask mask;
   BlockLists lists;
   bool across = false;
+  bool runs_beside_previous = false;  // which is screen_keys
 
   [[nodiscard]] ONCHIP_CONSTEXPR int warps_in_line() const {
     return across && lists.with_turns ? lists.capacity : lists.ranks.value();

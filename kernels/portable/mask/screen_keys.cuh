@@ -63,8 +63,8 @@ struct ScreenedKey {
 
 extern "C" __global__ void __launch_bounds__(ScreenKeysParams::kThreads)
     onchip_screen_keys(const __grid_constant__ ScreenKeysParams params) {
-  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();  // after the wait, because list_blocks may have none
   const SpoiltKeys& spoilt = params.spoilt;
   const i64 step = i64{gridDim.x} * ScreenKeysParams::kWarps;
   for (i64 word = i64{blockIdx.x} * ScreenKeysParams::kWarps + threadIdx.x / 32; word < params.words; word += step) {

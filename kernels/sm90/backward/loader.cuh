@@ -14,8 +14,8 @@ class BackwardLoader {
     for (TilePlace place;; place.advance()) {
       const BackwardTile& tile = shared_.tiles.wait(place);
       if (!tile.live) return;
-      corner_ =
-          key_corner(params_.work.grid.sequences, params_.work.visibility, tile.sequence, tile.kv_head, tile.first_key);
+      const Sequences& all = params_.work.grid.sequences;
+      corner_ = key_corner(all.packed(), all, params_.work.visibility, tile.sequence, tile.kv_head, tile.first_key);
       // The buffers of K and V come free last, so K and V are prefetched into L2 while the first rows load.
       if (ptx::elect_one()) {
         shared_.k.prefetch(params_.k, corner_, kOnce);

@@ -11,9 +11,9 @@ namespace onchip {
 
 // The tensor maps of K and V begin at the first key that any row sees, so that TMA reads zeros before the window. In a
 // packed batch that key differs by sequence, so it is added to the origin instead.
-ONCHIP_INLINE ptx::Corner key_corner(const Sequences& all, const Visibility& visibility, const Sequence& sequence,
-                                     int kv_head, int key) {
-  if (!all.packed()) return {0, kv_head, key - all.unseen_keys, sequence.kv_origin};
+ONCHIP_INLINE ptx::Corner key_corner(bool packed, const Sequences& all, const Visibility& visibility,
+                                     const Sequence& sequence, int kv_head, int key) {
+  if (!packed) return {0, kv_head, key - all.unseen_keys, sequence.kv_origin};
   const int unseen = visibility.first_seen(sequence.lengths);
   asm volatile("");  // keeps this a branch: short tiles wait for the loader
   return {0, kv_head, key - unseen, sequence.kv_origin + unseen};

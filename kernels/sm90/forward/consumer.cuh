@@ -27,12 +27,12 @@ class ForwardConsumer {
       bool has_output = false;
 #pragma unroll 1
       for (; key_ != last_key_; has_output = true) step(has_output);
-      ptx::keep_alive<kHeld / 4>(queries_);
 
       const TilePlace finished = place_;
       const RowSums sums = softmax_.sums(params_);
       place_.advance();
       if (!begin_tile()) {
+        ptx::keep_alive<kHeld / 4>(queries_);
         issue_output(has_output);
         finish_output();
         return finish(finished, sums);

@@ -39,6 +39,7 @@ ONCHIP_INLINE void load_bias(ForwardShared& shared, const ForwardParams& params,
   at.advance();
 }
 
+template <bool kPacked>
 ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& params) {
   const int rows = params.work.tile_tokens() * params.work.gqa_heads;
   Cursor<kQueryStages> at;
@@ -50,10 +51,9 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
     // Otherwise the only buffer comes free too late to hide a trip to HBM.
     if constexpr (kQueryStages == 1) shared.q[0].prefetch(params.q, corner, ptx::Eviction::kFirst);
     shared.destinations[place.stage()] = destination_of(tile, params, rows);
-    if constexpr (!kScreened && !kConfig.source.paged()) {
-      const Sequences& all = params.work.grid.sequences;
-      if (all.packed() && all.count > 0 && !all.is_sound(tile.sequence.index))
-        spoil_rows(shared, params, shared.destinations[place.stage()]);
+    const Sequences& all = params.work.grid.sequences;
+    if (kPacked && all.count > 0 && !all.is_sound(tile.sequence.index)) {
+      spoil_rows(shared, params, shared.destinations[place.stage()]);
     }
     if constexpr (kBiased) load_bias(shared, params, tile, 0, bias_at);
     shared.q[at.stage()].load(params.q, corner, shared.q_pipeline.acquire(at), ptx::Eviction::kFirst, rows);
@@ -93,7 +93,7 @@ ONCHIP_INLINE void load_quantized_keys(ForwardShared& shared, const ForwardParam
   });
 }
 
-template <bool kRequests, int kWidth>
+template <bool kRequests, bool kPacked, int kWidth>
 ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap& map,
                                SharedTile<kKeys, kWidth> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
   if constexpr (kConfig.source.paged()) return load_pages<kRequests>(shared, params, map, buffers, pipeline);
@@ -101,17 +101,24 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
   ptx::Corner corner;  // of key 0
   int key;
   const ListedBlock* listed;
+  Range unmasked;
   const u32* screened;
   const SpoiltKeys& spoilt = params.masks.spoilt;
   const auto begin = [&](const ForwardTile& tile) {
-    corner = key_corner(params.work.grid.sequences, params.work.visibility, tile.sequence, tile.kv_head, 0);
+    corner = key_corner(kPacked, params.work.grid.sequences, params.work.visibility, tile.sequence, tile.kv_head, 0);
     key = tile.first_key;
     listed = tile.listed;
+    unmasked = tile.unmasked;
     screened = spoilt.of(tile.sequence.index, tile.kv_head);
   };
   for_each_block<kRequests>(shared, begin, [&](Cursor<kStages> at) {
-    if constexpr (kMasked) key = listed++->id();
-    const bool dirty = kScreened && spoilt.any(screened, key, kKeys);
+    bool hides_keys = kBiased;
+    if constexpr (kMasked) {
+      const ListedBlock block = *listed++;
+      key = block.id();
+      hides_keys |= block.partial() || key < unmasked.begin || key + kKeys > unmasked.end;
+    }
+    const bool dirty = hides_keys && spoilt.any(screened, key, kKeys);
     ptx::Barrier& full = pipeline.acquire(at);
     buffers[at.stage()].load(map, {0, corner.head, corner.token + key, corner.origin},
                              dirty ? shared.landed[kRequests] : full, ptx::Eviction::kNormal);
@@ -122,13 +129,13 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
   });
 }
 
-template <bool kRequests>
+template <bool kRequests, bool kPacked>
 ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap&,
                                SharedTile<kQuantizedBlockRows, kDepth> (&)[kStages], Pipeline<kStages>&) {
   load_quantized_keys(shared, params);
 }
 
-template <bool kRequests>
+template <bool kRequests, bool kPacked>
 ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap&,
                                TransposedTile<kKeys, kColumns> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
   if (!ptx::elect_one()) return;
@@ -140,6 +147,14 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
       });
 }
 
+template <bool kPacked>
+ONCHIP_INLINE void load(ForwardShared& shared, const ForwardParams& params, int warp) {
+  if (warp == 1 && ptx::elect_one()) load_queries<kPacked>(shared, params);
+  if constexpr (kConfig.source.gathered()) return;
+  if (warp == 2) load_blocks<true, kPacked>(shared, params, params.k, shared.k, shared.k_pipeline);
+  if (warp == 3) load_blocks<false, kPacked>(shared, params, params.v, shared.v, shared.v_pipeline);
+}
+
 ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
   if (warp == 0 && (kMasked || kBiased)) {
@@ -148,10 +163,9 @@ ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
   }
   if (warp == 0) return schedule<false>(shared.tiles, params.work, params.tickets);
   ptx::wait_for_previous_kernel();
-  if (warp == 1 && ptx::elect_one()) load_queries(shared, params);
-  if constexpr (kConfig.source.gathered()) return;
-  if (warp == 2) load_blocks<true>(shared, params, params.k, shared.k, shared.k_pipeline);
-  if (warp == 3) load_blocks<false>(shared, params, params.v, shared.v, shared.v_pipeline);
+  // A packed batch has loaders of its own, because even jumping over its code costs short tiles up to 5%.
+  const bool packed = !kScreened && !kConfig.source.paged() && params.work.grid.sequences.packed();
+  packed ? load<true>(shared, params, warp) : load<false>(shared, params, warp);
 }
 
 }  // namespace onchip

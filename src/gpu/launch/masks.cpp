@@ -102,6 +102,7 @@ BlockLists Masks::list(const Work& work, Pass pass, bool looks_across) const {
   params.lists.words = in_workspace<int>(queue_, space_.lists_at);
   for (int round = 0; round < (looks_across ? 2 : 1); ++round) {
     params.across = round == 1;
+    params.runs_beside_previous = round == 0 && pass == Pass::kForward && plan::spoilt_words(problem_) > 0;
     launch_looping(problem_.device, block_lister(pass), ceil_div<i64>(params.warps(), params.kWarps), params,
                    queue_.stream);
   }

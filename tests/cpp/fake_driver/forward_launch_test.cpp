@@ -91,6 +91,7 @@ TEST_F(ForwardLaunches, AMaskAndAnUnalignedBiasAreStagedFirst) {
   EXPECT_EQ(screen.params.spoilt.words, masks.spoilt.words);
   EXPECT_EQ(list.params.lists.words, masks.lists.words);
   EXPECT_TRUE(!list.params.across && sort.params.across);
+  EXPECT_TRUE(list.params.runs_beside_previous && !sort.params.runs_beside_previous);
   expect_in_workspace({{forward.params.tickets.counter, sizeof(Tickets::Counter)},
                        {masks.mask.words, masks.mask.layout.bytes()},
                        {align.params.copy.data, 2 * 8 * 2000 * 1008},
