@@ -120,6 +120,9 @@ typedef struct onchip_backward_args {
   onchip_tensor d_sinks;       /* optional; as sinks */
   int32_t accumulate;          /* add to the gradients, which must be float32, instead of overwriting them */
   onchip_tensor d_bias;        /* optional; bias's shape; Q's type or float32 */
+  /* Set this unless `out` and `lse` cover more keys than `k` holds. The GPU can then keep K's mean out of d_q's error.
+   */
+  int32_t all_keys;
 } onchip_backward_args;
 
 /* Makes the three block-scaled FP8 operands of one attention call. They work only together, with the same cu_seqlens,

@@ -1,9 +1,16 @@
-// Tests that one thread makes on a whole row of 16-bit numbers. The row starts on 16 bytes.
+// One thread's reads and tests of a row of 16-bit numbers. The row starts on 16 bytes.
 #pragma once
 
 #include "common/view.h"
 
 namespace onchip {
+
+// From a multiple of 4 on, with zeros past the row's end.
+ONCHIP_INLINE uint2 four_channels(const u16* row, int first, int dim) {
+  if (dim - first >= 4) return *reinterpret_cast<const uint2*>(row + first);
+  const auto one = [&](int i) { return first + i < dim ? u32{row[first + i]} : 0; };
+  return {one(0) | one(1) << 16, one(2)};
+}
 
 // The bitwise or of `test` over the row's pairs of numbers.
 template <typename Test>

@@ -24,6 +24,10 @@ ONCHIP_INLINE u32 load_relaxed(const u32* from) {
   return value;
 }
 
+ONCHIP_INLINE float load_relaxed(const float* from) {
+  return __uint_as_float(load_relaxed(reinterpret_cast<const u32*>(from)));
+}
+
 ONCHIP_INLINE void store_relaxed(u32* to, u32 value) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }

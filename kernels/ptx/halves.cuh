@@ -26,4 +26,13 @@ ONCHIP_INLINE u32 subtract_halves(u32 a, u32 b) {
   return a;
 }
 
+// Turns what overflowed float16 into its largest number. BF16 is left as it is.
+template <int kDtype>
+ONCHIP_INLINE u32 finite_halves(u32 a) {
+  if constexpr (kDtype == kFloat16) {
+    asm("min.NaN.f16x2 %0, %0, %1; max.NaN.f16x2 %0, %0, %2;" : "+r"(a) : "r"(0x7bff7bff), "r"(0xfbfffbff));
+  }
+  return a;
+}
+
 }  // namespace onchip::ptx

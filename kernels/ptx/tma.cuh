@@ -45,11 +45,16 @@ ONCHIP_INLINE void send_floats(void* to, u32 from, u32 bytes, bool add) {
     asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
                  : "memory");
   }
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Waits until the source of every bulk store of this thread may be overwritten.
-ONCHIP_INLINE void wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// Ends a batch of this thread's sends.
+ONCHIP_INLINE void commit_sends() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until the sources of all but the latest kPending batches may be overwritten.
+template <int kPending>
+ONCHIP_INLINE void wait_until_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
 
 ONCHIP_INLINE void wait_until_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 

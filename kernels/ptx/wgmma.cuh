@@ -102,7 +102,8 @@ struct Wgmma;
     }                                                                                                 \
   };
 
-#define ONCHIP_D16(F, M) F(0, 1, 2, 3) M(4, 5, 6, 7)
+#define ONCHIP_D8(F, M) F(0, 1, 2, 3)
+#define ONCHIP_D16(F, M) ONCHIP_D8(F, M) M(4, 5, 6, 7)
 #define ONCHIP_D32(F, M) ONCHIP_D16(F, M) M(8, 9, 10, 11) M(12, 13, 14, 15)
 #define ONCHIP_D48(F, M) ONCHIP_D32(F, M) M(16, 17, 18, 19) M(20, 21, 22, 23)
 #define ONCHIP_D64(F, M) ONCHIP_D48(F, M) M(24, 25, 26, 27) M(28, 29, 30, 31)
@@ -120,6 +121,7 @@ struct Wgmma;
 #define ONCHIP_D240(F, M) ONCHIP_D224(F, M) M(112, 113, 114, 115) M(116, 117, 118, 119)
 #define ONCHIP_D256(F, M) ONCHIP_D240(F, M) M(120, 121, 122, 123) M(124, 125, 126, 127)
 
+ONCHIP_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
 ONCHIP_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 ONCHIP_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 ONCHIP_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)

@@ -98,6 +98,7 @@ Backward check(const onchip_backward_args* given, Purpose purpose) {
   Backward problem;
   add_forward(*forward, sizes, Access::kRead, operands, problem.forward);
   add_gradients(*args, forward->bias, sizes, operands, problem);
+  problem.all_keys = args->all_keys != 0;
   operands.check_overlaps();
   check_gpu_inputs(Inputs(*forward), operands);
   operands.check_readable({"d_out"}, args->d_out);

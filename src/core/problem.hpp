@@ -69,6 +69,7 @@ struct Backward {
   Attention forward;
   View d_out, d_lse, d_q, d_k, d_v, d_sinks, d_bias;
   bool accumulate = false;
+  bool all_keys = false;  // out and lse cover no other keys than k's
 };
 
 struct Quantize {

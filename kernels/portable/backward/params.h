@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/backward_work.h"
+#include "common/key_centres.h"
 #include "common/mask_layout.h"
 #include "common/score_mod.h"
 
@@ -26,6 +27,7 @@ struct PostprocessConfig {
   int width = 1;  // elements that a lane writes at once
   int rows = 0;   // in a block of the sums of dQ
   int slabs = 0;
+  bool corrects = false;  // adds a multiple of the KeyCentres to dQ
 
   bool operator==(const PostprocessConfig&) const = default;
 };
@@ -64,12 +66,20 @@ struct RowSoftmaxParams {
   int warps = 0;
 };
 
-// The preprocess zeroes the counters, and writes each row's RowSoftmax and delta = out . d_out - d_lse. If deltas are
-// to be computed beside the backward kernel, they get a second launch, and the first marks them as pending.
+// The preprocess zeroes the counters, and writes the KeyCentres, and each row's RowSoftmax and delta = out . d_out -
+// d_lse. If deltas are to be computed beside the backward kernel, they get a second launch, and the first marks them as
+// pending.
 struct PreprocessParams {
   static constexpr int kLanesPerRow = 8;
   static constexpr int kGroupsPerWarp = 32 / kLanesPerRow;
   static constexpr int kTokensPerGroup = 4;
+
+  struct Centres {
+    KeyCentres result;
+    Divisor kv_heads{1};
+    Divisor warps_in_head{1};  // one for each group of channels
+    int warps = 0;
+  };
 
   View out, d_out, d_lse, delta;
   RowOrder order;
@@ -77,12 +87,14 @@ struct PreprocessParams {
   int staying = 0;
   Divisor staying_stride{1};  // neighbouring SMs share their path to L2
   int lead = 0;
+  int row_warps = 0;  // of a CTA. The others find centres, which take few bytes but several trips to memory.
   int tokens = 0;
   int dim = 0;
   u32* counters = nullptr;
   i64 counter_count = 0;
   i64 pending_count = 0;
   RowSoftmaxParams softmax;
+  Centres centres;
 };
 
 // The postprocess writes the gradients that the other kernels left in parts. Its CTAs take the jobs in this order.
@@ -94,11 +106,12 @@ struct PostprocessParams {
   // These CTAs do not wait for the backward kernel to end, but each for the tiles that it needs.
   struct Queries {
     QuerySums sums;
-    View d_q;
+    KeyCentres centres;
+    View d_q, d_lse;
     RowOrder order;  // of warps, in which a head stands for kHeadsPerWarp
     Divisor group_heads{1};
     int splits = 1;
-    int tokens_per_warp = 2;
+    int tokens_per_warp = 2;  // at most 8
     float scale = 1;
     int dim = 0;
     int ctas = 0;

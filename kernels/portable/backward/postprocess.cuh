@@ -64,7 +64,8 @@ class QueryWriter {
 
  private:
   static constexpr int kHeads = PostprocessParams::kHeadsPerWarp;
-  static constexpr int kPairBytes = kSlabs * QuerySums::kSlabBytes;
+  static constexpr int kMostPairs = 32 / (2 * kHeads);
+  static constexpr int kPairBytes = QuerySums::kPairBytes;
 
   ONCHIP_INLINE int head(int i) const { return min(first_head_ + i, params_.heads - 1); }
 
@@ -72,7 +73,8 @@ class QueryWriter {
     const u32 all = ceil_div(sequence.lengths.keys, kBackwardKeys) * job_.splits * QuerySums::kSenders;
     // Without keys there may be no backward kernel, and then nothing has waited for the kernels before.
     if (all == 0) return ptx::wait_for_previous_kernel();
-    const u32* arrivals = job_.sums.arrivals(sequence, job_.group_heads.floor(head(ptx::lane() % kHeads)));
+    const u32* arrivals =
+        job_.sums.arrived + job_.sums.counter_of(sequence, job_.group_heads.floor(head(ptx::lane() % kHeads)));
     while (__any_sync(ptx::kAllLanes, ptx::load_acquire(arrivals) < all)) __nanosleep(500);
   }
 
@@ -81,26 +83,75 @@ class QueryWriter {
     // Pairs count from the end of their sequence.
     const Range pairs{(sequence.lengths.queries - rows.end + 1) / 2, (sequence.lengths.queries - rows.begin + 1) / 2};
     wait_for_tiles(sequence);
-    const int lane = ptx::lane();
-    const char* const last_pair = job_.sums.pairs + (job_.sums.end_pair(all, sequence, 0) - 1) * kPairBytes;
-    const i64 head_bytes = job_.sums.pairs_per_head * kPairBytes;
-    // Each head's pairs lie together.
-    const char* const lowest = last_pair + head(lane % kHeads) * head_bytes - i64{pairs.end - 1} * kPairBytes;
-    for (int at = lane / kHeads * 128; at < (pairs.size() - 1) * kPairBytes; at += 32 / kHeads * 128) {
-      ptx::prefetch_line(lowest + at);
+    const int lane = ptx::lane_here();
+    const i64 last_pair = (QuerySums::end_pair(all, sequence) - 1) * kPairBytes;
+    const auto pair_of = [&](int h, int slab, int pair) {
+      return job_.sums.first_slab(head(h), kSlabs) + slab * job_.sums.slab_bytes() + last_pair - i64{pair} * kPairBytes;
+    };
+    // The lanes of a head take the lines of its pairs, which then arrive while the turns are read.
+#pragma unroll 1
+    for (int line = lane / kHeads; line < 4 * pairs.size(); line += 32 / kHeads) {
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        ptx::prefetch_line(pair_of(lane % kHeads, slab, pairs.begin + line / 4) + line % 4 * 128);
+      }
     }
     const u32* const turns = job_.sums.turns + job_.sums.first_turn<kRows>(all, sequence, head(lane % kHeads));
+    if constexpr (kConfig.corrects) find_errors(sequence, origin, pairs, turns);
 #pragma unroll 1
     for (int pair = pairs.begin; pair < pairs.end; ++pair) {
       float4 quads[kHeads][kSlabs];
 #pragma unroll
       for (int h = 0; h < kHeads; ++h) {
-        const auto* from = reinterpret_cast<const float4*>(last_pair + head(h) * head_bytes - i64{pair} * kPairBytes);
-        for (int slab = 0; slab < kSlabs; ++slab) quads[h][slab] = from[slab * 32 + lane];
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          quads[h][slab] = reinterpret_cast<const float4*>(pair_of(h, slab, pair))[lane];
+        }
       }
       const u32 visited = __ballot_sync(ptx::kAllLanes, sequence.lengths.keys > 0 && turns[pair / (kRows / 2)] > 0);
       write_pair(quads, visited, pair, sequence.lengths.queries - 2 - 2 * pair, origin);
     }
+  }
+
+  // What to take out of a row of dQ: `error` times the centre of this number. See KeyCentres.
+  struct Correction {
+    float error;
+    int centre;
+  };
+
+  static ONCHIP_INLINE Correction& correction(int pair, int second, int h) {
+    __shared__ Correction all[PostprocessParams::kWarps][kMostPairs][2][kHeads];
+    return all[threadIdx.x / 32][pair % kMostPairs][second][h];
+  }
+
+  // `turns` are those of the lane's head.
+  ONCHIP_INLINE void find_errors(const Sequence& sequence, int origin, Range pairs, const u32* turns) const {
+    const int lane = ptx::lane_here();
+    const int pair = pairs.begin + lane / (2 * kHeads), second = lane / kHeads % 2, h = lane % kHeads;
+    const int row = sequence.lengths.queries - 2 - 2 * pair + second, block = pair / (kRows / 2);
+    float error = 0;
+    const int centre = job_.centres.number(sequence.index, job_.group_heads.floor(head(h)));
+    if (pair < pairs.end && row >= 0 && sequence.lengths.keys > 0 &&
+        (job_.centres.is_used<kSlabs>(centre) & (turns[block] > 0))) {
+      const int in_block = kRows - 2 - 2 * (pair % (kRows / 2)) + second;
+      const float* const sums = job_.sums.row_sums;
+      if (sums != nullptr) error = ptx::load_relaxed(sums + (turns + block - job_.sums.turns) * kRows + in_block);
+      error -= true_sum({batch_, origin + row, head(h)});
+    }
+    __syncwarp();
+    correction(pair, second, h) = {error * job_.scale, centre};
+  }
+
+  // What a row's dS should add up to.
+  ONCHIP_INLINE float true_sum(RowIndex at) const {
+    const PostprocessParams::Sinks& rows = params_.sinks;
+    if (!job_.d_lse.present() && !rows.sinks.present()) return 0;
+    const float lse = rows.lse.as<const float>()[at.in(rows.lse)];
+    const float sink =
+        rows.sinks.present() ? rows.sinks.as<const float>()[at.head * rows.sinks.head_stride] : kMinusInfinity;
+    if (lse <= sink) return 0;  // the keys have no weight
+    const float d_lse = job_.d_lse.present() ? job_.d_lse.as<const float>()[at.in(job_.d_lse)] : 0;
+    if (!rows.sinks.present()) return d_lse;
+    return fmaf(ptx::exp2((sink - lse) * kLog2e), ptx::load_relaxed(rows.delta.as<const float>() + at.in(rows.delta)),
+                d_lse);
   }
 
   // `row` is the pair's first, and -1 if that does not exist.
@@ -129,9 +180,17 @@ class QueryWriter {
 #pragma unroll 1
       for (int column = lane % 16 * kWidth; column < job_.dim && row + second >= 0; column += 16 * kWidth) {
         const i64 offset = at + column * (kWidth > 1 ? 1 : job_.d_q.dim_stride);
-        Elements<kWidth>::read({rows[second], kFloat32}, column).put(job_.d_q, offset, params_.accumulate);
+        auto d_q = Elements<kWidth>::read({rows[second], kFloat32}, column);
+        if constexpr (kConfig.corrects) correct(d_q, correction(pair, second, h), column);
+        d_q.put(job_.d_q, offset, params_.accumulate);
       }
     }
+  }
+
+  ONCHIP_INLINE void correct(Elements<kWidth>& d_q, Correction by, int column) const {
+    if (by.error == 0) return;
+    const auto centre = Elements<kWidth>::read({job_.centres.of(by.centre), job_.centres.dtype}, column);
+    for (int i = 0; i < kWidth; ++i) d_q.x[i] = fmaf(-by.error, centre.x[i], d_q.x[i]);
   }
 
   const PostprocessParams& params_;
@@ -162,7 +221,8 @@ ONCHIP_INLINE void finish_splits(const PostprocessParams& params, const Postproc
   sum.put(job.result, at.in(job.result, static_cast<int>(first - row * job.dim)), params.accumulate);
 }
 
-extern "C" __global__ void __launch_bounds__(PostprocessParams::kThreads, max(5 - kSlabs, 2))
+extern "C" __global__ void __launch_bounds__(PostprocessParams::kThreads,
+                                             kConfig.corrects&& kSlabs == 1 ? 3 : max(5 - kSlabs, 2))
     onchip_backward_postprocess(const __grid_constant__ PostprocessParams params) {
   ptx::let_next_kernel_start();
   int cta = blockIdx.x;

@@ -1,8 +1,8 @@
-// The backward preprocess: each row's delta and RowSoftmax.
+// The backward preprocess: each row's delta and RowSoftmax, and each KV head's centre.
 #pragma once
 
 #include "common/element.cuh"
-#include "portable/backward/row_softmax.cuh"
+#include "portable/backward/centres.cuh"
 #include "ptx/control.cuh"
 #include "ptx/global.cuh"
 
@@ -52,7 +52,7 @@ ONCHIP_INLINE void write_deltas(const PreprocessParams& params) {
   const int first_warp = warp_among(stays ? staying_before : blockIdx.x - staying_before, ctas);
 #pragma unroll 1
   for (int begin = (stays ? params.lead : 0) + kGroups * first_warp; begin < end;
-       begin += kGroups * ctas * (blockDim.x / 32)) {
+       begin += kGroups * ctas * params.row_warps) {
     const int group = begin + ptx::lane_here() / PreprocessParams::kLanesPerRow;
     const RowOrder::Item item = params.order.at(min(group, end - 1));
     RowIndex first{item.batch, group < end ? item.group * kTokens : params.tokens, item.head};
@@ -65,16 +65,27 @@ ONCHIP_INLINE void write_deltas(const PreprocessParams& params) {
   }
 }
 
-ONCHIP_INLINE void fill(u32* words, i64 count, u32 value) {
+ONCHIP_INLINE void fill(u32* words, i64 count, u32 value, int threads) {
 #pragma unroll 1
-  for (i64 i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) words[i] = value;
+  for (i64 i = blockIdx.x * threads + threadIdx.x; i < count; i += gridDim.x * threads) words[i] = value;
 }
 
 template <typename Visit>
-ONCHIP_INLINE void for_each_writer(const RowSoftmaxParams& params, Visit visit) {
+ONCHIP_INLINE void for_each_writer(const PreprocessParams& params, Visit visit) {
 #pragma unroll 1
-  for (int warp = warp_among(blockIdx.x, gridDim.x); warp < params.warps; warp += gridDim.x * (blockDim.x / 32)) {
-    visit(RowSoftmaxWriter(params, warp));
+  for (int warp = warp_among(blockIdx.x, gridDim.x); warp < params.softmax.warps;
+       warp += gridDim.x * params.row_warps) {
+    visit(RowSoftmaxWriter(params.softmax, warp));
+  }
+}
+
+// Here neighbouring warps are on one SM, since they share the lines of K.
+ONCHIP_INLINE void write_centres(const PreprocessParams& params) {
+  const int warps = blockDim.x / 32 - params.row_warps;
+#pragma unroll 1
+  for (int warp = blockIdx.x * warps + ptx::uniform(threadIdx.x / 32) - params.row_warps; warp < params.centres.warps;
+       warp += gridDim.x * warps) {
+    CentreWriter(params, warp).run();
   }
 }
 
@@ -82,11 +93,12 @@ extern "C" __global__ void __launch_bounds__(kConfig.most_threads(), 1)
     onchip_backward_preprocess(const __grid_constant__ PreprocessParams params) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();  // after the wait, because the backward kernel may have none
-  for_each_writer(params.softmax, [](const RowSoftmaxWriter& writer) { writer.prefetch(); });
-  fill(params.counters, params.counter_count, 0);
-  fill(params.delta.as<u32>(), params.pending_count, kPendingDelta);
+  if (ptx::uniform(threadIdx.x / 32) >= params.row_warps) return write_centres(params);
+  for_each_writer(params, [](const RowSoftmaxWriter& writer) { writer.prefetch(); });
+  fill(params.counters, params.counter_count, 0, 32 * params.row_warps);
+  fill(params.delta.as<u32>(), params.pending_count, kPendingDelta, 32 * params.row_warps);
   write_deltas(params);
-  for_each_writer(params.softmax, [](const RowSoftmaxWriter& writer) { writer.run(); });
+  for_each_writer(params, [](const RowSoftmaxWriter& writer) { writer.run(); });
 }
 
 }  // namespace onchip

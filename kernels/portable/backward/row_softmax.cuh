@@ -46,10 +46,7 @@ class Recount {
 
   // The order of the channels within a group does not matter, so a lane reads four neighbours.
   ONCHIP_INLINE uint2 read_four(const u16* row, int first) const {
-    const int channel = first + ptx::lane() % 4 * 4, left = params_.head_dim - channel;
-    if (left >= 4) return *reinterpret_cast<const uint2*>(row + channel);
-    const auto one = [&](int i) { return i < left ? u32{row[channel + i]} : 0; };
-    return {one(0) | one(1) << 16, one(2)};
+    return four_channels(row, first + ptx::lane() % 4 * 4, params_.head_dim);
   }
 
   ONCHIP_INLINE void add_keys(int first_key) {

@@ -25,7 +25,7 @@ struct MaskPatch {
 ONCHIP_CONSTEXPR Range candidates(const ForwardWork&, const ForwardTile& tile) { return {0, tile.blocks}; }
 
 ONCHIP_CONSTEXPR Range candidates(const BackwardWork& work, const BackwardTile& tile) {
-  const int first = work.splits.floor(tile.first_block);
+  const int first = work.block_splits.floor(tile.first_block);
   return {first, first + tile.blocks};
 }
 
@@ -38,10 +38,10 @@ ONCHIP_CONSTEXPR MaskPatch patch_of(const ForwardWork& work, const ForwardTile& 
 }
 
 ONCHIP_CONSTEXPR MaskPatch patch_of(const BackwardWork& work, const BackwardTile& tile, int candidate) {
-  const int block = candidate * work.splits.value() + tile.split;
+  const int block = candidate * work.block_splits.value() + work.block_splits.remainder(tile.split);
   const int row = work.first_row(tile.sequence.lengths, block);
   return {block,
-          {tile.kv_head * work.group_heads, (tile.kv_head + 1) * work.group_heads},
+          {tile.first_head, tile.first_head + work.tile_heads},
           {row, row + work.block_rows.value()},
           {tile.first_key, tile.first_key + kBackwardKeys}};
 }

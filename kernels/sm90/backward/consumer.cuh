@@ -4,35 +4,30 @@
 
 #include "sm90/backward/epilogue.cuh"
 #include "sm90/backward/queries.cuh"
+#include "sm90/backward/scores.cuh"
 
 namespace onchip {
 
-// kOwnSlabs is how many slabs of dQ this warpgroup computes.
-template <int kOwnSlabs>
+template <bool kComputesQueries>
 class BackwardConsumer {
  public:
   ONCHIP_INLINE BackwardConsumer(BackwardShared& shared, const BackwardParams& params, int group)
-      : shared_(shared),
-        params_(params),
-        ping_pong_(group),
-        group_(group),
-        warp_(ptx::uniform(threadIdx.x / 32 - 4)),
-        d_q_(shared, group, warp_) {}
+      : shared_(shared), params_(params), ping_pong_(group), group_(group), warp_(ptx::uniform(threadIdx.x / 32 - 4)) {}
 
   ONCHIP_INLINE void run() {
     for (TilePlace place;; place.advance(), tile_at_.advance()) {
       const BackwardTile& tile = shared_.tiles.wait(place);
-      if (!ptx::uniform(tile.live)) return;
-      begin_tile();
+      const int stride = kRows * ptx::uniform(tile.stride);
+      if (stride == 0) return;
+      begin_tile(tile);
       const Range unmasked{ptx::uniform(tile.unmasked.begin), ptx::uniform(tile.unmasked.end - kRows + 1)};
       const BackwardWork& work = params_.work;
-      const int stride = kRows * work.splits.value();
       const int blocks = ptx::uniform(tile.blocks);
       int first_row = ptx::uniform(work.first_row(tile.sequence.lengths, tile.first_block));
       const int last_row = first_row - (blocks - 1) * stride;
       first_row -= ptx::uniform(tile.skipped) * stride;
       int head = 0;
-      int left = blocks * work.group_heads;
+      int left = blocks * work.tile_heads;
       if (left > 0) wait_for_rows();
       start_next_scores();
 #pragma unroll 1
@@ -42,32 +37,43 @@ class BackwardConsumer {
         if constexpr (kMasked) first_row = work.first_row(work.grid.sequences.tokens, listed.id());
         step({params_, tile, facts, shifts_, first_row, 16 * warp_, head, listed.partial()},
              !unmasked.contains(first_row), left > 1);
-        if (++head == work.group_heads) {
+        if (++head == work.tile_heads) {
           head = 0;
           first_row -= first_row == last_row ? (1 - blocks) * stride : stride;
         }
       }
       ptx::keep_alive<kHeldKeys / 4>(keys_);
-      if constexpr (!kSums) d_q_.wait_for_idle_buffer();
-      KeyEpilogue{shared_, params_, tile, warp_, d_q_.idle_buffer()}.run(d_k_, d_v_, tile_at_);
+      if constexpr (kLone && !kComputesQueries) shared_.d_scores_pipeline.acquire(d_scores_at_);
+      KeyEpilogue{shared_, params_, tile, warp_, static_cast<int>(d_scores_at_.stage())}.run(d_k_, d_v_, tile_at_);
       __syncwarp();  // or the compiler takes the whole loop for divergent
     }
   }
 
  private:
-  static constexpr bool kSums = kOwnSlabs > 0;
+  static constexpr bool kLone = kLockstep && kSlabs == 1;
+  // Then one consumer runs ahead, and the two do not want the exponential unit at the same time.
+  static constexpr bool kOutOfStep = kQueryWarpgroup || kLone;
   static constexpr int kHeldKeys = kConfig.tiling.held_keys;
   static constexpr int kValueParts = kForValues ? kConfig.tiling.value_parts : 1;
 
-  ONCHIP_INLINE void begin_tile() {
+  ONCHIP_INLINE void begin_tile(const BackwardTile& tile) {
 #pragma unroll
     for (int i = 0; i < kDepth / 2; ++i) d_k_[i] = 0;
 #pragma unroll
     for (int i = 0; i < kColumns / 2; ++i) d_v_[i] = 0;
     if constexpr (kForKeys) ptx::pin(d_k_);
     if constexpr (kForValues) ptx::pin(d_v_);
+    centred_ = kCentres && ptx::uniform(tile.centred) != 0;
+    if constexpr (kCentredCopy) {
+      if (centred_) write_centred_keys(shared_, params_.centres, tile, 16 * warp_, tile_at_);
+    }
     shared_.k_pipeline.wait(tile_at_);
     shared_.k.template read_fragment<kHeldKeys>(keys_, 16 * warp_);
+    if constexpr (KeyEpilogue::kReleasesKeysEarly) {
+      ptx::pin<kHeldKeys / 4>(keys_);
+      __syncwarp();
+      shared_.k_pipeline.release(tile_at_);
+    }
     if constexpr (kForKeys) shared_.v_pipeline.wait(tile_at_);
   }
 
@@ -76,8 +82,13 @@ class BackwardConsumer {
     shared_.d_out_pipeline.wait(d_out_at_);
   }
 
-  // After a tile's last step this reads leftovers, which nothing uses.
-  ONCHIP_INLINE void start_next_scores() { read_shifts(shifts_, scores_, shared_.facts[q_at_.stage()]); }
+  // Loads from shared memory starve while S and dP saturate it, so these go a step ahead. After a tile's last step they
+  // read leftovers, which nothing uses.
+  ONCHIP_INLINE void start_next_scores() {
+    const RowFacts& facts = shared_.facts[q_at_.stage()];
+    looks_up_ = facts.looks_up;
+    read_shifts(shifts_, facts);
+  }
 
   // All other work overlaps a product: the exponentials run under dP, dS under dV, and the hand-over of dQ under dK.
   ONCHIP_INLINE void step(const StepScores& block, bool masked, bool has_next) {
@@ -88,14 +99,12 @@ class BackwardConsumer {
     q_at_.advance();
     d_out_at_.advance();
 
-    [[maybe_unused]] Scores fresh, d_p;
-    Scores& scores = kShiftsFirst ? scores_ : fresh;
+    [[maybe_unused]] Scores scores, d_p;
     RoundedScores p, d_scores;
-    const bool looks_up = __any_sync(ptx::kAllLanes, (kShiftsFirst ? scores_[0] : shifts_[0].x) == RowFacts::kLookUp);
-    if constexpr (kShiftsFirst) ptx::pin(scores_);
+    const bool looks_up = __any_sync(ptx::kAllLanes, looks_up_ != 0);
     ping_pong_.take();
-    issue_first<kDepth, kHeldKeys>(scores, keys_, shared_.k, queries, kShiftsFirst);
-    if constexpr (kForKeys) issue_first<kColumns, 0>(d_p, nullptr, shared_.v[0], d_out, false);
+    issue_first<kDepth, kHeldKeys>(scores, keys_, shared_.k, queries, block.facts, RowTerms::kShift);
+    if constexpr (kForKeys) issue_first<kColumns, 0>(d_p, nullptr, shared_.v[0], d_out, block.facts, RowTerms::kDelta);
     ping_pong_.pass();
     const KeyBits<kRows> bits = block.fetch_mask();
     if constexpr (kBiased) shared_.bias_pipeline.wait(bias_at_);
@@ -124,56 +133,84 @@ class BackwardConsumer {
       }
     }
 
-    if constexpr (!kSums) {
-      d_q_.wait_for_idle_buffer();
-      d_q_.share(d_scores);
-      d_q_.skip();
-      issue_gradient<kRows>(d_k_, d_scores, queries);
+    if constexpr (kComputesQueries) {
+      finish_in_lockstep(d_scores, p, queries, d_out_at, has_next);
     } else if constexpr (kForKeys) {
-      QueryGradients::Slab d_q[kOwnSlabs];
-      d_q_.share(d_scores);
-      d_q_.issue(d_q);
-      issue_gradient<kRows>(d_k_, d_scores, queries);
-      // Waits go ahead of the stores, or they would queue behind them.
-      if (has_next) wait_for_rows();
-      const Outbox::Target target = d_q_.open_outbox();
-      ptx::wgmma_wait<kOwnSlabs>();
-      if constexpr (kForValues) {
-        ptx::pin<kRows / 4>(p);
-        shared_.d_out_pipeline.release(d_out_at);
-      }
-      d_q_.write(d_q[0], 0, target);
-      if constexpr (kOwnSlabs == 2) {
-        ptx::wgmma_wait<1>();
-        d_q_.write(d_q[kOwnSlabs - 1], 1, target);
-      }
-      d_q_.close_outbox();
+      // dK's product leaves shared memory room for the stores, but in lockstep the other consumer is waiting for them.
+      if constexpr (!kLockstep) issue_gradient<kRows>(d_k_, d_scores, queries);
+      shared_.d_scores_pipeline.acquire(d_scores_at_);
+      share(d_scores);
+      d_scores_at_.advance();
+      if constexpr (kLockstep) issue_gradient<kRows>(d_k_, d_scores, queries);
     }
-    constexpr bool kSentQueries = kSums && kForKeys;
-    // Under kLoneSums this comes after the releases below: a warpgroup that is ahead must not hold its rows while it
-    // waits, and until then dQ occupies the registers of the scores.
-    if constexpr (!kLoneSums) {
-      if (has_next && !kSentQueries) wait_for_rows();
+    if constexpr (!kOutOfStep) {
+      if (has_next && !kComputesQueries) wait_for_rows();
       start_next_scores();
     }
     ptx::wgmma_wait<0>();
-    ptx::pin<kRows / 4>(kForKeys ? d_scores : p);
-    if constexpr (kForKeys) ptx::pin(d_k_);
+    if constexpr (kForKeys) ptx::pin<kRows / 4>(d_scores), ptx::pin(d_k_);
     if constexpr (kForValues) ptx::pin(d_v_);
-    if constexpr (!kSentQueries) shared_.d_out_pipeline.release(d_out_at);
+    if constexpr (kForValues && !kComputesQueries) {
+      ptx::pin<kRows / 4>(p);
+      shared_.d_out_pipeline.release(d_out_at);
+    }
     shared_.q_pipeline.release(q_at);
-    if constexpr (kLoneSums) {
-      if (has_next && !kSentQueries) wait_for_rows();
+    // A consumer that is ahead must not hold its rows while it waits.
+    if constexpr (kOutOfStep) {
+      if (has_next && !kComputesQueries) wait_for_rows();
       start_next_scores();
     }
   }
 
+  ONCHIP_INLINE void share(const RoundedScores& d_scores) {
+    // Few registers, or scores that are not linear, leave none for the address.
+    const int lane = kOutOfStep || !kScore.keeps_hidden() ? ptx::lane_here() : ptx::lane();
+    shared_.d_scores[d_scores_at_.stage()].write_transposed(d_scores, 16 * warp_, lane);
+    ptx::publish_shared_writes();
+    __syncwarp();
+    shared_.d_scores_pipeline.full(d_scores_at_).arrive_as_warp();
+  }
+
+  // Computes this warpgroup's slab of dQ, and stages it under dK's product.
+  template <typename Queries>
+  ONCHIP_INLINE void finish_in_lockstep(RoundedScores& d_scores, RoundedScores& p, Queries queries,
+                                        Cursor<kGradientStages> d_out_at, bool has_next) {
+    // A part of dK's product covers the wait for the other warpgroup.
+    constexpr int kEarly = kLone ? 0 : kRows / 32 * 16;
+    const int slab = kLone ? 0 : group_;
+    Outbox& outbox = shared_.outboxes[d_scores_at_.stage()];
+    share(d_scores);
+    if constexpr (kEarly > 0) issue_gradient<kEarly>(d_k_, d_scores, queries);
+    shared_.d_scores_pipeline.wait(d_scores_at_);
+    if constexpr (kSumsRows) {
+      if (centred_ && slab == 0) sum_rows(shared_, d_scores_at_, warp_);
+    }
+    QuerySlab d_q;
+    issue_queries(d_q, shared_, centred_, d_scores_at_, slab);
+    issue_gradient<kRows - kEarly>(d_k_, d_scores + kEarly / 4, queries.from_row(kEarly));
+    // Waits go ahead of the stores, or they would queue behind them.
+    if (has_next) wait_for_rows();
+    outbox.ready[0].wait(d_scores_at_.parity());
+    ptx::wgmma_wait<1>();
+    ptx::pin<kRows / 4>(p);
+    shared_.d_out_pipeline.release(d_out_at);
+    if constexpr (kLone) shared_.d_scores_pipeline.release(d_scores_at_);
+    ptx::pin(d_q);
+    const int lane = kScore.keeps_hidden() ? ptx::lane() : ptx::lane_here();
+    stage_queries(d_q, sum_slab(shared_, d_scores_at_, slab) + first_quad(warp_, lane));
+    outbox.hand_over(0);
+    d_scores_at_.advance();
+  }
+
   // S = K Q^T, or dP = V dO^T.
   template <int kWidth, int kHeld, typename Kept, typename Streamed>
-  ONCHIP_INLINE void issue_first(Scores& result, const u32* held, const Kept& kept, Streamed streamed, bool add) const {
+  ONCHIP_INLINE void issue_first(Scores& result, const u32* held, const Kept& kept, Streamed streamed,
+                                 const RowFacts& facts, int term) const {
+    ptx::forget<kRows / 2>(result);  // or the compiler keeps it alive around the loop
     ptx::wgmma_fence();
     multiply_by_transpose<kDtype, kWidth, kHeld>(result, held, kept.operand().from_row(group_ * kWarpgroupRows),
-                                                 streamed, add);
+                                                 streamed, false);
+    if constexpr (kRowTerms) shared_.pickers[0].add(result, term, &facts.row_terms[0]);
     ptx::wgmma_commit();
   }
 
@@ -182,23 +219,24 @@ class BackwardConsumer {
   static ONCHIP_INLINE void issue_gradient(float (&sum)[kCount], u32* left, Streamed right) {
     ptx::pin<kSummed / 4>(left);
     ptx::wgmma_fence();
-    multiply<kDtype, kSummed>(sum, left, right, true);
+    multiply<kDtype, kSummed, kQueryWarpgroup>(sum, left, right, true);
     ptx::wgmma_commit();
   }
 
   BackwardShared& shared_;
   const BackwardParams& params_;
-  const PingPong<2, kConfig.tiling.ping_pong> ping_pong_;
+  const PingPong<2, !kForKeys> ping_pong_;
   const int group_;
   const int warp_;
-  QueryGradients d_q_;
 
   Cursor<1> tile_at_;
   Cursor<kQueryStages> q_at_;
   Cursor<kGradientStages> d_out_at_;
   Cursor<kBiasStages> bias_at_;
+  Cursor<2> d_scores_at_;
+  bool centred_ = false;
 
-  Scores scores_;  // carried from step to step under kShiftsFirst
+  int looks_up_;
   Shifts shifts_;
   u32 keys_[kDepth / 4];
   float d_k_[kDepth / 2];

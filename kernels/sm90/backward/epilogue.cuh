@@ -7,8 +7,9 @@ namespace onchip {
 
 // One consumer warp's 16 keys.
 struct KeyEpilogue {
-  static constexpr bool kStagesInScores = !kConfig.tiling.own_staging && kRows >= 64;
+  static constexpr bool kStagesInScores = !kConfig.tiling.own_staging && kLockstep && kRows >= 64;
   static constexpr bool kStagesInValues = !kConfig.tiling.own_staging && !kStagesInScores;
+  static constexpr bool kReleasesKeysEarly = !kForKeys && kConfig.tiling.held_keys == kDepth;
 
   BackwardShared& shared;
   const BackwardParams& params;
@@ -17,7 +18,7 @@ struct KeyEpilogue {
   int idle_d_scores;
 
   ONCHIP_INLINE void run(const float (&d_k)[kDepth / 2], const float (&d_v)[kColumns / 2], Cursor<1> at) const {
-    shared.k_pipeline.release(at);
+    if constexpr (!kReleasesKeysEarly) shared.k_pipeline.release(at);
     if constexpr (kForKeys && !kStagesInValues) shared.v_pipeline.release(at);
     if constexpr (kForValues) {
       store<kConfig.v_dim>(d_v, kConfig.score.dropout ? params.dropout.kept_scale : 1.F, params.d_v,

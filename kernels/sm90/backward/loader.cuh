@@ -13,7 +13,7 @@ class BackwardLoader {
   ONCHIP_INLINE void run() {
     for (TilePlace place;; place.advance()) {
       const BackwardTile& tile = shared_.tiles.wait(place);
-      if (!tile.live) return;
+      if (tile.stride == 0) return;
       const Sequences& all = params_.work.grid.sequences;
       corner_ = key_corner(all.packed(), all, params_.work.visibility, tile.sequence, tile.kv_head, tile.first_key);
       // The buffers of K and V come free last, so K and V are prefetched into L2 while the first rows load.
@@ -21,7 +21,7 @@ class BackwardLoader {
         shared_.k.prefetch(params_.k, corner_, kOnce);
         if constexpr (kForKeys) shared_.v[0].prefetch(params_.v, corner_, kOnce);
       }
-      const int steps = tile.blocks * params_.work.group_heads;
+      const int steps = tile.blocks * params_.work.tile_heads;
       int left = steps;
       for_each_step(tile, params_.work, [&](int block, int head, ListedBlock listed) {
         if (left == min(steps, kLookahead) && ptx::elect_one()) shared_.tiles.request_next();
@@ -111,9 +111,17 @@ class BackwardLoader {
     for (int i = 0; i < kRowsPerLane; ++i) {
       const int row = 32 * i + ptx::lane();
       if (row >= kRows) continue;
-      facts.shift[row] = has_max ? RowFacts::kLookUp : shift[i] * (kShiftsFirst ? params_.inverse_gain : 1);
-      facts.delta[row] = shift[i] != kMinusInfinity ? __uint_as_float(delta[i]) : 0;
+      const float own_shift = has_max ? 0 : shift[i];
+      const float own_delta = shift[i] != kMinusInfinity ? __uint_as_float(delta[i]) : 0;
+      if constexpr (kRowTerms) {
+        facts.row_terms[row] = {{RowTerms::split(own_shift * params_.inverse_gain), RowTerms::split(-own_delta)}};
+      } else {
+        facts.plain[0].shift[row] = own_shift;
+        facts.plain[0].delta[row] = own_delta;
+      }
     }
+    facts.looks_up = has_max;
+    if constexpr (kRowTerms) ptx::publish_shared_writes();
     if (has_max) {
       facts.softmaxes = params_.softmaxes + params_.delta.offset(tile.sequence.q_origin, 0, head) + first_row;
       const auto is_spoilt = [&](int row) { return first_row + row >= 0 && facts.softmaxes[row].is_spoilt(); };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/backward_work.h"
+#include "common/key_centres.h"
 #include "common/score_mod.h"
 #include "sm90/common/mask_params.h"
 
@@ -12,6 +13,7 @@ struct BackwardParams {
   BackwardWork work;
   Tickets tickets;
   QuerySums d_q;
+  KeyCentres centres;
   View delta;
   const RowSoftmax* softmaxes = nullptr;  // laid out like delta
   View d_k, d_v;

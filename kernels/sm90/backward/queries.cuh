@@ -1,93 +1,98 @@
-// The consumers' part in dQ. It sums over the keys of both warpgroups, so they exchange dS through shared memory.
+// Computes dQ and stages it for the senders. It sums over the keys of both consumers, who share dS in shared memory.
 #pragma once
 
-#include "sm90/backward/scores.cuh"
+#include "sm90/backward/centring.cuh"
 
 namespace onchip {
 
-class QueryGradients {
+using QuerySlab = float[kRows / 2];
+
+// dQ^T = K^T dS^T.
+ONCHIP_INLINE void issue_queries(QuerySlab& d_q, const BackwardShared& shared, bool centred, Cursor<2> step, int slab) {
+  ptx::wgmma_fence();
+  multiply_transposes<kDtype, kKeys>(d_q, keys_for_queries(shared, centred).from_slab(slab),
+                                     shared.d_scores[step.stage()].operand());
+  ptx::wgmma_commit();
+}
+
+// Where a lane's first quad lies in a slab of QuerySums. Its others follow four pairs apart.
+ONCHIP_INLINE int first_quad(int warp, int lane) {
+  return lane % 4 * QuerySums::kPairBytes + (warp % 4 * 8 + (lane / 4 ^ QuerySums::swizzle(lane))) * 16;
+}
+
+ONCHIP_INLINE void stage_queries(const QuerySlab& d_q, u32 to) {
+#pragma unroll
+  for (int n = 0; n < kRows / 2; n += 4) ptx::store_shared_floats(to + n * QuerySums::kPairBytes, d_q + n);
+}
+
+// The warpgroup that does nothing else. The consumers run ahead of it, and out of step with each other.
+class QueryWarpgroup {
  public:
-  // The warpgroups share out the slabs of dQ or, when there is only one, its rows.
-  static ONCHIP_CONSTEXPR int slabs_of(int group) { return kLoneSums ? group : max((kSlabs + 1 - group) / 2, 1); }
-  static constexpr int kOwnRows = kSlabs == 1 && !kLoneSums ? kRows / 2 : kRows;
-  using Slab = float[kOwnRows / 2];
+  ONCHIP_INLINE QueryWarpgroup(BackwardShared& shared, const BackwardParams& params)
+      : shared_(shared), params_(params), warp_(ptx::uniform(threadIdx.x / 32 % 4)) {}
 
-  ONCHIP_INLINE QueryGradients(BackwardShared& shared, int group, int warp)
-      : shared_(shared), group_(group), warp_(warp) {}
-
-  // A warpgroup that leaves dQ to the other calls these two, in place of issue(), write() and the outbox.
-  ONCHIP_INLINE void wait_for_idle_buffer() { shared_.d_scores_read[at_.stage()].wait(at_.parity() ^ 1); }
-  ONCHIP_INLINE void skip() { at_.advance(); }
-
-  ONCHIP_INLINE void share(const RoundedScores& d_scores) {
-    // A lone dQ, or scores that are not linear, leave no register for the address.
-    const int lane = kLoneSums || !kScore.keeps_hidden() ? ptx::lane_here() : ptx::lane();
-    shared_.d_scores[at_.stage()].write_transposed(d_scores, 16 * warp_, lane);
-    ptx::publish_shared_writes();
-    __syncwarp();
-    shared_.d_scores_written[at_.stage()].arrive_as_warp();
-  }
-
-  // dQ^T = K^T dS^T, a batch for each slab.
-  template <int kOwnSlabs>
-  ONCHIP_INLINE void issue(Slab (&d_q)[kOwnSlabs]) {
-    const auto d_scores = shared_.d_scores[at_.stage()].operand().from_row(first_own_row());
-    shared_.d_scores_written[at_.stage()].wait(at_.parity());
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < kOwnSlabs; ++i) {
-      multiply_transposes<kDtype, kKeys>(d_q[i], shared_.k.operand().from_slab(own_slab(i)), d_scores);
-      ptx::wgmma_commit();
+  ONCHIP_INLINE void run() {
+    for (TilePlace place;; place.advance(), tile_at_.advance()) {
+      const BackwardTile& tile = shared_.tiles.wait(place);
+      if (ptx::uniform(tile.stride) == 0) return;
+      int left = ptx::uniform(tile.blocks) * params_.work.tile_heads;
+      shared_.k_pipeline.wait(tile_at_);
+      const bool centred = kCentres && ptx::uniform(tile.centred) != 0;
+      if (left == 0) shared_.k_pipeline.release(tile_at_);
+#pragma unroll 1
+      for (; left > 0; --left) step(centred, left == 1);
+      __syncwarp();  // or the compiler takes the whole loop for divergent
     }
   }
 
-  ONCHIP_INLINE Outbox::Target open_outbox() {
-    outbox().ready.wait(at_.parity());
-    return kSumBuffers == 0 ? outbox().target : Outbox::Target{};
-  }
-
-  ONCHIP_INLINE void write(Slab& d_q, int i, const Outbox::Target& target) {
-    if constexpr (kLoneSums) shared_.d_scores_read[at_.stage()].arrive_as_warp();
-    const int lane = kScore.keeps_hidden() ? ptx::lane() : ptx::lane_here();
-    const int first_pair = first_own_row() / 2 + lane % 4;
-    const int quad = warp_ % 4 * 8 + (lane / 4 ^ QuerySums::swizzle(lane));
-    const int offset = first_pair * kPairBytes + own_slab(i) * QuerySums::kSlabBytes + quad * 16;
-    ptx::pin(d_q);
-    if constexpr (kSumBuffers > 0) {
-      const u32 to = ptx::shared_address(&shared_.d_q[sum_buffer(at_)]) + offset;
-#pragma unroll
-      for (int n = 0; n < kOwnRows / 2; n += 4) ptx::store_shared_floats(to + n * kPairBytes, d_q + n);
-    } else {
-      char* const to = target.pairs + offset;
-      const auto put = [&](bool add, int skipped) {
-#pragma unroll
-        for (int n = 0; n < kOwnRows / 2; n += 4) {
-          ptx::put_quad(to + n * kPairBytes, d_q + n, add && n >= skipped, !add && n >= skipped);
-        }
-      };
-      // The usual case has its own code, because a predicated reduction compiles to a branch.
-      if (target.add && target.first_pair == 0) return put(true, 0);
-      put(target.add, target.first_pair - first_pair);
+ private:
+  ONCHIP_INLINE void step(bool centred, bool ends_tile) {
+    Outbox& outbox = shared_.outboxes[at_.stage()];
+    shared_.d_scores_pipeline.wait(at_);
+    if constexpr (kSumsRows) {
+      if (centred) sum_rows(shared_, at_, warp_);
     }
-  }
-
-  ONCHIP_INLINE void close_outbox() {
-    __syncwarp();
-    outbox().written.arrive_as_warp();
+    Outbox::Target target;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      QuerySlab d_q;
+      issue_queries(d_q, shared_, centred, at_, slab);
+      if (slab < Outbox::kPieces) outbox.ready[slab].wait(at_.parity());
+      if (kSumBuffers == 0 && slab == 0) target = outbox.target;
+      ptx::wgmma_wait<0>();
+      ptx::pin(d_q);
+      if (slab == kSlabs - 1) {
+        shared_.d_scores_pipeline.release(at_);
+        if (ends_tile) shared_.k_pipeline.release(tile_at_);
+      }
+      if constexpr (kSumBuffers == 0) {
+        add_to_sums(d_q, target, slab);
+        if (slab == kSlabs - 1) outbox.hand_over(0);
+      } else {
+        stage_queries(d_q, sum_slab(shared_, at_, slab) + first_quad(warp_, ptx::lane_here()));
+        outbox.hand_over(slab);
+      }
+    }
     at_.advance();
   }
 
-  // Between steps, the buffer of dS that both warpgroups have finished with.
-  ONCHIP_INLINE int idle_buffer() const { return at_.stage(); }
-
- private:
-  ONCHIP_INLINE Outbox& outbox() { return shared_.outboxes[at_.stage()]; }
-  ONCHIP_INLINE int own_slab(int i) const { return kSlabs == 1 ? 0 : 2 * i + group_; }
-  ONCHIP_INLINE int first_own_row() const { return kOwnRows < kRows ? group_ * kOwnRows : 0; }
+  ONCHIP_INLINE void add_to_sums(const QuerySlab& d_q, const Outbox::Target& target, int slab) const {
+    char* const to = target.pairs + slab * params_.d_q.slab_bytes() + first_quad(warp_, ptx::lane());
+    const auto put = [&](bool add, int skipped) {
+#pragma unroll
+      for (int n = 0; n < kRows / 2; n += 4) {
+        ptx::put_quad(to + n * QuerySums::kPairBytes, d_q + n, add && n >= skipped, !add && n >= skipped);
+      }
+    };
+    // The usual case has its own code, because a predicated reduction compiles to a branch.
+    if (target.add && target.first_pair == 0) return put(true, 0);
+    put(target.add, target.first_pair - ptx::lane() % 4);
+  }
 
   BackwardShared& shared_;
-  const int group_;
+  const BackwardParams& params_;
   const int warp_;
+  Cursor<1> tile_at_;
   Cursor<2> at_;
 };
 

@@ -14,16 +14,14 @@ ONCHIP_INLINE float2 row_pair(const float (&facts)[kRows], int i) {
   return *reinterpret_cast<const float2*>(facts + fragment::first_column() + fragment::column(i));
 }
 
-using Shifts = float2[kRows / 8];
+// A score that is not linear needs the registers of the last shifts, and takes so long that dP is done by then.
+inline constexpr int kEarlyShifts = kRows / 8 - (kScore.nonlinear() ? 1 : 0);
+using Shifts = float2[kEarlyShifts];
 
-ONCHIP_INLINE void read_shifts(Shifts& shifts, Scores& scores, const RowFacts& facts) {
+ONCHIP_INLINE void read_shifts(Shifts& shifts, const RowFacts& facts) {
+  if constexpr (!kRowTerms) {
 #pragma unroll
-  for (int i = 0; i < kRows / 2; i += 4) {
-    const float2 shift = shifts[i / 4] = row_pair(facts.shift, i);
-    if constexpr (kShiftsFirst) {
-      scores[i] = scores[i + 2] = shift.x;
-      scores[i + 1] = scores[i + 3] = shift.y;
-    }
+    for (int n = 0; n < kEarlyShifts; ++n) shifts[n] = row_pair(facts.plain[0].shift, 4 * n);
   }
 }
 
@@ -35,7 +33,7 @@ struct StepScores {
   const Shifts& shifts;
   int first_row;
   int key_in_tile;
-  int head_in_group;
+  int head_in_tile;
   bool partial;  // under a dense mask
 
   ONCHIP_INLINE KeyBits<kRows> fetch_mask() const {
@@ -49,7 +47,7 @@ struct StepScores {
   }
 
   // Turns products into P, negated where dropout strikes. For a nonlinear score it leaves P times the derivative
-  // instead, and so must round P itself on the way. `looks_up` says that the shifts are RowFacts::kLookUp.
+  // instead, and so must round P itself on the way.
   ONCHIP_INLINE void to_p(Scores& scores, RoundedScores& p, bool masked, bool looks_up, const KeyBits<kRows>& bits,
                           const BlockBias* bias) const {
     // Folded scores can have their row's max subtracted here, which spares a second copy of the exponentials' code.
@@ -80,7 +78,7 @@ struct StepScores {
                                   int end) const {
 #pragma unroll
     for (int i = begin; i < end; i += 2) {
-      const float2 delta = row_pair(facts.delta, i);
+      const float2 delta = kRowTerms ? float2{} : row_pair(facts.plain[0].delta, i);
       d_scores[i / 2] = ptx::pack<kDtype>(gradient(p[i], d_p[i], delta.x), gradient(p[i + 1], d_p[i + 1], delta.y));
     }
   }
@@ -88,7 +86,7 @@ struct StepScores {
  private:
   ONCHIP_INLINE int own_key(int half) const { return tile.first_key + key_in_tile + fragment::row_in_warp(half); }
 
-  ONCHIP_INLINE int head() const { return tile.kv_head * params.work.group_heads + head_in_group; }
+  ONCHIP_INLINE int head() const { return tile.first_head + head_in_tile; }
 
   ONCHIP_INLINE ScoreMod<kScore> score_mod(int half) const {
     return {params.score, {tile.sequence, head(), first_row + fragment::first_column(), own_key(half)}, facts.terms};
@@ -147,8 +145,8 @@ struct StepScores {
   template <bool kLooksUp>
   ONCHIP_INLINE float exponent(float score, int i, const RowSoftmax& row) const {
     if constexpr (kLooksUp) return fmaf(score - row.max, params.score.gain, row.shift);
-    if constexpr (kShiftsFirst) return score * params.score.gain;
-    const float2 shift = shifts[i / 4];
+    if constexpr (kRowTerms) return score * params.score.gain;
+    const float2 shift = i / 4 < kEarlyShifts ? shifts[i / 4] : row_pair(facts.plain[0].shift, i / 4 * 4);
     return fmaf(score, params.score.gain, i % 2 == 0 ? shift.x : shift.y);
   }
 
@@ -163,6 +161,7 @@ struct StepScores {
   }
 
   ONCHIP_INLINE float gradient(float p, float d_p, float delta) const {
+    if constexpr (kRowTerms) return p * d_p;
     if constexpr (!kConfig.score.dropout) return p * (d_p - delta);
     return p * (p > 0 ? fmaf(d_p, params.dropout.kept_scale, -delta) : delta);
   }

@@ -9,10 +9,10 @@ namespace onchip {
 
 // Lives in shared memory. The scheduler posts one tile for each request, and the loader that requests is never more
 // than its few stages ahead of the slowest reader, so slots need no barrier to free them.
-template <typename Tile>
+template <typename Tile, int kTiles = 8>
 class TileQueue {
  public:
-  static constexpr int kSlots = 8;
+  static constexpr int kSlots = kTiles;
   using Place = Cursor<kSlots>;
 
   ONCHIP_INLINE void init() {
@@ -90,13 +90,13 @@ ONCHIP_INLINE void open_tickets(const Tickets& tickets) {
 //
 // Without kChained, a CTA starts on the tile of its own number. With it, tiles may wait for earlier ones, which must
 // then never belong to a CTA that has yet to start. So the first tile is drawn too, from a counter zeroed beforehand.
-template <bool kChained, typename Tile, typename Work>
-ONCHIP_INLINE void schedule(TileQueue<Tile>& queue, const Work& work, const Tickets& tickets) {
+template <bool kChained, typename Tile, int kTiles, typename Work>
+ONCHIP_INLINE void schedule(TileQueue<Tile, kTiles>& queue, const Work& work, const Tickets& tickets) {
   const WorkGrid& grid = work.grid;
   const bool packed = grid.sequences.packed();
   const bool leader = ptx::lane() == 0;
   const auto draw = [&] { return (kChained ? 0 : gridDim.x) + atomicAdd(&tickets.counter->drawn, 1); };
-  typename TileQueue<Tile>::Place place;
+  Cursor<kTiles> place;
   PieceFinder finder;
   int index = blockIdx.x;
   if (!kChained && packed) ptx::wait_for_previous_kernel();

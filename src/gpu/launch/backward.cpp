@@ -24,8 +24,8 @@ PreprocessConfig preprocess_config(const Backward& problem) {
 
 int postprocess_width(const BackwardConfig& main) { return main.aligned_out ? kVectorWidth : 1; }
 
-PostprocessConfig postprocess_config(const BackwardConfig& main, int width) {
-  return {width, main.tiling.rows, main.slabs()};
+PostprocessConfig postprocess_config(const BackwardConfig& main, int width, bool corrects) {
+  return {width, main.tiling.rows, main.slabs(), corrects};
 }
 
 int blocks_for(i64 items, int per_block) {
@@ -62,9 +62,12 @@ class Launcher {
         launch_pass(main, plan_.main_counter_at, deltas_beside || (values_first && !main.score.mask));
       }
     }
-    launch_postprocess(postprocess, postprocess_width(main));
+    // With a centred copy of K, something is left to do only where dS should not add up to 0.
+    const bool has_true_sums = problem_.d_lse.present() || forward_.sinks.present();
+    const bool corrects = main.sums_rows() || (plan_.centres_keys && has_true_sums);
+    launch_postprocess(postprocess, postprocess_config(main, postprocess_width(main), corrects));
     if (plan_.bias_work.tiles > 0) launch_bias_gradient();
-    launch_postprocess(bias_postprocess, 1);
+    launch_postprocess(bias_postprocess, postprocess_config(main, 1, main.sums_rows()));
   }
 
  private:
@@ -74,19 +77,37 @@ class Launcher {
 
   [[nodiscard]] int splits() const { return plan_.work.splits.value(); }
 
+  [[nodiscard]] Divisor group_heads() const { return Divisor(max(forward_.heads / max(forward_.kv_heads, 1), 1)); }
+
   // [batch, head, token], so that a block's rows lie together.
   [[nodiscard]] View delta() const {
     const i64 tokens = forward_.q_tokens;
     return {in_workspace<float>(queue_, plan_.delta_at), kFloat32, tokens * forward_.heads, 1, tokens, 0};
   }
 
+  [[nodiscard]] bool sums_rows() const { return plan_.centres_keys && plan_.passes.main.sums_rows(); }
+
   [[nodiscard]] QuerySums query_sums() const {
     return {.pairs = in_workspace<char>(queue_, plan_.pairs_at),
             .turns = in_workspace<u32>(queue_, plan_.turns_at),
             .arrived = in_workspace<u32>(queue_, plan_.arrived_at),
+            .row_sums = sums_rows() ? in_workspace<float>(queue_, plan_.row_sums_at) : nullptr,
             .kv_heads = forward_.kv_heads,
             .pairs_per_head = plan_.pairs_per_head,
             .turns_per_head = plan_.turns_per_head};
+  }
+
+  [[nodiscard]] KeyCentres centres() const {
+    if (!plan_.centres_keys) return {};
+    return {in_workspace<u16>(queue_, plan_.centres_at), in_workspace<u32>(queue_, plan_.centre_flags_at),
+            forward_.k.dtype, forward_.kv_heads, plan_.passes.main.slabs() * kSlabColumns};
+  }
+
+  [[nodiscard]] PreprocessParams::Centres centres_job() const {
+    if (!plan_.centres_keys) return {};
+    const int warps_in_head = centres().width / KeyCentres::kGroupChannels;
+    return {centres(), Divisor(forward_.kv_heads), Divisor(warps_in_head),
+            blocks_for(i64{forward_.batch} * forward_.kv_heads * warps_in_head, 1)};
   }
 
   [[nodiscard]] RowSoftmax* softmaxes() const { return in_workspace<RowSoftmax>(queue_, plan_.softmaxes_at); }
@@ -106,7 +127,7 @@ class Launcher {
             .sequences = plan::sequences_of(forward_),
             .visibility = forward_.visibility,
             .score = plan::score_params(forward_),
-            .group_heads = Divisor(plan_.work.group_heads),
+            .group_heads = group_heads(),
             .heads = Divisor(forward_.heads),
             .warps_in_head = Divisor(warps_in_head),
             .head_dim = forward_.head_dim,
@@ -129,25 +150,29 @@ class Launcher {
             .dim = forward_.v_head_dim,
             .counters = in_workspace<u32>(queue_, 0),
             .counter_count = static_cast<i64>(plan_.delta_at / sizeof(u32)),
-            .softmax = softmax_params()};
+            .softmax = softmax_params(),
+            .centres = centres_job()};
   }
 
   void launch_preprocess(PreprocessParams params) const {
     const PreprocessConfig config = preprocess_config(problem_);
     const Kernel preprocess = kernel(config);
     const int sms = queue_.machine.sms;
-    if (params.staying == 0) {
-      const int warps =
-          max(max(ceil_div(params.order.size, PreprocessParams::kGroupsPerWarp), params.softmax.warps), 1);
-      const int threads = min(32 * ceil_div(warps, sms), config.most_threads());
-      return launch(preprocess, min(warps, sms), threads, &params, queue_.stream);
-    }
+    const int most_warps = config.most_threads() / 32;
+    const int warps = max(max(ceil_div(params.order.size, PreprocessParams::kGroupsPerWarp), params.softmax.warps), 1);
+    const int ctas = min(max(warps, params.centres.warps), sms);
+    const int centre_warps = min(ceil_div(params.centres.warps, ctas), most_warps / 2);
     PreprocessParams first = params;
-    first.staying = first.lead = 0;
-    first.pending_count = plan::query_rows(forward_);
-    launch(preprocess, sms, config.most_threads(), &first, queue_.stream);
+    first.row_warps = min(ceil_div(warps, ctas), most_warps - centre_warps);
+    if (params.staying > 0) {
+      first.staying = first.lead = 0;
+      first.pending_count = plan::query_rows(forward_);
+    }
+    launch(preprocess, ctas, 32 * (first.row_warps + centre_warps), &first, queue_.stream);
+    if (params.staying == 0) return;
     params.counter_count = params.softmax.warps = 0;
     params.staying_stride = Divisor((sms / params.staying - 1) | 1);
+    params.row_warps = most_warps;
     launch(preprocess, sms, config.most_threads(), &params, queue_.stream);
   }
 
@@ -173,6 +198,7 @@ class Launcher {
                                 .work = work,
                                 .tickets = {in_workspace<Tickets::Counter>(queue_, counter_at)},
                                 .d_q = query_sums(),
+                                .centres = centres(),
                                 .delta = by_origin(delta(), forward_),
                                 .softmaxes = softmaxes(),
                                 .d_k = key_gradient(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
@@ -187,7 +213,7 @@ class Launcher {
                                 .score = score,
                                 .dropout = plan::dropout_params(forward_),
                                 .masks = masks_.params({config.tiling.rows, 1}, masks_.list_blocks(work))};
-    launch(kernel(config), plan_.blocks, kBackwardThreads, &params, queue_.stream);
+    launch(kernel(config), plan_.blocks, config.threads(), &params, queue_.stream);
   }
 
   void launch_bias_gradient() const {
@@ -203,7 +229,7 @@ class Launcher {
                                     .masks = masks_.params({kBiasGradientRows, 1}),
                                     .work = work,
                                     .visibility = forward_.visibility,
-                                    .group_heads = Divisor(plan_.work.group_heads),
+                                    .group_heads = group_heads(),
                                     .slabs = ceil_div(forward_.head_dim, kSlabColumns),
                                     .v_slabs = ceil_div(forward_.v_head_dim, kSlabColumns),
                                     .delta = delta(),
@@ -218,11 +244,10 @@ class Launcher {
     launch(kernel(bias_gradient_kernel(forward_)), blocks, kBiasGradientThreads, &params, queue_.stream);
   }
 
-  void launch_postprocess(const PostprocessParams& job, int width) const {
+  void launch_postprocess(const PostprocessParams& job, const PostprocessConfig& config) const {
     const int blocks = job.sinks.ctas + job.queries.ctas + job.keys.ctas + job.values.ctas;
     if (blocks == 0) return;
-    launch(kernel(postprocess_config(plan_.passes.main, width)), blocks, PostprocessParams::kThreads, &job,
-           queue_.stream);
+    launch(kernel(config), blocks, PostprocessParams::kThreads, &job, queue_.stream);
   }
 
   // The bias's gradient gets a launch of its own, because its rows can have any length. With no parts, it is zeros.
@@ -264,9 +289,11 @@ class Launcher {
     const int tokens = large ? 4 : 2;
     const RowOrder order = row_order(forward_, tokens, heads, forward_.packed() ? heads : 1);
     return {.sums = query_sums(),
+            .centres = centres(),
             .d_q = problem_.d_q,
+            .d_lse = problem_.d_lse,
             .order = order,
-            .group_heads = Divisor(plan_.work.group_heads),
+            .group_heads = group_heads(),
             .splits = splits(),
             .tokens_per_warp = tokens,
             .scale = forward_.scale,
@@ -296,13 +323,15 @@ class Launcher {
 
 KernelFamily backward_family(const Backward& problem, const Arch& arch) {
   const plan::BackwardPasses passes = plan::backward_passes(problem, arch);
-  KernelFamily family{passes.main, preprocess_config(problem),
-                      postprocess_config(passes.main, postprocess_width(passes.main))};
+  const BackwardConfig& main = passes.main;
+  KernelFamily family{main, preprocess_config(problem),
+                      postprocess_config(main, postprocess_width(main), main.sums_rows())};
+  if (main.tiling.centred_copy) family.emplace_back(postprocess_config(main, postprocess_width(main), true));
   if (passes.values) family.emplace_back(*passes.values);
   Masks::extend(family, problem.forward, Masks::Pass::kBackward);
   if (problem.d_bias.present()) {
     family.emplace_back(bias_gradient_kernel(problem.forward));
-    if (passes.main.aligned_out) family.emplace_back(postprocess_config(passes.main, 1));
+    if (main.aligned_out) family.emplace_back(postprocess_config(main, 1, main.sums_rows()));
   }
   return family;
 }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "common/backward_work.h"
 #include "gpu/plan/common.hpp"
@@ -11,7 +12,8 @@ namespace onchip::plan {
 
 class BackwardLoad {
  public:
-  BackwardLoad(const Attention& problem, int block_rows) : group_(problem.heads / problem.kv_heads) {
+  BackwardLoad(const Attention& problem, int block_rows)
+      : group_(problem.heads / problem.kv_heads), deterministic_(problem.deterministic) {
     const Lengths lengths = typical_lengths(problem);
     const auto blocks_from = [&](int key) {
       const Range keys{key, min(key + kBackwardKeys, lengths.keys)};
@@ -25,12 +27,17 @@ class BackwardLoad {
     mean_blocks_ = (first + 2 * middle + last) / 4;
   }
 
+  // Splitting by heads leaves tiles of all sizes, which share out more evenly, so it goes first. But it leaves
+  // a block too few steps for a deterministic tile's wait.
+  [[nodiscard]] int head_splits(int splits) const { return deterministic_ ? 1 : std::gcd(splits, group_); }
+
   // Summed over all SMs.
   [[nodiscard]] double steps(int splits) const { return tiles * (mean_blocks_ * group_ + splits * kTileSteps); }
 
   // Until the last SM is done.
   [[nodiscard]] double span(int splits, int sms) const {
-    const double longest = std::ceil(most_blocks / splits) * group_ + kTileSteps;
+    const double longest =
+        std::ceil(most_blocks * head_splits(splits) / splits) * group_ / head_splits(splits) + kTileSteps;
     const bool even = mean_blocks_ > 0.9 * most_blocks;
     const double waves = tiles * splits / sms;
     // Uneven tiles run longest first, and still the last SM ends a part of a tile after the mean.
@@ -44,6 +51,7 @@ class BackwardLoad {
   static constexpr double kTileSteps = 1.5;  // to start and finish a tile
 
   int group_;
+  bool deterministic_;
   double mean_blocks_ = 0;
 };
 

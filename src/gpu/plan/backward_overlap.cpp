@@ -27,7 +27,8 @@ Overlap choose_overlap(const Attention& problem, const BackwardPasses& passes, c
   // The host cannot tell how long a mask or a packed batch will take.
   if (!machine.arch->pdl || problem.packed() || problem.mask.present()) return {};
   const WorkOrder& order = work.grid.order;
-  const double bands = double(problem.batch) * problem.heads / std::lcm(band_heads(problem), work.group_heads);
+  const double bands =
+      double(problem.batch) * problem.heads / std::lcm(band_heads(problem), problem.heads / problem.kv_heads);
   const auto share_of = [&](int tracks) { return std::ceil(bands * tracks / order.tracks) / bands; };
   const int running = round_up(ceil_div(machine.sms, order.ranks), order.section);
   // The heads that run at the start need their deltas at once, and those that run at the end cannot be rounded before.

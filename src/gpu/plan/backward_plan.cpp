@@ -23,7 +23,8 @@ int cheapest_splits(const Attention& problem, int block_rows, const Machine& mac
   };
   int best = 1;
   double best_steps = 0.9 * steps(1);  // a close call is not worth the workspace
-  const double limit = std::min({double{kMaxBackwardSplits}, load.most_blocks, 4 * machine.sms / load.tiles});
+  const double limit = std::min(
+      {double{kMaxBackwardSplits}, load.most_blocks * problem.heads / problem.kv_heads, 4 * machine.sms / load.tiles});
   for (int splits = 2; splits <= limit; ++splits) {
     if (steps(splits) < best_steps) {
       best = splits;
@@ -33,32 +34,48 @@ int cheapest_splits(const Attention& problem, int block_rows, const Machine& mac
   return tuned("b_splits", best);
 }
 
-// Deterministic tiles of a head wait for one another, so they should start apart, with other heads' in between.
-int64_t section_bytes(const Attention& problem, int64_t token_bytes, const Machine& machine) {
-  if (!problem.deterministic) return machine.l2_bytes / 12;
+// With grouped heads a block takes several steps, which leaves a tile enough time to wait for the one before.
+bool mirrors_tiles(const Attention& problem, int splits) {
+  const Visibility& visibility = problem.visibility;
+  const bool causal = visibility.left == kOpenSide && visibility.right < kOpenSide && visibility.chunk == 0;
+  return problem.deterministic && causal && problem.heads == problem.kv_heads && splits == 1 && !problem.packed() &&
+         !problem.mask.present();
+}
+
+// Other deterministic tiles of a head wait for one another, so they should start apart, with other heads' in between.
+int64_t section_bytes(const Attention& problem, bool mirrored, int64_t token_bytes, const Machine& machine) {
+  if (!problem.deterministic || mirrored) return machine.l2_bytes / 12;
   const double eight_heads = 8.0 * double(token_bytes) * typical_lengths(problem).queries;
   return static_cast<int64_t>(std::clamp(eight_heads, 0.25 * double(machine.l2_bytes), 0.6 * double(machine.l2_bytes)));
+}
+
+// The last section goes longest first, so that the SMs finish together. Its deterministic tiles lose time in waits.
+int last_tiles(const Attention& problem, bool mirrored, const Machine& machine) {
+  if (problem.deterministic && problem.packed()) return 0;
+  return last_section_tiles(problem, machine) / (mirrored ? 2 : 1);
 }
 
 BackwardWork divide_work(const Attention& problem, int block_rows, const Machine& machine) {
   const int splits = cheapest_splits(problem, block_rows, machine);
   const int group = problem.heads / problem.kv_heads;
+  const int head_splits = BackwardLoad(problem, block_rows).head_splits(splits);
   const int64_t token_bytes = int64_t{group} * (6 * problem.head_dim + 2 * problem.v_head_dim);  // Q, dO and dQ's sums
-  const int64_t section = section_bytes(problem, token_bytes, machine) / 1024 * 1024;
-  const WorkGrid grid{
-      .sequences = sequences_of(problem),
-      .keeps_keys = true,
-      .tile_tokens = Divisor(kBackwardKeys),
-      .tracks = checked_tracks(int64_t{problem.kv_heads} * splits),
-      .sharing_tracks = Divisor(splits),
-      .section_tokens = static_cast<int>(section / token_bytes),
-      .last_section_tiles = problem.deterministic && problem.packed() ? 0 : last_section_tiles(problem, machine),
-      .order = {}};
+  const bool mirrored = mirrors_tiles(problem, splits);
+  const int64_t section = section_bytes(problem, mirrored, token_bytes, machine) / 1024 * 1024;
+  const WorkGrid grid{.sequences = sequences_of(problem),
+                      .keeps_keys = true,
+                      .tile_tokens = Divisor(kBackwardKeys),
+                      .tracks = checked_tracks(int64_t{problem.kv_heads} * splits),
+                      .sharing_tracks = Divisor(splits),
+                      .section_tokens = static_cast<int>(section / token_bytes),
+                      .last_section_tiles = last_tiles(problem, mirrored, machine),
+                      .order = {}};
   return {.grid = grid,
           .visibility = problem.visibility,
           .block_rows = Divisor(block_rows),
           .splits = Divisor(splits),
-          .group_heads = group};
+          .block_splits = Divisor(splits / head_splits),
+          .tile_heads = group / head_splits};
 }
 
 }  // namespace
@@ -67,8 +84,10 @@ BackwardWork BackwardPlan::work_of(const BackwardConfig& pass) const {
   BackwardWork own = work;
   own.block_rows = Divisor(pass.tiling.rows);
   const int64_t window_rows = int64_t{work.visibility.left} + work.visibility.right + kBackwardKeys;
-  if (window_rows < work.grid.sequences.tokens.queries && !pass.score.mask) {
-    own.period = Divisor(work.splits.ceil(own.block_rows.ceil(static_cast<int>(window_rows))));
+  // Tiles that reach a block together would wait in line for it, with no buffer to run ahead into.
+  const bool queues = deterministic && pass.for_keys && pass.tiling.d_q_buffers == 0;
+  if (window_rows < work.grid.sequences.tokens.queries && !pass.score.mask && !queues) {
+    own.period = Divisor(work.block_splits.ceil(own.block_rows.ceil(static_cast<int>(window_rows))));
   }
   return own;
 }
@@ -76,6 +95,7 @@ BackwardWork BackwardPlan::work_of(const BackwardConfig& pass) const {
 BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   const Attention& forward = problem.forward;
   BackwardPlan plan;
+  plan.deterministic = forward.deterministic;
   plan.passes = backward_passes(problem, *machine.arch);
   const BackwardConfig& config = plan.passes.main;
   plan.work.grid.sequences = sequences_of(forward);
@@ -87,6 +107,7 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
     WorkOrder& order = plan.work.grid.order;
     const bool heads_fit = plan.work.grid.section_tokens / 2 >= forward.q_tokens;
     if (forward.deterministic && heads_fit) order.band = 1;
+    if (mirrors_tiles(forward, plan.work.splits.value())) plan.work.mirrored_tracks = order.tracks - order.last_section;
     if (forward.q_tokens > 0) plan.overlap = choose_overlap(forward, plan.passes, plan.work, machine);
     plan.blocks = min(plan.blocks, machine.sms - plan.overlap.spare_sms);
   }
@@ -102,9 +123,17 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   plan.turns_at = arena.take(sizeof(u32) * forward.heads * plan.turns_per_head);
   plan.arrived_at = arena.take(sizeof(u32) * forward.batch * forward.kv_heads);
   plan.delta_at = arena.take(sizeof(float) * query_rows(forward));
+  plan.centres_keys =
+      problem.all_keys && problem.d_q.present() && config.centres_keys() && plan.blocks > 0 && forward.q_tokens > 0;
+  const int64_t centres = plan.centres_keys ? int64_t{forward.batch} * forward.kv_heads : 0;
+  plan.centres_at = arena.take(centres * config.slabs() * kSlabRowBytes);
+  plan.centre_flags_at = arena.take(centres * config.slabs() * sizeof(u32));
+  const bool sums_rows = plan.centres_keys && config.sums_rows();
+  plan.row_sums_at =
+      arena.take(sums_rows ? sizeof(float) * forward.heads * plan.turns_per_head * config.tiling.rows : 0);
   arena.take(sizeof(RowSoftmax) * kBackwardKeys);  // read for rows before the first, and ignored
   plan.softmaxes_at = arena.take(sizeof(RowSoftmax) * query_rows(forward));
-  plan.pairs_at = arena.take(plan.pairs_per_head * forward.heads * config.slabs() * QuerySums::kSlabBytes);
+  plan.pairs_at = arena.take(plan.pairs_per_head * forward.heads * config.slabs() * QuerySums::kPairBytes);
   if (const int splits = plan.work.splits.value(); splits > 1) {
     plan.d_k_parts_at = arena.take(sizeof(float) * splits * key_rows(forward) * forward.head_dim);
     plan.d_v_parts_at = arena.take(sizeof(float) * splits * key_rows(forward) * forward.v_head_dim);

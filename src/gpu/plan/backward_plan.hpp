@@ -17,6 +17,8 @@ struct BackwardPlan {
   BackwardWork work;  // of the main pass; the other differs only in its rows
   int blocks = 0;     // 0: no keys
   Overlap overlap;
+  bool deterministic = false;
+  bool centres_keys = false;  // see KeyCentres
   int64_t pairs_per_head = 0;
   int64_t turns_per_head = 0;
   BiasGradientWork bias_work;
@@ -27,6 +29,9 @@ struct BackwardPlan {
   size_t turns_at = 0;
   size_t arrived_at = 0;
   size_t delta_at = 0;
+  size_t centres_at = 0;
+  size_t centre_flags_at = 0;
+  size_t row_sums_at = 0;
   size_t softmaxes_at = 0;
   size_t pairs_at = 0;
   size_t d_k_parts_at = 0;

@@ -6,41 +6,59 @@
 namespace onchip::plan {
 namespace {
 
-int block_rows(const BackwardConfig& config) {
+bool is_plain(const ScoreKind& score) { return score == ScoreKind{.mask = score.mask}; }
+
+// What a consumer needs beside dK, dV, S and dP. With fewer, ptxas spills.
+int other_registers(const BackwardConfig& config) {
   const ScoreKind& score = config.score;
-  const int sum_registers = (config.depth() + (config.for_values ? config.v_columns() : 0)) / 2;
-  if (config.depth() <= 64 && config.v_dim <= 64 && score == ScoreKind{.mask = score.mask}) return 128;
-  if (config.slabs() > 2) return 48;
-  const bool crowded = score.dropout || (score.bias != 0 && score.nonlinear());
-  if (!crowded || sum_registers <= (score.dropout && score.bias != 0 ? 64 : 96)) return 64;
-  // With one slab the warpgroups halve the rows, which must stay a multiple of 16.
-  return config.slabs() == 1 || (score.nonlinear() && score.dropout) ? 32 : 48;
+  const int for_p = config.for_values ? 8 : 0;
+  if (score.dropout && score.bias != 0) return 56 + for_p;
+  if (score.dropout || (score.bias != 0 && score.nonlinear())) return 40 + for_p;
+  return is_plain(score) ? 32 : 32 + for_p;
 }
 
-BackwardTiling main_tiling(BackwardConfig config, const Arch& arch) {
-  const bool spare_registers = config.slabs() == 4 && config.score == ScoreKind{};
+// Gives up buffers, the least useful first, until the rest fit. Returns whether they do.
+bool fit_buffers(BackwardConfig& config, const Arch& arch) {
   BackwardTiling& tiling = config.tiling;
   const auto fits = [&] { return config.shared_bytes() <= arch.shared_bytes; };
-  for (int rows = tuned("b_rows", block_rows(config));; rows -= 16) {
-    tiling = {.rows = rows, .d_q_buffers = 2, .held_keys = spare_registers ? 64 : 0, .value_parts = rows / 32};
-    // Gives up buffers, the least useful first, until the rest fit.
-    if (!fits()) tiling.own_staging = false;
-    if (!fits()) tiling.d_q_buffers = 1;
-    if (!fits() && config.score.bias != 0) tiling.bias_stages = 1;
-    if (!fits() && !config.for_values) tiling.d_out_stages = 1;
-    if (!fits()) tiling.d_q_buffers = 0;
-    if (fits() || rows <= 32) break;
+  tiling.d_q_buffers = 2;
+  tiling.centred_copy = config.centres_keys() && config.slabs() <= 2;
+  if (!fits()) tiling.own_staging = false;
+  if (!fits()) tiling.d_q_buffers = 1;
+  if (!fits()) tiling.centred_copy = false;
+  if (!fits() && config.score.bias != 0) tiling.bias_stages = 1;
+  if (!fits() && !config.for_values) tiling.d_out_stages = 1;
+  if (!fits() && !tiling.lockstep) tiling.d_q_buffers = 0;
+  return fits();
+}
+
+// The tallest block that fits. dQ gets a warpgroup of its own if that leaves the consumers enough registers.
+BackwardTiling main_tiling(BackwardConfig config, bool banded, const Arch& arch) {
+  const bool row_terms = config.for_values && is_plain(config.score);
+  const int sum_registers = (config.depth() + (config.for_values ? config.v_columns() : 0)) / 2;
+  const auto serves = [&](int rows, bool lockstep) {
+    config.tiling = {
+        .rows = rows, .value_parts = rows == 96 ? 2 : rows / 32, .row_terms = row_terms, .lockstep = lockstep};
+    return fit_buffers(config, arch) && sum_registers + rows + other_registers(config) <= config.consumer_registers();
+  };
+  // Blocks of 96 rows do not line up with the keys, which wastes too much at the edges of a window.
+  if (config.slabs() == 1 && row_terms && (banded ? serves(128, true) : serves(96, false))) return config.tiling;
+  const bool may_share = config.slabs() == 2 && config.for_values;
+  for (int rows = tuned("b_rows", 64); rows >= 32; rows -= 16) {
+    if (serves(rows, false) || (may_share && serves(rows, true))) break;
   }
-  tiling.d_q_buffers = tuned("b_buffers", tiling.d_q_buffers);
-  tiling.held_keys = tuned("b_held", tiling.held_keys);
-  tiling.lone_d_q = tiling.rows == 128;
-  return tiling;
+  return config.tiling;
 }
 
 BackwardTiling values_tiling(BackwardConfig config, const Arch& arch) {
   BackwardTiling& tiling = config.tiling;
   const auto fits = [&] { return config.shared_bytes() <= arch.shared_bytes; };
-  tiling = {.rows = 64, .d_q_buffers = 0, .held_keys = min(config.depth(), 64), .ping_pong = true};
+  // With all of K in registers, the next tile's can be loaded early.
+  tiling = {.rows = 96, .d_q_buffers = 0, .held_keys = config.depth(), .row_terms = true};
+  const int registers = config.v_columns() / 2 + tiling.rows * 3 / 4 + tiling.held_keys / 4 + other_registers(config);
+  const bool usual = is_plain(config.score) && config.depth() % kSlabColumns == 0;
+  if (usual && fits() && registers <= config.consumer_registers()) return tiling;
+  tiling = {.rows = 64, .d_q_buffers = 0, .held_keys = min(config.depth(), 64)};
   if (!fits()) tiling.bias_stages = 1;
   if (!fits()) tiling.rows = 48;
   return tiling;
@@ -69,7 +87,7 @@ BackwardPasses backward_passes(const Backward& problem, const Arch& arch) {
     passes.values->tiling = values_tiling(*passes.values, arch);
     config.for_values = false;
   }
-  config.tiling = main_tiling(config, arch);
+  config.tiling = main_tiling(config, forward.visibility.left < kOpenSide, arch);
   passes.main = config;
   return passes;
 }

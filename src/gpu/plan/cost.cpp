@@ -192,8 +192,8 @@ PassCost walk_pass(const Attention& problem, const BackwardWork& work, const Bac
                             work.describe(tile, item);
                             return tile.blocks;
                           }};
-  const double block_flops = 2.0 * work.group_heads * pass.tiling.rows * kBackwardKeys *
-                             product_channels(pass, pass.depth(), pass.v_columns());
+  const double block_flops =
+      2.0 * work.tile_heads * pass.tiling.rows * kBackwardKeys * product_channels(pass, pass.depth(), pass.v_columns());
   const double block_seconds = block_flops / (kBackwardShare * gpu.sm_flops);
   const int gradient_channels = (pass.for_keys ? pass.depth() : 0) + (pass.for_values ? pass.v_columns() : 0);
   const double tile_seconds = kBackwardKeys * gradient_channels * kBackwardChannelSeconds;
@@ -241,14 +241,14 @@ onchip_explanation explain(const Backward& problem, const RatedMachine& gpu) {
   cost.tile_keys = kBackwardKeys;
   cost.packed_heads = 1;
   cost.shared_bytes = main.shared_bytes();
-  cost.registers = kBackwardConsumerRegisters;
+  cost.registers = main.consumer_registers();
 
-  const int group = plan.work.group_heads;
+  const int group = forward.heads / forward.kv_heads;
   const double query_bytes = group * (key_bytes + 4 * dim);
   cost.streamed_bytes = query_bytes * lengths.queries;
   const PassCost pass = walk_pass(forward, plan.work, main, gpu);
   set_waves(cost, pass.schedule, pass.walked, gpu.machine);
-  const double block = 2.0 * group * cost.tile_rows * cost.tile_keys;
+  const double block = 2.0 * plan.work.tile_heads * cost.tile_rows * cost.tile_keys;
   set_waste(cost, block * pass.walked.blocks * (3 * main.depth() + 2 * main.v_columns()),
             block * pass.walked.filled_blocks * (3 * dim + 2 * v_dim));
 

@@ -7,11 +7,11 @@
 namespace onchip::plan {
 namespace {
 
-BlockLists lists_for(const Attention& problem, const WorkGrid& grid, const Divisor& splits, int blocks) {
+BlockLists lists_for(const Attention& problem, const WorkGrid& grid, const Divisor& splits, int capacity) {
   if (!problem.mask.present()) return {};
   const MaskLayout sides = own_sides(problem.mask, problem);
   return {.words = nullptr,
-          .capacity = max(splits.ceil(blocks), 1),
+          .capacity = max(capacity, 1),
           .with_turns = grid.keeps_keys,
           .sequences = sides.batch,
           .tracks = sides.heads == 1 ? splits : grid.tracks,
@@ -35,11 +35,11 @@ int copied_bias_columns(const Attention& problem) {
 }
 
 BlockLists block_lists(const Attention& problem, const ForwardWork& work) {
-  return lists_for(problem, work.grid, work.splits, work.block_keys.ceil(problem.kv_tokens));
+  return lists_for(problem, work.grid, work.splits, work.splits.ceil(work.block_keys.ceil(problem.kv_tokens)));
 }
 
 BlockLists block_lists(const Attention& problem, const BackwardWork& work) {
-  return lists_for(problem, work.grid, work.splits, work.block_rows.ceil(problem.q_tokens));
+  return lists_for(problem, work.grid, work.splits, work.block_splits.ceil(work.block_rows.ceil(problem.q_tokens)));
 }
 
 bool sorts_tiles(const ForwardWork& work, const Machine& machine) {

@@ -29,6 +29,15 @@ TEST(BackwardPlan, SplitsOnlyWorkThatCannotFillTheGpu) {
   EXPECT_EQ(plan_of(dense_problem(1, {1, 128}, 1, 1)).work.splits.value(), 1);
 }
 
+TEST(BackwardPlan, SplitsHeadsBeforeBlocksUnlessDeterministic) {
+  Attention problem = dense_problem(1, {4096, 4096}, 8, 1);
+  problem.visibility.right = 0;
+  EXPECT_EQ(plan_of(problem).work.tile_heads, 1);
+  problem.deterministic = true;
+  EXPECT_EQ(plan_of(problem).work.tile_heads, 8);
+  EXPECT_GT(plan_of(problem).work.block_splits.value(), 1);
+}
+
 TEST(BackwardPlan, SparesSmsForManyShortSequences) {
   // The shapes of test_backward_overlap.py.
   const std::pair<Attention, Visibility> cases[] = {
@@ -64,7 +73,12 @@ TEST(BackwardPlan, KeepsThePartsOfTheWorkspaceApart) {
     SCOPED_TRACE(seed);
     const RandomProblem random(seed);
     const Attention& problem = random.attention;
-    const plan::BackwardPlan plan = plan_of(problem, random.machine);
+    Backward backward = backward_of(problem);
+    backward.d_q = problem.q;
+    const plan::BackwardPlan plan = plan::plan_backward(backward, random.machine);
+    const BackwardConfig& main = plan.passes.main;
+    const size_t centre_slabs = plan.centres_keys ? problem.batch * problem.kv_heads * main.slabs() : 0;
+    const size_t summed_blocks = plan.centres_keys && main.sums_rows() ? problem.heads * plan.turns_per_head : 0;
     // In this order, since all before delta is zeroed.
     std::vector<std::pair<size_t, size_t>> parts{
         {plan.main_counter_at, sizeof(Tickets::Counter)},
@@ -72,7 +86,10 @@ TEST(BackwardPlan, KeepsThePartsOfTheWorkspaceApart) {
         {plan.turns_at, sizeof(u32) * problem.heads * plan.turns_per_head},
         {plan.arrived_at, sizeof(u32) * problem.batch * problem.kv_heads},
         {plan.delta_at, sizeof(float) * plan::query_rows(problem)},
-        {plan.pairs_at, problem.heads * plan.pairs_per_head * plan.passes.main.slabs() * QuerySums::kSlabBytes}};
+        {plan.centres_at, centre_slabs * kSlabRowBytes},
+        {plan.centre_flags_at, centre_slabs * sizeof(u32)},
+        {plan.row_sums_at, summed_blocks * main.tiling.rows * sizeof(float)},
+        {plan.pairs_at, problem.heads * plan.pairs_per_head * plan.passes.main.slabs() * QuerySums::kPairBytes}};
     if (const int splits = plan.work.splits.value(); splits > 1) {
       parts.emplace_back(plan.d_k_parts_at, sizeof(float) * splits * plan::key_rows(problem) * problem.head_dim);
       parts.emplace_back(plan.d_v_parts_at, sizeof(float) * splits * plan::key_rows(problem) * problem.v_head_dim);
@@ -87,12 +104,13 @@ TEST(BackwardPlan, KeepsThePartsOfTheWorkspaceApart) {
   }
 }
 
-TEST(BackwardPlan, CompilesNothingNewForOtherLengthsHeadsOrWindows) {
+TEST(BackwardPlan, CompilesNothingNewForOtherLengthsHeadsOrWindowSizes) {
   for (int seed = 0; seed < 2000; ++seed) {
     const RandomProblem random(seed);
     const Attention& problem = random.attention;
     Attention tiny =
         with_score(dense_problem(1, {1, 1}, 1, 1, problem.head_dim, problem.v_head_dim), plan::score_kind(problem));
+    tiny.visibility.left = problem.visibility.left < kOpenSide ? 0 : kOpenSide;
     tiny.visibility.chunk = std::min(problem.visibility.chunk, 1);
     const plan::BackwardPasses passes = plan_of(problem, random.machine).passes;
     const plan::BackwardPasses known = plan::backward_passes(backward_of(tiny), kHopper);

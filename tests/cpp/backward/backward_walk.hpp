@@ -19,13 +19,11 @@ struct BackwardWalk {
 
   [[nodiscard]] std::vector<int> blocks(const BackwardTile& tile) const {
     std::vector<int> all(tile.blocks);
-    for (int i = 0; i < tile.blocks; ++i) all[i] = tile.first_block + (tile.skipped + i) % tile.blocks * splits();
+    for (int i = 0; i < tile.blocks; ++i) all[i] = tile.first_block + (tile.skipped + i) % tile.blocks * tile.stride;
     return all;
   }
 
-  [[nodiscard]] Range heads(const BackwardTile& tile) const {
-    return shifted({0, work.group_heads}, tile.kv_head * work.group_heads);
-  }
+  [[nodiscard]] Range heads(const BackwardTile& tile) const { return shifted({0, work.tile_heads}, tile.first_head); }
 
   // These two number tokens through the batch.
   [[nodiscard]] Range keys(const BackwardTile& tile) const {
@@ -47,7 +45,7 @@ struct BackwardWalk {
 enum class Passes { kMain, kBoth };
 
 inline void for_random_passes(Offsets offsets, Passes passes, void (*check)(const BackwardWalk&)) {
-  int split = 0, banded = 0, rotated = 0;
+  int split = 0, by_heads = 0, banded = 0, rotated = 0;
   for (int seed = 0; seed < 400; ++seed) {
     SCOPED_TRACE(seed);
     const RandomProblem random(seed, offsets);
@@ -58,12 +56,14 @@ inline void for_random_passes(Offsets offsets, Passes passes, void (*check)(cons
       ASSERT_NO_FATAL_FAILURE(check({random.attention, plan, *plan.passes.values}));
     }
     split += plan.work.splits.value() > 1;
+    by_heads += plan.work.splits.value() > plan.work.block_splits.value() && plan.work.block_splits.value() > 1;
     rotated += plan.work_of(plan.passes.main).period.value() > 1;
     const WorkGrid& grid = plan.work.grid;
     if (plan.blocks == 0 || grid.sequences.packed()) continue;
     banded += grid.order.band < grid.order.ranks && grid.order.sharing < grid.order.last_section;
   }
   EXPECT_GE(split, 10) << "the random problems no longer test splits";
+  EXPECT_GE(by_heads, 3) << "the random problems no longer test splits of both heads and blocks";
   EXPECT_GE(rotated, 10) << "the random problems no longer test windows";
   if (offsets == Offsets::kSound) {
     EXPECT_GE(banded, 10) << "the random problems no longer test bands";

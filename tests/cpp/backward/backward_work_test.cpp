@@ -14,12 +14,14 @@ namespace {
 
 void check_bounds(const BackwardWalk& walk) {
   for (const BackwardTile& tile : walk.tiles) {
-    ASSERT_TRUE(tile.live);
+    ASSERT_NE(tile.stride, 0);
     ASSERT_TRUE(in_tensors(walk.problem, tile.sequence));
     ASSERT_GT(walk.keys(tile).size(), 0);
     ASSERT_LE(tile.first_key + kBackwardKeys, tile.sequence.lengths.keys);
     ASSERT_TRUE(tile.split >= 0 && tile.split < walk.splits());
-    ASSERT_TRUE(holds({0, walk.problem.heads}, walk.heads(tile)));
+    const int group = walk.problem.heads / walk.problem.kv_heads;
+    ASSERT_LT(tile.kv_head, walk.problem.kv_heads);
+    ASSERT_TRUE(holds(shifted({0, group}, tile.kv_head * group), walk.heads(tile)));
     ASSERT_GE(tile.blocks, 0);
     for (const int block : walk.blocks(tile)) ASSERT_TRUE(block >= 0 && walk.queries(tile, block).size() > 0) << block;
   }
@@ -73,10 +75,11 @@ void check_turns(const BackwardWalk& walk) {
   std::map<std::tuple<int, int, int>, Visitors> visitors;
   for (const BackwardTile& tile : walk.tiles) {
     for (const int block : walk.blocks(tile)) {
-      Visitors& earlier = visitors[{tile.sequence.index, tile.kv_head, block}];
+      Visitors& earlier = visitors[{tile.sequence.index, tile.first_head, block}];
       ASSERT_EQ(walk.work.turn(tile, block), earlier.count) << "key " << tile.first_key << ", block " << block;
-      ASSERT_LT(earlier.last_key, tile.first_key);
-      earlier = {earlier.count + 1, tile.first_key};
+      const int key = tile.stride > 0 ? tile.first_key : -tile.first_key;
+      ASSERT_LT(earlier.last_key, key);
+      earlier = {earlier.count + 1, key};
     }
   }
 }
@@ -106,6 +109,34 @@ TEST(BackwardWork, TilesUnderAWindowReachABlockTogether) {
   }
   ASSERT_EQ(steps.size(), 8192 / walk.rows);
   for (const auto& [block, own] : steps) EXPECT_LE(*own.rbegin() - *own.begin(), 1) << "block " << block;
+}
+
+TEST(BackwardWork, DeterministicCausalTilesReachABlockAfterThoseTheyWaitFor) {
+  for (const Lengths lengths : {Lengths{1024, 1024}, Lengths{701, 1131}, Lengths{1131, 701}}) {
+    for (const int dim : {64, 128, 256}) {
+      Attention problem = dense_problem(8, lengths, 16, 16, dim, dim);
+      problem.visibility.right = 0;
+      problem.deterministic = true;
+      const plan::BackwardPlan plan = plan::plan_backward(backward_of(problem), {});
+      const BackwardWalk walk(problem, plan, plan.passes.main);
+      for (const auto check : {check_bounds, check_coverage, check_blocks, check_turns}) {
+        ASSERT_NO_FATAL_FAILURE(check(walk));
+      }
+      std::map<int, int> last_step;
+      for (const BackwardTile& tile : walk.tiles) {
+        if (tile.sequence.index > 0 || tile.kv_head > 0) continue;
+        for (int step = 0; const int block : walk.blocks(tile)) {
+          // Tiles of keys that every row sees all begin at the first row.
+          const bool on_diagonal = tile.first_key >= lengths.position(0);
+          if (last_step.contains(block) && on_diagonal) {
+            EXPECT_GT(step, last_step[block]) << "key " << tile.first_key;
+          }
+          last_step[block] = step++;
+        }
+      }
+      EXPECT_GT(walk.tiles.back().stride, 0) << "the last section goes longest first";
+    }
+  }
 }
 
 TEST(BackwardWork, WaitsOnlyForLowerTickets) { for_random_passes(Offsets::kSound, Passes::kMain, check_turns); }

@@ -1,4 +1,4 @@
-// The sums of dQ: where the senders put them (backward_sender.cuh) and where gather.cuh looks for them.
+// The sums of dQ: where the senders put them and where the postprocess looks for them.
 #include <gtest/gtest.h>
 
 #include <optional>
@@ -42,7 +42,8 @@ void for_each_sent(const BackwardWalk& walk, Visit visit) {
       const int first_row = walk.work.first_row(tile.sequence.lengths, block);
       for (int head = walk.heads(tile).begin; head < walk.heads(tile).end; ++head) {
         const i64 turn = first_turn(sums, walk.rows, all, tile.sequence, head) + block;
-        const i64 pairs = sums.end_pair(all, tile.sequence, head) - (block + 1) * (walk.rows / 2);
+        const i64 pairs =
+            head * sums.pairs_per_head + QuerySums::end_pair(all, tile.sequence) - (block + 1) * (walk.rows / 2);
         for (int row = std::max(-first_row, 0); row < walk.rows; ++row) {
           visit(tile, first_query(walk.problem, tile.sequence) + first_row + row, head,
                 Place{pairs + row / 2, turn, row % 2, QuerySums::swizzle(row / 2)});
@@ -61,7 +62,7 @@ Place gathered(const BackwardWalk& walk, int query, int head) {
   if (index >= 0) sequence = all.packed() ? all.piece(index) : all.unpacked(index);
   const int from_end = sequence.lengths.queries - 1 - (query - first_query(walk.problem, sequence));
   EXPECT_TRUE(from_end >= 0 && from_end < sequence.lengths.queries) << "query " << query << " is not in its holder";
-  return {sums.end_pair(all, sequence, head) - 1 - from_end / 2,
+  return {head * sums.pairs_per_head + QuerySums::end_pair(all, sequence) - 1 - from_end / 2,
           index < 0 ? -1 : first_turn(sums, walk.rows, all, sequence, head) + from_end / walk.rows, 1 - from_end % 2,
           QuerySums::swizzle(3 - from_end / 2 % 4)};
 }

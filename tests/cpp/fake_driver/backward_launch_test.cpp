@@ -31,7 +31,7 @@ class BackwardLaunches : public WithFakeGpu {
     return {{first.counters, 4 * first.counter_count},
             {main.delta.data, 4 * rows},
             {main.softmaxes, i64{sizeof(RowSoftmax)} * rows},
-            {sums.pairs, args_.q.shape[2] * sums.pairs_per_head * (args_.q.shape[3] / 64) * QuerySums::kSlabBytes}};
+            {sums.pairs, args_.q.shape[2] * sums.pairs_per_head * (args_.q.shape[3] / 64) * QuerySums::kPairBytes}};
   }
 
   BackwardArgs gradients_{args_};
@@ -45,7 +45,7 @@ TEST_F(BackwardLaunches, TheMainPassRunsBetweenPreprocessAndPostprocess) {
   EXPECT_EQ(first.params.softmax.warps, ceil_div(2000, 32) * 8);
   EXPECT_FALSE(main.params.runs_beside_previous);
   EXPECT_EQ(main.blocks, kSms);
-  EXPECT_EQ(main.threads, kBackwardThreads);
+  EXPECT_EQ(main.threads, 3 * kWarpgroupThreads);
   const int rows = main.params.work.block_rows.value();
   expect_map(main.params.q, args_.q, rows);
   expect_map(main.params.d_out, gradients_.d_out, rows);
@@ -65,6 +65,30 @@ TEST_F(BackwardLaunches, TheMainPassRunsBetweenPreprocessAndPostprocess) {
   EXPECT_GT(sums.turns, first.params.counters);
   EXPECT_LE(sums.turns + 8 * sums.turns_per_head, sums.arrived);
   EXPECT_LE(sums.arrived + 8, first.params.counters + first.params.counter_count);
+}
+
+TEST_F(BackwardLaunches, KeysAreCentredOnlyIfTheyAreAllThere) {
+  const auto run_with = [&](bool all_keys, float softcap) {
+    set_sizes(3, 500, 500, 8, 2);
+    gradients_.all_keys = all_keys;
+    args_.softcap = softcap;
+    return run<PreprocessParams, BackwardParams, PostprocessParams>(
+        {"backward_preprocess", "backward", "backward_postprocess"});
+  };
+  for (const auto& [first, main, last] : {run_with(false, 0), run_with(true, 30)}) {
+    EXPECT_EQ(first.params.centres.warps, 0);
+    EXPECT_EQ(first.threads, 32 * first.params.row_warps);
+    EXPECT_EQ(main.params.centres.channels, nullptr);
+  }
+  const auto [first, main, last] = run_with(true, 0);
+  const KeyCentres& centres = main.params.centres;
+  EXPECT_EQ(first.params.centres.warps * KeyCentres::kGroupChannels, 3 * 2 * 128);
+  EXPECT_GT(first.threads, 32 * first.params.row_warps);
+  EXPECT_EQ(first.params.centres.result.channels, centres.channels);
+  EXPECT_EQ(last.params.queries.centres.flags, centres.flags);
+  std::vector<Region> used = regions(first.params, main.params);
+  used.insert(used.end(), {{centres.channels, 2 * 3 * 2 * 128}, {centres.flags, first.params.centres.warps}});
+  expect_in_workspace(used);
 }
 
 TEST_F(BackwardLaunches, SpareSmsComputeDeltasBesideTheMainPass) {
@@ -91,6 +115,7 @@ TEST_F(BackwardLaunches, WideHeadsTakeTwoPassesAndFewKeysAreSplit) {
       {"backward_preprocess", "backward", "backward", "backward_postprocess"});
   const int splits = main.params.work.splits.value();
   EXPECT_GT(splits, 1);
+  EXPECT_EQ(main.threads, values.threads + kWarpgroupThreads);
   EXPECT_NE(values.kernel.image, main.kernel.image);
   EXPECT_NE(values.params.tickets.counter, main.params.tickets.counter);
   expect_map(values.params.q, args_.q, values.params.work.block_rows.value());

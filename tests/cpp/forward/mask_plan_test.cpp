@@ -181,7 +181,7 @@ TEST(MaskPlan, BackwardListsHoldEachKeptKeyOnce) {
     const std::vector<int> words = make_lists<BackwardTile>(lists, work, problem.mask);
     const auto tiles = tiles_of<BackwardTile>(ListedBackwardWork{work, lists});
     ASSERT_NO_FATAL_FAILURE(check_lists(problem, tiles, counts, [&](const BackwardTile& tile, int block) {
-      return MaskPatch{block, shifted({0, work.group_heads}, tile.kv_head * work.group_heads),
+      return MaskPatch{block, shifted({0, work.tile_heads}, tile.first_head),
                        shifted({0, work.block_rows.value()}, work.first_row(tile.sequence.lengths, block)),
                        shifted({0, kBackwardKeys}, tile.first_key)};
     }));
@@ -251,8 +251,7 @@ TEST(MaskPlan, ABiasFitsSharedMemoryForEveryPairOfHeadDims) {
       }
       const auto [main, values] = plan::backward_passes(backward_of(problem), kHopper);
       ASSERT_LE(std::max(main.shared_bytes(), values.value_or(main).shared_bytes()), kHopper.shared_bytes);
-      // With one slab, the two warpgroups halve the rows of dQ.
-      ASSERT_EQ(main.tiling.rows % (main.slabs() == 1 ? 32 : 16), 0);
+      ASSERT_TRUE(!main.tiling.lockstep || main.tiling.d_q_buffers > 0) << "consumers can only stage dQ";
     }
   }
 }

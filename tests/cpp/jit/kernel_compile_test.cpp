@@ -94,15 +94,16 @@ constexpr Variant kForwardRules[] = {
     {"64, mask and bias", kBFloat16, 64, 64, {.mask = true, .bias = kBFloat16}},
 };
 
-// Likewise for block_rows in backward_tiles.cpp.
+// Likewise for other_registers in backward_tiles.cpp.
 constexpr Variant kBackwardRules[] = {
     {"64, mask", kBFloat16, 64, 64, {.mask = true}},
     {"96, dropout", kBFloat16, 96, 96, {.dropout = true}},
-    {"96, softcap and bias", kBFloat16, 96, 96, {.softcap = true, .bias = kBFloat16}},
+    {"128, bias", kBFloat16, 128, 128, {.bias = kBFloat16}},
     {"128, softcap and bias", kBFloat16, 128, 128, {.softcap = true, .bias = kBFloat16}},
     {"128, softcap and dropout", kBFloat16, 128, 128, {.softcap = true, .dropout = true}},
     {"64, dropout and bias", kBFloat16, 64, 64, {.dropout = true, .bias = kBFloat16}},
     {"128, dropout and bias", kBFloat16, 128, 128, {.dropout = true, .bias = kBFloat16}},
+    {"256, softcap", kBFloat16, 256, 256, {.softcap = true}},
 };
 
 struct Job {
@@ -123,6 +124,9 @@ class RepresentativeKernels {
     for (const Variant& rule : kBackwardRules) {
       add(rule.name, {plan::backward_passes(backward_of(rule.problem()), kHopper).main});
     }
+    Attention banded = dense_problem(1, {1, 1}, 1, 1, 64, 64);
+    banded.visibility.left = 0;
+    add("64, window", {plan::backward_passes(backward_of(banded), kHopper).main});
     // The narrowest loads with the most options.
     add("preprocess", {PreprocessConfig{kFloat16, 1, {.softcap = true, .alibi = true, .bias = kFloat32}}});
     add("merge of tensors", {CombineConfig{false, 1}});

@@ -87,6 +87,7 @@ inline plan::ForwardPlan one_launch(const Attention& problem, const Machine& mac
 inline Backward backward_of(const Attention& forward) {
   Backward problem;
   problem.forward = forward;
+  problem.all_keys = true;
   return problem;
 }
 

@@ -133,3 +133,18 @@ def test_bad_offsets_do_no_harm_on_the_gpu(bad, name, deterministic):
     broken = options | {name: torch.tensor(bad, dtype=torch.int32, device="cuda")}
     gradients(onchip.attention, q, k, v, {"out": q}, return_lse=True, deterministic=deterministic, **broken)
     check_backward(q, k, v, **options)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_delta_that_is_not_finite_leaves_d_v(dim, device):
+    q, k, v, _ = Problem(200, dim=dim).make(device)
+    seeds = {"out": randn(*q.shape, seed=1, device=device)}
+    expected = gradients(onchip.attention, q, k, v, seeds, return_lse=True)
+    seeds["lse"] = torch.zeros(2, 4, 200, device=device)
+    seeds["lse"][0, 1, 77], seeds["lse"][1, 2, 5] = torch.nan, torch.inf
+    found = gradients(onchip.attention, q, k, v, seeds, return_lse=True)
+    assert_same_bits(found["v"], expected["v"])
+    spoilt = ~found["q"].isfinite()
+    assert spoilt[0, 77, 1].all()
+    assert spoilt[1, 5, 2].all()
+    assert spoilt.sum() == 2 * dim
