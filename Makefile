@@ -76,7 +76,7 @@ test-cpp: tools setup
 	  cmake $(BUILD)/cmake $(TEST_FLAGS) -DSKBUILD=OFF; \
 	  cmake --build $(BUILD)/cmake; \
 	  LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(CUDA_WHEELS)/lib" \
-	    ctest --test-dir $(BUILD)/cmake --parallel $(JOBS) --output-on-failure --no-tests=error; \
+	    ctest --test-dir $(BUILD)/cmake --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_FLAGS); \
 	else \
 	  echo "The C++ tests are left out: they need GoogleTest (Debian: apt-get install libgtest-dev libgmock-dev)." >&2; \
 	  [ "$${CI:-}" != true ]; \

@@ -1,5 +1,6 @@
 import collections
 import functools
+import gc
 import os
 
 # Read when OpenMP loads. Threads that spin slow the tests several times over on a busy machine.
@@ -26,6 +27,11 @@ def why_no_gpu():
 def pytest_configure(config):
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+def pytest_collection_finish():
+    """Each full collection would walk all that the imports have made, and some libraries ask for many."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
