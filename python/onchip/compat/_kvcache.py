@@ -50,6 +50,22 @@ def lengths_of(cache_seqlens: int | Tensor | None, q: Tensor, cu_seqlens_q: Tens
     return q.new_full((sequence_count(q, cu_seqlens_q),), cache_seqlens, dtype=torch.int32)
 
 
+def fits_as_it_is(q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: int | Tensor | None) -> bool:
+    """Whether `attention` would hand these to paged_attention unchanged, in a call that has nothing else for it to do.
+
+    Most steps of decoding are such calls, and describing one to `attention` takes longer than its launches.
+    """
+    shape = q.shape
+    return (
+        isinstance(lengths, Tensor)
+        and isinstance(v_cache, Tensor)
+        and lengths.shape == (shape[0],)
+        and shape[-1] % _GPU_DIM_STEP == 0
+        and q.dtype == k_cache.dtype != E4M3
+        and not (torch.is_grad_enabled() and (q.requires_grad or k_cache.requires_grad or v_cache.requires_grad))
+    )
+
+
 def attention(
     q: Tensor,
     cache: Cache,

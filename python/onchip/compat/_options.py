@@ -29,14 +29,15 @@ def keywords(
 ) -> Keywords:
     """Checks the options that `attention` and `paged_attention` share, before anything is written to a cache."""
     left, right = window_size
-    require_integer(left, "window_size[0]")
-    require_integer(right, "window_size[1]")
+    if not (type(left) is type(right) is type(chunk) is int and type(softcap) is float):
+        require_integer(left, "window_size[0]")
+        require_integer(right, "window_size[1]")
+        if softcap is not None:
+            require_number(softcap, "softcap")
+        if chunk is not None:
+            require_integer(chunk, "attention_chunk")
     if scale is not None:
         require_number(scale, "softmax_scale")
-    if softcap is not None:
-        require_number(softcap, "softcap")
-    if chunk is not None:
-        require_integer(chunk, "attention_chunk")
     # `more` is a new dict, and filling it is cheaper than merging it into another.
     more["scale"], more["chunk"] = scale, chunk or None
     more["softcap"] = None if softcap is None or softcap <= 0 else softcap

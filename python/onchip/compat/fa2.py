@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import onchip
 from onchip._arguments import Gradients
 from onchip.compat import _kvcache, _passes, bert_padding
 from onchip.compat._batch import Batch
@@ -170,12 +171,16 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes k and v into the caches at `cache_seqlens`, and attends to the old and new tokens."""
     return_softmax_lse = flag(return_softmax_lse, "return_softmax_lse")
+    options = keywords(softmax_scale, causal, window_size, softcap, alibi_slopes=alibi_slopes)
+    is_plain = k is v is rotary_cos is rotary_sin is cache_batch_idx is cache_leftpad is None and not return_softmax_lse
+    if is_plain and _kvcache.fits_as_it_is(q, k_cache, v_cache, cache_seqlens):
+        return onchip.paged_attention(q, k_cache, v_cache, block_table, cache_seqlens, **options)
     out, lse = _kvcache.attention(
         q,
         Cache(k_cache, v_cache, block_table, cache_batch_idx, Descales()),
         NewTokens(k, v, None, rotary_cos, rotary_sin, rotary_interleaved),
         Batch(seqused_k=_kvcache.lengths_of(cache_seqlens, q), leftpad_k=cache_leftpad),
-        keywords(softmax_scale, causal, window_size, softcap, alibi_slopes=alibi_slopes),
+        options,
         return_softmax_lse,
     )
     return (out, _their_lse(lse)) if return_softmax_lse else out

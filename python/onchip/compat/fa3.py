@@ -149,13 +149,22 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes k and v into the caches at `cache_seqlens`, and attends to the old and new tokens."""
     return_softmax_lse = flag(return_softmax_lse, "return_softmax_lse")
+    options = keywords(softmax_scale, causal, window_size, softcap, chunk=attention_chunk, **sms(q, sm_margin))
+    if (
+        k is v is qv is rotary_cos is rotary_sin is cu_seqlens_k_new is rotary_seqlens is None
+        and cache_batch_idx is cache_leftpad is cu_seqlens_q is None
+        and max_seqlen_q is None
+        and not return_softmax_lse
+        and _kvcache.fits_as_it_is(q, k_cache, v_cache, cache_seqlens)
+    ):
+        return onchip.paged_attention(q, k_cache, v_cache, page_table, cache_seqlens, **options)
     lengths = _kvcache.lengths_of(cache_seqlens, q, cu_seqlens_q)
     out, lse = _kvcache.attention(
         q,
         Cache(k_cache, v_cache, page_table, cache_batch_idx, Descales(q_descale, k_descale, v_descale)),
         NewTokens(k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
         Batch(cu_seqlens_q, max_seqlen_q=max_seqlen_q, seqused_k=lengths, leftpad_k=cache_leftpad),
-        keywords(softmax_scale, causal, window_size, softcap, chunk=attention_chunk, **sms(q, sm_margin)),
+        options,
         return_softmax_lse,
         qv,
     )

@@ -1,5 +1,7 @@
 """flash_attn_with_kvcache, against a cache that is kept token by token."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -81,6 +83,31 @@ def test_appends_and_attends(module, table_name, layout, leftpad, device):
     assert lengths.tolist() == OLD
     assert_same_bits(read(), expected)
     assert_sequences(out, q, expected, lengths + 3, leftpad or (0, 0, 0), causal=True)
+
+
+@pytest.mark.parametrize("leftpad", [None, [20, 0, 5]], ids=["", "leftpad"])
+@pytest.mark.parametrize("layout", ["contiguous", "batch_idx", "paged"])
+@pytest.mark.parametrize(("module", "table_name"), [(fa2, "block_table"), (fa3, "page_table")], ids=["fa2", "fa3"])
+def test_attends_without_new_tokens(module, table_name, layout, leftpad, device):
+    q, both = new_tokens(device, 2, 0)[0], caches(device)
+    stored, keywords, _ = stored_as(layout, both, table_name)
+    keywords |= {"cache_seqlens": int32(OLD, device), "cache_leftpad": leftpad and int32(leftpad, device)}
+    out = module.flash_attn_with_kvcache(q, *stored, softcap=3.0, **keywords)
+    assert_sequences(out, q, both, OLD, leftpad or (0, 0, 0), softcap=3.0)
+
+
+@pytest.mark.parametrize("module", [fa2, fa3], ids=["fa2", "fa3"])
+def test_a_call_without_new_tokens_is_adapted_and_checked_too(module, device):
+    q, both, lengths = new_tokens(device, 1, 0)[0], caches(device), int32(OLD, device)
+    attend = partial(module.flash_attn_with_kvcache, cache_seqlens=lengths)
+    assert_sequences(attend(q[..., :59], *both[..., :59].contiguous()), q[..., :59], both[..., :59], OLD)
+    assert_sequences(attend(q.to(E4M3), *both.to(E4M3)), q.to(E4M3).bfloat16(), both.to(E4M3).bfloat16(), OLD)
+    for leaf in range(3):
+        assert attend(*(x.detach().requires_grad_(at == leaf) for at, x in enumerate((q, *both)))).requires_grad
+    with pytest.raises(ValueError, match="cache_seqlens"):
+        attend(q, *both, cache_seqlens=lengths[:2])
+    with pytest.raises(TypeError, match="v_cache is a NoneType"):
+        attend(q, both[0], None)
 
 
 @pytest.mark.parametrize("length", [None, 7])

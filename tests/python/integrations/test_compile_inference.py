@@ -89,7 +89,8 @@ def test_flash_attentions_step(interface, device):
     results = []
     for step in (interface.flash_attn_with_kvcache, compile_for(device, interface.flash_attn_with_kvcache)):
         caches = [randn(2, 8, 2, 64, seed=seed, device=device) for seed in (1, 2)]
-        results.append((step(q, *caches, k, v, cache_seqlens=lengths, cache_batch_idx=rows, **rotary), *caches))
+        out = step(q, *caches, k, v, cache_seqlens=lengths, cache_batch_idx=rows, **rotary)
+        results.append((out, step(q, *caches, cache_seqlens=lengths), *caches))
     for pair in zip(*results, strict=True):
         assert_same_bits(*pair)
 
