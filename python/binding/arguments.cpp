@@ -2,9 +2,6 @@
 
 #include <array>
 #include <initializer_list>
-#include <utility>
-
-#include "fields.hpp"
 
 namespace onchip::python {
 namespace {
@@ -24,12 +21,8 @@ nb::object third_of(nb::handle shapes, size_t part) {
   return shapes[nb::slice(part * rank, (part + 1) * rank)];
 }
 
-// Views [batch, heads, length, dim] as the library's [batch, length, heads, dim].
 void put_length_first(std::initializer_list<onchip_tensor*> tensors) {
-  for (onchip_tensor* tensor : tensors) {
-    std::swap(tensor->shape[1], tensor->shape[2]);
-    std::swap(tensor->strides[1], tensor->strides[2]);
-  }
+  for (onchip_tensor* tensor : tensors) swap_length_and_heads(*tensor);
 }
 
 void read_options(OptionReader& option, AttentionArgs& args) {
@@ -48,7 +41,7 @@ void read_options(OptionReader& option, AttentionArgs& args) {
   option.precision("precision"_key, args.precision);
 }
 
-AttentionArgs read_call(const CallKind& kind, nb::handle inputs, OptionReader& option, nb::handle out, nb::handle lse) {
+AttentionArgs read_call(const CallKind& kind, Inputs inputs, OptionReader& option, nb::handle out, nb::handle lse) {
   AttentionArgs args;
   read_options(option, args);
   const nb::handle quantized_shapes = option.object("quantized_shapes"_key);
@@ -56,26 +49,26 @@ AttentionArgs read_call(const CallKind& kind, nb::handle inputs, OptionReader& o
   const nb::handle heads_first = option.object("heads_first"_key);
   option.finish();
 
-  const auto operand = [&](Key key, size_t part) {
-    if (!quantized_shapes) return read_tensor(field(inputs, key), kind.names[part]);
-    return read_opaque(field(inputs, key), kind.names[part], ONCHIP_QUANTIZED, third_of(quantized_shapes, part));
+  const auto operand = [&](nb::handle source, size_t part) {
+    if (!quantized_shapes) return read_tensor(source, kind.names[part]);
+    return read_opaque(source, kind.names[part], ONCHIP_QUANTIZED, third_of(quantized_shapes, part));
   };
-  args.q = operand("q"_key, 0);
-  args.k = operand("k"_key, 1);
-  args.v = operand("v"_key, 2);
-  args.sinks = tensor_field(inputs, "sinks"_key);
-  args.alibi_slopes = tensor_field(inputs, "alibi_slopes"_key);
-  args.cu_seqlens_q = tensor_field(inputs, "cu_seqlens_q"_key);
-  args.cu_seqlens_k = tensor_field(inputs, "cu_seqlens_k"_key);
-  args.dropout_seed_tensor = read_tensor(field(inputs, "dropout_seed_tensor"_key), "dropout_seed");
-  const nb::object mask = field(inputs, "mask"_key);
+  args.q = operand(inputs.get<"q">(), 0);
+  args.k = operand(inputs.get<"k">(), 1);
+  args.v = operand(inputs.get<"v">(), 2);
+  args.sinks = inputs.tensor<"sinks">();
+  args.alibi_slopes = inputs.tensor<"alibi_slopes">();
+  args.cu_seqlens_q = inputs.tensor<"cu_seqlens_q">();
+  args.cu_seqlens_k = inputs.tensor<"cu_seqlens_k">();
+  args.dropout_seed_tensor = read_tensor(inputs.get<"dropout_seed_tensor">(), "dropout_seed");
+  const nb::handle mask = inputs.get<"mask">();
   args.mask = with_rank(prepared_mask_shape ? read_opaque(mask, "mask", ONCHIP_PREPARED_MASK, prepared_mask_shape)
                                             : read_tensor(mask, "mask"),
                         kind.mask_rank);
-  args.bias = with_rank(tensor_field(inputs, "bias"_key), kScoreRank);
-  args.indices = tensor_field(inputs, "indices"_key);
-  args.out = read_tensor(out, "out");
-  args.lse = read_tensor(lse, "lse");
+  args.bias = with_rank(inputs.tensor<"bias">(), kScoreRank);
+  args.indices = inputs.tensor<"indices">();
+  args.out = read_result(out, "out");
+  args.lse = read_result(lse, "lse");
   if (heads_first) put_length_first({&args.q, &args.k, &args.v, &args.out});
   return args;
 }
@@ -90,18 +83,18 @@ void refuse_plain_fp8(const onchip_tensor& tensor, const char* name) {
 }
 
 template <class Args>
-void read_pages(nb::handle pages, OptionReader& option, Args& args) {
-  args.page_table = tensor_field(pages, "page_table"_key);
-  args.kv_lens = tensor_field(pages, "kv_lens"_key);
-  args.k_scale = with_rank(tensor_field(pages, "k_scale"_key), 1);
-  args.v_scale = with_rank(tensor_field(pages, "v_scale"_key), 1);
-  args.k_rope_cache = tensor_field(pages, "k_rope_cache"_key);
+void read_pages(Pages pages, OptionReader& option, Args& args) {
+  args.page_table = pages.tensor<"page_table">();
+  args.kv_lens = pages.tensor<"kv_lens">();
+  args.k_scale = with_rank(pages.tensor<"k_scale">(), 1);
+  args.v_scale = with_rank(pages.tensor<"v_scale">(), 1);
+  args.k_rope_cache = pages.tensor<"k_rope_cache">();
   option.flag("unit_scales"_key, args.unit_scales);
 }
 
 }  // namespace
 
-AttentionArgs read_attention(nb::handle inputs, const nb::dict& options, nb::handle out, nb::handle lse) {
+AttentionArgs read_attention(Inputs inputs, const nb::dict& options, nb::handle out, nb::handle lse) {
   OptionReader option(options);
   const AttentionArgs args = read_call(kContiguous, inputs, option, out, lse);
   refuse_plain_fp8(args.q, "q");
@@ -110,32 +103,32 @@ AttentionArgs read_attention(nb::handle inputs, const nb::dict& options, nb::han
   return args;
 }
 
-BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, nb::handle gradients,
+BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, Gradients gradients,
                            bool accumulate) {
   BackwardArgs args(forward);
   args.accumulate = accumulate;
-  args.d_out = tensor_field(gradients, "d_out"_key);
-  args.d_lse = tensor_field(gradients, "d_lse"_key);
-  args.d_q = tensor_field(gradients, "d_q"_key);
-  args.d_k = tensor_field(gradients, "d_k"_key);
-  args.d_v = tensor_field(gradients, "d_v"_key);
-  args.d_sinks = tensor_field(gradients, "d_sinks"_key);
-  args.d_bias = with_rank(tensor_field(gradients, "d_bias"_key), kScoreRank);
+  args.d_out = gradients.tensor<"d_out">();
+  args.d_lse = gradients.tensor<"d_lse">();
+  args.d_q = gradients.result<"d_q">();
+  args.d_k = gradients.result<"d_k">();
+  args.d_v = gradients.result<"d_v">();
+  args.d_sinks = gradients.result<"d_sinks">();
+  args.d_bias = with_rank(gradients.result<"d_bias">(), kScoreRank);
   if (OptionReader(options).object("heads_first"_key)) put_length_first({&args.d_out, &args.d_q, &args.d_k, &args.d_v});
   return args;
 }
 
-QuantizeArgs read_quantize(nb::handle inputs) {
+QuantizeArgs read_quantize(Inputs inputs) {
   QuantizeArgs args;
-  args.q = tensor_field(inputs, "q"_key);
-  args.k = tensor_field(inputs, "k"_key);
-  args.v = tensor_field(inputs, "v"_key);
-  args.cu_seqlens_q = tensor_field(inputs, "cu_seqlens_q"_key);
-  args.cu_seqlens_k = tensor_field(inputs, "cu_seqlens_k"_key);
+  args.q = inputs.tensor<"q">();
+  args.k = inputs.tensor<"k">();
+  args.v = inputs.tensor<"v">();
+  args.cu_seqlens_q = inputs.tensor<"cu_seqlens_q">();
+  args.cu_seqlens_k = inputs.tensor<"cu_seqlens_k">();
   return args;
 }
 
-PagedArgs read_paged(nb::handle inputs, const nb::dict& options, nb::handle pages, nb::handle out, nb::handle lse,
+PagedArgs read_paged(Inputs inputs, const nb::dict& options, Pages pages, nb::handle out, nb::handle lse,
                      AttentionArgs& attention) {
   PagedArgs args(attention);
   OptionReader option(options);
@@ -145,17 +138,17 @@ PagedArgs read_paged(nb::handle inputs, const nb::dict& options, nb::handle page
   return args;
 }
 
-AppendArgs read_append(nb::handle new_tokens, nb::handle k_cache, nb::handle v_cache, nb::handle pages,
+AppendArgs read_append(NewTokens new_tokens, nb::handle k_cache, nb::handle v_cache, Pages pages,
                        const nb::dict& options, nb::handle q_out) {
   AppendArgs args;
-  args.k = tensor_field(new_tokens, "k"_key);
-  args.v = tensor_field(new_tokens, "v"_key);
-  args.q = tensor_field(new_tokens, "q"_key);
-  args.cu_seqlens = tensor_field(new_tokens, "cu_seqlens"_key);
-  args.positions = tensor_field(new_tokens, "positions"_key);
-  args.rotary_cos = tensor_field(new_tokens, "rotary_cos"_key);
-  args.rotary_sin = tensor_field(new_tokens, "rotary_sin"_key);
-  args.slots = tensor_field(new_tokens, "slots"_key);
+  args.k = new_tokens.tensor<"k">();
+  args.v = new_tokens.tensor<"v">();
+  args.q = new_tokens.tensor<"q">();
+  args.cu_seqlens = new_tokens.tensor<"cu_seqlens">();
+  args.positions = new_tokens.tensor<"positions">();
+  args.rotary_cos = new_tokens.tensor<"rotary_cos">();
+  args.rotary_sin = new_tokens.tensor<"rotary_sin">();
+  args.slots = new_tokens.tensor<"slots">();
   args.k_cache = read_tensor(k_cache, "k_cache");
   args.v_cache = read_tensor(v_cache, "v_cache");
   args.q_out = read_tensor(q_out, "q_out");

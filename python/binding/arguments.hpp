@@ -1,24 +1,23 @@
 // Fills the C argument structs from the types of onchip._arguments, after which each parameter is named.
 #pragma once
 
-#include "tensor.hpp"
+#include "fields.hpp"
 
 namespace onchip::python {
 
-AttentionArgs read_attention(nb::handle inputs, const nb::dict& options, nb::handle out, nb::handle lse);
+AttentionArgs read_attention(Inputs inputs, const nb::dict& options, nb::handle out, nb::handle lse);
 
 // The result points to `forward`, which was read with the same `options`.
-BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, nb::handle gradients,
-                           bool accumulate);
+BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, Gradients gradients, bool accumulate);
 
 // The outputs are left null.
-QuantizeArgs read_quantize(nb::handle inputs);
+QuantizeArgs read_quantize(Inputs inputs);
 
 // The k and v of `inputs` are caches. Fills `attention` too, to which the result points.
-PagedArgs read_paged(nb::handle inputs, const nb::dict& options, nb::handle pages, nb::handle out, nb::handle lse,
+PagedArgs read_paged(Inputs inputs, const nb::dict& options, Pages pages, nb::handle out, nb::handle lse,
                      AttentionArgs& attention);
 
-AppendArgs read_append(nb::handle new_tokens, nb::handle k_cache, nb::handle v_cache, nb::handle pages,
+AppendArgs read_append(NewTokens new_tokens, nb::handle k_cache, nb::handle v_cache, Pages pages,
                        const nb::dict& options, nb::handle q_out);
 
 // A bool mask, of any rank that broadcasts.

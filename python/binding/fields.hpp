@@ -26,9 +26,41 @@ Key operator""_key() {
   return {kName.text, key};
 }
 
-// A field of a named tuple, as it is or as a tensor.
-inline nb::object field(nb::handle tuple, Key key) { return nb::getattr(tuple, key.interned); }
-inline onchip_tensor tensor_field(nb::handle tuple, Key key) { return read_tensor(field(tuple, key), key.text); }
+// A named tuple of onchip._arguments, or a plain tuple of its first fields, which Python builds far faster.
+template <Literal kType>
+class Fields {
+ public:
+  Fields(const nb::tuple& tuple) : tuple_(tuple) {}
+
+  // None past the end.
+  template <Literal kName>
+  [[nodiscard]] nb::handle get() const {
+    static Py_ssize_t place = -1;  // the GIL guards it
+    if (place < 0) {
+      const nb::object names = nb::module_::import_("onchip._arguments").attr(kType.text).attr("_fields");
+      place = nb::cast<Py_ssize_t>(names.attr("index")(nb::str(kName.text)));
+    }
+    return place < PyTuple_GET_SIZE(tuple_.ptr()) ? PyTuple_GET_ITEM(tuple_.ptr(), place) : Py_None;
+  }
+
+  template <Literal kName>
+  [[nodiscard]] onchip_tensor tensor() const {
+    return read_tensor(get<kName>(), kName.text);
+  }
+
+  template <Literal kName>
+  [[nodiscard]] onchip_tensor result() const {
+    return read_result(get<kName>(), kName.text);
+  }
+
+ private:
+  nb::handle tuple_;
+};
+
+using Inputs = Fields<"Inputs">;
+using Gradients = Fields<"Gradients">;
+using Pages = Fields<"Pages">;
+using NewTokens = Fields<"NewTokens">;
 
 // Each reader leaves `target` at its default if the option is absent or, flags apart, None. It refuses only what the
 // C structs cannot express; the library checks the rest.

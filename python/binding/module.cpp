@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "arguments.hpp"
-#include "fields.hpp"
+#include "memory.hpp"
+#include "pytorch.hpp"
 
 namespace onchip::python {
 namespace {
@@ -56,42 +57,22 @@ void call(Function function, Arguments... arguments) {
   throw nb::python_error();
 }
 
-void* as_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
-
-// Takes a call's workspace from Python, and holds it until the work is queued.
-struct Workspace {
-  nb::handle allocate, inputs;
-  nb::object memory;
-
-  // What Python raises stays set until `call` throws it.
-  static void* take(void* context, size_t bytes) {
-    auto& workspace = *static_cast<Workspace*>(context);
-    const nb::gil_scoped_acquire locked;
-    try {
-      workspace.memory = workspace.allocate(field(workspace.inputs, "q"_key), bytes);
-      return address_of(workspace.memory);
-    } catch (nb::python_error& error) {
-      error.restore();
-      return nullptr;
-    }
-  }
-};
-
-template <class Function, class Args>
-void run(Function function, const Args& args, nb::handle inputs, nb::handle allocate, uintptr_t stream) {
-  Workspace workspace{allocate, inputs, {}};
-  call(function, &args, Workspace::take, &workspace, as_pointer(stream));
+nb::tuple attention(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse) {
+  AttentionArgs args = read_attention(inputs, options, out, lse);
+  Memory memory(inputs, options, args.q.device);
+  nb::tuple results = memory.results(args, out, lse);
+  call(onchip_attention_allocating, &args, Memory::workspace, &memory, current_stream(args.q.device));
+  return results;
 }
 
-void attention(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse, nb::handle allocate,
-               uintptr_t stream) {
-  run(onchip_attention_allocating, read_attention(inputs, options, out, lse), inputs, allocate, stream);
-}
-
-void backward(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse,
-              const nb::tuple& gradients, bool accumulate, nb::handle allocate, uintptr_t stream) {
+nb::tuple backward(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse,
+                   const nb::tuple& gradients, bool accumulate) {
   const AttentionArgs forward = read_attention(inputs, options, out, lse);
-  run(onchip_backward_allocating, read_backward(forward, options, gradients, accumulate), inputs, allocate, stream);
+  BackwardArgs args = read_backward(forward, options, gradients, accumulate);
+  Memory memory(inputs, options, forward.q.device);
+  nb::tuple results = memory.gradients(args, gradients);
+  call(onchip_backward_allocating, &args, Memory::workspace, &memory, current_stream(forward.q.device));
+  return results;
 }
 
 nb::tuple quantized_bytes(const nb::tuple& inputs) {
@@ -101,12 +82,12 @@ nb::tuple quantized_bytes(const nb::tuple& inputs) {
   return nb::make_tuple(bytes[0], bytes[1], bytes[2]);
 }
 
-void quantize(const nb::tuple& inputs, nb::handle q_out, nb::handle k_out, nb::handle v_out, uintptr_t stream) {
+void quantize(const nb::tuple& inputs, nb::handle q_out, nb::handle k_out, nb::handle v_out) {
   QuantizeArgs args = read_quantize(inputs);
   args.q_out = address_of(q_out);
   args.k_out = address_of(k_out);
   args.v_out = address_of(v_out);
-  call(onchip_quantize, &args, as_pointer(stream));
+  call(onchip_quantize, &args, current_stream(args.q.device));
 }
 
 size_t prepared_mask_bytes(nb::handle source) {
@@ -116,26 +97,29 @@ size_t prepared_mask_bytes(nb::handle source) {
   return bytes;
 }
 
-void prepare_mask(nb::handle source, nb::handle prepared, uintptr_t stream) {
+void prepare_mask(nb::handle source, nb::handle prepared) {
   const onchip_tensor mask = read_mask(source);
-  call(onchip_prepare_mask, &mask, address_of(prepared), as_pointer(stream));
+  call(onchip_prepare_mask, &mask, address_of(prepared), current_stream(mask.device));
 }
 
-void paged_attention(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& pages, nb::handle out,
-                     nb::handle lse, nb::handle allocate, uintptr_t stream) {
+nb::tuple paged_attention(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& pages, nb::handle out,
+                          nb::handle lse) {
   AttentionArgs cached;
   const PagedArgs args = read_paged(inputs, options, pages, out, lse, cached);
-  run(onchip_paged_attention_allocating, args, inputs, allocate, stream);
+  Memory memory(inputs, options, cached.q.device);
+  nb::tuple results = memory.results(cached, out, lse);
+  call(onchip_paged_attention_allocating, &args, Memory::workspace, &memory, current_stream(cached.q.device));
+  return results;
 }
 
 void append_kv(const nb::tuple& tokens, nb::handle k_cache, nb::handle v_cache, const nb::tuple& pages,
-               const nb::dict& options, nb::handle q_out, uintptr_t stream) {
+               const nb::dict& options, nb::handle q_out) {
   const AppendArgs args = read_append(tokens, k_cache, v_cache, pages, options, q_out);
-  call(onchip_append_kv, &args, as_pointer(stream));
+  call(onchip_append_kv, &args, current_stream(args.k.device));
 }
 
 // Parts beyond one call's limit are joined in further rounds, each of which starts from the result so far.
-void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse, uintptr_t stream) {
+void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handle lse) {
   MergeArgs args;
   args.out = read_tensor(out, "out");
   args.lse = read_tensor(lse, "lse");
@@ -148,7 +132,7 @@ void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handl
     args.parts = static_cast<int32_t>(round_outs.size());
     args.outs = round_outs.data();
     args.lses = round_lses.data();
-    call(onchip_merge, &args, as_pointer(stream));
+    call(onchip_merge, &args, current_stream(args.out.device));
     round_outs = {args.out};
     round_lses = {args.lse};
   }
@@ -159,7 +143,7 @@ void precompile(const nb::tuple& inputs, const nb::dict& options, nb::handle out
   const AttentionArgs forward = read_attention(inputs, options, out, lse);
   call(onchip_attention_precompile, &forward);
   if (gradients.is_none()) return;
-  const BackwardArgs args = read_backward(forward, options, gradients, false);
+  const BackwardArgs args = read_backward(forward, options, nb::cast<nb::tuple>(gradients), false);
   call(onchip_backward_precompile, &args);
 }
 
@@ -209,7 +193,7 @@ nb::dict explain(const nb::tuple& inputs, const nb::dict& options, nb::handle ou
     args.attention = &forward;
     return explanation_of(args, gpu);
   }
-  const BackwardArgs backward = read_backward(forward, options, gradients, false);
+  const BackwardArgs backward = read_backward(forward, options, nb::cast<nb::tuple>(gradients), false);
   args.backward = &backward;
   return explanation_of(args, gpu);
 }
@@ -230,7 +214,7 @@ void probe(int32_t kind, nb::handle data, int32_t rounds, int32_t stride, nb::ha
   args.stride = stride;
   args.data = read_tensor(data, "data");
   args.results = read_tensor(results, "results");
-  call(onchip_probe, &args, as_pointer(stream));
+  call(onchip_probe, &args, reinterpret_cast<void*>(stream));
 }
 
 bool is_readable(nb::handle source) {
@@ -285,18 +269,17 @@ NB_MODULE(_core, module) {
   module.attr("MAX_MERGE_PARTS") = ONCHIP_MAX_MERGE_PARTS;
   module.attr("VERSION") = onchip_version();
 
-  module.def("attention", attention, "inputs"_a, "options"_a, "out"_a, "lse"_a.none(), "allocate"_a.none(), "stream"_a);
-  module.def("backward", backward, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a, "accumulate"_a,
-             "allocate"_a, "stream"_a);
+  module.def("route", [](const nb::tuple& tensors) { return static_cast<int>(route(tensors)); });
+  module.def("attention", attention, "inputs"_a, "options"_a, "out"_a, "lse"_a.none());
+  module.def("backward", backward, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a, "accumulate"_a);
   module.def("quantized_bytes", quantized_bytes, "inputs"_a);
-  module.def("quantize", quantize, "inputs"_a, "q_out"_a, "k_out"_a, "v_out"_a, "stream"_a);
+  module.def("quantize", quantize, "inputs"_a, "q_out"_a, "k_out"_a, "v_out"_a);
   module.def("prepared_mask_bytes", prepared_mask_bytes, "mask"_a);
-  module.def("prepare_mask", prepare_mask, "mask"_a, "prepared"_a, "stream"_a);
-  module.def("paged_attention", paged_attention, "inputs"_a, "options"_a, "pages"_a, "out"_a, "lse"_a.none(),
-             "allocate"_a.none(), "stream"_a);
+  module.def("prepare_mask", prepare_mask, "mask"_a, "prepared"_a);
+  module.def("paged_attention", paged_attention, "inputs"_a, "options"_a, "pages"_a, "out"_a, "lse"_a.none());
   module.def("append_kv", append_kv, "tokens"_a, "k_cache"_a, "v_cache"_a.none(), "pages"_a, "options"_a,
-             "q_out"_a.none(), "stream"_a);
-  module.def("merge", merge, "outs"_a, "lses"_a, "out"_a, "lse"_a, "stream"_a);
+             "q_out"_a.none());
+  module.def("merge", merge, "outs"_a, "lses"_a, "out"_a, "lse"_a);
   module.def("precompile", precompile, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a.none());
   module.def("precompile_paged", precompile_paged, "inputs"_a, "options"_a, "pages"_a, "out"_a, "lse"_a);
   module.def("explain", explain, "inputs"_a, "options"_a, "out"_a, "lse"_a.none(), "gradients"_a.none(), "gpu"_a);

@@ -4,7 +4,6 @@
 #include <nanobind/ndarray.h>
 
 #include <algorithm>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -120,8 +119,24 @@ const ExchangeTable* cached_exchange_table(nb::handle type) {
   return cached_table;
 }
 
-// Views a tensor through DLPack's C exchange table, which recent PyTorch offers and which is several times faster than
-// its Python attributes. Gives nothing, and raises nothing, where the table is missing or the tensor is unusual.
+onchip_tensor read_torch(nb::handle source, const char* name) {
+  static const nb::handle is_neg = interned("is_neg");
+  const std::optional<onchip_tensor> viewed = read_through_dlpack(source);
+  const onchip_tensor tensor = viewed ? *viewed : read_attributes(source, name);
+  // Lazily negated views are imaginary parts of complex tensors, which come in these types only.
+  if ((tensor.dtype == ONCHIP_FLOAT32 || tensor.dtype == ONCHIP_FLOAT16) && source.attr(is_neg)().is(Py_True)) {
+    fail(PyExc_ValueError, "%s is a lazily negated view; pass %s.resolve_neg()", name, name);
+  }
+  return tensor;
+}
+
+}  // namespace
+
+onchip_tensor read_tensor(nb::handle source, const char* name) {
+  if (source.is_none()) return {};
+  return PyTuple_Check(source.ptr()) ? read_layout(source, name) : read_torch(source, name);
+}
+
 std::optional<onchip_tensor> read_through_dlpack(nb::handle source) {
   const ExchangeTable* table = cached_exchange_table(source.type());
   if (table == nullptr) return std::nullopt;
@@ -142,24 +157,6 @@ std::optional<onchip_tensor> read_through_dlpack(nb::handle source) {
   std::copy_n(view.shape, view.ndim, tensor.shape);
   std::copy_n(view.strides, view.ndim, tensor.strides);
   return tensor;
-}
-
-onchip_tensor read_torch(nb::handle source, const char* name) {
-  static const nb::handle is_neg = interned("is_neg");
-  const std::optional<onchip_tensor> viewed = read_through_dlpack(source);
-  const onchip_tensor tensor = viewed ? *viewed : read_attributes(source, name);
-  // Lazily negated views are imaginary parts of complex tensors, which come in these types only.
-  if ((tensor.dtype == ONCHIP_FLOAT32 || tensor.dtype == ONCHIP_FLOAT16) && source.attr(is_neg)().is(Py_True)) {
-    fail(PyExc_ValueError, "%s is a lazily negated view; pass %s.resolve_neg()", name, name);
-  }
-  return tensor;
-}
-
-}  // namespace
-
-onchip_tensor read_tensor(nb::handle source, const char* name) {
-  if (source.is_none()) return {};
-  return PyTuple_Check(source.ptr()) ? read_layout(source, name) : read_torch(source, name);
 }
 
 onchip_tensor read_opaque(nb::handle bytes, const char* name, onchip_dtype dtype, nb::handle shape) {
@@ -188,6 +185,11 @@ onchip_tensor with_rank(onchip_tensor tensor, int32_t rank) {
   std::fill_n(tensor.strides, added, 0);
   tensor.rank = rank;
   return tensor;
+}
+
+void swap_length_and_heads(onchip_tensor& tensor) {
+  std::swap(tensor.shape[1], tensor.shape[2]);
+  std::swap(tensor.strides[1], tensor.strides[2]);
 }
 
 }  // namespace onchip::python

@@ -2,6 +2,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <optional>
+
 #include "onchip/onchip.hpp"
 
 namespace onchip::python {
@@ -21,6 +23,15 @@ template <class... Values>
 // Views a PyTorch tensor or an onchip._layout.Layout; None gives an absent tensor. `name` is for error messages.
 onchip_tensor read_tensor(nb::handle source, const char* name);
 
+// In the place of a result, Python may pass a bool: whether it asks for a new tensor. Until there is one, it is absent.
+inline onchip_tensor read_result(nb::handle result, const char* name) {
+  return PyBool_Check(result.ptr()) ? onchip_tensor{} : read_tensor(result, name);
+}
+
+// Views a tensor through DLPack's C exchange table, which recent PyTorch offers and which is several times faster than
+// its Python attributes. Gives nothing, and raises nothing, where the table is missing or the tensor is unusual.
+std::optional<onchip_tensor> read_through_dlpack(nb::handle source);
+
 // Views an array of bytes that the library has filled, or is to fill, as a tensor of `dtype` and `shape`.
 onchip_tensor read_opaque(nb::handle bytes, const char* name, onchip_dtype dtype, nb::handle shape);
 
@@ -29,5 +40,8 @@ void* address_of(nb::handle source);
 
 // Puts dimensions of length 1 in front of a tensor that is present, as broadcasting does, until it has `rank`.
 onchip_tensor with_rank(onchip_tensor tensor, int32_t rank);
+
+// Between [batch, heads, length, dim] and the library's [batch, length, heads, dim].
+void swap_length_and_heads(onchip_tensor& tensor);
 
 }  // namespace onchip::python

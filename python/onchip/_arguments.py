@@ -6,6 +6,8 @@ The extension reads these fields by name, and the schemas of the PyTorch operato
 from typing import Any, NamedTuple, TypedDict, TypeVar
 
 Fields = TypeVar("Fields", bound=NamedTuple)
+# A named tuple, or a plain tuple of its first fields, which is several times faster to build. The extension takes both.
+FirstFields = tuple[Any, ...]
 
 
 class Inputs(NamedTuple):
@@ -62,7 +64,7 @@ class AppendOptions(CacheOptions, total=False):
 
 
 class Gradients(NamedTuple):
-    """What the backward pass reads (d_out, d_lse) and writes (the rest)."""
+    """What the backward pass reads (d_out, d_lse) and writes (the rest, where a bool says whether to make one)."""
 
     d_out: Any
     d_lse: Any = None

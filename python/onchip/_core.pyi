@@ -1,57 +1,36 @@
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._arguments import AppendOptions, FirstFields, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
 from onchip._layout import Layout
 from onchip._tools.explain.gpus import Gpu
 
 _View: TypeAlias = Tensor | Layout
-# Returns a workspace of so many bytes on the device of that tensor.
-_Allocate: TypeAlias = Callable[[Tensor, int], Tensor]
+# A function that takes these returns them, with a new tensor for True and None for False.
+_Result: TypeAlias = _View | bool
 
 MAX_MERGE_PARTS: int
 VERSION: str
 
 class UnreadableLayoutError(ValueError): ...
 
-def attention(
-    inputs: Inputs, options: Options, out: _View, lse: _View | None, allocate: _Allocate | None, stream: int
-) -> None: ...
+def route(tensors: tuple[Any, ...]) -> int: ...
+def attention(inputs: FirstFields, options: Options, out: _Result, lse: _Result | None) -> tuple[Any, Any]: ...
 def backward(
-    inputs: Inputs,
-    options: Options,
-    out: _View,
-    lse: _View,
-    gradients: Gradients,
-    accumulate: bool,
-    allocate: _Allocate,
-    stream: int,
-) -> None: ...
+    inputs: FirstFields, options: Options, out: _View, lse: _View, gradients: FirstFields, accumulate: bool
+) -> tuple[Any, ...]: ...
 def quantized_bytes(inputs: Inputs) -> tuple[int, int, int]: ...
-def quantize(inputs: Inputs, q_out: _View, k_out: _View, v_out: _View, stream: int) -> None: ...
+def quantize(inputs: Inputs, q_out: _View, k_out: _View, v_out: _View) -> None: ...
 def prepared_mask_bytes(mask: _View) -> int: ...
-def prepare_mask(mask: _View, prepared: _View, stream: int) -> None: ...
+def prepare_mask(mask: _View, prepared: _View) -> None: ...
 def paged_attention(
-    inputs: Inputs,
-    options: PagedOptions,
-    pages: Pages,
-    out: _View,
-    lse: _View | None,
-    allocate: _Allocate | None,
-    stream: int,
-) -> None: ...
+    inputs: FirstFields, options: PagedOptions, pages: FirstFields, out: _Result, lse: _Result | None
+) -> tuple[Any, Any]: ...
 def append_kv(
-    tokens: NewTokens,
-    k_cache: _View,
-    v_cache: _View | None,
-    pages: Pages,
-    options: AppendOptions,
-    q_out: _View | None,
-    stream: int,
+    tokens: NewTokens, k_cache: _View, v_cache: _View | None, pages: Pages, options: AppendOptions, q_out: _View | None
 ) -> None: ...
-def merge(outs: list[Any], lses: list[Any], out: _View, lse: _View, stream: int) -> None: ...
+def merge(outs: list[Any], lses: list[Any], out: _View, lse: _View) -> None: ...
 def precompile(inputs: Inputs, options: Options, out: Layout, lse: Layout, gradients: Gradients | None) -> None: ...
 def precompile_paged(inputs: Inputs, options: PagedOptions, pages: Pages, out: Layout, lse: Layout) -> None: ...
 def explain(

@@ -9,8 +9,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import pytest
 import torch
 
+from dirty import dirty_allocators
 from onchip._info import info
-from onchip._torch import launch
 
 pytest.register_assert_rewrite("checks")
 
@@ -56,17 +56,7 @@ def data_dependent_values():
 
 @pytest.fixture(autouse=True)
 def dirty_memory(monkeypatch):
-    """Results, workspaces and padded copies start as NaN."""
-
-    def dirtying(allocate):
-        def new_dirty(*args, **kwargs):
-            tensor = allocate(*args, **kwargs)
-            return tensor.fill_(torch.nan if tensor.is_floating_point() else 0xFF)
-
-        return new_dirty
-
-    for name in ("new_empty", "new_empty_strided"):
-        monkeypatch.setattr(launch, name, dirtying(getattr(torch.Tensor, name)))
+    dirty_allocators(monkeypatch.setattr)
     yield
     # Test processes share one GPU.
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:

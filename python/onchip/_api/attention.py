@@ -158,8 +158,12 @@ def attention(
         if out is None:
             out = calls_for(parts[0], "q").new_empty(parts[0], out_shape(q.shape, v.shape), dtype)
         q, k, v = parts
-    inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, dropout_seed, mask, bias, indices)
-    out, lse = calls_for(q, "q").attention(inputs, options, out, return_lse, draw_seed)
+    is_alone = sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is dropout_seed is mask is bias is indices is None
+    if is_alone and out is None and precision is None and not draw_seed:
+        out, lse = calls_for(q, "q").plain_attention(q, k, v, options, return_lse)
+    else:
+        inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, dropout_seed, mask, bias, indices)
+        out, lse = calls_for(q, "q").attention(inputs, options, out, return_lse, draw_seed)
     return (out, lse) if return_lse else out
 
 

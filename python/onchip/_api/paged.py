@@ -133,9 +133,13 @@ def paged_attention(
     }
     if window is not None:
         options["window_left"], options["window_right"] = window_sides(window)
-    inputs = Inputs(q, k_cache, v_cache, sinks, alibi_slopes, cu_seqlens_q, None, None, mask, None, indices)
-    pages = _pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache, options)
-    out, lse = calls_for(q, "q").paged_attention(inputs, options, pages, out, return_lse)
+    qkv = q, k_cache, v_cache
+    if sinks is alibi_slopes is cu_seqlens_q is mask is indices is k_scale is v_scale is k_rope_cache is out is None:
+        out, lse = calls_for(q, "q").plain_paged_attention(qkv, page_table, kv_lens, options, return_lse)
+    else:
+        inputs = Inputs(*qkv, sinks, alibi_slopes, cu_seqlens_q, None, None, mask, None, indices)
+        pages = _pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache, options)
+        out, lse = calls_for(q, "q").paged_attention(inputs, options, pages, out, return_lse)
     return (out, lse) if return_lse else out
 
 

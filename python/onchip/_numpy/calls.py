@@ -26,22 +26,26 @@ def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw
     if draw_seed:
         options["dropout_seed"] = int(np.random.randint(2**62))
     out, lse = _results(inputs, out, return_lse)
-    _core.attention(Inputs(*layouts(inputs)), options, layout(out), layout(lse), None, 0)
+    _core.attention(Inputs(*layouts(inputs)), options, layout(out), layout(lse))
     return out, lse
+
+
+def plain_attention(q: Any, k: Any, v: Any, options: Options, return_lse: bool) -> tuple[Any, Any]:
+    return attention(Inputs(q, k, v), options, None, return_lse, False)
 
 
 def quantize(given: Inputs) -> Quantized:
     inputs = _prepared(given)
     described = Inputs(*layouts(inputs))
     q, k, v = (np.empty(size, np.uint8) for size in _core.quantized_bytes(described))
-    _core.quantize(described, layout(q), layout(k), layout(v), 0)
+    _core.quantize(described, layout(q), layout(k), layout(v))
     return Quantized((q, k, v), inputs.q.dtype, given.cu_seqlens_q, given.cu_seqlens_k)
 
 
 def prepare_mask(mask: NDArray[Any]) -> PreparedMask[NDArray[Any]]:
     mask = unexpanded(mask)
     prepared = np.empty(_core.prepared_mask_bytes(layout(mask)), np.uint8)
-    _core.prepare_mask(layout(mask), layout(prepared), 0)
+    _core.prepare_mask(layout(mask), layout(prepared))
     return PreparedMask(prepared, mask.shape)
 
 
@@ -52,8 +56,12 @@ def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: An
     inputs = _prepared(inputs)
     out, lse = _results(inputs, out, return_lse)
     described = Inputs(*layouts(inputs)), options, Pages(*layouts(pages))
-    _core.paged_attention(*described, layout(out), layout(lse), None, 0)
+    _core.paged_attention(*described, layout(out), layout(lse))
     return out, lse
+
+
+def plain_paged_attention(qkv: Any, page_table: Any, kv_lens: Any, options: PagedOptions, return_lse: bool) -> Any:
+    return paged_attention(Inputs(*qkv), options, Pages(page_table, kv_lens), None, return_lse)
 
 
 def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, options: AppendOptions) -> Any:
@@ -61,7 +69,7 @@ def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, optio
     tokens = NewTokens(*map(converted, tokens, NewTokens._fields))
     q_out = None if tokens.q is None else np.empty(tokens.q.shape, tokens.q.dtype)
     described = NewTokens(*layouts(tokens)), layout(k_cache), layout(v_cache), Pages(*layouts(pages))
-    _core.append_kv(*described, options, layout(q_out), 0)
+    _core.append_kv(*described, options, layout(q_out))
     return q_out
 
 
@@ -72,7 +80,7 @@ def merge(outs: list[Any], lses: list[Any]) -> tuple[Any, Any]:
     # With more parts than one call takes, the result so far is read back, and must not be rounded in between.
     out = np.empty(outs[0].shape, np.float32 if len(outs) > _core.MAX_MERGE_PARTS else dtype)
     lse = np.empty(lse_shape(out.shape), np.float32)
-    _core.merge(layouts(outs), layouts(lses), layout(out), layout(lse), 0)
+    _core.merge(layouts(outs), layouts(lses), layout(out), layout(lse))
     return out.astype(dtype, copy=False), lse
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, int32
 from torch.autograd.graph import increment_version
 
 from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages, replaced
 from onchip._layout import unexpand_index
 from onchip._opaque import PreparedMask, Quantized
-from onchip._torch import launch, ops, transforms
+from onchip._torch import internals, launch, ops, transforms
 from onchip._torch.conversions import as_int32, is_dynamic, prepared, prepared_pages, require_tensor, with_side_inputs
 from onchip._torch.gradients import eager_attention
 from onchip._torch.routing import (
@@ -28,13 +28,21 @@ def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw
     way = route(inputs if out is None else (*inputs, out))
     if way != DIRECT:
         return _through_pytorch(way, inputs, options, out, return_lse)
-    if out is None:
-        out = launch.new_out(inputs.q, inputs.v, options.get("heads_first"))
-    else:
+    if out is not None:
         increment_version(out)
-    lse = launch.new_lse(out, options.get("heads_first")) if return_lse else None
-    launch.attention(inputs, options, out, lse)
-    return out, lse
+    return launch.attention(inputs, options, True if out is None else out, return_lse)
+
+
+def plain_attention(q: Any, k: Any, v: Any, options: Options, return_lse: bool) -> Any:
+    """`attention` with no other tensors, no seed to draw and no FP8. Most calls are such, and need no conversions."""
+    qkv = q, k, v
+    way = None if k is None or v is None or internals.is_any_autocast_enabled() else route(qkv)
+    if way == DIRECT:
+        return launch.attention(qkv, options, True, return_lse)
+    if way == AUTOGRAD:
+        results = eager_attention(q, k, v, qkv, options, return_lse)
+        return results if return_lse else (results, None)
+    return attention(Inputs(q, k, v), options, None, return_lse, False)
 
 
 def quantize(given: Inputs) -> Quantized:
@@ -64,20 +72,29 @@ def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: An
     pages = prepared_pages(inputs.k, pages)
     inputs = with_side_inputs(inputs)
     tensors = (*inputs, *pages, out)
-    direct = route(tensors) == DIRECT
-    if out is None:
-        out = launch.new_out(q, v_cache)
-    elif direct:
-        increment_version(out)
-    else:
-        require_tensor(out, "out")
+    if route(tensors) == DIRECT:
+        if out is not None:
+            increment_version(out)
+        return launch.paged_attention(inputs, options, pages, True if out is None else out, return_lse)
+    out = launch.new_out(q, v_cache) if out is None else out
+    require_tensor(out, "out")
     lse = launch.new_lse(q) if return_lse else None
-    if direct:
-        launch.paged_attention(inputs, options, pages, out, lse)
-    else:
-        refuse_gradients(tensors, "onchip.paged_attention")
-        ops.paged_attention(out, lse, *pages, *inputs, **for_operator(options))
+    refuse_gradients(tensors, "onchip.paged_attention")
+    ops.paged_attention(out, lse, *pages, *inputs, **for_operator(options))
     return out, lse
+
+
+def plain_paged_attention(qkv: Any, page_table: Any, kv_lens: Any, options: PagedOptions, return_lse: bool) -> Any:
+    """`paged_attention` with no other tensors. Most calls are such, and need no conversions."""
+    q, k_cache, v_cache = qkv
+    if (
+        not (k_cache is None or v_cache is None or kv_lens is None)
+        and route((q, k_cache, v_cache, page_table, kv_lens)) == DIRECT
+        and kv_lens.dtype == int32
+        and (page_table is None or page_table.dtype == int32)
+    ):
+        return launch.paged_attention(qkv, options, (page_table, kv_lens), True, return_lse)
+    return paged_attention(Inputs(*qkv), options, Pages(page_table, kv_lens), None, return_lse)
 
 
 def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, options: AppendOptions) -> Tensor | None:
@@ -110,14 +127,14 @@ def merge(outs: list[Any], lses: list[Any]) -> Any:
     for name, parts in (("outs", outs), ("lses", lses)):
         for index, part in enumerate(parts):
             require_tensor(part, f"{name}[{index}]")
-    return (launch.merge if route(outs + lses) == DIRECT else transforms.merge)(outs, lses)
+    return (launch.merge if route((*outs, *lses)) == DIRECT else transforms.merge)(outs, lses)
 
 
 def new_empty(like: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
     return launch.new_empty(like, size=shape, dtype=dtype)
 
 
-def _through_pytorch(way: str, inputs: Inputs, options: Options, out: Any, return_lse: bool) -> Any:
+def _through_pytorch(way: int, inputs: Inputs, options: Options, out: Any, return_lse: bool) -> Any:
     if options.get("precision") == "fp8" or "quantized_shapes" in options:
         refuse_gradients(inputs, "FP8 attention")
     if needs_gradient(inputs.alibi_slopes):
@@ -132,7 +149,7 @@ def _through_pytorch(way: str, inputs: Inputs, options: Options, out: Any, retur
             )
         return out, ops.attention_into(out, *inputs, **for_operator(options))
     if way == AUTOGRAD:
-        results = eager_attention(*inputs, options, return_lse)
+        results = eager_attention(inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias, inputs, options, return_lse)
         return results if return_lse else (results, None)
     return transforms.attention(inputs, for_operator(options))
 

@@ -1,13 +1,13 @@
 """Autograd formulas of the operators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from onchip._arguments import Inputs
-from onchip._torch import kernels
+from onchip._torch import internals, kernels, launch
 from onchip._torch.routing import DIRECT, route
 from onchip._torch.schemas import for_operator
 
@@ -18,19 +18,22 @@ def save_attention(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Any, ou
     ctx.set_materialize_grads(False)
 
 
-def of_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-    out, lse, *inputs = ctx.saved_tensors
+def of_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     needed = ctx.needs_input_grad
-    wanted = [needed[place] for place in kernels.DIFFERENTIABLE]
+    return in_places(_wanted([needed[place] for place in kernels.DIFFERENTIABLE], ctx, d_out, d_lse), len(needed))
+
+
+def _wanted(wanted: Sequence[bool], ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Sequence[Tensor | None]:
+    """For each of the first differentiable inputs, its gradient, or None where that is not wanted."""
+    saved = ctx.saved_tensors
+    out, lse, inputs = saved[0], saved[1], saved[2:]
     if d_out is None:
         d_out = torch.zeros_like(out)
-    if route((d_out, d_lse, out, *inputs)) == DIRECT:
-        results = kernels.backward(wanted, d_out, d_lse, out, lse, Inputs(*inputs), ctx.options)
-    else:
-        options = for_operator(ctx.options)
-        present = torch.ops.onchip.attention_backward.default(wanted, d_out, d_lse, out, lse, *inputs, **options)
-        results = kernels.spread(present, wanted)
-    return in_places(results, len(needed))
+    if route((d_out, d_lse, *saved)) == DIRECT:
+        return launch.backward(inputs, ctx.options, out, lse, (d_out, d_lse, *wanted))[: len(wanted)]
+    flags, options = [*wanted] + [False] * (len(kernels.DIFFERENTIABLE) - len(wanted)), for_operator(ctx.options)
+    present = torch.ops.onchip.attention_backward.default(flags, d_out, d_lse, out, lse, *Inputs(*inputs), **options)
+    return kernels.spread(present, wanted)
 
 
 def in_places(results: Sequence[Tensor | None], arguments: int) -> tuple[Tensor | None, ...]:
@@ -42,19 +45,24 @@ def in_places(results: Sequence[Tensor | None], arguments: int) -> tuple[Tensor 
 
 
 class _EagerAttention(torch.autograd.Function):
-    """Autograd for eager calls. The wrapper that torch.library generates takes hundreds of microseconds a call."""
+    """Autograd for eager calls. The wrapper that torch.library generates takes hundreds of microseconds a call.
+
+    It takes the first differentiable inputs, then the FirstFields of an Inputs, the options, and `return_lse`.
+    """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
-        *inputs, options, return_lse = arguments
-        results = kernels.forward(Inputs(*inputs), options)
+        inputs, options, return_lse = arguments[-3:]
+        results = launch.attention(inputs, options, True, True)
         save_attention(ctx, inputs, options, results)
         return results if return_lse else results[0]
 
-    backward = staticmethod(of_attention)
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        return *_wanted(ctx.needs_input_grad[:-3], ctx, d_out, d_lse), None, None, None
 
 
-eager_attention: Callable[..., Any] = _EagerAttention.apply
+eager_attention = internals.bare_apply(_EagerAttention)
 
 
 def refuse_second_order(ctx: Any, *gradients: Any) -> NoReturn:

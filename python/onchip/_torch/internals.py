@@ -1,4 +1,7 @@
-"""The private names of PyTorch that onchip uses. Where one is missing, a slower way or an error takes its place."""
+"""The private names of PyTorch that onchip uses. Where one is missing, a slower way or an error takes its place.
+
+The extension looks some of these up by name, in python/binding/pytorch.cpp.
+"""
 
 import contextlib
 import pkgutil
@@ -23,7 +26,7 @@ def _require(name: str, feature: str, way_out: str = "") -> Any:
     return found
 
 
-def _maybe() -> bool:
+def _maybe(*_: object) -> bool:
     """The safe answer to each question below: it only sends a call the slower way."""
     return True
 
@@ -32,15 +35,26 @@ is_any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled", _maybe)
 has_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _maybe)
 has_func_transforms = _find("torch._C:_are_functorch_transforms_active", _maybe)
 is_jit_tracing = _find("torch._C:_is_tracing", _maybe)
+is_func_wrapper = _find("torch._C:_functorch.is_functorch_wrapped_tensor", _maybe)
 is_functional = _find("torch:_is_functional_tensor", lambda tensor: False)
 _FORWARD_LEVEL = "torch.autograd.forward_ad:_current_level"
-is_forward_mode = _maybe if _find(_FORWARD_LEVEL) is None else lambda: forward_ad._current_level >= 0
+is_forward_mode: Any = _maybe if _find(_FORWARD_LEVEL) is None else lambda: forward_ad._current_level >= 0
 # The public function builds a Stream object, which takes several microseconds.
 raw_stream: Callable[[int], int] = _find(
     "torch._C:_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+current_gpu: Callable[[], int] = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)
+# Inductor's allocators, which skip the dispatcher and take half the time. The second uses the current GPU.
+empty_strided_cpu = _find("torch._C:_dynamo.guards._empty_strided_cpu")
+empty_strided_cuda = _find("torch._C:_dynamo.guards._empty_strided_cuda")
 _ASSERT_ASYNC = "torch:_assert_async"
 assert_in_graph = _find(_ASSERT_ASYNC, lambda *_: _require(_ASSERT_ASYNC, "tracing a packed batch of transformers"))
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its provisions for torch.func, which take as long as a launch."""
+    apply: Callable[..., Any] = getattr(super(torch.autograd.Function, function), "apply", function.apply)
+    return apply
 
 
 def tables_of_running_flop_counters() -> list[dict[Any, Any]]:

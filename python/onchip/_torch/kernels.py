@@ -1,14 +1,15 @@
 """The implementations of the operators. The new_* functions only allocate results, and serve as fake kernels."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from onchip import _core
-from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
-from onchip._layout import CPU, Layout, aligned_row_length, without_memory
+from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._layout import CPU, Layout, aligned_row_length, out_shape, without_memory
 from onchip._torch import launch
 
 # The places in an Inputs of those that have gradients, in the order of Gradients' fields.
@@ -17,18 +18,11 @@ DIFFERENTIABLE = tuple(Inputs._fields.index(name) for name in ("q", "k", "v", "s
 
 def new_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> tuple[Tensor, Tensor]:
     heads_first = options.get("heads_first")
-    return launch.new_out(q, v, heads_first), launch.new_lse(q, heads_first)
+    return _new_operand(q, out_shape(q.shape, v.shape), heads_first), launch.new_lse(q, heads_first)
 
 
 def attention(*inputs: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    return forward(Inputs(*inputs), cast(Options, options))
-
-
-def forward(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
-    heads_first = options.get("heads_first")
-    out, lse = launch.new_out(inputs.q, inputs.v, heads_first), launch.new_lse(inputs.q, heads_first)
-    launch.attention(inputs, options, out, lse)
-    return out, lse
+    return launch.attention(inputs, cast(Options, options), True, True)
 
 
 def new_lse(out: Tensor, *inputs: Any, **options: Any) -> Tensor:
@@ -36,8 +30,7 @@ def new_lse(out: Tensor, *inputs: Any, **options: Any) -> Tensor:
 
 
 def attention_into(out: Tensor, *inputs: Any, **options: Any) -> Tensor:
-    lse = new_lse(out, **options)
-    launch.attention(Inputs(*inputs), cast(Options, options), out, lse)
+    lse: Tensor = launch.attention(inputs, cast(Options, options), out, True)[1]
     return lse
 
 
@@ -45,34 +38,17 @@ def new_gradients(
     wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *inputs: Any, **options: Any
 ) -> list[Tensor]:
     """One for each differentiable input that is wanted."""
-    return _present(_new_gradients(wanted, Inputs(*inputs), options.get("heads_first")))
+    q, k, v, *others = (inputs[place] for place in DIFFERENTIABLE)
+    operands = [_new_operand(x, x.shape, options.get("heads_first")) for x in compress((q, k, v), wanted)]
+    return operands + [launch.new_empty(x, size=x.shape) for x in compress(others, wanted[3:])]
 
 
 def attention_backward(
     wanted: Sequence[bool], d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *inputs: Any, **options: Any
 ) -> list[Tensor]:
-    return _present(backward(wanted, d_out, d_lse, out, lse, Inputs(*inputs), cast(Options, options)))
-
-
-def backward(
-    wanted: Sequence[bool],
-    d_out: Tensor,
-    d_lse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    inputs: Inputs,
-    options: Options,
-) -> Sequence[Tensor | None]:
-    """The gradient of each differentiable input, or None where it is not wanted."""
-    results = _new_gradients(wanted, inputs, options.get("heads_first"))
-    gradients = Gradients(d_out, d_lse, *results)
-    d_bias = gradients.d_bias
-    if d_bias is not None and d_bias.dtype != launch.bias_dtype(d_bias, inputs.q):
-        gradients = gradients._replace(d_bias=launch.new_empty(d_bias, size=d_bias.shape, dtype=torch.float32))
-    launch.backward(inputs, options, out, lse, gradients)
-    if gradients.d_bias is not d_bias:
-        d_bias.copy_(gradients.d_bias)
-    return results
+    """An operator's list of results cannot hold None, so the gradients that are not wanted are left out."""
+    results = launch.backward(inputs, cast(Options, options), out, lse, (d_out, d_lse, *wanted))
+    return [result for result in results if result is not None]
 
 
 def new_merged(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -119,20 +95,12 @@ def spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | N
     return [next(remaining) if want else None for want in wanted]
 
 
-def _present(results: Sequence[Tensor | None]) -> list[Tensor]:
-    """An operator's list of results cannot hold None."""
-    return [result for result in results if result is not None]
-
-
-def _new_gradients(wanted: Sequence[bool], inputs: Inputs, heads_first: str | None) -> Sequence[Tensor | None]:
-    q, k, v, sinks, bias = inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias
-    return (
-        launch.new_operand(q, q.shape, heads_first) if wanted[0] else None,
-        launch.new_operand(k, k.shape, heads_first) if wanted[1] else None,
-        launch.new_operand(v, v.shape, heads_first) if wanted[2] else None,
-        launch.new_empty(sinks, size=sinks.shape) if wanted[3] else None,
-        launch.new_empty(bias, size=bias.shape) if wanted[4] else None,
-    )
+def _new_operand(like: Tensor, size: Sequence[int], heads_first: str | None) -> Tensor:
+    """An output, or the gradient of q, k or v, laid out as the extension lays it out."""
+    if heads_first != "transposed":
+        return launch.new_empty(like, size=size)
+    _, heads, length, dim = (torch.sym_max(side, 1) for side in size)
+    return like.new_empty_strided(size, (length * heads * dim, dim, heads * dim, 1))
 
 
 def _new_opaque(count: int, sizes_of: Callable[..., Sequence[int]], tensors: Sequence[Any]) -> list[Tensor]:

@@ -1,35 +1,40 @@
-"""Hands PyTorch's memory and current stream to the library. It runs below autograd and tracing."""
+"""Hands PyTorch's tensors to the library, on the current stream. It runs below autograd and tracing.
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+If the GPU cannot read a layout, a call is made again with aligned copies. Checking the layouts first would slow every
+call for the sake of a few.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from onchip import _core
-from onchip._arguments import AppendOptions, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._arguments import (
+    AppendOptions,
+    Fields,
+    FirstFields,
+    Gradients,
+    Inputs,
+    NewTokens,
+    Options,
+    PagedOptions,
+    Pages,
+    replaced,
+)
 from onchip._layout import aligned_row_length, lse_shape, out_shape, unexpand_index
-from onchip._torch import internals
 
-_Result = TypeVar("_Result")
+Result = Tensor | bool  # a bool says whether to make a new tensor
 _QKV = ("q", "k", "v")
+_BIAS = Inputs._fields.index("bias")
 
-# Every result and workspace comes from these two, so that tests can fill them with NaN first. Passing `size` by
-# keyword saves PyTorch's argument parser a microsecond or two.
+# Every result that the extension does not make comes from this, so that tests can fill it with NaN first. Passing
+# `size` by keyword saves PyTorch's argument parser a microsecond or two.
 new_empty = Tensor.new_empty
-new_empty_strided = Tensor.new_empty_strided
 
 
-def new_operand(like: Tensor, size: Sequence[int], heads_first: str | None) -> Tensor:
-    """An output, or the gradient of q, k or v."""
-    if heads_first != "transposed":
-        return new_empty(like, size=size)
-    _, heads, length, dim = size
-    return new_empty_strided(like, size, (length * heads * dim, dim, heads * dim, 1))
-
-
-def new_out(q: Tensor, v: Tensor, heads_first: str | None = None) -> Tensor:
-    return new_operand(q, out_shape(q.shape, v.shape), heads_first)
+def new_out(q: Tensor, v: Tensor) -> Tensor:
+    return new_empty(q, size=out_shape(q.shape, v.shape))
 
 
 def new_lse(q: Tensor, heads_first: str | None = None) -> Tensor:
@@ -37,54 +42,66 @@ def new_lse(q: Tensor, heads_first: str | None = None) -> Tensor:
 
 
 def new_bytes(like: Tensor, size: int) -> Tensor:
-    # This suits a workspace: the GPU's allocator aligns to 512 bytes, and reuses freed memory only in stream order.
     return new_empty(like, size=(size,), dtype=torch.uint8)
-
-
-def bias_dtype(bias: Tensor, q: Tensor) -> torch.dtype:
-    """The type in which the library reads this bias, and writes its gradient."""
-    return torch.float32 if bias.dtype != q.dtype and bias.is_floating_point() else bias.dtype
 
 
 def merged_dtype(outs: list[Tensor]) -> torch.dtype:
     return outs[0].dtype if all(part.dtype == outs[0].dtype for part in outs) else torch.float32
 
 
-def attention(inputs: Inputs, options: Options, out: Tensor, lse: Tensor | None) -> None:
-    if inputs.bias is not None:
-        inputs = _with_readable_bias(inputs)
-    _call(_core.attention, _QKV, inputs, options, out, lse, new_bytes, _current_stream(inputs.q))
+def attention(inputs: FirstFields, options: Options, out: Result, lse: Result) -> tuple[Tensor, Any]:
+    if len(inputs) > _BIAS and inputs[_BIAS] is not None:
+        inputs = _with_readable_bias(Inputs(*inputs))
+    try:
+        return _core.attention(inputs, options, out, lse)
+    except _core.UnreadableLayoutError:
+        return _core.attention(_with_readable(Inputs(*inputs), *_QKV), options, out, lse)
 
 
 def backward(
-    inputs: Inputs, options: Options, out: Tensor, lse: Tensor, gradients: Gradients, accumulate: bool = False
-) -> None:
-    """Writes the tensors in `gradients`, or with `accumulate` adds to them.
+    inputs: FirstFields, options: Options, out: Tensor, lse: Tensor, gradients: FirstFields, accumulate: bool = False
+) -> tuple[Any, ...]:
+    """Writes the tensors of a Gradients, or with `accumulate` adds to them. Returns those from d_q on.
 
     `out` and `lse` may cover more keys than `inputs.k` holds. Then d_q is this block's share of the whole, and the
     sinks belong to one block only.
     """
     if torch.are_deterministic_algorithms_enabled():
         options = {**options, "deterministic": True}
-    if inputs.bias is not None:
-        inputs = _with_readable_bias(inputs)
-    stream = _current_stream(inputs.q)
-    _call(_core.backward, (*_QKV, "d_out"), inputs, options, out, lse, gradients, accumulate, new_bytes, stream)
+    bias = inputs[_BIAS] if len(inputs) > _BIAS else None
+    if bias is not None:
+        inputs = _with_readable_bias(Inputs(*inputs))
+    try:
+        results = _core.backward(inputs, options, out, lse, gradients, accumulate)
+    except _core.UnreadableLayoutError:
+        inputs, gradients = _with_readable(Inputs(*inputs), *_QKV), _with_readable(Gradients(*gradients), "d_out")
+        results = _core.backward(inputs, options, out, lse, gradients, accumulate)
+    if bias is not None and Gradients(*gradients).d_bias is True:
+        return *results[:-1], results[-1].to(bias.dtype)
+    return results
 
 
 def quantize(inputs: Inputs) -> list[Tensor]:
-    return _call(_quantize, _QKV, inputs)
+    try:
+        return _quantize(inputs)
+    except _core.UnreadableLayoutError:
+        return _quantize(_with_readable(inputs, *_QKV))
 
 
 def prepare_mask(mask: Tensor) -> Tensor:
     prepared = new_bytes(mask, _core.prepared_mask_bytes(mask))
-    _core.prepare_mask(mask, prepared, _current_stream(mask))
+    _core.prepare_mask(mask, prepared)
     return prepared
 
 
-def paged_attention(inputs: Inputs, options: PagedOptions, pages: Pages, out: Tensor, lse: Tensor | None) -> None:
-    # A copy of the caches would cost more than the call, so an unreadable cache stays an error.
-    _call(_core.paged_attention, ("q",), inputs, options, pages, out, lse, new_bytes, _current_stream(inputs.q))
+def paged_attention(
+    inputs: FirstFields, options: PagedOptions, pages: FirstFields, out: Result, lse: Result | None
+) -> tuple[Tensor, Any]:
+    try:
+        return _core.paged_attention(inputs, options, pages, out, lse)
+    except _core.UnreadableLayoutError:
+        # A copy of the caches would cost more than the call, so an unreadable cache stays an error.
+        return _core.paged_attention(_with_readable(Inputs(*inputs), "q"), options, pages, out, lse)
 
 
 def append_kv(
@@ -95,7 +112,10 @@ def append_kv(
     options: AppendOptions,
     q_out: Tensor | None,
 ) -> None:
-    _call(_core.append_kv, _QKV, tokens, k_cache, v_cache, pages, options, q_out, _current_stream(tokens.k))
+    try:
+        _core.append_kv(tokens, k_cache, v_cache, pages, options, q_out)
+    except _core.UnreadableLayoutError:
+        _core.append_kv(_with_readable(tokens, *_QKV), k_cache, v_cache, pages, options, q_out)
 
 
 def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -108,43 +128,26 @@ def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor) -> None:
-    _core.merge(outs, lses, out, lse, _current_stream(out))
-
-
-def _call(function: Callable[..., _Result], copyable: tuple[str, ...], *arguments: Any) -> _Result:
-    """If the GPU cannot read a layout, calls again with aligned copies of the named tuples' `copyable` fields.
-
-    Checking the layouts first would slow every call for the sake of a few.
-    """
-    try:
-        return function(*arguments)
-    except _core.UnreadableLayoutError:
-        return function(*(_with_readable(argument, copyable) for argument in arguments))
-
-
-def _with_readable(argument: Any, names: tuple[str, ...]) -> Any:
-    if not hasattr(argument, "_replace"):
-        return argument
-    tensors = {name: getattr(argument, name, None) for name in names}
-    return argument._replace(**{name: _readable(x) for name, x in tensors.items() if x is not None})
+    _core.merge(outs, lses, out, lse)
 
 
 def _quantize(inputs: Inputs) -> list[Tensor]:
     q, k, v = (new_bytes(inputs.q, size) for size in _core.quantized_bytes(inputs))
-    _core.quantize(inputs, q, k, v, _current_stream(inputs.q))
+    _core.quantize(inputs, q, k, v)
     return [q, k, v]
 
 
-def _current_stream(tensor: Tensor) -> int:
-    return internals.raw_stream(tensor.get_device()) if tensor.is_cuda else 0
+def _with_readable(fields: Fields, *names: str) -> Fields:
+    tensors = {name: getattr(fields, name) for name in names}
+    return replaced(fields, **{name: _readable(tensor) for name, tensor in tensors.items() if tensor is not None})
 
 
 def _with_readable_bias(inputs: Inputs) -> Inputs:
     """Converts its type here, where the strides are real, so that expanded dimensions are not materialised."""
-    bias, dtype = inputs.bias, bias_dtype(inputs.bias, inputs.q)
-    if bias.dtype == dtype:
+    bias = inputs.bias
+    if bias.dtype in (inputs.q.dtype, torch.float32) or not bias.is_floating_point():
         return inputs
-    return inputs._replace(bias=bias.detach()[unexpand_index(bias.stride())].to(dtype).expand(bias.shape))
+    return inputs._replace(bias=bias.detach()[unexpand_index(bias.stride())].float().expand(bias.shape))
 
 
 def _readable(tensor: Tensor) -> Tensor:

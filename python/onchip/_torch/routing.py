@@ -6,35 +6,27 @@ from typing import Any, NoReturn
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
-from torch.nn import Parameter
 
+from onchip import _core
 from onchip._torch import flops, internals
 
-DIRECT = "direct"  # ordinary tensors that need no gradient
-AUTOGRAD = "autograd"  # ordinary tensors, some of which need a gradient
-DISPATCHER = "dispatcher"  # tensor subclasses, or something is tracing or intercepting operators
+# The values are those of the extension's Way.
+DIRECT = 0  # ordinary tensors that need no gradient
+AUTOGRAD = 1  # ordinary tensors, some of which need a gradient
+DISPATCHER = 2  # tensor subclasses, or something is tracing or intercepting operators
 
 
-def route(tensors: Sequence[Any]) -> str:
+def route(tensors: tuple[Any, ...]) -> int:
     """The cheapest way for a call on these tensors, of which all but the first may be None."""
     if is_compiling():
         return DISPATCHER
-    if internals.is_forward_mode():
-        _refuse_tangents(tensors)
-    if internals.has_dispatch_modes():
-        flops.register()
-        return DISPATCHER
-    if internals.has_func_transforms() or internals.is_jit_tracing():
-        return DISPATCHER
-    found = DIRECT
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        if type(tensor) is not Tensor and type(tensor) is not Parameter:
-            return DISPATCHER
-        if tensor.requires_grad and is_grad_enabled():
-            found = AUTOGRAD
-    return DISPATCHER if tensors[0].is_meta else found
+    way = _core.route(tensors)
+    if way == DISPATCHER:
+        if internals.is_forward_mode():
+            _refuse_tangents(tensors)
+        if internals.has_dispatch_modes():
+            flops.register()
+    return way
 
 
 def needs_gradient(tensor: Tensor | None) -> bool:

@@ -50,14 +50,16 @@ def attention(
         if q_len < kv_len and kv_len == v_shape[-2]:
             k, v = k[:, :, :q_len], v[:, :, :q_len]
             attn_mask = None if attn_mask is None else attn_mask[..., :q_len]
-    if attn_mask is None:
-        inputs = Inputs(q, k, v)
-    else:
-        inputs = Inputs(q, k, v, mask=attn_mask) if attn_mask.dtype == torch.bool else Inputs(q, k, v, bias=attn_mask)
     if dropout is not False:  # `training and p` gives False
         options["dropout"] = dropout
 
-    out: Tensor = calls.attention(inputs, options, None, False, dropout is not None and dropout != 0)[0]
+    draw_seed = dropout is not None and dropout != 0
+    if attn_mask is None and not draw_seed:
+        out: Tensor = calls.plain_attention(q, k, v, options, False)[0]
+    else:
+        is_mask = attn_mask is not None and attn_mask.dtype == torch.bool
+        inputs = Inputs(q, k, v, mask=attn_mask) if is_mask else Inputs(q, k, v, bias=attn_mask)
+        out = calls.attention(inputs, options, None, False, draw_seed)[0]
     if leading is None:
         return out
     rank = max(len(q_shape), len(k_shape), len(v_shape))
@@ -65,13 +67,12 @@ def attention(
 
 
 def _shape(tensor: Tensor, name: str) -> torch.Size:
+    if isinstance(tensor, Tensor) and not tensor.is_nested and len(shape := tensor.shape) >= 2:
+        return shape
     require_tensor(tensor, name)
     if tensor.is_nested:
         raise NotImplementedError(f"{name} is a nested tensor; pass its values and offsets to onchip.attention")
-    shape = tensor.shape
-    if len(shape) < 2:
-        raise ValueError(f"{name} has shape {list(shape)}; expected [..., length, dim]")
-    return shape
+    raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [..., length, dim]")
 
 
 def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:

@@ -87,7 +87,8 @@ def _obstacle(
         return f"the type is {q.dtype} on {q.device.type}"
     if q.is_cuda and not _has_kernels(q.get_device()):
         return "the GPU is not Hopper"
-    if not (q.ndim and v.ndim and 1 <= q.shape[-1] <= LARGEST_HEAD_DIM and 1 <= v.shape[-1] <= LARGEST_HEAD_DIM):
+    q_shape, v_shape = q.shape, v.shape
+    if not (q_shape and v_shape and 1 <= q_shape[-1] <= LARGEST_HEAD_DIM and 1 <= v_shape[-1] <= LARGEST_HEAD_DIM):
         return f"a head dim is not from 1 to {LARGEST_HEAD_DIM}"
     if not 0 <= dropout < 1:
         return "dropout_p is not in [0, 1)"

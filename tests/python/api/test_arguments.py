@@ -26,6 +26,7 @@ MISTAKES = {
     "float64": (lambda q: {"q": q.double()}, TypeError, "q has type float64"),
     "list": (lambda q: {"q": [1.0]}, TypeError, "q is a list"),
     "None": (lambda q: {"k": None}, TypeError, "k is a NoneType"),
+    "v None": (lambda q: {"v": None}, TypeError, "v is a NoneType"),
     "meta": (lambda q: {"k": zeros(q, 2, 12, 2, 128).to("meta")}, NotImplementedError, "k is on device meta"),
     "out shape": (lambda q: {"out": zeros(q, 2, 11, 4, 128)}, ValueError, "out.*11"),
     "out type": (lambda q: {"out": q.half()}, ValueError, "out.*float16"),

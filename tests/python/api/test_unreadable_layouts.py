@@ -16,7 +16,8 @@ def strict(monkeypatch):
 
     def wrap(name, function):
         def checked(*arguments):
-            tensors = [getattr(group, field, None) for group in arguments for field in ("q", "k", "v", "d_out")]
+            tensors = [*arguments[0][:3]]
+            tensors += arguments[4][:1] if name == "backward" else []
             tensors += arguments[1:3] if name == "append_kv" else []
             if not all(_core.is_readable(tensor) for tensor in tensors if tensor is not None):
                 refused.append(name)

@@ -131,6 +131,24 @@ def test_overwriting_a_saved_tensor_is_noticed(device):
         loss.backward()
 
 
+@pytest.mark.parametrize("name", ["k", "out", "mask"])
+def test_overwriting_what_attention_saved_is_noticed(name, device):
+    q, k, v, _ = Problem(10).make(device)
+    mask = torch.ones(10, 10, dtype=torch.bool, device=device)
+    out = onchip.attention(q.requires_grad_(), k, v, mask=mask)
+    {"k": k, "out": out.detach(), "mask": mask}[name].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_a_tensor_that_has_outlived_a_transform(device):
+    q, k, v = leaves(Problem(10), device)
+    kept = []
+    torch.func.grad(lambda x: kept.append(2 * x) or x.sum())(q)
+    outs = [onchip.attention(query, k, v) for query in (kept[0], 2 * q)]
+    assert_same_bits(*(torch.autograd.grad(out, q, out)[0] for out in outs))
+
+
 def test_what_has_no_derivative_says_so(device):
     q, k, v = leaves(Problem(10), device)
     (d_q,) = torch.autograd.grad(onchip.attention(q, k, v).sum(), q, create_graph=True)

@@ -12,6 +12,7 @@ from generated.kinds import gpu_kinds
 from generated.search import Search
 from generated.strategies import cases
 from generated.test_tilings import KINDS, cases_of
+from onchip._arguments import Gradients
 from onchip._torch import launch
 
 PLAIN = Case(Kind("attention", 64, 64), (150,), (300,), group=2)
@@ -21,9 +22,10 @@ def spoil_gradient(monkeypatch, name, spoil):
     backward = launch.backward
 
     def spoilt(inputs, options, out, lse, gradients, *rest):
-        backward(inputs, options, out, lse, gradients, *rest)
-        if getattr(gradients, name) is not None:
-            spoil(getattr(gradients, name))
+        results = backward(inputs, options, out, lse, gradients, *rest)
+        if (result := getattr(Gradients(None, None, *results), name)) is not None:
+            spoil(result)
+        return results
 
     monkeypatch.setattr(launch, "backward", spoilt)
 

@@ -12,7 +12,7 @@ import onchip
 from checks import assert_gradient, assert_same_bits
 from masks import scattered
 from onchip._arguments import Inputs
-from onchip._torch import ops, sdpa_override
+from onchip._torch import kernels, ops, sdpa_override
 from problems import randn
 
 # The shapes of q, k and v without the head dim, then options, of which "mask" and "bias" are shapes.
@@ -130,6 +130,20 @@ def test_gradients_lie_in_memory_as_the_inputs_do(layout, device):
 def test_the_operator_describes_its_results_in_either_layout(heads_first):
     q, k, v = (tensor.requires_grad_() for tensor in randn(3, 2, 3, 5, 16, seed=0, dtype=torch.float32))
     torch.library.opcheck(ops.attention, tuple(Inputs(q, k, v)), {"heads_first": heads_first})
+
+
+@pytest.mark.parametrize("heads_first", [None, "contiguous", "transposed"])
+@pytest.mark.parametrize(("heads", "length"), [(3, 5), (1, 5), (3, 1), (3, 0)])
+def test_new_tensors_have_the_strides_that_the_compiler_is_told(heads, length, heads_first):
+    """The extension lays out the real ones. opcheck overlooks the strides of sides that are shorter than 2."""
+    sides = (heads, length) if heads_first else (length, heads)
+    call = Inputs(*(torch.zeros(2, *sides, dim) for dim in (16, 16, 8)))
+    results = ops.attention(*call, heads_first=heads_first)
+    backward = ([True] * 3 + [False] * 2, results[0], None, *results, *call)
+    real = [*results, *ops.attention_backward(*backward, heads_first=heads_first)]
+    told = [*kernels.new_results(*call, heads_first=heads_first)]
+    told += kernels.new_gradients(*backward, heads_first=heads_first)
+    assert [(x.shape, x.stride(), x.dtype) for x in real] == [(x.shape, x.stride(), x.dtype) for x in told]
 
 
 def test_dropout():

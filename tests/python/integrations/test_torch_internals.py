@@ -20,7 +20,8 @@ SOURCE = Path(internals.__file__)
 NAMES = sorted(set(re.findall(r'"(torch[\w.]*:[\w.]+)"', SOURCE.read_text())))
 RAW_STREAM = "torch._C:_cuda_getCurrentRawStream"
 NOT_FOR_THE_OVERRIDE = ("_is_any_autocast_enabled", "_len_torch_dispatch_stack", "_is_tracing", "RawStream")
-NOT_FOR_THE_OVERRIDE += ("_is_functional_tensor", "_get_current_dispatch_mode_stack")
+NOT_FOR_THE_OVERRIDE += ("_is_functional_tensor", "_get_current_dispatch_mode_stack", "is_functorch_wrapped_tensor")
+NOT_FOR_THE_OVERRIDE += ("_cuda_getDevice", "_empty_strided_cpu", "_empty_strided_cuda")
 OTHER_USERS = {
     "torch:_assert_async": lambda: internals.assert_in_graph(torch.tensor(True), "holds"),
     "torch.cuda:_sleep": lambda: internals.spin_gpu(1),
@@ -55,7 +56,7 @@ def results(device):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_this_pytorch_has(name):
-    if name == RAW_STREAM and not torch.backends.cuda.is_built():
+    if ":_cuda_" in name and not torch.backends.cuda.is_built():
         pytest.skip("this PyTorch is built without CUDA")
     assert pkgutil.resolve_name(name) is not None
 

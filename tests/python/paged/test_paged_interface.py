@@ -63,6 +63,17 @@ def test_side_inputs_are_converted(device):
     assert_same_bits(out, expected)
 
 
+@pytest.mark.parametrize("name", ["k_cache", "v_cache", "page_table", "kv_lens"])
+def test_a_call_without_options_is_converted_and_checked_too(name, device):
+    call = Paged().make(device)
+    if name in ("page_table", "kv_lens"):
+        wide = call._replace(**{name: getattr(call, name).long()})
+        assert_same_bits(onchip.paged_attention(*wide[:5]), onchip.paged_attention(*call[:5]))
+    if name != "page_table":
+        with pytest.raises(TypeError, match=f"{name} is a NoneType"):
+            onchip.paged_attention(*call._replace(**{name: None})[:5])
+
+
 def test_autograd_notices_that_a_saved_cache_was_written():
     call = Paged().make("cpu")
     product = (torch.ones((), requires_grad=True) * call.k_cache).sum()

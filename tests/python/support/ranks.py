@@ -8,6 +8,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from dirty import dirty_allocators
+
 REPLY_SECONDS = 120
 
 # A fork of the test process would inherit OpenMP's and CUDA's state without their threads. This server has only
@@ -63,11 +65,9 @@ def _reply(pipe):
 
 
 def _serve(pipe, rank, size, store, subgroups, timeout_seconds):
-    from onchip._torch import launch
-
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    launch.new_empty = _new_dirty
+    dirty_allocators()
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=REPLY_SECONDS), size, rank)
     timeout = timedelta(seconds=timeout_seconds)
     groups = {size: None} | {len(members): dist.new_group(members, timeout) for members in subgroups}
@@ -78,8 +78,3 @@ def _serve(pipe, rank, size, store, subgroups, timeout_seconds):
         except Exception as error:
             outcome = error
         pipe.send_bytes(pickle.dumps(outcome))
-
-
-def _new_dirty(like, *args, **kwargs):
-    tensor = like.new_empty(*args, **kwargs)
-    return tensor.fill_(torch.nan if tensor.is_floating_point() else 0xFF)
