@@ -55,7 +55,7 @@ typedef enum onchip_precision {
 #define ONCHIP_CPU (-1)  /* a tensor's device; GPUs are CUDA ordinals from 0 */
 #define ONCHIP_OPEN (-1) /* a window side with no bound */
 #define ONCHIP_MAX_RANK 4
-#define ONCHIP_MAX_HEAD_DIM 256 /* on a GPU, and for FP8 attention */
+#define ONCHIP_MAX_HEAD_DIM 256 /* on a GPU, except in absorbed MLA; and for FP8 attention */
 #define ONCHIP_MAX_CPU_HEAD_DIM 576
 #define ONCHIP_MAX_MERGE_PARTS 32
 
@@ -104,9 +104,9 @@ typedef struct onchip_attention_args {
   /* Optional, and not for packed batches: [batch, heads, q_len, kv_len], where a dimension of 1 broadcasts. */
   onchip_tensor mask; /* bool or prepared: false hides a key */
   onchip_tensor bias; /* Q's type or float32; -inf hides a key */
-  /* Optional; CPU only. int32 [batch, q_len, kv_heads, top_k] or [tokens, kv_heads, top_k], where kv_heads may be 1: a
-   * query sees only these keys of its own sequence. -1 is none, and a key that is listed twice counts twice. Not with
-   * a mask, a bias, ALiBi, dropout or FP8 attention. */
+  /* Optional; on a GPU, only in absorbed MLA. int32 [batch, q_len, kv_heads, top_k] or [tokens, kv_heads, top_k], where
+   * kv_heads may be 1: a query sees only these keys of its own sequence. -1 is none, and a key that is listed twice
+   * counts twice. Not with a mask, a bias, ALiBi, dropout or FP8 attention. */
   onchip_tensor indices;
 } onchip_attention_args;
 
@@ -151,12 +151,12 @@ typedef struct onchip_paged_args {
   onchip_tensor k_scale, v_scale;
   int32_t share_prefixes; /* look for sequences that begin with the same pages, and read those once */
   int64_t unit_scales;    /* in place of k_scale and v_scale: both are 1, so an E4M3 cache holds values up to 448 */
-  /* Optional; CPU only. [pages, page_size, kv_heads, dim], of any floating type: the last channels of K, which `k`
-   * then lacks and k_scale does not apply to. */
+  /* Optional; on a GPU, see docs/mla.md. [pages, page_size, kv_heads, dim], of any floating type: the last channels of
+   * K, which `k` then lacks and k_scale does not apply to. */
   onchip_tensor k_rope_cache;
 } onchip_paged_args;
 
-/* Rotates new tokens, quantises them if the cache is E4M3, and writes them into their pages. On the CPU, v, v_cache and
+/* Rotates new tokens, quantises them if the cache is E4M3, and writes them into their pages. v, v_cache and
  * v_scale may all be absent, as for the latent of MLA. */
 typedef struct onchip_append_args {
   size_t struct_size;
@@ -172,7 +172,7 @@ typedef struct onchip_append_args {
   onchip_tensor q, q_out;  /* optional, both or neither: queries of the new tokens, rotated alike; q_out may be q */
   int64_t unit_scales;     /* as for onchip_paged_attention */
 
-  /* These three are optional, and for the CPU only. */
+  /* These three are optional. docs/mla.md has their limits on a GPU. */
   onchip_tensor k_rope_cache; /* as for onchip_paged_attention */
   int64_t rotary_offset;      /* the first channel that is rotated */
   /* In place of page_table, kv_lens and cu_seqlens: int32 or int64, [sequences, new tokens] or [tokens]. Each is

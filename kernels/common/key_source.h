@@ -9,7 +9,8 @@ namespace onchip {
 enum KeyLayout : u8 {
   kContiguousKeys,
   kPagedKeys,
-  kSmallPages,  // too small to be worth a bulk copy each
+  kSmallPages,   // too small to be worth a bulk copy each
+  kIndexedKeys,  // each query lists its own, from pages or not
 };
 
 enum CacheFormat : u8 {
@@ -17,6 +18,7 @@ enum CacheFormat : u8 {
   kStaticFp8Cache,   // E4M3, with a scale for each sequence and head
   kDynamicFp8Cache,  // E4M3, with a scale for each token and head
   kBlockScaledFp8,   // the operands of quantized.h, Q too
+  kLatentFp8Cache,   // E4M3, with a scale for each 128 channels of a token; any rotary channels lie apart
 };
 
 struct KeySource {
@@ -27,10 +29,12 @@ struct KeySource {
 
   [[nodiscard]] ONCHIP_CONSTEXPR bool paged() const { return layout != kContiguousKeys; }
   [[nodiscard]] ONCHIP_CONSTEXPR bool fp8_cache() const {
-    return format == kStaticFp8Cache || format == kDynamicFp8Cache;
+    return format == kStaticFp8Cache || format == kDynamicFp8Cache || format == kLatentFp8Cache;
   }
   // Threads must fetch the keys one by one, to find or to convert them.
-  [[nodiscard]] ONCHIP_CONSTEXPR bool gathered() const { return layout == kSmallPages || fp8_cache(); }
+  [[nodiscard]] ONCHIP_CONSTEXPR bool gathered() const {
+    return layout == kSmallPages || layout == kIndexedKeys || fp8_cache();
+  }
 };
 
 // What the device holds is not trusted: lengths are clamped, and a bad page number becomes -1.

@@ -21,6 +21,19 @@ class Barrier {
         : "memory");
   }
 
+  ONCHIP_INLINE void arrive_as_warp_if(bool wanted) {
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p;"
+        "@p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(address()),
+        "r"(static_cast<int>(wanted))
+        : "memory");
+  }
+
+  // Keeps the phase from ending until this thread's cp.async copies are in. It is no arrival.
+  ONCHIP_INLINE void await_own_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   ONCHIP_INLINE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }

@@ -1,6 +1,7 @@
 #include "api/cache_operands.hpp"
 
 #include <bit>
+#include <utility>
 
 namespace onchip::api {
 namespace {
@@ -54,7 +55,6 @@ void add_scales(const CacheTensors& tensors, const Rows& k, const Rows& v, int s
   if (tensors.k_scale.rank == 4) {
     cache.format.k_blocks = add_block_scales({"k_scale"}, tensors.k_scale, k, access, operands);
     if (has_v) cache.format.v_blocks = add_block_scales({"v_scale"}, tensors.v_scale, v, access, operands);
-    operands.check_cpu_only(true, "block scales");
     return;
   }
   const bool dynamic = tensors.k_scale.rank == 3;
@@ -69,7 +69,6 @@ void add_rope(const onchip_tensor& rope, Rows k, Access access, Operands& operan
   check_cache_rows({"k_rope_cache"}, rope);
   k.dim = format.rope_dim = check_side({"k_rope_cache"}, rope, 3, "number of channels", 1, k.dim - 1);
   format.k_rope = operands.add({"k_rope_cache"}, rope, kAnyFloat, k.shape("the pages and heads of k_cache"), access);
-  operands.check_cpu_only(true, "k_rope_cache");
 }
 
 void check_gpu_row_bytes(Name name, const onchip_tensor& cache) {
@@ -138,12 +137,14 @@ Pages add_pages(const onchip_tensor& page_table, const onchip_tensor& kv_lens, c
 
 void check_gpu_cache(const CacheTensors& tensors, const Operands& operands) {
   if (operands.device() == ONCHIP_CPU) return;
-  operands.check_gpu_head_dim({"k_cache"}, tensors.k);
-  operands.check_gpu_head_dim({"v_cache"}, tensors.v);
-  check_gpu_row_bytes({"k_cache"}, tensors.k);
-  check_gpu_row_bytes({"v_cache"}, tensors.v);
-  operands.check_readable({"k_cache"}, tensors.k);
-  operands.check_readable({"v_cache"}, tensors.v);
+  const std::pair<Name, const onchip_tensor&> caches[] = {
+      {{"k_cache"}, tensors.k}, {{"v_cache"}, tensors.v}, {{"k_rope_cache"}, tensors.k_rope}};
+  for (const auto& [name, cache] : caches) {
+    if (is_given(cache)) check_gpu_row_bytes(name, cache);
+  }
+  for (const auto& [name, cache] : caches) {
+    if (is_given(cache)) operands.check_readable(name, cache);
+  }
 }
 
 }  // namespace onchip::api

@@ -18,7 +18,6 @@ void add_rotation(const onchip_append_args& args, const Rows& k, Operands& opera
   problem.rotary_pairs = check_side({"rotary_cos"}, args.rotary_cos, 1, "number of channel pairs", 1, k.dim / 2);
   within("rotary_offset", args.rotary_offset, int64_t{0}, int64_t{k.dim} - 2 * problem.rotary_pairs);
   problem.rotary_offset = static_cast<int>(args.rotary_offset);
-  operands.check_cpu_only(problem.rotary_offset != 0, "rotary_offset");
   problem.interleaved = args.rotary_interleaved != 0;
   const Shape shape{2, {problem.rotary_positions, problem.rotary_pairs}, {kToken, kDim}, "the shape of rotary_cos"};
   problem.cos = operands.add({"rotary_cos"}, args.rotary_cos, {type_of_k(problem).bits | kOnlyFloat32.bits}, shape);
@@ -40,7 +39,6 @@ void add_slots(const onchip_append_args& args, const Rows& k, const Rows& cache,
       operands.add({"slots"}, args.slots, {kOnlyInt32.bits | kOnlyInt64.bits}, k.token_shape("one slot a new token"));
   problem.cache.pages.count = cache.batch;
   problem.cache.pages.size = Divisor(cache.tokens);
-  operands.check_cpu_only(true, "slots");
 }
 
 void add_new_queries(const onchip_append_args& args, const Rows& k, Operands& operands, Append& problem) {
@@ -53,6 +51,23 @@ void add_new_queries(const onchip_append_args& args, const Rows& k, Operands& op
   problem.q_out =
       in_place ? problem.q
                : operands.add({"q_out"}, args.q_out, type_of_k(problem), q.shape("the shape of q"), Access::kWrite);
+}
+
+// A lane of the kernel holds 8 channels, and a warp 256. Channels that depend on each other must lie in one warp.
+void check_gpu_append(const Append& problem, const Operands& operands) {
+  constexpr int kLane = 8, kWarp = 256;
+  const Cache& cache = problem.cache;
+  const int first = problem.rotary_offset, last = first + max(2 * problem.rotary_pairs - 1, 0);
+  operands.check_cpu_only(first % kLane != 0, "a rotary_offset that is no multiple of 8");
+  operands.check_cpu_only(first / kWarp != last / kWarp, "rotated channels on both sides of a multiple of 256");
+  operands.check_cpu_only(cache.scales.dynamic && max(problem.head_dim, problem.v_head_dim) > kWarp,
+                          "dynamic scales of more than 256 channels");
+  for (const auto& [scales, channels] : {cache.format.k_blocks, cache.format.v_blocks}) {
+    operands.check_cpu_only(channels > 0 && (scales.dtype != kFloat32 || channels < kLane || channels > kWarp),
+                            "block scales other than float32 ones of 8 to 256 channels");
+  }
+  operands.check_cpu_only(cache.format.rope_dim > 0 && cache.format.k_rope.dtype != problem.k.dtype,
+                          "a k_rope_cache that lacks the dtype of k");
 }
 
 }  // namespace
@@ -93,7 +108,7 @@ Append check(const onchip_append_args* given) {
   add_new_queries(*args, k, operands, problem);
   operands.check_overlaps();
   operands.check_gpu_type({"k"}, args->k);
-  operands.check_cpu_only(!has_v, "an append without v");
+  check_gpu_append(problem, operands);
   check_gpu_cache(tensors, operands);
   operands.check_readable({"k"}, args->k);
   if (has_v) operands.check_readable({"v"}, args->v);

@@ -86,7 +86,11 @@ Attention check(const onchip_attention_args* given, Purpose purpose) {
   Attention problem;
   add_forward(*args, sizes, Access::kWrite, operands, problem);
   operands.check_overlaps();
-  check_gpu_inputs(Inputs(*args), operands);
+  if (problem.absorbed()) {
+    operands.check_cpu_only(is_given(args->mask) || is_given(args->bias) || problem.dropout != 0,
+                            "absorbed MLA with a mask, a bias or dropout");
+  }
+  check_gpu_inputs(Inputs(*args), operands, problem.absorbed());
   return problem;
 }
 

@@ -40,7 +40,8 @@ class Spans {
 class CacheContents {
  public:
   CacheContents(const Pages& pages, const CacheScales& scales, int sequences, int kv_heads, HostReader& reader)
-      : pages_(pages), lengths_(reader.read({pages.lengths, sequences, 1, pages.lengths_stride})) {
+      : pages_(pages),
+        lengths_(reader.read({pages.lengths, sequences, pages.lengths == nullptr ? 0 : 1, pages.lengths_stride})) {
     const int width = pages.table == nullptr ? 0 : pages.size.ceil(pages.capacity);
     table_ = reader.read({pages.table, sequences, width, pages.table_stride, pages.entry_stride});
     if (!scales.k.present() || scales.dynamic) return;
@@ -104,16 +105,17 @@ void check_position(const Table& positions, int sequence, int first_token, int t
   }
 }
 
-// Calls use(key) for each listed key that its query sees. Only the CPU takes indices, so they are read in place.
+// Calls use(key) for each listed key that its query sees.
 template <typename Use>
-void check_indices(const Attention& problem, int sequence, Range tokens, int keys, Use use) {
+void check_indices(const Attention& problem, int sequence, Range tokens, int keys, HostReader& reader, Use use) {
   const View& indices = problem.indices;
-  for (int row = 0; row < tokens.size(); ++row) {
-    const Range seen = problem.visibility.keys_of(row, {tokens.size(), keys});
-    for (int head = 0; head < (indices.head_stride == 0 ? 1 : problem.kv_heads); ++head) {
-      const int64_t first = indices.offset(sequence, tokens.begin + row, head);
+  for (int head = 0; head < (indices.head_stride == 0 ? 1 : problem.kv_heads); ++head) {
+    const Table lists = reader.read({indices.as<const int32_t>() + indices.offset(sequence, tokens.begin, head),
+                                     tokens.size(), problem.top_k, indices.token_stride, indices.dim_stride});
+    for (int row = 0; reader.reads() && row < tokens.size(); ++row) {
+      const Range seen = problem.visibility.keys_of(row, {tokens.size(), keys});
       for (int place = 0; place < problem.top_k; ++place) {
-        const int key = indices.as<int>()[first + place * indices.dim_stride];
+        const int key = lists.at(row, place);
         if (key < -1 || key >= keys) {
           refuse({"indices holds ", key, " for query ", row, " of sequence ", sequence, "; it must be less than ", keys,
                   ", the keys of that sequence, and at least 0, or -1 for none"});
@@ -124,12 +126,15 @@ void check_indices(const Attention& problem, int sequence, Range tokens, int key
   }
 }
 
-// Only the CPU takes slots, too.
-void check_slots(const Append& problem, const CacheContents& cache, const Table& positions) {
+void check_slots(const Append& problem, const CacheContents& cache, const Table& positions, HostReader& reader) {
+  const View& given = problem.slots;
+  const int words = element_bytes(given.dtype) / 4;
   const int64_t slots = int64_t{problem.cache.pages.count} * problem.cache.pages.size.value();
   for (int sequence = 0; sequence < problem.batch; ++sequence) {
-    for (int token = 0; token < problem.tokens; ++token) {
-      const int64_t slot = integer_at(problem.slots, problem.slots.offset(sequence, token, 0));
+    const Table own = reader.read({given.as<const int32_t>() + words * given.offset(sequence, 0, 0), problem.tokens,
+                                   words, words * given.token_stride, 1});
+    for (int token = 0; reader.reads() && token < problem.tokens; ++token) {
+      const int64_t slot = words == 2 ? own.at<int64_t>(token) : own.at(token);
       if (slot == -1) continue;
       if (slot < 0 || slot >= slots) {
         refuse({"slots holds ", slot, " for new token ", token, "; it must be less than ", slots,
@@ -148,8 +153,8 @@ void check_contents(const Attention& problem, void* stream) {
   HostReader reader(problem.device, stream);
   const Spans queries("cu_seqlens_q", problem.cu_seqlens_q, problem.batch, "q", problem.q_tokens, reader);
   const Spans keys("cu_seqlens_k", problem.cu_seqlens_k, problem.batch, "k", problem.kv_tokens, reader);
-  for (int sequence = 0; problem.indices.present() && sequence < problem.batch; ++sequence) {
-    check_indices(problem, sequence, queries.of(sequence), keys.of(sequence).size(), [](int /*key*/) {});
+  for (int sequence = 0; problem.indices.present() && reader.reads() && sequence < problem.batch; ++sequence) {
+    check_indices(problem, sequence, queries.of(sequence), keys.of(sequence).size(), reader, [](int /*key*/) {});
   }
 }
 
@@ -166,7 +171,7 @@ void check_contents(const Paged& problem, void* stream) {
     }
     if (attention.indices.present()) {
       const auto check_key = [&](int key) { cache.check_keys(sequence, {key, key + 1}); };
-      check_indices(attention, sequence, queries.of(sequence), lengths.keys, check_key);
+      check_indices(attention, sequence, queries.of(sequence), lengths.keys, reader, check_key);
     } else if (lengths.queries > 0) {
       cache.check_keys(sequence, attention.visibility.keys_of_any({0, lengths.queries}, lengths));
     }
@@ -181,7 +186,7 @@ void check_contents(const Append& problem, void* stream) {
   const Table positions = reader.read({given.as<const int32_t>(), problem.packed ? 1 : problem.batch,
                                        given.present() ? problem.tokens : 0, given.batch_stride, given.token_stride});
   if (!reader.reads()) return;
-  if (problem.slots.present()) return check_slots(problem, cache, positions);
+  if (problem.slots.present()) return check_slots(problem, cache, positions, reader);
   for (int sequence = 0; sequence < problem.batch; ++sequence) {
     const int length = cache.length(sequence);
     const Range tokens = spans.of(sequence);

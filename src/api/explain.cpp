@@ -23,6 +23,7 @@ void check_explainable(const Attention& problem) {
   refuse_if(problem.packed(), "cu_seqlens_q", "the cost of a packed batch depends on what it holds");
   refuse_if(problem.mask.present(), "mask", "the cost of a mask depends on what it holds");
   refuse_if(problem.bias.present(), "bias", "the cost model has none");
+  refuse_if(problem.absorbed(), "v as a view of k", "the cost model has no absorbed MLA");
   refuse_if(problem.quantizes, "precision", "the cost model has no quantiser, so explain a call on quantised operands");
   constexpr double kMostRows = 0x1p40;  // so that no count of a plan overflows
   const double rows = double(problem.batch) * problem.heads * max(problem.q_tokens, problem.kv_tokens);

@@ -63,6 +63,12 @@ struct Attention {
   [[nodiscard]] bool packed() const { return cu_seqlens_q.present(); }
   [[nodiscard]] int tensor_batch() const { return packed() ? 1 : batch; }  // the length of q's batch side
   [[nodiscard]] bool fp8() const { return quantizes || q.dtype == ONCHIP_QUANTIZED; }
+
+  // MLA, at the dims that a GPU has a kernel for.
+  [[nodiscard]] bool absorbed() const {
+    return v_in_k &&
+           ((v_head_dim == 512 && (head_dim == 576 || head_dim == 512)) || (v_head_dim == 256 && head_dim == 320));
+  }
 };
 
 struct Backward {

@@ -34,6 +34,18 @@ struct NewToken {
     place = length - (end - token);
     fits = length >= end - begin;
   }
+
+  // A token that is skipped, or whose slot does not exist, has no place.
+  ONCHIP_INLINE CacheSlot read_slot(const AppendParams& params) {
+    const View& slots = params.slots;
+    const i64 offset = slots.offset(batch, token, 0), size = params.pages.size.value();
+    const i64 slot = params.wide_slots ? slots.as<i64>()[offset] : slots.as<int>()[offset];
+    if (slot < 0 || slot >= params.pages.count * size) return {-1, -1};
+    place = 0;
+    const int page =
+        slot < kMaxTokens ? params.pages.size.floor(static_cast<int>(slot)) : static_cast<int>(slot / size);
+    return {page, static_cast<int>(slot - page * size)};
+  }
 };
 
 ONCHIP_INLINE void widen(float (&x)[kChannels], uint4 loaded) {
@@ -50,7 +62,7 @@ class Rotation {
  public:
   // The warp reads a row of the tables together, and spreads it over the channels in shared memory.
   ONCHIP_INLINE Rotation(const AppendParams::Rotary& rotary, const NewToken& at, int channel)
-      : rotary_(rotary), channel_(channel) {
+      : rotary_(rotary), channel_(channel - rotary.offset) {
     __shared__ Factors of_warp[AppendParams::kWarps][2][32];
     auto& [cos, sin] = of_warp[threadIdx.x / 32];
     const View& positions = rotary.positions;
@@ -67,14 +79,14 @@ class Rotation {
       reinterpret_cast<float*>(sin)[second] = s;
     }
     __syncwarp();
-    cos_ = cos[channel / kChannels];
-    sin_ = sin[channel / kChannels];
+    cos_ = cos[static_cast<u32>(channel_) / kChannels % 32];
+    sin_ = sin[static_cast<u32>(channel_) / kChannels % 32];
   }
 
   ONCHIP_INLINE void apply(float (&x)[kRows][kChannels], const uint4 (&loaded)[kRows]) const {
     uint4 partners[kRows];
     find_partners(partners, loaded);
-    const int pairs_left = rotary_.pairs - channel_ / 2;
+    const int pairs_left = channel_ < 0 ? 0 : rotary_.pairs - channel_ / 2;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       float partner[kChannels];
@@ -98,7 +110,7 @@ class Rotation {
 
   ONCHIP_INLINE int to_partner(int channel) const {
     const int pairs = rotary_.pairs;
-    return channel < pairs ? pairs : channel < 2 * pairs ? -pairs : 0;
+    return channel < 0 ? 0 : channel < pairs ? pairs : channel < 2 * pairs ? -pairs : 0;
   }
 
   ONCHIP_INLINE void find_partners(uint4 (&partners)[kRows], const uint4 (&loaded)[kRows]) const {
@@ -127,8 +139,8 @@ class Rotation {
   }
 
   const AppendParams::Rotary& rotary_;
-  int channel_;
-  Factors cos_, sin_;  // undefined past the rotated channels
+  int channel_;        // from the first that is rotated
+  Factors cos_, sin_;  // undefined outside the rotated channels
 };
 
 class LaneRows {
@@ -136,8 +148,10 @@ class LaneRows {
   // The loads go out first, and are under way while the token's place is found.
   ONCHIP_INLINE LaneRows(const AppendParams::Tensor& tensor, const NewToken& at, int warp)
       : tensor_(tensor),
-        first_head_((warp - tensor.first_warp) * tensor.heads_per_warp() + (ptx::lane() >> tensor.log2_row_lanes)),
-        channel_((ptx::lane() & ((1 << tensor.log2_row_lanes) - 1)) * kChannels) {
+        first_head_(tensor.spans.floor(warp - tensor.first_warp) * tensor.heads_per_warp() +
+                    (ptx::lane() >> tensor.log2_row_lanes)),
+        channel_(tensor.spans.remainder(warp - tensor.first_warp) * AppendParams::kWarpChannels +
+                 (ptx::lane() & ((1 << tensor.log2_row_lanes) - 1)) * kChannels) {
     const int heads_left = channel_ < tensor.dim ? tensor.heads - first_head_ : 0;
     for (int row = 0; row < kRows; ++row) exists_[row] = row * tensor.heads_at_once() < heads_left;
     const auto from = rows_of<u16>(tensor.from, at.batch, at.token, channel_);
@@ -152,14 +166,22 @@ class LaneRows {
     const auto widen_all = [&] {
       for (int row = 0; row < kRows; ++row) widen(x_[row], loaded_[row]);
     };
-    if (!rotates) return widen_all();
+    if (!rotates || (channel_ ^ rotary.offset) >= AppendParams::kWarpChannels) return widen_all();
     const Rotation rotation(rotary, at, channel_);
     widen_all();
     rotation.apply(x_, loaded_);
   }
 
-  ONCHIP_INLINE void write(int batch, int token) const {
-    const auto to = rows_of<u16>(tensor_.to, batch, token, channel_);
+  ONCHIP_INLINE bool lies_apart() const { return channel_ >= tensor_.stored_dim; }
+
+  ONCHIP_INLINE void write(int batch, int token) const { write(rows_of<u16>(tensor_.to, batch, token, channel_)); }
+
+  ONCHIP_INLINE void write_apart(const View& rope_cache, CacheSlot slot) const {
+    write(rows_of<u16>(rope_cache, slot.page, slot.token, channel_ - tensor_.stored_dim));
+  }
+
+  template <typename Rows>
+  ONCHIP_INLINE void write(Rows to) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const auto pair = [&](int i) { return ptx::pack<kConfig.dtype>(x_[row][i], x_[row][i + 1]); };
@@ -177,16 +199,19 @@ class LaneRows {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       for (const float x : x_[row]) most[row] = fmaxf(most[row], fabsf(x));
+      if (lies_apart()) most[row] = 0;
     }
-    for (int bit = 0; bit < tensor_.log2_row_lanes; ++bit) {
+    for (int bit = 0; bit < tensor_.log2_scale_lanes; ++bit) {
       for (float& x : most) x = fmaxf(x, __shfl_xor_sync(ptx::kAllLanes, x, 1 << bit));
     }
-    const auto to = rows_of<float>(tensor_.scales, slot.page, slot.token, 0);
+    const int block = channel_ / kChannels >> tensor_.log2_scale_lanes;
+    const bool is_first = channel_ == block * kChannels << tensor_.log2_scale_lanes && !lies_apart();
+    const auto to = rows_of<float>(tensor_.scales, slot.page, slot.token, block * tensor_.scales.dim_stride);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const float scale = most[row] / recipe::kLargestE4M3;
       scales_[row] = scale > 0 ? scale : 1;
-      if (exists_[row] && channel_ == 0) *to[row] = scales_[row];
+      if (exists_[row] && is_first) *to[row] = scales_[row];
     }
   }
 
@@ -211,7 +236,7 @@ class LaneRows {
   };
 
   template <typename T>
-  ONCHIP_INLINE Addresses<T> rows_of(const View& view, int batch, int token, int channel) const {
+  ONCHIP_INLINE Addresses<T> rows_of(const View& view, int batch, int token, i64 channel) const {
     return {view.as<T>() + view.offset(batch, token, first_head_) + channel,
             view.head_stride * tensor_.heads_at_once()};
   }
@@ -239,21 +264,22 @@ extern "C" __global__ void __launch_bounds__(32 * AppendParams::kWarps,
   if (number >= params.warps) return;
 
   LaneRows rows(of_queries ? params.q : of_values ? params.v : params.k, at, warp);
-  at.find_place(params);
+  CacheSlot slot;
+  if (params.slots.present()) {
+    slot = at.read_slot(params);
+  } else {
+    at.find_place(params);
+    slot = CacheSlot::of(params.pages, at.sequence, at.place, {0, of_queries ? 0 : params.pages.capacity});
+  }
   if (!of_queries && at.place < 0) return;
-  const CacheSlot slot =
-      CacheSlot::of(params.pages, at.sequence, at.place, {0, of_queries ? 0 : params.pages.capacity});
   if (kConfig.fp8_cache && !of_queries && !params.dynamic_scales) rows.read_static_scales(at.sequence);
   rows.prepare(params.rotary, at, params.rotary.pairs > 0 && !of_values && at.place >= 0);
 
   if (of_queries) return rows.write(at.batch, at.token);
   if (params.pages.checked(slot.page) < 0) return;
-  if constexpr (kConfig.fp8_cache) {
-    if (params.dynamic_scales) rows.write_dynamic_scales(slot);
-    rows.write_e4m3(slot);
-  } else {
-    rows.write(slot.page, slot.token);
-  }
+  if (kConfig.fp8_cache && params.dynamic_scales) rows.write_dynamic_scales(slot);
+  if (rows.lies_apart()) return rows.write_apart(params.rope_cache, slot);
+  kConfig.fp8_cache ? rows.write_e4m3(slot) : rows.write(slot.page, slot.token);
 }
 
 }  // namespace onchip

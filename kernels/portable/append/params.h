@@ -19,14 +19,18 @@ struct AppendParams {
   static constexpr int kWarps = 4;
   static constexpr int kRowsPerLane = 4;
   static constexpr int kLaneChannels = 8;
+  static constexpr int kWarpChannels = 32 * kLaneChannels;
 
-  // A warp moves some heads of one token of one of these.
+  // A warp moves some heads of one token of one of these; of a wider row than it holds, only one span.
   struct Tensor {
     View from, to, scales;
     int heads = 0;
     int dim = 0;
     int log2_row_lanes = 0;  // the lanes that share a row
     int first_warp = 0;      // among those of a token
+    Divisor spans;
+    int stored_dim = 0;        // the channels that go to `to`; the others go to the rotary cache
+    int log2_scale_lanes = 0;  // the lanes that share a dynamic or a block scale
 
     [[nodiscard]] ONCHIP_CONSTEXPR int heads_at_once() const { return 32 >> log2_row_lanes; }
     [[nodiscard]] ONCHIP_CONSTEXPR int heads_per_warp() const { return kRowsPerLane * heads_at_once(); }
@@ -36,15 +40,19 @@ struct AppendParams {
     View cos, sin, positions;
     int length = 0;  // of the tables
     int pairs = 0;
+    int offset = 0;  // the rotated channels lie in one span
     bool interleaved = false;
   };
 
   Tensor q, k, v;
+  View rope_cache;
+  View slots;               // if present, in place of the lengths and the table
+  bool wide_slots = false;  // int64
   Rotary rotary;
   Sequences sequences;  // the new tokens are their queries
   Pages pages;
-  bool dynamic_scales = false;
-  Divisor tokens;  // of a sequence, or of all when packed
+  bool dynamic_scales = false;  // or block scales
+  Divisor tokens;               // of a sequence, or of all when packed
   Divisor token_warps;
   int warps = 0;
 };

@@ -2,83 +2,12 @@
 // parts at once, because one long sequence has a part from every worker and latency bounds the time.
 #pragma once
 
-#include "common/element.cuh"
-#include "common/sink.cuh"
 #include "portable/decode/paged_check.cuh"
+#include "portable/decode/partial_row.cuh"
 #include "ptx/control.cuh"
 #include "ptx/global.cuh"
 
 namespace onchip {
-
-struct PartialRow {
-  PartSoftmax softmax = {kMinusInfinity, 0};
-  float4 sums = {};
-
-  // Takes every `stride`-th part from `first` on. One whose total is 0 has offset -inf, and its sums may be anything.
-  template <typename Read>
-  ONCHIP_INLINE void add_parts(int first, int stride, int parts, Read read) {
-    constexpr int kAtOnce = 4;
-#pragma unroll 1
-    for (; first < parts; first += kAtOnce * stride) {
-      PartialRow batch[kAtOnce];
-      float top = softmax.offset;
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * stride < parts) batch[i] = read(first + i * stride);
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) top = fmaxf(top, batch[i].softmax.offset);
-      raise_offset(top);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const float factor = ptx::exp2(batch[i].softmax.offset - top);
-        if (batch[i].softmax.total != 0)
-          combine(batch[i], [&](float own, float other) { return fmaf(other, factor, own); });
-      }
-    }
-  }
-
-  // Over the lanes that are a multiple of `lanes` apart.
-  ONCHIP_INLINE void add_across(int lanes) {
-    float top = softmax.offset;
-#pragma unroll 1
-    for (int mask = lanes; mask < 32; mask *= 2) top = fmaxf(top, __shfl_xor_sync(ptx::kAllLanes, top, mask));
-    raise_offset(top);
-#pragma unroll 1
-    for (int mask = lanes; mask < 32; mask *= 2) {
-      combine(*this, [&](float own, float) { return own + __shfl_xor_sync(ptx::kAllLanes, own, mask); });
-    }
-  }
-
- private:
-  template <typename Join>
-  ONCHIP_INLINE void combine(const PartialRow& other, Join join) {
-    softmax.total = join(softmax.total, other.softmax.total);
-    sums = {join(sums.x, other.sums.x), join(sums.y, other.sums.y), join(sums.z, other.sums.z),
-            join(sums.w, other.sums.w)};
-  }
-
-  ONCHIP_INLINE void raise_offset(float offset) {
-    const float factor = offset == softmax.offset ? 1 : ptx::exp2(softmax.offset - offset);
-    combine(*this, [&](float own, float) { return own * factor; });
-    softmax.offset = offset;
-  }
-};
-
-ONCHIP_INLINE void write_row(const DecodeCombineParams& params, const PartialRow& row, RowIndex at, int column) {
-  float total = row.softmax.total;
-  float lse = row.softmax.offset + ptx::log2(total);
-  if (params.sinks.present()) {
-    add_sink(params.sinks.as<const float>()[at.head * params.sinks.head_stride] * kLog2e, row.softmax.offset, lse,
-             total);
-  }
-  if (column == 0 && params.lse.present()) params.lse.as<float>()[at.in(params.lse)] = lse * kLn2;
-  const float factor = row.softmax.total == 0 ? 0 : ptx::reciprocal(total);
-  const Elements<4> out{{row.sums.x * factor, row.sums.y * factor, row.sums.z * factor, row.sums.w * factor}};
-  if (params.aligned_out) return out.write(params.out, at.in(params.out, column));
-#pragma unroll
-  for (int i = 0; i < 4; ++i) Elements<1>{{out.x[i]}}.write(params.out, at.in(params.out, column + i));
-}
 
 // The host keeps the grid to one wave that leaves room for the next decode kernel, which can then start early.
 extern "C" __global__ void __launch_bounds__(32 * DecodeCombineParams::kWarps, DecodeCombineParams::kMostCtas)
@@ -110,19 +39,19 @@ extern "C" __global__ void __launch_bounds__(32 * DecodeCombineParams::kWarps, D
   for (int row = params.row_warps.remainder(row_warp); row < rows; row += params.row_warps.value()) {
     const int token = work.group_heads.floor(row);
     const int head = kv_head * work.group_heads.value() + work.group_heads.remainder(row);
-    PartialRow sum{{kMinusInfinity, empty_total}};
+    PartialRow<1> sum{{kMinusInfinity, empty_total}};
     const i64 first = work.part_row(list.first_slot, kv_head, row);
     const int slot_rows = work.worker_heads.value() * work.head_rows();
     sum.add_parts(first_part, part_stride, list.parts, [&](int part) {
       const i64 at = first + i64{part} * slot_rows;
       const float* sums = params.parts.sums + at * params.columns + read_column;
-      return PartialRow{params.parts.softmaxes[at], *reinterpret_cast<const float4*>(sums)};
+      return PartialRow<1>{params.parts.softmaxes[at], {*reinterpret_cast<const float4*>(sums)}};
     });
     sum.add_parts(first_part, part_stride, prefix.keys > 0 ? params.prefix_splits : 0, [&](int split) {
       const i64 at = split * params.prefix_rows + i64{prefix.first_token + token} * params.heads + head;
       const float lse = params.prefix_lses[at];
-      return PartialRow{{lse * kLog2e, lse == kMinusInfinity ? 0.F : 1.F},
-                        *reinterpret_cast<const float4*>(params.prefix_outs + at * params.dim + read_column)};
+      return PartialRow<1>{{lse * kLog2e, lse == kMinusInfinity ? 0.F : 1.F},
+                           {*reinterpret_cast<const float4*>(params.prefix_outs + at * params.dim + read_column)}};
     });
     sum.add_across(lanes);
     if (first_part == 0 && column < params.dim) write_row(params, sum, {list.q_origin, token, head}, column);

@@ -2,6 +2,7 @@
 // warp takes a quarter of a block's keys. Each lane finds one of them, and eight lanes read 128 bytes of a row.
 #pragma once
 
+#include "common/widen.cuh"
 #include "ptx/cp_async.cuh"
 #include "sm90/forward/pages.cuh"
 
@@ -89,16 +90,6 @@ class Gatherer {
     for (int i = 0; i < kRounds; ++i) fetch_round(i, found, first_column, kWidth);
   }
 
-  static ONCHIP_INLINE void store_widened(u32 to, u32 low, u32 high, float scale) {
-    u32 pairs[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 x = ptx::unpack<kFloat16>(ptx::e4m3_to_halves((i < 2 ? low : high) >> i % 2 * 16));
-      pairs[i] = ptx::pack<kDtype>(x.x * scale, x.y * scale);
-    }
-    ptx::store_shared_16_bytes(to, pairs);
-  }
-
   // Scales E4M3 rows into a 16-bit tile, 128 columns at a time. As each round's registers come free, they start to load
   // the next columns, or those of the `following` rows.
   template <int kFollowingWidth, int kWidth>
@@ -125,8 +116,8 @@ class Gatherer {
         const u32 to = swizzled(tile.slab(column / kSlabColumns), row, lane % 4 * 2 + swap);
         const uint4 x = held_[i];
         if (first + 128 <= kWidth || column < kWidth) {
-          store_widened(to, swap ? x.z : x.x, swap ? x.w : x.y, scale);
-          store_widened(to ^ 16, swap ? x.x : x.z, swap ? x.y : x.w, scale);
+          store_widened<kDtype>(to, swap ? x.z : x.x, swap ? x.w : x.y, scale);
+          store_widened<kDtype>(to ^ 16, swap ? x.x : x.z, swap ? x.y : x.w, scale);
         }
         fetch_round(i, upcoming, is_last ? 0 : first + 128, is_last ? kFollowingWidth : kWidth);
         __syncwarp();  // or the compiler interleaves the rounds, and spills

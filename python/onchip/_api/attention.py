@@ -115,7 +115,7 @@ def attention(
         mask: Bool, broadcast against [batch, heads, q_len, kv_len], or from `prepare_mask`; False hides a key.
         bias: Broadcast likewise; added to the scores after the cap.
         indices: [batch, q_len, kv_heads or 1, top_k], or without the batch if packed: each query sees only these keys
-            of its sequence; -1 is none. CPU only.
+            of its sequence; -1 is none. On a GPU, only in the forward pass of absorbed MLA.
         dropout: The share of probabilities to drop.
         dropout_seed: An integer, or an int64 tensor of shape [1]; drawn from the framework's generator by default.
         cu_seqlens_q: [sequences + 1]; where each sequence of a packed batch starts, and the last one ends.

@@ -113,9 +113,9 @@ def paged_attention(
         mask: Bool [sequences, q_len, q_len]: which new tokens each new token sees; older keys stay visible. CPU only.
         k_scale: What the numbers of an FP8 cache are multiplied by; such a cache requires it. Static: a number, or a
             tensor of shape [], [kv_heads] or [sequences, kv_heads]. Dynamic: [pages, page_size, kv_heads], in float32.
-            By block, CPU only: [pages, page_size, kv_heads, blocks], in float32 or float8_e8m0fnu.
+            By block: [pages, page_size, kv_heads, blocks], in float32 or float8_e8m0fnu; on a GPU, see docs/mla.md.
         v_scale: The same for v_cache.
-        k_rope_cache: As k_cache, of any floating type: the last channels of K, if they are kept apart. CPU only.
+        k_rope_cache: As k_cache: the last channels of K, if they are kept apart. On a GPU, only in absorbed MLA.
         share_prefixes: Look for sequences that begin with the same pages, and read those pages once.
         deterministic: Make each sequence's bits independent of the rest of the batch.
     """
@@ -191,14 +191,14 @@ def append_kv(
 
     Args:
         k: [sequences, new tokens, kv_heads, dim], or [tokens, kv_heads, dim] with `cu_seqlens`.
-        v: As k, with a dim of its own. On the CPU it may be None, with v_cache, as for the latent of MLA.
+        v: As k, with a dim of its own. It may be None, with v_cache, as for the latent of MLA.
         k_cache: As for `paged_attention`; written in place.
         v_cache: Likewise.
         page_table: Likewise.
         kv_lens: [sequences]: the lengths with the new tokens counted, which become the last of each sequence.
         cu_seqlens: [sequences + 1]; where each sequence's new tokens start, and the last one's end.
         slots: [sequences, new tokens] or [tokens], in place of page_table, kv_lens and cu_seqlens: each token's
-            page * page_size + offset, or -1 to skip it. CPU only.
+            page * page_size + offset, or -1 to skip it.
         k_scale: As for `paged_attention`. Static scales are read, and the others written.
         v_scale: Likewise.
         k_rope_cache: As for `paged_attention`; written in place.
@@ -206,7 +206,7 @@ def append_kv(
         rotary_cos: [positions, pairs], of k's type or float32; rotates 2 * pairs channels of k and q.
         rotary_sin: Likewise.
         rotary_interleaved: Pair channel 2i with 2i + 1, rather than i with i + pairs.
-        rotary_offset: The first channel that is rotated; 0 by default. Others are for the CPU only.
+        rotary_offset: The first channel that is rotated; 0 by default. On a GPU, a multiple of 8.
         positions: [sequences, new tokens] or [tokens]: rows of the rotary tables; by default, indices in the sequence.
 
     Returns:

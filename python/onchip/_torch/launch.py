@@ -139,7 +139,16 @@ def _quantize(inputs: Inputs) -> list[Tensor]:
 
 def _with_readable(fields: Fields, *names: str) -> Fields:
     tensors = {name: getattr(fields, name) for name in names}
-    return replaced(fields, **{name: _readable(tensor) for name, tensor in tensors.items() if tensor is not None})
+    copies = {name: _readable(tensor) for name, tensor in tensors.items() if tensor is not None}
+    k, v = tensors.get("k"), tensors.get("v")
+    if k is not None and v is not None and _is_first_channels(v, k):  # absorbed MLA, which two copies would not be
+        copies["v"] = copies["k"][..., : v.shape[-1]]
+    return replaced(fields, **copies)
+
+
+def _is_first_channels(v: Tensor, k: Tensor) -> bool:
+    alike = v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and v.dtype == k.dtype
+    return alike and v.shape[:-1] == k.shape[:-1] and v.shape[-1] <= k.shape[-1]
 
 
 def _with_readable_bias(inputs: Inputs) -> Inputs:

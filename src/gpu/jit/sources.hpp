@@ -14,14 +14,15 @@
 #include "sm90/backward/bias_gradient_params.h"
 #include "sm90/backward/config.h"
 #include "sm90/forward/config.h"
+#include "sm90/mla/params.h"
 #include "sm90/probe/params.h"
 
 namespace onchip::cuda {
 
-using KernelConfig =
-    std::variant<ForwardConfig, BackwardConfig, BiasGradientConfig, PreprocessConfig, PostprocessConfig, CombineConfig,
-                 DecodeConfig, DecodeCombineConfig, PrefixConfig, AppendConfig, CentresConfig, QuantizeConfig,
-                 PrepareMaskConfig, ListBlocksConfig, AlignBiasConfig, ScreenKeysConfig, ProbeConfig>;
+using KernelConfig = std::variant<ForwardConfig, BackwardConfig, BiasGradientConfig, PreprocessConfig,
+                                  PostprocessConfig, CombineConfig, DecodeConfig, DecodeCombineConfig, PrefixConfig,
+                                  AppendConfig, CentresConfig, QuantizeConfig, PrepareMaskConfig, ListBlocksConfig,
+                                  AlignBiasConfig, ScreenKeysConfig, ProbeConfig, MlaConfig, MlaCombineConfig>;
 
 KernelSource source_of(const KernelConfig& config);
 

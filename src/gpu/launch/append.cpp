@@ -10,26 +10,50 @@ namespace {
 
 AppendParams append_params(const Append& problem) {
   int token_warps = 0;
-  const auto tensor = [&](const View& from, const View& to, const View& scales, int heads, int dim) {
-    const auto row_lanes = std::bit_ceil(static_cast<unsigned>(dim / AppendParams::kLaneChannels));
-    const AppendParams::Tensor result{from, to, scales, heads, dim, std::countr_zero(row_lanes), token_warps};
-    token_warps += ceil_div(heads, result.heads_per_warp());
+  const Cache& cache = problem.cache;
+  const auto log2_lanes = [](int channels) {
+    const int lanes = min(channels, AppendParams::kWarpChannels) / AppendParams::kLaneChannels;
+    return std::countr_zero(std::bit_ceil(static_cast<unsigned>(lanes)));
+  };
+  const auto tensor = [&](const View& from, const View& to, const CacheBlockScales& scales, int heads, int dim,
+                          int apart) {
+    const int spans = ceil_div(dim, AppendParams::kWarpChannels);
+    const AppendParams::Tensor result{.from = from,
+                                      .to = to,
+                                      .scales = scales.scales,
+                                      .heads = heads,
+                                      .dim = dim,
+                                      .log2_row_lanes = log2_lanes(dim),
+                                      .first_warp = token_warps,
+                                      .spans = Divisor(max(spans, 1)),
+                                      .stored_dim = dim - apart,
+                                      .log2_scale_lanes = log2_lanes(scales.channels)};
+    token_warps += ceil_div(heads, result.heads_per_warp()) * spans;
     return result;
   };
+  // Any other scale stands for one block of the whole row.
+  const bool has_blocks = cache.format.k_blocks.channels > 0;
+  const CacheBlockScales k_scales =
+      has_blocks ? cache.format.k_blocks : CacheBlockScales{cache.scales.k, problem.head_dim};
+  const CacheBlockScales v_scales =
+      has_blocks ? cache.format.v_blocks : CacheBlockScales{cache.scales.v, problem.v_head_dim};
   const bool packed = problem.cu_seqlens.present();
   AppendParams params{
-      .q = tensor(problem.q, problem.q_out, {}, problem.heads, problem.head_dim),
-      .k = tensor(problem.k, problem.cache.k, problem.cache.scales.k, problem.kv_heads, problem.head_dim),
-      .v = tensor(problem.v, problem.cache.v, problem.cache.scales.v, problem.kv_heads, problem.v_head_dim),
+      .q = tensor(problem.q, problem.q_out, {}, problem.heads, problem.head_dim, 0),
+      .k = tensor(problem.k, cache.k, k_scales, problem.kv_heads, problem.head_dim, cache.format.rope_dim),
+      .v = tensor(problem.v, cache.v, v_scales, problem.kv_heads, problem.v_head_dim, 0),
+      .rope_cache = cache.format.k_rope,
+      .slots = problem.slots,
+      .wide_slots = problem.slots.dtype == ONCHIP_INT64,
       .rotary = {problem.cos, problem.sin, problem.positions, problem.rotary_positions, problem.rotary_pairs,
-                 problem.interleaved},
+                 problem.rotary_offset, problem.interleaved},
       .sequences = {.count = problem.batch,
                     .tokens = {.queries = problem.tokens},
                     .is_packed = packed,
                     .q_starts = problem.cu_seqlens.as<const int>(),
                     .q_starts_stride = problem.cu_seqlens.batch_stride},
-      .pages = problem.cache.pages,
-      .dynamic_scales = problem.cache.scales.dynamic,
+      .pages = cache.pages,
+      .dynamic_scales = cache.scales.dynamic || has_blocks,
       .tokens = Divisor(max(problem.tokens, 1)),
       .token_warps = Divisor(max(token_warps, 1))};
   const i64 warps = i64{packed ? 1 : problem.batch} * problem.tokens * token_warps;

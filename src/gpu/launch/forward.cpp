@@ -2,6 +2,7 @@
 #include "gpu/launch/forward.hpp"
 
 #include "gpu/launch/masks.hpp"
+#include "gpu/launch/mla.hpp"
 #include "gpu/plan/common.hpp"
 #include "gpu/plan/forward_call.hpp"
 #include "gpu/plan/forward_tiles.hpp"
@@ -73,6 +74,7 @@ CombineParams divert_to_splits(ForwardParams& params, const Attention& problem, 
 }  // namespace
 
 KernelFamily forward_family(const Attention& problem, const Arch& arch, KeySource source) {
+  if (problem.absorbed()) return mla::family(problem);
   const plan::ForwardFamily tiles(problem, arch, source);
   KernelFamily family = problem.quantizes ? quantize_family(problem) : KernelFamily{};
   for (const plan::ForwardChoice& choice : tiles.members()) family.emplace_back(choice.config);
@@ -107,10 +109,12 @@ void launch_forward(const Kernel& kernel, ForwardParams& params, const Attention
 }
 
 size_t workspace_bytes(const Attention& problem) {
+  if (problem.absorbed()) return mla::workspace_bytes(problem);
   return plan::plan_forward_call(problem, machine_of(problem)).workspace_bytes;
 }
 
 void forward(const Attention& problem, const Allocate& allocate, void* stream) {
+  if (problem.absorbed()) return mla::run(problem, allocate, stream);
   const Machine machine = machine_of(problem);
   const plan::ForwardCall call = plan::plan_forward_call(problem, machine);
   const Queue queue{machine, stream, allocate(call.workspace_bytes)};

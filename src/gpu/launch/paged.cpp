@@ -1,5 +1,6 @@
 // Launches a step of serving: shared prefixes, then prefill, then decode and its combine kernel.
 #include "gpu/launch/forward.hpp"
+#include "gpu/launch/mla.hpp"
 #include "gpu/plan/paged_plan.hpp"
 
 namespace onchip::cuda {
@@ -156,6 +157,7 @@ class PagedLauncher {
 }  // namespace
 
 KernelFamily paged_family(const Paged& problem, const Arch& arch) {
+  if (problem.attention.absorbed()) return mla::family(problem);
   KernelFamily family = forward_family(problem.attention, arch, plan::key_source(problem, arch));
   for (const int head_warps : plan::kHeadWarpCounts) {
     family.emplace_back(plan::decode_config(problem, head_warps, arch));
@@ -166,10 +168,12 @@ KernelFamily paged_family(const Paged& problem, const Arch& arch) {
 }
 
 size_t workspace_bytes(const Paged& problem) {
+  if (problem.attention.absorbed()) return mla::workspace_bytes(problem);
   return plan::plan_paged(problem, machine_of(problem.attention)).workspace_bytes;
 }
 
 void paged(const Paged& problem, const Allocate& allocate, void* stream) {
+  if (problem.attention.absorbed()) return mla::run(problem, allocate, stream);
   const Machine machine = machine_of(problem.attention);
   const plan::PagedPlan plan = plan::plan_paged(problem, machine);
   const Queue queue{machine, stream, allocate(plan.workspace_bytes)};

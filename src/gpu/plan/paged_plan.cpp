@@ -5,15 +5,6 @@
 namespace onchip::plan {
 namespace {
 
-Sequences paged_sequences(const Paged& problem) {
-  Sequences sequences = sequences_of(problem.attention);
-  sequences.is_paged = true;
-  sequences.tokens.keys = problem.pages.count > 0 ? problem.pages.capacity : 0;
-  sequences.kv_starts = problem.pages.lengths;
-  sequences.kv_starts_stride = problem.pages.lengths_stride;
-  return sequences;
-}
-
 // The keys that one TMA copy takes: they must lie in one page, and divide every block.
 Divisor run_keys(const Pages& pages) {
   constexpr int kMost = 16;
@@ -98,6 +89,15 @@ PrefixPlan plan_prefixes(const Paged& paged, const DecodeWork& decode, const Mac
 }
 
 }  // namespace
+
+Sequences paged_sequences(const Paged& problem) {
+  Sequences sequences = sequences_of(problem.attention);
+  sequences.is_paged = true;
+  sequences.tokens.keys = problem.pages.count > 0 ? problem.pages.capacity : 0;
+  sequences.kv_starts = problem.pages.lengths;
+  sequences.kv_starts_stride = problem.pages.lengths_stride;
+  return sequences;
+}
 
 KeySource key_source(const Paged& problem, const Arch& arch) {
   const bool too_many_copies = run_keys(problem.pages).value() < 4;

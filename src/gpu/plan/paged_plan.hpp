@@ -28,6 +28,7 @@ struct PagedPlan {
   size_t workspace_bytes = 0;
 };
 
+Sequences paged_sequences(const Paged& problem);
 KeySource key_source(const Paged& problem, const Arch& arch);
 PagedPlan plan_paged(const Paged& paged, const Machine& machine);
 

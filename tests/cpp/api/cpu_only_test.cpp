@@ -32,6 +32,18 @@ TEST_F(CpuOnlyAttention, WideKeys) {
   EXPECT_TRUE(refused(run(), "q has head dim 576; on a GPU", ONCHIP_UNSUPPORTED));
 }
 
+TEST_F(CpuOnlyAttention, AbsorbedMlaBeyondThePlainForwardPass) {
+  args_.q = zeros({2, 3, 4, 512});
+  args_.k = args_.v = zeros({2, 5, 2, 512});
+  args_.out = zeros({2, 3, 4, 512});
+  move_to_gpu();
+  EXPECT_TRUE(lacks_kernel(run_with(args_.dropout, 0.5), "absorbed MLA with"));
+  EXPECT_TRUE(lacks_kernel(run_with(args_.mask, on_gpu(zeros({1, 1, 3, 5}, ONCHIP_BOOL))), "absorbed MLA with"));
+  BackwardArgs backward(args_);
+  backward.d_out = args_.out;
+  EXPECT_TRUE(refused(onchip_backward(&backward, nullptr, 0, nullptr), "q has head dim 512", ONCHIP_UNSUPPORTED));
+}
+
 TEST_F(CpuOnlyAttention, WideValuesAndTheirMerge) {
   args_.v = zeros({2, 5, 2, 264});
   args_.out = zeros({2, 3, 4, 264});
@@ -71,11 +83,9 @@ TEST_F(CpuOnlyCache, IndicesAndTreeMasks) {
 }
 
 TEST_F(CpuOnlyCache, WideHeads) {
-  append_.v_cache = args_.v = on_gpu(zeros({4, 4, 2, 512}));
+  args_.v = on_gpu(zeros({4, 4, 2, 512}));
   args_.out = on_gpu(zeros({2, 3, 4, 512}));
-  append_.v = on_gpu(zeros({2, 3, 2, 512}));
   EXPECT_TRUE(refused(run(), "v_cache has head dim 512; on a GPU", ONCHIP_UNSUPPORTED));
-  EXPECT_TRUE(refused(append(), "v_cache has head dim 512; on a GPU", ONCHIP_UNSUPPORTED));
 }
 
 TEST_F(CpuOnlyCache, BlockScales) {
@@ -87,26 +97,41 @@ TEST_F(CpuOnlyCache, BlockScales) {
 }
 
 TEST_F(CpuOnlyCache, RotaryChannelsApart) {
-  paged_.k_rope_cache = append_.k_rope_cache = on_gpu(zeros({4, 4, 2, 4}));
+  paged_.k_rope_cache = append_.k_rope_cache = on_gpu(zeros({4, 4, 2, 4}, ONCHIP_FLOAT32));
+  args_.k = append_.k_cache = on_gpu(zeros({4, 4, 2, 4}));
   EXPECT_TRUE(lacks_kernel(run(), "k_rope_cache"));
-  EXPECT_TRUE(lacks_kernel(append(), "k_rope_cache"));
+  EXPECT_TRUE(lacks_kernel(append(), "a k_rope_cache that lacks the dtype of k"));
 }
 
-TEST_F(CpuOnlyCache, AppendWithoutValues) {
-  append_.v = append_.v_cache = {};
-  EXPECT_TRUE(lacks_kernel(append(), "an append without v"));
-}
-
-TEST_F(CpuOnlyCache, RotaryOffset) {
-  append_.rotary_cos = append_.rotary_sin = on_gpu(zeros({9, 2}));
+TEST_F(CpuOnlyCache, RotationThatNoWarpHolds) {
+  append_.k = on_gpu(zeros({2, 3, 2, 512}));
+  append_.k_cache = on_gpu(zeros({4, 4, 2, 512}));
+  append_.rotary_cos = append_.rotary_sin = on_gpu(zeros({9, 8}));
   append_.rotary_offset = 4;
-  EXPECT_TRUE(lacks_kernel(append(), "rotary_offset"));
+  EXPECT_TRUE(lacks_kernel(append(), "a rotary_offset that is no multiple of 8"));
+  append_.rotary_offset = 248;
+  EXPECT_TRUE(lacks_kernel(append(), "rotated channels on both sides"));
 }
 
-TEST_F(CpuOnlyCache, Slots) {
-  append_.page_table = append_.kv_lens = {};
-  append_.slots = on_gpu(zeros({2, 3}, ONCHIP_INT64));
-  EXPECT_TRUE(lacks_kernel(append(), "slots"));
+TEST_F(CpuOnlyCache, AScaleForAWholeWideRow) {
+  append_.k = on_gpu(zeros({2, 3, 2, 512}));
+  append_.k_cache = on_gpu(zeros({4, 4, 2, 512}, ONCHIP_FLOAT8_E4M3));
+  append_.v = append_.v_cache = {};
+  append_.k_scale = on_gpu(zeros({4, 4, 2}, ONCHIP_FLOAT32));
+  EXPECT_TRUE(lacks_kernel(append(), "dynamic scales of more than 256 channels"));
+}
+
+TEST_F(CpuOnlyCache, OtherFormatsOfALatent) {
+  args_.q = on_gpu(zeros({2, 3, 4, 576}));
+  args_.out = on_gpu(zeros({2, 3, 4, 512}));
+  args_.k = args_.v = on_gpu(zeros({4, 4, 1, 576}, ONCHIP_FLOAT8_E4M3));
+  args_.v.shape[3] = 512;
+  paged_.unit_scales = 1;
+  EXPECT_TRUE(lacks_kernel(run(), "a float8_e4m3 latent"));
+  args_.k = args_.v;
+  paged_.k_rope_cache = on_gpu(zeros({4, 4, 1, 64}));
+  EXPECT_TRUE(lacks_kernel(run(), "a float8_e4m3 latent"));
+  EXPECT_TRUE(lacks_kernel(run_with(paged_.k_rope_cache.dtype, ONCHIP_FLOAT16), "a k_rope_cache that lacks"));
 }
 
 }  // namespace

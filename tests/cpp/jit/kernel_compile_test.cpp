@@ -141,6 +141,7 @@ class RepresentativeKernels {
     add_paged("pages of E4M3 128, dynamic scales", 128, kDynamicFp8Cache, true, 2);
     add_paged("pages of BF16 256", 256, kPlainCache, false, 4);
     add_paged("pages of E4M3 256, static scales", 256, kStaticFp8Cache, false, 1);
+    add("MLA", {MlaConfig{.source = {kPagedKeys}, .score = {}, .cluster = 2}, MlaCombineConfig{}});
     add("probe", cuda::probe_family());
     add("append", {AppendConfig{kBFloat16, true}, AppendConfig{kFloat16, false}});
   }

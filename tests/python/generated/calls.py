@@ -129,7 +129,7 @@ def _paged(case, queries, verdict):
     rounding = _cache_rounding(case, stored[1][1])
     model = Model(q, *(pages.read(*pair) for pair in stored), queries, keys, rounding, **options)
 
-    used = pages.slots_of(~model.unseen_keys("all")[:, :, 0, 0] if case.poison else keys.exist)
+    used = pages.slots_of(~model.unseen_keys("all").all(2)[..., 0] if case.poison else keys.exist)
     for name, pair in zip("kv", stored, strict=True):
         options[f"{name}_cache"], options[f"{name}_scale"] = pages.given(*pair, used)
     if "v_in_k" in case.kind:

@@ -4,16 +4,18 @@ import itertools
 import random
 
 from generated.cases import Kind
+from onchip._layout import LATENT_DIMS
 
 USUAL_DIMS = (32, 64, 80, 96, 128, 160, 192, 256)
 
 # A kind takes at most one option of each group, with this chance.
 _SCORES = {("float16",): 0.5, ("window",): 0.4, ("chunk",): 0.2, ("softcap",): 0.3, ("alibi",): 0.25}
 _SCORES |= {("odd_scale",): 0.12}
+_ODD_OUT = {("odd_out",): 0.15}
 _CHANCES = {
     "attention": _SCORES | {("dropout",): 0.25, ("mask",): 0.35, ("bias", "float32_bias"): 0.35},
-    "fp8": _SCORES | {("odd_out",): 0.15},
-    "paged": _SCORES | {("odd_out",): 0.15, ("small_pages",): 0.3, ("static_fp8", "dynamic_fp8"): 0.55},
+    "fp8": _SCORES | _ODD_OUT,
+    "paged": _SCORES | _ODD_OUT | {("small_pages",): 0.3, ("static_fp8", "dynamic_fp8"): 0.55},
 }
 CALLS = (*_CHANCES, "append", "merge")
 
@@ -22,7 +24,20 @@ def gpu_kinds(seed):
     """Every pair of the usual head dims, and others with options. Append and merge are not specialised on dims."""
     pairs = [Kind("attention", dim, v_dim) for dim, v_dim in itertools.product(USUAL_DIMS, repeat=2)]
     counts = {"attention": 48, "fp8": 16, "paged": 20, "append": 12, "merge": 4}
-    return pairs + [kind for call, count in counts.items() for kind in drawn_kinds(call, count, seed, "cuda")]
+    drawn = [kind for call, count in counts.items() for kind in drawn_kinds(call, count, seed, "cuda")]
+    return pairs + drawn + latent_kinds(seed)
+
+
+def latent_kinds(seed):
+    """Absorbed MLA from each source of keys: plain at the usual dims, and with options at each of its dims."""
+    rng, kinds = random.Random(f"latent {seed}"), []
+    sources = [("attention",), ("paged",), ("paged", "small_pages"), ("attention", "indices"), ("paged", "indices")]
+    columns = [_dealt(rng, 3 * len(sources), group, chance) for group, chance in (_SCORES | _ODD_OUT).items()]
+    for (call, *source), dims, *dealt in zip(sources * 3, LATENT_DIMS * len(sources), *columns, strict=True):
+        options = [option for option in dealt if option and not (option == "alibi" and "indices" in source)]
+        kinds.append(Kind(call, *dims, (*options, *source, "v_in_k")))
+    plain = [Kind(call, *LATENT_DIMS[0], (*source, "v_in_k")) for call, *source in sources]
+    return list(dict.fromkeys(plain + kinds))
 
 
 def drawn_kinds(call, count, seed, device):
@@ -42,13 +57,13 @@ def drawn_kinds(call, count, seed, device):
 
 
 def cpu_only_kinds(count, seed):
-    """With wide heads, absorbed MLA, indices or a tree mask, for which the GPU has no kernels."""
+    """With wide heads, absorbed MLA, indices or a tree mask, in more combinations than the GPU has kernels for."""
     rng, kinds = random.Random(f"cpu only {seed}"), []
     beside_indices = ("alibi", "dropout", "mask", "bias", "float32_bias")
     for kind in (kind for call in ("attention", "paged") for kind in drawn_kinds(call, count, seed, "cpu")):
         sparsity = rng.choice([(), ("indices",), ("tree",) if kind.call == "paged" else ("indices",)])
         options = [option for option in kind.options if "indices" not in sparsity or option not in beside_indices]
-        wide = [(576, 512), (512, 512), (320, 256), (rng.randint(257, 576), rng.randint(1, 576))]
+        wide = [*LATENT_DIMS, (rng.randint(257, 576), rng.randint(1, 576))]
         dim, v_dim = rng.choice(wide + [(kind.dim, kind.v_dim)] * 4 * len(sparsity))
         absorbed = ("v_in_k",) if v_dim <= dim and rng.random() < 0.5 else ()
         kinds.append(Kind(kind.call, dim, v_dim, (*options, *sparsity, *absorbed)))

@@ -38,6 +38,10 @@ _EDGE = st.builds(lambda block, count, over: block * count + over, _one_of(*_BLO
 _MEDIUM = st.one_of(_between(1, 700), _EDGE)
 _ANY = st.one_of(_TINY, _between(1, 700), _EDGE)
 
+# KV heads, and the query heads of each.
+_HEADS = _one_of(1, 2, 3, 4, 8), _one_of(1, 2, 4, 1, 3, 5, 7, 8, 16, 40, 71)
+_LATENT_HEADS = _one_of(1, 1, 1, 2, 3), _one_of(16, 128, 64, 1, 5, 20, 65, 96)
+
 # The sequences of a batch, their queries and their keys.
 _REGIMES = {
     "any": (_between(1, 5), _ANY, _ANY),
@@ -71,7 +75,9 @@ def cases(draw, kind, device):
         fields["rotary"] = Rotary(pairs, *(draw(st.booleans()) for _ in range(3)))
     if kind.call in ("attention", "fp8", "paged"):
         fields |= _scores(draw, kind, max(fields["kv_lens"])) | _running(draw, kind, fields["margins"] is not None)
-    if kind.call == "attention" and not fields.get("out"):
+    if kind.call == "attention" and "v_in_k" in kind and device == "cuda":
+        fields["wanted"] = ()  # the GPU has only the forward pass
+    elif kind.call == "attention" and not fields.get("out"):
         fields |= _gradients(draw)
     return Case(kind, **fields)
 
@@ -93,7 +99,8 @@ def _shape(draw, kind, device):
         kv_lens = [kv_len and max(kv_len, q_len) for q_len, kv_len in zip(q_lens, kv_lens, strict=True)]
     elif _sometimes(draw, 5):
         kv_lens = q_lens
-    sides = {"kv_heads": draw(_one_of(1, 2, 3, 4, 8)), "group": draw(_one_of(1, 2, 4, 1, 3, 5, 7, 8, 16, 40, 71))}
+    heads = _LATENT_HEADS if "v_in_k" in kind and device == "cuda" else _HEADS
+    sides = {"kv_heads": draw(heads[0]), "group": draw(heads[1])}
     sides |= {"count": count, "q_len": max(q_lens), "kv_len": max(kv_lens)}
     _fit(sides, max(kind.dim, kind.v_dim), *_ROOM[device])
     q_lens = tuple(min(length, sides["q_len"], sides["kv_len"] if regimes is _SERVING else length) for length in q_lens)

@@ -160,6 +160,15 @@ def test_qv(layout):
     assert_sequences(out, torch.cat([q, qv], -1), joined, [length + 3 for length in OLD], causal=True)
 
 
+def test_qv_at_deepseeks_dims(device):
+    (q, qv), (k, v) = (randn(2, 2, heads, 576, seed=heads, device=device).split([64, 512], -1) for heads in (16, 1))
+    latents = randn(2, 90, 1, 576, seed=2, device=device)
+    cache = latents[..., 512:], latents[..., :512]
+    out = fa3.flash_attn_with_kvcache(q, *cache, k, v, qv, cache_seqlens=88, causal=True)
+    assert_same_bits(latents[:, 88:], torch.cat([v, k], -1))
+    assert_attention(out, torch.cat([qv, q], -1), latents, cache[1], causal=True)
+
+
 def test_a_head_dim_that_is_no_multiple_of_8(device, monkeypatch):
     q, k, v, both = (tensor[..., :59].contiguous() for tensor in (*new_tokens(device, 2, 3), caches(device)))
     expected, lengths = appended(both, k, v), int32(OLD, device)

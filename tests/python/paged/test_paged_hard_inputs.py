@@ -6,7 +6,7 @@ import torch
 import onchip
 from catalogue import each
 from checks import assert_same_bits
-from paged import Call, Paged, as_integers
+from paged import BAD_CONTENTS, Call, Paged, as_integers
 from problems import offsets, randn
 
 
@@ -94,16 +94,6 @@ def test_a_page_past_four_gigabytes(q_len, device):
     for cache, tokens in ((k_cache, k), (v_cache, v)):
         cache[table[0].repeat_interleave(16)[:45], torch.arange(45, device=device) % 16] = tokens[0]
     Call(randn(1, q_len, 32, 128, seed=1, device=device), k_cache, v_cache, table, lengths, {}).check()
-
-
-# What to spoil in the second sequence, and the words of the error.
-BAD_CONTENTS = {
-    "page past the end": (lambda call: call.page_table[1, 2].fill_(len(call.k_cache)), r"page_table\[1, 2\]"),
-    "huge page": (lambda call: call.page_table[1, 0].fill_(2**31 - 1), r"page_table\[1, 0\]"),
-    "negative page": (lambda call: call.page_table[1, 3].fill_(-(2**31)), r"page_table\[1, 3\]"),
-    "length past the table": (lambda call: call.kv_lens[1].fill_(2**31 - 1), r"kv_lens\[1\]"),
-    "negative length": (lambda call: call.kv_lens[1].fill_(-5), r"kv_lens\[1\]"),
-}
 
 
 @pytest.mark.parametrize("fault", BAD_CONTENTS)

@@ -84,6 +84,7 @@ class Paged:
     kv_heads: int = 2
     dim: int = 128
     v_dim: int | None = None
+    absorbed: bool = False  # V is a view of K
     dtype: torch.dtype = torch.bfloat16
     fp8: str | None = None  # scales by "head", "sequence" or "token", or "unscaled"
     # For each sequence, None or (an earlier sequence, how many of its first pages this one has too).
@@ -125,6 +126,8 @@ class Paged:
             caches.append(cache)
             if scale is not None:
                 options[f"{name}_scale"] = scale
+        if self.absorbed:
+            caches[1] = caches[0][..., : self.v_dim]
         return Call(q, *caches, None if table is None else table.to(device), lengths.to(device), options)
 
     def _table(self, seed):
@@ -155,6 +158,16 @@ class Paged:
         if self.fp8 == "token":
             scale[unused] = torch.nan
         return (50 * values).to(E4M3), scale
+
+
+# What to spoil in the second sequence, and the words of the error.
+BAD_CONTENTS = {
+    "page past the end": (lambda call: call.page_table[1, 2].fill_(len(call.k_cache)), r"page_table\[1, 2\]"),
+    "huge page": (lambda call: call.page_table[1, 0].fill_(2**31 - 1), r"page_table\[1, 0\]"),
+    "negative page": (lambda call: call.page_table[1, 3].fill_(-(2**31)), r"page_table\[1, 3\]"),
+    "length past the table": (lambda call: call.kv_lens[1].fill_(2**31 - 1), r"kv_lens\[1\]"),
+    "negative length": (lambda call: call.kv_lens[1].fill_(-5), r"kv_lens\[1\]"),
+}
 
 
 def as_integers(tensor):

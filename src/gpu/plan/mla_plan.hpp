@@ -1,0 +1,34 @@
+// Chooses the MLA kernel's config and its stream-K workers. Only shapes decide: the lengths may be on the device.
+#pragma once
+
+#include <vector>
+
+#include "gpu/plan/common.hpp"
+#include "sm90/mla/params.h"
+
+namespace onchip::plan {
+
+struct MlaPlan {
+  MlaConfig config;
+  MlaWork work;
+  int blocks = 0;
+  int lists = 0;  // of parts, for the combine kernel; 0 if no tile can be cut
+  // See MlaParams.
+  int run_keys = 0;
+  bool read_once = false;
+
+  // Offsets in the workspace.
+  size_t lists_at = 0;
+  size_t softmaxes_at = 0;
+  size_t sums_at = 0;
+  size_t workspace_bytes = 0;
+};
+
+// Contiguous keys as a cache without lengths or a table: each sequence has one page, or all share one if packed.
+Paged as_one_page_each(const Attention& problem);
+
+// All that such a call may need, at any batch size, length and head count.
+std::vector<MlaConfig> mla_configs(const Paged& paged);
+MlaPlan plan_mla(const Paged& paged, const Sequences& sequences, const Machine& machine);
+
+}  // namespace onchip::plan
