@@ -4,7 +4,7 @@ from typing import Any
 
 from onchip import _core
 from onchip._arguments import Gradients, Inputs, Options, PagedOptions, Pages
-from onchip._layout import Layout, aligned_row_length, without_memory
+from onchip._layout import LATENT_DIMS, Layout, aligned_row_length, without_memory
 
 # Kernels do not depend on these sizes, but the sequence must be long enough for any window or chunk to hide keys.
 _BATCH, _TOKENS, _HEADS = 1, 1 << 24, 2
@@ -40,14 +40,20 @@ def precompile(
 def precompile_paged(
     *, page_size: int = 16, fp8_scales: str | None = None, share_prefixes: bool = False, **shared: Any
 ) -> None:
-    """Likewise for `paged_attention`, causal by default. `fp8_scales` is "static" or "dynamic" for an FP8 cache."""
+    """Likewise for `paged_attention`, causal by default. `fp8_scales` is "static" or "dynamic" for an FP8 cache.
+
+    "latent" is DeepSeek V3.2's token.
+    """
     page_count = _TOKENS // page_size
     shared.setdefault("causal", True)
     inputs, options, out, lse = _call(page_count * page_size, **shared)
     slots, dtype = (page_count, page_size, _HEADS), "float8_e4m3fn" if fp8_scales else out.dtype
-    k_cache, v_cache = (_readable(dtype, (*slots, tensor.shape[-1])) for tensor in (inputs.k, inputs.v))
-    scale = _on_gpu("float32", {"static": (_HEADS,), "dynamic": slots}[fp8_scales]) if fp8_scales else None
+    k_cache, v_cache = _keys_and_values(dtype, slots, inputs.k.shape[-1], inputs.v.shape[-1])
+    shapes = {"static": (_HEADS,), "dynamic": slots, "latent": (*slots, v_cache.shape[-1] // 128)}
+    scale = _on_gpu("float32", shapes[fp8_scales]) if fp8_scales else None
     pages = Pages(_on_gpu("int32", (_BATCH, page_count)), _on_gpu("int32", (_BATCH,)), scale, scale)
+    if fp8_scales == "latent" and (rope_dim := k_cache.shape[-1] - v_cache.shape[-1]):
+        k_cache, pages = v_cache, pages._replace(k_rope_cache=_readable(out.dtype, (*slots, rope_dim)))
     paged_options: PagedOptions = {**options, "share_prefixes": share_prefixes, "unit_scales": False}
     _core.precompile_paged(inputs._replace(k=k_cache, v=v_cache), paged_options, pages, out, lse)
 
@@ -63,15 +69,22 @@ def _call(
     softcap: bool = False,
     alibi: bool = False,
     deterministic: bool = False,
+    indices: bool = False,
 ) -> tuple[Inputs, Options, Layout, Layout]:
     """The inputs, options, output and LSE of such a call."""
-    qk = _readable(dtype, (_BATCH, tokens, _HEADS, head_dim))
-    v = _readable(dtype, (_BATCH, tokens, _HEADS, head_dim if v_head_dim is None else v_head_dim))
+    qk, v = _keys_and_values(dtype, (_BATCH, tokens, _HEADS), head_dim, head_dim if v_head_dim is None else v_head_dim)
     inputs = Inputs(qk, qk, v, alibi_slopes=_on_gpu("float32", (_HEADS,)) if alibi else None)
+    if indices:
+        inputs = inputs._replace(indices=_on_gpu("int32", (_BATCH, tokens, 1, 1)))
     options = Options(causal=causal, chunk=chunk, softcap=30.0 if softcap else None, deterministic=deterministic)
     options["window_left"], options["window_right"] = window or (None, None)
     # Results are contiguous, so at an odd head dim they need other kernels than padded ones would.
     return inputs, options, _on_gpu(dtype, v.shape), _on_gpu("float32", (_BATCH, _HEADS, tokens))
+
+
+def _keys_and_values(dtype: str, rows: tuple[int, ...], head_dim: int, v_head_dim: int) -> tuple[Layout, Layout]:
+    k, v = (_readable(dtype, (*rows, dim)) for dim in (head_dim, v_head_dim))
+    return k, v._replace(strides=k.strides) if (head_dim, v_head_dim) in LATENT_DIMS else v
 
 
 def _readable(dtype: str, shape: tuple[int, ...]) -> Layout:

@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any
 
 from onchip._info import info
+from onchip._layout import LATENT_DIMS
 from onchip._precompile import precompile, precompile_paged
 from onchip._tools.bench.kernels import CORES
 from onchip._tools.text import DTYPE_NAMES, head_dims_label
@@ -30,6 +31,7 @@ FEATURES = {
     "fp8": "for quantize and attention in FP8",
     "backward": "the backward pass too",
     "deterministic": "for calls with deterministic=True; without --page-size, the backward pass too",
+    "indices": "for calls with indices",
     "share_prefixes": "with --page-size: for calls with share_prefixes=True",
 }
 CONTIGUOUS_ONLY = ("dropout", "dense_mask", "bias", "fp8", "backward")
@@ -39,12 +41,16 @@ PAGED_ONLY = ("fp8_scales", "share_prefixes")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, list_of = parser.add_argument, arguments.list_of
     add("--dtype", type=list_of(arguments.dtype), default="bf16", metavar="LIST", help="of bf16,fp16 (default: bf16)")
-    head_dims_help = "such as 64,192/128 (default: 64,128)"
-    add("--head-dim", type=list_of(arguments.head_dims), default="64,128", metavar="LIST", help=head_dims_help)
+    head_dims_help = "such as 64,192/128, or 576/512 for absorbed MLA (default: 64,128)"
+    add("--head-dim", type=list_of(_head_dims), default="64,128", metavar="LIST", help=head_dims_help)
     masks_help = f"of {','.join(MASKS)} (default: full,causal; with --page-size, causal)"
     add("--mask", type=list_of(arguments.one_of(MASKS)), metavar="LIST", help=masks_help)
     add("--page-size", type=list_of(arguments.positive), metavar="LIST", help="compile paged_attention instead")
-    add("--fp8-scales", choices=("static", "dynamic"), help="with --page-size: for an FP8 cache with such scales")
+    add(
+        "--fp8-scales",
+        choices=("static", "dynamic", "latent"),
+        help="with --page-size: for an FP8 cache with such scales",
+    )
     add("--bias", type=arguments.dtype, metavar="DTYPE", help="for calls with a bias of this type")
     for feature, meaning in FEATURES.items():
         add(arguments.flag(feature), action="store_true", help=meaning)
@@ -68,6 +74,11 @@ def execute(args: argparse.Namespace) -> None:
         for _ in pool.map(compile_variant, variants):
             advance(1)
     print(f"{', '.join(variants)}: ready in {found.cache_directory} after {time.perf_counter() - start:.1f} s")
+
+
+def _head_dims(text: str) -> tuple[int, int]:
+    latents = {f"{dim}/{v_dim}": (dim, v_dim) for dim, v_dim in LATENT_DIMS}
+    return latents.get(text) or arguments.head_dims(text)
 
 
 def _variants(args: argparse.Namespace) -> dict[str, Callable[[], None]]:
