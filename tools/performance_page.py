@@ -33,6 +33,7 @@ PEERS = {
     names.DEFAULT_SDPA: "PyTorch",
     "fa3": "FA3",
     "fa4": "FA4",
+    "flashmla": "FlashMLA",
     **{name: f"{names.title_of(peer)}, est." for peer, name in ESTIMATED.items()},
 }
 # The ratios that get a column, by what onchip is compared with.
@@ -229,6 +230,7 @@ PARTS: dict[str, Callable[..., Iterator[str]]] = {
     ),
     "decode": decode,
     "serving": serving,
+    "mla": plain(TIME, TFLOPS, BANDWIDTH),
     "masks": lambda rows: iter([table(rows, TIME, TFLOPS)]),
     "ring": ring,
     "predictions": predictions,

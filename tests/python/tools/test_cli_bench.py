@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import onchip
-from onchip._tools.bench import flash_attention, masked, saved, timing
+from onchip._tools.bench import flash_attention, masked, mla, saved, timing
 from onchip._tools.bench.cases import dense
 from onchip._tools.bench.machine import read_bandwidth
 from onchip._tools.bench.measure import measure
@@ -83,6 +83,20 @@ def test_masked_flops_count_only_kept_scores(mask, row, keys):
 )
 def test_decode_counts_each_cached_byte_once(label, mebibytes):
     assert case_at("decode", f"d128 h32/8 {label}").bytes_moved == mebibytes * 2**20
+
+
+def test_mla_counts_a_latent_once_and_only_the_listed_keys():
+    assert case_at("mla", "d576/512 h16/1 page64 128x1:4096").bytes_moved == 128 * 4096 * 1152
+    sparse = case_at("mla", "d576/512 h64/1 page64 fp8 latent top 2048 128x2:16384")
+    assert (sparse.bytes_moved, sparse.flops) == (256 * 2048 * 656, 256 * 2048 * 64 * 2 * (576 + 512))
+
+
+@pytest.mark.parametrize("label", ["h16/1 page64 128", "h64/1 full top", "h64/1 page64 fp8"])
+def test_mla_cases_run(label, device):
+    case = next(case for case in SUITES["mla"] if label in case.label)
+    [out] = mla.lineup(replace(case, batch=1, q_len=2, kv_len=130, top_k=min(case.top_k, 9)), device)["onchip"]()()
+    assert out.shape == (1, 2, case.heads, 512)
+    assert out.isfinite().all()
 
 
 def test_recorded_figures_name_the_first_cases_of_their_suite():

@@ -10,7 +10,7 @@ from onchip._tools.text import DTYPE_NAMES, head_dims_label
 Measure = Literal["forward", "backward", "host", "append"]
 Pattern = Literal["prepared mask", "dense mask", "bias", "learned bias"]
 Mask = Literal["documents", "prefix LM", "neighbourhood"]
-Scales = Literal["static", "dynamic"]
+Scales = Literal["static", "dynamic", "latent"]
 
 # "documents" lets a row see the keys of its own document, and the first keys of the sequence.
 DOCUMENT_TOKENS, GLOBAL_KEYS = 1000, 500
@@ -20,6 +20,10 @@ PREFIX_KEYS = 2000
 IMAGE_WIDTH, PIXEL_REACH = 64, 8
 # Up to this many queries a sequence, reading the KV cache takes longer than the matrix products.
 DECODE_QUERIES = 16
+# In absorbed MLA the same holds up to this many rows (queries times heads).
+LATENT_DECODE_ROWS = 64
+# "latent" scales are those of DeepSeek V3.2's FP8 token: one for this many channels.
+SCALED_CHANNELS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +40,8 @@ class Case(Sizes):
     cache_scales: Scales | None = None  # of an FP8 cache
     shared_keys: int = 0  # the length of a prefix that all sequences share
     deterministic: bool = False
+    absorbed: bool = False  # MLA: V is the first channels of K
+    top_k: int = 0  # the keys that each query of absorbed MLA lists
     model: str = ""  # that has such a layer
 
     @property
@@ -48,12 +54,14 @@ class Case(Sizes):
 
     @property
     def is_bound_by_memory(self) -> bool:
+        if self.absorbed:
+            return not self.top_k and self.q_len * self.heads <= LATENT_DECODE_ROWS
         return bool(self.page_size) and (self.measure == "append" or self.q_len <= DECODE_QUERIES)
 
     @property
     def is_shown_as_time(self) -> bool:
         """Whether to report each entrant's time rather than its FLOP/s."""
-        return bool(self.measure == "host" or self.page_size or self.pattern or self.ranks)
+        return bool(self.measure == "host" or self.page_size or self.pattern or self.ranks or self.absorbed)
 
     @property
     def parts(self) -> tuple[tuple[int, int, int], ...]:
@@ -79,7 +87,9 @@ class Case(Sizes):
         """The least HBM traffic: each input and result once. For paged attention, only the KV cache counts."""
         q_tokens, kv_tokens = map(sum, zip(*self.lengths, strict=True))
         if self.measure == "append":
-            return q_tokens * ((self.heads + self.kv_heads) * self._row_bytes + self._cached_token_bytes)
+            return q_tokens * ((self.heads + self.kv_heads) * self._row_bytes + self.cached_token_bytes)
+        if self.top_k:
+            return min(self.cache_bytes, q_tokens * self.top_k * self.cached_token_bytes)
         if self.page_size:
             return self.cache_bytes
         rows = q_tokens * self.heads + kv_tokens * self.kv_heads
@@ -88,7 +98,7 @@ class Case(Sizes):
     @property
     def cache_bytes(self) -> int:
         """The keys, values and dynamic scales in use. A shared prefix counts once."""
-        return (self.shared_keys + sum(keys - self.shared_keys for _, keys in self.lengths)) * self._cached_token_bytes
+        return (self.shared_keys + sum(keys - self.shared_keys for _, keys in self.lengths)) * self.cached_token_bytes
 
     @property
     def kind(self) -> str:
@@ -102,6 +112,7 @@ class Case(Sizes):
             "softcap": self.softcap,
             f"page{self.page_size}": self.page_size,
             f"fp8 {self.cache_scales}": self.cache_scales,
+            f"top {self.top_k}": self.top_k,
             f"shared {self.shared_keys}": self.shared_keys,
             "det.": self.deterministic,
             f"{self.ranks} ranks": self.ranks,
@@ -128,12 +139,17 @@ class Case(Sizes):
         return (self.head_dim + self.v_head_dim) * (4 if self.dtype == "float32" else 2)
 
     @property
-    def _cached_token_bytes(self) -> int:
+    def cached_token_bytes(self) -> int:
+        if self.absorbed:
+            saved = self.v_head_dim - 4 * self.v_head_dim // SCALED_CHANNELS if self.cache_scales else 0
+            return 2 * self.head_dim - saved
         if self.cache_scales is None:
             return self.kv_heads * self._row_bytes
         return self.kv_heads * (self.head_dim + self.v_head_dim + (2 * 4 if self.cache_scales == "dynamic" else 0))
 
     def _scores(self, queries: int, keys: int) -> float:
+        if self.top_k:
+            return queries * self.top_k
         if self.is_masked:
             return _kept_scores(self.mask, keys)
         if not self.causal:

@@ -1,4 +1,4 @@
-"""Finds an installed FlashAttention-3 or FlashAttention-4."""
+"""Finds an installed FlashAttention-3, FlashAttention-4 or FlashMLA."""
 
 from importlib import import_module
 from types import ModuleType
@@ -21,11 +21,21 @@ def interface(peer: str) -> ModuleType:
     raise ImportError("; ".join(causes))
 
 
+def flash_mla() -> ModuleType:
+    """Its own package, or else the copy in vLLM. Raises ImportError if there is neither."""
+    try:
+        return import_module("flash_mla")
+    except ImportError:
+        return import_module("vllm.third_party.flashmla.flash_mla_interface")
+
+
 def is_missing(peer: str) -> bool:
     """False for the peers that come with PyTorch."""
     try:
         if peer in MODULES:
             interface(peer)
+        elif peer == "flashmla":
+            flash_mla()
     except ImportError:
         return True
     return False

@@ -29,6 +29,8 @@ def compile_ahead(cases: Iterable[Case]) -> None:
 
 def _compiler_of(case: Case) -> "partial[None]":
     keywords: dict[str, Any] = {"dtype": case.dtype, "head_dim": case.head_dim, "v_head_dim": case.v_head_dim}
+    if case.top_k:
+        keywords["indices"] = True
     if case.page_size:
         keywords |= {"page_size": case.page_size, "fp8_scales": case.cache_scales, "deterministic": case.deterministic}
         return partial(precompile_paged, share_prefixes=case.shared_keys > 0, **keywords)

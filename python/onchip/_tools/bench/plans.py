@@ -12,7 +12,7 @@ def shape_of(case: Case) -> Shape | None:
     """None if the cost model does not cover the case."""
     if case.packed or case.softcap or case.pattern or case.ranks or case.shared_keys or case.deterministic:
         return None
-    if case.measure not in ("forward", "backward") or (case.mix and not case.is_bound_by_memory):
+    if case.absorbed or case.measure not in ("forward", "backward") or (case.mix and not case.is_bound_by_memory):
         return None
     shared = {field.name: getattr(case, field.name) for field in fields(Shape) if hasattr(case, field.name)}
     return replace(

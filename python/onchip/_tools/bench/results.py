@@ -17,7 +17,7 @@ SINGLE = "single"  # the whole sequence of a ring in one call
 RANK = "rank "  # followed by its number: that rank's share of a ring
 
 DEFAULT_SDPA = "sdpa"
-GPU_PEERS = ("cudnn", "flash", "efficient", "flex", "fa3", "fa4")
+GPU_PEERS = ("cudnn", "flash", "efficient", "flex", "fa3", "fa4", "flashmla")
 CPU_PEERS = ("fused",)
 PEERS = (*GPU_PEERS, *CPU_PEERS, DEFAULT_SDPA)
 
@@ -29,6 +29,7 @@ TITLES = {
     "cudnn": "cuDNN",
     "fa3": "FA3",
     "fa4": "FA4",
+    "flashmla": "FlashMLA",
     DEFAULT_SDPA: "PyTorch",
     "fused": "PyTorch",
 }

@@ -109,6 +109,24 @@ def serving_cases() -> list[Case]:
     return [*prefills, *mixed, *measuring("append", appends)]
 
 
+def mla_cases() -> list[Case]:
+    def latent(*parts: tuple[int, int, int], heads: int, page: int = 64) -> Case:
+        return replace(paged(*parts, heads=(heads, 1), head_dim=576, page=page), v_head_dim=512, absorbed=True)
+
+    sizes = [(16, 1), (64, 1), (128, 1), (128, 2)]
+    decode = [*(latent((128, q_len, 4096), heads=heads) for heads, q_len in sizes), latent((4, 1, 32768), heads=16)]
+    prefill = [replace(latent((1, 4096, 32768), heads=heads, page=0), causal=False) for heads in (64, 128)]
+    fp8 = [replace(latent((128, 2, 16384), heads=heads), cache_scales="latent") for heads in (64, 128)]
+    others = [
+        *(latent((1, 1, 65536), (63, 1, 4000), heads=heads) for heads in (16, 128)),
+        latent((128, 1, 4096), heads=16, page=1),
+        replace(decode[0], deterministic=True),
+        replace(latent((128, 1, 4096), heads=32), head_dim=320, v_head_dim=256),
+        latent((1, 512, 8192), heads=128),
+    ]
+    return [*decode, *(replace(case, top_k=2048) for case in (*prefill, *fp8)), *others]
+
+
 def model_cases() -> list[Case]:
     def layer(batch: int, length: int, heads: int, kv_heads: int, head_dim: int) -> Case:
         return dense(batch, length, heads, head_dim, causal=True, kv_heads=kv_heads)
@@ -162,6 +180,7 @@ GPU_SUITES = {
     "fp8": [replace(case, fp8=True) for case in grid((4096, 16384), head_dims=(128, 256))],
     "decode": decode_cases(),
     "serving": serving_cases(),
+    "mla": mla_cases(),
     "masks": mask_cases(),
     "ring": [RING, replace(RING, measure="backward")],
     **SURVEYS,
