@@ -16,8 +16,8 @@ ONCHIP_INLINE void arrive_in_cluster(Barrier& barrier) {
   } else {
     asm volatile(
         "{.reg .pred p; .reg .b32 rank, to; mov.u32 rank, %%laneid; setp.lt.u32 p, rank, %1;"
-        "@p mapa.shared::cluster.u32 to, %0, rank; @p mbarrier.arrive.shared::cluster.b64 _, [to];}" ::"r"(
-            barrier.address()),
+        "min.u32 rank, rank, %1 - 1; mapa.shared::cluster.u32 to, %0, rank;"
+        " @p mbarrier.arrive.shared::cluster.b64 _, [to];}" ::"r"(barrier.address()),
         "n"(kCtas)
         : "memory");
   }

@@ -67,12 +67,13 @@ class Gather {
 #pragma unroll
     for (int i = 0; i < kGatherRounds * kScaledBlocks; ++i) {
       const auto [x, scale] = next;
-      if (i + 1 < kGatherRounds * kScaledBlocks) next = read(i + 1);
       __syncwarp();
       const u32 offset = i % kScaledBlocks * 2 * Slab::kSlabBytes;
       const u32 to = swizzled(first_ + swap * Slab::kSlabBytes, row(i / kScaledBlocks), lane_ % 4 * 2 + swap);
       store_widened<kDtype>(to + offset, swap ? x.z : x.x, swap ? x.w : x.y, scale);
-      store_widened<kDtype>((to ^ 16) + offset, swap ? x.x : x.z, swap ? x.y : x.w, scale);
+      const u32 low = swap ? x.x : x.z, high = swap ? x.y : x.w;
+      if (i + 1 < kGatherRounds * kScaledBlocks) next = read(i + 1);  // any sooner, it would spill
+      store_widened<kDtype>((to ^ 16) + offset, low, high, scale);
     }
   }
 

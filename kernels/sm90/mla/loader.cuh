@@ -12,8 +12,8 @@ namespace onchip {
 
 class MlaLoader {
  public:
-  ONCHIP_INLINE MlaLoader(MlaShared& shared, const MlaParams& params, int warp, int parts)
-      : shared_(shared), params_(params), warp_(warp), parts_(parts) {}
+  ONCHIP_INLINE MlaLoader(MlaShared& shared, const MlaParams& params, int warp)
+      : shared_(shared), params_(params), warp_(warp) {}
 
   // Past the last part this still waits for the stage, so that no CTA exits before its cluster has arrived there.
   ONCHIP_INLINE void start_stage() {
@@ -22,7 +22,7 @@ class MlaLoader {
     if (has_keys_) {
       kGathered ? start_gather() : copy_keys();
       place_ += kMlaKeys;
-    } else if (++number_ < parts_) {
+    } else if (shared_.has_part(++number_)) {
       begin_part(shared_.part(number_));
     } else {
       acquire();
@@ -60,7 +60,7 @@ class MlaLoader {
     kv_head_ = ptx::uniform(part.kv_head);
     first_lane_ = 32 - kBlockLanes;
     const int key = own_key(part, 0);
-    later_key_ = own_key(part, 1);
+    if constexpr (kIndexed) later_key_ = own_key(part, 1);
     if constexpr (!kIndexed) next_batch_ = slot_of(params_, part, key);
 
     const Gather gather(stage(), warp_);
@@ -81,11 +81,9 @@ class MlaLoader {
       const LoadedPart part = stored;
       batch_ = {params_.pages.checked(next_batch_.page), next_batch_.token};
       if (__any_sync(ptx::kAllLanes, batch_.token >= 0 && batch_.page < 0)) stored.spoilt = true;
-      if constexpr (kIndexed) listed_ = __ballot_sync(ptx::kAllLanes, batch_.page >= 0);
-      next_batch_ = slot_of(params_, part, later_key_);
-      later_key_ = own_key(part, 2);
+      next_batch_ = slot_of(params_, part, kIndexed ? later_key_ : own_key(part, 1));
+      if constexpr (kIndexed) later_key_ = own_key(part, 2);
     }
-    if constexpr (!kGathered) runs_[0] = slot_from(0), runs_[1] = slot_from(1);
   }
 
   // Of the next block, counting among the lanes that have looked it up.
@@ -116,7 +114,8 @@ class MlaLoader {
       scale_ = slot.page >= 0 ? scales[lane % Gather::kScaledBlocks * params_.scales.dim_stride] : 0;
     }
     acquire();
-    if constexpr (kIndexed) shared_.listed[at_.stage()][warp_] = listed_ >> first_lane_;
+    if constexpr (kIndexed)
+      shared_.listed[at_.stage()][warp_] = __ballot_sync(ptx::kAllLanes, batch_.page >= 0) >> first_lane_;
 #pragma unroll
     for (int round = 0; round < kGatherRounds; ++round) {
       if constexpr (kScaled) {
@@ -153,28 +152,27 @@ class MlaLoader {
       ptx::multicast_box<kCluster>(stage().rope.slab(0) + row * kSlabRowBytes, params_.rope_map,
                                    {0, kv_head_, slot.token, slot.page}, full, eviction);
     };
+    const CacheSlot runs[] = {slot_from(0), slot_from(1)};
     acquire();
     if (!ptx::elect_one()) return;
     full.arrive_expecting((kHalfSlabs + with_rope) * kWarpRows * kSlabRowBytes);
     if (warp_ % kCluster != blockIdx.x % kCluster) return;
-    copy_run(first_row, runs_[0]);
-    if (params_.run_keys < kWarpRows) copy_run(first_row + 8, runs_[1]);
+    copy_run(first_row, runs[0]);
+    if (params_.run_keys < kWarpRows) copy_run(first_row + 8, runs[1]);
   }
 
   MlaShared& shared_;
   const MlaParams& params_;
-  const int warp_, parts_;
+  const int warp_;
   Cursor<kStages> at_;
   int number_ = -1;          // of the part
   int place_ = 0, end_ = 0;  // among its keys
   int kv_head_ = 0;
   bool has_keys_ = false;  // the stage that is started holds keys, not Q
 
-  int first_lane_ = 0;      // that has looked up the next block
-  CacheSlot runs_[2] = {};  // where its TMA boxes start
+  int first_lane_ = 0;  // that has looked up the next block
   CacheSlot batch_ = {}, next_batch_ = {};
   int later_key_ = 0;
-  u32 listed_ = 0;
   u32 narrow_[kGatherRounds] = {};
   float scale_ = 0;
 };

@@ -29,14 +29,14 @@ extern "C" __global__ void __launch_bounds__(MlaConfig::kThreads, 1) __cluster_d
   extern __shared__ MlaShared mla_shared[];
   MlaShared& shared = mla_shared[0];
   prepare(shared, params);
-  const int parts = find_range(shared, params);
+  find_range(shared, params);
   const int warpgroup = ptx::uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) {
     ptx::grow_registers<kScoreRegisters>();
-    ScoreGroup(shared, params).run(parts);
+    ScoreGroup(shared, params).run();
   } else {
     ptx::shrink_registers<kValueRegisters>();
-    ValueGroup(shared, params).run(parts);
+    ValueGroup(shared, params).run();
   }
 }
 

@@ -83,11 +83,11 @@ ONCHIP_INLINE bool refresh(int* copy, const int* from, i64 stride, int count) {
   return changed;
 }
 
-// The whole CTA calls this, and gets the number of its parts.
+// The whole CTA calls this.
 //
 // Under PDL the range is laid out while the previous kernel finishes. That may still change the lengths and offsets, so
 // the layout is made from a copy of them, and made again only if the copy turns out stale.
-ONCHIP_INLINE int find_range(MlaShared& shared, const MlaParams& params) {
+ONCHIP_INLINE void find_range(MlaShared& shared, const MlaParams& params) {
   RangeScratch& scratch = reinterpret_cast<RangeScratch&>(shared.stages);
   const Sequences& given = params.work.sequences;
   const bool copies = given.count <= RangeScratch::kMostSequences;
@@ -122,7 +122,6 @@ ONCHIP_INLINE int find_range(MlaShared& shared, const MlaParams& params) {
     __syncwarp();
     ptx::let_next_kernel_start();
   }
-  return ptx::uniform(shared.part_count);
 }
 
 }  // namespace onchip

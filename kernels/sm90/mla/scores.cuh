@@ -13,11 +13,11 @@ class ScoreGroup {
   ONCHIP_INLINE ScoreGroup(MlaShared& shared, const MlaParams& params)
       : shared_(shared), params_(params), first_row_(ptx::uniform(threadIdx.x / 32 % 4) * kWarpRows) {}
 
-  ONCHIP_INLINE void run(int parts) {
+  ONCHIP_INLINE void run() {
 #pragma unroll 1
-    for (int number = 0; number < parts; ++number) {
+    for (int number = 0; shared_.has_part(number); ++number) {
       const LoadedPart& part = shared_.part(number);
-      if (first_row_ == 0 && number + 1 < parts) describe_part(shared_, params_.work, number + 1);
+      if (first_row_ == 0 && shared_.has_part(number + 1)) describe_part(shared_, params_.work, number + 1);
       __syncwarp();
       read_queries();
       softmax_.reset();

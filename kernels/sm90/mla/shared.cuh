@@ -78,6 +78,7 @@ struct MlaShared {
   int part_count;
   MlaRange range;
 
+  ONCHIP_INLINE bool has_part(int number) const { return number < ptx::uniform(part_count); }
   ONCHIP_INLINE LoadedPart& part(int number) { return parts[number & 3]; }
 };
 

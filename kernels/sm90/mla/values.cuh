@@ -17,8 +17,8 @@ class ValueGroup {
         first_row_(warp_ % 4 * kWarpRows) {}
 
   // One flat loop, so that most of the loader's code stands only once. The first rounds fill the ring.
-  ONCHIP_INLINE void run(int parts) {
-    MlaLoader loader(shared_, params_, warp_, parts);
+  ONCHIP_INLINE void run() {
+    MlaLoader loader(shared_, params_, warp_);
     free_factors();
     int steps_left = 0;
 #pragma unroll 1
@@ -36,7 +36,7 @@ class ValueGroup {
           ++number;
           continue;
         }
-        if (number == parts) break;
+        if (!shared_.has_part(number)) break;
         wait_for_stage();  // that of Q
         steps_left = ptx::uniform(shared_.part(number).steps());
       }
