@@ -103,10 +103,9 @@ AttentionArgs read_attention(Inputs inputs, const nb::dict& options, nb::handle 
   return args;
 }
 
-BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, Gradients gradients,
-                           bool accumulate) {
+BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, Gradients gradients) {
   BackwardArgs args(forward);
-  args.accumulate = accumulate;
+  args.all_keys = 1;
   args.d_out = gradients.tensor<"d_out">();
   args.d_lse = gradients.tensor<"d_lse">();
   args.d_q = gradients.result<"d_q">();

@@ -8,7 +8,7 @@ namespace onchip::python {
 AttentionArgs read_attention(Inputs inputs, const nb::dict& options, nb::handle out, nb::handle lse);
 
 // The result points to `forward`, which was read with the same `options`.
-BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, Gradients gradients, bool accumulate);
+BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, Gradients gradients);
 
 // The outputs are left null.
 QuantizeArgs read_quantize(Inputs inputs);

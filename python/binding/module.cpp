@@ -66,9 +66,11 @@ nb::tuple attention(const nb::tuple& inputs, const nb::dict& options, nb::handle
 }
 
 nb::tuple backward(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse,
-                   const nb::tuple& gradients, bool accumulate) {
+                   const nb::tuple& gradients, bool shard, bool accumulate) {
   const AttentionArgs forward = read_attention(inputs, options, out, lse);
-  BackwardArgs args = read_backward(forward, options, gradients, accumulate);
+  BackwardArgs args = read_backward(forward, options, gradients);
+  args.all_keys = !shard;
+  args.accumulate = accumulate;
   Memory memory(inputs, options, forward.q.device);
   nb::tuple results = memory.gradients(args, gradients);
   call(onchip_backward_allocating, &args, Memory::workspace, &memory, current_stream(forward.q.device));
@@ -143,7 +145,7 @@ void precompile(const nb::tuple& inputs, const nb::dict& options, nb::handle out
   const AttentionArgs forward = read_attention(inputs, options, out, lse);
   call(onchip_attention_precompile, &forward);
   if (gradients.is_none()) return;
-  const BackwardArgs args = read_backward(forward, options, nb::cast<nb::tuple>(gradients), false);
+  const BackwardArgs args = read_backward(forward, options, nb::cast<nb::tuple>(gradients));
   call(onchip_backward_precompile, &args);
 }
 
@@ -193,7 +195,7 @@ nb::dict explain(const nb::tuple& inputs, const nb::dict& options, nb::handle ou
     args.attention = &forward;
     return explanation_of(args, gpu);
   }
-  const BackwardArgs backward = read_backward(forward, options, nb::cast<nb::tuple>(gradients), false);
+  const BackwardArgs backward = read_backward(forward, options, nb::cast<nb::tuple>(gradients));
   args.backward = &backward;
   return explanation_of(args, gpu);
 }
@@ -271,7 +273,7 @@ NB_MODULE(_core, module) {
 
   module.def("route", [](const nb::tuple& tensors) { return static_cast<int>(route(tensors)); });
   module.def("attention", attention, "inputs"_a, "options"_a, "out"_a, "lse"_a.none());
-  module.def("backward", backward, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a, "accumulate"_a);
+  module.def("backward", backward, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a, "shard"_a, "accumulate"_a);
   module.def("quantized_bytes", quantized_bytes, "inputs"_a);
   module.def("quantize", quantize, "inputs"_a, "q_out"_a, "k_out"_a, "v_out"_a);
   module.def("prepared_mask_bytes", prepared_mask_bytes, "mask"_a);

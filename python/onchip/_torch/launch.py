@@ -59,12 +59,19 @@ def attention(inputs: FirstFields, options: Options, out: Result, lse: Result) -
 
 
 def backward(
-    inputs: FirstFields, options: Options, out: Tensor, lse: Tensor, gradients: FirstFields, accumulate: bool = False
+    inputs: FirstFields,
+    options: Options,
+    out: Tensor,
+    lse: Tensor,
+    gradients: FirstFields,
+    *,
+    shard: bool = False,
+    accumulate: bool = False,
 ) -> tuple[Any, ...]:
     """Writes the tensors of a Gradients, or with `accumulate` adds to them. Returns those from d_q on.
 
-    `out` and `lse` may cover more keys than `inputs.k` holds. Then d_q is this block's share of the whole, and the
-    sinks belong to one block only.
+    With `shard`, `out` and `lse` may cover more keys than `inputs.k` holds. Then d_q is this block's share of the
+    whole, and the sinks belong to one block only.
     """
     if torch.are_deterministic_algorithms_enabled():
         options = {**options, "deterministic": True}
@@ -72,10 +79,10 @@ def backward(
     if bias is not None:
         inputs = _with_readable_bias(Inputs(*inputs))
     try:
-        results = _core.backward(inputs, options, out, lse, gradients, accumulate)
+        results = _core.backward(inputs, options, out, lse, gradients, shard, accumulate)
     except _core.UnreadableLayoutError:
         inputs, gradients = _with_readable(Inputs(*inputs), *_QKV), _with_readable(Gradients(*gradients), "d_out")
-        results = _core.backward(inputs, options, out, lse, gradients, accumulate)
+        results = _core.backward(inputs, options, out, lse, gradients, shard, accumulate)
     if bias is not None and Gradients(*gradients).d_bias is True:
         return *results[:-1], results[-1].to(bias.dtype)
     return results

@@ -35,7 +35,7 @@ def backward(
         gradients = Gradients(*(None if tensor is None else tokens(tensor) for tensor in given))
     options["dropout_seed_tensor"] = options.pop("dropout_seed", None)
     tensors = {name: options.pop(name) for name in Inputs._fields if name in options}
-    launch.backward(prepared(Inputs(q, k, v, **tensors)), cast(Options, options), out, lse, gradients)
+    launch.backward(prepared(Inputs(q, k, v, **tensors)), cast(Options, options), out, lse, gradients, shard=True)
     for target, filled in zip(given[1:], gradients[1:], strict=True):
         # `tokens` has made a copy if the strides allow no view.
         if filled is not target and filled.data_ptr() != target.data_ptr():

@@ -72,7 +72,7 @@ def backward(
             d_v=d_v[:, keys],
             d_sinks=d_sinks if step == 0 else None,
         )
-        launch.backward(block, block_options, out[:, rows], lse[..., rows], gradients, accumulate=step > 0)
+        launch.backward(block, block_options, out[:, rows], lse[..., rows], gradients, shard=True, accumulate=step > 0)
         hops = min(2, ring.size - step)  # the last one ends at the keys' owner
         travelling.append(ring.pass_on(sums, hops) if hops < ring.size else lambda: sums)
 

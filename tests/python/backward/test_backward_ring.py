@@ -24,7 +24,7 @@ def test_causal_ring(kv_heads, deterministic, device):
         for inputs, keys in calls:
             options = Options(causal=keys == rows, deterministic=deterministic)
             sums = Gradients(d_out[:, rows], d_q=d_q[:, rows], d_k=d_k[:, keys], d_v=d_v[:, keys])
-            backward(inputs, options, out, lse, sums, accumulate=True)
+            backward(inputs, options, out, lse, sums, shard=True, accumulate=True)
     assert_gradients({"q": d_q, "k": d_k, "v": d_v}, q, k, v, {"out": d_out}, causal=True)
 
 

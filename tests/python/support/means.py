@@ -28,5 +28,5 @@ def d_q_by_shards(q, k, v, d_out, shards, **options):
     for dtype, d_qs in parts.items():
         for keys, d_q in zip(shards, d_qs, strict=True):
             inputs = Inputs(q, k[:, keys], v[:, keys])
-            backward(inputs, Options(**options), out.to(dtype), lse, Gradients(d_out, d_q=d_q))
+            backward(inputs, Options(**options), out.to(dtype), lse, Gradients(d_out, d_q=d_q), shard=True)
     return parts[q.dtype], parts[torch.float32]
