@@ -138,9 +138,10 @@ struct QuerySums {
     return pairs + head * (slabs * slab_bytes());
   }
 
-  // Just past the sequence's last pair.
+  // Just past the sequence's last pair. In a packed batch, any sequence may have an odd length.
   static ONCHIP_CONSTEXPR i64 end_pair(const Sequences& all, const Sequence& sequence) {
-    return ((tokens_before(all, sequence) + sequence.index) >> 1) + ((sequence.lengths.queries + 1) >> 1);
+    const int pairs = (sequence.lengths.queries + 1) >> 1;
+    return pairs + (all.packed() ? (i64{sequence.q_origin} + sequence.index) >> 1 : i64{sequence.index} * pairs);
   }
 
   template <int kRows>

@@ -18,21 +18,20 @@ class CentreWriter {
     const Lengths lengths = sequence.lengths;
     const Range keys = lengths.queries > 0 ? params_.visibility.keys_of_any({0, lengths.queries}, lengths) : Range{};
     // A longer row has a smaller dQ, and needs a better centre for the same relative error.
-    const int samples = min(keys.size(), clamped(keys.size() / 8, 64, 512));
-    const float spacing = static_cast<float>(keys.size()) * ptx::reciprocal(static_cast<float>(samples));
+    const int spacing = min(ceil_div(keys.size(), 64), max(ceil_div(keys.size(), 512), 8));
     const View& k = params_.k;
     const u16* const first_row = k.as<u16>() + k.offset(sequence.kv_origin, 0, kv_head());
-    const auto key_of = [&](int sample) {
-      return min(keys.begin + static_cast<int>((static_cast<float>(sample) + 0.5F) * spacing), keys.end - 1);
-    };
     const int lane = ptx::lane_here();
 #pragma unroll 1
-    for (int first = 0; first < samples; first += 8 * kInFlight) {
+    for (int first = keys.begin + spacing / 2; first < keys.end; first += 8 * kInFlight * spacing) {
       const auto ballot = [&](int sample) {
-        return u64{__ballot_sync(ptx::kAllLanes, sample < samples && is_seen(sequence, key_of(sample)))};
+        const int key = first + sample * spacing;
+        return u64{__ballot_sync(ptx::kAllLanes, key < keys.end && is_seen(sequence, key))};
       };
-      const u64 seen = (ballot(first + lane) | ballot(first + 32 + lane) << 32) >> lane / 4;
-      const auto row = [&](int i) { return first_row + key_of(first + 8 * i + lane / 4) * k.token_stride; };
+      const u64 seen = (ballot(lane) | ballot(32 + lane) << 32) >> lane / 4;
+      const auto row = [&](int i) {
+        return first_row + min(first + (8 * i + lane / 4) * spacing, keys.end - 1) * k.token_stride;
+      };
       if (channel_ + 4 <= params_.head_dim) {
         uint2 rows[kInFlight];
 #pragma unroll

@@ -32,6 +32,11 @@ struct PostprocessConfig {
   bool operator==(const PostprocessConfig&) const = default;
 };
 
+// Whether an LSE differs from its row's sink only by rounding.
+ONCHIP_CONSTEXPR bool is_all_sink(float lse, float sink) {
+  return max(lse - sink, sink - lse) <= max(lse, -lse) * 0x1p-21F;
+}
+
 // Numbers groups of tokens of one head, roughly in the order in which the backward kernel reaches them: by batch entry,
 // band of heads, token, and head within the band.
 struct RowOrder {

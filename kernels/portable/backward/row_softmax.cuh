@@ -130,9 +130,8 @@ class RowSoftmaxWriter {
     const RowIndex at = own_row();
     const float lse = read(params_.lse);
     const View &sinks = params_.sinks, &q = params_.q, &d_out = params_.d_out;
-    const bool keyless =
-        lse == kMinusInfinity ||
-        (sinks.present() && fabsf(lse - sinks.as<const float>()[at.head * sinks.head_stride]) <= fabsf(lse) * 0x1p-21F);
+    const bool keyless = lse == kMinusInfinity ||
+                         (sinks.present() && is_all_sink(lse, sinks.as<const float>()[at.head * sinks.head_stride]));
     if (keyless &&
         !(row_is_finite(q, at.in(q), params_.head_dim) && row_is_finite(d_out, at.in(d_out), params_.v_dim))) {
       result() = RowSoftmax::spoilt();

@@ -114,7 +114,8 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
 
   // dQ's sums are stored by pairs of rows. Every sequence may end in a partial pair and a partial block.
   const int64_t tokens = int64_t{forward.tensor_batch()} * forward.q_tokens;
-  plan.pairs_per_head = (tokens + forward.batch) / 2 + 1;
+  plan.pairs_per_head =
+      forward.packed() ? (tokens + forward.batch) / 2 + 1 : int64_t{forward.batch} * ceil_div(forward.q_tokens, 2);
   plan.turns_per_head = tokens / config.tiling.rows + forward.batch + 1;
 
   Arena arena;

@@ -117,7 +117,7 @@ def test_a_huge_batch_of_tiny_sequences(device):
     expected = check_backward(q, k, v, d_out=d_out)
     q, k, v, d_out = (tensor.repeat(1_025, 1, 1, 1) for tensor in (q, k, v, d_out))
     found, peak = with_peak_bytes(lambda: gradients(onchip.attention, q, k, v, {"out": d_out}, return_lse=True))
-    assert peak <= 7.25 * q.nbytes  # the output, the gradients, and float32 sums of dQ with one spare token in three
+    assert peak <= 6.75 * q.nbytes  # the output, the gradients, float32 sums of dQ, and a centre for every two keys
     for name, gradient in found.items():
         gradient = gradient.unflatten(0, (1_025, 8))
         torch.testing.assert_close(gradient, expected[name].expand_as(gradient), atol=0.02, rtol=0.02)

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import pad
 
+from generated.centres import centres_of
+
 _DEVIATIONS = 4
 _DOT = 2.0**-18  # of a dot product in float32, relative to the product of the norms
 _FLOAT = 2.0**-21  # of a few operations in float32
@@ -67,7 +69,7 @@ class Model:
         self.scale = q.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
         self.kept = None if keeps is None else keeps.double() / (1 - dropout)
         self.kept_scale = 1 / (1 - dropout)
-        self._keys = keys
+        self._queries, self._keys, self._mask = queries, keys, options.get("mask")
         self._weigh(queries, keys, **options)
 
     def unseen_keys(self, by):
@@ -96,8 +98,17 @@ class Model:
         allowed = allowed + _FLOAT * (self._lse.nan_to_num(0, 0, 0).abs() + 4)
         return Bounded(self._lse[..., 0].mT, allowed[..., 0].mT)
 
-    def gradients(self, d_out, d_lse, saved_out):
-        """By name; "scores" is dS. A kernel may take `saved_out`, which has been checked, for the exact output."""
+    def centres(self):
+        """Of the keys, as the GPU takes them for dQ; None under a softcap."""
+        if self._tanh is not None:
+            return None
+        return centres_of(self.k, self._queries, self._keys, self._seen["bounds"], self._mask, self._bias)
+
+    def gradients(self, d_out, d_lse, saved_out, centres=None):
+        """By name; "scores" is dS. A kernel may take `saved_out`, which has been checked, for the exact output.
+
+        With `centres`, dQ's errors are those of dS times the keys less these, and not times the keys.
+        """
         p, rounding, (rows, keys) = self.p, self.rounding, self.p.shape[-2:]
         d_out, saved_out = (tensor.double().transpose(1, 2) for tensor in (d_out, saved_out))
         d_lse = d_lse.double().mT[..., None]
@@ -125,9 +136,11 @@ class Model:
             terms = p.numel() // max(self._bias.numel(), 1)
             bounded = self._bounded(summed[0], summed[1].sqrt(), leaning_sum, shared, terms, self._bias.dtype)
             found["bias"] = Bounded(*(part.transpose(1, 2) for part in bounded))
-        sink_lean = self._sink * (delta.abs() * (lse_lean + _DEVIATIONS * self._row_noise + 64 * _FLOAT) + delta_lean)
+        sink_lean_by_row = self._sink * (
+            delta.abs() * (lse_lean + _DEVIATIONS * self._row_noise + 64 * _FLOAT) + delta_lean
+        )
         exact, sink_moved, sink_lean = (
-            x.sum((0, 2, 3)) for x in (-self._sink * delta, self._sink * delta_moved, sink_lean)
+            x.sum((0, 2, 3)) for x in (-self._sink * delta, self._sink * delta_moved, sink_lean_by_row)
         )
         found["sinks"] = Bounded(exact, sink_moved.abs() + sink_lean + 1e-30)
 
@@ -142,11 +155,26 @@ class Model:
         variance = sizes.square() * relative + lost.square()
         lost = lost * d_scores.sign()
         terms = rows * (self.q.shape[1] // self.k.shape[1])
-        for name, over, other, count in (("q", self._over_keys, self.k, keys), ("k", self._over_rows, self.q, terms)):
+
+        def product(over, other, count, more=0):
             other = other * self.scale
             known = over(leaning, other.abs()) + over(moved, other).abs() * (1 + shared) + over(lost, other).abs()
             spread = over(variance, other.square()).sqrt()
-            found[name] = self._bounded(over(d_scores, other), spread, known, shared, count, self.dtype)
+            return self._bounded(over(d_scores, other), spread, known + more, shared, count, self.dtype)
+
+        found["k"] = product(self._over_rows, self.q, terms)
+        found["q"] = product(self._over_keys, self.k, keys)
+        if centres is not None:
+            # A centre still multiplies the error of what dS should add up to, and that of the float32 sums.
+            in_sum = sink_lean_by_row + (self._sink * delta_moved).abs() + 4 * _FLOAT * d_lse.abs() * _by_row(p).sign()
+            in_sum = in_sum + (_STEP * keys + 2 * _FLOAT) * _by_row(sizes + leaning)
+            # The kernel may round a centre the other way, and it rounds the keys less the centre.
+            of_d_scores = _by_row(moved).abs() + _by_row(leaning + lost.abs()) + _DEVIATIONS * _by_row(variance).sqrt()
+            in_sum = in_sum + 2 * rounding.weights * of_d_scores + roundoff(self.dtype) * _by_row(d_scores).abs()
+            by_head = (self.scale * centres).abs().repeat_interleave(self.q.shape[1] // self.k.shape[1], 1)
+            in_keys = self._over_keys((sizes * rounding.weights).square(), (self.scale * (self.k - centres)).square())
+            more = in_sum * by_head + _DEVIATIONS * (2**0.5 - 1) * in_keys.sqrt() * by_head.sign()
+            found["q"] = found["q"]._replace(allowed=product(self._over_keys, self.k - centres, keys, more).allowed)
 
         lost = self._dropped(p.clamp(max=rounding.lost))
         spread = self._over_rows(weights.square() * relative + lost.square(), d_out.square()).sqrt()
@@ -247,6 +275,10 @@ def _visible(position, key, *, scale=None, causal=False, window=None, chunk=None
 
 def _unless_absorbing(values):
     return values.abs().where(values.abs() < _ABSORBING, 0)
+
+
+def _by_row(values):
+    return values.sum(-1, keepdim=True)
 
 
 def _largest(values):
