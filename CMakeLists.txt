@@ -27,7 +27,7 @@ include(cmake/EmbedKernels.cmake)
 find_package(Threads REQUIRED)
 
 # All of the library, with its internals in reach of the tests.
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/api/*.cpp src/gpu/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp src/gpu/*.cpp)
 add_library(onchip_core STATIC ${core_sources})
 target_include_directories(onchip_core PUBLIC include src kernels)
 target_compile_options(onchip_core PRIVATE ${ONCHIP_WARNINGS})

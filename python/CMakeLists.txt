@@ -9,7 +9,8 @@ find_package(nanobind CONFIG REQUIRED)
 set(unity_build ${CMAKE_UNITY_BUILD})
 set(CMAKE_UNITY_BUILD OFF)
 nanobind_add_module(onchip_python NB_SUPPRESS_WARNINGS NOMINSIZE
-                    binding/arguments.cpp binding/memory.cpp binding/module.cpp binding/pytorch.cpp binding/tensor.cpp)
+                    binding/arguments.cpp binding/function.cpp binding/memory.cpp binding/module.cpp binding/pytorch.cpp
+                    binding/tensor.cpp)
 target_compile_options(onchip_python PRIVATE ${ONCHIP_WARNINGS})
 target_link_libraries(onchip_python PRIVATE onchip)
 set_target_properties(onchip_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN" UNITY_BUILD "${unity_build}")

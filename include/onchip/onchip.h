@@ -58,6 +58,8 @@ typedef enum onchip_precision {
 #define ONCHIP_MAX_HEAD_DIM 256 /* on a GPU, except in absorbed MLA; and for FP8 attention */
 #define ONCHIP_MAX_CPU_HEAD_DIM 576
 #define ONCHIP_MAX_MERGE_PARTS 32
+#define ONCHIP_MAX_FUNCTION_NODES 512
+#define ONCHIP_MAX_FUNCTION_TENSORS 16
 
 /* A view of memory that the caller owns. All zeros means that an optional tensor is absent. */
 typedef struct onchip_tensor {
@@ -68,6 +70,92 @@ typedef struct onchip_tensor {
   int64_t shape[ONCHIP_MAX_RANK];
   int64_t strides[ONCHIP_MAX_RANK]; /* in elements */
 } onchip_tensor;
+
+typedef enum onchip_value_type {
+  ONCHIP_VALUE_BOOL = 1,
+  ONCHIP_VALUE_INTEGER = 2, /* int64; overflow wraps around */
+  ONCHIP_VALUE_REAL = 3     /* float32 */
+} onchip_value_type;
+
+/* No operation converts a type, except ONCHIP_OP_CAST, and none can fail. */
+typedef enum onchip_op {
+  /* The arguments. The score is real, and the others are integers. */
+  ONCHIP_OP_SCORE = 1,
+  ONCHIP_OP_BATCH,    /* the sequence, also in a packed batch */
+  ONCHIP_OP_HEAD,     /* the query head */
+  ONCHIP_OP_ROW,      /* i, counted within its sequence */
+  ONCHIP_OP_POSITION, /* i + kv_len - q_len */
+  ONCHIP_OP_KEY,      /* j, counted within its sequence */
+
+  ONCHIP_OP_NUMBER, /* reals[slot] if real, else integers[slot] */
+  /* tensors[slot], with an integer operand for each of its dimensions. A negative index counts from the end. Outside
+   * the tensor the value is 0, and nothing is read. */
+  ONCHIP_OP_LOAD,
+  ONCHIP_OP_CAST,  /* from another type; a real is cut toward 0 and saturates, and NaN gives the integer 0 */
+  ONCHIP_OP_WHERE, /* a bool, the value if it is true, the value if it is false */
+
+  /* From two integers or two reals to a bool. */
+  ONCHIP_OP_LESS,
+  ONCHIP_OP_LESS_EQUAL,
+  ONCHIP_OP_EQUAL,
+
+  /* On bools, or on the bits of integers. */
+  ONCHIP_OP_NOT,
+  ONCHIP_OP_AND,
+  ONCHIP_OP_OR,
+  ONCHIP_OP_XOR,
+
+  /* On integers or reals. */
+  ONCHIP_OP_ABS,
+  ONCHIP_OP_ADD,
+  ONCHIP_OP_SUBTRACT,
+  ONCHIP_OP_MULTIPLY,
+  ONCHIP_OP_MINIMUM, /* these two keep a NaN */
+  ONCHIP_OP_MAXIMUM,
+  ONCHIP_OP_POWER, /* of integers, cut toward 0 */
+
+  /* On integers. Division is Python's, but a divisor of 0 gives 0. A shift outside 0 to 63 shifts every bit out. */
+  ONCHIP_OP_FLOOR_DIVIDE,
+  ONCHIP_OP_REMAINDER,
+  ONCHIP_OP_SHIFT_LEFT,
+  ONCHIP_OP_SHIFT_RIGHT, /* keeps the sign */
+
+  /* On reals. */
+  ONCHIP_OP_DIVIDE,
+  ONCHIP_OP_FLOOR,
+  ONCHIP_OP_ROUND, /* ties go to even */
+  ONCHIP_OP_SQRT,
+  ONCHIP_OP_EXP,
+  ONCHIP_OP_EXP2,
+  ONCHIP_OP_EXPM1,
+  ONCHIP_OP_LOG,
+  ONCHIP_OP_LOG2,
+  ONCHIP_OP_LOG1P,
+  ONCHIP_OP_TANH,
+  ONCHIP_OP_SIGMOID,
+  ONCHIP_OP_SIN,
+  ONCHIP_OP_COS,
+  ONCHIP_OP_ERF
+} onchip_op;
+
+/* One value of a function. Fields that its operation does not use must be 0. */
+typedef struct onchip_node {
+  int32_t op;                        /* an onchip_op */
+  int32_t type;                      /* an onchip_value_type: that of its value */
+  int32_t slot;                      /* of a number or a load */
+  int32_t operands[ONCHIP_MAX_RANK]; /* places of earlier nodes */
+} onchip_node;
+
+/* A score or mask function, whose result is its last node. The nodes are its structure; the numbers and tensors are
+ * run-time values. The arrays themselves lie in host memory, and are read only during the call. */
+typedef struct onchip_function {
+  size_t struct_size;
+  const onchip_node* nodes;
+  const int64_t* integers;
+  const float* reals;
+  const onchip_tensor* tensors; /* rank 0 to 4; bool, int32, int64, float32, float16 or bfloat16 */
+  int32_t node_count, integer_count, real_count, tensor_count;
+} onchip_function;
 
 /* Row i stands at position p = i + kv_len - q_len. Its score for key j is scale * q.k, then capped, then plus the
  * bias and less slope * |p - j|. A row that sees no key gives output 0 and LSE -inf, or its sink. A key that no row
@@ -108,6 +196,9 @@ typedef struct onchip_attention_args {
    * kv_heads may be 1: a query sees only these keys of its own sequence. -1 is none, and a key that is listed twice
    * counts twice. Not with a mask, a bias, ALiBi, dropout or FP8 attention. */
   onchip_tensor indices;
+  /* Optional, and CPU only. Not with indices or FP8 attention. */
+  const onchip_function* score_mod; /* real: replaces the score, after the cap and before the bias */
+  const onchip_function* mask_mod;  /* bool: false hides a key; it cannot use the score */
 } onchip_attention_args;
 
 typedef struct onchip_backward_args {
@@ -123,7 +214,20 @@ typedef struct onchip_backward_args {
   /* Set this unless `out` and `lse` cover more keys than `k` holds. The GPU can then keep K's mean out of d_q's error.
    */
   int32_t all_keys;
+  /* Optional: one for each tensor of score_mod, and each of them optional; float32, in the shape of a floating one. */
+  const onchip_tensor* d_score_tensors;
 } onchip_backward_args;
+
+/* Finds which tiles a mask function hides, keeps in part and keeps whole. CPU only. */
+typedef struct onchip_classify_args {
+  size_t struct_size;
+  const onchip_function* mask_mod;
+  int64_t q_len, kv_len;
+  int64_t tile_rows, tile_keys;
+  /* Bool [batch, heads, ceil(q_len / tile_rows), ceil(kv_len / tile_keys)]: whether the function keeps any pair of the
+   * tile, and whether it keeps all that lie within the lengths. */
+  onchip_tensor any_kept, all_kept;
+} onchip_classify_args;
 
 /* Makes the three block-scaled FP8 operands of one attention call. They work only together, with the same cu_seqlens,
  * and not with dropout, a mask, a bias or the backward pass. */
@@ -294,6 +398,16 @@ static inline void onchip_backward_args_init(onchip_backward_args* args) {
   args->struct_size = sizeof *args;
 }
 
+static inline void onchip_function_init(onchip_function* function) {
+  memset(function, 0, sizeof *function);
+  function->struct_size = sizeof *function;
+}
+
+static inline void onchip_classify_args_init(onchip_classify_args* args) {
+  memset(args, 0, sizeof *args);
+  args->struct_size = sizeof *args;
+}
+
 static inline void onchip_quantize_args_init(onchip_quantize_args* args) {
   memset(args, 0, sizeof *args);
   args->struct_size = sizeof *args;
@@ -378,6 +492,8 @@ ONCHIP_API onchip_status onchip_append_kv(const onchip_append_args* args, void* 
 /* Does once what each call with this bool mask would do again. */
 ONCHIP_API onchip_status onchip_prepared_mask_bytes(const onchip_tensor* mask, size_t* bytes);
 ONCHIP_API onchip_status onchip_prepare_mask(const onchip_tensor* mask, void* prepared, void* stream);
+
+ONCHIP_API onchip_status onchip_classify_tiles(const onchip_classify_args* args, void* stream);
 
 /* Compile into the disk cache every GPU kernel that such a call can need, at any batch size, length and head count.
  * They need NVRTC but no GPU; data pointers may be null. */

@@ -57,6 +57,14 @@ struct BackwardArgs : onchip_backward_args {
   explicit BackwardArgs(const onchip_attention_args&&) = delete;
 };
 
+struct FunctionArgs : onchip_function {
+  FunctionArgs() noexcept { onchip_function_init(this); }
+};
+
+struct ClassifyArgs : onchip_classify_args {
+  ClassifyArgs() noexcept { onchip_classify_args_init(this); }
+};
+
 struct QuantizeArgs : onchip_quantize_args {
   QuantizeArgs() noexcept { onchip_quantize_args_init(this); }
 };
@@ -164,6 +172,10 @@ inline onchip_tensor prepare_mask(onchip_tensor mask, void* prepared, void* stre
   mask.data = prepared;
   mask.dtype = ONCHIP_PREPARED_MASK;
   return mask;
+}
+
+inline void classify_tiles(const onchip_classify_args& args, void* stream = nullptr) {
+  throw_on_error(onchip_classify_tiles(&args, stream));
 }
 
 inline void precompile(const onchip_attention_args& args) { throw_on_error(onchip_attention_precompile(&args)); }

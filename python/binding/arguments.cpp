@@ -41,13 +41,25 @@ void read_options(OptionReader& option, AttentionArgs& args) {
   option.precision("precision"_key, args.precision);
 }
 
-AttentionArgs read_call(const CallKind& kind, Inputs inputs, OptionReader& option, nb::handle out, nb::handle lse) {
-  AttentionArgs args;
+void read_functions(OptionReader& option, CallArgs& args) {
+  const auto read = [&](Key key, std::unique_ptr<OwnedFunction>& owner) -> const onchip_function* {
+    if (const nb::handle form = option.object(key)) owner = std::make_unique<OwnedFunction>(form);
+    return owner ? &owner->get() : nullptr;
+  };
+  args.score_mod = read("score_mod"_key, args.score_function);
+  args.mask_mod = read("mask_mod"_key, args.mask_function);
+}
+
+CallArgs read_call(const CallKind& kind, Inputs inputs, OptionReader& option, nb::handle out, nb::handle lse) {
+  CallArgs args;
   read_options(option, args);
   const nb::handle quantized_shapes = option.object("quantized_shapes"_key);
   const nb::handle prepared_mask_shape = option.object("prepared_mask_shape"_key);
   const nb::handle heads_first = option.object("heads_first"_key);
-  option.finish();
+  if (option.has_unread()) {  // so that a call without functions pays for no lookup
+    read_functions(option, args);
+    option.finish();
+  }
 
   const auto operand = [&](nb::handle source, size_t part) {
     if (!quantized_shapes) return read_tensor(source, kind.names[part]);
@@ -94,9 +106,9 @@ void read_pages(Pages pages, OptionReader& option, Args& args) {
 
 }  // namespace
 
-AttentionArgs read_attention(Inputs inputs, const nb::dict& options, nb::handle out, nb::handle lse) {
+CallArgs read_attention(Inputs inputs, const nb::dict& options, nb::handle out, nb::handle lse) {
   OptionReader option(options);
-  const AttentionArgs args = read_call(kContiguous, inputs, option, out, lse);
+  CallArgs args = read_call(kContiguous, inputs, option, out, lse);
   refuse_plain_fp8(args.q, "q");
   refuse_plain_fp8(args.k, "k");
   refuse_plain_fp8(args.v, "v");
@@ -128,7 +140,7 @@ QuantizeArgs read_quantize(Inputs inputs) {
 }
 
 PagedArgs read_paged(Inputs inputs, const nb::dict& options, Pages pages, nb::handle out, nb::handle lse,
-                     AttentionArgs& attention) {
+                     CallArgs& attention) {
   PagedArgs args(attention);
   OptionReader option(options);
   option.flag("share_prefixes"_key, args.share_prefixes);

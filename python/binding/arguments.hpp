@@ -1,11 +1,18 @@
 // Fills the C argument structs from the types of onchip._arguments, after which each parameter is named.
 #pragma once
 
-#include "fields.hpp"
+#include <memory>
+
+#include "function.hpp"
 
 namespace onchip::python {
 
-AttentionArgs read_attention(Inputs inputs, const nb::dict& options, nb::handle out, nb::handle lse);
+// An attention call, with the functions that it points to.
+struct CallArgs : AttentionArgs {
+  std::unique_ptr<OwnedFunction> score_function, mask_function;
+};
+
+CallArgs read_attention(Inputs inputs, const nb::dict& options, nb::handle out, nb::handle lse);
 
 // The result points to `forward`, which was read with the same `options`.
 BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, Gradients gradients);
@@ -15,7 +22,7 @@ QuantizeArgs read_quantize(Inputs inputs);
 
 // The k and v of `inputs` are caches. Fills `attention` too, to which the result points.
 PagedArgs read_paged(Inputs inputs, const nb::dict& options, Pages pages, nb::handle out, nb::handle lse,
-                     AttentionArgs& attention);
+                     CallArgs& attention);
 
 AppendArgs read_append(NewTokens new_tokens, nb::handle k_cache, nb::handle v_cache, Pages pages,
                        const nb::dict& options, nb::handle q_out);

@@ -118,9 +118,11 @@ class OptionReader {
     return value.is_none() ? nb::handle() : value;
   }
 
+  [[nodiscard]] bool has_unread() const { return found_ != PyDict_Size(options_.ptr()); }
+
   // Fails if an option was never read, so that none can be dropped in silence.
   void finish() const {
-    if (found_ == PyDict_Size(options_.ptr())) return;
+    if (!has_unread()) return;
     refuse(PyExc_TypeError, "options", options_, "only those that this call takes");
   }
 

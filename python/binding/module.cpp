@@ -58,7 +58,7 @@ void call(Function function, Arguments... arguments) {
 }
 
 nb::tuple attention(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse) {
-  AttentionArgs args = read_attention(inputs, options, out, lse);
+  CallArgs args = read_attention(inputs, options, out, lse);
   Memory memory(inputs, options, args.q.device);
   nb::tuple results = memory.results(args, out, lse);
   call(onchip_attention_allocating, &args, Memory::workspace, &memory, current_stream(args.q.device));
@@ -67,10 +67,16 @@ nb::tuple attention(const nb::tuple& inputs, const nb::dict& options, nb::handle
 
 nb::tuple backward(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse,
                    const nb::tuple& gradients, bool shard, bool accumulate) {
-  const AttentionArgs forward = read_attention(inputs, options, out, lse);
+  const CallArgs forward = read_attention(inputs, options, out, lse);
   BackwardArgs args = read_backward(forward, options, gradients);
   args.all_keys = !shard;
   args.accumulate = accumulate;
+  std::vector<onchip_tensor> d_score_tensors;
+  if (forward.score_mod != nullptr) {
+    d_score_tensors = read_tensors(Gradients(gradients).get<"d_score_tensors">(), "the gradient of a captured tensor");
+    d_score_tensors.resize(forward.score_mod->tensor_count);
+    args.d_score_tensors = d_score_tensors.data();
+  }
   Memory memory(inputs, options, forward.q.device);
   nb::tuple results = memory.gradients(args, gradients);
   call(onchip_backward_allocating, &args, Memory::workspace, &memory, current_stream(forward.q.device));
@@ -104,9 +110,22 @@ void prepare_mask(nb::handle source, nb::handle prepared) {
   call(onchip_prepare_mask, &mask, address_of(prepared), current_stream(mask.device));
 }
 
+void classify_tiles(nb::handle form, int64_t q_len, int64_t kv_len, int64_t tile, nb::handle any_kept,
+                    nb::handle all_kept) {
+  const OwnedFunction function(form);
+  ClassifyArgs args;
+  args.mask_mod = &function.get();
+  args.q_len = q_len;
+  args.kv_len = kv_len;
+  args.tile_rows = args.tile_keys = tile;
+  args.any_kept = read_tensor(any_kept, "any_kept");
+  args.all_kept = read_tensor(all_kept, "all_kept");
+  call(onchip_classify_tiles, &args, current_stream(args.any_kept.device));
+}
+
 nb::tuple paged_attention(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& pages, nb::handle out,
                           nb::handle lse) {
-  AttentionArgs cached;
+  CallArgs cached;
   const PagedArgs args = read_paged(inputs, options, pages, out, lse, cached);
   Memory memory(inputs, options, cached.q.device);
   nb::tuple results = memory.results(cached, out, lse);
@@ -142,7 +161,7 @@ void merge(const nb::list& outs, const nb::list& lses, nb::handle out, nb::handl
 
 void precompile(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse,
                 nb::handle gradients) {
-  const AttentionArgs forward = read_attention(inputs, options, out, lse);
+  const CallArgs forward = read_attention(inputs, options, out, lse);
   call(onchip_attention_precompile, &forward);
   if (gradients.is_none()) return;
   const BackwardArgs args = read_backward(forward, options, nb::cast<nb::tuple>(gradients));
@@ -151,7 +170,7 @@ void precompile(const nb::tuple& inputs, const nb::dict& options, nb::handle out
 
 void precompile_paged(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& pages, nb::handle out,
                       nb::handle lse) {
-  AttentionArgs cached;
+  CallArgs cached;
   const PagedArgs args = read_paged(inputs, options, pages, out, lse, cached);
   call(onchip_paged_attention_precompile, &args);
 }
@@ -189,7 +208,7 @@ nb::dict explanation_of(ExplainArgs& args, nb::handle gpu) {
 
 nb::dict explain(const nb::tuple& inputs, const nb::dict& options, nb::handle out, nb::handle lse, nb::handle gradients,
                  nb::handle gpu) {
-  const AttentionArgs forward = read_attention(inputs, options, out, lse);
+  const CallArgs forward = read_attention(inputs, options, out, lse);
   ExplainArgs args;
   if (gradients.is_none()) {
     args.attention = &forward;
@@ -202,7 +221,7 @@ nb::dict explain(const nb::tuple& inputs, const nb::dict& options, nb::handle ou
 
 nb::dict explain_paged(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& pages, nb::handle out,
                        nb::handle gpu) {
-  AttentionArgs cached;
+  CallArgs cached;
   const PagedArgs paged = read_paged(inputs, options, pages, out, nb::none(), cached);
   ExplainArgs args;
   args.paged = &paged;
@@ -269,6 +288,8 @@ NB_MODULE(_core, module) {
   unreadable_layout_error = PyErr_NewException("onchip._core.UnreadableLayoutError", PyExc_ValueError, nullptr);
   module.attr("UnreadableLayoutError") = nb::handle(unreadable_layout_error);
   module.attr("MAX_MERGE_PARTS") = ONCHIP_MAX_MERGE_PARTS;
+  module.attr("MAX_FUNCTION_NODES") = ONCHIP_MAX_FUNCTION_NODES;
+  module.attr("MAX_FUNCTION_TENSORS") = ONCHIP_MAX_FUNCTION_TENSORS;
   module.attr("VERSION") = onchip_version();
 
   module.def("route", [](const nb::tuple& tensors) { return static_cast<int>(route(tensors)); });
@@ -278,6 +299,7 @@ NB_MODULE(_core, module) {
   module.def("quantize", quantize, "inputs"_a, "q_out"_a, "k_out"_a, "v_out"_a);
   module.def("prepared_mask_bytes", prepared_mask_bytes, "mask"_a);
   module.def("prepare_mask", prepare_mask, "mask"_a, "prepared"_a);
+  module.def("classify_tiles", classify_tiles, "form"_a, "q_len"_a, "kv_len"_a, "tile"_a, "any_kept"_a, "all_kept"_a);
   module.def("paged_attention", paged_attention, "inputs"_a, "options"_a, "pages"_a, "out"_a, "lse"_a.none());
   module.def("append_kv", append_kv, "tokens"_a, "k_cache"_a, "v_cache"_a.none(), "pages"_a, "options"_a,
              "q_out"_a.none());

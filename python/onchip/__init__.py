@@ -5,6 +5,7 @@ from types import ModuleType as _ModuleType
 
 from onchip import _core, _nvrtc
 from onchip._api.attention import attention
+from onchip._api.flex import flex_attention
 from onchip._api.merge import merge
 from onchip._api.operands import prepare_mask, quantize
 from onchip._api.paged import append_kv, paged_attention
@@ -17,6 +18,7 @@ __all__ = [
     "append_kv",
     "attention",
     "explain",
+    "flex_attention",
     "get_include",
     "get_library",
     "merge",

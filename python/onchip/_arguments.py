@@ -50,6 +50,15 @@ class Options(TypedDict, total=False):
     heads_first: str | None
 
 
+class Form(NamedTuple):
+    """A traced function. The extension takes one as the option "score_mod" or "mask_mod"."""
+
+    nodes: list[int]  # the fields of each onchip_node, end to end: the structure, which holds no value
+    integers: list[int]
+    reals: list[float]
+    tensors: list[Any]
+
+
 class CacheOptions(TypedDict, total=False):
     unit_scales: bool  # in place of k_scale and v_scale: both are 1
 
@@ -73,6 +82,7 @@ class Gradients(NamedTuple):
     d_v: Any = None
     d_sinks: Any = None
     d_bias: Any = None
+    d_score_tensors: Any = None  # a list with a float32 tensor or None for each tensor of score_mod
 
 
 class Pages(NamedTuple):

@@ -2,7 +2,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from onchip._arguments import AppendOptions, FirstFields, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._arguments import AppendOptions, FirstFields, Form, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
 from onchip._layout import Layout
 from onchip._tools.explain.gpus import Gpu
 
@@ -10,6 +10,8 @@ _View: TypeAlias = Tensor | Layout
 # A function that takes these returns them, with a new tensor for True and None for False.
 _Result: TypeAlias = _View | bool
 
+MAX_FUNCTION_NODES: int
+MAX_FUNCTION_TENSORS: int
 MAX_MERGE_PARTS: int
 VERSION: str
 
@@ -24,6 +26,7 @@ def quantized_bytes(inputs: Inputs) -> tuple[int, int, int]: ...
 def quantize(inputs: Inputs, q_out: _View, k_out: _View, v_out: _View) -> None: ...
 def prepared_mask_bytes(mask: _View) -> int: ...
 def prepare_mask(mask: _View, prepared: _View) -> None: ...
+def classify_tiles(form: Form, q_len: int, kv_len: int, tile: int, any_kept: _View, all_kept: _View) -> None: ...
 def paged_attention(
     inputs: FirstFields, options: PagedOptions, pages: FirstFields, out: _Result, lse: _Result | None
 ) -> tuple[Any, Any]: ...

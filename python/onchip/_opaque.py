@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from onchip._arguments import Form
+from onchip._picture import draw_tiles
+
 Bytes = TypeVar("Bytes")
 
 
@@ -37,6 +40,23 @@ class PreparedMask(Generic[Bytes]):
 
     def __repr__(self) -> str:
         return f"<prepared mask of shape {self.shape}>"
+
+
+class TiledMask(PreparedMask[Bytes]):
+    """A mask function, and which of its square tiles, of side `tile`, are empty, partial and full."""
+
+    def __init__(
+        self, form: Form, shape: tuple[int, ...], tile: int, any_kept: Any, all_kept: Any, broadcasts: tuple[bool, bool]
+    ) -> None:
+        self._form, self._any_kept, self._all_kept = form, any_kept, all_kept
+        self._broadcasts = broadcasts  # whether it serves any batch size, and any number of heads
+        self.shape = shape
+        self.tile = tile
+
+    def picture(self, batch: int = 0, head: int = 0, width: int = 32) -> str:
+        """Draws the tiles as text, with at most `width` cells a side, and counts them."""
+        plane = (0 if self._broadcasts[0] else batch, 0 if self._broadcasts[1] else head)
+        return draw_tiles(self._any_kept[plane].cpu().numpy(), self._all_kept[plane].cpu().numpy(), self.tile, width)
 
 
 def opened(q: QuantizedOperand[Any], k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any) -> Quantized:

@@ -1,6 +1,7 @@
 #include "api/attention_operands.hpp"
 
 #include "api/checks.hpp"
+#include "api/function_operands.hpp"
 
 namespace onchip::api {
 namespace {
@@ -82,6 +83,7 @@ void add_results_and_options(const onchip_attention_args& args, const Sizes& siz
                                                       {1, {1}, {kDim}, "one seed"});
   check_options(args, problem);
   if (is_given(args.indices)) add_indices(args, sizes.q, operands, problem);
+  if (args.score_mod != nullptr || args.mask_mod != nullptr) add_functions(args, operands, problem);
 }
 
 void check_gpu_inputs(const Inputs& inputs, const Operands& operands, bool absorbed) {

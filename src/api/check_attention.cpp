@@ -1,6 +1,7 @@
 // The forward and the backward pass, which takes all of the forward's arguments.
 #include "api/attention_operands.hpp"
 #include "api/checks.hpp"
+#include "api/function_operands.hpp"
 #include "api/struct_size.hpp"
 
 namespace onchip::api {
@@ -75,6 +76,7 @@ void add_gradients(const onchip_backward_args& args, const onchip_tensor& bias, 
     shape.reason = "the shape of bias";
     problem.d_bias = add_scores({"d_bias"}, args.d_bias, types, shape, operands, Access::kWrite);
   }
+  if (args.d_score_tensors != nullptr) add_function_gradients(args.d_score_tensors, operands, problem);
 }
 
 }  // namespace

@@ -12,6 +12,7 @@ Quantize check(const onchip_quantize_args* given, Purpose purpose);
 Paged check(const onchip_paged_args* given, Purpose purpose);
 Append check(const onchip_append_args* given);
 PrepareMask check(const onchip_tensor* mask, void* prepared, Purpose purpose);
+Classify check(const onchip_classify_args* given);
 
 inline const Attention& forward_of(const Attention& problem) { return problem; }
 inline const Attention& forward_of(const Backward& problem) { return problem.forward; }

@@ -166,6 +166,10 @@ onchip_status onchip_prepare_mask(const onchip_tensor* mask, void* prepared, voi
   });
 }
 
+onchip_status onchip_classify_tiles(const onchip_classify_args* args, void* /*stream*/) {
+  return guarded([&] { cpu::classify_tiles(check(args), cpu::chosen_tile_ops()); });
+}
+
 void onchip_set_interrupt_check(int32_t (*check)(void* context), void* context) {
   cpu::set_interrupt_check({check, context});
 }

@@ -85,7 +85,8 @@ class Operands {
   Name first_;
   int device_;
   int count_ = 0;
-  std::array<Operand, 2 * ONCHIP_MAX_MERGE_PARTS + 2> operands_;  // those that occupy memory; a merge has the most
+  // Those that occupy memory. The most are in a merge, or in a backward pass with two functions.
+  std::array<Operand, max(2 * ONCHIP_MAX_MERGE_PARTS + 2, 3 * ONCHIP_MAX_FUNCTION_TENSORS + 24)> operands_;
   int block_count_ = 0;
   std::array<onchip_tensor, 3> blocks_;  // as rows of bytes; quantised q, k and v are the most
 };

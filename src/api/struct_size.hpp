@@ -17,6 +17,8 @@ inline constexpr size_t kOldestSize = sizeof(Struct);
 template <>
 inline constexpr size_t kOldestSize<onchip_attention_args> = offsetof(onchip_attention_args, indices);
 template <>
+inline constexpr size_t kOldestSize<onchip_backward_args> = offsetof(onchip_backward_args, d_score_tensors);
+template <>
 inline constexpr size_t kOldestSize<onchip_paged_args> = offsetof(onchip_paged_args, unit_scales);
 template <>
 inline constexpr size_t kOldestSize<onchip_append_args> = offsetof(onchip_append_args, unit_scales);

@@ -8,6 +8,7 @@
 #include "common/mask_layout.h"
 #include "common/view.h"
 #include "common/visibility.h"
+#include "core/function.hpp"
 #include "onchip/onchip.h"
 
 namespace onchip {
@@ -52,6 +53,7 @@ struct Attention {
   float scale = 0;
   float softcap = 0;  // 0: off
   Visibility visibility;
+  Function score_mod, mask_mod;
 
   float dropout = 0;
   uint64_t dropout_seed = 0;
@@ -76,6 +78,8 @@ struct Backward {
   View d_out, d_lse, d_q, d_k, d_v, d_sinks, d_bias;
   bool accumulate = false;
   bool all_keys = false;  // out and lse cover no other keys than k's
+
+  std::span<const onchip_tensor> d_score_tensors = {};  // one for each tensor of score_mod, or none if all are absent
 };
 
 struct Quantize {
@@ -141,6 +145,16 @@ struct PrepareMask {
   MaskLayout layout;  // the mask's own sides, which are 1 where it is broadcast
   View mask;
   void* prepared = nullptr;
+};
+
+struct Classify {
+  Function mask_mod;
+  int batch = 0;
+  int heads = 0;
+  Lengths lengths;
+  int tile_rows = 0;
+  int tile_keys = 0;
+  View any_kept, all_kept;  // tokens are tiles of rows, and dims tiles of keys
 };
 
 struct Merge {

@@ -1,6 +1,6 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS *.cpp function/*.cpp)
 target_sources(onchip_core PRIVATE ${cpu_sources})
 target_link_libraries(onchip_core PUBLIC OpenMP::OpenMP_CXX)
 

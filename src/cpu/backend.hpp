@@ -26,5 +26,6 @@ void quantize(const Quantize& problem, const TileOps& ops);
 void paged(const Paged& problem, const TileOps& ops);
 void append(const Append& problem, const TileOps& ops);
 void prepare_mask(const PrepareMask& problem);
+void classify_tiles(const Classify& problem, const TileOps& ops);
 
 }  // namespace onchip::cpu

@@ -5,6 +5,7 @@
 #include "cpu/backward_plan.hpp"
 #include "cpu/bias_gradient.hpp"
 #include "cpu/delta_correction.hpp"
+#include "cpu/function/tensor_gradients.hpp"
 #include "cpu/gradient_sums.hpp"
 #include "cpu/key_list.hpp"
 #include "cpu/operands.hpp"
@@ -21,7 +22,7 @@ bool is_huge(float lse) { return std::isfinite(lse) && std::abs(lse) >= 0x1p16F;
 // One thread's recomputation of probabilities, tile by tile, and the gradients that follow from them.
 class BackwardWorker {
  public:
-  BackwardWorker(const Backward& problem, const TileOps& ops, const View& deltas, const View& error_bounds,
+  BackwardWorker(const Backward& problem, const MaskBounds& bounds, const TileOps& ops, const View& deltas, const View& error_bounds,
                  int block_rows)
       : forward_(problem.forward),
         ops_(ops),
@@ -29,7 +30,7 @@ class BackwardWorker {
         error_bounds_(error_bounds),
         accumulate_(problem.accumulate),
         block_rows_(block_rows),
-        scoring_(forward_, ops),
+        scoring_(forward_, bounds, ops),
         q_(ops, {forward_.q, forward_.head_dim}, block_rows, RowOperand::Use::kDotAndPanels),
         d_out_(ops, {problem.d_out, forward_.v_head_dim}, block_rows, RowOperand::Use::kDotAndPanels),
         k_(ops, {forward_.k, forward_.head_dim}),
@@ -67,6 +68,13 @@ class BackwardWorker {
       }
     }
     sums.write(ops_, accumulate_);
+  }
+
+  void run(const Work& block, TensorGradients::Adder& adder) {
+    for_each_tile(block, [&](int index, Range keys) {
+      float* inputs = derivatives_.data();  // which this pass has no other use for
+      adder.add(panels_[index], inputs, differentiate(index, keys, nullptr, inputs));
+    });
   }
 
  private:
@@ -167,7 +175,7 @@ class BackwardWorker {
     const auto add = [&](int /*only_panel*/, Range keys) {
       const PerRow<float> rescale = advance_softmax(chosen_q_, 0, panel, keys, softmax);
       const ScoreTile weights = {probabilities_.data(), keys};
-      if (forward_.softcap != 0) scale_visible(panel, derivatives_.data(), weights);
+      if (scoring_.has_derivatives()) scale_visible(panel, derivatives_.data(), weights);
       scoring_.sum_over_keys(panel, weights, k_.from_key(keys.begin), forward_.head_dim, rescale,
                              weighted_keys_.from_row(0));
     };
@@ -179,14 +187,14 @@ class BackwardWorker {
     }
   }
 
-  // Leaves the probabilities in their buffer. Returns the gradients of the scores after any cap, whose derivatives it
-  // writes if given room.
-  ScoreTile differentiate(int index, Range keys, float* room_for_derivatives) {
+  // Leaves the probabilities in their buffer. Returns the gradients of the modified scores. The pointers are as for
+  // Scoring::modify.
+  ScoreTile differentiate(int index, Range keys, float* derivatives, float* function_inputs = nullptr) {
     const Panel& panel = panels_[index];
     const ScoreTile probabilities = {probabilities_.data(), keys};
     const ScoreTile gradients = {gradients_.data(), keys};
     q_.dot(index, k_, forward_.scale, probabilities);
-    scoring_.modify(panel, probabilities, room_for_derivatives);
+    scoring_.modify(panel, probabilities, derivatives, function_inputs);
     d_out_.dot(index, v_, 1, gradients);
     scoring_.apply_dropout(panel, gradients);
     ops_.differentiate_softmax(panel, terms_[index], probabilities, gradients.data);
@@ -223,7 +231,7 @@ class BackwardWorker {
     const ScoreTile probabilities = {probabilities_.data(), keys};
     if (d_v_.wanted() || corrects()) scoring_.fill_hidden(panel, probabilities, 0);
     if (corrects()) correction_.add(index, panel, probabilities, gradients);
-    if (forward_.softcap != 0) scale_visible(panel, derivatives_.data(), gradients);
+    if (scoring_.has_derivatives()) scale_visible(panel, derivatives_.data(), gradients);
     if (d_v_.wanted()) {
       scoring_.apply_dropout(panel, probabilities);
       add_to_keys(block, panel, probabilities, d_out_.panel(index), d_v_);
@@ -282,17 +290,29 @@ void backward(const Backward& problem, const TileOps& ops) {
       corrects ? View{storage.data() + rows, kFloat32, batch_stride, problem.forward.heads, 1} : View{};
   write_row_deltas(problem, ops, deltas, error_bounds);
   const BackwardPlan plan = plan_backward(problem, thread_count());
+  const MaskBounds bounds(problem.forward);
   run_workers(std::ssize(plan.tasks), plan.cost, [&](TaskQueue& queue) {
-    BackwardWorker worker(problem, ops, deltas, error_bounds, plan.block_rows);
+    BackwardWorker worker(problem, bounds, ops, deltas, error_bounds, plan.block_rows);
     for (int64_t number = 0; queue.take(number);) worker.run(plan.tasks[number]);
   });
   if (!problem.accumulate) zero_padding(problem, ops);
   if (problem.d_sinks.present()) write_sink_gradients(problem, deltas);
+  if (!problem.d_score_tensors.empty()) {
+    TensorGradients gradients(problem, plan.block_rows);
+    run_workers(gradients.shards(), plan.cost, [&](TaskQueue& queue) {
+      BackwardWorker worker(problem, bounds, ops, deltas, error_bounds, plan.block_rows);
+      TensorGradients::Adder adder(gradients, ops);
+      for (int64_t shard = 0; queue.take(shard);) {
+        for (const Work& block : adder.start(shard)) worker.run(block, adder);
+      }
+    });
+    gradients.write();
+  }
   if (!problem.d_bias.present()) return;
 
   const std::vector<BiasRegion> regions = bias_regions(problem);
   run_workers(std::ssize(regions), plan.cost, [&](TaskQueue& queue) {
-    BackwardWorker worker(problem, ops, deltas, error_bounds, plan.block_rows);
+    BackwardWorker worker(problem, bounds, ops, deltas, error_bounds, plan.block_rows);
     BiasSums sums(problem.d_bias);
     for (int64_t number = 0; queue.take(number);) worker.run(regions[number], sums);
   });

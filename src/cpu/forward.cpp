@@ -67,10 +67,10 @@ class PartialResults {
 // One thread's online softmax over a block of rows.
 class ForwardWorker {
  public:
-  ForwardWorker(const Attention& problem, const ForwardInputs& inputs, const TileOps& ops, int max_rows)
+  ForwardWorker(const Attention& problem, const ForwardInputs& inputs, const MaskBounds& bounds, const TileOps& ops, int max_rows)
       : problem_(problem),
         ops_(ops),
-        scoring_(problem, ops),
+        scoring_(problem, bounds, ops),
         q_(ops, inputs.q, max_rows, RowOperand::Use::kDotOnly),
         k_(ops, inputs.k),
         v_(ops, inputs.v),
@@ -136,8 +136,9 @@ class ForwardWorker {
 void attend(const Attention& problem, const ForwardInputs& inputs, const TileOps& ops) {
   const ForwardPlan plan = plan_forward(problem, thread_count(), inputs.pages);
   PartialResults partials(plan.partials, problem.v_head_dim);
+  const MaskBounds bounds(problem);
   run_workers(std::ssize(plan.tasks), plan.cost, [&](TaskQueue& queue) {
-    ForwardWorker worker(problem, inputs, ops, plan.max_task_rows);
+    ForwardWorker worker(problem, inputs, bounds, ops, plan.max_task_rows);
     KeyList list(problem);
     for (int64_t number = 0; queue.take(number);) {
       const ForwardPlan::Task& task = plan.tasks[number];

@@ -13,8 +13,6 @@ namespace {
 
 static_assert(kWordKeys == MaskLayout::kCellSide && std::endian::native == std::endian::little);
 
-u32 low_bits(int count) { return static_cast<u32>((u64{1} << clamped(count, 0, kWordKeys)) - 1); }
-
 // Bit i says whether byte i is not 0.
 u32 bits_of_eight(const u8* flags) {
   constexpr u64 kLowBits = 0x7F7F7F7F7F7F7F7F;
@@ -71,31 +69,31 @@ void prepare_mask(const PrepareMask& problem) {
                [&](RowIndex band) { prepare_band(problem.mask, prepared, band.batch, band.token, band.head); });
 }
 
-MaskTile::MaskTile(const Attention& problem, const TileOps& ops)
+MaskTile::MaskTile(const Attention& problem, const MaskBounds& bounds, const TileOps& ops)
     : is_tree_(problem.tree_mask.present()),
       mask_(is_tree_ ? problem.tree_mask : problem.mask),
       bias_(problem.bias),
       ops_(ops),
       bias_rows_(bias_.present() ? kPanelRows : 0, kTileKeys),
       bias_storage_(bias_.present() ? kTileKeys * kPanelRows : 0) {
+  if (problem.mask_mod.present()) function_.emplace(problem.mask_mod, bounds, ops, problem.heads == problem.kv_heads);
   if (mask_.dtype != ONCHIP_PREPARED_MASK) return;
   const Lengths lengths = {problem.q_tokens, problem.kv_tokens};
   prepared_ = PreparedMask::at(mask_.data, MaskLayout::of(mask_, problem.batch, problem.heads, lengths));
 }
 
 Range MaskTile::load(const Panel& panel, Range keys) {
-  if (keys.size() == 0 || !(mask_.present() || bias_.present())) return keys;
+  if (keys.size() == 0 || !(mask_.present() || bias_.present() || function_)) return keys;
   MaskContent content = {.kept = true, .hidden = is_tree_ ? keys.end > panel.first_position : mask_.present()};
   if (mask_.dtype == ONCHIP_PREPARED_MASK) content = prepared_content(panel, keys);
-  if (!content.kept) return {};
+  const MaskContent by_function = function_ ? function_->bound(panel, keys) : MaskContent{.kept = true};
+  if (!content.kept || !by_function.kept) return {};
 
-  kept_.keys = keys;
-  for (int word = 0; word < kTileWords; ++word) kept_.words[word].fill(low_bits(keys.size() - word * kWordKeys));
+  kept_.reset(keys);
   hides_some_ = false;
-  if (content.hidden) {
-    read_mask(panel, keys);
-    keys = narrow_to_kept(panel);
-  }
+  if (content.hidden) read_mask(panel, keys);
+  if (function_ && by_function.hidden) function_->hide(panel, kept_);
+  if (content.hidden || by_function.hidden) keys = narrow_to_kept(panel);
   if (keys.size() == 0 || !bias_.present()) return keys;
   read_bias(panel, keys);
   return narrow_to_kept(panel);

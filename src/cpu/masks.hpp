@@ -1,16 +1,24 @@
-// The caller's mask and bias.
+// The caller's mask, mask function and bias.
 #pragma once
+
+#include <optional>
 
 #include "common/mask_layout.h"
 #include "cpu/buffer.hpp"
+#include "cpu/function/mask_function.hpp"
 #include "cpu/tensors.hpp"
 
 namespace onchip::cpu {
 
-// What mask and bias hold for one panel and one tile of keys.
+// What they hold for one panel and one tile of keys.
 class MaskTile {
  public:
-  MaskTile(const Attention& problem, const TileOps& ops);
+  MaskTile(const Attention& problem, const MaskBounds& bounds, const TileOps& ops);
+
+  // Drops leading tiles of `keys` that the function hides from all of the panels.
+  [[nodiscard]] Range skip_hidden(std::span<const Panel> panels, Range keys) const {
+    return function_ ? function_->skip_hidden(panels, keys) : keys;
+  }
 
   // Narrows `keys` to the span that some row keeps. The other functions then apply to that span.
   Range load(const Panel& panel, Range keys);
@@ -31,6 +39,7 @@ class MaskTile {
   const View& bias_;
   const TileOps& ops_;
   PreparedMask prepared_;
+  std::optional<MaskFunction> function_;
   KeptKeys kept_;
   bool hides_some_ = false;
   MatrixBuffer bias_rows_;

@@ -29,8 +29,9 @@ void multiply_counted_terms(const TileOps& ops, Product product, Counts counts) 
 
 }  // namespace
 
-Scoring::Scoring(const Attention& problem, const TileOps& ops)
-    : problem_(problem), ops_(ops), dropout_seed_(problem.dropout_seed), mask_(problem, ops) {
+Scoring::Scoring(const Attention& problem, const MaskBounds& bounds, const TileOps& ops)
+    : problem_(problem), ops_(ops), dropout_seed_(problem.dropout_seed), mask_(problem, bounds, ops) {
+  if (problem.score_mod.present()) function_.emplace(problem, ops);
   if (problem.dropout_seed_tensor.present()) dropout_seed_ = *problem.dropout_seed_tensor.as<uint64_t>();
 }
 
@@ -60,8 +61,10 @@ void Scoring::describe(const Work& rows, Panel& panel) const {
   }
 }
 
-void Scoring::modify(const Panel& panel, ScoreTile scores, float* derivatives) const {
+void Scoring::modify(const Panel& panel, ScoreTile scores, float* derivatives, float* function_inputs) {
   if (problem_.softcap != 0) ops_.cap_scores(panel, scores, problem_.softcap, derivatives);
+  if (function_inputs != nullptr) std::copy_n(scores.data, scores.keys.size() * kPanelRows, function_inputs);
+  if (function_) function_->apply(panel, scores, derivatives);
   mask_.add_bias(panel, scores);
   if (problem_.alibi_slopes.present()) ops_.add_alibi(panel, scores);
 }

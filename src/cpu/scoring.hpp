@@ -1,9 +1,11 @@
 // What both passes do alike: which keys a panel sees, how a score is changed, and what dropout keeps.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <utility>
 
+#include "cpu/function/score_function.hpp"
 #include "cpu/masks.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/sequences.hpp"
@@ -12,7 +14,7 @@ namespace onchip::cpu {
 
 class Scoring {
  public:
-  Scoring(const Attention& problem, const TileOps& ops);
+  Scoring(const Attention& problem, const MaskBounds& bounds, const TileOps& ops);
 
   // `rows` has at most kPanelRows.
   void describe(const Work& rows, Panel& panel) const;
@@ -21,7 +23,7 @@ class Scoring {
   // call load(tile). The functions below may be called during a visit, for that panel and those keys.
   template <typename Load, typename Visit>
   void for_each_tile(Range keys, std::span<const Panel> panels, Load load, Visit visit) {
-    while (keys.size() > 0) {
+    for (keys = mask_.skip_hidden(panels, keys); keys.size() > 0; keys = mask_.skip_hidden(panels, keys)) {
       stop_if_cancelled();
       const Range tile = first_tile(keys);
       bool loaded = false;
@@ -35,8 +37,13 @@ class Scoring {
     }
   }
 
-  // Softcap, then bias and ALiBi. The cap's derivatives go to `derivatives`, unless that is null.
-  void modify(const Panel& panel, ScoreTile scores, float* derivatives) const;
+  // Softcap, the score function, then bias and ALiBi. If has_derivatives(), those of the new scores by the old go to
+  // `derivatives`, unless that is null. The scores that the function was given go to `function_inputs`, likewise.
+  void modify(const Panel& panel, ScoreTile scores, float* derivatives, float* function_inputs = nullptr);
+  // Otherwise all are 1.
+  [[nodiscard]] bool has_derivatives() const {
+    return problem_.softcap != 0 || (function_ && function_->has_derivatives());
+  }
   void fill_hidden(const Panel& panel, ScoreTile tile, float value) const;
   void apply_dropout(const Panel& panel, ScoreTile tile) const;
 
@@ -54,6 +61,7 @@ class Scoring {
   const TileOps& ops_;
   u64 dropout_seed_;
   MaskTile mask_;
+  std::optional<ScoreFunction> function_;
 };
 
 template <size_t kCount>

@@ -8,6 +8,7 @@
 
 #include "common/dropout.h"
 #include "common/visibility.h"
+#include "onchip/onchip.h"
 
 namespace onchip::cpu {
 
@@ -86,10 +87,18 @@ struct ScoreTile {
   Range keys;
 };
 
+ONCHIP_CONSTEXPR u32 low_bits(int count) { return static_cast<u32>((u64{1} << clamped(count, 0, kWordKeys)) - 1); }
+
 // Bit i of words[w][row] keeps key keys.begin + kWordKeys * w + i.
 struct KeptKeys {
   Range keys;
   std::array<PerRow<u32>, kTileWords> words;
+
+  // Every row then keeps all of `given`.
+  void reset(Range given) {
+    keys = given;
+    for (int word = 0; word < kTileWords; ++word) words[word].fill(low_bits(keys.size() - word * kWordKeys));
+  }
 };
 
 struct RunningSoftmax {
@@ -119,6 +128,36 @@ struct RowSums {
 struct DotProduct {
   float sum;
   float magnitude;  // the sum of its terms' absolute values
+};
+
+// Values of a function's node, in lines of kPanelRows lanes. A bool is an int32 that holds 0 or 1.
+struct Lines {
+  void* data = nullptr;
+  int stride = 0;  // in values; 0 repeats one line
+
+  template <typename T>
+  [[nodiscard]] ONCHIP_INLINE T* line(int index) const {
+    return static_cast<T*>(data) + index * stride;
+  }
+};
+
+// How many of them count. Operations may also write the lanes up to the next multiple of kMaxLanes.
+struct LineCount {
+  int lines = 0;
+  int lanes = 0;
+};
+
+// The offset of an index that lies outside its tensor.
+inline constexpr int64_t kOutside = std::numeric_limits<int64_t>::min();
+
+// One node that has operands, or is a load.
+struct Step {
+  int op = 0;
+  int type = 0;
+  int operand_type = 0;  // of the last operand
+  Lines result;
+  Lines operands[ONCHIP_MAX_RANK];
+  const onchip_tensor* tensor = nullptr;
 };
 
 struct TileOps {
@@ -157,6 +196,14 @@ struct TileOps {
                        RowSums& sums);
   // tile[key][row] *= factors[key][row]
   void (*scale_pairs)(const Panel& panel, const float* factors, ScoreTile tile);
+
+  void (*evaluate)(const Step& step, LineCount count);
+  // The int64 offsets of the elements at these indices, or kOutside.
+  void (*locate)(const onchip_tensor& tensor, const Lines* indices, LineCount count, Lines offsets);
+  // Fills line i with values[first + i], which are of an onchip_value_type.
+  void (*spread)(const void* values, int type, int first, LineCount count, Lines to);
+  // Line i has a bool for each row and key `first_key + i`.
+  void (*hide_false)(Lines keeps, int first_key, LineCount count, KeptKeys& kept);
 };
 
 namespace baseline {

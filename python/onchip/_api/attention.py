@@ -1,13 +1,14 @@
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, overload
 
 from numpy import integer
 
-from onchip._api.framework import calls_for
+from onchip._api.framework import calls_for, function_calls_for
 from onchip._arguments import Inputs, Options
 from onchip._layout import out_shape
-from onchip._opaque import PreparedMask, QuantizedOperand, opened
+from onchip._opaque import PreparedMask, QuantizedOperand, TiledMask, opened
 from onchip._scalars import flag
 
 if TYPE_CHECKING:
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from typing_extensions import TypedDict, Unpack
 
     Array = TypeVar("Array", NDArray[Any], Tensor)
+
+    ScoreMod: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    MaskMod: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
     class SharedKeywords(TypedDict, Generic[Array], total=False):
         """The keywords that paged_attention has too."""
@@ -28,6 +32,8 @@ if TYPE_CHECKING:
         alibi_slopes: Array | None
         sinks: Array | None
         indices: Array | None
+        score_mod: ScoreMod | None
+        mask_mod: MaskMod | None
         cu_seqlens_q: Array | None
         max_seqlen_q: int | None
         max_seqlen_k: int | None
@@ -83,6 +89,8 @@ def attention(
     mask: Any = None,
     bias: Any = None,
     indices: Any = None,
+    score_mod: Any = None,
+    mask_mod: Any = None,
     dropout: float = 0.0,
     dropout_seed: Any = None,
     cu_seqlens_q: Any = None,
@@ -116,6 +124,8 @@ def attention(
         bias: Broadcast likewise; added to the scores after the cap.
         indices: [batch, q_len, kv_heads or 1, top_k], or without the batch if packed: each query sees only these keys
             of its sequence; -1 is none. On a GPU, only in the forward pass of absorbed MLA.
+        score_mod: A function of (score, batch, head, i, j) that gives the new score, after the cap. CPU only.
+        mask_mod: A function of (batch, head, i, j); False hides a key. CPU only. See docs/functions.md for both.
         dropout: The share of probabilities to drop.
         dropout_seed: An integer, or an int64 tensor of shape [1]; drawn from the framework's generator by default.
         cu_seqlens_q: [sequences + 1]; where each sequence of a packed batch starts, and the last one ends.
@@ -150,7 +160,7 @@ def attention(
     draw_seed = dropout_seed is None and dropout is not None and dropout != 0
     if dropout_seed is not None:
         options["dropout_seed"], dropout_seed = _split_seed(dropout_seed)
-    if isinstance(mask, PreparedMask):
+    if isinstance(mask, PreparedMask) and not isinstance(mask, TiledMask):
         mask, options["prepared_mask_shape"] = mask._data, mask.shape
     if isinstance(q, QuantizedOperand):
         parts, dtype, cu_seqlens_q, cu_seqlens_k = opened(q, k, v, cu_seqlens_q, cu_seqlens_k)
@@ -159,11 +169,14 @@ def attention(
             out = calls_for(parts[0], "q").new_empty(parts[0], out_shape(q.shape, v.shape), dtype)
         q, k, v = parts
     is_alone = sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is dropout_seed is mask is bias is indices is None
-    if is_alone and out is None and precision is None and not draw_seed:
+    if is_alone and out is None and precision is None and score_mod is None and mask_mod is None and not draw_seed:
         out, lse = calls_for(q, "q").plain_attention(q, k, v, options, return_lse)
     else:
         inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, dropout_seed, mask, bias, indices)
-        out, lse = calls_for(q, "q").attention(inputs, options, out, return_lse, draw_seed)
+        if score_mod is None and mask_mod is None and not isinstance(mask, TiledMask):
+            out, lse = calls_for(q, "q").attention(inputs, options, out, return_lse, draw_seed)
+        else:
+            out, lse = function_calls_for(q).attention(inputs, options, score_mod, mask_mod, out, draw_seed)
     return (out, lse) if return_lse else out
 
 

@@ -16,3 +16,10 @@ def calls_for(first: object, name: str) -> Any:
     if not hasattr(first, "requires_grad"):
         raise TypeError(f"{name} is a {type(first).__name__}; expected a PyTorch tensor or a NumPy array")
     return _torch.calls
+
+
+def function_calls_for(q: object) -> Any:
+    """Returns onchip._torch.function_calls, as only PyTorch can trace a function."""
+    if calls_for(q, "q") is numpy_calls:
+        raise TypeError("q is a NumPy array; score and mask functions need PyTorch tensors, as from torch.from_numpy")
+    return _torch.function_calls

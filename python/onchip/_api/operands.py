@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, overload
 
+from onchip import _torch
 from onchip._api.framework import calls_for
 from onchip._arguments import Inputs
-from onchip._opaque import PreparedMask, QuantizedOperand
+from onchip._opaque import PreparedMask, QuantizedOperand, TiledMask
 
 if TYPE_CHECKING:
-    from onchip._api.attention import Array
+    from torch import Tensor
+    from torch import device as Device
+
+    from onchip._api.attention import Array, MaskMod
 
 
 def quantize(
@@ -35,10 +39,42 @@ def quantize(
     )
 
 
-def prepare_mask(mask: Array) -> PreparedMask[Array]:
-    """Packs a bool mask into bits once, instead of in each call of `attention`; pass the result as its `mask`.
+@overload
+def prepare_mask(mask: Array) -> PreparedMask[Array]: ...
+@overload
+def prepare_mask(
+    mask: MaskMod,
+    q_len: int,
+    kv_len: int,
+    *,
+    batch: int | None = None,
+    heads: int | None = None,
+    device: Device | str = "cpu",
+) -> TiledMask[Tensor]: ...
+def prepare_mask(
+    mask: Any,
+    q_len: int | None = None,
+    kv_len: int | None = None,
+    *,
+    batch: int | None = None,
+    heads: int | None = None,
+    device: Any = None,
+) -> Any:
+    """Does once what each call of `attention` would do with a mask; pass the result as its `mask`.
 
-    The result is a copy, valid on this device and in this release: it is not a storage format.
+    A bool mask is packed into bits. A mask function has its tiles classed as empty, partial or full. The result is a
+    copy, valid on this device and in this release: it is not a storage format.
+
+    Args:
+        mask: A bool mask, or a function of (batch, head, row, key). Only a function takes the other arguments.
+        q_len: The number of queries.
+        kv_len: The number of keys.
+        batch: The batch size, if the function uses its first argument.
+        heads: The number of query heads, if it uses its second.
+        device: Where the mask will be used; the CPU by default.
     """
-    prepared: PreparedMask[Array] = calls_for(mask, "mask").prepare_mask(mask)
-    return prepared
+    if callable(mask):
+        return _torch.function_calls.prepare_mask(mask, batch, heads, q_len, kv_len, device)
+    if not (q_len is kv_len is batch is heads is device is None):
+        raise TypeError("q_len, kv_len, batch, heads and device are for a mask function; a bool mask has its own")
+    return calls_for(mask, "mask").prepare_mask(mask)

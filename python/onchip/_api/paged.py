@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 from numpy import finfo, float32, generic
 
 from onchip._api.attention import window_sides
-from onchip._api.framework import calls_for
+from onchip._api.framework import calls_for, function_calls_for
 from onchip._arguments import AppendOptions, CacheOptions, Inputs, NewTokens, PagedOptions, Pages
 from onchip._scalars import flag, require_number
 
@@ -91,6 +91,8 @@ def paged_attention(
     sinks: Any = None,
     mask: Any = None,
     indices: Any = None,
+    score_mod: Any = None,
+    mask_mod: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
     k_rope_cache: Any = None,
@@ -111,6 +113,8 @@ def paged_attention(
         page_table: [sequences, most pages]: the pages of each sequence, in order. None gives sequence i page i alone.
         kv_lens: [sequences]: the tokens in the cache, including the new ones.
         mask: Bool [sequences, q_len, q_len]: which new tokens each new token sees; older keys stay visible. CPU only.
+        score_mod: As for `attention`, but its row is the token's position in its sequence, cached tokens included.
+        mask_mod: Likewise. `causal` applies too, unless it is False.
         k_scale: What the numbers of an FP8 cache are multiplied by; such a cache requires it. Static: a number, or a
             tensor of shape [], [kv_heads] or [sequences, kv_heads]. Dynamic: [pages, page_size, kv_heads], in float32.
             By block: [pages, page_size, kv_heads, blocks], in float32 or float8_e8m0fnu; on a GPU, see docs/mla.md.
@@ -134,12 +138,16 @@ def paged_attention(
     if window is not None:
         options["window_left"], options["window_right"] = window_sides(window)
     qkv = q, k_cache, v_cache
-    if sinks is alibi_slopes is cu_seqlens_q is mask is indices is k_scale is v_scale is k_rope_cache is out is None:
+    is_alone = sinks is alibi_slopes is cu_seqlens_q is mask is indices is k_scale is v_scale is k_rope_cache is None
+    if is_alone and out is None and score_mod is None and mask_mod is None:
         out, lse = calls_for(q, "q").plain_paged_attention(qkv, page_table, kv_lens, options, return_lse)
     else:
         inputs = Inputs(*qkv, sinks, alibi_slopes, cu_seqlens_q, None, None, mask, None, indices)
         pages = _pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache, options)
-        out, lse = calls_for(q, "q").paged_attention(inputs, options, pages, out, return_lse)
+        if score_mod is None and mask_mod is None:
+            out, lse = calls_for(q, "q").paged_attention(inputs, options, pages, out, return_lse)
+        else:
+            out, lse = function_calls_for(q).paged_attention(inputs, options, pages, score_mod, mask_mod, out)
     return (out, lse) if return_lse else out
 
 

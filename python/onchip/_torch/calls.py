@@ -18,6 +18,7 @@ from onchip._torch.routing import (
     needs_gradient,
     refuse_gradient_of_slopes,
     refuse_gradients,
+    refuse_gradients_into,
     route,
 )
 from onchip._torch.schemas import for_operator
@@ -143,10 +144,7 @@ def _through_pytorch(way: int, inputs: Inputs, options: Options, out: Any, retur
         return _sharded(inputs, options, out)
     if out is not None:
         require_tensor(out, "out")
-        if any(needs_gradient(tensor) for tensor in (*inputs, out)):
-            raise ValueError(
-                "out= cannot be differentiated, but a tensor requires grad; omit it or use torch.no_grad()"
-            )
+        refuse_gradients_into(out, inputs)
         return out, ops.attention_into(out, *inputs, **for_operator(options))
     if way == AUTOGRAD:
         results = eager_attention(inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias, inputs, options, return_lse)

@@ -36,6 +36,10 @@ def _registered() -> dict[Any, Callable[..., int]]:
         operators.attention_into: lambda out, *inputs, **options: _forward(*inputs, **options),
         operators.attention_backward: _backward,
         operators.paged_attention: _paged,
+        operators.attention_with_functions: lambda *tensors, **options: _forward(*tensors[2:], **options),
+        operators.attention_with_functions_into: lambda *tensors, **options: _forward(*tensors[3:], **options),
+        operators.attention_with_functions_backward: lambda *tensors, **options: _backward(*tensors[2:], **options),
+        operators.paged_attention_with_functions: lambda *tensors, **options: _paged(*tensors[2:], **options),
     }
     for operator, formula in formulas.items():
         register_flop_formula(operator, get_raw=True)(formula)

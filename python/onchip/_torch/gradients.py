@@ -65,6 +65,26 @@ class _EagerAttention(torch.autograd.Function):
 eager_attention = internals.bare_apply(_EagerAttention)
 
 
+def save_functions(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    score_tensors, mask_tensors, *rest = inputs
+    ctx.score_count = len(score_tensors)
+    save_attention(ctx, (*rest, *score_tensors, *mask_tensors), keyword_only_inputs, output)
+
+
+def of_functions(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+    out, lse, *saved = ctx.saved_tensors
+    inputs, captured = saved[: len(Inputs._fields)], saved[len(Inputs._fields) :]
+    score_tensors, mask_tensors = captured[: ctx.score_count], captured[ctx.score_count :]
+    of_score_tensors, _, *needed = ctx.needs_input_grad
+    wanted = [*(needed[place] for place in kernels.DIFFERENTIABLE), *of_score_tensors]
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    present = torch.ops.onchip.attention_with_functions_backward.default(
+        score_tensors, mask_tensors, wanted, d_out, d_lse, out, lse, *inputs, **ctx.options
+    )
+    results = kernels.spread(present, wanted)
+    return results[len(kernels.DIFFERENTIABLE) :], [None] * len(mask_tensors), *in_places(results, len(needed))
+
+
 def refuse_second_order(ctx: Any, *gradients: Any) -> NoReturn:
     raise NotImplementedError("onchip.attention has no second derivative: its gradients cannot be differentiated again")
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
-from onchip._torch import batching, flops, gradients, kernels, launch, schemas
+from onchip._torch import batching, flops, function_kernels, gradients, kernels, launch, schemas
 
 _INPUTS, _PAGES = schemas.tensors(Inputs), schemas.tensors(Pages)
 _CALL = f"{_INPUTS}, {schemas.options(Options)}"
@@ -49,6 +49,38 @@ append_kv = _define(
     f"{_PAGES}, {schemas.tensors(NewTokens)}, {schemas.options(AppendOptions)}) -> ()",
 )
 
+# Calls with a score or mask function have operators of their own, so that other calls pay nothing for their arguments.
+_CAPTURED = "Tensor[] score_tensors, Tensor[] mask_tensors"
+_FORMS = ", ".join(f"int[] {x}_nodes, SymInt[] {x}_integers, float[] {x}_reals" for x in ("score", "mask"))
+attention_with_functions = _define(
+    function_kernels.attention_with_functions,
+    f"({_CAPTURED}, {_CALL}, {_FORMS}) -> (Tensor, Tensor)",
+    function_kernels.new_results,
+)
+attention_with_functions_into = _define(
+    function_kernels.attention_with_functions_into,
+    f"({_CAPTURED}, Tensor(a!) out, {_CALL}, {_FORMS}) -> Tensor",
+    function_kernels.new_lse,
+)
+attention_with_functions_backward = _define(
+    function_kernels.attention_with_functions_backward,
+    f"({_CAPTURED}, bool[] wanted, Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, {_CALL}, {_FORMS}) -> Tensor[]",
+    function_kernels.new_gradients,
+)
+paged_attention_with_functions = _define(
+    function_kernels.paged_attention_with_functions,
+    f"({_CAPTURED}, Tensor(a!) out, Tensor(b!)? lse, {_PAGES}, {_INPUTS}, {schemas.options(PagedOptions)}, {_FORMS}) -> ()",
+)
+classify_tiles = _define(
+    function_kernels.classify_tiles,
+    "(Tensor(a!) any_kept, Tensor(b!) all_kept, SymInt q_len, SymInt kv_len, SymInt tile, "
+    "int[] nodes, SymInt[] integers, float[] reals, Tensor[] tensors) -> ()",
+)
+
+torch.library.register_autograd(
+    attention_with_functions, gradients.of_functions, setup_context=gradients.save_functions, lib=_library
+)
+torch.library.register_autograd(attention_with_functions_backward, gradients.refuse_second_order, lib=_library)
 torch.library.register_autograd(attention, gradients.of_attention, setup_context=gradients.save_attention, lib=_library)
 torch.library.register_autograd(attention_backward, gradients.refuse_second_order, lib=_library)
 torch.library.register_autograd(merge, gradients.of_merge, setup_context=gradients.save_merge, lib=_library)

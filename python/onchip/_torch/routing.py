@@ -40,6 +40,11 @@ def refuse_gradients(tensors: Sequence[Any], what: str) -> None:
         )
 
 
+def refuse_gradients_into(out: Tensor, inputs: Sequence[Any]) -> None:
+    if any(needs_gradient(tensor) for tensor in (*inputs, out)):
+        raise ValueError("out= cannot be differentiated, but a tensor requires grad; omit it or use torch.no_grad()")
+
+
 def refuse_gradient_of_slopes() -> NoReturn:
     raise NotImplementedError("alibi_slopes requires grad, but slopes have no gradient; pass alibi_slopes.detach()")
 

@@ -1,5 +1,7 @@
 // Compiled once for each instruction set.
+#include "cpu/simd/loads.hpp"
 #include "cpu/simd/multiply.hpp"
+#include "cpu/simd/nodes.hpp"
 #include "cpu/simd/rows.hpp"
 #include "cpu/simd/scores.hpp"
 
@@ -27,6 +29,10 @@ constinit const TileOps kTileOps = {
     .differentiate_softmax = differentiate_softmax,
     .add_row_sums = add_row_sums,
     .scale_pairs = scale_pairs,
+    .evaluate = evaluate,
+    .locate = locate,
+    .spread = spread,
+    .hide_false = hide_false,
 };
 
 }  // namespace onchip::cpu::ONCHIP_CPU_ISA
