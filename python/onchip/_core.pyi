@@ -2,7 +2,17 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from onchip._arguments import AppendOptions, FirstFields, Form, Gradients, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._arguments import (
+    AppendOptions,
+    FirstFields,
+    Form,
+    Gradients,
+    Inputs,
+    NewTokens,
+    Options,
+    PagedOptions,
+    Pages,
+)
 from onchip._layout import Layout
 from onchip._tools.explain.gpus import Gpu
 

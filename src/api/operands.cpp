@@ -107,8 +107,8 @@ void Operands::check_overlaps() const {
       const bool may_be_same = is_input && output.access == Access::kWriteInPlace;
       if (may_be_same && same_elements(*output.tensor, *other.tensor)) continue;
       if (overlap(*output.tensor, output.extent, *other.tensor, other.extent)) {
-        refuse({Name{output.name, output.index}, " at ", output.tensor->data, " overlaps ", Name{other.name, other.index}, " at ",
-                other.tensor->data, "; an output must have its own memory",
+        refuse({Name{output.name, output.index}, " at ", output.tensor->data, " overlaps ",
+                Name{other.name, other.index}, " at ", other.tensor->data, "; an output must have its own memory",
                 may_be_same ? ", or be exactly one of the inputs" : ""});
       }
     }

@@ -22,8 +22,8 @@ bool is_huge(float lse) { return std::isfinite(lse) && std::abs(lse) >= 0x1p16F;
 // One thread's recomputation of probabilities, tile by tile, and the gradients that follow from them.
 class BackwardWorker {
  public:
-  BackwardWorker(const Backward& problem, const MaskBounds& bounds, const TileOps& ops, const View& deltas, const View& error_bounds,
-                 int block_rows)
+  BackwardWorker(const Backward& problem, const MaskBounds& bounds, const TileOps& ops, const View& deltas,
+                 const View& error_bounds, int block_rows)
       : forward_(problem.forward),
         ops_(ops),
         deltas_(deltas),

@@ -19,7 +19,7 @@ class DeltaCorrection {
 
   void start(int64_t rows) { sums_.assign(ceil_div<int64_t>(rows, kPanelRows), {}); }
   void load_keys(Range tile, Matrix keys);
-  // `gradients` are those of the scores after any cap. Both tiles hold 0 for hidden pairs.
+  // `gradients` are those of the modified scores. Both tiles hold 0 for hidden pairs.
   void add(int index, const Panel& panel, ScoreTile probabilities, ScoreTile gradients);
   // For each row, the multiple of its softmax-weighted mean key that dQ lacks, or 0 if dQ is to stay as it is.
   [[nodiscard]] PerRow<float> factors(int index, const Panel& panel, const RowTerms& terms, Matrix d_q) const;

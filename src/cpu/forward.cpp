@@ -67,7 +67,8 @@ class PartialResults {
 // One thread's online softmax over a block of rows.
 class ForwardWorker {
  public:
-  ForwardWorker(const Attention& problem, const ForwardInputs& inputs, const MaskBounds& bounds, const TileOps& ops, int max_rows)
+  ForwardWorker(const Attention& problem, const ForwardInputs& inputs, const MaskBounds& bounds, const TileOps& ops,
+                int max_rows)
       : problem_(problem),
         ops_(ops),
         scoring_(problem, bounds, ops),

@@ -121,7 +121,7 @@ struct RowTerms {
 // Over the keys that each row has seen so far.
 struct RowSums {
   PerRow<float> probabilities;
-  PerRow<float> gradients;  // of the scores after any cap
+  PerRow<float> gradients;  // of the modified scores
   PerRow<float> key_norms;  // weighted by the probabilities, and so a bound on the norm of P K
 };
 

@@ -73,8 +73,6 @@ def prepare_mask(
         heads: The number of query heads, if it uses its second.
         device: Where the mask will be used; the CPU by default.
     """
-    if callable(mask):
-        return _torch.function_calls.prepare_mask(mask, batch, heads, q_len, kv_len, device)
-    if not (q_len is kv_len is batch is heads is device is None):
-        raise TypeError("q_len, kv_len, batch, heads and device are for a mask function; a bool mask has its own")
-    return calls_for(mask, "mask").prepare_mask(mask)
+    if q_len is None and kv_len is None and batch is None and heads is None and device is None and not callable(mask):
+        return calls_for(mask, "mask").prepare_mask(mask)
+    return _torch.function_calls.prepare_mask(mask, batch, heads, q_len, kv_len, device)

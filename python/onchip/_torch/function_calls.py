@@ -80,7 +80,9 @@ def _keywords(options: Options, score: Form, mask: Form) -> dict[str, Any]:
 def _scores_shape(inputs: Inputs, options: Options) -> tuple[int, ...]:
     q, k = inputs.q.shape, inputs.k.shape
     if len(q) != 4 or len(k) != 4:
-        raise ValueError(f"q has shape {list(q)} and k {list(k)}; a prepared mask needs 4 dimensions, not a packed batch")
+        raise ValueError(
+            f"q has shape {list(q)} and k {list(k)}; a prepared mask needs 4 dimensions, not a packed batch"
+        )
     return (q[0], q[1], q[2], k[2]) if options.get("heads_first") else (q[0], q[2], q[1], k[1])
 
 

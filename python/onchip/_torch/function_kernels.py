@@ -53,7 +53,9 @@ def new_gradients(
     return kernels.new_gradients(wanted, *tensors, **options) + of_captured
 
 
-def paged_attention_with_functions(of_score: list[Tensor], of_mask: list[Tensor], *tensors: Any, **options: Any) -> None:
+def paged_attention_with_functions(
+    of_score: list[Tensor], of_mask: list[Tensor], *tensors: Any, **options: Any
+) -> None:
     kernels.paged_attention(*tensors, **_with_forms(of_score, of_mask, options))
 
 

@@ -4,12 +4,16 @@ The extension looks some of these up by name, in python/binding/pytorch.cpp.
 """
 
 import contextlib
+import functools
 import pkgutil
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _find(name: str, fallback: Any = None) -> Any:
@@ -55,6 +59,15 @@ def bare_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` without its provisions for torch.func, which take as long as a launch."""
     apply: Callable[..., Any] = getattr(super(torch.autograd.Function, function), "apply", function.apply)
     return apply
+
+
+_disable: Any = functools.cache(torch.compiler.disable)
+
+
+def hidden_from_compiler(function: Function) -> Function:
+    """`torch.compiler.disable`, which would take seconds to load a compiler that nobody has started."""
+    hidden: Function = _disable(function) if "torch._dynamo" in sys.modules else function
+    return hidden
 
 
 def tables_of_running_flop_counters() -> list[dict[Any, Any]]:

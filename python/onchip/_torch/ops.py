@@ -69,7 +69,8 @@ attention_with_functions_backward = _define(
 )
 paged_attention_with_functions = _define(
     function_kernels.paged_attention_with_functions,
-    f"({_CAPTURED}, Tensor(a!) out, Tensor(b!)? lse, {_PAGES}, {_INPUTS}, {schemas.options(PagedOptions)}, {_FORMS}) -> ()",
+    f"({_CAPTURED}, Tensor(a!) out, Tensor(b!)? lse, {_PAGES}, {_INPUTS}, "
+    f"{schemas.options(PagedOptions)}, {_FORMS}) -> ()",
 )
 classify_tiles = _define(
     function_kernels.classify_tiles,

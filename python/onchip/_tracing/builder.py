@@ -1,6 +1,6 @@
 """Writes the nodes of an onchip_function, with PyTorch's rules for mixing types."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -37,7 +37,9 @@ class Subtensor:
         self.tensor, self.indices = tensor, indices
 
 
-def kind_of_dtype(dtype: torch.dtype) -> int:
+def kind_of_dtype(dtype: torch.dtype | type) -> int:
+    if not isinstance(dtype, torch.dtype):
+        dtype = torch.empty(0, dtype=cast(Any, dtype)).dtype  # PyTorch takes Python's own types too
     if dtype.is_complex:
         refuse(NotImplementedError, f"a score or mask function cannot use {dtype}")
     return REAL if dtype.is_floating_point else BOOL if dtype == torch.bool else INTEGER
@@ -77,9 +79,9 @@ class Builder:
             return BOOL
         if isinstance(operand, (int, np.integer, torch.SymInt)):
             return INTEGER
-        if isinstance(operand, (float, np.floating, torch.SymFloat)):
-            return REAL
-        refuse(ValueError, f"{self.name} computes with a {type(operand).__name__}; expected a number or a tensor")
+        if not isinstance(operand, (float, np.floating, torch.SymFloat)):
+            refuse(ValueError, f"{self.name} computes with a {type(operand).__name__}; expected a number or a tensor")
+        return REAL
 
     def common_kind(self, operands: list[Any], least: int = BOOL) -> int:
         return max([least] + [self.kind(operand) for operand in operands])
@@ -111,7 +113,9 @@ class Builder:
         if self.kind(condition) != BOOL:
             refuse(ValueError, f"{self.name} chooses by a number; expected a bool, such as a comparison gives")
         kind = self.common_kind([if_true, if_false])
-        return self.node("where", kind, [self.cast(condition, BOOL), self.cast(if_true, kind), self.cast(if_false, kind)])
+        return self.node(
+            "where", kind, [self.cast(condition, BOOL), self.cast(if_true, kind), self.cast(if_false, kind)]
+        )
 
     def index(self, source: Any, indices: list[Any]) -> Value | Subtensor:
         part = Subtensor(source, []) if isinstance(source, Tensor) else source

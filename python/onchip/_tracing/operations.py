@@ -121,7 +121,7 @@ def _to(f: Builder, a: Any, *targets: Any, dtype: Any = None, device: Any = None
     """A device is ignored, as all of a function runs where the call does."""
     kind = f.kind(a)
     for target in (*targets, dtype):
-        if isinstance(target, torch.dtype):
+        if isinstance(target, (torch.dtype, type)):
             kind = kind_of_dtype(target)
         elif isinstance(target, (Tensor, Value)):
             kind = f.kind(target)
@@ -231,9 +231,7 @@ _BY_NAME = {name: operation for names, operation in _BY_NAMES.items() for name i
 
 # Python asks for these when it branches on a tensor or converts it.
 CONVERSIONS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__")
-IN_PLACE = {
-    spelling: operation for name, operation in _BY_NAME.items() for spelling in (f"{name}_", f"__i{name}__")
-}
+IN_PLACE = {spelling: operation for name, operation in _BY_NAME.items() for spelling in (f"{name}_", f"__i{name}__")}
 OPERATIONS = {
     spelling: operation
     for name, operation in _BY_NAME.items()

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from onchip._arguments import Form
+from onchip._torch import internals
 from onchip._tracing.builder import BOOL, INTEGER, REAL, Builder, Subtensor, Value
 from onchip._tracing.errors import refuse
 from onchip._tracing.operations import CONVERSIONS, IN_PLACE, OPERATIONS
@@ -30,8 +31,18 @@ def trace_mask(function: Any, device: torch.device, row: str = "row") -> Form:
 
 
 def _trace(name: str, function: Any, arguments: tuple[str, ...], device: torch.device) -> tuple[Builder, Any]:
-    if not callable(function):
-        raise TypeError(f"{name} is a {type(function).__name__}; expected a function of ({', '.join(arguments)})")
+    """torch.compile must follow all of the function or none: after a graph break it would inspect the placeholders."""
+    if not torch.compiler.is_compiling():
+        if not callable(function):
+            raise TypeError(f"{name} is a {type(function).__name__}; expected a function of ({', '.join(arguments)})")
+        return internals.hidden_from_compiler(_run)(name, function, arguments, device)
+    # A graph break in a loop makes it give up this whole frame, which then takes the branch above.
+    for _ in range(1):
+        traced = _run(name, function, arguments, device)
+    return traced
+
+
+def _run(name: str, function: Any, arguments: tuple[str, ...], device: torch.device) -> tuple[Builder, Any]:
     recorder = _Recorder(Builder(name), device)
     placeholders = [recorder.placeholder(Value(REAL if op == "score" else INTEGER, -1, op)) for op in arguments]
     with recorder:
@@ -50,7 +61,8 @@ class _Recorder(TorchFunctionMode):
         self.meanings: dict[Tensor, Value | Subtensor] = {}
 
     def placeholder(self, meaning: Any) -> Tensor:
-        tensor = torch.empty((), dtype=_DTYPES[self.builder.kind(meaning)], device=self.device)
+        """It has no elements, so a tensor that is derived from it unseen cannot pass for a captured value."""
+        tensor = torch.empty(0, dtype=_DTYPES[self.builder.kind(meaning)], device=self.device)
         self.meanings[tensor] = meaning
         return tensor
 

@@ -71,7 +71,8 @@ void Evaluator::add_node(const Function& function, int place, bool one_head) {
 
   if (node.op == ONCHIP_OP_NUMBER) return fill_with_number(function, node, value.own);
   if (node.op <= ONCHIP_OP_KEY) return arguments_.push_back({node.op, value.own});
-  Step step = {node.op, node.type, 0, value.own, {}, node.op == ONCHIP_OP_LOAD ? &function.tensors[node.slot] : nullptr};
+  Step step = {node.op,   node.type, 0,
+               value.own, {},        node.op == ONCHIP_OP_LOAD ? &function.tensors[node.slot] : nullptr};
   for (size_t at = 0; at < operands.size(); ++at) {
     step.operand_type = function.nodes[operands[at]].type;
     step.operands[at] = value.varies == kByPair ? as_pairs(operands[at], step.operand_type) : values_[operands[at]].own;
@@ -102,7 +103,8 @@ void Evaluator::start_tile(const Panel& panel, Range keys) {
 }
 
 void Evaluator::compute_strip(int first, LineCount count, const float* scores) {
-  if (scores_.data != nullptr) std::copy_n(scores + first * kPanelRows, count.lines * kPanelRows, scores_.line<float>(0));
+  if (scores_.data != nullptr)
+    std::copy_n(scores + first * kPanelRows, count.lines * kPanelRows, scores_.line<float>(0));
   for (const Spread& value : spread_) ops_.spread(value.by_key.data, value.type, first, count, value.by_pair);
   for (const Step& step : steps_[kByPair]) ops_.evaluate(step, count);
 }

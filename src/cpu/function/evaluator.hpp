@@ -66,7 +66,7 @@ class Evaluator {
   const TileOps& ops_;
   std::vector<Value> values_;
   std::vector<Argument> arguments_;  // all but the score
-  std::vector<Spread> spread_;     // values by key that pairs use
+  std::vector<Spread> spread_;       // values by key that pairs use
   Lines scores_;
   std::array<std::vector<Step>, kByPair + 1> steps_;
   std::vector<std::vector<CacheLine>> storage_;

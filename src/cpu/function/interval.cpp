@@ -43,7 +43,9 @@ Interval interval_of_remainder(Interval a, Interval b) {
 
 Interval interval_of_bits(int op, Interval a, Interval b) {
   if (a.is_point() && b.is_point()) {
-    const i64 bits = op == ONCHIP_OP_AND ? a.least & b.least : op == ONCHIP_OP_OR ? a.least | b.least : a.least ^ b.least;
+    const i64 bits = op == ONCHIP_OP_AND  ? a.least & b.least
+                     : op == ONCHIP_OP_OR ? a.least | b.least
+                                          : a.least ^ b.least;
     return {bits, bits};
   }
   if (a.least < 0 || b.least < 0) return kAnyInteger;

@@ -17,7 +17,8 @@ constexpr int kShardBlockRows = 4 * kPanelRows;
 TensorGradients::TensorGradients(const Backward& problem, int most_rows)
     : problem_(problem), derivatives_(problem.forward.score_mod) {
   for (const onchip_tensor& gradient : problem.d_score_tensors) {
-    Sums sums = {gradient, shard_size_, gradient.dtype == 0 ? 0 : 1};
+    const bool has_elements = gradient.dtype != 0 && std::count(gradient.shape, gradient.shape + gradient.rank, 0) == 0;
+    Sums sums = {gradient, shard_size_, has_elements ? 1 : 0};
     for (int side = gradient.rank - 1; side >= 0; --side) {
       sums.dense.strides[side] = sums.count;
       sums.count *= gradient.shape[side];

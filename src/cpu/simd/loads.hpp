@@ -35,16 +35,31 @@ inline void locate(const onchip_tensor& tensor, const Lines* indices, LineCount 
   });
 }
 
+// As in a table of tiles or of buckets, where neighbouring keys have the same index.
+inline bool repeats_indices(const Step& step, int line, int lanes) {
+  bool repeats = line > 0;
+  for (int side = 0; repeats && side < step.tensor->rank; ++side) {
+    const Lines indices = step.operands[side];
+    repeats = indices.stride == 0 ||
+              __builtin_memcmp(indices.line<i64>(line), indices.line<i64>(line - 1), lanes * sizeof(i64)) == 0;
+  }
+  return repeats;
+}
+
 template <typename Stored, typename Widen>
 void load_elements(const Step& step, LineCount count, Widen widen) {
   using Value = decltype(widen(Stored{}));
   const auto* elements = static_cast<const Stored*>(step.tensor->data);
   for (int line = 0; line < count.lines; ++line) {
+    Value* to = step.result.line<Value>(line);
+    if (repeats_indices(step, line, count.lanes)) {
+      __builtin_memcpy(to, step.result.line<Value>(line - 1), kPanelRows * sizeof(Value));
+      continue;
+    }
     Lines indices[ONCHIP_MAX_RANK];
     for (int side = 0; side < step.tensor->rank; ++side) indices[side].data = step.operands[side].line<i64>(line);
     alignas(64) i64 offsets[kPanelRows];
     locate(*step.tensor, indices, {1, count.lanes}, {offsets, 0});
-    Value* to = step.result.line<Value>(line);
     for (int lane = 0; lane < count.lanes; ++lane) {
       to[lane] = offsets[lane] == kOutside ? Value{} : widen(elements[offsets[lane]]);
     }

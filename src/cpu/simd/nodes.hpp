@@ -85,10 +85,14 @@ ONCHIP_INLINE int small_quotient(int a, int b) {
 inline void divide_integers(const Step& step, LineCount count) {
   const bool is_small = fits_31_bits(step.operands[0], count) && fits_31_bits(step.operands[1], count);
   if (step.op == ONCHIP_OP_FLOOR_DIVIDE) {
-    if (!is_small) return map_lanes(step, count, +[](i64 a, i64 b) { return floor_quotient(a, b); });
+    if (!is_small)
+      return map_lanes(
+          step, count, +[](i64 a, i64 b) { return floor_quotient(a, b); });
     return map_binary<i64>(step, count, [](int a, int b) { return i64{small_quotient(a, b)}; });
   }
-  if (!is_small) return map_lanes(step, count, +[](i64 a, i64 b) { return floor_remainder(a, b, floor_quotient(a, b)); });
+  if (!is_small)
+    return map_lanes(
+        step, count, +[](i64 a, i64 b) { return floor_remainder(a, b, floor_quotient(a, b)); });
   map_binary<i64>(step, count, [](int a, int b) { return i64{(b == 0 ? 0 : a) - small_quotient(a, b) * b}; });
 }
 
@@ -156,7 +160,8 @@ inline void evaluate_integers(const Step& step, LineCount count) {
     case ONCHIP_OP_MAXIMUM:
       return binary([](i64 a, i64 b) { return max(a, b); });
     case ONCHIP_OP_POWER:
-      return map_lanes(step, count, +[](i64 a, i64 b) { return integer_power(a, b); });
+      return map_lanes(
+          step, count, +[](i64 a, i64 b) { return integer_power(a, b); });
     case ONCHIP_OP_FLOOR_DIVIDE:
     case ONCHIP_OP_REMAINDER:
       return divide_integers(step, count);

@@ -44,7 +44,13 @@ def test_against_pytorch():
     qkv, bias = heads_first(q_len=200, kv_len=300), table(4, 300).detach()
     mask_mod = flex.and_masks(flex.or_masks(causal, lambda b, h, i, j: j < 20 * b + h), in_document)
     block_mask = flex.create_block_mask(mask_mod, 2, 4, 200, 300, device="cpu", BLOCK_SIZE=64)
-    arguments = *(x.detach() for x in qkv), lambda s, b, h, i, j: s.tanh() + bias[h][(i - j).abs()], block_mask, 0.4, True
+    arguments = (
+        *(x.detach() for x in qkv),
+        lambda s, b, h, i, j: s.tanh() + bias[h][(i - j).abs()],
+        block_mask,
+        0.4,
+        True,
+    )
     assert_all_close([onchip.flex_attention(*arguments)], [flex.flex_attention(*arguments)])
 
 
@@ -58,7 +64,9 @@ def test_the_lists_of_a_block_mask_decide():
         return s + bias[j]
 
     actual = onchip.flex_attention(*qkv, score_mod, block_mask, enable_gqa=True, return_lse=True)
-    expected = flex_reference(*qkv, score_mod, lambda b, h, i, j: (i // 64 == j // 64) & (i >= j) | (i < 64) & (j >= 128))
+    expected = flex_reference(
+        *qkv, score_mod, lambda b, h, i, j: (i // 64 == j // 64) & (i >= j) | (i < 64) & (j >= 128)
+    )
     assert_all_close(with_gradients(actual, [*qkv, bias]), with_gradients(expected, [*qkv, bias]))
 
 
@@ -99,7 +107,7 @@ def test_bad_arguments():
         onchip.prepare_mask(lambda b, h, i, j: j > h, 5, 5)
     with pytest.raises(TypeError, match="kv_len is None"):
         onchip.prepare_mask(causal, 5)
-    with pytest.raises(TypeError, match="are for a mask function"):
+    with pytest.raises(TypeError, match="is a Tensor; expected a function"):
         onchip.prepare_mask(torch.ones(5, 5, dtype=torch.bool), 5, 5)
 
 

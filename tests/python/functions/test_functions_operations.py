@@ -101,7 +101,9 @@ def test_integers_are_exact(function):
     check(function, HUGE, torch.cat([HUGE, torch.tensor([-1, 3])]))
 
 
-@pytest.mark.parametrize("function", of_python("add sub mul truediv floordiv mod pow and_ lshift rshift lt ge"), ids=name_of)
+@pytest.mark.parametrize(
+    "function", of_python("add sub mul truediv floordiv mod pow and_ lshift rshift lt ge"), ids=name_of
+)
 def test_a_number_on_either_side(function):
     check(lambda a: function(a, 3), SHIFTS[1:3])
     check(lambda a: function(3, a), SHIFTS[1:3])
@@ -129,10 +131,11 @@ def test_choices_and_casts():
     check(lambda c, a: a.masked_fill(c, -3), BOOLS, REALS)
     check(lambda a, b: torch.add(a, b, alpha=2) + a.new_full((), 4) + a.new_zeros(()), REALS, INTEGERS)
     for values in (REALS, INTEGERS):
-        check(lambda a: a.clamp(-1, 2) + 2 * a.clamp(min=0.5) + 4 * a.clamp_max(1), values)
+        check(lambda a: a.clamp(-2, 3) + 2 * a.clamp(min=0.7) + 4 * a.clamp_max(4), values)
         check(lambda a, b: torch.div(a, b, rounding_mode="trunc"), values, torch.tensor([-2, 4]))
     for values in (REALS, INTEGERS, BOOLS):
         check(lambda a: a.long() + 100 * a.bool() + a.to(torch.float32), values)
+        check(lambda a: a.to(int), values)
 
 
 def test_special_values():

@@ -14,17 +14,23 @@ EFFORT = float(os.environ.get("ONCHIP_TEST_EFFORT", "1"))
 INTEGER_LEAVES = ["b", "h", "i", "i", "j", "j", "(i - j)", "(i + {n})", "(j - {n})", "ids[b, i]", "ids[b, j]"]
 # Each rule is an expression with holes: a smaller {Integer}, {Bool} or {Real}, a number {n}, or a divisor {d}.
 RULES = {
-    "I": """({I} + {I}); ({I} - {I}); ({I} * {I}); ({I} * {d}); ({I} * 2**61); ({I} // {d}); ({I} % {d}); (-{I}); (~{I});
-        ({I} // (h + 1)); ({I} % (j + 1)); ({I} // (-1 - i)); {I}.abs(); ({I} >> 5); ({I} << h); ({I} & {I}); ({I} | {I});
-        ({I} ^ {I}); torch.minimum({I}, {I}); torch.maximum({I}, {I}); torch.where({B}, {I}, {I}); {B}.long(); ({I} ** 3);
-        ids[-1, {I}.clamp(-400, 399)]; ids[b, {I} % 400]; grid[{I} % 5, ({I} // 64).clamp(-6, 5)]; wide[i, j]""",
-    "B": """({I} < {I}); ({I} <= {I}); ({I} > {n}); ({I} <= {n}); ({I} == {I}); ({I} != {I}); {I}.bool(); ({B} & {B});
-        ({B} | {B}); ({B} ^ {B}); (~{B}); torch.where({B}, {B}, {B}); flags[i // 64, j // 64]; ((i - j) * 0.5 < {n})""",
+    "I": """({I} + {I}); ({I} - {I}); ({I} * {I}); ({I} * {d}); ({I} * 2**61); ({I} // {d}); ({I} % {d}); (-{I});
+        (~{I}); ({I} // (h + 1)); ({I} % (j + 1)); ({I} // (-1 - i)); {I}.abs(); ({I} >> 5); ({I} << h);
+        ({I} & {I}); ({I} | {I}); ({I} ^ {I}); torch.minimum({I}, {I}); torch.maximum({I}, {I});
+        torch.where({B}, {I}, {I}); {B}.long(); ({I} ** 3); ids[-1, {I}.clamp(-400, 399)]; ids[b, {I} % 400];
+        grid[{I} % 5, ({I} // 64).clamp(-6, 5)]; wide[i, j]""",
+    "B": """({I} < {I}); ({I} <= {I}); ({I} > {n}); ({I} <= {n}); ({I} == {I}); ({I} != {I}); {I}.bool();
+        ({B} & {B}); ({B} | {B}); ({B} ^ {B}); (~{B}); torch.where({B}, {B}, {B}); flags[i // 64, j // 64];
+        ((i - j) * 0.5 < {n})""",
     "R": """({R} + {R}); ({R} - {R}); ({R} * {R}.tanh()); ({R} / (1 + {R} ** 2)); {R}.sin(); {R}.cos(); {R}.erf();
-        {R}.sigmoid(); {R}.tanh().exp(); (1 + {R} ** 2).log(); (1 + {R} ** 2).sqrt(); (2 ** {R}.sin()); ({R} * {d} / 64);
-        torch.where({B}, {R}, {R}); weights[h, {I} % 50]; ({I} % 7 / 4)""",
+        {R}.sigmoid(); {R}.tanh().exp(); (1 + {R} ** 2).log(); (1 + {R} ** 2).sqrt(); (2 ** {R}.sin());
+        ({R} * {d} / 64); torch.where({B}, {R}, {R}); weights[h, {I} % 50]; ({I} % 7 / 4)""",
 }
-LEAVES = {"I": INTEGER_LEAVES, "B": ["(i >= j)", "(j < {n})", "(i < {n})"], "R": ["s", "s", "gain", "weights[h, j % 50]"]}
+LEAVES = {
+    "I": INTEGER_LEAVES,
+    "B": ["(i >= j)", "(j < {n})", "(i < {n})"],
+    "R": ["s", "s", "gain", "weights[h, j % 50]"],
+}
 
 
 def expression(rng, kind, depth):

@@ -54,7 +54,11 @@ def assert_all_close(actual, expected, tolerance=2e-5):
     for place, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         largest = wanted.nan_to_num(neginf=0).abs().max().item() if wanted.numel() else 0
         torch.testing.assert_close(
-            got.double(), wanted.double(), rtol=0, atol=tolerance * max(largest, 1), msg=lambda x, at=place: f"{at}: {x}"
+            got.double(),
+            wanted.double(),
+            rtol=0,
+            atol=tolerance * max(largest, 1),
+            msg=lambda x, at=place: f"{at}: {x}",
         )
 
 
