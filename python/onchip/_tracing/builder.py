@@ -52,7 +52,7 @@ class Builder:
         self.name = name
         self.words: list[int] = []
         self.integers: list[int] = []
-        self.reals: list[float] = []
+        self.reals: list[Any] = []  # floats, or their symbols
         self.tensors: list[Tensor] = []
         self.slots: dict[Tensor, int] = {}
 
