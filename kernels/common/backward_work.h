@@ -5,9 +5,9 @@
 
 namespace onchip {
 
-inline constexpr int kBackwardKeys = 128;
+inline constexpr int kBackwardKeys = 128;  // in a tile on Hopper, and the most elsewhere
 
-// A tile keeps 128 keys of one KV head and visits blocks of queries, last first, each for every one of its heads.
+// A tile keeps some keys of one KV head and visits blocks of queries, last first, each for every one of its heads.
 // As in the forward pass both sides are cut from the end, so what sticks out lies at negative coordinates.
 struct alignas(16) BackwardTile {
   int stride = 0;  // from one of its blocks to the next; 0 ends the stream
@@ -39,7 +39,10 @@ struct BackwardWork {
   // diagonal down. A tile then reaches a block at least a step after the one it has to wait for under `deterministic`.
   int mirrored_tracks = 0;
 
-  ONCHIP_INLINE void describe(BackwardTile& tile, const WorkItem& item) const {
+  [[nodiscard]] ONCHIP_CONSTEXPR int tile_keys() const { return grid.tile_tokens.value(); }
+
+  // A kernel passes tile_keys() as a constant.
+  ONCHIP_INLINE void describe(BackwardTile& tile, const WorkItem& item, int keys_in_tile = kBackwardKeys) const {
     const Lengths lengths = item.sequence.lengths;
     const int split = block_splits.remainder(item.track);
     const bool mirrored = item.sequence.index * grid.tracks.value() + item.track < mirrored_tracks;
@@ -49,8 +52,8 @@ struct BackwardWork {
     tile.kv_head = splits.floor(item.track);
     tile.first_head = block_splits.floor(item.track) * tile_heads;
 
-    const int first_key = lengths.keys - (mirrored ? item.rank + 1 : grid.ranks(lengths) - item.rank) * kBackwardKeys;
-    const Range keys{max(first_key, 0), first_key + kBackwardKeys};
+    const int first_key = lengths.keys - (mirrored ? item.rank + 1 : grid.ranks(lengths) - item.rank) * keys_in_tile;
+    const Range keys{max(first_key, 0), first_key + keys_in_tile};
     const Range all = visibility.rows_of_all(keys, lengths);
     tile.first_key = first_key;
     tile.unmasked = first_key < 0 ? Range{} : Range{all.begin == 0 ? -block_rows.value() : all.begin, all.end};
@@ -71,14 +74,14 @@ struct BackwardWork {
   }
 
   // How many earlier tiles visit this block.
-  [[nodiscard]] ONCHIP_CONSTEXPR int turn(const BackwardTile& tile, int block) const {
+  [[nodiscard]] ONCHIP_CONSTEXPR int turn(const BackwardTile& tile, int block, int keys_in_tile = kBackwardKeys) const {
     const Lengths lengths = tile.sequence.lengths;
     if (tile.stride < 0) {
       const int end_seen = visibility.keys_of(first_row(lengths, block - 1) - 1, lengths).end;
-      return ceil_div(max(end_seen - tile.first_key - kBackwardKeys, 0), kBackwardKeys);
+      return ceil_div(max(end_seen - tile.first_key - keys_in_tile, 0), keys_in_tile);
     }
     const int first_seen = visibility.keys_of(max(first_row(lengths, block), 0), lengths).begin;
-    return ceil_div(max(tile.first_key - first_seen, 0), kBackwardKeys);
+    return ceil_div(max(tile.first_key - first_seen, 0), keys_in_tile);
   }
 };
 
@@ -88,8 +91,8 @@ struct ListedBackwardWork {
   const BlockLists& lists;
   const WorkGrid& grid = work.grid;
 
-  ONCHIP_INLINE void describe(BackwardTile& tile, const WorkItem& item) const {
-    work.describe(tile, item);
+  ONCHIP_INLINE void describe(BackwardTile& tile, const WorkItem& item, int keys_in_tile = kBackwardKeys) const {
+    work.describe(tile, item, keys_in_tile);
     BlockList& list = lists.list(lists.line_of(item), item.rank);
     tile.blocks = list.size;
     tile.listed = list.blocks();

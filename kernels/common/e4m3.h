@@ -1,4 +1,5 @@
-// E4M3 conversions in software, for the CPU and for GPUs older than sm_89. They give the bits that cvt does.
+// E4M3 conversions in software, for the CPU and for GPUs older than sm_89. They give the bits that cvt does. Likewise
+// for E8M0, the power of two that scales a block of MXFP8.
 #pragma once
 
 #include "common/portable.h"
@@ -23,6 +24,16 @@ ONCHIP_CONSTEXPR u32 float_to_e4m3(float value) {
 // The float16 bits of the lowest byte's value over 256: with its fields moved into place, only the bias differs.
 ONCHIP_CONSTEXPR u32 e4m3_to_half_over_256(u32 byte) {
   return (byte & kE4M3NaN) == kE4M3NaN ? 0x7FFF : (byte & 0x80) << 8 | (byte & 0x7F) << 7;
+}
+
+// Rounds a positive number up, so that no value of its block is cut off. Infinity becomes NaN.
+ONCHIP_CONSTEXPR u8 float_to_e8m0(float scale) {
+  return static_cast<u8>((__builtin_bit_cast(u32, scale) + 0x7FFFFFU) >> 23);
+}
+
+// The top bit of the mantissa makes 255 a NaN, and 0 the subnormal 2^-127.
+ONCHIP_CONSTEXPR float e8m0_to_float(u32 byte) {
+  return __builtin_bit_cast(float, byte << 23 | (byte == 0 || byte == 255 ? 1U << 22 : 0));
 }
 
 }  // namespace onchip

@@ -14,23 +14,28 @@ enum KeyLayout : u8 {
 };
 
 enum CacheFormat : u8 {
-  kPlainCache,       // the type of Q
-  kStaticFp8Cache,   // E4M3, with a scale for each sequence and head
-  kDynamicFp8Cache,  // E4M3, with a scale for each token and head
-  kBlockScaledFp8,   // the operands of quantized.h, Q too
-  kLatentFp8Cache,   // E4M3, with a scale for each 128 channels of a token; any rotary channels lie apart
+  kPlainCache,        // the type of Q
+  kStaticFp8Cache,    // E4M3, with a scale for each sequence and head
+  kDynamicFp8Cache,   // E4M3, with a scale for each token and head
+  kBlockScaledFp8,    // the operands of quantized.h, Q too
+  kLatentFp8Cache,    // E4M3, with a scale for each 128 channels of a token; any rotary channels lie apart
+  kMicroscaledCache,  // E4M3, with a scale of either type for each block of a token's channels, as in MXFP8
 };
 
 struct KeySource {
   KeyLayout layout = kContiguousKeys;
   CacheFormat format = kPlainCache;
+  u16 rope_dim = 0;  // the last channels of K, if they have a cache of their own
 
   bool operator==(const KeySource&) const = default;
 
   [[nodiscard]] ONCHIP_CONSTEXPR bool paged() const { return layout != kContiguousKeys; }
   [[nodiscard]] ONCHIP_CONSTEXPR bool fp8_cache() const {
-    return format == kStaticFp8Cache || format == kDynamicFp8Cache || format == kLatentFp8Cache;
+    return format == kStaticFp8Cache || format == kDynamicFp8Cache || format == kLatentFp8Cache ||
+           format == kMicroscaledCache;
   }
+  // A token has at most one scale, and all its channels lie together.
+  [[nodiscard]] ONCHIP_CONSTEXPR bool is_usual() const { return format != kMicroscaledCache && rope_dim == 0; }
   // Threads must fetch the keys one by one, to find or to convert them.
   [[nodiscard]] ONCHIP_CONSTEXPR bool gathered() const {
     return layout == kSmallPages || layout == kIndexedKeys || fp8_cache();

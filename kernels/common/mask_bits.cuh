@@ -4,6 +4,7 @@
 
 #include "common/fragment.cuh"
 #include "common/mask_layout.h"
+#include "common/sequences.h"
 
 namespace onchip {
 
@@ -32,6 +33,25 @@ class RowBits {
  private:
   u32 bits_[2];
 };
+
+// For one of a thread's rows. A sequence with more queries than the mask has rows gets NaN.
+template <int kCount>
+ONCHIP_INLINE void hide_by_tree(float (&x)[kCount], int half, const TreeMask& tree, const Sequence& sequence, int query,
+                                int first_key) {
+  const int queries = sequence.lengths.queries;
+  const int first = first_key - sequence.lengths.position(0) + fragment::first_column();
+  const bool* const row =
+      tree.kept.as<const bool>() + tree.kept.offset(sequence.index, clamped(query, 0, queries - 1), 0);
+#pragma unroll
+  for (int n = 0; n < kCount / 2; ++n) {
+    const int i = fragment::index(half, n), draft = first + fragment::column(i);
+    if (queries > tree.tokens) {
+      x[i] = kNaN;
+    } else if (Range{0, queries}.contains(draft) && !row[draft * tree.kept.dim_stride]) {
+      x[i] = kMinusInfinity;
+    }
+  }
+}
 
 // For a product whose rows are keys, with kQueries columns. It keeps everything until it is fetched.
 template <int kQueries>

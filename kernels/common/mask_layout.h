@@ -9,6 +9,25 @@ namespace onchip {
 // A bias that is broadcast over the keys is widened to one block, which serves for all.
 inline constexpr int kMostBiasKeys = 128;
 
+// A copy to shared memory must start on 16 bytes. So the rows of a bias end on 16 bytes, and its blocks a multiple of
+// 8 keys before that.
+inline constexpr int kBiasAlignment = 8;
+
+struct BiasColumns {
+  int first = 0;  // of key 0
+  int step = 0;
+
+  // Rounding moves only the blocks that lie wholly before the first key.
+  [[nodiscard]] ONCHIP_CONSTEXPR int of(int key) const { return (first + key * step) & -kBiasAlignment; }
+};
+
+// A bias whose rows start and end on 16 bytes, seen as 16-bit columns.
+struct AlignedBias {
+  View view;
+  BiasColumns columns;
+  int width = 0;  // of a row
+};
+
 // What a part of a mask holds. Both are false if it has no elements.
 struct MaskContent {
   bool kept = false;
@@ -103,6 +122,12 @@ struct PreparedMask {
     const u64 touched = ((u64{2} << (last - first)) - 1) << (first & 31);
     return {(kept & touched) != 0, (hidden & touched) != 0};
   }
+};
+
+// Which of its sequence's new tokens, which are the last keys, each query of a paged call sees.
+struct TreeMask {
+  View kept;       // of bool; its dims are keys
+  int tokens = 0;  // the length of both sides
 };
 
 // A bit for each key that no row sees, and whose K or V is not finite. Loaders zero such keys, because P = 0 would not

@@ -36,9 +36,18 @@ class OnlineSoftmax {
   // Likewise for later scores. If it returns true, the output so far must be multiplied by `correction`.
   template <int kCount>
   ONCHIP_INLINE bool update(float (&scores)[kCount], float gain, float (&correction)[2]) {
-    float offset[2], highest[2];
+    float offset[2];
+    const bool moved = raise(scores, gain, offset, correction);
+    exponentiate(scores, gain, offset);
+    return moved;
+  }
+
+  // The two halves of update(). All its branches are in the first, so the second can be interleaved with a product.
+  template <int kCount>
+  ONCHIP_INLINE bool raise(float (&scores)[kCount], float gain, float (&offset)[2], float (&correction)[2]) {
+    float highest[2];
     bool steady = true;
-    if (not_negative_) {
+    if (ptx::kHasMaxOfThree && not_negative_) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) highest[r] = fragment::row_max_if_positive(scores, r);
     } else {
@@ -63,8 +72,17 @@ class OnlineSoftmax {
       }
       subtract_if_extreme(scores, offset);
     }
-    exponentiate<false>(scores, gain, offset);
     return moved;
+  }
+
+  template <bool kFirst = false, int kCount>
+  ONCHIP_INLINE void exponentiate(float (&scores)[kCount], float gain, const float (&offset)[2]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int r = fragment::half(i);
+      scores[i] = ptx::exp2(fmaf(scores[i], gain, -offset[r]));
+      sum_[r] = kFirst && i == fragment::index(r, 0) ? scores[i] : sum_[r] + scores[i];
+    }
   }
 
   // The row's sum of exponentials is total * 2^offset. A row without keys has total 0.
@@ -79,7 +97,7 @@ class OnlineSoftmax {
   // The rare, exact path for a huge or infinite max: subtract before scaling.
   template <int kCount>
   ONCHIP_INLINE void subtract_if_extreme(float (&scores)[kCount], float (&offset)[2]) {
-    not_negative_ = __all_sync(ptx::kAllLanes, (max_[0] >= 0) & (max_[1] >= 0));
+    if constexpr (ptx::kHasMaxOfThree) not_negative_ = __all_sync(ptx::kAllLanes, (max_[0] >= 0) & (max_[1] >= 0));
     if (__all_sync(ptx::kAllLanes, (fabsf(offset[0]) < kExtreme) & (fabsf(offset[1]) < kExtreme))) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -87,16 +105,6 @@ class OnlineSoftmax {
 #pragma unroll
       for (int n = 0; n < kCount / 2; ++n) scores[fragment::index(r, n)] -= finite;
       offset[r] = 0;
-    }
-  }
-
-  template <bool kFirst, int kCount>
-  ONCHIP_INLINE void exponentiate(float (&scores)[kCount], float gain, const float (&offset)[2]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int r = fragment::half(i);
-      scores[i] = ptx::exp2(fmaf(scores[i], gain, -offset[r]));
-      sum_[r] = kFirst && i == fragment::index(r, 0) ? scores[i] : sum_[r] + scores[i];
     }
   }
 

@@ -15,7 +15,8 @@ struct ScoreKind {
   bool odd_scale = false;  // zero, negative or extreme: cannot serve as a gain
   bool dropout = false;
   bool mask = false;
-  int bias = 0;  // its dtype, if there is one
+  int bias = 0;       // its dtype, if there is one
+  bool tree = false;  // a TreeMask
 
   bool operator==(const ScoreKind&) const = default;
 

@@ -9,6 +9,12 @@ namespace onchip {
 inline constexpr int kSlabColumns = 64;
 inline constexpr int kSlabRowBytes = 128;
 
+// The epilogue stages 16 rows of one slab for each consumer warp, so that it can store whole lines of global memory.
+inline constexpr int kStagingBytes = 16 * kSlabRowBytes;
+
+// A bias is copied as 16-bit columns, two to a float32. Without a bias the dtype is 0.
+ONCHIP_CONSTEXPR int bias_width(int dtype) { return dtype == kFloat32 ? 2 : min(dtype, 1); }
+
 ONCHIP_CONSTEXPR int tile_bytes(int rows, int columns) {
   return ceil_div(columns, kSlabColumns) * rows * kSlabRowBytes;
 }

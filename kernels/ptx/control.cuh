@@ -17,6 +17,14 @@ ONCHIP_INLINE int lane_here() {
   return lane;
 }
 
+// Likewise threadIdx.x.
+ONCHIP_INLINE u32 thread_here() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  __builtin_assume(thread < 1024);
+  return thread;
+}
+
 // Gives 0, but ptxas cannot know that until x[0] to x[3] are computed. Adding it to an address keeps a load from being
 // hoisted, which would spill.
 ONCHIP_INLINE int zero_after(const float* x) {

@@ -20,7 +20,9 @@ ONCHIP_INLINE void copy_16_bytes_or_zeros(u32 to, const void* from, bool wanted,
       "l"(from), "r"(static_cast<int>(wanted)), "l"(static_cast<u64>(eviction))
       : "memory");
 #else
-  copy_up_to_16_bytes(to, from, wanted ? 16 : 0);
+  asm volatile("{.reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to),
+               "l"(from), "r"(static_cast<int>(wanted))
+               : "memory");
 #endif
 }
 

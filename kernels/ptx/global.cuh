@@ -49,6 +49,15 @@ ONCHIP_INLINE uint4 load_16_bytes(const void* from, bool wanted) {
   return x;
 }
 
+ONCHIP_INLINE uint2 load_8_bytes(const void* from, bool wanted) {
+  uint2 x = {};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2];}"
+               : "+r"(x.x), "+r"(x.y)
+               : "l"(from), "r"(static_cast<int>(wanted))
+               : "memory");
+  return x;
+}
+
 // Brings its line into L2. Unlike TMA's prefetch, this does not hold the warp up.
 ONCHIP_INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
@@ -73,6 +82,10 @@ ONCHIP_INLINE u32 max_acquire(u32* word, u32 value) {
 
 ONCHIP_INLINE void store_release(u64* to, u64 value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
+ONCHIP_INLINE void add_float(float* to, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x) : "memory");
 }
 
 // These store, or with `add` add to what is there.

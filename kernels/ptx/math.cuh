@@ -5,6 +5,9 @@
 
 namespace onchip::ptx {
 
+// Whether one instruction gives the largest of three integers.
+inline constexpr bool kHasMaxOfThree = __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1100;
+
 ONCHIP_INLINE float exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

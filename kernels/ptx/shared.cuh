@@ -22,6 +22,12 @@ ONCHIP_INLINE void load_matrices_transposed(u32* to, u32 row_address) {
                : "memory");
 }
 
+inline constexpr bool kHasStmatrix = __CUDA_ARCH__ >= 900;
+
+ONCHIP_INLINE void store_shared_word(u32 address, u32 x) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(x) : "memory");
+}
+
 ONCHIP_INLINE void store_matrices(u32 row_address, const u32* from) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(from[0]),
@@ -32,8 +38,7 @@ ONCHIP_INLINE void store_matrices(u32 row_address, const u32* from) {
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const u32 to = __shfl_sync(kAllLanes, row_address, 8 * i + lane() / 4) + lane() % 4 * 4;
-    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(from[i]) : "memory");
+    store_shared_word(__shfl_sync(kAllLanes, row_address, 8 * i + lane() / 4) + lane() % 4 * 4, from[i]);
   }
   __syncwarp();
 #endif

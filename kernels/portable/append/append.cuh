@@ -206,7 +206,11 @@ class LaneRows {
     }
     const int block = channel_ / kChannels >> tensor_.log2_scale_lanes;
     const bool is_first = channel_ == block * kChannels << tensor_.log2_scale_lanes && !lies_apart();
-    const auto to = rows_of<float>(tensor_.scales, slot.page, slot.token, block * tensor_.scales.dim_stride);
+    const i64 column = block * tensor_.scales.dim_stride;
+    if (kConfig.exponent_scales && tensor_.scales.dtype != kFloat32) {
+      return write_exponents(rows_of<u8>(tensor_.scales, slot.page, slot.token, column), most, is_first);
+    }
+    const auto to = rows_of<float>(tensor_.scales, slot.page, slot.token, column);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const float scale = most[row] / recipe::kLargestE4M3;
@@ -239,6 +243,15 @@ class LaneRows {
   ONCHIP_INLINE Addresses<T> rows_of(const View& view, int batch, int token, i64 channel) const {
     return {view.as<T>() + view.offset(batch, token, first_head_) + channel,
             view.head_stride * tensor_.heads_at_once()};
+  }
+
+  ONCHIP_INLINE void write_exponents(Addresses<u8> to, const float (&most)[kRows], bool is_first) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const u32 exponent = float_to_e8m0(most[row] > 0 ? fmaxf(most[row] / recipe::kLargestE4M3, 0x1p-126F) : 1);
+      scales_[row] = e8m0_to_float(exponent);
+      if (exists_[row] && is_first) *to[row] = exponent;
+    }
   }
 
   const AppendParams::Tensor& tensor_;

@@ -11,6 +11,7 @@ struct AppendConfig {
 
   int dtype = kBFloat16;  // of the new tokens
   bool fp8_cache = false;
+  bool exponent_scales = false;  // block scales may be E8M0
 
   bool operator==(const AppendConfig&) const = default;
 };

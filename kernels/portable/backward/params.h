@@ -3,6 +3,7 @@
 
 #include "common/backward_work.h"
 #include "common/key_centres.h"
+#include "common/key_lists.h"
 #include "common/mask_layout.h"
 #include "common/score_mod.h"
 
@@ -14,6 +15,7 @@ struct PreprocessConfig {
   int dtype = kBFloat16;
   int width = 1;  // elements that a lane reads at once
   ScoreKind score;
+  bool indexed = false;
 
   bool operator==(const PreprocessConfig&) const = default;
 
@@ -69,6 +71,7 @@ struct RowSoftmaxParams {
   int v_dim = 0;
   RowSoftmax* result = nullptr;  // [batch, head, token]
   int warps = 0;
+  KeyLists lists;
 };
 
 // The preprocess zeroes the counters, and writes the KeyCentres, and each row's RowSoftmax and delta = out . d_out -

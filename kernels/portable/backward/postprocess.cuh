@@ -3,7 +3,7 @@
 
 #include "common/element.cuh"
 #include "common/tile_shape.h"
-#include "portable/backward/params.h"
+#include "portable/backward/true_sum.cuh"
 #include "ptx/control.cuh"
 #include "ptx/global.cuh"
 #include "ptx/math.cuh"
@@ -134,24 +134,10 @@ class QueryWriter {
       const int in_block = kRows - 2 - 2 * (pair % (kRows / 2)) + second;
       const float* const sums = job_.sums.row_sums;
       if (sums != nullptr) error = ptx::load_relaxed(sums + (turns + block - job_.sums.turns) * kRows + in_block);
-      error -= true_sum({batch_, origin + row, head(h)});
+      error -= true_sum(params_.sinks, job_.d_lse, {batch_, origin + row, head(h)});
     }
     __syncwarp();
     correction(pair, second, h) = {error * job_.scale, centre};
-  }
-
-  // What a row's dS should add up to: d_lse times the keys' share of the softmax, plus out . d_out times the sink's.
-  ONCHIP_INLINE float true_sum(RowIndex at) const {
-    const PostprocessParams::Sinks& rows = params_.sinks;
-    if (!job_.d_lse.present() && !rows.sinks.present()) return 0;
-    const float lse = rows.lse.as<const float>()[at.in(rows.lse)];
-    const float d_lse = job_.d_lse.present() ? job_.d_lse.as<const float>()[at.in(job_.d_lse)] : 0;
-    if (lse == kMinusInfinity) return 0;
-    if (!rows.sinks.present()) return d_lse;
-    const float sink = rows.sinks.as<const float>()[at.head * rows.sinks.head_stride];
-    const float share = is_all_sink(lse, sink) ? 1 : ptx::exp2((sink - lse) * kLog2e);
-    const float delta = ptx::load_relaxed(rows.delta.as<const float>() + at.in(rows.delta));
-    return share * (delta + d_lse) + (1 - share) * d_lse;
   }
 
   // `row` is the pair's first, and -1 if that does not exist.

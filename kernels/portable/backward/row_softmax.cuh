@@ -15,7 +15,8 @@ inline constexpr PreprocessConfig kConfig = ONCHIP_CONFIG;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
 
 // Runs the softmax of up to 16 rows of one sequence again. Its scores must equal the backward kernel's bit for bit, so
-// it sums the same groups of 16 channels on the tensor cores, and applies the same ScoreMod.
+// it sums the same groups of 16 channels on the tensor cores, and applies the same ScoreMod. Rows with lists of
+// their own keys go one by one.
 class Recount {
  public:
   ONCHIP_INLINE Recount(const RowSoftmaxParams& params, const Sequence& sequence, int head, int first_row)
@@ -23,7 +24,8 @@ class Recount {
 
   // Lane i gets the max of row i, and its sum of exponentials relative to that.
   ONCHIP_INLINE float2 run() {
-    const Range keys = params_.visibility.keys_of_any({first_row_, row(15) + 1}, sequence_.lengths);
+    Range keys = params_.visibility.keys_of_any({first_row_, row(15) + 1}, sequence_.lengths);
+    if constexpr (kConfig.indexed) keys = {0, params_.lists.top_k};
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += 8) add_keys(key);
     float2 result;
@@ -41,7 +43,14 @@ class Recount {
  private:
   using Mod = ScoreMod<kConfig.score>;
 
-  ONCHIP_INLINE int row(int in_warp) const { return min(first_row_ + in_warp, sequence_.lengths.queries - 1); }
+  ONCHIP_INLINE int row(int in_warp) const {
+    return kConfig.indexed ? first_row_ : min(first_row_ + in_warp, sequence_.lengths.queries - 1);
+  }
+
+  ONCHIP_INLINE int key_at(int place) const {
+    return kConfig.indexed ? params_.lists.at(sequence_, first_row_, params_.group_heads.floor(head_), place) : place;
+  }
+
   ONCHIP_INLINE float weight(float score, float top) const { return ptx::exp2((score - top) * params_.score.gain); }
 
   // The order of the channels within a group does not matter, so a lane reads four neighbours.
@@ -53,7 +62,8 @@ class Recount {
     const View &q = params_.q, &k = params_.k;
     const int lane = ptx::lane_here();
     const auto query = [&](int r) { return q.as<u16>() + q.offset(sequence_.q_origin, row(lane / 4 + 8 * r), head_); };
-    const int own_key = min(first_key + lane / 4, sequence_.lengths.keys - 1);
+    int own_key = min(key_at(first_key + lane / 4), sequence_.lengths.keys - 1);
+    if constexpr (kConfig.indexed) own_key = max(own_key, 0);
     const u16* key = k.as<u16>() + k.offset(sequence_.kv_origin, own_key, params_.group_heads.floor(head_));
     const u16 *upper = query(0), *lower = query(1);
     float products[4] = {};
@@ -66,7 +76,7 @@ class Recount {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int r = fragment::half(i);
-      const float score = score_of(products[i], row(lane / 4 + 8 * r), first_key + lane % 4 * 2 + i % 2);
+      const float score = score_of(products[i], row(lane / 4 + 8 * r), key_at(first_key + lane % 4 * 2 + i % 2));
       if (score == kMinusInfinity) continue;
       const float top = fmaxf(top_[r], score);
       sum_[r] = fmaf(sum_[r], weight(top_[r], top), weight(score, top));
@@ -162,7 +172,8 @@ class RowSoftmaxWriter {
     const int lane = ptx::lane_here();
     counted = {__shfl_sync(ptx::kAllLanes, counted.x, lane - first),
                __shfl_sync(ptx::kAllLanes, counted.y, lane - first)};
-    const u32 taken = pending & ptx::bit_run(first, min(sequence.lengths.queries - first_row, 16));
+    const u32 taken =
+        pending & ptx::bit_run(first, min(sequence.lengths.queries - first_row, kConfig.indexed ? 1 : 16));
     if (taken >> lane & 1) result() = recounted(read(params_.lse), counted.x, counted.y, params_.score.gain);
     return taken;
   }

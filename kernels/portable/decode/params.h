@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/key_source.h"
+#include "common/mask_layout.h"
 #include "common/score_mod.h"
 #include "common/tile_shape.h"
 #include "portable/decode/work.h"
@@ -72,6 +73,7 @@ struct DecodeParams {
   bool follows_forward = false;  // that kernel has waited for the inputs, and writes other rows
   bool lockstep = false;         // a CTA's KV heads, all of one worker, load each token together
   int prefetch_steps = 0;        // at least 1; for each KV head, under PDL
+  TreeMask tree;
 };
 
 struct DecodeCombineConfig {

@@ -1,6 +1,7 @@
 // A decode warp's 16 rows, which are the query heads of one KV head, token by token: their attention over some keys.
 #pragma once
 
+#include "common/mask_bits.cuh"
 #include "common/online_softmax.cuh"
 #include "common/score_mod.cuh"
 #include "portable/decode/kv_block.cuh"
@@ -105,6 +106,10 @@ class DecodeRows {
         scores[i] = fmaf(ptx::log2(scales[n].y), ptx::reciprocal(score.gain), scores[i]);
       }
     });
+    if (kConfig.score.tree && first_key + kBlockKeys > sequence_.lengths.position(0)) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) hide_by_tree(scores, r, params_.tree, sequence_, token(r), first_key);
+    }
     if (unmasked_.begin <= first_key && first_key + kBlockKeys <= unmasked_.end) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

@@ -33,7 +33,7 @@ ONCHIP_INLINE int count_off(int& count, bool vote) {
 ONCHIP_INLINE void make_list(const Params& params, int line, int rank) {
   const BlockLists& lists = params.lists;
   Pass<kConfig.backward>::Tile tile;
-  params.work.describe(tile, lists.item(params.work.grid.sequences, line, rank));
+  describe(params.work, tile, lists.item(params.work.grid.sequences, line, rank));
   const Range own = candidates(params.work, tile);
   BlockList& list = lists.list(line, rank);
   int size = 0;

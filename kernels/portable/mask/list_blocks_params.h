@@ -21,6 +21,14 @@ struct MaskPatch {
   Range heads, rows, keys;
 };
 
+ONCHIP_INLINE void describe(const ForwardWork& work, ForwardTile& tile, const WorkItem& item) {
+  work.describe(tile, item);
+}
+
+ONCHIP_INLINE void describe(const BackwardWork& work, BackwardTile& tile, const WorkItem& item) {
+  work.describe(tile, item, work.tile_keys());
+}
+
 // A tile's blocks without the mask are its candidates. They are numbered from 0 to the capacity of a list.
 ONCHIP_CONSTEXPR Range candidates(const ForwardWork&, const ForwardTile& tile) { return {0, tile.blocks}; }
 
@@ -43,7 +51,7 @@ ONCHIP_CONSTEXPR MaskPatch patch_of(const BackwardWork& work, const BackwardTile
   return {block,
           {tile.first_head, tile.first_head + work.tile_heads},
           {row, row + work.block_rows.value()},
-          {tile.first_key, tile.first_key + kBackwardKeys}};
+          {tile.first_key, tile.first_key + work.tile_keys()}};
 }
 
 ONCHIP_INLINE MaskContent content_of(const PreparedMask& mask, int sequence, const MaskPatch& patch) {

@@ -1,34 +1,22 @@
-// The gradient of a bias. It recomputes S and dP, so that one CTA can add up all that a broadcast sends to its part of
-// the gradient, in registers and in a fixed order. Q, K, dO and V stream through one ring a slab at a time, so head
-// dims are run-time values.
+// Hopper's kernel for the gradient of a bias: one thread loads by TMA, and two warpgroups multiply.
 #pragma once
 
-#include "common/dropout.h"
-#include "common/element.cuh"
-#include "common/mask_bits.cuh"
-#include "common/score_mod.cuh"
+#include "common/bias_gradient.cuh"
 #include "sm90/backward/bias_gradient_params.h"
-#include "sm90/common/bias_tile.cuh"
 #include "sm90/common/pipeline.cuh"
-#include "sm90/common/store.cuh"
+#include "sm90/common/shared_tile.cuh"
 
 namespace onchip {
 
 inline constexpr BiasGradientConfig kConfig = ONCHIP_CONFIG;
 inline constexpr ScoreKind kScore = kConfig.score;
-inline constexpr int kRows = kBiasGradientRows;
-inline constexpr int kKeys = kBiasGradientKeys;
-inline constexpr int kWarps = kRows / 16;
 inline constexpr int kStages = 4;
 inline constexpr int kBiasStages = 2 / bias_width(kScore.bias);
-
-using Place = BiasGradientWork::Place;
-using Block = float[kKeys / 2];
 
 struct BiasGradientShared {
   SharedTile<kRows, kSlabColumns> rows[kStages];  // of Q or dO
   SharedTile<kKeys, kSlabColumns> keys[kStages];  // of K or V
-  BiasTile<kScore.bias, kRows, kKeys> bias[kBiasStages];
+  BiasTile<SharedTile, kScore.bias, kRows, kKeys> bias[kBiasStages];
   Staging staging[kWarps];
   Pipeline<kStages> slab_pipeline;
   Pipeline<kBiasStages> bias_pipeline;
@@ -36,28 +24,12 @@ struct BiasGradientShared {
 
 static_assert(sizeof(BiasGradientShared) <= kConfig.shared_bytes());
 
-// Calls visit(place) for the tile's blocks in which something may be seen.
-template <typename Visit>
-ONCHIP_INLINE void for_each_visit(const BiasGradientParams& params, int tile, Visit visit) {
-  const BiasGradientWork& work = params.work;
-#pragma unroll 1
-  for (int number = work.place(tile, 0).split; number < work.visits; number += work.splits) {
-    const Place at = work.place(tile, number);
-    const Range rows{max(at.first_row, 0), at.first_row + kRows};
-    const Range seen = params.visibility.keys_of_any(rows, work.lengths);
-    const Range keys{max(at.first_key, seen.begin), min(at.first_key + kKeys, seen.end)};
-    const PreparedMask& mask = params.masks.mask;
-    if (keys.size() > 0 && (!kScore.mask || mask.content(mask.layout.plane(at.sequence, at.head), rows, keys).kept))
-      visit(at);
-  }
-}
-
 ONCHIP_INLINE void load_visits(BiasGradientShared& shared, const BiasGradientParams& params) {
   constexpr ptx::Eviction kNormal = ptx::Eviction::kNormal;
   Cursor<kStages> slab_at;
   Cursor<kBiasStages> bias_at;
   for (int tile = blockIdx.x; tile < params.work.tiles; tile += gridDim.x) {
-    for_each_visit(params, tile, [&](const Place& at) {
+    for_each_visit<kScore.mask>(params, tile, [&](const Place& at) {
       const auto load_slabs = [&](const TensorMap& rows, const TensorMap& keys, int slabs) {
 #pragma unroll 1
         for (int column = 0; column < slabs * kSlabColumns; column += kSlabColumns, slab_at.advance()) {
@@ -77,57 +49,27 @@ ONCHIP_INLINE void load_visits(BiasGradientShared& shared, const BiasGradientPar
   }
 }
 
-class BiasGradientConsumer {
+class RingProducts {
  public:
-  ONCHIP_INLINE BiasGradientConsumer(BiasGradientShared& shared, const BiasGradientParams& params)
-      : shared_(shared), params_(params), warp_(ptx::uniform(threadIdx.x / 32 - 4)) {}
+  ONCHIP_INLINE RingProducts(BiasGradientShared& shared, const BiasGradientParams& params, int warp)
+      : shared_(shared), params_(params), warp_(warp) {}
 
-  ONCHIP_INLINE void run() {
-    for (int tile = blockIdx.x; tile < params_.work.tiles; tile += gridDim.x) {
-      Block sum = {};
-      for_each_visit(params_, tile, [&](const Place& at) { add_block(sum, at); });
-      store(sum, params_.work.place(tile, 0));
-      __syncwarp();  // or the compiler takes the whole loop for divergent
-    }
+  ONCHIP_INLINE void multiply_queries(Block& product, const Place&) { multiply_slabs(product, params_.slabs); }
+  ONCHIP_INLINE void multiply_gradients(Block& product, const Place&) { multiply_slabs(product, params_.v_slabs); }
+  static ONCHIP_INLINE void pin(Block& block) { ptx::pin(block); }
+  ONCHIP_INLINE Staging& staging() const { return shared_.staging[warp_]; }
+
+  ONCHIP_INLINE const auto& wait_for_bias() const {
+    shared_.bias_pipeline.wait(bias_at_);
+    return shared_.bias[bias_at_.stage()];
+  }
+
+  ONCHIP_INLINE void release_bias() {
+    shared_.bias_pipeline.release(bias_at_);
+    bias_at_.advance();
   }
 
  private:
-  ONCHIP_INLINE int own_row(const Place& at, int half) const {
-    return at.first_row + 16 * warp_ + ptx::lane_here() / 4 + 8 * half;
-  }
-
-  ONCHIP_INLINE void add_block(Block& sum, const Place& at) {
-    RowSoftmax softmaxes[2];
-    float delta[2];
-    RowBits bits;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const RowIndex row{at.sequence, max(own_row(at, r), 0), at.head};
-      softmaxes[r] = params_.softmaxes[row.in(params_.delta)];
-      delta[r] = params_.delta.as<const float>()[row.in(params_.delta)];
-      const PreparedMask& mask = params_.masks.mask;
-      if (kScore.mask) bits.fetch(r, mask, mask.layout.plane(at.sequence, at.head), row.token, at.first_key);
-    }
-    Block p, d_p;
-    multiply_slabs(p, params_.slabs);
-    to_p(p, at, softmaxes);
-    if (kScore.mask) bits.hide(p, 0);
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int row = own_row(at, r);
-      const Range keys = row >= 0 ? params_.visibility.keys_of(row, params_.work.lengths) : Range{};
-      fragment::keep_columns(p, r, {keys.begin - at.first_key, keys.end - at.first_key}, 0);
-    }
-    ptx::pin(p);
-    multiply_slabs(d_p, params_.v_slabs);
-#pragma unroll
-    for (int r = 0; r < 2 && kScore.dropout; ++r) drop(d_p, at, r);
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      if (p[i] != 0) sum[i] = fmaf(p[i], d_p[i] - delta[fragment::half(i)], sum[i]);
-    }
-  }
-
   // The other warpgroup fills the gaps between slabs.
   ONCHIP_INLINE void multiply_slabs(Block& product, int slabs) {
 #pragma unroll
@@ -147,94 +89,6 @@ class BiasGradientConsumer {
       shared_.slab_pipeline.release(slab_at_);
       slab_at_.advance();
     } while (++slab < slabs);
-  }
-
-  ONCHIP_INLINE void to_p(Block& scores, const Place& at, const RowSoftmax (&softmaxes)[2]) {
-    const Sequence sequence{at.sequence, at.sequence, at.sequence, params_.work.lengths};
-    const ScoreMod<kScore> mod(params_.score,
-                               {sequence, at.head, own_row(at, 0), at.first_key + fragment::first_column()});
-    const int lane = ptx::lane_here();
-    shared_.bias_pipeline.wait(bias_at_);
-    float bias[8];
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      if (i % 8 == 0) shared_.bias[bias_at_.stage()].read(bias, 16 * warp_, 2 * i, lane);
-      const float score = mod(scores[i], bias[i % 8], 8 * fragment::half(i), fragment::column(i)).value;
-      const RowSoftmax& row = softmaxes[fragment::half(i)];
-      // The test keeps out a NaN at a key that the bias hides.
-      scores[i] = bias[i % 8] == kMinusInfinity ? 0 : ptx::exp2(fmaf(score - row.max, kLog2e, row.shift));
-    }
-    shared_.bias_pipeline.release(bias_at_);
-    bias_at_.advance();
-  }
-
-  ONCHIP_INLINE void drop(Block& d_p, const Place& at, int half) const {
-    const DropoutParams& dropout = params_.dropout;
-    const DropoutRow stream =
-        dropout_row(dropout_head_key(dropout.current_seed(), at.sequence, at.head), own_row(at, half));
-#pragma unroll
-    for (int n = 0; n < kKeys / 4; ++n) {
-      const int i = fragment::index(half, n);
-      const int key = at.first_key + fragment::first_column() + fragment::column(i);
-      d_p[i] *= dropout_keeps(stream, key, dropout.threshold) ? dropout.kept_scale : 0;
-    }
-  }
-
-  // Leaves the sums in the warp's last row, or last column. Those exist in every block.
-  static ONCHIP_INLINE void sum_rows(Block& sum) {
-#pragma unroll
-    for (int n = 0; n < kKeys / 4; ++n) {
-      float& last = sum[fragment::index(1, n)];
-      last += sum[fragment::index(0, n)];
-#pragma unroll
-      for (int mask = 4; mask < 32; mask *= 2) last += __shfl_xor_sync(ptx::kAllLanes, last, mask);
-    }
-  }
-
-  static ONCHIP_INLINE void sum_keys(Block& sum) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float& last = sum[fragment::index(r, kKeys / 4 - 1)];
-#pragma unroll
-      for (int n = 0; n < kKeys / 4 - 1; ++n) last += sum[fragment::index(r, n)];
-      last = fragment::quad_sum(last);
-    }
-  }
-
-  ONCHIP_INLINE void store(Block& sum, const Place& at) const {
-    const BiasGradientWork& work = params_.work;
-    const View& to = params_.result;
-    if (work.sums_rows) sum_rows(sum);
-    if (work.sums_keys) sum_keys(sum);
-    const int first_row = at.first_row + 16 * warp_;
-    const int first_own_row = work.sums_rows ? 15 : -first_row;
-    const int first_own_column = work.sums_keys ? kKeys - 1 : -at.first_key;
-    const int part = at.split * work.parts_in_split() + (work.sums_rows ? warp_ : 0);
-    // Summed sides have stride 0.
-    const i64 corner =
-        to.offset(at.sequence, first_row, at.head) + at.first_key * to.dim_stride + part * params_.part_stride;
-    const int bytes = to.dtype == kFloat32 ? 4 : 2;
-    const auto locate = [&](int row) {
-      return RowPlace{to.as<char>() + (corner + row * to.token_stride) * bytes, row >= first_own_row};
-    };
-    if (params_.aligned && first_own_column <= 0) {
-      return store_rows<kConfig.dtype, kKeys, true>(sum, {1, 1}, to, params_.accumulate, shared_.staging[warp_],
-                                                    locate);
-    }
-    const int lane = ptx::lane_here();
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const RowPlace row = locate(lane / 4 + 8 * r);
-#pragma unroll
-      for (int n = 0; n < kKeys / 4; ++n) {
-        const int i = fragment::index(r, n);
-        const int column = lane % 4 * 2 + fragment::column(i);
-        if (!row.exists || column < first_own_column) continue;
-        char* const address = row.start + column * (to.dim_stride * bytes);
-        bytes == 4 ? ptx::put_floats(address, params_.accumulate, sum[i])
-                   : ptx::store_half(address, ptx::pack<kConfig.dtype>(sum[i], 0));
-      }
-    }
   }
 
   BiasGradientShared& shared_;
@@ -261,7 +115,9 @@ extern "C" __global__ void __launch_bounds__(kBiasGradientThreads, 1)
     if (threadIdx.x == 0) load_visits(shared, params);
   } else {
     ptx::grow_registers<232>();
-    BiasGradientConsumer(shared, params).run();
+    const int warp = ptx::uniform(threadIdx.x / 32 - 4);
+    BiasGradientWarp<kConfig.dtype, kScore, BiasGradientParams, RingProducts>(params, {shared, params, warp}, warp)
+        .run();
   }
 }
 

@@ -1,14 +1,15 @@
 // The backward kernel's shared memory.
 #pragma once
 
+#include "common/bias_tile.cuh"
 #include "common/dropout.h"
 #include "common/score_mod.cuh"
+#include "common/store.cuh"
 #include "sm90/backward/config.h"
 #include "sm90/backward/params.h"
 #include "sm90/backward/row_terms.cuh"
-#include "sm90/common/bias_tile.cuh"
 #include "sm90/common/scheduler.cuh"
-#include "sm90/common/store.cuh"
+#include "sm90/common/shared_tile.cuh"
 
 namespace onchip {
 
@@ -97,7 +98,7 @@ struct alignas(128) SharedRowSums {
   float of_step[kSenders][kRows];
 };
 
-using BlockBias = BiasTile<kConfig.score.bias, kRows, kKeys>;
+using BlockBias = BiasTile<SharedTile, kConfig.score.bias, kRows, kKeys>;
 
 // Alive at once: the tile whose K has been released, the one whose K is loading, the one that the loader has begun, and
 // the one posted.

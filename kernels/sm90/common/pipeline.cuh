@@ -1,6 +1,7 @@
 // A ring of shared-memory buffers between one producer and the consumer warps.
 #pragma once
 
+#include "common/buffers.cuh"
 #include "common/cursor.cuh"
 #include "ptx/control.cuh"
 #include "ptx/mbarrier.cuh"
@@ -35,19 +36,6 @@ class Pipeline {
  private:
   ptx::Barrier full_[kStages];   // the producer and its copies arrive; consumers wait
   ptx::Barrier empty_[kStages];  // one lane of each consumer warp arrives; the producer waits
-};
-
-// An array that takes no space when kCount is 0.
-template <typename T, int kCount>
-struct Buffers {
-  T each[kCount];
-  ONCHIP_INLINE T& operator[](int i) { return each[i]; }
-  ONCHIP_INLINE const T& operator[](int i) const { return each[i]; }
-};
-
-template <typename T>
-struct Buffers<T, 0> {
-  ONCHIP_INLINE T& operator[](int) const { __builtin_unreachable(); }  // named only in discarded branches
 };
 
 // Ping-pong scheduling: warpgroups issue their products in turn, so that each does its softmax under the products of

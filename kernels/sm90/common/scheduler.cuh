@@ -1,7 +1,7 @@
 // The tile scheduler: one warp of each persistent CTA finds the next tile and tells the other warps.
 #pragma once
 
-#include "common/work_grid.h"
+#include "common/piece_finder.cuh"
 #include "ptx/global.cuh"
 #include "sm90/common/pipeline.cuh"
 
@@ -34,43 +34,6 @@ class TileQueue {
   Tile tiles_[kSlots];
   ptx::Barrier posted_[kSlots];  // the scheduler arrives; every other warp waits
   ptx::Barrier requested_;       // one loader arrives, near the end of its tile; the scheduler waits
-};
-
-// Finds the piece of a packed batch that holds a tile. Tile numbers only grow, so the warp keeps a window on 32 pieces
-// and slides it forward: no kernel has to run first to list the tiles.
-class PieceFinder {
- public:
-  // Returns false past the last tile.
-  ONCHIP_INLINE bool find(const WorkGrid& grid, int tile) {
-    while (tile >= tiles_seen()) {
-      if (next_piece_ >= grid.sequences.pieces()) return false;
-      slide(grid);
-    }
-    const int owner = __popc(__ballot_sync(ptx::kAllLanes, end_ <= tile));
-    piece = next_piece_ - 32 + owner;
-    first_tile = __shfl_sync(ptx::kAllLanes, begin_, owner);
-    return true;
-  }
-
-  ONCHIP_INLINE int tiles_seen() const { return __shfl_sync(ptx::kAllLanes, end_, 31); }
-
-  int piece = 0;
-  int first_tile = 0;
-
- private:
-  ONCHIP_INLINE void slide(const WorkGrid& grid) {
-    const int own = grid.tiles_of_piece(next_piece_ + ptx::lane());
-    // Saturates, since offsets that fall can count the same tokens many times over.
-    constexpr u32 kMost = 1U << 30;
-    const u32 sum = ptx::inclusive_scan<u32>(own, [](u32 a, u32 b) { return min(a + b, u32{kMost}); });
-    end_ = min(tiles_seen() + sum, kMost);
-    begin_ = end_ - own;
-    next_piece_ += 32;
-  }
-
-  int next_piece_ = 0;
-  int begin_ = 0;  // the tiles of this lane's piece
-  int end_ = 0;
 };
 
 // The counter starts as garbage, which spares each call a memset. CTA 0 zeroes it and then writes the launch's stamp,

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/mask_bits.cuh"
-#include "sm90/forward/rows.cuh"
+#include "sm90/forward/shared.cuh"
 
 namespace onchip {
 

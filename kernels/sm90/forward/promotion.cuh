@@ -3,7 +3,8 @@
 // registers, and nothing is lost.
 #pragma once
 
-#include "sm90/common/store.cuh"
+#include "common/store.cuh"
+#include "sm90/common/shared_tile.cuh"
 
 namespace onchip {
 

@@ -1,9 +1,11 @@
 // The forward kernel's shared memory.
 #pragma once
 
-#include "sm90/common/bias_tile.cuh"
+#include "common/bias_tile.cuh"
+#include "common/forward_rows.cuh"
+#include "common/store.cuh"
 #include "sm90/common/scheduler.cuh"
-#include "sm90/common/store.cuh"
+#include "sm90/common/shared_tile.cuh"
 #include "sm90/forward/config.h"
 #include "sm90/forward/params.h"
 
@@ -71,7 +73,8 @@ struct PendingFactors {
   float2 factors[32];
 };
 
-using BlockBias = BiasTile<kConfig.score.bias, kRows, kKeys>;
+using WarpRows = ForwardRows<ForwardParams, kScore, kConfig.chunked, kKeys>;
+using BlockBias = BiasTile<SharedTile, kConfig.score.bias, kRows, kKeys>;
 
 struct ForwardShared {
   SharedTile<kRows, kDepth> q[kQueryStages];

@@ -2,7 +2,8 @@
 // next P, it fills the stage that it has just freed.
 #pragma once
 
-#include "sm90/common/store.cuh"
+#include "common/store.cuh"
+#include "sm90/common/shared_tile.cuh"
 #include "sm90/mla/loader.cuh"
 
 namespace onchip {

@@ -2,14 +2,16 @@
 #pragma once
 
 #include "common/fragment.cuh"
-#include "sm90/common/mask_params.h"
-#include "sm90/common/shared_tile.cuh"
+#include "common/mask_layout.h"
+#include "common/tile_shape.h"
+#include "ptx/shared.cuh"
 
 namespace onchip {
 
-// Each read gives the bias of 8 registers of a product: 16 of its columns, for a warp's 16 rows.
-template <int kDtype, int kRows, int kKeys>
-class BiasTile : public SharedTile<kRows, kKeys * max(bias_width(kDtype), 1)> {
+// Each read gives the bias of 8 registers of a product: 16 of its columns, for a warp's 16 rows. `Tile` is the
+// architecture's tile of slabs, which knows how to load it.
+template <template <int, int> class Tile, int kDtype, int kRows, int kKeys>
+class BiasTile : public Tile<kRows, kKeys * max(bias_width(kDtype), 1)> {
  public:
   static_assert(kDtype == 0 || kKeys <= kMostBiasKeys);
 

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "common/fragment.cuh"
+#include "common/tile_shape.h"
 #include "ptx/global.cuh"
-#include "sm90/common/shared_tile.cuh"
+#include "ptx/shared.cuh"
 
 namespace onchip {
 
@@ -36,7 +37,13 @@ ONCHIP_INLINE void store_lines(const float (&x)[kCount], const float (&factors)[
       for (int i = 0; i < 4; ++i) {
         pairs[i] = ptx::pack<kDtype>(from[2 * i] * factors[i % 2], from[2 * i + 1] * factors[i % 2]);
       }
-      ptx::store_matrices(swizzled(slab, lane % 16, 2 * step + lane / 16), pairs);
+      if constexpr (ptx::kHasStmatrix) {
+        ptx::store_matrices(swizzled(slab, lane % 16, 2 * step + lane / 16), pairs);
+      } else {
+        const u32 own = swizzled(slab, lane / 4, 0) + lane % 4 * 4;
+        for (int i = 0; i < 4; ++i)
+          ptx::store_shared_word((own ^ (2 * step + i / 2) * 16) + i % 2 * 8 * kSlabRowBytes, pairs[i]);
+      }
     }
     __syncwarp();
     uint4 pieces[4];

@@ -2,14 +2,18 @@
 #pragma once
 
 #include "common/dropout.h"
+#include "common/forward_work.h"
+#include "common/fragment.cuh"
 #include "common/score_mod.cuh"
-#include "sm90/forward/shared.cuh"
 
 namespace onchip {
 
-// The 16 rows of a tile that one consumer warp owns.
-struct WarpRows {
-  const ForwardParams& params;
+// 16 rows of a tile, of which a warp holds the fragments.
+template <typename Params, ScoreKind kScore, bool kChunked, int kKeys>
+struct ForwardRows {
+  static constexpr ScoreKind kKind = kScore;
+
+  const Params& params;
   const ForwardTile& tile;
   int first;
 
@@ -26,7 +30,7 @@ struct WarpRows {
   // Tells whether each row sees any of the block.
   ONCHIP_INLINE void mask(float (&scores)[kKeys / 2], int first_key, bool (&sees)[2]) const {
     Visibility visibility = params.work.visibility;
-    if constexpr (!kConfig.chunked) visibility.chunk = 0;
+    if constexpr (!kChunked) visibility.chunk = 0;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Range keys = visibility.keys_of(own_row(r).token, tile.sequence.lengths);
