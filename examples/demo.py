@@ -72,7 +72,7 @@ def main() -> None:
         "unfused, float32": lambda: unfused(q, k, v, torch.float32).to(q.dtype),
     }
     print(f"One layer of SmolLM2-135M-Instruct: {q.shape[1]} tokens, {q.shape[2]}/{k.shape[2]} heads, causal, BF16")
-    print(f"On {torch.cuda.get_device_name() if on_gpu else 'the CPU, as PyTorch sees no Hopper GPU'}\n", flush=True)
+    print(f"On {torch.cuda.get_device_name() if on_gpu else 'the CPU, as PyTorch sees no supported GPU'}\n", flush=True)
 
     exact = unfused(q, k, v, torch.float64)
     errors = {name: float((call() - exact).norm() / exact.norm()) for name, call in calls.items()}

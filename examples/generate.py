@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=40)
     args = parser.parse_args()
     if args.device == "cuda" and not has_hopper:
-        parser.error("--device cuda: PyTorch sees no Hopper GPU")
+        parser.error("--device cuda: PyTorch sees no supported GPU")
     if args.new_tokens < 1 or args.words < 0:
         parser.error("--new-tokens must be at least 1, and --words at least 0")
 

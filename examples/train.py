@@ -142,7 +142,7 @@ def main() -> None:
     args = parser.parse_args()
     size = SIZES[args.device]
     if args.device == "cuda" and not has_hopper:
-        parser.error("--device cuda: PyTorch sees no Hopper GPU")
+        parser.error("--device cuda: PyTorch sees no supported GPU")
     if args.steps < 1:
         parser.error("--steps must be at least 1")
     if args.text and not (args.text.is_file() and args.text.stat().st_size > size.context):

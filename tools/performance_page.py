@@ -43,6 +43,7 @@ RIVALS = PEERS | {
     names.CONTIGUOUS: "contiguous BF16",
     names.APART: "a call for each part",
 }
+MMA_PEERS = ("flash", "efficient")
 NVLINK_BYTES_PER_SECOND = 450e9
 SMS, SMS_BESIDE_NCCL = 132, 124
 
@@ -152,6 +153,17 @@ def models(rows: list[Row]) -> Iterator[str]:
         yield means(group, ["cudnn"])
 
 
+def by_pass(rows: list[Row]) -> Iterator[str]:
+    for (measure, is_paged), members in groupby(rows, lambda row: (row.case.measure, bool(row.case.page_size))):
+        group = list(members)
+        if is_paged:
+            yield from decode(group)
+        else:
+            yield f"The {measure} pass:"
+            yield table(group, TFLOPS, rivals=MMA_PEERS)
+            yield means(group, MMA_PEERS)
+
+
 def decode(rows: list[Row]) -> Iterator[str]:
     yield table(rows, MEBIBYTES, TIME, SHARE)
     if read := rows[0].machine.read_bandwidth:
@@ -231,6 +243,8 @@ PARTS: dict[str, Callable[..., Iterator[str]]] = {
     "decode": decode,
     "serving": serving,
     "mla": plain(TIME, TFLOPS, BANDWIDTH),
+    "wide": by_pass,
+    "mma": by_pass,
     "masks": lambda rows: iter([table(rows, TIME, TFLOPS)]),
     "ring": ring,
     "predictions": predictions,
@@ -245,11 +259,12 @@ def read_suites(folder: Path) -> Suites:
     for path in sorted(folder.glob("*.json")):
         report = saved.load(path)
         for suite, results in report.suites.items():
-            if suite in suites or suite not in PARTS:
+            part = f"{suite}:{path.stem}" if suite == "mma" else suite  # that one is run for several architectures
+            if part in suites or suite not in PARTS:
                 raise ValueError(f"{path} holds suite '{suite}', which is in another file or has no part on the page")
             if not results or any(result.failed for result in results):
                 raise ValueError(f"{path}: suite '{suite}' is empty, or onchip failed in it")
-            suites[suite] = [Row(result, report.machine, ratios(suite, result, report.machine)) for result in results]
+            suites[part] = [Row(result, report.machine, ratios(suite, result, report.machine)) for result in results]
     return suites
 
 
@@ -259,7 +274,10 @@ def regenerate(page: str, suites: Suites) -> str:
         if not suites.keys() >= set(needed):
             return part[0]
         machines = dict.fromkeys(f"{row.machine.name}; {row.machine.software}" for x in needed for row in suites[x])
-        paragraphs = [*PARTS[part[1]](*(suites[x] for x in needed)), f"Measured on {' and on '.join(machines)}."]
+        paragraphs = [
+            *PARTS[part[1].partition(":")[0]](*(suites[x] for x in needed)),
+            f"Measured on {' and on '.join(machines)}.",
+        ]
         if rows := suites.get(part[1]):
             paragraphs.append(describe_estimates(part[1], [row.result for row in rows], rows[0].machine))
         wrapped = (x if x.startswith("|") else textwrap.fill(x, 120, break_on_hyphens=False) for x in paragraphs if x)

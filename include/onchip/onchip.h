@@ -1,4 +1,4 @@
-/* onchip: exact attention on Hopper GPUs and on CPUs.
+/* onchip: exact attention on NVIDIA GPUs and on CPUs.
  *
  * Every function is thread-safe and never prints, exits or throws. On a GPU a call only queues work on the caller's
  * stream: once its kernels are loaded it allocates nothing and never synchronises, so a CUDA graph can capture it.
@@ -55,8 +55,8 @@ typedef enum onchip_precision {
 #define ONCHIP_CPU (-1)  /* a tensor's device; GPUs are CUDA ordinals from 0 */
 #define ONCHIP_OPEN (-1) /* a window side with no bound */
 #define ONCHIP_MAX_RANK 4
-#define ONCHIP_MAX_HEAD_DIM 256 /* on a GPU, except in absorbed MLA; and for FP8 attention */
-#define ONCHIP_MAX_CPU_HEAD_DIM 576
+#define ONCHIP_MAX_HEAD_DIM 576
+#define ONCHIP_MAX_FP8_HEAD_DIM 256 /* for FP8 attention; not for E4M3 caches */
 #define ONCHIP_MAX_MERGE_PARTS 32
 #define ONCHIP_MAX_FUNCTION_NODES 512
 #define ONCHIP_MAX_FUNCTION_TENSORS 16
@@ -192,9 +192,10 @@ typedef struct onchip_attention_args {
   /* Optional, and not for packed batches: [batch, heads, q_len, kv_len], where a dimension of 1 broadcasts. */
   onchip_tensor mask; /* bool or prepared: false hides a key */
   onchip_tensor bias; /* Q's type or float32; -inf hides a key */
-  /* Optional; on a GPU, only in absorbed MLA. int32 [batch, q_len, kv_heads, top_k] or [tokens, kv_heads, top_k], where
+  /* Optional. int32 [batch, q_len, kv_heads, top_k] or [tokens, kv_heads, top_k], where
    * kv_heads may be 1: a query sees only these keys of its own sequence. -1 is none, and a key that is listed twice
-   * counts twice. Not with a mask, a bias, ALiBi, dropout or FP8 attention. */
+   * counts twice. Not with a mask, a bias, ALiBi, dropout or FP8 attention; on a GPU, not with a deterministic backward
+   * pass. */
   onchip_tensor indices;
   /* Optional, and CPU only. Not with indices or FP8 attention. */
   const onchip_function* score_mod; /* real: replaces the score, after the cap and before the bias */
@@ -243,19 +244,19 @@ typedef struct onchip_paged_args {
   size_t struct_size;
   /* Its `k` and `v` are the caches, [pages, page_size, kv_heads, dim], of Q's type or both E4M3. `cu_seqlens_q` stands
    * alone, if at all; `max_seqlen_k` is a hint for kv_lens. There is no dropout, bias or precision. With
-   * `deterministic`, a sequence's bits do not depend on the rest of the batch. Its `mask` (CPU only) is bool
+   * `deterministic`, a sequence's bits do not depend on the rest of the batch. Its `mask` is bool
    * [sequences or 1, q_len, q_len]: which new tokens each new token sees, as in a tree of drafts. */
   const onchip_attention_args* attention;
   onchip_tensor page_table; /* int32 [sequences, most pages]; absent: sequence i has page i alone */
   onchip_tensor kv_lens;    /* int32 [sequences]; the queries are the last of these tokens */
   /* For E4M3 alone, which needs both or else unit_scales; float32; a value is its stored number times this. Static:
-   * [kv_heads] or [sequences, kv_heads], where 1 broadcasts. Dynamic: [pages, page_size, kv_heads]. By block (CPU
-   * only), also as E8M0: [pages, page_size, kv_heads, blocks], for blocks of the least power of two that covers the
+   * [kv_heads] or [sequences, kv_heads], where 1 broadcasts. Dynamic: [pages, page_size, kv_heads]. By block, also
+   * as E8M0: [pages, page_size, kv_heads, blocks], for blocks of the least power of two that covers the
    * dim. */
   onchip_tensor k_scale, v_scale;
   int32_t share_prefixes; /* look for sequences that begin with the same pages, and read those once */
   int64_t unit_scales;    /* in place of k_scale and v_scale: both are 1, so an E4M3 cache holds values up to 448 */
-  /* Optional; on a GPU, see docs/mla.md. [pages, page_size, kv_heads, dim], of any floating type: the last channels of
+  /* Optional. [pages, page_size, kv_heads, dim], of any floating type, and on a GPU of Q's: the last channels of
    * K, which `k` then lacks and k_scale does not apply to. */
   onchip_tensor k_rope_cache;
 } onchip_paged_args;

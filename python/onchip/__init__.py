@@ -1,4 +1,4 @@
-"""Exact attention on Hopper GPUs and on CPUs, for PyTorch tensors and NumPy arrays."""
+"""Exact attention on NVIDIA GPUs and on CPUs, for PyTorch tensors and NumPy arrays."""
 
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType

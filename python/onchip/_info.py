@@ -1,8 +1,12 @@
 """What this machine offers; the fields are those of onchip_info in onchip.h."""
 
+import os
 from dataclasses import dataclass
 
 from onchip import _core
+
+HOPPER = "sm90"
+ARCHS = ("sm80", "sm86", "sm87", "sm89", HOPPER, "sm100", "sm103", "sm110", "sm120", "sm121")
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,11 @@ class Gpu:
     compute_minor: int
     multiprocessors: int
     supported: bool
+
+    @property
+    def arch(self) -> str:
+        """Whose kernels it runs."""
+        return os.environ.get("ONCHIP_ARCH") or f"sm{self.compute_major}{self.compute_minor}"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 CPU = -1
-LARGEST_HEAD_DIM = 256  # as ONCHIP_MAX_HEAD_DIM
+LARGEST_HEAD_DIM = 576  # as ONCHIP_MAX_HEAD_DIM
 LATENT_DIMS = ((576, 512), (512, 512), (320, 256))  # of absorbed MLA on a GPU
 INT32_MAX = 2**31 - 1
 

@@ -23,6 +23,18 @@ def precompile(
 
     `bias` is the type of the bias, and `fp8` covers both `quantize` and attention on its results.
     """
+    if _may_be_either(shared):
+        for absorbed in (False, True):
+            precompile(
+                dropout=dropout,
+                dense_mask=dense_mask,
+                bias=bias,
+                fp8=fp8,
+                backward=backward,
+                absorbed=absorbed,
+                **shared,
+            )
+        return
     inputs, options, out, lse = _call(_TOKENS, **shared)
     scores = (1, 1, _TOKENS, _TOKENS)
     if dense_mask:
@@ -44,11 +56,19 @@ def precompile_paged(
 
     "latent" is DeepSeek V3.2's token.
     """
+    if _may_be_either(shared) and fp8_scales != "latent":
+        for absorbed in (False, True):
+            precompile_paged(
+                page_size=page_size, fp8_scales=fp8_scales, share_prefixes=share_prefixes, absorbed=absorbed, **shared
+            )
+        return
     page_count = _TOKENS // page_size
     shared.setdefault("causal", True)
     inputs, options, out, lse = _call(page_count * page_size, **shared)
     slots, dtype = (page_count, page_size, _HEADS), "float8_e4m3fn" if fp8_scales else out.dtype
-    k_cache, v_cache = _keys_and_values(dtype, slots, inputs.k.shape[-1], inputs.v.shape[-1])
+    k_cache, v_cache = _keys_and_values(
+        dtype, slots, inputs.k.shape[-1], inputs.v.shape[-1], shared.get("absorbed", True)
+    )
     shapes = {"static": (_HEADS,), "dynamic": slots, "latent": (*slots, v_cache.shape[-1] // 128)}
     scale = _on_gpu("float32", shapes[fp8_scales]) if fp8_scales else None
     pages = Pages(_on_gpu("int32", (_BATCH, page_count)), _on_gpu("int32", (_BATCH,)), scale, scale)
@@ -56,6 +76,12 @@ def precompile_paged(
         k_cache, pages = v_cache, pages._replace(k_rope_cache=_readable(out.dtype, (*slots, rope_dim)))
     paged_options: PagedOptions = {**options, "share_prefixes": share_prefixes, "unit_scales": False}
     _core.precompile_paged(inputs._replace(k=k_cache, v=v_cache), paged_options, pages, out, lse)
+
+
+def _may_be_either(shared: dict[str, Any]) -> bool:
+    """Heads of 512 are a latent in some models, and have values of their own in others."""
+    dim = shared["head_dim"]
+    return "absorbed" not in shared and shared.get("v_head_dim") in (None, dim) and (dim, dim) in LATENT_DIMS
 
 
 def _call(
@@ -70,9 +96,12 @@ def _call(
     alibi: bool = False,
     deterministic: bool = False,
     indices: bool = False,
+    absorbed: bool = True,  # if the dims are those of a latent
 ) -> tuple[Inputs, Options, Layout, Layout]:
     """The inputs, options, output and LSE of such a call."""
-    qk, v = _keys_and_values(dtype, (_BATCH, tokens, _HEADS), head_dim, head_dim if v_head_dim is None else v_head_dim)
+    qk, v = _keys_and_values(
+        dtype, (_BATCH, tokens, _HEADS), head_dim, head_dim if v_head_dim is None else v_head_dim, absorbed
+    )
     inputs = Inputs(qk, qk, v, alibi_slopes=_on_gpu("float32", (_HEADS,)) if alibi else None)
     if indices:
         inputs = inputs._replace(indices=_on_gpu("int32", (_BATCH, tokens, 1, 1)))
@@ -82,9 +111,14 @@ def _call(
     return inputs, options, _on_gpu(dtype, v.shape), _on_gpu("float32", (_BATCH, _HEADS, tokens))
 
 
-def _keys_and_values(dtype: str, rows: tuple[int, ...], head_dim: int, v_head_dim: int) -> tuple[Layout, Layout]:
+def _keys_and_values(
+    dtype: str, rows: tuple[int, ...], head_dim: int, v_head_dim: int, absorbed: bool
+) -> tuple[Layout, Layout]:
     k, v = (_readable(dtype, (*rows, dim)) for dim in (head_dim, v_head_dim))
-    return k, v._replace(strides=k.strides) if (head_dim, v_head_dim) in LATENT_DIMS else v
+    if (head_dim, v_head_dim) not in LATENT_DIMS:
+        return k, v
+    # Neither has an address, so only its strides can tell that V is no view of K.
+    return k, v._replace(strides=k.strides if absorbed else (*(2 * stride for stride in k.strides[:-1]), 1))
 
 
 def _readable(dtype: str, shape: tuple[int, ...]) -> Layout:

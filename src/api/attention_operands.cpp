@@ -28,7 +28,6 @@ void add_indices(const onchip_attention_args& args, const Rows& q, Operands& ope
   const int heads = args.indices.shape[rank - 2] == 1 ? 1 : problem.kv_heads;
   const Rows rows{q.packed, q.batch, q.tokens, heads, problem.top_k};
   problem.indices = operands.add({"indices"}, args.indices, kOnlyInt32, rows.shape(sides));
-  operands.check_cpu_only(!problem.absorbed(), "indices without absorbed MLA");
 }
 
 }  // namespace
@@ -86,12 +85,8 @@ void add_results_and_options(const onchip_attention_args& args, const Sizes& siz
   if (args.score_mod != nullptr || args.mask_mod != nullptr) add_functions(args, operands, problem);
 }
 
-void check_gpu_inputs(const Inputs& inputs, const Operands& operands, bool absorbed) {
+void check_gpu_inputs(const Inputs& inputs, const Operands& operands) {
   operands.check_gpu_type({"q"}, inputs.q);
-  if (!absorbed) {
-    operands.check_gpu_head_dim({"q"}, inputs.q);
-    operands.check_gpu_head_dim({"v"}, inputs.v);
-  }
   operands.check_readable({"q"}, inputs.q);
   operands.check_readable({"k"}, inputs.k);
   operands.check_readable({"v"}, inputs.v);

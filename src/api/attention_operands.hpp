@@ -43,6 +43,6 @@ void add_results_and_options(const onchip_attention_args& args, const Sizes& siz
                              Attention& problem);
 
 // Comes last, so that a caller who copies unreadable tensors and tries again meets no other refusal.
-void check_gpu_inputs(const Inputs& inputs, const Operands& operands, bool absorbed = false);
+void check_gpu_inputs(const Inputs& inputs, const Operands& operands);
 
 }  // namespace onchip::api

@@ -62,9 +62,9 @@ void check_gpu_append(const Append& problem, const Operands& operands) {
   operands.check_cpu_only(first / kWarp != last / kWarp, "rotated channels on both sides of a multiple of 256");
   operands.check_cpu_only(cache.scales.dynamic && max(problem.head_dim, problem.v_head_dim) > kWarp,
                           "dynamic scales of more than 256 channels");
-  for (const auto& [scales, channels] : {cache.format.k_blocks, cache.format.v_blocks}) {
-    operands.check_cpu_only(channels > 0 && (scales.dtype != kFloat32 || channels < kLane || channels > kWarp),
-                            "block scales other than float32 ones of 8 to 256 channels");
+  for (const int channels : {cache.format.k_blocks.channels, cache.format.v_blocks.channels}) {
+    operands.check_cpu_only(channels > 0 && (channels < kLane || channels > kWarp),
+                            "block scales of fewer than 8 or more than 256 channels");
   }
   operands.check_cpu_only(cache.format.rope_dim > 0 && cache.format.k_rope.dtype != problem.k.dtype,
                           "a k_rope_cache that lacks the dtype of k");

@@ -88,11 +88,7 @@ Attention check(const onchip_attention_args* given, Purpose purpose) {
   Attention problem;
   add_forward(*args, sizes, Access::kWrite, operands, problem);
   operands.check_overlaps();
-  if (problem.absorbed()) {
-    operands.check_cpu_only(is_given(args->mask) || is_given(args->bias) || problem.dropout != 0,
-                            "absorbed MLA with a mask, a bias or dropout");
-  }
-  check_gpu_inputs(Inputs(*args), operands, problem.absorbed());
+  check_gpu_inputs(Inputs(*args), operands);
   return problem;
 }
 

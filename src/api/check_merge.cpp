@@ -31,7 +31,6 @@ void check(const onchip_merge_args* given, Merge& problem) {
   problem.result.out = operands.add({"out"}, args->out, kAnyFloat, out_shape, Access::kWriteInPlace);
   problem.result.lse = operands.add_optional({"lse"}, args->lse, kOnlyFloat32, lse_shape, Access::kWriteInPlace);
   operands.check_overlaps();
-  operands.check_gpu_head_dim({"out"}, args->out);
 }
 
 }  // namespace onchip::api

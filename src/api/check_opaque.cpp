@@ -7,8 +7,8 @@
 namespace onchip::api {
 
 std::array<int64_t, 3> quantized_bytes(const Attention& problem) {
-  if (const int dim = max(problem.head_dim, problem.v_head_dim); dim > ONCHIP_MAX_HEAD_DIM) {
-    refuse({"the head dim is ", dim, "; FP8 attention takes at most ", ONCHIP_MAX_HEAD_DIM});
+  if (const int dim = max(problem.head_dim, problem.v_head_dim); dim > ONCHIP_MAX_FP8_HEAD_DIM) {
+    refuse({"the head dim is ", dim, "; FP8 attention takes at most ", ONCHIP_MAX_FP8_HEAD_DIM});
   }
   constexpr double kMostPadding = 256;  // the keys that a sequence's first block may add
   const double longest = max(problem.q_tokens, problem.kv_tokens);

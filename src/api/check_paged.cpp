@@ -13,7 +13,6 @@ void add_tree_mask(const onchip_tensor& mask, Operands& operands, Attention& pro
   const Shape shape{3, {mask.shape[0] == 1 ? 1 : problem.batch, tokens, tokens}, {kBatch, kToken, kDim}, kSides};
   problem.tree_mask = operands.add({"mask"}, mask, kOnlyBool, shape);
   problem.tree_tokens = tokens;
-  operands.check_cpu_only(true, "a mask in paged attention");
 }
 
 bool is_v_in_k(const Cache& cache, const Sizes& sizes) {
@@ -23,23 +22,13 @@ bool is_v_in_k(const Cache& cache, const Sizes& sizes) {
          format.k_blocks.channels == format.v_blocks.channels;
 }
 
-// Only the MLA kernel takes wide heads, and tokens that lie in several parts.
-void check_gpu_tokens(const Paged& problem, const CacheTensors& tensors, const Operands& operands) {
-  const Attention& attention = problem.attention;
+void check_gpu_tokens(const Paged& problem, const Operands& operands) {
   const TokenFormat& format = problem.format;
-  if (!attention.absorbed()) {
-    operands.check_cpu_only(format.k_blocks.channels > 0, "block scales without absorbed MLA");
-    operands.check_cpu_only(format.rope_dim > 0, "k_rope_cache without absorbed MLA");
-    operands.check_gpu_head_dim({"k_cache"}, tensors.k);
-    operands.check_gpu_head_dim({"v_cache"}, tensors.v);
-    return;
+  operands.check_cpu_only(format.rope_dim > 0 && format.k_rope.dtype != problem.attention.q.dtype,
+                          "a k_rope_cache that lacks the dtype of q");
+  for (const CacheBlockScales& blocks : {format.k_blocks, format.v_blocks}) {
+    operands.check_cpu_only(blocks.channels > 0 && blocks.channels < 8, "block scales of fewer than 8 channels");
   }
-  const bool holds_v_alone = attention.head_dim - format.rope_dim == attention.v_head_dim;
-  operands.check_cpu_only(format.rope_dim > 0 && (!holds_v_alone || format.k_rope.dtype != attention.q.dtype),
-                          "a k_rope_cache that lacks the dtype of q, or some of the channels after V");
-  const bool has_latent_scales = format.k_blocks.scales.dtype == kFloat32 && format.k_blocks.channels == 128;
-  operands.check_cpu_only(attention.k.dtype == kE4M3 && !(holds_v_alone && has_latent_scales),
-                          "a float8_e4m3 latent that holds rotary channels, or lacks a float32 scale for each 128");
 }
 
 }  // namespace
@@ -84,7 +73,7 @@ Paged check(const onchip_paged_args* given, Purpose purpose) {
   }
   operands.check_overlaps();
   operands.check_gpu_type({"q"}, call->q);
-  check_gpu_tokens(problem, tensors, operands);
+  check_gpu_tokens(problem, operands);
   check_gpu_cache(tensors, operands);
   operands.check_readable({"q"}, call->q);
   return problem;

@@ -6,6 +6,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/parallel.hpp"
 #include "gpu/backend.hpp"
+#include "gpu/driver/device.hpp"
 
 namespace onchip::api {
 namespace {
@@ -19,6 +20,12 @@ void measure_workspace(const Args* args, size_t* bytes) {
   check_answer(bytes);
   const auto problem = check(args, Purpose::kWorkspace);
   *bytes = forward_of(problem).device == ONCHIP_CPU ? 0 : cuda::workspace_bytes(problem);
+}
+
+template <typename Args>
+void precompile(const Args* args) {
+  const auto problem = check(args, Purpose::kPrecompile);
+  cuda::precompile(problem, cuda::arch_to_precompile(forward_of(problem).device));
 }
 
 void* checked_workspace(void* workspace) {
@@ -76,7 +83,7 @@ onchip_status onchip_attention_allocating(const onchip_attention_args* args, onc
 }
 
 onchip_status onchip_attention_precompile(const onchip_attention_args* args) {
-  return guarded([&] { cuda::precompile(check(args, Purpose::kPrecompile), kHopper); });
+  return guarded([&] { precompile(args); });
 }
 
 onchip_status onchip_backward_workspace(const onchip_backward_args* args, size_t* bytes) {
@@ -94,7 +101,7 @@ onchip_status onchip_backward_allocating(const onchip_backward_args* args, onchi
 }
 
 onchip_status onchip_backward_precompile(const onchip_backward_args* args) {
-  return guarded([&] { cuda::precompile(check(args, Purpose::kPrecompile), kHopper); });
+  return guarded([&] { precompile(args); });
 }
 
 onchip_status onchip_merge(const onchip_merge_args* args, void* stream) {
@@ -138,7 +145,7 @@ onchip_status onchip_paged_attention_allocating(const onchip_paged_args* args, o
 }
 
 onchip_status onchip_paged_attention_precompile(const onchip_paged_args* args) {
-  return guarded([&] { cuda::precompile(check(args, Purpose::kPrecompile), kHopper); });
+  return guarded([&] { precompile(args); });
 }
 
 onchip_status onchip_append_kv(const onchip_append_args* args, void* stream) {

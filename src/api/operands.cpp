@@ -129,15 +129,6 @@ void Operands::check_gpu_type(Name name, const onchip_tensor& tensor) const {
   }
 }
 
-void Operands::check_gpu_head_dim(Name name, const onchip_tensor& tensor) const {
-  const int64_t dim = tensor.shape[tensor.rank - 1];
-  if (device_ != ONCHIP_CPU && dim > ONCHIP_MAX_HEAD_DIM) {
-    refuse({name, " has head dim ", dim, "; on a GPU, onchip takes at most ", ONCHIP_MAX_HEAD_DIM,
-            ", except in the forward pass of absorbed MLA (576/512, 512/512 or 320/256, with V a view of K)"},
-           ONCHIP_UNSUPPORTED);
-  }
-}
-
 void Operands::check_cpu_only(bool used, const char* what) const {
   if (used && device_ != ONCHIP_CPU) {
     refuse({"onchip has no GPU kernel for ", what, "; only its CPU backend takes that"}, ONCHIP_UNSUPPORTED);

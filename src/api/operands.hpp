@@ -63,7 +63,6 @@ class Operands {
   void check_gpu_type(Name name, const onchip_tensor& tensor) const;
 
   // For a tensor, already added, whose last side is a head dim.
-  void check_gpu_head_dim(Name name, const onchip_tensor& tensor) const;
 
   void check_cpu_only(bool used, const char* what) const;
 

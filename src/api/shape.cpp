@@ -45,7 +45,7 @@ Rows check_rows(Name name, const onchip_tensor& tensor, bool packed, const char*
       .batch = packed ? 1 : check_side(name, tensor, 0, "batch size", 0),
       .tokens = check_side(name, tensor, token_side, "number of tokens", 0),
       .heads = check_side(name, tensor, token_side + 1, "number of heads", 1),
-      .dim = check_side(name, tensor, token_side + 2, "head dim", 1, ONCHIP_MAX_CPU_HEAD_DIM),
+      .dim = check_side(name, tensor, token_side + 2, "head dim", 1, ONCHIP_MAX_HEAD_DIM),
   };
 }
 

@@ -1,25 +1,15 @@
 #include "cpu/cache_rows.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <limits>
 #include <span>
 
+#include "common/e4m3.h"
 #include "common/quantize_recipe.h"
 
 namespace onchip::cpu {
 namespace {
-
-constexpr u32 kE8M0NaN = 255;
-
-float e8m0_to_float(u32 byte) {
-  if (byte == kE8M0NaN) return std::numeric_limits<float>::quiet_NaN();
-  return byte == 0 ? 0x1p-127F : std::bit_cast<float>(byte << 23);
-}
-
-// Rounds a positive number up, so that no value of its block is cut off. Infinity becomes NaN.
-u8 float_to_e8m0(float scale) { return static_cast<u8>((std::bit_cast<u32>(scale) + 0x7FFFFFU) >> 23); }
 
 float scale_for(std::span<const float> values) {
   float most = 0;

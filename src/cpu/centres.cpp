@@ -8,10 +8,10 @@ namespace onchip::cpu {
 void find_value_centres(const Attention& inputs, const TileOps& ops, const Work& head, float* centres) {
   const int dim = inputs.v_head_dim;
   const recipe::Samples samples = {head.keys.size()};
-  std::array<std::array<float, recipe::kSampleGroups>, ONCHIP_MAX_HEAD_DIM> means;
+  std::array<std::array<float, recipe::kSampleGroups>, ONCHIP_MAX_FP8_HEAD_DIM> means;
   for (int group = 0; group < recipe::kSampleGroups; ++group) {
-    std::array<double, ONCHIP_MAX_HEAD_DIM> sums = {};
-    std::array<int, ONCHIP_MAX_HEAD_DIM> counts = {};
+    std::array<double, ONCHIP_MAX_FP8_HEAD_DIM> sums = {};
+    std::array<int, ONCHIP_MAX_FP8_HEAD_DIM> counts = {};
     for (int sample = 0; sample < samples.per_group(); ++sample) {
       RowValues row;
       ops.load(rows_at(inputs.v, head.key_index(samples.key(group, sample))), 1, dim, {row.data(), 0});

@@ -179,7 +179,7 @@ class Quantizer {
 
   // The row times `gain`, as E4M3 holds it.
   [[nodiscard]] RowValues rounded(const float* row, float gain) const {
-    std::array<u8, ONCHIP_MAX_HEAD_DIM> codes;
+    std::array<u8, ONCHIP_MAX_FP8_HEAD_DIM> codes;
     RowValues stored;
     ops_.store(row, gain, depth_, QuantizedOperands::codes(codes.data()), false);
     ops_.load(QuantizedOperands::codes(codes.data()), 1, depth_, {stored.data(), 0});

@@ -46,7 +46,7 @@ void attend_quantized(const Attention& problem, const QuantizedOperands& operand
     const auto place = operands.place_of(sequence, index.head, index.token - sequence.first_key);
     // Once the E4M3 codes are contiguous, they convert a vector at a time.
     const TensorRows spread = operands.v_row(place, centred);
-    std::array<u8, ONCHIP_MAX_HEAD_DIM> codes;
+    std::array<u8, ONCHIP_MAX_FP8_HEAD_DIM> codes;
     for (int at = 0; at < problem.v_head_dim; ++at) codes[at] = static_cast<u8*>(spread.data)[at * spread.dim_stride];
     ops.load(QuantizedOperands::codes(codes.data()), 1, problem.v_head_dim, {row, 0});
     const ValueBlock& block = operands.value_block(place.slot, centred);

@@ -8,7 +8,7 @@
 
 namespace onchip::cpu {
 
-using RowValues = std::array<float, ONCHIP_MAX_CPU_HEAD_DIM>;
+using RowValues = std::array<float, ONCHIP_MAX_HEAD_DIM>;
 inline constexpr RowValues kZeroRow = {};
 
 inline int64_t offset_of(const View& view, RowIndex index) { return view.offset(index.batch, index.token, index.head); }

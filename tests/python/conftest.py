@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from dirty import dirty_allocators
-from onchip._info import info
+from onchip._info import HOPPER, info
 
 pytest.register_assert_rewrite("checks")
 
@@ -20,7 +20,7 @@ def why_no_gpu():
     if not torch.cuda.is_available():
         return "needs a GPU, and PyTorch finds none"
     if not any(gpu.supported for gpu in info().gpus[:1]):
-        return f"needs a Hopper GPU, not {torch.cuda.get_device_name(0)}"
+        return f"needs a GPU of compute capability 8.0 or later, not {torch.cuda.get_device_name(0)}"
     return None
 
 
@@ -37,6 +37,19 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())
+    if item.get_closest_marker("gpu") and item.get_closest_marker("hopper") and info().gpus[0].arch != HOPPER:
+        pytest.skip("needs Hopper's kernels")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """FP8 attention turns up among the cases of many tests, and other GPUs refuse it."""
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if "FP8 attention needs a Hopper GPU" not in str(error) or info().gpus[0].arch == HOPPER:
+            raise
+        pytest.skip("needs Hopper's kernels")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

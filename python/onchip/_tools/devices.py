@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from onchip._tools.extras import require
 
-HOPPER = (9, 0)
+OLDEST_CAPABILITY = (8, 0)
 
 
 def supported_gpus() -> list[str]:
@@ -15,7 +15,7 @@ def supported_gpus() -> list[str]:
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [f"cuda:{index}" for index in range(count) if torch.cuda.get_device_capability(index) == HOPPER]
+    return [f"cuda:{index}" for index in range(count) if torch.cuda.get_device_capability(index) >= OLDEST_CAPABILITY]
 
 
 def choose_device(wanted: str | None = None) -> str:
@@ -29,7 +29,9 @@ def choose_device(wanted: str | None = None) -> str:
     for gpu in gpus:
         if wanted in (gpu, "cuda"):
             return gpu
-    raise ValueError(f"--device {wanted}: the Hopper GPUs that PyTorch sees are: {', '.join(gpus) or 'none'}")
+    raise ValueError(
+        f"--device {wanted}: the GPUs of compute capability 8.0 or later that PyTorch sees are: {', '.join(gpus) or 'none'}"
+    )
 
 
 def made_current(device: str) -> AbstractContextManager[object]:

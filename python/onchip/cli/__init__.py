@@ -13,7 +13,7 @@ EXPECTED_ERRORS = (ValueError, TypeError, RuntimeError, OSError, MemoryError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="onchip", description="Exact attention on Hopper GPUs and on CPUs.")
+    parser = argparse.ArgumentParser(prog="onchip", description="Exact attention on NVIDIA GPUs and on CPUs.")
     parser.add_argument("--version", action="version", version=f"onchip {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():

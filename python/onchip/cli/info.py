@@ -41,7 +41,7 @@ def describe(found: Info) -> dict[str, str]:
 def _gpu_needs(found: Info) -> list[str]:
     present = {
         "an NVIDIA driver": found.driver_version,
-        "a Hopper GPU (H100, H200)": any(gpu.supported for gpu in found.gpus),
+        "a GPU of compute capability 8.0 or later": any(gpu.supported for gpu in found.gpus),
         "NVRTC": found.nvrtc_version,
     }
     return [part for part, is_there in present.items() if not is_there]
@@ -52,7 +52,7 @@ def _cuda_version(number: int) -> str:
 
 
 def _describe_gpu(gpu: Gpu) -> str:
-    verdict = "supported" if gpu.supported else "not supported"
+    verdict = f"supported, with the kernels for {gpu.arch}" if gpu.supported else "not supported"
     return f"{gpu.name}, sm_{gpu.compute_major}{gpu.compute_minor}, {gpu.multiprocessors} SMs: {verdict}"
 
 

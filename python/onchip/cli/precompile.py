@@ -1,6 +1,7 @@
 """Compile GPU kernels into the disk cache ahead of time. Needs NVRTC, but no GPU."""
 
 import argparse
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from onchip._info import info
-from onchip._layout import LATENT_DIMS
+from onchip._info import ARCHS, info
 from onchip._precompile import precompile, precompile_paged
 from onchip._tools.bench.kernels import CORES
 from onchip._tools.text import DTYPE_NAMES, head_dims_label
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, list_of = parser.add_argument, arguments.list_of
     add("--dtype", type=list_of(arguments.dtype), default="bf16", metavar="LIST", help="of bf16,fp16 (default: bf16)")
     head_dims_help = "such as 64,192/128, or 576/512 for absorbed MLA (default: 64,128)"
-    add("--head-dim", type=list_of(_head_dims), default="64,128", metavar="LIST", help=head_dims_help)
+    add("--head-dim", type=list_of(arguments.head_dims), default="64,128", metavar="LIST", help=head_dims_help)
     masks_help = f"of {','.join(MASKS)} (default: full,causal; with --page-size, causal)"
     add("--mask", type=list_of(arguments.one_of(MASKS)), metavar="LIST", help=masks_help)
     add("--page-size", type=list_of(arguments.positive), metavar="LIST", help="compile paged_attention instead")
@@ -54,11 +54,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bias", type=arguments.dtype, metavar="DTYPE", help="for calls with a bias of this type")
     for feature, meaning in FEATURES.items():
         add(arguments.flag(feature), action="store_true", help=meaning)
+    arch_help = f"one of {','.join(ARCHS)} (default: this machine's GPU, or else sm90)"
+    add("--arch", type=arguments.one_of(ARCHS), help=arch_help)
     add("--jobs", "-j", type=arguments.positive, default=CORES, metavar="N", help="at once (default: all cores)")
 
 
 def execute(args: argparse.Namespace) -> None:
     variants = _variants(args)
+    if args.arch:
+        # Beside a GPU, ONCHIP_ARCH would compile for running that architecture's kernels on it.
+        os.environ.update(ONCHIP_ARCH=args.arch, CUDA_VISIBLE_DEVICES="")
     found = info()
     if not found.nvrtc_version:
         raise RuntimeError(found.nvrtc_problem)
@@ -74,11 +79,6 @@ def execute(args: argparse.Namespace) -> None:
         for _ in pool.map(compile_variant, variants):
             advance(1)
     print(f"{', '.join(variants)}: ready in {found.cache_directory} after {time.perf_counter() - start:.1f} s")
-
-
-def _head_dims(text: str) -> tuple[int, int]:
-    latents = {f"{dim}/{v_dim}": (dim, v_dim) for dim, v_dim in LATENT_DIMS}
-    return latents.get(text) or arguments.head_dims(text)
 
 
 def _variants(args: argparse.Namespace) -> dict[str, Callable[[], None]]:

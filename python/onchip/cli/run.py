@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--check", action="store_true", help="print the error against float64, and fail if it is not finite")
     names = arguments.list_of(str)
     add("--ignore", type=names, action="extend", default=[], metavar="LIST", help="tensors and metadata to leave out")
-    add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: a Hopper GPU for bf16 and fp16, if any)")
+    add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: a GPU for bf16 and fp16, if any)")
     add("--dtype", type=arguments.dtype, help="convert q, k and v to bf16, fp16 or fp32 first")
     run_options.add_arguments(parser)
 

@@ -18,6 +18,7 @@ int attribute_of(const Device& device, int which) {
 std::vector<Device> inspect_all() {
   int count = 0;
   check(driver().cuDeviceGetCount(&count), "counting GPUs");
+  const std::optional<Arch> wanted = wanted_arch();
   std::vector<Device> all(count);
   for (int ordinal = 0; Device & device : all) {
     check(driver().cuDeviceGet(&device.handle, ordinal++), "finding a GPU");
@@ -26,8 +27,10 @@ std::vector<Device> inspect_all() {
     device.name = name;
     device.major = attribute_of(device, abi::kComputeCapabilityMajor);
     device.minor = attribute_of(device, abi::kComputeCapabilityMinor);
+    device.arch = arch_of(10 * device.major + device.minor);
+    if (device.arch && wanted) device.arch = emulated(*wanted, *device.arch);
     device.machine = {attribute_of(device, abi::kMultiprocessorCount), attribute_of(device, abi::kL2CacheSize),
-                      arch_of(device.major, device.minor)};
+                      device.arch ? &*device.arch : nullptr};
   }
   return all;
 }
@@ -81,10 +84,29 @@ const Device& supported_device(int ordinal) {
   const Device& device = device_at(ordinal);
   if (device.machine.arch == nullptr) {
     refuse({"GPU ", ordinal, " is ", device.name, ", of compute capability ", device.major, ".", device.minor,
-            "; onchip needs a Hopper GPU (9.0), such as an H100 or H200"},
+            "; onchip needs 8.0 or later, as an A100 has"},
            ONCHIP_UNSUPPORTED);
   }
   return device;
+}
+
+void require_hopper(int ordinal, const char* what) {
+  const Device& device = supported_device(ordinal);
+  if (device.machine.arch->wgmma) return;
+  refuse({"GPU ", ordinal, " is ", device.name, ", which runs the kernels of ", device.machine.arch->name(), "; ", what,
+          " needs a Hopper GPU, such as an H100 or H200"},
+         ONCHIP_UNSUPPORTED);
+}
+
+Arch arch_to_precompile(int ordinal) {
+  const Arch otherwise = wanted_arch().value_or(kHopper);
+  std::span<const Device> all;
+  try {
+    all = devices();
+  } catch (const Failure& failure) {
+    if (failure.status() == ONCHIP_INVALID_ARGUMENT) throw;  // else there is no driver, or it shows no GPU
+  }
+  return ordinal >= 0 && static_cast<size_t>(ordinal) < all.size() ? all[ordinal].arch.value_or(otherwise) : otherwise;
 }
 
 DeviceScope::DeviceScope(int device) {

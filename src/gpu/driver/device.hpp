@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 
@@ -13,7 +14,8 @@ struct Device {
   std::string name;
   int major = 0;  // the compute capability
   int minor = 0;
-  Machine machine;  // its arch is null if onchip has no kernels for it
+  std::optional<Arch> arch;  // whose kernels it runs; none if it is too old
+  Machine machine;           // points to that, or holds null
 };
 
 // Every GPU that the driver shows, by ordinal. They live as long as the process.
@@ -24,6 +26,12 @@ void describe_memory(int ordinal, onchip_gpu_memory& memory);
 
 // Refuses an ordinal that names no GPU, or one that onchip has no kernels for.
 const Device& supported_device(int ordinal);
+
+// Refuses a GPU that does not run Hopper's kernels, which are the only ones for `what`.
+void require_hopper(int ordinal, const char* what);
+
+// The architecture to compile ahead for: that GPU's if there is one, else what ONCHIP_ARCH names, else Hopper.
+Arch arch_to_precompile(int ordinal);
 
 // Makes a context of a supported device current on this thread, and restores what was current before.
 class DeviceScope {

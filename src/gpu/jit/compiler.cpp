@@ -29,8 +29,9 @@ std::string fetch(void* program, int (*get_size)(void*, size_t*), int (*get)(voi
 }  // namespace
 
 Compiler::Compiler(const Arch& arch)
-    : files_(kernel_files()),
-      options_{std::string("-arch=") + arch.target, "-std=c++20", "-default-device", "--ptxas-options=-v"} {
+    : arch_(arch),
+      files_(kernel_files()),
+      options_{"-arch=" + arch.target(), "-std=c++20", "-default-device", "--ptxas-options=-v"} {
   if (environment_flag("ONCHIP_DEBUG_KERNELS")) {
     options_.emplace_back("-DONCHIP_DEBUG=1");
     options_.emplace_back("-lineinfo");
@@ -66,7 +67,13 @@ Compiled Compiler::compile(const KernelSource& source) const {
     refuse({library.path, " needs libnvrtc-builtins beside it; install NVRTC again.\n", log},
            ONCHIP_MISSING_DEPENDENCY);
   }
+  if (result == Nvrtc::kInvalidOption) {
+    refuse({library.path, " is NVRTC ", version_text(library.version), ", which cannot compile for ", arch_.target(),
+            "; install a newer one.\n", log},
+           ONCHIP_MISSING_DEPENDENCY);
+  }
   check_nvrtc(result, "compiling " + source.entry + " with " + library.path, log);
+  if (arch_.ptx != 0) return {fetch(program, library.nvrtcGetPTXSize, library.nvrtcGetPTX), log};
   return {fetch(program, library.nvrtcGetCUBINSize, library.nvrtcGetCUBIN), log};
 }
 

@@ -10,7 +10,7 @@
 namespace onchip::cuda {
 
 struct Compiled {
-  std::string cubin;
+  std::string cubin;   // or PTX, for an emulated architecture
   std::string report;  // NVRTC's log, with the resources that ptxas reports
 };
 
@@ -25,9 +25,10 @@ class Compiler {
   [[nodiscard]] Compiled compile(const KernelSource& source) const;
 
  private:
+  Arch arch_;
   std::vector<KernelFile> files_;
   std::vector<std::string> options_;
-  Hash hash_;  // of the two above
+  Hash hash_;  // of the files and options
 };
 
 }  // namespace onchip::cuda

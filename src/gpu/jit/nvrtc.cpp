@@ -59,7 +59,7 @@ Nvrtc bind(void* library, int driver_version) {
   bound.nvrtcVersion(&major, &minor);
   bound.version = cuda_version(major, minor);
   const std::string version = "version " + version_text(bound.version);
-  if (bound.version < kOldestNvrtc) throw Failure(ONCHIP_MISSING_DEPENDENCY, version + " is too old for Hopper");
+  if (bound.version < kOldestNvrtc) throw Failure(ONCHIP_MISSING_DEPENDENCY, version + " is too old for onchip");
   if (driver_version != 0 && major > major_version(driver_version)) {
     throw Failure(ONCHIP_MISSING_DEPENDENCY, version + " is newer than the driver's " + version_text(driver_version));
   }

@@ -11,6 +11,7 @@ namespace onchip::cuda {
 // The part of nvrtc.h that onchip uses. Each function is named as its symbol, and returns 0 on success.
 struct Nvrtc : SharedLibrary {
   static constexpr int kOutOfMemory = 1;
+  static constexpr int kInvalidOption = 5;
   static constexpr int kBuiltinsFailure = 7;
 
   int (*nvrtcVersion)(int* major, int* minor) = find("nvrtcVersion");
@@ -23,6 +24,8 @@ struct Nvrtc : SharedLibrary {
   int (*nvrtcGetProgramLog)(void* program, char* log) = find("nvrtcGetProgramLog");
   int (*nvrtcGetCUBINSize)(void* program, size_t* bytes) = find("nvrtcGetCUBINSize");
   int (*nvrtcGetCUBIN)(void* program, char* cubin) = find("nvrtcGetCUBIN");
+  int (*nvrtcGetPTXSize)(void* program, size_t* bytes) = find("nvrtcGetPTXSize");
+  int (*nvrtcGetPTX)(void* program, char* ptx) = find("nvrtcGetPTX");
 
   int version = 0;
   std::string path{};

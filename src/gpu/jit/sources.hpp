@@ -11,6 +11,8 @@
 #include "portable/mask/list_blocks_params.h"
 #include "portable/mask/params.h"
 #include "portable/quantize/params.h"
+#include "sm80/backward/params.h"
+#include "sm80/forward/params.h"
 #include "sm90/backward/bias_gradient_params.h"
 #include "sm90/backward/config.h"
 #include "sm90/forward/config.h"
@@ -19,10 +21,12 @@
 
 namespace onchip::cuda {
 
-using KernelConfig = std::variant<ForwardConfig, BackwardConfig, BiasGradientConfig, PreprocessConfig,
-                                  PostprocessConfig, CombineConfig, DecodeConfig, DecodeCombineConfig, PrefixConfig,
-                                  AppendConfig, CentresConfig, QuantizeConfig, PrepareMaskConfig, ListBlocksConfig,
-                                  AlignBiasConfig, ScreenKeysConfig, ProbeConfig, MlaConfig, MlaCombineConfig>;
+using KernelConfig =
+    std::variant<ForwardConfig, BackwardConfig, BiasGradientConfig, PreprocessConfig, PostprocessConfig, CombineConfig,
+                 DecodeConfig, DecodeCombineConfig, PrefixConfig, AppendConfig, CentresConfig, QuantizeConfig,
+                 PrepareMaskConfig, ListBlocksConfig, AlignBiasConfig, ScreenKeysConfig, ProbeConfig, MlaConfig,
+                 MlaCombineConfig, sm80::ForwardConfig, sm80::BackwardConfig, sm80::RoundQueriesConfig,
+                 sm80::BiasGradientConfig>;
 
 KernelSource source_of(const KernelConfig& config);
 

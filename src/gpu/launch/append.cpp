@@ -68,7 +68,10 @@ void append(const Append& problem, void* stream) {
   const AppendParams params = append_params(problem);
   if (params.warps == 0) return;
   const DeviceScope scope(problem.device);
-  const AppendConfig config{problem.k.dtype, problem.cache.k.dtype == kE4M3};
+  const auto has_exponents = [](const CacheBlockScales& blocks) { return blocks.scales.dtype == ONCHIP_FLOAT8_E8M0; };
+  const TokenFormat& format = problem.cache.format;
+  const AppendConfig config{problem.k.dtype, problem.cache.k.dtype == kE4M3,
+                            has_exponents(format.k_blocks) || has_exponents(format.v_blocks)};
   launch(kernel_for(problem.device, config), ceil_div(params.warps, AppendParams::kWarps), 32 * AppendParams::kWarps,
          &params, stream);
 }

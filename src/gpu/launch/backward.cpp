@@ -1,26 +1,10 @@
-// Launches the backward pass: preprocess, one or two passes over the keys, any gradient of a bias, and postprocess.
-#include "core/error.hpp"
-#include "gpu/launch/arguments.hpp"
-#include "gpu/launch/families.hpp"
-#include "gpu/launch/masks.hpp"
-#include "gpu/plan/backward_plan.hpp"
-#include "gpu/plan/common.hpp"
-#include "portable/backward/params.h"
+// Launches the backward pass. On Hopper: preprocess, one or two passes over the keys, postprocess, and any gradient of
+// a bias.
+#include "gpu/launch/backward_steps.hpp"
 #include "sm90/backward/params.h"
 
 namespace onchip::cuda {
 namespace {
-
-constexpr int kVectorWidth = 8;
-
-PreprocessConfig preprocess_config(const Backward& problem) {
-  const int dim = problem.forward.v_head_dim;
-  const bool aligned = plan::has_aligned_rows(problem.forward.out, dim, kVectorWidth) &&
-                       plan::has_aligned_rows(problem.d_out, dim, kVectorWidth);
-  ScoreKind score = plan::score_kind(problem.forward);
-  score.dropout = score.mask = false;  // one kernel serves with and without them
-  return {problem.forward.q.dtype, aligned ? kVectorWidth : 1, score};
-}
 
 int postprocess_width(const BackwardConfig& main) { return main.aligned_out ? kVectorWidth : 1; }
 
@@ -28,32 +12,23 @@ PostprocessConfig postprocess_config(const BackwardConfig& main, int width, bool
   return {width, main.tiling.rows, main.slabs(), corrects};
 }
 
-int blocks_for(i64 items, int per_block) {
-  const i64 blocks = ceil_div<i64>(items, per_block);
-  if (blocks >= 1 << 29) throw Failure(ONCHIP_UNSUPPORTED, "the gradients have too many rows for one call on the GPU");
-  return static_cast<int>(blocks);
+BiasGradientConfig bias_gradient_config(const Attention& problem) {
+  return {problem.q.dtype, plan::score_kind(problem)};
 }
 
-RowOrder row_order(const Attention& problem, int tokens_per_group, int heads, int band) {
-  const int groups = ceil_div(problem.q_tokens, tokens_per_group);
-  const int size = blocks_for(i64{problem.tensor_batch()} * groups * heads, 1);
-  if (size == 0) return {};
-  return {Divisor(band), Divisor(groups), Divisor(heads / band), size};
-}
-
-class Launcher {
+class HopperLauncher : BackwardSteps {
  public:
-  Launcher(const Backward& problem, const plan::BackwardPlan& plan, const Queue& queue)
-      : problem_(problem), forward_(problem.forward), plan_(plan), queue_(queue), masks_(forward_, plan.masks, queue) {}
+  HopperLauncher(const Backward& problem, const plan::BackwardPlan& plan, const Queue& queue)
+      : BackwardSteps(problem, plan, queue), plan_(plan) {}
 
   void run() const {
-    // These can still refuse the call, so they come before any launch.
-    const PostprocessParams postprocess = postprocess_params();
+    const auto& [main, values] = plan_.passes;
+    PostprocessParams postprocess = postprocess_params(postprocess_width(main));
+    postprocess.queries = queries_job();
     const PostprocessParams bias_postprocess = bias_postprocess_params();
     const PreprocessParams preprocess = preprocess_params();
     if (plan_.blocks > 0) masks_.stage();
     launch_preprocess(preprocess);
-    const auto& [main, values] = plan_.passes;
     if (plan_.blocks > 0) {
       const bool values_first = values && problem_.d_v.present();
       const bool deltas_beside = plan_.overlap.spare_sms > 0;
@@ -66,24 +41,13 @@ class Launcher {
     const bool has_true_sums = problem_.d_lse.present() || forward_.sinks.present();
     const bool corrects = main.sums_rows() || (plan_.centres_keys && has_true_sums);
     launch_postprocess(postprocess, postprocess_config(main, postprocess_width(main), corrects));
-    if (plan_.bias_work.tiles > 0) launch_bias_gradient();
+    if (plan_.bias_work.tiles > 0)
+      launch_bias_gradient(bias_gradient_config(forward_), kBiasGradientThreads, bias_gradient_operands());
     launch_postprocess(bias_postprocess, postprocess_config(main, 1, main.sums_rows()));
   }
 
  private:
-  [[nodiscard]] Kernel kernel(const KernelConfig& config) const {
-    return kernel_for(forward_.device, config, [&] { return backward_family(problem_, *queue_.machine.arch); });
-  }
-
   [[nodiscard]] int splits() const { return plan_.work.splits.value(); }
-
-  [[nodiscard]] Divisor group_heads() const { return Divisor(max(forward_.heads / max(forward_.kv_heads, 1), 1)); }
-
-  // [batch, head, token], so that a block's rows lie together.
-  [[nodiscard]] View delta() const {
-    const i64 tokens = forward_.q_tokens;
-    return {in_workspace<float>(queue_, plan_.delta_at), kFloat32, tokens * forward_.heads, 1, tokens, 0};
-  }
 
   [[nodiscard]] bool sums_rows() const { return plan_.centres_keys && plan_.passes.main.sums_rows(); }
 
@@ -95,91 +59,6 @@ class Launcher {
             .kv_heads = forward_.kv_heads,
             .pairs_per_head = plan_.pairs_per_head,
             .turns_per_head = plan_.turns_per_head};
-  }
-
-  [[nodiscard]] KeyCentres centres() const {
-    if (!plan_.centres_keys) return {};
-    return {in_workspace<u16>(queue_, plan_.centres_at), in_workspace<u32>(queue_, plan_.centre_flags_at),
-            forward_.k.dtype, forward_.kv_heads, plan_.passes.main.slabs() * kSlabColumns};
-  }
-
-  [[nodiscard]] PreprocessParams::Centres centres_job() const {
-    if (!plan_.centres_keys) return {};
-    const int warps_in_head = centres().width / KeyCentres::kGroupChannels;
-    return {centres(), Divisor(forward_.kv_heads), Divisor(warps_in_head),
-            blocks_for(i64{forward_.batch} * forward_.kv_heads * warps_in_head, 1)};
-  }
-
-  [[nodiscard]] RowSoftmax* softmaxes() const { return in_workspace<RowSoftmax>(queue_, plan_.softmaxes_at); }
-
-  [[nodiscard]] RowSoftmaxParams softmax_params() const {
-    if (plan_.blocks == 0 || forward_.q_tokens == 0) return {};
-    const int warps_in_head = ceil_div(forward_.q_tokens, 32);
-    const int warps = blocks_for(i64{forward_.tensor_batch()} * forward_.heads * warps_in_head, 1);
-    return {.q = by_origin(forward_.q, forward_),
-            .k = by_origin(forward_.k, forward_),
-            .lse = forward_.lse,
-            .d_out = problem_.d_out,
-            .d_lse = problem_.d_lse,
-            .sinks = forward_.sinks,
-            .bias = forward_.bias,
-            .mask = masks_.mask(),
-            .sequences = plan::sequences_of(forward_),
-            .visibility = forward_.visibility,
-            .score = plan::score_params(forward_),
-            .group_heads = group_heads(),
-            .heads = Divisor(forward_.heads),
-            .warps_in_head = Divisor(warps_in_head),
-            .head_dim = forward_.head_dim,
-            .v_dim = forward_.v_head_dim,
-            .result = softmaxes(),
-            .warps = warps};
-  }
-
-  [[nodiscard]] PreprocessParams preprocess_params() const {
-    const RowOrder order =
-        row_order(forward_, PreprocessParams::kTokensPerGroup, forward_.heads, plan::band_heads(forward_));
-    return {.out = forward_.out,
-            .d_out = problem_.d_out,
-            .d_lse = problem_.d_lse,
-            .delta = delta(),
-            .order = order,
-            .staying = plan_.overlap.spare_sms,
-            .lead = static_cast<int>(plan_.overlap.lead * order.size),
-            .tokens = forward_.q_tokens,
-            .dim = forward_.v_head_dim,
-            .counters = in_workspace<u32>(queue_, 0),
-            .counter_count = static_cast<i64>(plan_.delta_at / sizeof(u32)),
-            .softmax = softmax_params(),
-            .centres = centres_job()};
-  }
-
-  void launch_preprocess(PreprocessParams params) const {
-    const PreprocessConfig config = preprocess_config(problem_);
-    const Kernel preprocess = kernel(config);
-    const int sms = queue_.machine.sms;
-    const int most_warps = config.most_threads() / 32;
-    const int warps = max(max(ceil_div(params.order.size, PreprocessParams::kGroupsPerWarp), params.softmax.warps), 1);
-    const int ctas = min(max(warps, params.centres.warps), sms);
-    const int centre_warps = min(ceil_div(params.centres.warps, ctas), most_warps / 2);
-    PreprocessParams first = params;
-    first.row_warps = min(ceil_div(warps, ctas), most_warps - centre_warps);
-    if (params.staying > 0) {
-      first.staying = first.lead = 0;
-      first.pending_count = plan::query_rows(forward_);
-    }
-    launch(preprocess, ctas, 32 * (first.row_warps + centre_warps), &first, queue_.stream);
-    if (params.staying == 0) return;
-    params.counter_count = params.softmax.warps = 0;
-    params.staying_stride = Divisor((sms / params.staying - 1) | 1);
-    params.row_warps = most_warps;
-    launch(preprocess, sms, config.most_threads(), &params, queue_.stream);
-  }
-
-  // Where a pass writes dK or dV.
-  [[nodiscard]] View key_gradient(const View& result, size_t parts_at, int dim) const {
-    if (splits() == 1 || !result.present()) return by_origin(result, forward_);
-    return by_origin(dense_floats(queue_, parts_at, {forward_.kv_tokens, forward_.kv_heads, dim}), forward_);
   }
 
   // Without queries no block is read, but a map still needs an address.
@@ -216,69 +95,16 @@ class Launcher {
     launch(kernel(config), plan_.blocks, config.threads(), &params, queue_.stream);
   }
 
-  void launch_bias_gradient() const {
-    const BiasGradientWork& work = plan_.bias_work;
-    const MaskLayout sides = plan::own_sides(problem_.d_bias, forward_);
-    const bool whole = work.parts() == 1;
-    const View result =
-        whole ? problem_.d_bias : broadcast_view(in_workspace<float>(queue_, plan_.d_bias_parts_at), kFloat32, sides);
-    const BiasGradientParams params{.q = row_map(forward_.q, forward_.head_dim, kBiasGradientRows),
-                                    .k = key_map(forward_.k, forward_.head_dim, forward_, kBiasGradientKeys),
-                                    .v = key_map(forward_.v, forward_.v_head_dim, forward_, kBiasGradientKeys),
-                                    .d_out = row_map(problem_.d_out, forward_.v_head_dim, kBiasGradientRows),
-                                    .masks = masks_.params({kBiasGradientRows, 1}),
-                                    .work = work,
-                                    .visibility = forward_.visibility,
-                                    .group_heads = group_heads(),
-                                    .slabs = ceil_div(forward_.head_dim, kSlabColumns),
-                                    .v_slabs = ceil_div(forward_.v_head_dim, kSlabColumns),
-                                    .delta = delta(),
-                                    .result = result,
-                                    .softmaxes = softmaxes(),
-                                    .part_stride = sides.elements(),
-                                    .aligned = plan::has_aligned_rows(result, sides.keys, kVectorWidth),
-                                    .accumulate = problem_.accumulate && whole,
-                                    .score = plan::score_params(forward_),
-                                    .dropout = plan::dropout_params(forward_)};
-    const int blocks = min(work.tiles, queue_.machine.sms);
-    launch(kernel(bias_gradient_kernel(forward_)), blocks, kBiasGradientThreads, &params, queue_.stream);
-  }
-
-  void launch_postprocess(const PostprocessParams& job, const PostprocessConfig& config) const {
-    const int blocks = job.sinks.ctas + job.queries.ctas + job.keys.ctas + job.values.ctas;
-    if (blocks == 0) return;
-    launch(kernel(config), blocks, PostprocessParams::kThreads, &job, queue_.stream);
-  }
-
-  // The bias's gradient gets a launch of its own, because its rows can have any length. With no parts, it is zeros.
-  [[nodiscard]] PostprocessParams bias_postprocess_params() const {
-    PostprocessParams params;
-    const int parts = plan_.bias_work.parts();
-    if (!problem_.d_bias.present() || parts == 1) return params;
-    const MaskLayout sides = plan::own_sides(problem_.d_bias, forward_);
-    params.accumulate = problem_.accumulate;
-    params.keys = {in_workspace<float>(queue_, plan_.d_bias_parts_at),
-                   problem_.d_bias,
-                   sides.elements(),
-                   parts,
-                   sides.queries,
-                   sides.heads,
-                   sides.keys,
-                   blocks_for(sides.elements(), PostprocessParams::kThreads)};
+  [[nodiscard]] BiasGradientParams bias_gradient_operands() const {
+    BiasGradientParams params{};
+    params.q = row_map(forward_.q, forward_.head_dim, kBiasGradientRows);
+    params.k = key_map(forward_.k, forward_.head_dim, forward_, kBiasGradientKeys);
+    params.v = key_map(forward_.v, forward_.v_head_dim, forward_, kBiasGradientKeys);
+    params.d_out = row_map(problem_.d_out, forward_.v_head_dim, kBiasGradientRows);
+    params.masks = masks_.params({kBiasGradientRows, 1});
+    params.slabs = ceil_div(forward_.head_dim, kSlabColumns);
+    params.v_slabs = ceil_div(forward_.v_head_dim, kSlabColumns);
     return params;
-  }
-
-  [[nodiscard]] PostprocessParams::Splits splits_job(const View& result, size_t parts_at, int dim) const {
-    if (splits() == 1 || !result.present()) return {};
-    const i64 elements = plan::key_rows(forward_) * dim;
-    return {in_workspace<float>(queue_, parts_at),
-            result,
-            elements,
-            splits(),
-            forward_.kv_tokens,
-            forward_.kv_heads,
-            dim,
-            blocks_for(elements, PostprocessParams::kThreads * postprocess_width(plan_.passes.main))};
   }
 
   [[nodiscard]] PostprocessParams::Queries queries_job() const {
@@ -301,27 +127,13 @@ class Launcher {
             .ctas = ceil_div(order.size, PostprocessParams::kWarps)};
   }
 
-  [[nodiscard]] PostprocessParams postprocess_params() const {
-    return {.sequences = plan::sequences_of(forward_),
-            .heads = forward_.heads,
-            .accumulate = problem_.accumulate,
-            .queries = queries_job(),
-            .sinks = {forward_.sinks, problem_.d_sinks, forward_.lse, delta(),
-                      problem_.d_sinks.present() ? forward_.heads : 0},
-            .keys = splits_job(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
-            .values = splits_job(problem_.d_v, plan_.d_v_parts_at, forward_.v_head_dim)};
-  }
-
-  const Backward& problem_;
-  const Attention& forward_;
   const plan::BackwardPlan& plan_;
-  const Queue& queue_;
-  const Masks masks_;
 };
 
 }  // namespace
 
 KernelFamily backward_family(const Backward& problem, const Arch& arch) {
+  if (!plan::has_hopper_backward(problem.forward, arch)) return sm80_backward_family(problem, arch);
   const plan::BackwardPasses passes = plan::backward_passes(problem, arch);
   const BackwardConfig& main = passes.main;
   KernelFamily family{main, preprocess_config(problem),
@@ -330,22 +142,29 @@ KernelFamily backward_family(const Backward& problem, const Arch& arch) {
   if (passes.values) family.emplace_back(*passes.values);
   Masks::extend(family, problem.forward, Masks::Pass::kBackward);
   if (problem.d_bias.present()) {
-    family.emplace_back(bias_gradient_kernel(problem.forward));
+    family.emplace_back(bias_gradient_config(problem.forward));
     if (main.aligned_out) family.emplace_back(postprocess_config(main, 1, main.sums_rows()));
   }
   return family;
 }
 
 size_t workspace_bytes(const Backward& problem) {
-  return plan::plan_backward(problem, machine_of(problem.forward)).workspace_bytes;
+  const Machine machine = machine_of(problem.forward);
+  return plan::has_hopper_backward(problem.forward, *machine.arch)
+             ? plan::plan_backward(problem, machine).workspace_bytes
+             : plan::plan_sm80_backward(problem, machine).workspace_bytes;
 }
 
 void backward(const Backward& problem, const Allocate& allocate, void* stream) {
   const Machine machine = machine_of(problem.forward);
+  if (!plan::has_hopper_backward(problem.forward, *machine.arch)) {
+    const plan::Sm80BackwardPlan plan = plan::plan_sm80_backward(problem, machine);
+    return launch_sm80_backward(problem, plan, {machine, stream, allocate(plan.workspace_bytes)});
+  }
   const plan::BackwardPlan plan = plan::plan_backward(problem, machine);
   const Queue queue{machine, stream, allocate(plan.workspace_bytes)};
   const DeviceScope scope(problem.forward.device);
-  Launcher(problem, plan, queue).run();
+  HopperLauncher(problem, plan, queue).run();
 }
 
 void precompile(const Backward& problem, const Arch& arch) { precompile_family(backward_family(problem, arch), arch); }

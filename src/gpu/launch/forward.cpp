@@ -5,7 +5,7 @@
 #include "gpu/launch/mla.hpp"
 #include "gpu/plan/common.hpp"
 #include "gpu/plan/forward_call.hpp"
-#include "gpu/plan/forward_tiles.hpp"
+#include "gpu/plan/mla_plan.hpp"
 
 namespace onchip::cuda {
 namespace {
@@ -13,8 +13,6 @@ namespace {
 // FP8 tensor cores truncate as they add, so their accumulator is promoted to float32 after this many keys. More would
 // be a little faster, but up to here the truncation stays under E4M3's own rounding.
 constexpr int kPromotionKeys = 2048;
-
-CombineConfig split_combiner(const ForwardConfig& config) { return {true, config.aligned_out ? 4 : 1}; }
 
 void read_tensors(ForwardParams& params, const Attention& problem) {
   params.q = query_map(problem.q, problem.head_dim, problem, params.work);
@@ -48,9 +46,55 @@ void read_quantized(ForwardParams& params, const Attention& problem, const plan:
                       .promotion_blocks = params.work.block_keys.ceil(kPromotionKeys)};
 }
 
-// Split-KV: points the results at the workspace, and returns the argument of the kernel that combines them.
-CombineParams divert_to_splits(ForwardParams& params, const Attention& problem, const plan::ForwardPlan& plan,
-                               const Queue& queue) {
+template <typename Params>
+Params common_params(const Attention& problem, const plan::ForwardPlan& plan) {
+  Params params;
+  params.work = plan.work;
+  params.out = by_origin(problem.out, problem);
+  params.lse = by_origin(problem.lse, problem);
+  params.sinks = problem.sinks;
+  params.score = plan::score_params(problem);
+  params.dropout = plan::dropout_params(problem);
+  return params;
+}
+
+void run_sm80(const Kernel& kernel, const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue) {
+  sm80::ForwardParams params = sm80_params(problem, plan);
+  params.k.numbers = by_origin(problem.k, problem);
+  params.v.numbers = by_origin(problem.v, problem);
+  const Masks masks(problem, plan.masks, queue);
+  masks.stage();
+  params.masks = masks.sm80_params(masks.list_blocks(plan.work));
+  launch_forward(kernel, params, problem, plan, queue);
+}
+
+}  // namespace
+
+KernelFamily forward_family(const Attention& problem, const Arch& arch, KeySource source) {
+  if (!source.paged() && plan::has_mla_kernel(problem, arch)) return mla::family(problem);
+  const plan::ForwardFamily tiles(problem, arch, source);
+  KernelFamily family = problem.quantizes ? quantize_family(problem) : KernelFamily{};
+  for (const plan::ForwardChoice& choice : tiles.members()) family.push_back(config_of(choice.kernel));
+  family.emplace_back(split_combiner(tiles.members().front().kernel));
+  Masks::extend(family, problem, Masks::Pass::kForward);
+  return family;
+}
+
+ForwardParams hopper_params(const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue) {
+  auto params = common_params<ForwardParams>(problem, plan);
+  params.tickets = new_tickets(queue, plan.counter_at);
+  return params;
+}
+
+sm80::ForwardParams sm80_params(const Attention& problem, const plan::ForwardPlan& plan) {
+  auto params = common_params<sm80::ForwardParams>(problem, plan);
+  params.q = by_origin(problem.q, problem);
+  params.lists = {by_origin(problem.indices, problem), problem.top_k};
+  params.tree = {problem.tree_mask, problem.tree_tokens};
+  return params;
+}
+
+CombineParams split_parts(const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue) {
   const auto dense = [&](size_t at, int dim) {
     return dense_floats(queue, at, {problem.q_tokens, problem.heads, dim});
   };
@@ -62,68 +106,35 @@ CombineParams divert_to_splits(ForwardParams& params, const Attention& problem, 
   combine.rows = plan::query_rows(problem);
   combine.result = {problem.out, problem.lse};
   combine.views[0] = {dense(plan.outs_at, problem.v_head_dim), dense(plan.lses_at, 1)};
-  params.out = by_origin(combine.views[0].out, problem);
-  params.lse = by_origin(combine.views[0].lse, problem);
-  params.out_split_stride = combine.out_part_stride = combine.rows * problem.v_head_dim;
-  params.lse_split_stride = combine.lse_part_stride = combine.rows;
-  if (problem.bias.present()) params.lse_rest_bytes = static_cast<i64>(plan.lse_rests_at - plan.lses_at);
-  combine.lse_rests = params.lse_rest_bytes / i64{sizeof(float)};
+  combine.out_part_stride = combine.rows * problem.v_head_dim;
+  combine.lse_part_stride = combine.rows;
+  if (problem.bias.present()) combine.lse_rests = static_cast<i64>((plan.lse_rests_at - plan.lses_at) / sizeof(float));
   return combine;
-}
-
-}  // namespace
-
-KernelFamily forward_family(const Attention& problem, const Arch& arch, KeySource source) {
-  if (problem.absorbed()) return mla::family(problem);
-  const plan::ForwardFamily tiles(problem, arch, source);
-  KernelFamily family = problem.quantizes ? quantize_family(problem) : KernelFamily{};
-  for (const plan::ForwardChoice& choice : tiles.members()) family.emplace_back(choice.config);
-  family.emplace_back(split_combiner(tiles.members().front().config));
-  Masks::extend(family, problem, Masks::Pass::kForward);
-  return family;
 }
 
 TensorMap query_map(const View& view, int dim, const Attention& problem, const ForwardWork& work) {
   return slab_map(view, problem, {problem.q_tokens, problem.heads, dim}, {work.tile_tokens(), work.gqa_heads});
 }
 
-ForwardParams forward_params(const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue) {
-  ForwardParams params;
-  params.work = plan.work;
-  params.tickets = new_tickets(queue, plan.counter_at);
-  params.out = by_origin(problem.out, problem);
-  params.lse = by_origin(problem.lse, problem);
-  params.sinks = problem.sinks;
-  params.score = plan::score_params(problem);
-  params.dropout = plan::dropout_params(problem);
-  return params;
-}
-
-void launch_forward(const Kernel& kernel, ForwardParams& params, const Attention& problem,
-                    const plan::ForwardPlan& plan, const Queue& queue) {
-  const auto run = [&] { launch(kernel, plan.blocks, plan.config.threads(), &params, queue.stream); };
-  if (plan.work.splits.value() == 1) return run();
-  const CombineParams combine = divert_to_splits(params, problem, plan, queue);
-  run();
-  launch_combine(problem.device, split_combiner(plan.config), combine, queue.stream);
-}
-
 size_t workspace_bytes(const Attention& problem) {
-  if (problem.absorbed()) return mla::workspace_bytes(problem);
-  return plan::plan_forward_call(problem, machine_of(problem)).workspace_bytes;
+  const Machine machine = machine_of(problem);
+  if (plan::has_mla_kernel(problem, *machine.arch)) return mla::workspace_bytes(problem);
+  return plan::plan_forward_call(problem, machine).workspace_bytes;
 }
 
 void forward(const Attention& problem, const Allocate& allocate, void* stream) {
-  if (problem.absorbed()) return mla::run(problem, allocate, stream);
   const Machine machine = machine_of(problem);
+  if (plan::has_mla_kernel(problem, *machine.arch)) return mla::run(problem, allocate, stream);
   const plan::ForwardCall call = plan::plan_forward_call(problem, machine);
   const Queue queue{machine, stream, allocate(call.workspace_bytes)};
   if (call.body.plan.blocks == 0) return;
   const DeviceScope scope(problem.device);
   const auto kernel_of = [&](const plan::ForwardLaunch& part) {
-    return kernel_for(problem.device, part.plan.config, [&] { return forward_family(problem, *machine.arch); });
+    return kernel_for(problem.device, config_of(part.plan.kernel),
+                      [&] { return forward_family(problem, *machine.arch); });
   };
   const Kernel kernel = kernel_of(call.body);  // first, so that the quantiser is compiled beside it
+  if (!call.body.plan.kernel.is_hopper()) return run_sm80(kernel, problem, call.body.plan, queue);
   std::array<void*, 3> operands{problem.q.data, problem.k.data, problem.v.data};
   if (problem.quantizes) {
     for (size_t i = 0; i < operands.size(); ++i) operands[i] = in_workspace<char>(queue, call.quantized_at[i]);
@@ -131,7 +142,7 @@ void forward(const Attention& problem, const Allocate& allocate, void* stream) {
   }
   const auto run = [&](const plan::ForwardLaunch& part, const Kernel& its_kernel) {
     const ForwardWork& work = part.plan.work;
-    ForwardParams params = forward_params(part.problem, part.plan, queue);
+    ForwardParams params = hopper_params(part.problem, part.plan, queue);
     problem.fp8() ? read_quantized(params, problem, part, operands) : read_tensors(params, part.problem);
     const Masks masks(part.problem, part.plan.masks, queue);
     masks.stage();

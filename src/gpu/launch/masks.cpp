@@ -28,10 +28,6 @@ void launch_preparer(int device, const View& dense, const PreparedMask& prepared
 
 }  // namespace
 
-BiasGradientConfig bias_gradient_kernel(const Attention& problem) {
-  return {problem.q.dtype, plan::score_kind(problem)};
-}
-
 View broadcast_view(void* data, int dtype, const MaskLayout& sides) {
   View view = dense_view(data, dtype, {sides.queries, sides.heads, sides.keys});
   if (sides.batch == 1) view.batch_stride = 0;
@@ -115,23 +111,32 @@ BlockLists Masks::list_blocks(const ForwardWork& work) const {
 
 BlockLists Masks::list_blocks(const BackwardWork& work) const { return list(work, Pass::kBackward, true); }
 
+AlignedBias Masks::aligned_bias() const {
+  if (!problem_.bias.present()) return {};
+  const int copied = plan::copied_bias_columns(problem_);
+  const int columns = copied > 0 ? copied : problem_.kv_tokens;
+  const int keys = plan::own_sides(problem_.bias, problem_).keys;
+  const int width = bias_width(problem_.bias.dtype);
+  const View bias = copied > 0 ? bias_copy(copied) : problem_.bias;
+  return {{bias.data, kBFloat16, bias.batch_stride * width, bias.token_stride * width, bias.head_stride * width, 1},
+          keys > 1 ? BiasColumns{(columns - keys) * width, width} : BiasColumns{},
+          columns * width};
+}
+
 MaskParams Masks::params(Box box, const BlockLists& lists) const {
   MaskParams params;
   params.mask = mask();
   params.lists = lists;
   params.spoilt = spoilt_keys();
   if (!problem_.bias.present()) return params;
-
-  const int copied = plan::copied_bias_columns(problem_);
-  const int columns = copied > 0 ? copied : problem_.kv_tokens;
-  const int keys = plan::own_sides(problem_.bias, problem_).keys;
-  const int width = bias_width(problem_.bias.dtype);
-  const View bias = copied > 0 ? bias_copy(copied) : problem_.bias;
-  const View halves{
-      bias.data, kBFloat16, bias.batch_stride * width, bias.token_stride * width, bias.head_stride * width, 1};
-  params.bias = slab_map(halves, problem_, {problem_.q_tokens, problem_.heads, columns * width}, box);
-  if (keys > 1) params.bias_columns = {(columns - keys) * width, width};
+  const AlignedBias bias = aligned_bias();
+  params.bias = slab_map(bias.view, problem_, {problem_.q_tokens, problem_.heads, bias.width}, box);
+  params.bias_columns = bias.columns;
   return params;
+}
+
+sm80::MaskParams Masks::sm80_params(const BlockLists& lists) const {
+  return {aligned_bias(), mask(), lists, spoilt_keys()};
 }
 
 void prepare_mask(const PrepareMask& problem, void* stream) {

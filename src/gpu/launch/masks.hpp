@@ -28,11 +28,13 @@ class Masks {
 
   // `box` gives the tokens and heads in one tile of the bias.
   [[nodiscard]] MaskParams params(Box box, const BlockLists& lists = {}) const;
+  [[nodiscard]] sm80::MaskParams sm80_params(const BlockLists& lists = {}) const;
 
   [[nodiscard]] PreparedMask mask() const;
 
  private:
   [[nodiscard]] SpoiltKeys spoilt_keys() const;
+  [[nodiscard]] AlignedBias aligned_bias() const;
   void screen_keys() const;
   [[nodiscard]] View bias_copy(int columns) const;
 
@@ -43,8 +45,6 @@ class Masks {
   const plan::MaskSpace& space_;
   const Queue& queue_;
 };
-
-BiasGradientConfig bias_gradient_kernel(const Attention& problem);
 
 // A contiguous tensor with these sides, broadcast along those of length 1.
 View broadcast_view(void* data, int dtype, const MaskLayout& sides);

@@ -1,6 +1,9 @@
 // Launches a step of serving: shared prefixes, then prefill, then decode and its combine kernel.
+#include <bit>
+
 #include "gpu/launch/forward.hpp"
 #include "gpu/launch/mla.hpp"
+#include "gpu/plan/mla_plan.hpp"
 #include "gpu/plan/paged_plan.hpp"
 
 namespace onchip::cuda {
@@ -14,8 +17,9 @@ class PagedLauncher {
   void run() const {
     if (shares()) launch_prefixes();
     if (plan_.prefill.blocks > 0) {
-      ForwardParams params = paged_forward_params(problem_, plan_.prefill);
-      launch_forward(kernel(plan_.prefill.config), params, problem_, plan_.prefill, queue_);
+      with_forward_params(problem_, plan_.prefill, nullptr, [&](auto params) {
+        launch_forward(kernel(config_of(plan_.prefill.kernel)), params, problem_, plan_.prefill, queue_);
+      });
     }
     if (plan_.decode.blocks > 0) launch_decode();
     launch_decode_combine();
@@ -39,16 +43,41 @@ class PagedLauncher {
                     {paged_.pages.size.value(), problem_.kv_heads, dim}, {run, 1});
   }
 
-  [[nodiscard]] ForwardParams paged_forward_params(const Attention& problem, const plan::ForwardPlan& plan) const {
-    ForwardParams params = forward_params(problem, plan, queue_);
+  template <typename Use>
+  void with_forward_params(const Attention& problem, const plan::ForwardPlan& plan, const int* table_rows,
+                           Use use) const {
+    plan.kernel.is_hopper() ? use(paged_hopper_params(problem, plan, table_rows))
+                            : use(paged_sm80_params(problem, plan, table_rows));
+  }
+
+  [[nodiscard]] sm80::ForwardParams paged_sm80_params(const Attention& problem, const plan::ForwardPlan& plan,
+                                                      const int* table_rows) const {
+    const auto stored = [](const View& numbers, const View& scales, const CacheBlockScales& blocks) {
+      if (blocks.channels == 0) return sm80::StoredRows{numbers, scales};
+      return sm80::StoredRows{numbers, blocks.scales, std::countr_zero(static_cast<unsigned>(blocks.channels))};
+    };
+    sm80::ForwardParams params = sm80_params(problem, plan);
+    params.k = stored(problem.k, paged_.scales.k, paged_.format.k_blocks);
+    params.v = stored(problem.v, paged_.scales.v, paged_.format.v_blocks);
+    params.rope = paged_.format.k_rope;
+    params.static_scales = !paged_.scales.dynamic;
+    params.pages = paged_.pages;
+    params.table_rows = table_rows;
+    return params;
+  }
+
+  [[nodiscard]] ForwardParams paged_hopper_params(const Attention& problem, const plan::ForwardPlan& plan,
+                                                  const int* table_rows) const {
+    ForwardParams params = hopper_params(problem, plan, queue_);
     params.q = query_map(problem.q, problem.head_dim, problem, plan.work);
     params.paged = {.single_values = {},
                     .pages = paged_.pages,
+                    .table_rows = table_rows,
                     .k = problem.k,
                     .v = problem.v,
                     .head_dim = problem.head_dim,
                     .scales = paged_.scales};
-    if (!plan.config.source.gathered()) {
+    if (!plan.kernel.source.gathered()) {
       params.k = page_map(problem.k, problem.head_dim, plan.work.key_grain.value());
       params.v = page_map(problem.v, problem.v_head_dim, plan.work.key_grain.value());
       params.paged.single_values = page_map(problem.v, problem.v_head_dim, 1);
@@ -80,13 +109,14 @@ class PagedLauncher {
       launch(kernel(PrefixConfig{lays_out}), problem_.batch, PrefixParams::kThreads, &search, queue_.stream);
     }
 
-    ForwardParams params = paged_forward_params(gathered, plan.forward);
-    params.work.grid.sequences.q_starts = search.starts;
-    params.work.grid.sequences.kv_starts = search.lengths;
-    params.paged.table_rows = search.table_rows;
-    params.lse_split_stride = plan::query_rows(gathered);
-    params.out_split_stride = params.lse_split_stride * gathered.v_head_dim;
-    launch(kernel(plan.forward.config), plan.forward.blocks, plan.forward.config.threads(), &params, queue_.stream);
+    with_forward_params(gathered, plan.forward, search.table_rows, [&](auto params) {
+      params.work.grid.sequences.q_starts = search.starts;
+      params.work.grid.sequences.kv_starts = search.lengths;
+      params.lse_split_stride = plan::query_rows(gathered);
+      params.out_split_stride = params.lse_split_stride * gathered.v_head_dim;
+      const plan::ForwardKernel& forward = plan.forward.kernel;
+      launch(kernel(config_of(forward)), plan.forward.blocks, forward.threads, &params, queue_.stream);
+    });
   }
 
   [[nodiscard]] DecodeWork decode_work() const {
@@ -115,6 +145,7 @@ class PagedLauncher {
         .follows_forward = after_forward && problem_.max_multiprocessors == 0,
         .lockstep = plan.lockstep,
         .prefetch_steps = 2,
+        .tree = {problem_.tree_mask, problem_.tree_tokens},
     };
     launch(kernel(plan.config), plan.blocks, 32 * plan.config.warps, &params, queue_.stream);
   }
@@ -143,7 +174,9 @@ class PagedLauncher {
                                      .prefix_lses = at<float>(prefix.forward.lses_at),
                                      .prefix_splits = prefix.forward.work.splits.value(),
                                      .prefix_rows = plan::query_rows(prefix.gathered)};
-    const int blocks = params.combining_ctas + (plan_.prefill.blocks > 0 ? problem_.batch : 0);
+    // Under `indices`, only the forward kernel knows which pages count.
+    const bool checks_pages = plan_.prefill.blocks > 0 && !problem_.indices.present();
+    const int blocks = params.combining_ctas + (checks_pages ? problem_.batch : 0);
     if (blocks > 0)
       launch(kernel(DecodeCombineConfig{}), blocks, 32 * DecodeCombineParams::kWarps, &params, queue_.stream);
   }
@@ -157,10 +190,11 @@ class PagedLauncher {
 }  // namespace
 
 KernelFamily paged_family(const Paged& problem, const Arch& arch) {
-  if (problem.attention.absorbed()) return mla::family(problem);
-  KernelFamily family = forward_family(problem.attention, arch, plan::key_source(problem, arch));
+  if (plan::has_mla_kernel(problem, arch)) return mla::family(problem);
+  KernelFamily family = forward_family(problem.attention, arch, plan::key_source(problem));
   for (const int head_warps : plan::kHeadWarpCounts) {
-    family.emplace_back(plan::decode_config(problem, head_warps, arch));
+    if (!plan::is_decodable(problem)) break;
+    if (const auto config = plan::decode_config(problem, head_warps, arch)) family.emplace_back(*config);
   }
   family.emplace_back(DecodeCombineConfig{});
   if (problem.share_prefixes) family.insert(family.end(), {PrefixConfig{false}, PrefixConfig{true}});
@@ -168,13 +202,14 @@ KernelFamily paged_family(const Paged& problem, const Arch& arch) {
 }
 
 size_t workspace_bytes(const Paged& problem) {
-  if (problem.attention.absorbed()) return mla::workspace_bytes(problem);
-  return plan::plan_paged(problem, machine_of(problem.attention)).workspace_bytes;
+  const Machine machine = machine_of(problem.attention);
+  if (plan::has_mla_kernel(problem, *machine.arch)) return mla::workspace_bytes(problem);
+  return plan::plan_paged(problem, machine).workspace_bytes;
 }
 
 void paged(const Paged& problem, const Allocate& allocate, void* stream) {
-  if (problem.attention.absorbed()) return mla::run(problem, allocate, stream);
   const Machine machine = machine_of(problem.attention);
+  if (plan::has_mla_kernel(problem, *machine.arch)) return mla::run(problem, allocate, stream);
   const plan::PagedPlan plan = plan::plan_paged(problem, machine);
   const Queue queue{machine, stream, allocate(plan.workspace_bytes)};
   const DeviceScope scope(problem.attention.device);

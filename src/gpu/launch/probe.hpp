@@ -14,6 +14,7 @@ inline KernelFamily probe_family() {
 }
 
 inline void probe(int device, ProbeKind kind, int blocks, const ProbeParams& params, void* stream) {
+  require_hopper(device, "the probe");
   const DeviceScope scope(device);
   const Kernel kernel = kernel_for(device, ProbeConfig{kind}, probe_family);
   launch(kernel, blocks, ProbeParams::threads(kind), &params, stream);

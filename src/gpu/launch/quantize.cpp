@@ -46,7 +46,7 @@ KernelFamily quantize_family(const Attention& inputs) {
 
 void quantize(const Quantize& problem, void* stream) {
   const Attention& inputs = problem.inputs;
-  supported_device(inputs.device);  // even an empty call is refused on other GPUs
+  require_hopper(inputs.device, "FP8 attention");  // even an empty call is refused on other GPUs
   const QuantizedLayout layout = plan::quantized_layout(inputs);
   const QuantizeParams params = quantize_params(problem, layout);
   const i64 q_tiles = query_slots(params.sequences) * inputs.heads;

@@ -12,17 +12,17 @@ namespace onchip::plan {
 
 class BackwardLoad {
  public:
-  BackwardLoad(const Attention& problem, int block_rows)
+  BackwardLoad(const Attention& problem, int block_rows, int tile_keys = kBackwardKeys)
       : group_(problem.heads / problem.kv_heads), deterministic_(problem.deterministic) {
     const Lengths lengths = typical_lengths(problem);
     const auto blocks_from = [&](int key) {
-      const Range keys{key, min(key + kBackwardKeys, lengths.keys)};
+      const Range keys{key, min(key + tile_keys, lengths.keys)};
       return double(ceil_div(problem.visibility.rows_of_any(keys, lengths).size(), block_rows));
     };
     const double first = blocks_from(0);
     const double middle = blocks_from(lengths.keys / 2);
-    const double last = blocks_from(max(lengths.keys - kBackwardKeys, 0));
-    tiles = double(ceil_div(lengths.keys, kBackwardKeys)) * max(problem.batch, 1) * problem.kv_heads;
+    const double last = blocks_from(max(lengths.keys - tile_keys, 0));
+    tiles = double(ceil_div(lengths.keys, tile_keys)) * max(problem.batch, 1) * problem.kv_heads;
     most_blocks = std::max({first, middle, last});
     mean_blocks_ = (first + 2 * middle + last) / 4;
   }

@@ -15,9 +15,8 @@ constexpr int kMaxBackwardSplits = 128;
 // Writing one tile's float32 dK and dV, and reading them back, holds up the GPU for this many steps of the main loop.
 constexpr double kPartSteps = 0.06;
 
-int cheapest_splits(const Attention& problem, int block_rows, const Machine& machine) {
+int cheapest_splits(const Attention& problem, const BackwardLoad& load, const Machine& machine) {
   if (problem.q_tokens == 0) return 1;
-  const BackwardLoad load(problem, block_rows);
   const auto steps = [&](int splits) {
     return load.span(splits, machine.sms) + (splits > 1 ? load.tiles * splits * kPartSteps : 0);
   };
@@ -55,16 +54,17 @@ int last_tiles(const Attention& problem, bool mirrored, const Machine& machine) 
   return last_section_tiles(problem, machine) / (mirrored ? 2 : 1);
 }
 
-BackwardWork divide_work(const Attention& problem, int block_rows, const Machine& machine) {
-  const int splits = cheapest_splits(problem, block_rows, machine);
+BackwardWork divide_work(const Attention& problem, int block_rows, int tile_keys, const Machine& machine) {
+  const BackwardLoad load(problem, block_rows, tile_keys);
+  const int splits = cheapest_splits(problem, load, machine);
   const int group = problem.heads / problem.kv_heads;
-  const int head_splits = BackwardLoad(problem, block_rows).head_splits(splits);
+  const int head_splits = load.head_splits(splits);
   const int64_t token_bytes = int64_t{group} * (6 * problem.head_dim + 2 * problem.v_head_dim);  // Q, dO and dQ's sums
   const bool mirrored = mirrors_tiles(problem, splits);
   const int64_t section = section_bytes(problem, mirrored, token_bytes, machine) / 1024 * 1024;
   const WorkGrid grid{.sequences = sequences_of(problem),
                       .keeps_keys = true,
-                      .tile_tokens = Divisor(kBackwardKeys),
+                      .tile_tokens = Divisor(tile_keys),
                       .tracks = checked_tracks(int64_t{problem.kv_heads} * splits),
                       .sharing_tracks = Divisor(splits),
                       .section_tokens = static_cast<int>(section / token_bytes),
@@ -76,6 +76,58 @@ BackwardWork divide_work(const Attention& problem, int block_rows, const Machine
           .splits = Divisor(splits),
           .block_splits = Divisor(splits / head_splits),
           .tile_heads = group / head_splits};
+}
+
+void order_tiles(BackwardFrame& plan, const Attention& problem, int block_rows, int tile_keys, const Machine& machine) {
+  plan.work = divide_work(problem, block_rows, tile_keys, machine);
+  plan.blocks = order_work(plan.work.grid, machine.sms);
+  if (const int splits = plan.work.splits.value(); splits > 1) plan.key_parts = splits;
+  // A wider band starts several tiles of a head together, and deterministic ones then wait for each other. That pays
+  // only if the queries of two heads would overflow L2.
+  WorkOrder& order = plan.work.grid.order;
+  const bool heads_fit = plan.work.grid.section_tokens / 2 >= problem.q_tokens;
+  if (problem.deterministic && heads_fit) order.band = 1;
+  if (mirrors_tiles(problem, plan.work.splits.value())) plan.work.mirrored_tracks = order.tracks - order.last_section;
+}
+
+// Under `indices`, a tile is a part of the list of one token and KV head. All add to one part of dK and dV.
+void order_listed_tiles(BackwardFrame& plan, const Attention& problem, int tile_keys, const Machine& machine) {
+  plan.key_parts = 1;
+  if (query_rows(problem) == 0 || problem.top_k == 0) return;
+  plan.work.splits = Divisor(ceil_div(problem.top_k, tile_keys));
+  plan.work.visibility = problem.visibility;
+  plan.work.tile_heads = problem.heads / problem.kv_heads;
+  plan.work.grid.tracks = checked_tracks(int64_t{problem.kv_heads} * plan.work.splits.value());
+  plan.work.grid.sharing_tracks = plan.work.splits;
+  plan.blocks = order_work(plan.work.grid, machine.sms);
+}
+
+// Every sequence may end in a partial block.
+int64_t turns_per_head(const Attention& problem, int block_rows) {
+  return int64_t{problem.tensor_batch()} * problem.q_tokens / block_rows + problem.batch + 1;
+}
+
+void take_deltas_and_centres(BackwardFrame& plan, const Backward& problem, bool kernel_centres, Arena& arena) {
+  const Attention& forward = problem.forward;
+  plan.delta_at = arena.take(sizeof(float) * query_rows(forward));
+  plan.centres_keys =
+      problem.all_keys && problem.d_q.present() && kernel_centres && plan.blocks > 0 && forward.q_tokens > 0;
+  const int64_t slabs =
+      plan.centres_keys ? int64_t{forward.batch} * forward.kv_heads * ceil_div(forward.head_dim, kSlabColumns) : 0;
+  plan.centres_at = arena.take(slabs * kSlabRowBytes);
+  plan.centre_flags_at = arena.take(slabs * sizeof(u32));
+}
+
+void take_key_parts(BackwardFrame& plan, const Attention& problem, Arena& arena) {
+  plan.d_k_parts_at = arena.take(sizeof(float) * plan.key_parts * key_rows(problem) * problem.head_dim);
+  plan.d_v_parts_at = arena.take(sizeof(float) * plan.key_parts * key_rows(problem) * problem.v_head_dim);
+}
+
+void take_bias_parts(BackwardFrame& plan, const Backward& problem, const Machine& machine, Arena& arena) {
+  plan.bias_work = divide_bias_gradient(problem, machine);
+  if (const int parts = plan.bias_work.parts(); parts > 1) {
+    plan.d_bias_parts_at = arena.take(sizeof(float) * parts * own_sides(problem.d_bias, problem.forward).elements());
+  }
 }
 
 }  // namespace
@@ -100,54 +152,64 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   const BackwardConfig& config = plan.passes.main;
   plan.work.grid.sequences = sequences_of(forward);
   if (key_rows(forward) > 0 && forward.heads > 0) {
-    plan.work = divide_work(forward, config.tiling.rows, machine);
-    plan.blocks = order_work(plan.work.grid, machine);
-    // A wider band starts several tiles of a head together, and deterministic ones then wait for each other. That pays
-    // only if the queries of two heads would overflow L2.
-    WorkOrder& order = plan.work.grid.order;
-    const bool heads_fit = plan.work.grid.section_tokens / 2 >= forward.q_tokens;
-    if (forward.deterministic && heads_fit) order.band = 1;
-    if (mirrors_tiles(forward, plan.work.splits.value())) plan.work.mirrored_tracks = order.tracks - order.last_section;
+    order_tiles(plan, forward, config.tiling.rows, kBackwardKeys, machine);
     if (forward.q_tokens > 0) plan.overlap = choose_overlap(forward, plan.passes, plan.work, machine);
     plan.blocks = min(plan.blocks, machine.sms - plan.overlap.spare_sms);
   }
 
-  // dQ's sums are stored by pairs of rows. Every sequence may end in a partial pair and a partial block.
+  // dQ's sums are stored by pairs of rows. Every sequence may end in a partial pair.
   const int64_t tokens = int64_t{forward.tensor_batch()} * forward.q_tokens;
   plan.pairs_per_head =
       forward.packed() ? (tokens + forward.batch) / 2 + 1 : int64_t{forward.batch} * ceil_div(forward.q_tokens, 2);
-  plan.turns_per_head = tokens / config.tiling.rows + forward.batch + 1;
+  plan.turns_per_head = turns_per_head(forward, config.tiling.rows);
 
   Arena arena;
   plan.main_counter_at = arena.take(sizeof(Tickets::Counter));
   plan.values_counter_at = arena.take(sizeof(Tickets::Counter));
   plan.turns_at = arena.take(sizeof(u32) * forward.heads * plan.turns_per_head);
   plan.arrived_at = arena.take(sizeof(u32) * forward.batch * forward.kv_heads);
-  plan.delta_at = arena.take(sizeof(float) * query_rows(forward));
-  plan.centres_keys =
-      problem.all_keys && problem.d_q.present() && config.centres_keys() && plan.blocks > 0 && forward.q_tokens > 0;
-  const int64_t centres = plan.centres_keys ? int64_t{forward.batch} * forward.kv_heads : 0;
-  plan.centres_at = arena.take(centres * config.slabs() * kSlabRowBytes);
-  plan.centre_flags_at = arena.take(centres * config.slabs() * sizeof(u32));
+  take_deltas_and_centres(plan, problem, config.centres_keys(), arena);
   const bool sums_rows = plan.centres_keys && config.sums_rows();
   plan.row_sums_at =
       arena.take(sums_rows ? sizeof(float) * forward.heads * plan.turns_per_head * config.tiling.rows : 0);
   arena.take(sizeof(RowSoftmax) * kBackwardKeys);  // read for rows before the first, and ignored
   plan.softmaxes_at = arena.take(sizeof(RowSoftmax) * query_rows(forward));
   plan.pairs_at = arena.take(plan.pairs_per_head * forward.heads * config.slabs() * QuerySums::kPairBytes);
-  if (const int splits = plan.work.splits.value(); splits > 1) {
-    plan.d_k_parts_at = arena.take(sizeof(float) * splits * key_rows(forward) * forward.head_dim);
-    plan.d_v_parts_at = arena.take(sizeof(float) * splits * key_rows(forward) * forward.v_head_dim);
-  }
-  plan.bias_work = divide_bias_gradient(problem, machine);
-  if (const int parts = plan.bias_work.parts(); parts > 1) {
-    plan.d_bias_parts_at = arena.take(sizeof(float) * parts * own_sides(problem.d_bias, forward).elements());
-  }
+  take_key_parts(plan, forward, arena);
+  take_bias_parts(plan, problem, machine, arena);
   const auto list_bytes = [&](const BackwardConfig& pass) {
     return plan.blocks > 0 ? block_lists(forward, plan.work_of(pass)).bytes() : 0;
   };
   plan.masks =
       take_mask_space(arena, forward, max(list_bytes(config), list_bytes(plan.passes.values.value_or(config))));
+  plan.workspace_bytes = arena.size();
+  return plan;
+}
+
+Sm80BackwardPlan plan_sm80_backward(const Backward& problem, const Machine& machine) {
+  const Attention& forward = problem.forward;
+  Sm80BackwardPlan plan;
+  plan.config = sm80_backward_config(problem, *machine.arch);
+  const auto [keys, rows, stages] = plan.config.tiling;
+  plan.work.grid.sequences = sequences_of(forward);
+  if (key_rows(forward) > 0 && forward.heads > 0) {
+    plan.config.indexed ? order_listed_tiles(plan, forward, keys, machine)
+                        : order_tiles(plan, forward, rows, keys, machine);
+  }
+  const bool sums_queries = problem.d_q.present();
+  plan.turns_per_head = forward.deterministic && sums_queries ? turns_per_head(forward, rows) : 0;
+
+  Arena arena;
+  plan.main_counter_at = arena.take(sizeof(u32));
+  plan.turns_at = arena.take(sizeof(u32) * forward.heads * plan.turns_per_head);
+  plan.squares_at =
+      arena.take(sums_queries ? sizeof(float) * round_up<int64_t>(query_rows(forward), 8) * plan.config.depth() : 0);
+  if (plan.config.indexed) take_key_parts(plan, forward, arena);
+  take_deltas_and_centres(plan, problem, plan.config.centres_keys(), arena);
+  plan.softmaxes_at = arena.take(sizeof(RowSoftmax) * query_rows(forward));
+  if (!plan.config.indexed) take_key_parts(plan, forward, arena);
+  take_bias_parts(plan, problem, machine, arena);
+  plan.masks = take_mask_space(arena, forward, plan.blocks > 0 ? block_lists(forward, plan.work).bytes() : 0);
   plan.workspace_bytes = arena.size();
   return plan;
 }

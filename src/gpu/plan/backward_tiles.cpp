@@ -1,5 +1,8 @@
 #include "gpu/plan/backward_tiles.hpp"
 
+#include <span>
+
+#include "core/error.hpp"
 #include "gpu/plan/common.hpp"
 #include "gpu/plan/tuning.hpp"
 
@@ -64,19 +67,56 @@ BackwardTiling values_tiling(BackwardConfig config, const Arch& arch) {
   return tiling;
 }
 
-}  // namespace
-
-BackwardPasses backward_passes(const Backward& problem, const Arch& arch) {
-  const Attention& forward = problem.forward;
+bool has_aligned_gradients(const Backward& problem) {
   const auto aligned = [](const View& view, int dim) {
     return view.present() ? has_aligned_rows(view, dim, 8) : dim % 8 == 0;
   };
+  const int dim = problem.forward.head_dim;
+  return aligned(problem.d_q, dim) && aligned(problem.d_k, dim) && aligned(problem.d_v, problem.forward.v_head_dim);
+}
+
+// Best first. More keys mean fewer reductions into dQ, and a larger step reads less of shared memory for each product.
+constexpr sm80::BackwardTiling kSm80Tilings[] = {{128, 128, 2}, {128, 64, 2}, {128, 64, 1}, {128, 32, 2}, {128, 32, 1},
+                                                 {64, 64, 2},   {64, 64, 1},  {64, 32, 2},  {64, 32, 1},  {32, 64, 1},
+                                                 {32, 32, 1},   {64, 16, 1},  {32, 16, 1},  {16, 16, 1}};
+
+// Under `indices` the rows are the heads of one group, which are few unless the heads are wide.
+constexpr sm80::BackwardTiling kListedTilings[] = {{128, 16, 1}, {64, 16, 1}, {32, 16, 1}};
+
+}  // namespace
+
+sm80::BackwardConfig sm80_backward_config(const Backward& problem, const Arch& arch) {
+  const Attention& forward = problem.forward;
+  sm80::BackwardConfig config{.dtype = forward.q.dtype,
+                              .head_dim = forward.head_dim,
+                              .v_dim = forward.v_head_dim,
+                              .aligned_out = has_aligned_gradients(problem),
+                              .chunked = forward.visibility.chunk > 0,
+                              .indexed = forward.indices.present(),
+                              .score = score_kind(forward),
+                              .tiling = {}};
+  if (config.indexed && forward.deterministic) {
+    refuse({"deterministic is set with indices; on a GPU, the gradients of listed keys are added in any order"},
+           ONCHIP_UNSUPPORTED);
+  }
+  const int registers = config.score == ScoreKind{} ? 192 : 176;  // with more in use, ptxas spills
+  const bool has_few_rows = config.indexed && max(forward.head_dim, forward.v_head_dim) <= kWidestUsualHead;
+  for (const sm80::BackwardTiling& tiling :
+       has_few_rows ? std::span<const sm80::BackwardTiling>(kListedTilings) : kSm80Tilings) {
+    config.tiling = {tuned("b_keys", tiling.keys), tuned("b_rows", tiling.rows), tuned("b_stages", tiling.stages)};
+    if (config.sum_registers() <= registers && config.shared_bytes() <= arch.shared_bytes) return config;
+  }
+  refuse({"the gradients of head dims ", forward.head_dim, " and ", forward.v_head_dim, " need more than the ",
+          arch.shared_bytes / 1024, " KB of shared memory of ", arch.name()},
+         ONCHIP_UNSUPPORTED);
+}
+
+BackwardPasses backward_passes(const Backward& problem, const Arch& arch) {
+  const Attention& forward = problem.forward;
   BackwardConfig config{.dtype = forward.q.dtype,
                         .head_dim = forward.head_dim,
                         .v_dim = forward.v_head_dim,
-                        .aligned_out = aligned(problem.d_q, forward.head_dim) &&
-                                       aligned(problem.d_k, forward.head_dim) &&
-                                       aligned(problem.d_v, forward.v_head_dim),
+                        .aligned_out = has_aligned_gradients(problem),
                         .chunked = forward.visibility.chunk > 0,
                         .score = score_kind(forward),
                         .tiling = {}};

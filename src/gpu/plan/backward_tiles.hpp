@@ -5,6 +5,7 @@
 
 #include "core/problem.hpp"
 #include "gpu/arch.hpp"
+#include "sm80/backward/params.h"
 #include "sm90/backward/config.h"
 
 namespace onchip::plan {
@@ -16,5 +17,6 @@ struct BackwardPasses {
 };
 
 BackwardPasses backward_passes(const Backward& problem, const Arch& arch);
+sm80::BackwardConfig sm80_backward_config(const Backward& problem, const Arch& arch);
 
 }  // namespace onchip::plan

@@ -18,6 +18,10 @@ void check_tile_count(double tiles) {
 
 }  // namespace
 
+bool is_usual(const Attention& problem) {
+  return max(problem.head_dim, problem.v_head_dim) <= kWidestUsualHead && !problem.indices.present();
+}
+
 ScoreKind score_kind(const Attention& problem) {
   // A larger cap changes no probability that float32 can tell, and the scale over it could underflow.
   const bool softcap = problem.softcap > 0 && problem.softcap < 0x1p60F;
@@ -28,7 +32,8 @@ ScoreKind score_kind(const Attention& problem) {
           .odd_scale = !softcap && !serves_as_gain && !problem.bias.present(),
           .dropout = problem.dropout > 0,
           .mask = problem.mask.present(),
-          .bias = problem.bias.dtype};
+          .bias = problem.bias.dtype,
+          .tree = problem.tree_mask.present()};
 }
 
 ScoreParams score_params(const Attention& problem) {
@@ -104,7 +109,7 @@ Divisor checked_tracks(int64_t tracks) {
   return Divisor(static_cast<int>(tracks));
 }
 
-int order_work(WorkGrid& grid, const Machine& machine) {
+int order_work(WorkGrid& grid, int most_blocks) {
   const Sequences& sequences = grid.sequences;
   const double ranks = grid.ranks(sequences.tokens);
   // Each piece of a packed batch may end in a partial tile.
@@ -112,7 +117,7 @@ int order_work(WorkGrid& grid, const Machine& machine) {
       (sequences.packed() ? ranks + sequences.count + 1 : ranks * sequences.count) * grid.tracks.value();
   check_tile_count(most_tiles);
   if (!sequences.packed()) grid.order = grid.order_of(sequences.count, sequences.tokens, true);
-  return static_cast<int>(min<double>(most_tiles, machine.sms));
+  return static_cast<int>(min<double>(most_tiles, most_blocks));
 }
 
 }  // namespace onchip::plan

@@ -11,6 +11,12 @@
 
 namespace onchip::plan {
 
+// Hopper's kernels for ordinary attention, and decode, hold no wider heads.
+inline constexpr int kWidestUsualHead = 256;
+
+// Whether the heads are no wider than that, and the keys are not listed by `indices`.
+bool is_usual(const Attention& problem);
+
 ScoreKind score_kind(const Attention& problem);
 ScoreParams score_params(const Attention& problem);
 DropoutParams dropout_params(const Attention& problem);
@@ -36,7 +42,7 @@ int last_section_tiles(const Attention& problem, const Machine& machine);
 // These two refuse a problem with more tiles than a kernel can number.
 Divisor checked_tracks(int64_t tracks);
 // Completes the grid, and returns the blocks to launch.
-int order_work(WorkGrid& grid, const Machine& machine);
+int order_work(WorkGrid& grid, int most_blocks);
 
 // Lays out a workspace.
 class Arena {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/error.hpp"
 #include "gpu/plan/backward_plan.hpp"
 #include "gpu/plan/forward_call.hpp"
 #include "gpu/plan/forward_tiles.hpp"
@@ -74,6 +75,12 @@ void set_waves(onchip_explanation& cost, const Schedule& schedule, const Walk& w
   cost.fits_l2 = stays_in_l2(cost.streamed_bytes, machine) ? 1 : 0;
 }
 
+[[noreturn]] void refuse_unmodelled() {
+  refuse({"the cost model has no head dims over ", kWidestUsualHead,
+          ", indices, tree masks, block scales or k_rope_cache"},
+         ONCHIP_UNSUPPORTED);
+}
+
 // The softmax takes as long at any head dim, so the tensor cores wait for it under narrow heads and in FP8.
 double forward_score_seconds(const Attention& problem, const ForwardConfig& config, const RatedMachine& gpu) {
   const double width = (config.depth + config.v_columns()) / (config.fp8() ? 2.0 : 1.0);
@@ -81,7 +88,7 @@ double forward_score_seconds(const Attention& problem, const ForwardConfig& conf
   double speed = 1, best_speed = 1;
   const ForwardFamily family(problem, *gpu.machine.arch, config.source);
   for (const ForwardChoice& choice : family.members()) {
-    if (choice.config.tiling == config.tiling) speed = choice.speed;
+    if (choice.kernel.hopper().tiling == config.tiling) speed = choice.speed;
     best_speed = std::max(best_speed, choice.speed);
   }
   const KeySource& source = config.source;
@@ -91,7 +98,8 @@ double forward_score_seconds(const Attention& problem, const ForwardConfig& conf
 
 onchip_explanation explain_forward(const Attention& problem, Lengths lengths, double key_bytes, const ForwardPlan& plan,
                                    const RatedMachine& gpu) {
-  const ForwardConfig& config = plan.config;
+  if (!plan.kernel.is_hopper()) refuse_unmodelled();
+  const ForwardConfig& config = plan.kernel.hopper();
   onchip_explanation cost = forward_totals(problem, lengths, key_bytes);
   cost.kernel = "forward";
   cost.tile_rows = config.tiling.rows();
@@ -224,6 +232,7 @@ onchip_explanation explain(const Paged& problem, const RatedMachine& gpu) {
 
 onchip_explanation explain(const Backward& problem, const RatedMachine& gpu) {
   const Attention& forward = problem.forward;
+  if (!is_usual(forward)) refuse_unmodelled();
   const BackwardPlan plan = plan_backward(problem, gpu.machine);
   const BackwardConfig& main = plan.passes.main;
   const Lengths lengths = typical_lengths(forward);

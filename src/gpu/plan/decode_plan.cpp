@@ -67,32 +67,45 @@ void check_counts(const DecodeWork& work, const Attention& problem) {
 
 CacheFormat cache_format(const Paged& problem) {
   if (problem.attention.k.dtype != kE4M3) return kPlainCache;
+  if (problem.format.k_blocks.channels > 0) return kMicroscaledCache;
   return problem.scales.dynamic ? kDynamicFp8Cache : kStaticFp8Cache;
 }
 
-DecodeConfig decode_config(const Paged& problem, int head_warps, const Arch& arch) {
+bool is_decodable(const Paged& problem) {
+  return is_usual(problem.attention) && problem.format.k_blocks.channels == 0 && problem.format.rope_dim == 0;
+}
+
+std::optional<DecodeConfig> decode_config(const Paged& problem, int head_warps, const Arch& arch) {
   const Attention& call = problem.attention;
   DecodeConfig config{
       call.q.dtype, {kPagedKeys, cache_format(problem)}, score_kind(call), call.head_dim, call.v_head_dim, head_warps};
   // Four warps keep up with the memory, unless keys are small or several of them have to see each key.
   config.warps = tuned("warps", config.key_bytes() <= (head_warps > 1 ? 512 : 256) ? 8 : 4);
-  if (config.shared_bytes() + kStaticSharedBytes > arch.shared_bytes || config.v_dim > 192) config.warp_keys = 16;
+  const auto fits = [&] { return config.shared_bytes() + kStaticSharedBytes <= arch.shared_bytes; };
+  if (!fits() || config.v_dim > 192) config.warp_keys = 16;
+  while (!fits() && config.warps > head_warps) config.warps /= 2;
   config.warp_keys = tuned("warp_keys", config.warp_keys);
   // Stages beyond those that hide the latency only make the workers finish further apart.
   config.stages =
       tuned("stages", clamped(1 + kBytesInFlight / (config.warps * config.bytes_of(config.warp_keys)), 2, 4));
-  return config;
+  while (!fits() && config.stages > 2) --config.stages;
+  return fits() ? std::optional(config) : std::nullopt;
 }
 
 DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Machine& machine, Arena& arena) {
   const Attention& problem = paged.attention;
   const int group = problem.heads / problem.kv_heads;
   DecodePlan plan;
-  plan.config = decode_config(paged, head_warps_for(int64_t{likely_queries(problem, group)} * group), *machine.arch);
-  int most_queries = plan.config.head_warps * kDecodeWarpRows / group;
-  if (problem.deterministic) most_queries = min(most_queries, kSpeculated);  // each query takes workspace in every part
   plan.work.sequences = sequences;  // the combine kernel checks prefill's pages even if nothing decodes
   plan.work.visibility = problem.visibility;
+  if (!is_decodable(paged)) return plan;
+  std::optional<DecodeConfig> config;
+  for (int warps = head_warps_for(int64_t{likely_queries(problem, group)} * group); !config; warps /= 2) {
+    config = decode_config(paged, warps, *machine.arch);
+  }
+  plan.config = *config;
+  int most_queries = plan.config.head_warps * kDecodeWarpRows / group;
+  if (problem.deterministic) most_queries = min(most_queries, kSpeculated);  // each query takes workspace in every part
   if (problem.batch == 0 || most_queries < (problem.packed() ? 1 : problem.q_tokens)) return plan;
 
   const int cta_heads = plan.config.warps / plan.config.head_warps;

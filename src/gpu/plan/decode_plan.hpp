@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "gpu/plan/common.hpp"
 #include "portable/decode/params.h"
@@ -26,7 +27,10 @@ struct DecodePlan {
 };
 
 CacheFormat cache_format(const Paged& problem);
-DecodeConfig decode_config(const Paged& problem, int head_warps, const Arch& arch);
+// If not, the forward kernel takes every sequence.
+bool is_decodable(const Paged& problem);
+// Nothing if so many warps of a head do not fit the shared memory. One always does.
+std::optional<DecodeConfig> decode_config(const Paged& problem, int head_warps, const Arch& arch);
 DecodePlan plan_decode(const Paged& paged, const Sequences& sequences, const Machine& machine, Arena& arena);
 
 }  // namespace onchip::plan

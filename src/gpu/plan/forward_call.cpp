@@ -21,8 +21,8 @@ Attention only_queries(Attention problem, Range queries) {
 
 // The queries that whole waves leave over, if a launch of their own is clearly quicker; else 0.
 int tail_queries(const Attention& problem, const ForwardCut& cut, const Machine& machine) {
-  if (cut.splits > 1 || !rows_are_alike(problem)) return 0;
-  const int tokens = cut.config.tiling.rows() / cut.gqa_heads;
+  if (cut.splits > 1 || !cut.kernel.is_hopper() || !rows_are_alike(problem)) return 0;
+  const int tokens = cut.kernel.rows / cut.gqa_heads;
   const int64_t tracks = int64_t{problem.batch} * (problem.heads / cut.gqa_heads);
   const int64_t tiles = tracks * ceil_div(problem.q_tokens, tokens);
   const int64_t waves = tiles / machine.sms;

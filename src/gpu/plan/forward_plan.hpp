@@ -6,21 +6,21 @@
 #include "common/forward_work.h"
 #include "core/problem.hpp"
 #include "gpu/plan/common.hpp"
+#include "gpu/plan/forward_tiles.hpp"
 #include "gpu/plan/mask_plan.hpp"
-#include "sm90/forward/config.h"
 
 namespace onchip::plan {
 
 // How a call is cut into tiles.
 struct ForwardCut {
-  ForwardConfig config;
+  ForwardKernel kernel;
   int gqa_heads = 1;   // GQA packing: query heads that share a tile
   int splits = 1;      // of split-KV
   double seconds = 0;  // roughly, if all tiles take as long
 };
 
 struct ForwardPlan {
-  ForwardConfig config;
+  ForwardKernel kernel;
   ForwardWork work;
   int blocks = 0;  // 0: nothing to do
 
@@ -35,7 +35,7 @@ struct ForwardPlan {
 // Planning has two steps, because the lengths of a paged call are known only on the device. Its cut is chosen for a
 // stand-in with likely lengths.
 ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine& machine);
-int most_splits(const Attention& problem, const ForwardConfig& config, const Machine& machine);
+int most_splits(const Attention& problem, const ForwardKernel& kernel, const Machine& machine);
 ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const ForwardCut& cut, const Machine& machine,
                     Arena& arena);
 

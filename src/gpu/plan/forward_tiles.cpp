@@ -59,10 +59,16 @@ std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width,
 }  // namespace
 
 ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySource source) {
-  if (problem.fp8() && !arch.fp8) throw Failure(ONCHIP_UNSUPPORTED, std::string(arch.target) + " has no FP8 attention");
-  if (problem.fp8()) source.format = kBlockScaledFp8;
+  if (problem.fp8() && !arch.wgmma) refuse({arch.name(), " has no kernel for FP8 attention"}, ONCHIP_UNSUPPORTED);
   // One kernel reads both kinds of scales.
-  if (source.fp8_cache()) source = {kPagedKeys, kDynamicFp8Cache};
+  if (source.format == kStaticFp8Cache) source.format = kDynamicFp8Cache;
+  const bool suits_hopper = is_usual(problem) && source.is_usual() && !problem.tree_mask.present();
+  arch.wgmma&& suits_hopper ? add_hopper(problem, arch, source) : add_sm80(problem, arch, source);
+}
+
+void ForwardFamily::add_hopper(const Attention& problem, const Arch& arch, KeySource source) {
+  if (problem.fp8()) source.format = kBlockScaledFp8;
+  if (source.fp8_cache()) source.layout = kPagedKeys;
   const int out_type = problem.out.dtype == kFloat16 ? kFloat16 : kBFloat16;
   const ForwardConfig config{.dtype = problem.fp8() ? out_type : problem.q.dtype,
                              .depth = round_up(problem.head_dim, problem.fp8() ? 32 : 16),
@@ -97,7 +103,9 @@ void ForwardFamily::add(ForwardConfig config, ForwardTiling tiling, double speed
                    .held_columns = tuned("held", tiling.held_columns),
                    .ping_pong = tuned("turns", tiling.ping_pong),
                    .bias_stages = tuned("bias_stages", tiling.bias_stages)};
-  members_.at(size_++) = {config, speed, fewest_keys};
+  const ForwardKernel kernel{config, config.tiling.rows(), config.tiling.keys, config.threads(),
+                             1,      config.aligned_out,   config.source};
+  members_.at(size_++) = {kernel, speed, fewest_keys};
 }
 
 }  // namespace onchip::plan

@@ -74,6 +74,20 @@ int64_t allow_stream_k_cuts(MlaPlan& plan, const Attention& problem) {
 
 }  // namespace
 
+bool has_mla_kernel(const Attention& problem, const Arch& arch) {
+  return arch.wgmma && problem.absorbed() && !problem.mask.present() && !problem.bias.present() &&
+         !problem.tree_mask.present() && problem.dropout == 0;
+}
+
+bool has_mla_kernel(const Paged& paged, const Arch& arch) {
+  const Attention& problem = paged.attention;
+  const TokenFormat& format = paged.format;
+  const bool holds_v_alone = problem.head_dim - format.rope_dim == problem.v_head_dim;
+  const bool has_latent_scales = format.k_blocks.scales.dtype == kFloat32 && format.k_blocks.channels == 128;
+  return has_mla_kernel(problem, arch) &&
+         (problem.k.dtype == kE4M3 ? holds_v_alone && has_latent_scales : holds_v_alone || format.rope_dim == 0);
+}
+
 Paged as_one_page_each(const Attention& problem) {
   Paged paged;
   paged.attention = problem;

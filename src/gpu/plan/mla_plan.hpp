@@ -31,4 +31,8 @@ Paged as_one_page_each(const Attention& problem);
 std::vector<MlaConfig> mla_configs(const Paged& paged);
 MlaPlan plan_mla(const Paged& paged, const Sequences& sequences, const Machine& machine);
 
+// If not, the call goes the way of ordinary attention.
+bool has_mla_kernel(const Attention& problem, const Arch& arch);
+bool has_mla_kernel(const Paged& paged, const Arch& arch);
+
 }  // namespace onchip::plan

@@ -21,7 +21,7 @@ Attention unpacked_like(Attention problem, int batch, int queries, int keys) {
 
 ForwardCut prefill_cut(const Paged& paged, int decoded_queries, const Machine& machine) {
   const Attention& problem = paged.attention;
-  const KeySource source = key_source(paged, *machine.arch);
+  const KeySource source = key_source(paged);
   const auto unsplit = [&](const Machine& on) {
     ForwardCut cut = choose_cut(unpacked_like(problem, 8, 1024, 4096), source, on);
     cut.splits = 1;
@@ -33,13 +33,16 @@ ForwardCut prefill_cut(const Paged& paged, int decoded_queries, const Machine& m
     return choose_cut(unpacked_like(problem, problem.batch, problem.q_tokens, keys), source, machine);
   }
   // Most sequences of a mixed batch decode, and the rest are taken to be as long as they may be.
+  if (decoded_queries == 0 && problem.q_tokens <= problem.batch && !is_decodable(paged)) {
+    return choose_cut(unpacked_like(problem, problem.q_tokens, 1, keys), source, machine);
+  }
   const int spare_tokens = problem.q_tokens - (decoded_queries > 0 ? problem.batch - 1 : 0);
   const int queries = min(problem.max_q_len, spare_tokens);
   if (queries <= decoded_queries) return unsplit(machine);
   const Attention likely = unpacked_like(problem, ceil_div(spare_tokens, queries), queries, keys);
   ForwardCut cut = choose_cut(likely, source, machine);
   // Each split's workspace covers decode's rows too.
-  cut.splits = clamped(most_splits(problem, cut.config, machine), 1, cut.splits);
+  cut.splits = clamped(most_splits(problem, cut.kernel, machine), 1, cut.splits);
   return cut;
 }
 
@@ -49,8 +52,8 @@ bool may_share(const Paged& paged) {
   const Attention& problem = paged.attention;
   const bool own_scales = !paged.scales.dynamic && (paged.scales.k.batch_stride | paged.scales.v.batch_stride) != 0;
   return paged.share_prefixes && !problem.deterministic && !own_scales && !score_kind(problem).positional() &&
-         problem.visibility.left == kOpenSide && problem.visibility.chunk == 0 && paged.pages.table != nullptr &&
-         problem.batch > 1 && problem.batch <= PrefixParams::kMaxSequences &&
+         !problem.tree_mask.present() && problem.visibility.left == kOpenSide && problem.visibility.chunk == 0 &&
+         paged.pages.table != nullptr && problem.batch > 1 && problem.batch <= PrefixParams::kMaxSequences &&
          paged.pages.capacity > PrefixParams::kLeastKeys;
 }
 
@@ -62,8 +65,7 @@ PrefixPlan plan_prefixes(const Paged& paged, const DecodeWork& decode, const Mac
   plan.gathered = unpacked_like(problem, 1, tokens, max(problem.max_kv_len, 1));
   plan.gathered.visibility = {};
   plan.gathered.sinks = {};
-  const ForwardCut cut =
-      choose_cut(plan.gathered, key_source(paged, *machine.arch), machine);  // for one group of them all
+  const ForwardCut cut = choose_cut(plan.gathered, key_source(paged), machine);  // for one group of them all
   plan.gathered.cu_seqlens_q.dtype = ONCHIP_INT32;
 
   const Sequences groups{.count = problem.batch,
@@ -99,9 +101,9 @@ Sequences paged_sequences(const Paged& problem) {
   return sequences;
 }
 
-KeySource key_source(const Paged& problem, const Arch& arch) {
+KeySource key_source(const Paged& problem) {
   const bool too_many_copies = run_keys(problem.pages).value() < 4;
-  return {too_many_copies || !arch.tma ? kSmallPages : kPagedKeys, cache_format(problem)};
+  return {too_many_copies ? kSmallPages : kPagedKeys, cache_format(problem), static_cast<u16>(problem.format.rope_dim)};
 }
 
 PagedPlan plan_paged(const Paged& paged, const Machine& machine) {

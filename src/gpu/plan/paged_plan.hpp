@@ -29,7 +29,7 @@ struct PagedPlan {
 };
 
 Sequences paged_sequences(const Paged& problem);
-KeySource key_source(const Paged& problem, const Arch& arch);
+KeySource key_source(const Paged& problem);
 PagedPlan plan_paged(const Paged& paged, const Machine& machine);
 
 }  // namespace onchip::plan

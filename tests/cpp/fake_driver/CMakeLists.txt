@@ -10,8 +10,8 @@ set_target_properties(onchip_fake_nvrtc PROPERTIES CXX_VISIBILITY_PRESET default
 
 # A process keeps the NVRTC that it finds first, so the tests with the fake one are a further program.
 onchip_add_tests(onchip_driver_tests abi_assertions.cpp runtime_test.cpp)
-onchip_add_tests(onchip_launch_tests backward_launch_test.cpp forward_launch_test.cpp mla_launch_test.cpp
-                 paged_launch_test.cpp)
+onchip_add_tests(onchip_launch_tests arch_launch_test.cpp backward_launch_test.cpp forward_launch_test.cpp
+                 mla_launch_test.cpp paged_launch_test.cpp)
 add_dependencies(onchip_launch_tests onchip_fake_nvrtc)
 target_compile_definitions(onchip_launch_tests PRIVATE ONCHIP_FAKE_NVRTC="$<TARGET_FILE:onchip_fake_nvrtc>")
 foreach(tests onchip_driver_tests onchip_launch_tests)

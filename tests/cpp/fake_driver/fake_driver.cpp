@@ -6,11 +6,19 @@
 #include <cstdio>
 #include <cstring>
 #include <deque>
+#include <iterator>
 #include <utility>
 
 namespace {
 
-constexpr int kDevices = 3;
+struct Gpu {
+  const char* name;
+  int major, minor;
+};
+
+constexpr Gpu kGpus[] = {{"T4", 7, 5}, {"H100", 9, 0},  {"H100", 9, 0},      {"A100", 8, 0},
+                         {"L4", 8, 9}, {"B200", 10, 0}, {"RTX 5090", 12, 0}, {"Unheard of", 14, 2}};
+constexpr int kDevices = std::size(kGpus);
 int primary_contexts[kDevices];
 std::deque<FakeKernel> kernels;  // one for each library; onchip keeps their handles for good
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
@@ -49,13 +57,13 @@ CUresult cuDeviceGetCount(int* count) { return give(count, kDevices); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
 
 CUresult cuDeviceGetName(char* name, int capacity, CUdevice device) {
-  std::snprintf(name, capacity, "%s", device == 0 ? "A100" : "H100");
+  std::snprintf(name, capacity, "%s", kGpus[device].name);
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
-  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return give(value, device == 0 ? 8 : 9);
-  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return give(value, 0);
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return give(value, kGpus[device].major);
+  if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return give(value, kGpus[device].minor);
   if (attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return give(value, 132);
   if (attribute == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE) return give(value, 50 << 20);
   if (attribute == CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) return give(value, 2'619'000);

@@ -47,4 +47,7 @@ nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* cubin) {
   image(program).copy(cubin, std::string::npos);
   return NVRTC_SUCCESS;
 }
+
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, size_t* bytes) { return nvrtcGetCUBINSize(program, bytes); }
+nvrtcResult nvrtcGetPTX(nvrtcProgram program, char* ptx) { return nvrtcGetCUBIN(program, ptx); }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

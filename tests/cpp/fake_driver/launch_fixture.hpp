@@ -60,7 +60,7 @@ class WithFakeGpu : public WithEmptyCache {
   // Nothing reads the memory, so each tensor is only an address of its own.
   onchip_tensor gpu(std::initializer_list<int64_t> shape, onchip_dtype dtype = ONCHIP_BFLOAT16) {
     next_address_ += uintptr_t{1} << 36;
-    return tensor(reinterpret_cast<void*>(next_address_), dtype, shape, kDevice);
+    return tensor(reinterpret_cast<void*>(next_address_), dtype, shape, device_);
   }
 
   void set_sizes(int batch, int queries, int keys, int heads, int kv_heads, int dim = 128) {
@@ -115,22 +115,27 @@ class WithFakeGpu : public WithEmptyCache {
 
   AttentionArgs args_;
   Workspace workspace_{reinterpret_cast<void*>(uintptr_t{1} << 46)};
+  // The GPU that the tensors are on, and what holds for every launch there.
+  int device_ = kDevice;
+  std::string target_ = "sm_90a";
+  int shared_limit_ = kHopper.shared_bytes;
+  bool has_pdl_ = true;
   void* const stream_ = CU_STREAM_PER_THREAD;
 
  private:
-  // What holds for every launch on Hopper.
   void check_launch(const FakeKernel& kernel, const CUlaunchConfig& config) const {
     SCOPED_TRACE(kernel.name);
-    EXPECT_THAT(kernel.image, testing::HasSubstr("-arch=sm_90a "));
+    EXPECT_THAT(kernel.image, testing::HasSubstr("-arch=" + target_ + " "));
     EXPECT_THAT(fake_contexts(), testing::ElementsAre(kernel.loaded_on));
-    EXPECT_EQ(kernel.loaded_on, kDevice);
+    EXPECT_EQ(kernel.loaded_on, device_);
     EXPECT_EQ(config.hStream, stream_);
     EXPECT_GT(config.gridDimX, 0U);
     EXPECT_EQ(config.gridDimY * config.gridDimZ * config.blockDimY * config.blockDimZ, 1U);
     EXPECT_TRUE(config.blockDimX > 0 && config.blockDimX <= 1024 && config.blockDimX % 32 == 0) << config.blockDimX;
     EXPECT_EQ(config.sharedMemBytes, kernel.shared_limit);
-    EXPECT_LE(config.sharedMemBytes, kHopper.shared_bytes);
-    ASSERT_EQ(config.numAttrs, 1U);
+    EXPECT_LE(config.sharedMemBytes, shared_limit_);
+    ASSERT_EQ(config.numAttrs, has_pdl_ ? 1U : 0U);
+    if (!has_pdl_) return;
     EXPECT_EQ(config.attrs[0].id, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
     EXPECT_EQ(config.attrs[0].value.programmaticStreamSerializationAllowed, 1);
   }

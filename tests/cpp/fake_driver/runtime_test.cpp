@@ -22,17 +22,17 @@ using ::testing::ThrowsMessage;
 constexpr int kH100 = 1;
 constexpr int kOtherH100 = 2;
 
-TEST(Devices, AreListedAndOnlyHopperIsAccepted) {
+TEST(Devices, AreListedAndThoseBeforeTheA100AreRefused) {
   const onchip_info machine = info();
   EXPECT_EQ(machine.driver_version, CUDA_VERSION);
-  ASSERT_EQ(machine.gpu_count, 3);
+  ASSERT_EQ(machine.gpu_count, 8);
   EXPECT_EQ(machine.gpus[0].supported, 0);
   EXPECT_EQ(machine.gpus[kH100].supported, 1);
   EXPECT_STREQ(machine.gpus[kH100].name, "H100");
   EXPECT_EQ(cuda::supported_device(kH100).machine.sms, 132);
   EXPECT_EQ(cuda::supported_device(kH100).machine.l2_bytes, 50 << 20);
-  EXPECT_THAT([] { cuda::supported_device(0); }, ThrowsMessage<Failure>(HasSubstr("A100, of compute capability 8.0")));
-  EXPECT_THAT([] { cuda::supported_device(3); }, ThrowsMessage<Failure>(HasSubstr("device is 3")));
+  EXPECT_THAT([] { cuda::supported_device(0); }, ThrowsMessage<Failure>(HasSubstr("T4, of compute capability 7.5")));
+  EXPECT_THAT([] { cuda::supported_device(8); }, ThrowsMessage<Failure>(HasSubstr("device is 8")));
 }
 
 TEST(GpuMemory, ComesFromTheDriverForEveryGpu) {
@@ -41,7 +41,7 @@ TEST(GpuMemory, ComesFromTheDriverForEveryGpu) {
   EXPECT_EQ(memory.l2_bytes, 50 << 20);
   EXPECT_NEAR(memory.bytes_per_second, 3.35e12, 0.005e12);  // an H100's datasheet
   EXPECT_EQ(gpu_memory(0).bytes, int64_t{40} << 30);
-  EXPECT_THAT([] { gpu_memory(3); }, ThrowsMessage<std::exception>(HasSubstr("device is 3")));
+  EXPECT_THAT([] { gpu_memory(8); }, ThrowsMessage<std::exception>(HasSubstr("device is 8")));
 }
 
 TEST(DeviceScope, PushesOnlyWhenNeededAndRestores) {

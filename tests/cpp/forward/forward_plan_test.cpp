@@ -102,11 +102,11 @@ TEST(ForwardPlan, CompilesNothingNewForOtherLengthsHeadsOrWindowSizes) {
     tiny.visibility.chunk = std::min(problem.visibility.chunk, 1);
     if (problem.visibility.left != kOpenSide) tiny.visibility.left = 0;  // a left edge is a kind of mask
     const plan::ForwardFamily family(tiny, kHopper);
-    constexpr auto kConfig = &plan::ForwardChoice::config;
+    constexpr auto kConfig = &plan::ForwardChoice::kernel;
     ASSERT_TRUE(
         std::ranges::equal(plan::ForwardFamily(problem, kHopper).members(), family.members(), {}, kConfig, kConfig));
     const plan::ForwardPlan plan = one_launch(problem, random.machine);
-    ASSERT_TRUE(plan.blocks == 0 || std::ranges::count(family.members(), plan.config, kConfig) == 1);
+    ASSERT_TRUE(plan.blocks == 0 || std::ranges::count(family.members(), plan.kernel, kConfig) == 1);
   }
 }
 
@@ -118,7 +118,7 @@ TEST(ForwardPlan, FitsSharedMemoryForEveryPairOfHeadDims) {
                                          kHopper);
         ASSERT_FALSE(family.members().empty());
         for (const plan::ForwardChoice& choice : family.members()) {
-          const ForwardConfig& config = choice.config;
+          const ForwardConfig& config = choice.kernel.hopper();
           ASSERT_LE(config.shared_bytes(), kHopper.shared_bytes) << dim << "/" << v_dim << ", score kind " << bits;
           ASSERT_TRUE(config.tiling.keys > 0 && config.tiling.keys % 16 == 0)
               << dim << "/" << v_dim << ", score kind " << bits;
@@ -133,7 +133,7 @@ TEST(ForwardPlan, HasTilesShortEnoughToDivideRowsInSixteenBits) {
   for (const int dim : {64, 96, 128, 256}) {
     const plan::ForwardFamily family(dense_problem(1, {1, 1}, 1, 1, dim, dim), kHopper);
     for (const plan::ForwardChoice& choice : family.members()) {
-      const int rows = choice.config.tiling.rows();
+      const int rows = choice.kernel.hopper().tiling.rows();
       for (int heads = 1; heads <= rows; ++heads) {
         ForwardWork work;
         work.set_gqa_heads(heads);
@@ -144,18 +144,6 @@ TEST(ForwardPlan, HasTilesShortEnoughToDivideRowsInSixteenBits) {
       }
     }
   }
-}
-
-TEST(ForwardPlan, KeepsToTheLimitsOfItsArch) {
-  Arch small = kHopper;
-  small.shared_bytes = 99 * 1024;
-  small.fp8 = false;
-  Attention problem = dense_problem(1, {1, 1}, 1, 1);
-  EXPECT_GT(plan::plan_forward_call(problem, {}).body.plan.config.shared_bytes(), small.shared_bytes);
-  EXPECT_LE(plan::plan_forward_call(problem, {.arch = &small}).body.plan.config.shared_bytes(), small.shared_bytes);
-  problem.quantizes = true;
-  EXPECT_THAT([&] { plan::plan_forward_call(problem, {.arch = &small}); },
-              Throws<Failure>(Property(&Failure::what, HasSubstr("no FP8 attention"))));
 }
 
 TEST(ForwardCall, GivesAThinLastWaveASplitLaunchOfItsOwn) {

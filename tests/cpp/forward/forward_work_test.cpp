@@ -29,7 +29,7 @@ struct Walk {
 
   // Within the sequence.
   [[nodiscard]] Range block(const ForwardTile& tile, int index) const {
-    const int keys = plan.config.tiling.keys;
+    const int keys = plan.kernel.keys;
     return shifted({0, keys}, tile.first_key + index * keys);
   }
 
@@ -45,8 +45,8 @@ struct Walk {
 void check_bounds(const Walk& walk) {
   const Attention& problem = walk.problem;
   const ForwardWork& work = walk.plan.work;
-  ASSERT_LE(work.tile_tokens() * work.gqa_heads, walk.plan.config.tiling.rows());
-  for (int row = 0; walk.plan.blocks > 0 && row < walk.plan.config.tiling.rows(); ++row)
+  ASSERT_TRUE(walk.plan.blocks == 0 || work.tile_tokens() * work.gqa_heads <= walk.plan.kernel.rows);
+  for (int row = 0; walk.plan.blocks > 0 && row < walk.plan.kernel.rows; ++row)
     ASSERT_EQ(work.row_from_first(row).token, row / work.gqa_heads) << "row " << row;
   for (const ForwardTile& tile : walk.tiles) {
     ASSERT_TRUE(in_tensors(problem, tile.sequence));
@@ -102,7 +102,7 @@ void check_blocks(const Walk& walk) {
 // The kernel finds a block's scales and values by its number, so it must be a quantised block.
 void check_scale_blocks(const Walk& walk) {
   const QuantizedLayout layout = plan::quantized_layout(walk.problem);
-  const int keys = walk.plan.config.tiling.keys;
+  const int keys = walk.plan.kernel.keys;
   for (const ForwardTile& tile : walk.tiles) {
     if (walk.block(tile, 0).end <= 0) continue;
     const int before = tile.first_key - QuantizedLayout::first_key(tile.sequence.lengths.keys);

@@ -247,7 +247,7 @@ TEST(MaskPlan, ABiasFitsSharedMemoryForEveryPairOfHeadDims) {
       SCOPED_TRACE(testing::Message() << problem.head_dim << "/" << problem.v_head_dim << ", score kind " << bits);
       const plan::ForwardFamily family(problem, kHopper);
       for (const plan::ForwardChoice& choice : family.members()) {
-        ASSERT_LE(choice.config.shared_bytes(), kHopper.shared_bytes);
+        ASSERT_LE(choice.kernel.hopper().shared_bytes(), kHopper.shared_bytes);
       }
       const auto [main, values] = plan::backward_passes(backward_of(problem), kHopper);
       ASSERT_LE(std::max(main.shared_bytes(), values.value_or(main).shared_bytes()), kHopper.shared_bytes);

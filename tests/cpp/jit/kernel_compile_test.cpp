@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <future>
+#include <iterator>
 #include <sstream>
 #include <string>
 #include <utility>
@@ -14,7 +15,7 @@
 #include "core/error.hpp"
 #include "gpu/jit/compiler.hpp"
 #include "gpu/jit/sources.hpp"
-#include "gpu/launch/families.hpp"
+#include "gpu/launch/forward.hpp"
 #include "gpu/launch/probe.hpp"
 #include "gpu/plan/backward_tiles.hpp"
 #include "gpu/plan/forward_tiles.hpp"
@@ -48,9 +49,9 @@ Lines faults_in(const std::string& report) {
   return faults;
 }
 
-Lines faults_of(const cuda::KernelSource& source) {
+Lines faults_of(const cuda::KernelSource& source, const Arch& arch) {
   try {
-    return faults_in(cuda::Compiler(kHopper).compile(source).report);
+    return faults_in(cuda::Compiler(arch).compile(source).report);
   } catch (const Failure& failure) {
     return {failure.what()};
   }
@@ -110,16 +111,52 @@ struct Job {
   std::string name;
   cuda::KernelSource source;
   size_t kind;  // its index in KernelConfig
+  Arch arch;
 };
 
 // A big kernel takes seconds to compile, so each is here for something that no other shows.
 class RepresentativeKernels {
  public:
-  RepresentativeKernels() {
+  static RepresentativeKernels of_hopper() {
+    RepresentativeKernels all;
+    all.add_hoppers();
+    return all;
+  }
+
+  // Those on mma.sync. The architectures share them out, and so each gets the tilings that are its own.
+  static RepresentativeKernels of_other_archs() {
+    RepresentativeKernels all;
+    const auto add = [&](int capability, const Variant& variant) {
+      all.arch_ = arch_of(capability).value_or(kHopper);
+      Backward problem = backward_of(variant.problem());
+      problem.d_bias = problem.forward.bias;
+      all.add(variant.name, {cuda::config_of(plan::ForwardFamily(problem.forward, all.arch_).members().back().kernel)});
+      for (const cuda::KernelConfig& config : cuda::backward_family(problem, all.arch_)) {
+        if (cuda::source_of(config).text.find("sm80/") != std::string::npos) all.add(variant.name, {config});
+      }
+    };
+    add(80, {"128", kBFloat16, 128, 128});
+    add(80, {"64", kBFloat16, 64, 64});
+    add(80, {"128, mask and bias", kBFloat16, 128, 128, {.mask = true, .bias = kBFloat16}});
+    add(86, {"FP16 256", kFloat16, 256, 256});
+    add(89, {"128", kBFloat16, 128, 128});
+    add(90, {"512", kBFloat16, 512, 512});
+    add(100, {"46, dropout and ALiBi", kFloat16, 46, 46, {.alibi = true, .dropout = true}});
+    add(120, {"128, softcap", kBFloat16, 128, 128, {.softcap = true}});
+    all.add_paged("pages of BF16 256", 256, kPlainCache, false, 2);
+    all.arch_ = arch_of(86).value_or(kHopper);
+    all.add_paged("pages of E4M3 128", 128, kDynamicFp8Cache, true, 1);
+    return all;
+  }
+
+  std::vector<Job> jobs;
+
+ private:
+  void add_hoppers() {
     for (const Variant& variant : kVariants) add_both_passes(variant);
     for (const Variant& rule : kForwardRules) {
       const plan::ForwardFamily family(rule.problem(), kHopper);
-      add(rule.name, {family.members().back().config});
+      add(rule.name, {family.members().back().kernel.hopper()});
     }
     for (const Variant& rule : kBackwardRules) {
       add(rule.name, {plan::backward_passes(backward_of(rule.problem()), kHopper).main});
@@ -146,14 +183,11 @@ class RepresentativeKernels {
     add("append", {AppendConfig{kBFloat16, true}, AppendConfig{kFloat16, false}});
   }
 
-  std::vector<Job> jobs;
-
- private:
   void add(const std::string& name, const cuda::KernelFamily& family) {
     for (const cuda::KernelConfig& config : family) {
       cuda::KernelSource source = cuda::source_of(config);
       const auto same = [&](const Job& job) { return job.source.text == source.text; };
-      if (std::ranges::none_of(jobs, same)) jobs.push_back({name, std::move(source), config.index()});
+      if (std::ranges::none_of(jobs, same)) jobs.push_back({name, std::move(source), config.index(), arch_});
     }
   }
 
@@ -170,12 +204,16 @@ class RepresentativeKernels {
   void add_paged(const std::string& name, int dim, CacheFormat cache, bool with_forward, int head_warps) {
     Paged problem = paged_problem(dense_problem(1, {1, 16}, 1, 1, dim, dim), 16, cache);
     problem.share_prefixes = true;
-    for (const cuda::KernelConfig& config : cuda::paged_family(problem, kHopper)) {
+    for (const cuda::KernelConfig& config : cuda::paged_family(problem, arch_)) {
       const auto* decode = std::get_if<DecodeConfig>(&config);
       if (decode != nullptr && decode->head_warps != head_warps) continue;
-      if (!std::holds_alternative<ForwardConfig>(config) || std::exchange(with_forward, false)) add(name, {config});
+      const bool is_forward =
+          std::holds_alternative<ForwardConfig>(config) || std::holds_alternative<sm80::ForwardConfig>(config);
+      if (is_forward ? std::exchange(with_forward, false) : decode != nullptr || arch_.wgmma) add(name, {config});
     }
   }
+
+  Arch arch_ = kHopper;
 };
 
 class KernelCompile : public ::testing::Test {
@@ -189,19 +227,26 @@ class KernelCompile : public ::testing::Test {
   }
 };
 
-TEST_F(KernelCompile, FindsNoSpillSerialisedWgmmaOrWarning) {
-  const std::vector<Job> jobs = RepresentativeKernels().jobs;
+void expect_no_faults(const std::vector<Job>& jobs) {
   std::vector<Lines> faults(jobs.size());
   std::atomic<size_t> next = 0;
   const auto work = [&] {
-    for (size_t i = next++; i < jobs.size(); i = next++) faults[i] = faults_of(jobs[i].source);
+    for (size_t i = next++; i < jobs.size(); i = next++) faults[i] = faults_of(jobs[i].source, jobs[i].arch);
   };
   std::future<void> helper = std::async(std::launch::async, work);
   work();
   helper.get();
   for (size_t i = 0; i < jobs.size(); ++i)
-    EXPECT_THAT(faults[i], IsEmpty()) << jobs[i].name << "\n" << jobs[i].source.text;
+    EXPECT_THAT(faults[i], IsEmpty()) << jobs[i].arch.name() << ", " << jobs[i].name << "\n" << jobs[i].source.text;
 }
+
+TEST_F(KernelCompile, FindsNoSpillSerialisedWgmmaOrWarning) {
+  expect_no_faults(RepresentativeKernels::of_hopper().jobs);
+}
+
+using OtherArchsCompile = KernelCompile;
+
+TEST_F(OtherArchsCompile, WithNoSpillOrWarning) { expect_no_faults(RepresentativeKernels::of_other_archs().jobs); }
 
 TEST_F(KernelCompile, CatchesAKernelThatSpills) {
   // Two blocks of 1,024 threads leave each thread 32 registers, and volatile keeps all 64 values alive.
@@ -217,7 +262,8 @@ TEST_F(KernelCompile, CatchesAKernelThatSpills) {
 }
 
 TEST(RepresentativeKernels, HaveOneOfEveryKind) {
-  const std::vector<Job> jobs = RepresentativeKernels().jobs;
+  std::vector<Job> jobs = RepresentativeKernels::of_hopper().jobs;
+  std::ranges::copy(RepresentativeKernels::of_other_archs().jobs, std::back_inserter(jobs));
   for (size_t kind = 0; kind < std::variant_size_v<cuda::KernelConfig>; ++kind) {
     EXPECT_GT(std::ranges::count(jobs, kind, &Job::kind), 0) << "alternative " << kind << " of KernelConfig";
   }

@@ -12,7 +12,7 @@
 namespace onchip::portable_test {
 namespace {
 
-constexpr Arch kAmpere{.target = "sm_80"};
+constexpr Arch kAmpere{.capability = 80};
 constexpr ScoreKind kEveryTerm{.softcap = true, .alibi = true};
 
 // One of each portable kernel, with the options that need the newest instructions.
@@ -36,7 +36,7 @@ bool is_portable(const std::string& path) { return path.starts_with("common/") |
 
 TEST(PortableKernels, IncludeNothingOfHopper) {
   for (const cuda::KernelFile& file : cuda::kernel_files()) {
-    if (!is_portable(file.path)) continue;
+    if (!is_portable(file.path) && !file.path.starts_with("sm80/")) continue;
     for (const std::string header : {"sm90/", "ptx/tma", "ptx/wgmma", "ptx/mbarrier"}) {
       EXPECT_EQ(file.text.find("#include \"" + header), std::string::npos) << file.path << " includes " << header;
     }
@@ -67,19 +67,15 @@ TEST(PortableKernels, CompileForSm80) {
 
   // The parts of common/ that only Hopper's kernels use so far.
   expect_compiles({"rest", R"(
-    #include "common/dropout.h"
     #include "common/mask_bits.cuh"
     #include "common/scaled_softmax.cuh"
     using namespace onchip;
     extern "C" __global__ void rest(float (*data)[16], PreparedMask mask, BlockScales scales) {
       float correction[2];
-      RowBits rows;
       KeyBits<32> keys;
       ScaledSoftmax<true> softmax;
-      for (int half = 0; half < 2; ++half) rows.fetch(half, mask, 0, half, 0);
       keys.fetch(mask, 0, 0, 0);
-      rows.hide(data[0], 0);
-      keys.hide(data[1], dropout_keeps(dropout_row(threadIdx.x, 0), 0, 1));
+      keys.hide(data[1], 0);
       const auto lifts = [&](auto visit) { visit(0, data[2][0]); };
       softmax.start(data[0], scales, lifts);
       softmax.update(data[1], scales, correction, lifts);

@@ -113,12 +113,11 @@ Tilings possible(const Kind& kind) {
   const Shape any{kind.call, 1, {1024, 1024}, 1, 1, 1};
   const Paged paged = paged_of(kind, any);
   Tilings tilings;
-  const plan::ForwardFamily family(paged.attention, kHopper,
-                                   kind.paged() ? plan::key_source(paged, kHopper) : KeySource{});
-  for (const plan::ForwardChoice& choice : family.members()) add(tilings, choice.config);
+  const plan::ForwardFamily family(paged.attention, kHopper, kind.paged() ? plan::key_source(paged) : KeySource{});
+  for (const plan::ForwardChoice& choice : family.members()) add(tilings, choice.kernel.hopper());
   if (kind.has_backward()) add(tilings, plan::backward_passes(plan_test::backward_of(paged.attention), kHopper));
   if (kind.paged()) {
-    for (const int warps : plan::kHeadWarpCounts) add(tilings, plan::decode_config(paged, warps, kHopper));
+    for (const int warps : plan::kHeadWarpCounts) add(tilings, *plan::decode_config(paged, warps, kHopper));
   }
   return tilings;
 }
@@ -128,11 +127,11 @@ void add_chosen(Tilings& tilings, const Kind& kind, const Shape& shape) {
   if (kind.paged()) {
     const plan::PagedPlan plan = plan::plan_paged(paged_of(kind, shape), machine);
     if (plan.decode.blocks > 0) add(tilings, plan.decode.config);
-    if (plan.prefill.blocks > 0) add(tilings, plan.prefill.config);
+    if (plan.prefill.blocks > 0) add(tilings, plan.prefill.kernel.hopper());
     return;
   }
   const Attention problem = attention_of(kind, shape);
-  add(tilings, plan::plan_forward_call(problem, machine).body.plan.config);
+  add(tilings, plan::plan_forward_call(problem, machine).body.plan.kernel.hopper());
   if (kind.has_backward()) add(tilings, plan::plan_backward(plan_test::backward_of(problem), machine).passes);
 }
 
@@ -172,8 +171,8 @@ void for_each_kind(const Visit& visit) {
   for (const std::string call : {"attention", "fp8", "paged"}) {
     for (const auto& options : option_sets(call)) {
       Kind kind{call, 0, 0, options};
-      for (kind.dim = 16; kind.dim <= ONCHIP_MAX_HEAD_DIM; kind.dim += 16) {
-        for (kind.v_dim = 16; kind.v_dim <= ONCHIP_MAX_HEAD_DIM; kind.v_dim += 16) visit(kind);
+      for (kind.dim = 16; kind.dim <= ONCHIP_MAX_FP8_HEAD_DIM; kind.dim += 16) {
+        for (kind.v_dim = 16; kind.v_dim <= ONCHIP_MAX_FP8_HEAD_DIM; kind.v_dim += 16) visit(kind);
       }
     }
   }

@@ -140,7 +140,7 @@ void check_runs(const RandomStep& step, const plan::PagedPlan& plan) {
   for (const plan::ForwardPlan* forward : {&plan.prefill, &plan.prefix.forward}) {
     if (forward->blocks == 0) continue;
     const int run = forward->work.key_grain.value();
-    ASSERT_TRUE((run & (run - 1)) == 0 && forward->config.tiling.keys % run == 0) << run;
+    ASSERT_TRUE((run & (run - 1)) == 0 && forward->kernel.keys % run == 0) << run;
     ASSERT_TRUE(pages.size.value() % run == 0 || pages.capacity <= pages.size.value()) << run;
   }
   const int run = plan.prefill.work.key_grain.value();
@@ -150,7 +150,8 @@ void check_runs(const RandomStep& step, const plan::PagedPlan& plan) {
                       shifted({0, sequence.lengths.queries}, first_query(step.paged.attention, sequence))));
     ASSERT_TRUE(tile.first_seen >= 0 && holds({0, pages.capacity}, {0, sequence.lengths.keys}));
     ASSERT_EQ(tile.first_key % run, 0);
-    ASSERT_LE(tile.first_key + tile.blocks * plan.prefill.config.tiling.keys, round_up(sequence.lengths.keys, run));
+    ASSERT_LE(tile.first_key + tile.blocks * plan.prefill.kernel.hopper().tiling.keys,
+              round_up(sequence.lengths.keys, run));
   }
 }
 
@@ -169,7 +170,7 @@ std::multiset<std::vector<int>> cuts_of(const plan::PagedPlan& plan, int sequenc
     for (const DecodePart& part : sets.at(static_cast<size_t>(sequence) * decode.sets).parts)
       cuts.insert({part.steps.begin, part.steps.end});
   }
-  const ForwardTiling& tiling = plan.prefill.config.tiling;
+  const ForwardTiling& tiling = plan.prefill.kernel.hopper().tiling;
   for (const ForwardTile& tile : prefill_tiles(plan)) {
     if (tile.sequence.index != sequence || tile.sequence.lengths.keys == 0) continue;
     cuts.insert({tiling.rows(), tiling.keys, tile.first_token, tile.first_head, tile.first_key, tile.blocks});
@@ -197,10 +198,10 @@ TEST(PagedPlan, CutsADeterministicSequenceAlikeInAnyBatchTableAndGpu) {
 
 TEST(PagedPlan, ChoosesAmongTheKernelsThatWereCompiledTogether) {
   for_random_steps(Offsets::kSound, [](const RandomStep& step, const plan::PagedPlan& plan) {
-    const plan::ForwardFamily family(step.paged.attention, kHopper, plan::key_source(step.paged, kHopper));
+    const plan::ForwardFamily family(step.paged.attention, kHopper, plan::key_source(step.paged));
     for (const plan::ForwardPlan* forward : {&plan.prefill, &plan.prefix.forward}) {
       ASSERT_TRUE(forward->blocks == 0 ||
-                  std::ranges::count(family.members(), forward->config, &plan::ForwardChoice::config) == 1);
+                  std::ranges::count(family.members(), forward->kernel, &plan::ForwardChoice::kernel) == 1);
     }
     ASSERT_EQ(std::ranges::count(plan::kHeadWarpCounts, plan.decode.config.head_warps), 1);
   });
@@ -214,14 +215,14 @@ TEST(PagedPlan, FitsSharedMemoryForEveryPairOfHeadDimsAndCache) {
         SCOPED_TRACE(testing::Message() << dim << "/" << v_dim << ", cache kind " << cache);
         const Paged problem = paged_problem(dense_problem(1, {1, 16}, 1, 1, dim, v_dim), 16, cache);
         for (const int head_warps : plan::kHeadWarpCounts) {
-          const DecodeConfig shape = plan::decode_config(problem, head_warps, kHopper);
+          const DecodeConfig shape = plan::decode_config(problem, head_warps, kHopper).value();
           const int line_bytes = 2 * shape.warps * 32 * 4;  // that the kernel declares itself
           ASSERT_LE(shape.shared_bytes() + line_bytes, kHopper.shared_bytes) << head_warps;
           ASSERT_TRUE(shape.stages >= 2 && shape.warps % head_warps == 0) << head_warps;
         }
-        const plan::ForwardFamily family(problem.attention, kHopper, plan::key_source(problem, kHopper));
+        const plan::ForwardFamily family(problem.attention, kHopper, plan::key_source(problem));
         for (const plan::ForwardChoice& choice : family.members())
-          ASSERT_LE(choice.config.shared_bytes(), kHopper.shared_bytes);
+          ASSERT_LE(choice.kernel.hopper().shared_bytes(), kHopper.shared_bytes);
       }
     }
   }

@@ -66,8 +66,6 @@ def test_the_gpu_never_falls_back_to_the_cpu():
         onchip.attention(q, k.cpu(), v)
     with pytest.raises(NotImplementedError, match="float32"):
         onchip.attention(q.float(), k.float(), v.float())
-    with pytest.raises(NotImplementedError, match=r"v.*264.*256"):
-        onchip.attention(q, k, v.new_zeros(*v.shape[:-1], 264))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)

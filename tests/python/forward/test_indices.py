@@ -6,7 +6,7 @@ import torch
 
 import onchip
 import reference
-from checks import assert_same_bits, gradients
+from checks import assert_same_bits, gradients, relative_error
 from problems import randn
 
 
@@ -52,6 +52,41 @@ def test_a_key_that_is_listed_twice_counts_twice():
     exact["out"], exact["lse"] = reference.attention(q, k, v, bias=counts.log())
     for name, result in both_passes(q, k, v, indices=indices).items():
         torch.testing.assert_close(result, exact[name].float())
+
+
+def on_gpu(q, k, v, indices):
+    return *(tensor.to("cuda", torch.bfloat16) for tensor in (q, k, v)), indices.to("cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.small
+@pytest.mark.parametrize("lift", [0, 512], ids=["plain", "huge LSE"])
+def test_gradients_on_a_gpu_count_repeated_keys(lift):
+    q, k, v, indices = on_gpu(*operands())
+    q[..., 0], k[..., 0] = lift, lift  # adds the same to every score
+    indices %= 70
+    counts = (indices[..., None] == torch.arange(150, device="cuda")).sum(-2).transpose(1, 2).repeat_interleave(3, 1)
+    seeds = {"out": v.repeat_interleave(3, 2)}
+    exact = gradients(reference.attention, q.double(), k.double(), v.double(), seeds, bias=counts.double().log())
+    for name, result in gradients(onchip.attention, q, k, v, seeds, indices=indices, return_lse=True).items():
+        assert relative_error(result[..., 1:], exact[name][..., 1:]) < 0.03, name
+
+
+@pytest.mark.gpu
+def test_a_gpu_refuses_deterministic_gradients():
+    q, k, v, indices = on_gpu(*operands())
+    with pytest.raises(NotImplementedError, match="deterministic is set with indices"):
+        both_passes(q, k, v, indices=indices, deterministic=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("index", [150, -2, 2**31 - 1])
+def test_on_a_gpu_an_index_out_of_range_spoils_the_heads_of_its_list(index):
+    q, k, v, indices = on_gpu(*operands())
+    indices[0, 7, 1, 39] = index
+    spoilt = torch.zeros_like(q, dtype=torch.bool)
+    spoilt[0, 7, 3:] = True
+    assert torch.equal(onchip.attention(q, k, v, indices=indices).isnan(), spoilt)
 
 
 @pytest.mark.timeout(20)

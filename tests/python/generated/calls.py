@@ -106,7 +106,8 @@ def _backward(results, leaves, case, queries, keys, model, verdict):
 
     seeds = [queries.given(d_out, case.layouts[3]), queries.gathered(d_lse, 0).mT][: 1 + case.d_lse]
     found = torch.autograd.grad(results[: len(seeds)], list(leaves.values()), seeds)
-    expected = model.gradients(d_out, d_lse, saved_out, model.centres() if d_out.is_cuda else None)
+    centres_keys = d_out.is_cuda and "indices" not in case.kind
+    expected = model.gradients(d_out, d_lse, saved_out, model.centres() if centres_keys else None)
     for name, gradient in zip(leaves, found, strict=True):
         tokens = {"q": queries, "k": keys, "v": keys}.get(name)
         verdict.add(f"d_{name}", gradient, *(tokens.gathered(part, 0) if tokens else part for part in expected[name]))

@@ -25,7 +25,7 @@ def gpu_kinds(seed):
     pairs = [Kind("attention", dim, v_dim) for dim, v_dim in itertools.product(USUAL_DIMS, repeat=2)]
     counts = {"attention": 48, "fp8": 16, "paged": 20, "append": 12, "merge": 4}
     drawn = [kind for call, count in counts.items() for kind in drawn_kinds(call, count, seed, "cuda")]
-    return pairs + drawn + latent_kinds(seed)
+    return pairs + drawn + latent_kinds(seed) + unusual_kinds(10, seed, "cuda")
 
 
 def latent_kinds(seed):
@@ -56,14 +56,15 @@ def drawn_kinds(call, count, seed, device):
     return list(dict.fromkeys(kinds))
 
 
-def cpu_only_kinds(count, seed):
-    """With wide heads, absorbed MLA, indices or a tree mask, in more combinations than the GPU has kernels for."""
-    rng, kinds = random.Random(f"cpu only {seed}"), []
+def unusual_kinds(count, seed, device):
+    """With wide heads, absorbed MLA, indices or a tree mask: `count` each of attention and of paged attention."""
+    rng, kinds = random.Random(f"unusual {seed}"), []
     beside_indices = ("alibi", "dropout", "mask", "bias", "float32_bias")
-    for kind in (kind for call in ("attention", "paged") for kind in drawn_kinds(call, count, seed, "cpu")):
+    for kind in (kind for call in ("attention", "paged") for kind in drawn_kinds(call, count, seed, device)):
         sparsity = rng.choice([(), ("indices",), ("tree",) if kind.call == "paged" else ("indices",)])
         options = [option for option in kind.options if "indices" not in sparsity or option not in beside_indices]
-        wide = [*LATENT_DIMS, (rng.randint(257, 576), rng.randint(1, 576))]
+        step = 16 if device == "cuda" and kind.call == "paged" else 1
+        wide = [*LATENT_DIMS, (512, 512), (rng.randrange(576, 256, -step), rng.randrange(576, 0, -step))]
         dim, v_dim = rng.choice(wide + [(kind.dim, kind.v_dim)] * 4 * len(sparsity))
         absorbed = ("v_in_k",) if v_dim <= dim and rng.random() < 0.5 else ()
         kinds.append(Kind(kind.call, dim, v_dim, (*options, *sparsity, *absorbed)))

@@ -75,10 +75,10 @@ def cases(draw, kind, device):
         fields["rotary"] = Rotary(pairs, *(draw(st.booleans()) for _ in range(3)))
     if kind.call in ("attention", "fp8", "paged"):
         fields |= _scores(draw, kind, max(fields["kv_lens"])) | _running(draw, kind, fields["margins"] is not None)
-    if kind.call == "attention" and "v_in_k" in kind and device == "cuda":
-        fields["wanted"] = ()  # the GPU has only the forward pass
-    elif kind.call == "attention" and not fields.get("out"):
+    if kind.call == "attention" and not fields.get("out"):
         fields |= _gradients(draw)
+        if "indices" in kind and device == "cuda" and fields["deterministic"]:
+            fields["wanted"] = ()  # the GPU refuses that backward pass
     return Case(kind, **fields)
 
 

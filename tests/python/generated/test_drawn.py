@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from generated import calls
 from generated.cases import parse
-from generated.kinds import CALLS, cpu_only_kinds, drawn_kinds, gpu_kinds
+from generated.kinds import CALLS, drawn_kinds, gpu_kinds, unusual_kinds
 from generated.strategies import cases
 
 SEED = int(os.environ.get("ONCHIP_TEST_SEED", "0"))
@@ -17,7 +17,7 @@ SHRINK_SECONDS = float(os.environ.get("ONCHIP_TEST_SHRINK_SECONDS", "10"))
 GIVEN = [line for line in os.environ.get("ONCHIP_TEST_CASE", "").splitlines() if line.strip()]
 
 CPU_CASES = {"attention": 140, "fp8": 40, "paged": 60, "append": 30, "merge": 15}
-CPU_ONLY_CASES = 120
+CPU_UNUSUAL_CASES = 120
 GPU_CASES_OF_A_PLAIN_PAIR, GPU_CASES = 24, 40
 
 
@@ -33,13 +33,16 @@ def test_cpu(call, search_on):
     explore(search_on("cpu"), kinds.flatmap(lambda kind: cases(kind, "cpu")), CPU_CASES[call], call)
 
 
-def test_cpu_only(search_on):
-    kinds = st.sampled_from(cpu_only_kinds(256, SEED))
-    explore(search_on("cpu"), kinds.flatmap(lambda kind: cases(kind, "cpu")), CPU_ONLY_CASES, "cpu only")
+def test_cpu_unusual(search_on):
+    kinds = st.sampled_from(unusual_kinds(256, SEED, "cpu"))
+    explore(search_on("cpu"), kinds.flatmap(lambda kind: cases(kind, "cpu")), CPU_UNUSUAL_CASES, "unusual")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", gpu_kinds(SEED), ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, id=kind.name, marks=[pytest.mark.hopper] * (kind.call == "fp8")) for kind in gpu_kinds(SEED)],
+)
 def test_gpu(kind, search_on):
     count = GPU_CASES_OF_A_PLAIN_PAIR if kind.call == "attention" and not kind.options else GPU_CASES
     explore(search_on("cuda"), cases(kind, "cuda"), count, kind.name)

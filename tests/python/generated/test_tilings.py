@@ -45,6 +45,7 @@ def _case(kind, batch, q_len, kv_len, heads, kv_heads, multiprocessors):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_tiling(kind, search_on):
     search = search_on("cuda")

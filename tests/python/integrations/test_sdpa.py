@@ -221,7 +221,7 @@ def test_one_compiled_graph_serves_every_length():
     ("device", "dtype", "dim", "reason"),
     [
         ("cpu", torch.float64, 16, "float64"),
-        ("cpu", torch.float32, 264, "head dim"),
+        ("cpu", torch.float32, 584, "head dim"),
         pytest.param("cuda", torch.float32, 16, "float32 on cuda", marks=pytest.mark.gpu),
     ],
 )

@@ -42,6 +42,21 @@ FAMILIES = {
     "gpt_oss": {"sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 2},
     "mistral": {"sliding_window": 9, "num_hidden_layers": 1},
     "llama4_text": {"attention_chunk_size": 16, "moe_layers": [], "intermediate_size_mlp": 64},
+    "gemma4_text": {
+        "sliding_window": 9,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 0,
+    },
+    # Rounding could change which keys an indexer picks, so this one lists them all.
+    "deepseek_v32": {
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 2,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "index_n_heads": 2,
+        "index_topk": LENGTH,
+    },
 }
 MAIN = ["llama", "gemma2", "gpt_oss"]
 
@@ -80,7 +95,8 @@ def custom_mask():
 def logits_and_gradients(model, arguments, real):
     logits = model(**{"use_cache": False} | arguments).logits[real].float()
     torch.nn.functional.cross_entropy(logits, arguments["input_ids"].roll(-1, 1)[real]).backward()
-    return {"logits": logits.detach()} | {name: weight.grad.float() for name, weight in model.named_parameters()}
+    trained = ((name, weight) for name, weight in model.named_parameters() if ".indexer." not in name)
+    return {"logits": logits.detach()} | {name: weight.grad.float() for name, weight in trained}
 
 
 def assert_as_eager(run, family, device, run_eager=None):
@@ -132,6 +148,19 @@ def test_logits_and_gradients(family, kind, device, seen):
 @pytest.mark.parametrize("kind", ["plain", "left", "packed"])
 def test_chunks(kind):
     assert_as_eager(lambda model: logits_and_gradients(model, *batch_of(kind)), "llama4_text", "cpu")
+
+
+@pytest.mark.parametrize("kind", ["plain", "left"])
+@pytest.mark.parametrize(("family", "widest_head"), [("gemma4_text", 512), ("deepseek_v32", 192)])
+def test_wide_heads_and_indices(family, widest_head, kind, device, monkeypatch):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    dims, attention = [], onchip.attention
+    monkeypatch.setattr(
+        onchip, "attention", lambda q, *kv, **rest: dims.append(q.shape[-1]) or attention(q, *kv, **rest)
+    )
+    assert_as_eager(lambda model: logits_and_gradients(model, *batch_of(kind, device)), family, device)
+    assert max(dims) == widest_head
 
 
 @pytest.mark.parametrize("form", ["bool_mask", "cu_seq_lens", "positions_with_a_cache", "checkpointing"])

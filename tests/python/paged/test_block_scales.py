@@ -57,6 +57,33 @@ def test_append_then_attend(scale_type, dim, v_dim, channels):
     assert_attention(out, q, widened(caches[0], k_scale, channels), widened(caches[1], v_scale, channels), causal=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "channels", "scale_type"),
+    [(128, 128, 32, "float8_e8m0fnu"), (80, 48, 16, "float32"), (576, 512, 32, "float8_e8m0fnu")],
+)
+def test_append_then_attend_on_a_gpu(dim, v_dim, channels, scale_type):
+    q, k, v = (x.bfloat16() for x in (tokens(6, dim, 0, count=30) / 16, tokens(2, dim, 1), tokens(2, v_dim, 2)))
+    caches = [nans(2, side, dtype=E4M3).to("cuda") for side in (dim, v_dim)]
+    scales = [nans(2, -(-side // channels), dtype=getattr(torch, scale_type)).to("cuda") for side in (dim, v_dim)]
+    cache = (*caches, TABLE.to("cuda"), LENGTHS.to("cuda"))
+    onchip.append_kv(k.to("cuda"), v.to("cuda"), *cache, k_scale=scales[0], v_scale=scales[1])
+    out = onchip.paged_attention(q.to("cuda"), *cache, k_scale=scales[0], v_scale=scales[1])
+
+    stored = [(codes.cpu(), own_scales.cpu()) for codes, own_scales in zip(caches, scales, strict=True)]
+    for pair, given in zip(stored, (k, v), strict=True):
+        assert_quantized(*pair, given.float(), channels)
+    assert_attention(out.cpu(), q, *(widened(*pair, channels) for pair in stored), causal=True)
+
+
+@pytest.mark.gpu
+def test_rotary_channels_apart_from_keys_that_are_not_latents():
+    q, k, v = (randn(1, TOKENS, 2, dim, seed=seed, device="cuda") for seed, dim in enumerate((192, 192, 128)))
+    parts = [part.contiguous() for part in k.split(128, -1)]
+    out = onchip.paged_attention(q, parts[0], v, None, LENGTHS.to("cuda"), k_rope_cache=parts[1])
+    assert_attention(out, q, k, v, causal=True)
+
+
 def test_a_latent_in_mxfp8():
     q, latent = tokens(16, 576, 0, count=2) / 16, tokens(1, 576, 1)
     cache, scales = nans(1, 576, dtype=E4M3), nans(1, 18, dtype=torch.float8_e8m0fnu)

@@ -30,7 +30,7 @@ def test_runs_as_a_module():
         ("run x --chunk 99999999999999999999", "from 1 to"),
         ("bench --seq 8 --heads 3 --kv-heads 2", "not a multiple"),
         ("bench fastest", "expected one of forward"),
-        ("bench forward --device cpu", "is for a Hopper GPU"),
+        ("bench forward --device cpu", "is for a GPU"),
         ("bench --device cuda:99", "--device cuda:99"),
         ("bench cpu --peers cudnn", "does not run on cpu"),
         ("bench cpu --match (", "expected a regular expression"),
@@ -44,7 +44,8 @@ def test_runs_as_a_module():
         ("bench --from other.json", "is not a file that `onchip bench --json` wrote"),
         ("precompile --mask diagonal", "expected one of full, causal"),
         ("precompile --head-dim 192/", "whole number"),
-        ("precompile --head-dim 512", "256"),
+        ("precompile --head-dim 600", "576"),
+        ("precompile --arch sm75", "sm80"),
         ("precompile --share-prefixes", "--share-prefixes needs --page-size"),
         ("precompile --page-size 16 --backward", "--backward does not go with --page-size"),
         pytest.param("precompile --dtype fp32", "float32", marks=needs_nvrtc),
@@ -68,13 +69,15 @@ def test_info_describes_this_machine(capsys):
     assert json.loads(capsys.readouterr().out)["cache_directory"] == info().cache_directory
 
 
-def test_info_names_what_the_gpu_backend_lacks():
-    hopper, ampere = Gpu("H100", 9, 0, 132, True), Gpu("A100", 8, 0, 108, False)
-    ready = replace(info(), driver_version=12080, nvrtc_version=13000, gpus=(ampere, hopper))
+def test_info_names_what_the_gpu_backend_lacks(monkeypatch):
+    monkeypatch.delenv("ONCHIP_ARCH", raising=False)
+    ampere, turing = Gpu("A100", 8, 0, 108, True), Gpu("T4", 7, 5, 40, False)
+    ready = replace(info(), driver_version=12080, nvrtc_version=13000, gpus=(turing, ampere))
     fields = describe(ready)
     assert (fields["GPU backend"], fields["driver"]) == ("ready", "CUDA 12.8")
-    assert fields["GPU 0"] == "A100, sm_80, 108 SMs: not supported"
-    assert "Hopper" in describe(replace(ready, gpus=(ampere,)))["GPU backend"]
+    assert fields["GPU 0"] == "T4, sm_75, 40 SMs: not supported"
+    assert fields["GPU 1"] == "A100, sm_80, 108 SMs: supported, with the kernels for sm80"
+    assert "8.0 or later" in describe(replace(ready, gpus=(turing,)))["GPU backend"]
     fields = describe(replace(ready, nvrtc_version=0, nvrtc_problem="install it"))
     assert (fields["GPU backend"], fields["NVRTC"]) == ("needs NVRTC", "install it")
 

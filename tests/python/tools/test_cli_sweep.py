@@ -98,7 +98,7 @@ def test_a_sweep_walks_each_pass_beside_one_peer(flags, sizes, device, capsys, m
     [
         ("--sweep --seq 100", "give the sizes with --steps"),
         ("--sweep batch --seq 10,20", "sequences of one length"),
-        ("--sweep head-dim --steps 128:512:128", "the largest head dim is 256"),
+        ("--sweep head-dim --steps 128:640:128", "the largest head dim is 576"),
         ("--sweep --window 8", "decode takes no --window"),
         ("ragged --sweep", "not suite 'ragged'"),
         ("--steps 1:9:1", "needs --sweep"),

@@ -30,8 +30,8 @@ precompile(dtype="float16", head_dim=46, window=(8, 0), backward={backward})
 
 
 def test_refuses_what_the_gpu_cannot_run():
-    with pytest.raises(NotImplementedError, match="256"):
-        precompile(dtype="bfloat16", head_dim=384)
+    with pytest.raises(ValueError, match="576"):
+        precompile(dtype="bfloat16", head_dim=640)
     with pytest.raises(NotImplementedError, match="float32"):
         precompile(dtype="float32", head_dim=64)
 

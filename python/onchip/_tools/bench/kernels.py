@@ -29,6 +29,7 @@ def compile_ahead(cases: Iterable[Case]) -> None:
 
 def _compiler_of(case: Case) -> "partial[None]":
     keywords: dict[str, Any] = {"dtype": case.dtype, "head_dim": case.head_dim, "v_head_dim": case.v_head_dim}
+    keywords["absorbed"] = case.absorbed
     if case.top_k:
         keywords["indices"] = True
     if case.page_size:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from onchip._info import HOPPER, info
 from onchip._tools.bench import timing
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.results import Machine
@@ -23,6 +24,8 @@ def describe(device: str, cases: Iterable[Case]) -> Machine:
     name = torch.cuda.get_device_name(device) if is_gpu else f"{_cpu_name()}, {torch.get_num_threads()} threads"
     if is_gpu and (version := torch.backends.cudnn.version()):
         software += f", cuDNN {version // 10000}.{version // 100 % 100}"
+    if is_gpu and (arch := info().gpus[torch.device(device).index or 0].arch) != HOPPER:
+        software += f", kernels for {arch}"
     with made_current(device):
         if gpu := present_gpu(device):
             peak = gpu.flops, "datasheet"

@@ -13,7 +13,7 @@ from torch import Tensor
 import onchip
 from onchip._tools.bench import flash_attention
 from onchip._tools.bench.cases import SCALED_CHANNELS, Case
-from onchip._tools.bench.entrants import Call, Forward, Lineup
+from onchip._tools.bench.entrants import Call, Forward, Inputs, Lineup, timed_pass
 from onchip._tools.bench.paged import MOST_COPIES, ROTATED_BYTES
 from onchip._tools.bench.results import OURS
 
@@ -31,6 +31,8 @@ def lineup(case: Case, device: str) -> Lineup:
     generator = torch.Generator(device).manual_seed(0)
     copies = min(math.ceil(ROTATED_BYTES / case.cache_bytes), MOST_COPIES) if case.page_size else 1
     steps = [_random_step(case, generator) for _ in range(copies)]
+    if case.measure == "backward":
+        return {OURS: partial(_backward, case, steps[0])}
 
     def rotating(make: Callable[[Case, Step], Forward]) -> Call:
         forwards = cycle([make(case, step) for step in steps])
@@ -77,6 +79,13 @@ def _attend(case: Case, step: Step) -> Forward:
     options |= _fp8_parts(case, step.stored) if case.cache_scales else {"k_cache": step.stored}
     options |= {"v_cache": options["k_cache"][..., : case.v_head_dim], "v_scale": options.get("k_scale")}
     return partial(onchip.paged_attention, step.q, page_table=step.page_table, kv_lens=step.kv_lens, **options)
+
+
+def _backward(case: Case, step: Step) -> Call:
+    q, k = step.q.requires_grad_(), step.stored.requires_grad_()
+    v = k[..., : case.v_head_dim]
+    out = onchip.attention(q, k, v, indices=step.indices, causal=case.causal)
+    return timed_pass(lambda: out, Inputs(q, k, v, torch.randn_like(out)))
 
 
 def _flash_mla(case: Case, step: Step) -> Forward:

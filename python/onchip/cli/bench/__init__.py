@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suites_help = f"on a GPU: {', '.join(GPU_SUITES)}; on the CPU: {', '.join(CPU_SUITES)} (default: the first)"
     add("suites", nargs="*", type=arguments.one_of(SUITES), metavar="SUITE", help=suites_help)
     add("--match", type=arguments.regex, default="", metavar="REGEX", help="time only the cases whose names match")
-    add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: a Hopper GPU if there is one)")
+    add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     peers = arguments.list_of(arguments.one_of([*GPU_PEERS, *CPU_PEERS, "none"]))
     peers_help = (
         f"of {','.join(GPU_PEERS)}; fused on the CPU; or none (default: all that are installed; in a survey, the first)"

@@ -54,7 +54,7 @@ def _named_suites(names: list[str], device: str) -> dict[str, list[Case]]:
     available = CPU_SUITES if device == "cpu" else GPU_SUITES
     for suite in names:
         if suite not in available:
-            needs = "a Hopper GPU" if suite in GPU_SUITES else "the CPU"
+            needs = "a GPU" if suite in GPU_SUITES else "the CPU"
             raise ValueError(f"suite '{suite}' is for {needs}; on {device} there are: {', '.join(available)}")
     return {suite: available[suite] for suite in names}
 

@@ -1,0 +1,87 @@
+// The backward kernel on mma.sync. A persistent CTA keeps a tile of keys, and streams blocks of rows past it. Each step
+// leaves P and dS in shared memory, so that each of its five products can be shared out in the shape that suits it.
+#pragma once
+
+#include "sm80/backward/keys.cuh"
+#include "sm80/backward/loader.cuh"
+#include "sm80/backward/queries.cuh"
+#include "sm80/backward/scores.cuh"
+
+namespace onchip::sm80 {
+
+// Under `indices`, a rank is a token, and a track is a part of the list of a KV head.
+ONCHIP_INLINE void describe_listed(KeyTile& tile, const BackwardWork& work, const WorkItem& item) {
+  tile = {};
+  tile.sequence = item.sequence;
+  tile.token = item.rank;
+  tile.kv_head = work.splits.floor(item.track);
+  tile.first_head = tile.kv_head * work.tile_heads;
+  tile.first_key = work.splits.remainder(item.track) * kKeys;
+  tile.blocks = item.sequence.lengths.keys > 0 ? ceil_div(work.tile_heads, kRows) : 0;
+}
+
+ONCHIP_INLINE void describe(KeyTile& tile, const BackwardParams& params, const WorkItem& item) {
+  if (kIndexed) return describe_listed(tile, params.work, item);
+  kScore.mask ? ListedBackwardWork{params.work, params.masks.lists}.describe(tile, item, kKeys)
+              : params.work.describe(tile, item, kKeys);
+  const KeyCentres& centres = params.centres;
+  tile.centred = kConfig.centres_keys() && tile.blocks > 0 &&
+                 centres.is_used<kConfig.slabs()>(centres.number(tile.sequence.index, tile.kv_head));
+}
+
+ONCHIP_INLINE void run_tile(BackwardShared& shared, const BackwardParams& params, const KeyTile& tile) {
+  const BackwardWork& work = params.work;
+  const int warp = ptx::uniform(threadIdx.x / 32);
+  const bool keeps_order = params.turns != nullptr && threadIdx.x == 0;
+  BackwardLoader loader(shared, params, tile);
+  const QueryGradient d_q(shared, params, tile, warp);
+  KeyGradient<kConfig.head_dim> d_k(warp);
+  KeyGradient<kConfig.v_dim> d_v(warp);
+  StepCounter at;
+  if (kIndexed && !at.is_within(tile)) return;
+  if (at.is_within(tile)) {
+    loader.load_keys();
+    loader.load_rows(at.step(work, tile), 0);
+    loader.fetch_facts(at.step(work, tile));
+    loader.wait(at.step(work, tile), 0);
+  }
+#pragma unroll 1
+  for (int stage = 0; at.is_within(tile); at = at.next(work), stage = kStages - 1 - stage) {
+    const StepCounter next = at.next(work);
+    const bool has_next = next.is_within(tile);
+    if (kStages == 2 && has_next) loader.load_rows(next.step(work, tile), 1 - stage);
+    StepScores(shared, params, tile, at.step(work, tile), warp).run(stage);
+    if (keeps_order) d_q.wait_for_turn(at.step(work, tile));
+    __syncthreads();
+    if (has_next) loader.fetch_facts(next.step(work, tile));
+    d_v.add(shared, 0, shared.d_out[stage]);
+    d_k.add(shared, kKeys, shared.q[stage]);
+    if (kStages == 1 && has_next) {
+      __syncthreads();
+      loader.load_rows(next.step(work, tile), 0);
+    }
+    if (params.d_q.data != nullptr) d_q.add(at.step(work, tile));
+    has_next ? loader.wait(next.step(work, tile), kStages - 1 - stage) : __syncthreads();
+    if (keeps_order) d_q.announce(at.step(work, tile));
+  }
+  const float v_factor = kScore.dropout ? params.dropout.kept_scale : 1;
+  d_v.store(shared, tile, params.d_v, params.d_v_split_stride, v_factor, params.accumulate, shared.v);
+  d_k.store(shared, tile, params.d_k, params.d_k_split_stride, params.scale, params.accumulate, shared.k);
+}
+
+// Tiles are drawn from a counter, so one that waits for an earlier tile never waits for a CTA that has yet to start.
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    onchip_backward_sm80(const __grid_constant__ BackwardParams params) {
+  extern __shared__ BackwardShared backward_shared[];
+  BackwardShared& shared = backward_shared[0];
+  shared.scheduler.init();
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+  const auto draw = [&](int) { return static_cast<int>(atomicAdd(params.tickets, 1U)); };
+  const auto describe_tile = [&](KeyTile& tile, const WorkItem& item) { describe(tile, params, item); };
+#pragma unroll 1
+  while (shared.scheduler.advance(params.work.grid, draw, describe_tile))
+    run_tile(shared, params, shared.scheduler.tile());
+}
+
+}  // namespace onchip::sm80
