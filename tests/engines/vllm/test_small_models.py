@@ -5,20 +5,15 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
 from torch.testing import assert_close
-from vllm import PoolingParams, SamplingParams
+from vllm import PoolingParams
 from vllm.model_executor.layers.attention import Attention
 
 from engine import assert_as_likely, engine, recorded_steps
 from onchip import paged_attention
 from onchip.integrations.vllm import _impl
-from small_models import VOCABULARY, build, class_of, small_config
-
-PROMPTS = [torch.randint(5, 300, (length,), generator=torch.Generator().manual_seed(length)) for length in (45, 3, 20)]
-REQUESTS = [{"prompt_token_ids": prompt.tolist()} for prompt in PROMPTS]
-GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
+from random_models import GREEDY, PROMPTS, REQUESTS, assert_log_probabilities, saved
+from small_models import VOCABULARY
 
 SHARING = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "per_layer_config": {}, "global_head_dim": 16}
 SHARING |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_experts": None}
@@ -27,19 +22,6 @@ DECODERS = {
     "window and sinks": ("granite_swa", {}),
     "layers that share a cache": ("gemma4_text", SHARING),
 }
-
-
-def saved(folder, model_type, kind=None, **changes):
-    model = build(kind or class_of(model_type), small_config(model_type, **changes), "eager")
-    model.save_pretrained(folder)
-    words = Tokenizer(WordLevel({str(token): token for token in range(VOCABULARY)}, unk_token="0"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
-    return model
-
-
-def assert_log_probabilities(llm, model, **tolerance):
-    for result in llm.generate(REQUESTS, GREEDY):
-        assert_as_likely(result, model, **tolerance)
 
 
 @pytest.mark.parametrize("kind", DECODERS)
@@ -109,7 +91,6 @@ def test_an_encoder(model_type, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes", "settings", "message"),
     [
-        ("deepseek_v3", {}, {}, "MLA not supported"),
         ("llama", {"head_dim": 20}, {}, "the head dim is 20"),
         ("llama", {}, {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),
     ],

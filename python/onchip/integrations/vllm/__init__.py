@@ -11,7 +11,7 @@ NAME = "ONCHIP"
 def register() -> AttentionBackendEnum:
     """Gives vLLM the backend's name and path. It imports the backend only if that name is chosen."""
     if NAME not in AttentionBackendEnum.__members__:
-        register_backend(NAME, f"{__name__}._backend.OnchipBackend")
+        register_backend(NAME, f"{__name__}._selector.OnchipSelector")
         # A process that vLLM spawns unpickles its config before it loads plugins.
         AttentionBackendEnum[NAME].__reduce_ex__ = lambda protocol: (register, ())
     return AttentionBackendEnum[NAME]

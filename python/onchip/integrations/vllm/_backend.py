@@ -12,21 +12,12 @@ from onchip.integrations.vllm._impl import CACHE_DTYPES, FP8_CACHE_DTYPES, Onchi
 from onchip.integrations.vllm._metadata import OnchipMetadataBuilder
 
 
-class OnchipBackend(AttentionBackend):
-    supported_kv_cache_dtypes = CACHE_DTYPES
-    forward_includes_kv_cache_update = False
+class CommonBackend(AttentionBackend):
+    """What holds for ordinary attention and for MLA."""
 
     @staticmethod
     def get_name() -> str:
         return NAME
-
-    @staticmethod
-    def get_impl_cls() -> type[OnchipImpl]:
-        return OnchipImpl
-
-    @staticmethod
-    def get_builder_cls() -> type[OnchipMetadataBuilder]:
-        return OnchipMetadataBuilder
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
@@ -40,6 +31,19 @@ class OnchipBackend(AttentionBackend):
     @classmethod
     def supports_dtype(cls, dtype: torch.dtype) -> bool:
         return dtype in cls.supported_dtypes or (dtype == torch.float32 and current_platform.is_cpu())
+
+
+class OnchipBackend(CommonBackend):
+    supported_kv_cache_dtypes = CACHE_DTYPES
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_impl_cls() -> type[OnchipImpl]:
+        return OnchipImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[OnchipMetadataBuilder]:
+        return OnchipMetadataBuilder
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
@@ -77,6 +81,11 @@ class OnchipBackend(AttentionBackend):
     def supports_combination(
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *others: Any, **named: Any
     ) -> str | None:
-        if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
-            return f"the KV cache is {kv_cache_dtype} and the model {dtype}; onchip needs the model's type, or fp8"
-        return head_dim_problem(head_size, fp8=kv_cache_dtype in FP8_CACHE_DTYPES)
+        fp8 = kv_cache_dtype in FP8_CACHE_DTYPES
+        return cache_dtype_problem(kv_cache_dtype, dtype) or head_dim_problem(head_size, fp8)
+
+
+def cache_dtype_problem(kv_cache_dtype: str | None, dtype: torch.dtype) -> str | None:
+    if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
+        return f"the KV cache is {kv_cache_dtype} and the model {dtype}; onchip needs the model's type, or fp8"
+    return None

@@ -8,7 +8,7 @@ from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
-from onchip import append_kv, attention, paged_attention
+from onchip import append_kv, attention, merge, paged_attention
 from onchip.integrations.vllm._metadata import OnchipMetadata
 
 FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3")
@@ -16,6 +16,8 @@ CACHE_DTYPES = ("auto", "float16", "bfloat16", *FP8_CACHE_DTYPES)
 
 
 class OnchipImpl(AttentionImpl):
+    supports_dcp = can_return_lse_for_decode = True
+
     def __init__(
         self,
         num_heads: int,
@@ -33,8 +35,6 @@ class OnchipImpl(AttentionImpl):
         # A model that names its backend itself skips vLLM's checks.
         if kv_cache_dtype not in CACHE_DTYPES:
             raise NotImplementedError(f"onchip cannot serve a KV cache of {kv_cache_dtype}, only {CACHE_DTYPES}")
-        if self.dcp_world_size > 1:
-            raise NotImplementedError("onchip cannot serve decode context parallelism (DCP)")
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
         self.num_kv_heads = num_kv_heads or num_heads
         self.attn_type, self.kv_cache_dtype = attn_type, kv_cache_dtype
@@ -44,7 +44,7 @@ class OnchipImpl(AttentionImpl):
         self.deterministic = bool(envs.VLLM_BATCH_INVARIANT)
         # The parameter itself: its values are loaded later, and may be updated between steps.
         self.sinks = sinks
-        self._slopes = alibi_slopes
+        self.slopes, self.window = alibi_slopes, sliding_window
         self._options: dict[str, Any] = {
             "scale": self.scale,
             # vLLM's window counts the query's own token. A causal step closes the right side.
@@ -68,11 +68,16 @@ class OnchipImpl(AttentionImpl):
             raise NotImplementedError("onchip does not quantise its output (output_scale)")
         if attn_metadata is None:  # vLLM is measuring memory
             return output.zero_()
-        tokens = attn_metadata.num_actual_tokens
-        if self.has_cache:
-            self._attend_to_cache(self._writer(layer), query[:tokens], kv_cache, attn_metadata, output[:tokens])
+        step, tokens = attn_metadata, attn_metadata.num_actual_tokens
+        q, out = query[:tokens], output[:tokens]
+        if not self.has_cache:
+            self._attend_to_new_tokens(q, key[:tokens], value[:tokens], step, out=out)
+        elif step.shard:
+            lengths = step.shard.lengths[: step.seq_lens.shape[0]]
+            part = self._attend_to_shard(layer, step.shard.gather_heads(q), kv_cache, lengths, step)
+            self._add_new_tokens(step.shard.reduce_heads(*part), q, key[:tokens], value[:tokens], step, out)
         else:
-            self._encode(query[:tokens], key[:tokens], value[:tokens], attn_metadata, output[:tokens])
+            self._attend_to_cache(self._writer(layer), q, kv_cache, step, out)
         return output
 
     def do_kv_cache_update(
@@ -80,12 +85,12 @@ class OnchipImpl(AttentionImpl):
     ) -> None:
         if self.has_cache:
             tokens = slot_mapping.shape[0]  # K and V may be padded beyond it
-            _write_slots(key[:tokens], value[:tokens], *self._split(kv_cache), slot_mapping, self._scales(layer))
+            append_kv(key[:tokens], value[:tokens], *self._split(kv_cache), slots=slot_mapping, **self._scales(layer))
 
-    def prepare(self, layer: Any, device: torch.device) -> None:
+    def prepare(self, layer: Any, device: torch.device, sharded: bool) -> None:
         """Runs one token on scratch memory. A first call compiles and loads its kernels for every batch and length."""
-        if self._slopes is not None:
-            self._options["alibi_slopes"] = torch.as_tensor(self._slopes, dtype=torch.float32, device=device)
+        if self.slopes is not None:
+            self._options["alibi_slopes"] = torch.as_tensor(self.slopes, dtype=torch.float32, device=device)
 
         def zeros(*shape: int, dtype: torch.dtype = layer.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
@@ -101,31 +106,53 @@ class OnchipImpl(AttentionImpl):
             if self.has_cache:
                 cache = zeros(1, self.num_kv_heads, 16, sum(dims), dtype=torch.uint8 if self.fp8 else layer.dtype)
                 self.do_kv_cache_update(layer, k, v, cache, slots)
-                self._attend_to_cache(layer, q, cache, step, out)
+                if sharded:
+                    self._add_new_tokens(
+                        self._attend_to_shard(layer, q, cache, step.seq_lens, step), q, k, v, step, out
+                    )
+                else:
+                    self._attend_to_cache(layer, q, cache, step, out)
             else:
-                self._encode(q, k, v, step, out)
+                self._attend_to_new_tokens(q, k, v, step, out=out)
 
     def _attend_to_cache(self, writer: Any, q: Tensor, kv_cache: Tensor, step: OnchipMetadata, out: Tensor) -> None:
+        self._read_pages(writer, q, kv_cache, step.seq_lens, step, causal=step.causal, sinks=self.sinks, out=out)
+
+    def _attend_to_shard(
+        self, layer: Any, q: Tensor, kv_cache: Tensor, lengths: Tensor, step: OnchipMetadata
+    ) -> tuple[Tensor, Tensor]:
+        """`lengths` leave out the new tokens, so every query sees every key."""
+        out, lse = self._read_pages(layer, q, kv_cache, lengths, step, causal=False, return_lse=True)
+        return out, lse
+
+    def _add_new_tokens(
+        self, context: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, step: OnchipMetadata, out: Tensor
+    ) -> None:
+        """Every rank has the new tokens whole. The sinks go with them, and so count once."""
+        new = self._attend_to_new_tokens(q, k, v, step, causal=step.causal, return_lse=True)
+        out.copy_(merge([context[0], new[0]], [context[1], new[1]])[0])
+
+    def _read_pages(
+        self, writer: Any, q: Tensor, kv_cache: Tensor, lengths: Tensor, step: OnchipMetadata, **options: Any
+    ) -> Any:
         k_cache, v_cache = self._split(kv_cache)
-        paged_attention(
+        return paged_attention(
             q,
             k_cache,
             v_cache,
             step.block_table,
-            step.seq_lens,
+            lengths,
             cu_seqlens_q=step.query_start_loc,
             max_seqlen_q=step.max_query_len,
             max_seqlen_k=step.max_seq_len,
-            causal=step.causal,
-            sinks=self.sinks,
             deterministic=self.deterministic,
-            out=out,
+            **options,
             **self._options,
             **self._scales(writer),
         )
 
-    def _encode(self, q: Tensor, k: Tensor, v: Tensor, step: OnchipMetadata, out: Tensor) -> None:
-        attention(
+    def _attend_to_new_tokens(self, q: Tensor, k: Tensor, v: Tensor, step: OnchipMetadata, **options: Any) -> Any:
+        return attention(
             q,
             k,
             v,
@@ -134,7 +161,7 @@ class OnchipImpl(AttentionImpl):
             max_seqlen_q=step.max_query_len,
             max_seqlen_k=step.max_query_len,
             sinks=self.sinks,
-            out=out,
+            **options,
             **self._options,
         )
 
@@ -150,13 +177,3 @@ class OnchipImpl(AttentionImpl):
 
     def _scales(self, layer: Any) -> dict[str, Any]:
         return {"k_scale": layer._k_scale, "v_scale": layer._v_scale} if self.fp8 else {}
-
-
-def _write_slots(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, scales: dict[str, Any]) -> None:
-    """Writes each token at its slot, `page * page_size + offset`, as the last token of a sequence of that one page."""
-    page_size = k_cache.shape[1]
-    pages, lengths = slots.new_empty((2, slots.shape[0]), dtype=torch.int32)
-    torch.div(slots, page_size, rounding_mode="floor", out=pages)
-    # fmod keeps the sign, so vLLM's padding, -1, gets the length 0, which is skipped.
-    torch.fmod(slots, page_size, out=lengths).add_(1)
-    append_kv(k[:, None], v[:, None], k_cache, v_cache, pages[:, None], lengths, **scales)

@@ -10,11 +10,11 @@ from vllm.v1.attention.backend import AttentionType
 from onchip.integrations._limits import head_dim_problem
 
 
-def prepare_layers(layer_names: list[str], config: Any, device: torch.device) -> None:
+def prepare_layers(layer_names: list[str], config: Any, device: torch.device, sharded: bool) -> None:
     for name, layer in get_layers_from_vllm_config(config, Attention, layer_names).items():
-        if problem := _problem(layer, config):
+        if problem := _problem(layer, config) or (sharded and _context_parallel_problem(layer)):
             raise NotImplementedError(f"onchip cannot serve {name}: {problem}")
-        layer.impl.prepare(layer, device)
+        layer.impl.prepare(layer, device, sharded)
 
 
 def _problem(layer: Any, config: Any) -> str | None:
@@ -25,6 +25,19 @@ def _problem(layer: Any, config: Any) -> str | None:
     if layer.impl.deterministic and (problem := _batch_invariance_problem(layer, config)):
         return problem
     return head_dim_problem(layer.head_size, layer.impl.fp8) or head_dim_problem(layer.head_size_v, layer.impl.fp8)
+
+
+def _context_parallel_problem(layer: Any) -> str | None:
+    features = {
+        "a sliding window": layer.impl.window is not None,
+        "ALiBi": layer.impl.slopes is not None,
+        "another layer's cache": layer.kv_sharing_target_layer_name is not None,
+        f"{layer.attn_type} attention": layer.attn_type != AttentionType.DECODER,
+        f"a head dim of {layer.head_size_v}, as vLLM merges only powers of two": layer.head_size_v.bit_count() != 1,
+        "batch invariance": layer.impl.deterministic,
+    }
+    found = next((feature for feature, applies in features.items() if applies), None)
+    return found and f"decode context parallelism (DCP) does not go with {found}"
 
 
 def _batch_invariance_problem(layer: Any, config: Any) -> str | None:
