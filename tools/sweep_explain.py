@@ -22,7 +22,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import onchip
-from onchip._tools.explain.model import ModelExplanation
+from onchip._tools.explain.model import ModelExplanation, cached_bytes
 
 Values = dict[str, Any]
 
@@ -44,6 +44,23 @@ RESIZED = {
     "sliding_window": 300,
     "max_window_layers": 2,
     "use_sliding_window": True,
+    "kv_lora_rank": 160,
+    "q_lora_rank": 200,
+    "qk_nope_head_dim": 40,
+    "qk_rope_head_dim": 24,
+    "index_head_dim": 72,
+}
+# Gemma 4's default config leaves these parts out. Its files may give the global heads in place of a list of layers.
+GEMMA_4_PARTS = {
+    "global_head_dim": 144,
+    "num_global_key_value_heads": 3,
+    "attention_k_eq_v": True,
+    "num_kv_shared_layers": 1,
+    "use_double_wide_mlp": True,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 70,
 }
 
 
@@ -63,8 +80,10 @@ def explained(values: Values) -> Sizes | str:
     assert isinstance(found, ModelExplanation)
     if found.model.unchecked:
         return "unchecked"
-    elements = found.kv_bytes_per_token // 2 // sum(kind.count for kind in found.model.layers)
-    cache = Counter({(elements, kind.window or kind.chunk): kind.count for kind in found.model.layers})
+    cache: Counter[tuple[int, int | None]] = Counter()
+    for kind in found.model.layers:
+        if kind.owns_cache:
+            cache[cached_bytes(found.model, kind, found.workload) // 2, kind.window or kind.chunk] += kind.count
     return Sizes(found.model.parameters, cache)
 
 
@@ -84,15 +103,27 @@ class Reference:
         decoder = model.eval().get_decoder()
         named = [*decoder.named_parameters(), *model.get_output_embeddings().named_parameters()]
         matrices = {id(x): x for name, x in named if x.ndim > 1 and "bias" not in name and "norm" not in name}
+        parameters = sum(x.numel() for x in matrices.values())
+        if latents := [module for module in decoder.modules() if hasattr(module, "kv_a_proj_with_mqa")]:
+            return Sizes(parameters, Counter((self._latent_elements(layer), None) for layer in latents))
         cache = transformers.DynamicCache(config=config)
         windows = [getattr(layer, "sliding_window", None) for layer in cache.layers]
         attention = [x.shape for name, x in named if x.ndim > 1 and ("attn" in name or "attention" in name)]
         key = repr((windows, attention or values))
         if key not in self.caches:
             self._fill(decoder, cache)
-            elements = [layer.keys[0, :, 0].numel() + layer.values[0, :, 0].numel() for layer in cache.layers]
-            self.caches[key] = Counter(zip(elements, windows, strict=True))
-        return Sizes(sum(x.numel() for x in matrices.values()), self.caches[key])
+            self.caches[key] = Counter(
+                (layer.keys[0, :, 0].numel() + layer.values[0, :, 0].numel(), window)
+                for layer, window in zip(cache.layers, windows, strict=True)
+                if layer.keys is not None  # it reads another layer's
+            )
+        return Sizes(parameters, self.caches[key])
+
+    @staticmethod
+    def _latent_elements(layer: Any) -> int:
+        """What an engine caches. Some of transformers' models cache the expanded heads instead."""
+        indexer = getattr(layer, "indexer", None)
+        return int(layer.kv_a_proj_with_mqa.out_features + (indexer.wk.out_features if indexer else 0))
 
     @staticmethod
     def _fill(decoder: Any, cache: Any) -> None:
@@ -120,9 +151,15 @@ def variations(config: Any) -> Iterator[tuple[str, Values]]:
     terse = {key: value for key, value in text.items() if not (isinstance(value, list) and len(value) == depth)}
     sizes = {text_config.attribute_map.get(name, name): size for name, size in RESIZED.items()}
     terse |= {key: size for key, size in sizes.items() if key in text} | {"pad_token_id": 0}
+    if text.get("num_experts_per_tok", 0) is None:
+        terse["num_experts_per_tok"] = 2
+    if "attention_k_eq_v" in text:
+        terse = _without(terse, "per_layer_config") | GEMMA_4_PARTS
     yield "default", default
     yield "terse", whole(terse)
-    yield from ((f"terse, {name}", whole(values)) for name, values in _changes(terse, "layer|window|chunk"))
+    yield from (
+        (f"terse, {name}", whole(values)) for name, values in _changes(terse, "layer|window|chunk|global|k_eq_v")
+    )
     try:
         full = _saved(type(text_config).from_dict(deepcopy(terse)))
     except Exception:

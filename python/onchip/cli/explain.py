@@ -8,12 +8,14 @@ from pathlib import Path
 from onchip._tools.explain import DTYPES, explain
 from onchip._tools.explain.call import Explanation
 from onchip._tools.explain.config import config_file
+from onchip._tools.explain.counts import WIDEST_HEAD_DIM
 from onchip._tools.explain.gpus import DATASHEETS
 from onchip._tools.explain.measure import measure
 from onchip._tools.text import aligned
 from onchip.cli import arguments, outputs
 
-PASSED_ON = "model batch q_len kv_len heads kv_heads dtype causal window backward page_size fp8_cache device probe"
+PASSED_ON = """model batch q_len kv_len heads kv_heads dtype causal window backward page_size fp8_cache absorbed top_k
+    device probe"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--measure", action="store_true", help="also run the attention, and give the share of peak that it reaches")
     outputs.add_arguments(parser)
     add = parser.add_argument_group("one attention call, in place of --model").add_argument
-    arguments.add_attention_flags(add)
+    wider = {"--head-dim": {"type": _head_dims}}  # the shared parser stops at what every kernel takes
+    arguments.add_attention_flags(lambda flag, **options: add(flag, **options | wider.get(flag, {})))
     add("--page-size", type=positive, metavar="N", help="paged_attention, with pages of N tokens")
+    add("--absorbed", action="store_true", help="MLA with V as a part of K (default: one KV head of 576/512)")
+    add("--top-k", type=positive, metavar="N", help="sparse attention: each query lists N keys")
+
+
+def _head_dims(text: str) -> tuple[int, int]:
+    head_dim, slash, v_head_dim = text.partition("/")
+    parse = arguments.at_least(1, WIDEST_HEAD_DIM)
+    return parse(head_dim), parse(v_head_dim if slash else head_dim)
 
 
 def execute(args: argparse.Namespace) -> None:

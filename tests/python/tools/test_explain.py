@@ -9,7 +9,8 @@ import torch
 
 import onchip
 from onchip._info import Gpu, info
-from onchip._tools.explain import gpus, measure
+from onchip._tools.explain import counts, gpus, measure
+from onchip._tools.explain.call import Shape, explain_call
 from onchip.cli import main
 
 LLAMA_HEADS = {"heads": 32, "kv_heads": 8}
@@ -46,6 +47,55 @@ def test_fp8_and_the_backward_pass_scale_the_work():
     assert fp8.floor_seconds == pytest.approx(plain.floor_seconds / 2, rel=0.01)
     assert backward.flops == 2.5 * plain.flops
     assert backward.least_hbm_bytes == pytest.approx(2 * plain.least_hbm_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize(("q_len", "kv_len"), [(300, 300), (7, 500), (500, 7)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True, "backward": True},
+        {"causal": True, "window": 64},
+        {"causal": True, "chunk": 96},
+        {"causal": True, "page_size": 16, "fp8_cache": True},
+    ],
+)
+def test_shapes_beyond_the_cost_model_are_counted_by_its_rules(q_len, kv_len, options):
+    shape = Shape(batch=3, q_len=q_len, kv_len=kv_len, heads=6, kv_heads=2, head_dim=192, v_head_dim=128, **options)
+    found = explain_call(shape, gpus.DATASHEETS["h100"])
+    assert counts.count(shape) == (found.flops, found.least_hbm_bytes, found.unfused_hbm_bytes)
+
+
+def test_absorbed_mla_reads_its_latent_once():
+    few, many = (on_h100(absorbed=True, batch=128, q_len=q_len, kv_len=4096, heads=128) for q_len in (1, 2))
+    assert few.flops == 2 * 128 * 128 * 4096 * (576 + 512)
+    assert few.hbm_bytes == 2 * 128 * (4096 * 576 + 128 * (576 + 512))
+    assert (few.bound, many.bound) == ("memory", "compute")
+    assert few.plan is None
+    assert "the cost model does not cover absorbed MLA" in str(few)
+    fp8 = on_h100(absorbed=True, batch=128, q_len=1, kv_len=4096, heads=128, fp8_cache=True)
+    assert few.hbm_bytes - fp8.hbm_bytes == 128 * 4096 * (2 * 576 - 656)
+
+
+def test_sparse_attention_follows_top_k_and_not_the_length():
+    short, long = (on_h100(absorbed=True, q_len=1, kv_len=kv_len, top_k=2048) for kv_len in (4096, 65536))
+    assert short.flops == long.flops == 2 * 16 * 2048 * 1088
+    assert short.hbm_bytes == long.hbm_bytes == 2048 * (2 * 576 + 4) + 2 * 16 * 1088
+    prompt = on_h100(q_len=300, top_k=64, causal=True)
+    assert prompt.flops == 4 * 16 * 128 * sum(min(row + 1, 64) for row in range(300))
+    assert prompt.hbm_bytes == 300 * (4 * 2 * 16 * 128 + 4 * 64)
+
+
+def test_wide_heads_have_a_floor_but_no_plan():
+    wide, narrow = on_h100(head_dim=512), on_h100(head_dim=256)
+    assert (wide.floor_seconds, wide.hbm_bytes) == (2 * narrow.floor_seconds, 2 * narrow.least_hbm_bytes)
+    assert wide.plan is None
+
+
+def test_mla_is_measured_as_the_benchmark_runs_it():
+    found = on_h100(absorbed=True, batch=4, q_len=1, kv_len=4096, top_k=2048, fp8_cache=True, causal=True)
+    case = measure.case_of(found.shape)
+    assert (case.absorbed, case.top_k, case.cached_token_bytes, case.flops) == (True, 2048, 656, found.flops)
 
 
 def test_the_longest_sequences_are_summed_from_samples():
@@ -107,6 +157,9 @@ def test_predicts_recorded_times(shape, measured):
         ({"batch": 64, "q_len": 1, "kv_len": 4096}, "an FP8 cache"),
         ({"batch": 512, "q_len": 32}, "rows see few keys"),
         ({"q_len": 1152, "head_dim": 256}, "last wave"),
+        ({"batch": 64, "q_len": 1, "kv_len": 4096, "absorbed": True}, "more heads a GPU would cost little"),
+        ({"absorbed": True}, "fewer FLOPs on expanded heads"),
+        ({"absorbed": True, "top_k": 512, "heads": 128}, "a smaller top_k"),
         ({"batch": 16}, "faster memory would not help"),
     ],
 )
@@ -229,6 +282,12 @@ def test_the_command_gives_json_and_a_plot(tmp_path, monkeypatch, capsys):
         ("--batch 500000000 --q-len 500000000 --heads 500000000", "the most is 2^40"),
         ("--fp8-cache --backward", "no backward pass"),
         ("--model other.json --heads 8", "does not go with a model"),
+        ("--model other.json --top-k 8", "does not go with a model"),
+        ("--absorbed --head-dim 256/512", "V is a part of K"),
+        ("--absorbed --heads 3 --kv-heads 2", "multiple"),
+        ("--absorbed --dtype fp8", "do not go with absorbed MLA"),
+        ("--top-k 8 --measure", "only as forward MLA"),
+        ("--absorbed --top-k 8 --causal --measure", "8 keys that every query sees"),
         ("--model missing", "no such file"),
         ("--model other.json --json other.json", "is the input"),
         ("--probe other.json", "bf16_flops is None"),

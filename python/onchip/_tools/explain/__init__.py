@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+from onchip._layout import LATENT_DIMS
 from onchip._tools.explain.call import Explanation, Shape, explain_call
 from onchip._tools.explain.config import read_model
 from onchip._tools.explain.gpus import choose_gpu
@@ -29,6 +30,8 @@ def explain(
     backward: bool = False,
     page_size: int | None = None,
     fp8_cache: bool = False,
+    absorbed: bool = False,
+    top_k: int | None = None,
     device: Any = None,
     probe: FilePath | None = None,
 ) -> Explanation | ModelExplanation:
@@ -43,6 +46,8 @@ def explain(
         dtype: "bfloat16", "float16", or "fp8" for quantised operands. Of a model: that of its weights.
         window: Causal, and a row sees only this many keys before its own.
         page_size: Explain `paged_attention` with such pages; 16 with `fp8_cache`.
+        absorbed: MLA with V as the first channels of K. The heads are then by default 16/1 of 576/512.
+        top_k: Each query sees only this many keys, which `indices` lists.
         device: A name such as "h100" or "gh200", or "cuda:N"; by default the GPU that is present, or else an H100.
         probe: A file from `onchip probe --json`, whose rates replace the datasheet's in the roofline.
     """
@@ -56,7 +61,8 @@ def explain(
 
     if model is not None:
         sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "v_head_dim": v_head_dim}
-        for name, value in (sizes | {"window": window, "page_size": page_size, "backward": backward or None}).items():
+        sizes |= {"window": window, "page_size": page_size, "top_k": top_k}
+        for name, value in (sizes | {"backward": backward or None, "absorbed": absorbed or None}).items():
             if value is not None:
                 raise ValueError(f"{name} describes one attention call; it does not go with a model")
         if q_len > kv_len:
@@ -64,13 +70,15 @@ def explain(
         load = Workload(batch=batch, q_len=q_len, kv_len=kv_len, dtype=type_name, fp8_cache=bool(fp8_cache))
         return explain_model(read_model(model), load, gpu, probed)
 
+    if absorbed and head_dim is None:
+        head_dim, v_head_dim = LATENT_DIMS[0][0], LATENT_DIMS[0][1] if v_head_dim is None else v_head_dim
     heads, head_dim = _size("heads", heads, 16), _size("head_dim", head_dim, 128)
     shape = Shape(
         batch=batch,
         q_len=q_len,
         kv_len=kv_len,
         heads=heads,
-        kv_heads=_size("kv_heads", kv_heads, heads),
+        kv_heads=_size("kv_heads", kv_heads, 1 if absorbed else heads),
         head_dim=head_dim,
         v_head_dim=_size("v_head_dim", v_head_dim, head_dim),
         dtype=type_name,
@@ -79,6 +87,8 @@ def explain(
         backward=bool(backward),
         page_size=_size("page_size", page_size, PAGE_SIZE if fp8_cache else 0),
         fp8_cache=bool(fp8_cache),
+        absorbed=bool(absorbed),
+        top_k=_size("top_k", top_k, 0),
     )
     if shape.page_size and shape.backward:
         raise ValueError("attention over a paged cache has no backward pass")

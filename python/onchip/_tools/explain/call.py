@@ -6,56 +6,18 @@ from typing import Any
 from onchip import _core
 from onchip._arguments import Gradients, Inputs, Options, Pages
 from onchip._layout import Layout
+from onchip._tools.explain.counts import beyond_cost_model, count
 from onchip._tools.explain.gpus import DATASHEETS, Gpu, Rates, rates_of
 from onchip._tools.explain.roofline import Roofline, describe_bound, describe_gpu, roofline
+from onchip._tools.explain.shape import Shape, Sizes
 from onchip._tools.text import aligned, amount, duration
+
+__all__ = ["Explanation", "Plan", "Shape", "Sizes", "explain_call"]
 
 # A smaller loss is not worth a reader's attention.
 NOTABLE_WASTE = 0.1
 # Below this floor, launch latency takes as long as the work.
 SHORT_SECONDS = 5e-6
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sizes:
-    """What an explained call and a benchmark case have in common."""
-
-    batch: int
-    q_len: int
-    kv_len: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    v_head_dim: int
-    dtype: str = "bfloat16"  # of a Shape, "fp8" means quantised operands
-    causal: bool = False
-    window: int | None = None  # of a causal call: how many keys before its own a row sees
-
-
-@dataclass(frozen=True, kw_only=True)
-class Shape(Sizes):
-    chunk: int | None = None
-    backward: bool = False
-    page_size: int = 0  # 0: no pages
-    fp8_cache: bool = False
-
-    @property
-    def io_dtype(self) -> str:
-        """The type of the tensors before any quantisation."""
-        return "bfloat16" if self.dtype == "fp8" else self.dtype
-
-    def __str__(self) -> str:
-        dims = self.head_dim if self.v_head_dim == self.head_dim else f"{self.head_dim}/{self.v_head_dim}"
-        optional = {
-            "causal": self.causal,
-            f"window {self.window}": self.window is not None,
-            f"chunks of {self.chunk}": self.chunk,
-            "backward": self.backward,
-            f"pages of {self.page_size}": self.page_size,
-            "FP8 cache": self.fp8_cache,
-        }
-        sizes = f"batch {self.batch:,}, {self.q_len:,} x {self.kv_len:,} tokens, {self.heads}/{self.kv_heads} heads"
-        return ", ".join([f"{sizes} of {dims}", self.dtype, *(word for word, applies in optional.items() if applies)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,13 +75,16 @@ class Explanation(Roofline):
     shape: Shape
     gpu: Gpu
     rates: Rates
-    plan: Plan | None  # None unless the GPU is a Hopper
+    plan: Plan | None  # None unless the GPU is a Hopper and the cost model covers the shape
     advice: str
 
     def fields(self) -> dict[str, str]:
         traffic = f"{amount(self.hbm_bytes, 'B')} fused"
         if self.hbm_bytes > 1.01 * self.least_hbm_bytes:
             traffic += f" ({amount(self.least_hbm_bytes, 'B')} if each byte moved once)"
+        no_plan = {"kernel": "none: onchip's kernels are for Hopper"}
+        if self.gpu.is_hopper:
+            no_plan = {"predicted": f"only the floor: the cost model does not cover {beyond_cost_model(self.shape)}"}
         return {
             "shape": str(self.shape),
             "GPU": describe_gpu(self.gpu, self.rates),
@@ -127,7 +92,7 @@ class Explanation(Roofline):
             "HBM": f"{traffic}, {amount(self.unfused_hbm_bytes, 'B')} unfused",
             "intensity": describe_bound(self),
             "floor": duration(self.floor_seconds),
-            **(self.plan.fields() if self.plan else {"kernel": "none: onchip's kernels are for Hopper"}),
+            **(self.plan.fields() if self.plan else no_plan),
         }
 
     def __str__(self) -> str:
@@ -136,9 +101,13 @@ class Explanation(Roofline):
 
 def explain_call(shape: Shape, gpu: Gpu, probed: Gpu | None = None) -> Explanation:
     rates = rates_of(gpu, probed, shape.dtype)
-    found = _ask(shape, gpu if gpu.is_hopper else DATASHEETS["h100"])
-    flops, least, moved, unfused = map(found.pop, ("flops", "least_hbm_bytes", "hbm_bytes", "unfused_hbm_bytes"))
-    plan = Plan(**found) if gpu.is_hopper else None
+    if beyond_cost_model(shape):
+        flops, least, unfused = count(shape)
+        moved, plan = least, None
+    else:
+        found = _ask(shape, gpu if gpu.is_hopper else DATASHEETS["h100"])
+        flops, least, moved, unfused = map(found.pop, ("flops", "least_hbm_bytes", "hbm_bytes", "unfused_hbm_bytes"))
+        plan = Plan(**found) if gpu.is_hopper else None
     work = roofline(flops, least, moved if plan else least, rates)
     advice = _advise(shape, work, plan, gpu)
     return Explanation(
@@ -152,6 +121,8 @@ def _advise(shape: Shape, work: Roofline, plan: Plan | None, gpu: Gpu) -> str:
         return f"Its tensors, {size}, do not fit in {gpu.memory_gb:.3g} GB: split the batch or the sequence among GPUs."
     if work.floor_seconds < SHORT_SECONDS:
         return "Launch latency limits this shape, which is too small to fill the GPU: a larger batch would help."
+    if shape.top_k or shape.absorbed:
+        return _advise_on_absorbed_or_sparse(shape, work)
     if work.bound == "memory":
         if shape.q_len * shape.heads >= shape.kv_len * shape.kv_heads:
             return "Memory limits this shape, as rows see few keys: only faster memory or narrower types would help."
@@ -163,8 +134,19 @@ def _advise(shape: Shape, work: Roofline, plan: Plan | None, gpu: Gpu) -> str:
     if plan and plan.largest_loss[0] > NOTABLE_WASTE:
         _, cause, remedy = plan.largest_loss
         return f"Compute limits this shape, and the plan loses some of it ({cause}): {remedy} would help."
-    cheaper = " or FP8" if gpu.fp8_flops and shape.dtype != "fp8" and not (shape.backward or shape.page_size) else ""
+    lacks_fp8 = shape.backward or shape.page_size or beyond_cost_model(shape)
+    cheaper = " or FP8" if gpu.fp8_flops and shape.dtype != "fp8" and not lacks_fp8 else ""
     return f"Compute limits this shape, so faster memory would not help: only fewer scores (a window){cheaper} would."
+
+
+def _advise_on_absorbed_or_sparse(shape: Shape, work: Roofline) -> str:
+    fewer = "a smaller top_k" if shape.top_k else "sparse attention"
+    if work.bound == "memory":
+        remedy = fewer if shape.fp8_cache or shape.backward else f"an FP8 cache or {fewer}"
+        return f"Memory limits this shape: {remedy} would help, and more heads a GPU would cost little."
+    if shape.absorbed and not shape.top_k and shape.q_len == shape.kv_len:
+        return "Compute limits this shape: a whole prompt takes fewer FLOPs on expanded heads."
+    return f"Compute limits this shape, so an FP8 cache would not help: only fewer heads a GPU or {fewer} would."
 
 
 def _tensor(dtype: str, *sides: int) -> Layout:

@@ -1,13 +1,14 @@
 """The sizes of a decoder, from its Hugging Face config.json."""
 
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from onchip._tools.explain.config_values import Config
+from onchip._tools.explain.layers import Layers, local_layer_type, read_layers
 from onchip._tools.explain.model_types import (
     DEFAULTS,
     FOURFOLD_MLP,
+    GEMMA_4,
     LEARNED_POSITIONS,
     OWN_WINDOW_RULES,
     UNGATED,
@@ -15,12 +16,13 @@ from onchip._tools.explain.model_types import (
 )
 from onchip._tools.files import FilePath, read_object
 
-MOST = 1 << 28
 MOST_LAYERS = 4096
 TIED = "tie_word_embeddings"
 NESTS = ("text_config", "llm_config", "language_config")
 UNSUPPORTED = {
-    "kv_lora_rank": "latent attention, whose cache is not one of keys and values",
+    "compress_ratios": "compressed keys",
+    "compress_rates": "compressed keys",
+    "linear_attn_config": "linear attention",
     "is_encoder_decoder": "an encoder and a decoder",
     "mamba_d_state": "state-space layers",
     "ssm_state_size": "state-space layers",
@@ -28,21 +30,14 @@ UNSUPPORTED = {
     "linear_num_key_heads": "linear attention",
     "block_types": "recurrent layers",
     "block_configs": "layers of different sizes",
-    "per_layer_config": "layers of different sizes",
-    "global_head_dim": "layers of different sizes",
     "use_bidirectional_attention": "attention that is not causal",
     "add_cross_attention": "cross-attention",
+}
+ONLY_IN_GEMMA_4 = {
+    "per_layer_config": "layers of different sizes",
+    "global_head_dim": "layers of different sizes",
     "num_kv_shared_layers": "layers that share a cache",
 }
-
-
-@dataclass(frozen=True)
-class Layers:
-    """The layers that share one kind of attention."""
-
-    count: int
-    window: int | None = None  # keys that a row sees, its own included
-    chunk: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +46,7 @@ class Model:
     layers: tuple[Layers, ...]
     hidden_size: int
     heads: int
-    kv_heads: int
+    kv_heads: int  # this and the next are of the first layer
     head_dim: int
     experts: int  # routed experts in a layer; 0 for a dense model
     active_experts: int  # how many of them a token uses
@@ -64,42 +59,6 @@ class Model:
     unchecked: str | None  # why the figures may be wrong
 
 
-class _Config:
-    def __init__(self, source: str, values: dict[str, Any]) -> None:
-        self.kind = str(values.get("model_type") or "").strip().lower()
-        self.source, self.values = source, values
-        self.defaults = DEFAULTS.get(self.kind, {})
-
-    def optional(self, *names: str, least: int = 1, most: int = MOST) -> int | None:
-        """The first of these that is set. The class's default counts only if the file has none of them."""
-        values = self.values if self.values.keys() & names else self.defaults
-        for name in names:
-            value = values.get(name)
-            if value is None:
-                continue
-            if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most or value % 1:
-                raise ValueError(f"{self.source}: {name} is {value!r}; expected a whole number from {least} to {most}")
-            return int(value)
-        return None
-
-    def required(self, *names: str, most: int = MOST) -> int:
-        if value := self.optional(*names, most=most):
-            return value
-        raise ValueError(f"{self.source} has no {names[0]}; if the model's class supplies it, add it to the file")
-
-    def flag(self, name: str, *, default: bool = False) -> bool:
-        value = self.values.get(name, self.defaults.get(name))
-        if value not in (None, True, False):
-            raise ValueError(f"{self.source}: {name} is {value!r}; expected true or false")
-        return default if value is None else bool(value)
-
-    def entries(self, name: str) -> list[Any] | None:
-        value = self.values.get(name)
-        if value is not None and not isinstance(value, list):
-            raise ValueError(f"{self.source}: {name} is {value!r}; expected a list")
-        return value
-
-
 def config_file(path: FilePath) -> Path:
     """`path` is the file, or the folder that holds it."""
     return Path(path) / "config.json" if Path(path).is_dir() else Path(path)
@@ -107,36 +66,42 @@ def config_file(path: FilePath) -> Path:
 
 def read_model(path: FilePath) -> Model:
     file = config_file(path)
-    outer = _Config(str(file), read_object(file))
+    outer = Config(str(file), read_object(file))
     nest = next((name for name in NESTS if isinstance(outer.values.get(name), dict)), None)
-    config = _Config(f"{nest} of {file}", outer.values[nest]) if nest else outer
-    for name, what in UNSUPPORTED.items():
-        if config.values.get(name):
+    config = Config(f"{nest} of {file}", outer.values[nest]) if nest else outer
+    for name, what in (UNSUPPORTED if config.kind in GEMMA_4 else UNSUPPORTED | ONLY_IN_GEMMA_4).items():
+        # With "vision", only image tokens attend in both directions.
+        if config.values.get(name) and config.values[name] != "vision":
             raise NotImplementedError(f"{config.source} sets {name}; explain does not cover models with {what}")
     if "bert" in config.kind:
         raise NotImplementedError(f"{config.source} describes {config.kind}, an encoder; explain covers decoders")
 
     hidden = config.required("hidden_size", "n_embd", "d_model")
     depth = config.required("num_hidden_layers", "n_layer", "n_layers", "num_layers", most=MOST_LAYERS)
-    heads, kv_heads, head_dim = _heads(config, hidden)
-    dense, expert_parameters, experts, active_experts = _feed_forward(config, hidden, depth)
-    common = depth * 2 * hidden * head_dim * (heads + kv_heads) + dense
+    heads = config.required("num_attention_heads", "n_head", "n_heads")
+    layers, attention = read_layers(config, hidden, depth, heads)
+    feed_forward = _gemma_4_feed_forward if config.kind in GEMMA_4 else _feed_forward
+    dense, expert_parameters, experts, active_experts = feed_forward(config, hidden, depth)
+    common = attention + dense
     embedding = config.required("vocab_size", "padded_vocab_size") * hidden
     tied = outer.flag(TIED) or config.flag(TIED)
-    positions = 0
+    tables = 0  # beside the embedding; a token reads one row of each
     if config.kind in LEARNED_POSITIONS:
-        positions = config.required("n_positions", "max_position_embeddings") + LEARNED_POSITIONS[config.kind]
+        tables = hidden * (config.required("n_positions", "max_position_embeddings") + LEARNED_POSITIONS[config.kind])
+    if config.kind in GEMMA_4 and (width := config.optional("hidden_size_per_layer_input", least=0)):
+        tables = depth * width * config.required("vocab_size_per_layer_input")
+        common += 3 * depth * width * hidden
     is_float32 = "float32" in (outer.values.get("dtype"), outer.values.get("torch_dtype"))
     return Model(
         name=config.kind or file.name,
-        layers=_layers(config, depth),
+        layers=layers,
         hidden_size=hidden,
         heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
+        kv_heads=layers[0].kv_heads,
+        head_dim=layers[0].head_dim,
         experts=experts,
         active_experts=active_experts,
-        parameters=common + expert_parameters + embedding * (1 if tied else 2) + positions * hidden,
+        parameters=common + expert_parameters + embedding * (1 if tied else 2) + tables,
         embedding_parameters=embedding,
         common_parameters=common,
         expert_parameters=expert_parameters,
@@ -145,13 +110,14 @@ def read_model(path: FilePath) -> Model:
     )
 
 
-def _why_unchecked(outer: _Config, config: _Config) -> str | None:
+def _why_unchecked(outer: Config, config: Config) -> str | None:
     """None if tools/sweep_explain.py vouches for such a config."""
     if config.kind not in DEFAULTS or (outer is not config and outer.kind not in WRAPPERS):
-        return f"explain has not been checked against model_type {outer.kind or 'none'}, and takes it for a Llama"
+        like = "DeepSeek" if config.optional("kv_lora_rank") else "Llama"
+        return f"explain has not been checked against model_type {outer.kind or 'none'}, and takes it for a {like}"
     if outer.values.get("quantization_config"):
         return "the checkpoint is quantised, but every matrix is counted in one type"
-    if config.kind in OWN_WINDOW_RULES and _local_layer_type(config) and not config.entries("layer_types"):
+    if config.kind in OWN_WINDOW_RULES and local_layer_type(config) and not config.entries("layer_types"):
         return "without layer_types, the file does not say which layers have a window"
     if config.flag("new_decoder_architecture"):
         return "transformers caches a copy of K and V for every query head, and these figures count one"
@@ -162,20 +128,7 @@ def _why_unchecked(outer: _Config, config: _Config) -> str | None:
     return None
 
 
-def _heads(config: _Config, hidden: int) -> tuple[int, int, int]:
-    heads = config.required("num_attention_heads", "n_head", "n_heads")
-    kv_heads = config.optional("num_key_value_heads", "num_kv_heads", "multi_query_group_num") or heads
-    if "multi_query" in (*config.values, *config.defaults) and not config.flag("new_decoder_architecture"):
-        kv_heads = 1 if config.flag("multi_query") else heads
-    if heads % kv_heads:
-        raise ValueError(f"{config.source}: {heads} attention heads are not a multiple of {kv_heads} key-value heads")
-    head_dim = config.optional("head_dim", "kv_channels")
-    if head_dim is None and hidden % heads:
-        raise ValueError(f"{config.source} has no head_dim, and hidden_size {hidden} is no multiple of {heads} heads")
-    return heads, kv_heads, head_dim or hidden // heads
-
-
-def _feed_forward(config: _Config, hidden: int, depth: int) -> tuple[int, int, int, int]:
+def _feed_forward(config: Config, hidden: int, depth: int) -> tuple[int, int, int, int]:
     """Returns the MLPs' common parameters, their routed parameters, and a layer's experts and active experts."""
     names = ("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner")
     width = config.optional(*names) or (4 * hidden if config.kind in FOURFOLD_MLP else config.required(*names))
@@ -198,6 +151,8 @@ def _feed_forward(config: _Config, hidden: int, depth: int) -> tuple[int, int, i
     routed = sum((layer + 1) % step == 0 and layer not in always_dense for layer in range(first, stop))
     if (listed := config.entries("moe_layers")) is not None:
         routed = sum(layer in listed for layer in range(depth))
+    if config.optional("index_topk") and (kinds := config.entries("mlp_layer_types")):
+        routed = kinds[:depth].count("sparse")
     dense_width = config.optional("intermediate_size_mlp") or width
     common = per_width * ((depth - routed) * dense_width + routed * shared_width) + routed * hidden * experts
     if config.kind == "qwen2_moe":  # its shared expert has a gate
@@ -205,37 +160,12 @@ def _feed_forward(config: _Config, hidden: int, depth: int) -> tuple[int, int, i
     return common, routed * experts * per_width * expert_width, experts, active
 
 
-def _layers(config: _Config, depth: int) -> tuple[Layers, ...]:
-    kinds = config.entries("layer_types") or _implied_layer_types(config, depth)
-    if len(kinds) != depth:
-        raise ValueError(f"{config.source}: layer_types has {len(kinds)} entries for {depth} layers")
-
-    def of_kind(kind: str, count: int) -> Layers:
-        if kind == "sliding_attention":
-            return Layers(count, window=config.required("sliding_window"))
-        if kind == "chunked_attention":
-            return Layers(count, chunk=config.required("attention_chunk_size"))
-        if kind != "full_attention":
-            raise NotImplementedError(f"{config.source}: explain does not cover layers of type {kind}")
-        return Layers(count)
-
-    return tuple(of_kind(kind, count) for kind, count in Counter(map(str, kinds)).items())
-
-
-def _local_layer_type(config: _Config) -> str | None:
-    if config.optional("attention_chunk_size"):
-        return "chunked_attention"
-    if config.flag("use_sliding_window", default=True) and config.optional("sliding_window", least=0):
-        return "sliding_attention"
-    return None
-
-
-def _implied_layer_types(config: _Config, depth: int) -> list[str]:
-    local = _local_layer_type(config)
-    if local is None:
-        return ["full_attention"] * depth
-    if local == "chunked_attention" and (has_rope := config.entries("no_rope_layers")):  # Llama 4 lists 1 for RoPE
-        return [local if rope else "full_attention" for rope in has_rope]
-    period = config.optional("sliding_window_pattern", "no_rope_layer_interval") or depth + 1
-    first = config.optional("max_window_layers", least=0) or 0
-    return ["full_attention" if layer < first or (layer + 1) % period == 0 else local for layer in range(depth)]
+def _gemma_4_feed_forward(config: Config, hidden: int, depth: int) -> tuple[int, int, int, int]:
+    """As `_feed_forward`. Every layer has a dense MLP, which may be twice as wide in those without a cache."""
+    doubled = config.optional("num_kv_shared_layers", least=0) if config.flag("use_double_wide_mlp") else 0
+    common = 3 * hidden * config.required("intermediate_size") * (depth + (doubled or 0))
+    if not config.flag("enable_moe_block"):
+        return common, 0, 0, 0
+    experts = config.required("num_experts")
+    routed = depth * experts * 3 * hidden * config.required("moe_intermediate_size")
+    return common + depth * hidden * experts, routed, experts, config.required("top_k_experts", most=experts)

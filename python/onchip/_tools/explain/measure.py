@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 
-from onchip._tools.bench.cases import Case
+from onchip._tools.bench.cases import Case, Scales
 from onchip._tools.bench.results import OURS
 from onchip._tools.devices import made_current, supported_gpus
 from onchip._tools.explain.call import Explanation, Shape
@@ -33,9 +33,20 @@ def case_of(shape: Shape) -> Case:
         raise ValueError("--measure cannot run attention in chunks")
     if shape.page_size and (shape.window is not None or (shape.q_len > 1 and not shape.causal)):
         raise ValueError("--measure runs paged attention only with --causal and without a window")
+    if shape.top_k or shape.absorbed:
+        _check_latent(shape)
     shared = {field.name: getattr(shape, field.name) for field in fields(Case) if hasattr(shape, field.name)}
     case = Case(**shared, measure="backward" if shape.backward else "forward", fp8=shape.dtype == "fp8")
-    return replace(case, dtype=shape.io_dtype, cache_scales="static" if shape.fp8_cache else None)
+    scales: Scales = "latent" if shape.absorbed else "static"
+    return replace(case, dtype=shape.io_dtype, cache_scales=scales if shape.fp8_cache else None)
+
+
+def _check_latent(shape: Shape) -> None:
+    if not shape.absorbed or shape.kv_heads > 1 or shape.backward or shape.window is not None:
+        raise ValueError("--measure runs --absorbed and --top-k only as forward MLA, with one KV head and no window")
+    seen_by_all = shape.kv_len - (shape.q_len - 1) * shape.causal
+    if shape.top_k > max(seen_by_all, 0):
+        raise ValueError(f"--measure needs {shape.top_k} keys that every query sees, and there are {seen_by_all}")
 
 
 def _time(call: Explanation) -> float:

@@ -1,10 +1,12 @@
 """Prefill and decode of a whole model on one GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onchip._tools.explain.call import Explanation, Shape, explain_call
-from onchip._tools.explain.config import Layers, Model
+from onchip._tools.explain.config import Model
+from onchip._tools.explain.counts import count, scores_of_a_head, token_bytes
 from onchip._tools.explain.gpus import Gpu, Rates, rates_of
+from onchip._tools.explain.layers import Layers, expansion_parameters
 from onchip._tools.explain.roofline import Roofline, describe_bound, describe_gpu, roofline
 from onchip._tools.text import aligned, amount, duration, figure
 
@@ -30,6 +32,8 @@ class Phase(Roofline):
     weight_bytes: float  # of the weights that the pass reads
     attention_flops: float
     attention_bytes: float
+    indexer_flops: float  # of the scores by which sparse layers choose their keys
+    indexer_bytes: float
     attention: tuple[Explanation, ...]  # of one layer of each kind, in the order of the model's `layers`
 
     def fields(self, title: str, what: str, layers: tuple[Layers, ...]) -> dict[str, str]:
@@ -42,12 +46,17 @@ class Phase(Roofline):
             f"{title} intensity": describe_bound(self),
             f"{title} floor": f"{duration(self.floor_seconds)}: {ceiling}",
         }
-        calls = [
-            f"{kind.count} x {duration(call.plan.predicted_seconds)}"
-            for kind, call in zip(layers, self.attention, strict=True)
-            if call.plan
-        ]
-        return fields | ({f"{title} attention": f"{' + '.join(calls)} predicted"} if calls else {})
+        if self.indexer_flops:
+            fields[f"{title} indexer"] = f"{amount(self.indexer_flops, 'FLOP')} and {amount(self.indexer_bytes, 'B')}"
+        kinds = list(zip(layers, self.attention, strict=True))
+        predicted = [f"{kind.count} x {duration(call.plan.predicted_seconds)}" for kind, call in kinds if call.plan]
+        floors = [f"{kind.count} x {_floor_of(call)}" for kind, call in kinds if not call.plan]
+        times = [f"{' + '.join(predicted)} predicted"] if predicted else []
+        return fields | {f"{title} attention": " + ".join([*times, *floors])}
+
+
+def _floor_of(call: Explanation) -> str:
+    return f"{duration(call.floor_seconds)} at least (bound by {call.bound})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +80,7 @@ class ModelExplanation(Roofline):
     def fields(self) -> dict[str, str]:
         model, load = self.model, self.workload
         depth = sum(kind.count for kind in model.layers)
-        sizes = f"{depth} layers, {model.heads}/{model.kv_heads} heads of {model.head_dim}"
+        sizes = f"{depth} layers, {' and '.join(dict.fromkeys(_describe_heads(model, kind) for kind in model.layers))}"
         sizes += f", {model.active_experts} of {model.experts} experts a token" if model.experts else ""
         weights = f"{figure(model.parameters / 1e9)} billion, {amount(self.weight_bytes, 'B')} in {load.dtype}"
         weights += f" (the checkpoint is {model.stored_as})" if model.stored_as else ""
@@ -108,22 +117,29 @@ def explain_model(model: Model, load: Workload, gpu: Gpu, probed: Gpu | None) ->
         active = tokens * (model.common_parameters + chosen * model.expert_parameters)
         touched = model.common_parameters + (1 - (1 - chosen) ** tokens) * model.expert_parameters
         weights = parameter_bytes * (touched + model.embedding_parameters)
-        flops = 2 * (active + batch * model.embedding_parameters) + total("flops")
-        work = roofline(flops, weights + total("least_hbm_bytes"), weights + total("hbm_bytes"), rates)
+        shapes = [(kind, call.shape) for kind, call in zip(model.layers, calls, strict=True)]
+        expansion = sum(kind.count * _expansion_flops(kind, shape) for kind, shape in shapes)
+        indexer_flops = sum(kind.count * _indexer_flops(kind, shape) for kind, shape in shapes)
+        indexer_bytes = batch * load.kv_len * sum(kind.count * _indexer_key_bytes(kind, load) for kind in model.layers)
+        flops = 2 * (active + batch * model.embedding_parameters) + total("flops") + expansion + indexer_flops
+        others = weights + indexer_bytes
+        work = roofline(flops, others + total("least_hbm_bytes"), others + total("hbm_bytes"), rates)
         return Phase(
             **vars(work),
             tokens_per_second=tokens / work.floor_seconds,
             weight_bytes=weights,
             attention_flops=total("flops"),
             attention_bytes=total("least_hbm_bytes"),
+            indexer_flops=indexer_flops,
+            indexer_bytes=indexer_bytes,
             attention=tuple(calls),
         )
 
     prefill, decode = phase(load.batch, load.q_len), phase(load.batch, 1)
     weight_bytes = parameter_bytes * model.parameters
-    layer_bytes = 2 * model.kv_heads * model.head_dim * (1 if load.fp8_cache else 2)
-    kept = sum(kind.count * min(load.kv_len, kind.window or kind.chunk or load.kv_len) for kind in model.layers)
-    max_batch = max(gpu.memory_bytes - weight_bytes, 0) // (kept * layer_bytes)
+    cached = {kind: kind.count * cached_bytes(model, kind, load) for kind in model.layers}
+    kept = sum(size * min(load.kv_len, kind.window or kind.chunk or load.kv_len) for kind, size in cached.items())
+    max_batch = max(gpu.memory_bytes - weight_bytes, 0) // kept
     caution = "These figures are unchecked. " if model.unchecked else ""
     return ModelExplanation(
         **vars(roofline(decode.flops, decode.least_hbm_bytes, decode.hbm_bytes, rates)),
@@ -132,8 +148,8 @@ def explain_model(model: Model, load: Workload, gpu: Gpu, probed: Gpu | None) ->
         gpu=gpu,
         rates=rates,
         weight_bytes=weight_bytes,
-        kv_bytes_per_token=layer_bytes * sum(kind.count for kind in model.layers),
-        kv_bytes_per_sequence=kept * layer_bytes,
+        kv_bytes_per_token=sum(cached.values()),
+        kv_bytes_per_sequence=kept,
         fits=weight_bytes <= gpu.memory_bytes,
         max_batch=max_batch,
         max_tokens_per_second=phase(min(max_batch, MOST_SEQUENCES), 1).tokens_per_second if max_batch else 0,
@@ -143,15 +159,20 @@ def explain_model(model: Model, load: Workload, gpu: Gpu, probed: Gpu | None) ->
     )
 
 
+def cached_bytes(model: Model, kind: Layers, load: Workload) -> int:
+    """What one such layer keeps of a token."""
+    return token_bytes(_shape(model, kind, load, 1, 1)) + _indexer_key_bytes(kind, load) if kind.owns_cache else 0
+
+
 def _shape(model: Model, kind: Layers, load: Workload, batch: int, q_len: int) -> Shape:
-    return Shape(
+    shape = Shape(
         batch=batch,
         q_len=q_len,
         kv_len=load.kv_len,
         heads=model.heads,
-        kv_heads=model.kv_heads,
-        head_dim=model.head_dim,
-        v_head_dim=model.head_dim,
+        kv_heads=kind.kv_heads,
+        head_dim=kind.head_dim,
+        v_head_dim=kind.head_dim,
         dtype="bfloat16" if load.dtype == "fp8" else load.dtype,
         causal=True,
         window=kind.window - 1 if kind.window and kind.window < load.kv_len else None,
@@ -159,6 +180,38 @@ def _shape(model: Model, kind: Layers, load: Workload, batch: int, q_len: int) -
         page_size=PAGE_SIZE if q_len == 1 or load.fp8_cache else 0,
         fp8_cache=load.fp8_cache,
     )
+    if (latent := kind.latent) is None:
+        return shape
+    top_k, dim = kind.top_k if kind.top_k < load.kv_len else 0, latent.rank + latent.rope_dim
+    absorbed = replace(shape, kv_heads=1, head_dim=dim, v_head_dim=latent.rank, absorbed=True, top_k=top_k)
+    if q_len == 1 or top_k:
+        return absorbed
+    expanded = replace(shape, v_head_dim=latent.v_head_dim, page_size=0, fp8_cache=False)
+    return min(absorbed, expanded, key=lambda form: count(form)[0] + _expansion_flops(kind, form))
+
+
+def _expansion_flops(kind: Layers, shape: Shape) -> int:
+    """Expanded heads need K and V of the earlier tokens again. Those of the new tokens count among the weights."""
+    return 0 if shape.absorbed else 2 * shape.batch * (shape.kv_len - shape.q_len) * expansion_parameters(kind)
+
+
+def _indexer_flops(kind: Layers, shape: Shape) -> int:
+    if kind.indexer is None:
+        return 0
+    return 2 * shape.batch * scores_of_a_head(replace(shape, top_k=0)) * kind.indexer.heads * kind.indexer.head_dim
+
+
+def _indexer_key_bytes(kind: Layers, load: Workload) -> int:
+    if kind.indexer is None:
+        return 0
+    return kind.indexer.head_dim + 4 if load.fp8_cache else 2 * kind.indexer.head_dim  # 4 for its scale
+
+
+def _describe_heads(model: Model, kind: Layers) -> str:
+    if (latent := kind.latent) is None:
+        return f"{model.heads}/{kind.kv_heads} heads of {kind.head_dim}"
+    heads = f"{model.heads} heads of {kind.head_dim}/{latent.v_head_dim}"
+    return f"MLA with {heads} from {latent.rank} + {latent.rope_dim}" + (f", top {kind.top_k:,}" if kind.top_k else "")
 
 
 def _remark_on_fit(load: Workload, gpu: Gpu, weight_bytes: int, max_batch: int) -> str:
@@ -174,7 +227,7 @@ def _remark_on_fit(load: Workload, gpu: Gpu, weight_bytes: int, max_batch: int) 
 def _advise(load: Workload, prefill: Phase, decode: Phase) -> str:
     if decode.bound == "compute":
         limit, remedy = "compute", "only faster products would help"
-    elif decode.attention_bytes > decode.weight_bytes:
+    elif decode.attention_bytes + decode.indexer_bytes > decode.weight_bytes:
         limit = "reading the KV cache"
         remedy = f"{'a shorter context' if load.fp8_cache else 'an FP8 cache'} or faster memory would help"
     else:

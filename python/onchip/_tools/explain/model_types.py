@@ -13,8 +13,10 @@ DEFAULTS: dict[str, dict[str, int]] = json.loads((resources.files(__package__) /
 WRAPPERS = {
     "cohere2_vision": True,
     "gemma3": True,
+    "gemma4": True,
     "idefics3": False,
     "internvl": True,
+    "kimi_k25": True,
     "llama4": False,
     "llava": False,
     "llava_next": False,
@@ -35,6 +37,8 @@ UNGATED = {
 }
 # Unless the file gives a width, their MLP is four times as wide as the model.
 FOURFOLD_MLP = {"bloom", "falcon", "gpt2", "gpt_bigcode", "gptj"}
+# Their layers differ in their heads, may share caches, and may have embeddings of their own.
+GEMMA_4 = {"gemma4_text"}
 # They learn an embedding for each position, and for this many more.
 LEARNED_POSITIONS = {"gpt2": 0, "gpt_bigcode": 0, "opt": 2}
 # Without `layer_types`, they choose the layers that have a window by a rule of their own.
