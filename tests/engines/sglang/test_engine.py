@@ -11,6 +11,17 @@ from small_models import build, class_of, small_config
 
 GEMMA = {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4, "hidden_act": "gelu_pytorch_tanh"}
 GEMMA["final_logit_softcapping"] = None  # its Triton kernel cannot be interpreted
+# DeepSeek's latent. Without its own kernels SGLang has no experts for a CPU, so every MLP is dense.
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "first_k_dense_replace": 8}
+# On a CPU it rotates this model's keys only with YaRN.
+LATENT["rope_parameters"] = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+LATENT["rope_parameters"] |= {"original_max_position_embeddings": 1024}
 
 
 def test_chunked_prefill_and_a_hit_in_the_radix_cache(tmp_path):
@@ -32,8 +43,9 @@ def test_chunked_prefill_and_a_hit_in_the_radix_cache(tmp_path):
         ("gemma2", GEMMA, {"page_size": 1}, 2e-4),
         ("granite_swa", {}, {"swa_full_tokens_ratio": 0.125}, 2e-4),
         ("llama", {}, {"kv_cache_dtype": "fp8_e4m3"}, 0.3),
+        ("deepseek_v3", LATENT, {}, 2e-4),
     ],
-    ids=["window and softcap", "window and sinks", "FP8 cache"],
+    ids=["window and softcap", "window and sinks", "FP8 cache", "MLA"],
 )
 @torch.no_grad()
 def test_a_small_model(model_type, changes, settings, tolerance, tmp_path):
@@ -49,7 +61,14 @@ def test_a_small_model(model_type, changes, settings, tolerance, tmp_path):
         assert_close(torch.tensor(found), exact[range(len(new)), new], atol=tolerance, rtol=0)
 
 
-def test_what_cannot_be_served_is_refused_at_start_up(tmp_path):
-    build(class_of("llama"), small_config("llama", head_dim=20), "eager").save_pretrained(tmp_path)
-    with pytest.raises(AssertionError, match="onchip cannot serve layer 0: the head dim is 20"):
+@pytest.mark.parametrize(
+    ("model_type", "changes", "message"),
+    [
+        ("llama", {"head_dim": 20}, "layer 0: the head dim is 20"),
+        ("deepseek_v3", LATENT | {"kv_lora_rank": 128}, "this model: kv_lora_rank . qk_rope_head_dim is 128 . 64"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_at_start_up(model_type, changes, message, tmp_path):
+    build(class_of(model_type), small_config(model_type, **changes), "eager").save_pretrained(tmp_path)
+    with pytest.raises(AssertionError, match=f"onchip cannot serve {message}"):
         generate(tmp_path, [], tmp_path)

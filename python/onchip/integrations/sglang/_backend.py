@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
 from torch import Tensor
 
-from onchip import paged_attention
+from onchip import attention, paged_attention
 from onchip.integrations.sglang import _start_up
 from onchip.integrations.sglang._steps import Step, Steps
 
@@ -25,6 +25,7 @@ class OnchipBackend(AttentionBackend):
         self.token_to_kv_pool, self.req_to_token_pool = runner.token_to_kv_pool, runner.req_to_token_pool
         self.runner_ids = runner.runner_ids
         self._fp8 = runner.kv_cache_dtype == torch.float8_e4m3fn
+        self._latent_dims = _start_up.latent_dims(runner)
         self._steps = Steps(runner)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
@@ -56,8 +57,11 @@ class OnchipBackend(AttentionBackend):
         for name, value in others.items():
             if value is not None and value is not False:
                 raise NotImplementedError(f"onchip cannot serve a layer that passes {name} to its attention")
-        step = self.forward_metadata
-        scales = (layer.k_scale, layer.v_scale) if self._fp8 else (None, None)
+        step, q = self.forward_metadata, q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim)
+        absorbed = (layer.qk_head_dim, layer.v_head_dim) == self._latent_dims
+        if self._latent_dims and not absorbed:
+            return self._attend_to_expanded_heads(q, k, v, layer, forward_batch, sinks)
+        scales = (layer.k_scale, layer.v_scale) if self._fp8 else ()
         if save_kv_cache and k is not None:
             window_slots = window_write_locs(self.runner_ids, step.window_slots)
             slots = KVWriteLoc.for_batch(forward_batch, window_locs=window_slots)
@@ -66,12 +70,13 @@ class OnchipBackend(AttentionBackend):
         cache, table = self.kv_layers.read(layer.layer_id), step.page_table
         if step.window_table is not None and self.kv_layers.plays(layer.layer_id, IdSpaceKind.SLIDING_WINDOW):
             table = step.window_table
-        k_scale, v_scale = (1.0 if scale is None and self._fp8 else scale for scale in scales)
+        k_scale, v_scale = [1.0 if scale is None else scale for scale in scales] or (None, None)
         window = layer.sliding_window_size
+        k_cache = self._in_pages(cache.key())
         out = paged_attention(
-            q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim),
-            self._in_pages(cache.key()),
-            self._in_pages(cache.value()),
+            q,
+            k_cache,
+            k_cache[..., : layer.v_head_dim] if absorbed else self._in_pages(cache.value()),
             table,
             step.kv_lens,
             cu_seqlens_q=step.cu_seqlens_q,
@@ -89,6 +94,26 @@ class OnchipBackend(AttentionBackend):
 
     # A packed batch serves both, so the kernels that compile for the first CUDA graph serve prefill too.
     forward_decode = forward_extend
+
+    def _attend_to_expanded_heads(self, q: Tensor, k: Any, v: Any, layer: Any, batch: Any, sinks: Any) -> Tensor:
+        """SGLang expands MLA's heads for a prefill in which no request has cached tokens. It has stored the latents."""
+        if any(batch.extend_prefix_lens_cpu):
+            raise NotImplementedError("onchip cannot serve a layer that expands MLA's heads over a cached prefix")
+        step = self.forward_metadata
+        out = attention(
+            q,
+            k,
+            v,
+            cu_seqlens_q=step.cu_seqlens_q,
+            cu_seqlens_k=step.cu_seqlens_q,
+            max_seqlen_q=step.max_seqlen_q,
+            max_seqlen_k=step.max_seqlen_q,
+            scale=layer.scaling,
+            causal=layer.attn_type != AttentionType.ENCODER_ONLY,
+            softcap=layer.logit_cap or None,
+            sinks=sinks,
+        )
+        return out.flatten(1)
 
     def _in_pages(self, pool: Tensor) -> Tensor:
         if pool.dim() != 3:
