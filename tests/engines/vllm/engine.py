@@ -25,7 +25,7 @@ SETTINGS = {
 def engine(model, **changes):
     """In this process, so that tests can watch the calls. vLLM would start another just to inspect a model's class."""
     with contextlib.ExitStack() as stack:
-        # vLLM collects garbage some ten times in an engine's life, which takes longer than all that a small model does.
+        # vLLM collects garbage many times in an engine's life, which takes longer than all that a small model does.
         stack.enter_context(mock.patch("gc.collect", return_value=0))
         stack.callback(cleanup_dist_env_and_memory)
         stack.enter_context(mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()))
