@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from onchip import _core
 
+OLDEST_CAPABILITY = (8, 0)
 HOPPER = "sm90"
 ARCHS = ("sm80", "sm86", "sm87", "sm89", HOPPER, "sm100", "sm103", "sm110", "sm120", "sm121")
 

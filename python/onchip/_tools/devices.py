@@ -3,9 +3,8 @@
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 
+from onchip._info import OLDEST_CAPABILITY
 from onchip._tools.extras import require
-
-OLDEST_CAPABILITY = (8, 0)
 
 
 def supported_gpus() -> list[str]:

@@ -9,7 +9,6 @@ from typing import Any
 from onchip._tools.explain import DTYPES, explain
 from onchip._tools.explain.call import Explanation
 from onchip._tools.explain.config import config_file
-from onchip._tools.explain.counts import WIDEST_HEAD_DIM
 from onchip._tools.explain.gpus import DATASHEETS
 from onchip._tools.explain.measure import measure
 from onchip._tools.text import aligned
@@ -38,12 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--page-size", type=positive, metavar="N", help="paged_attention, with pages of N tokens")
     add("--absorbed", action="store_true", help="MLA with V as a part of K (default: one KV head of 576/512)")
     add("--top-k", type=positive, metavar="N", help="sparse attention: each query lists N keys")
-
-
-def _head_dims(text: str) -> tuple[int, int]:
-    head_dim, slash, v_head_dim = text.partition("/")
-    parse = arguments.at_least(1, WIDEST_HEAD_DIM)
-    return parse(head_dim), parse(v_head_dim if slash else head_dim)
 
 
 def execute(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""The choice among the three backends, as vLLM's own CUDA platform makes it on a Hopper GPU."""
+"""The choice among the three backends, as vLLM's own CUDA platform makes it."""
 
 import sys
 from unittest import mock
@@ -21,11 +21,11 @@ def without_cuda_kernels(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm._C_stable_libtorch", mock.Mock())
 
 
-def selected(**layer):
+def selected(capability=(9, 0), **layer):
     from vllm.platforms.cuda import CudaPlatformBase
 
     plain = {"head_size": 128, "dtype": torch.bfloat16, "kv_cache_dtype": "auto", "block_size": None}
-    with mock.patch.object(CudaPlatformBase, "get_device_capability", return_value=DeviceCapability(9, 0)):
+    with mock.patch.object(CudaPlatformBase, "get_device_capability", return_value=DeviceCapability(*capability)):
         path = CudaPlatformBase.get_attn_backend_cls(register(), AttentionSelectorConfig(**plain | layer))
     return resolve_obj_by_qualname(path)
 
@@ -33,6 +33,12 @@ def selected(**layer):
 def test_each_kind_of_layer_gets_its_backend():
     backends = [selected(**layer) for layer in (SPARSE, {}, MLA, {})]
     assert [(backend.is_mla(), backend.is_sparse()) for backend in backends] == [(1, 1), (0, 0), (1, 0), (0, 0)]
+
+
+def test_every_gpu_since_the_a100_is_served():
+    assert selected((8, 0)) is selected((12, 0)) is selected()
+    with pytest.raises(ValueError, match="compute capability"):
+        selected((7, 5))
 
 
 @pytest.mark.parametrize(

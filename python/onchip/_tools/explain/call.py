@@ -82,7 +82,7 @@ class Explanation(Roofline):
         traffic = f"{amount(self.hbm_bytes, 'B')} fused"
         if self.hbm_bytes > 1.01 * self.least_hbm_bytes:
             traffic += f" ({amount(self.least_hbm_bytes, 'B')} if each byte moved once)"
-        no_plan = {"kernel": "none: onchip's kernels are for Hopper"}
+        no_plan = {"predicted": "only the floor: the cost model is for Hopper"}
         if self.gpu.is_hopper:
             no_plan = {"predicted": f"only the floor: the cost model does not cover {beyond_cost_model(self.shape)}"}
         return {

@@ -3,8 +3,7 @@
 from onchip._layout import LARGEST_HEAD_DIM
 from onchip._tools.explain.shape import Shape
 
-# As the CPU takes.
-WIDEST_HEAD_DIM = 576
+WIDEST_MODELLED_HEAD = 256
 # An FP8 latent has a float32 scale for this many channels, as in DeepSeek V3.2's token.
 SCALED_CHANNELS = 128
 
@@ -15,8 +14,8 @@ def beyond_cost_model(shape: Shape) -> str | None:
         return "sparse attention"
     if shape.absorbed:
         return "absorbed MLA"
-    if LARGEST_HEAD_DIM < max(shape.head_dim, shape.v_head_dim) <= WIDEST_HEAD_DIM:
-        return f"head dims over {LARGEST_HEAD_DIM}"
+    if WIDEST_MODELLED_HEAD < max(shape.head_dim, shape.v_head_dim) <= LARGEST_HEAD_DIM:
+        return f"head dims over {WIDEST_MODELLED_HEAD}"
     return None
 
 

@@ -58,6 +58,6 @@ def _time(call: Explanation) -> float:
     present = {gpu.name: device for device in reversed(supported_gpus()) if (gpu := present_gpu(device))}
     if call.gpu.name not in present:
         names = ", ".join(present) or "none"
-        raise RuntimeError(f"--measure needs the GPU that is explained, {call.gpu.name}; Hopper GPUs here: {names}")
+        raise RuntimeError(f"--measure needs the GPU that is explained, {call.gpu.name}; the GPUs here: {names}")
     with made_current(device := present[call.gpu.name]):
         return race({OURS: lineup(case, device)[OURS]()})[OURS]
