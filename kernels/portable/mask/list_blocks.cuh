@@ -76,7 +76,7 @@ ONCHIP_INLINE void place_tile(const BlockLists& lists, int line, int rank) {
   if (ptx::lane() == 0) lists.list(line, place).rank = rank;
 }
 
-extern "C" __global__ void __launch_bounds__(Params::kThreads)
+extern "C" __global__ void __launch_bounds__(Params::kThreads, 8)
     onchip_list_blocks(const __grid_constant__ Params params) {
   ptx::let_next_kernel_start();
   if (!params.runs_beside_previous) ptx::wait_for_previous_kernel();
