@@ -4,7 +4,7 @@
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 .PHONY: demo setup test test-cpp test-python test-generated tools lint lint-format lint-python lint-tidy format clean
-.PHONY: wheel check-wheel check-versions check-nvrtc check-vllm check-sglang
+.PHONY: wheel check-wheel check-versions check-nvrtc check-vllm check-sglang check-gpu
 .NOTPARALLEL:
 
 # The release whose cuDNN the recorded benchmark figures were taken with.
@@ -141,6 +141,11 @@ check-versions: wheel
 
 check-vllm check-sglang: wheel
 	.ci/check-engine $(PYTHON) $(BUILD)/wheel/*.whl $(@:check-%=%)
+
+check-gpu: setup
+	$(PYTHON) -c 'from onchip._tools.devices import choose_device; choose_device("cuda")'
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n $(JOBS) -m 'gpu and not timing'
+	$(PYTHON) -m onchip bench mma --peers flash
 
 check-nvrtc: test-cpp
 	.ci/check-nvrtc $(PYTHON) $(BUILD)/cmake/tests/cpp/onchip_tests
