@@ -70,7 +70,7 @@ ONCHIP_INLINE uint4 load_shared_16_bytes(u32 address) {
   return x;
 }
 
-// A proxy fence: lets wgmma and TMA see what this thread stored, or has learnt of through a barrier.
+// A proxy fence: puts wgmma and TMA after the accesses that this thread made, or has learnt of through a barrier.
 ONCHIP_INLINE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace onchip::ptx

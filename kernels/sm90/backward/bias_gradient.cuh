@@ -42,7 +42,8 @@ ONCHIP_INLINE void load_visits(BiasGradientShared& shared, const BiasGradientPar
       };
       load_slabs(params.q, params.k, params.slabs);
       const ptx::Corner corner{params.masks.bias_columns.of(at.first_key), at.head, at.first_row, at.sequence};
-      shared.bias[bias_at.stage()].load(params.masks.bias, corner, shared.bias_pipeline.acquire(bias_at), kNormal);
+      shared.bias[bias_at.stage()].load(params.masks.bias, corner, shared.bias_pipeline.acquire_after_loads(bias_at),
+                                        kNormal);
       bias_at.advance();
       load_slabs(params.d_out, params.v, params.v_slabs);
     });

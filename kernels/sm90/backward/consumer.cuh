@@ -69,7 +69,7 @@ class BackwardConsumer {
     }
     shared_.k_pipeline.wait(tile_at_);
     shared_.k.template read_fragment<kHeldKeys>(keys_, 16 * warp_);
-    if constexpr (KeyEpilogue::kReleasesKeysEarly) {
+    if constexpr (kReleasesKeysEarly) {
       ptx::pin<kHeldKeys / 4>(keys_);
       __syncwarp();
       shared_.k_pipeline.release(tile_at_);

@@ -9,7 +9,6 @@ namespace onchip {
 struct KeyEpilogue {
   static constexpr bool kStagesInScores = !kConfig.tiling.own_staging && kLockstep && kRows >= 64;
   static constexpr bool kStagesInValues = !kConfig.tiling.own_staging && !kStagesInScores;
-  static constexpr bool kReleasesKeysEarly = !kForKeys && kConfig.tiling.held_keys == kDepth;
 
   BackwardShared& shared;
   const BackwardParams& params;

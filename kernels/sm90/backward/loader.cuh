@@ -41,11 +41,11 @@ class BackwardLoader {
   static constexpr int kRowsPerLane = ceil_div(kRows, 32);
 
   // The copy reports to `done`, which need not be the pipeline's own barrier.
-  template <typename Buffer, int kStages>
+  template <bool kAfterLoads = false, typename Buffer, int kStages>
   static ONCHIP_INLINE void load(Buffer& buffer, const TensorMap& map, ptx::Corner corner, Pipeline<kStages>& pipeline,
                                  Cursor<kStages> at, ptx::Barrier& done,
                                  ptx::Eviction eviction = ptx::Eviction::kNormal) {
-    pipeline.acquire(at);
+    kAfterLoads ? pipeline.acquire_after_loads(at) : pipeline.acquire(at);
     if (ptx::elect_one()) buffer.load(map, corner, done, eviction);
   }
 
@@ -54,7 +54,8 @@ class BackwardLoader {
     const SpoiltKeys& spoilt = params_.masks.spoilt;
     const u32* screened = spoilt.of(tile.sequence.index, tile.kv_head);
     const bool dirty = (kMasked || kBiased) && spoilt.any(screened, tile.first_key, kKeys);
-    load(buffer, map, corner_, pipeline, tile_at_, dirty ? shared_.landed : pipeline.full(tile_at_), kOnce);
+    load<kReleasesKeysEarly>(buffer, map, corner_, pipeline, tile_at_, dirty ? shared_.landed : pipeline.full(tile_at_),
+                             kOnce);
     if (!dirty) return;
     buffer.template clean<32>(shared_.landed, pipeline.full(tile_at_),
                               [&](int row) { return spoilt.has(screened, tile.first_key + row); });
@@ -142,8 +143,8 @@ class BackwardLoader {
     q_at_.advance();
     d_out_at_.advance();
     if constexpr (kBiased) {
-      load(shared_.bias[bias_at_.stage()], params_.masks.bias, bias_corner, shared_.bias_pipeline, bias_at_,
-           shared_.bias_pipeline.full(bias_at_));
+      load<true>(shared_.bias[bias_at_.stage()], params_.masks.bias, bias_corner, shared_.bias_pipeline, bias_at_,
+                 shared_.bias_pipeline.full(bias_at_));
       bias_at_.advance();
     }
   }

@@ -22,6 +22,7 @@ inline constexpr int kColumns = kConfig.v_columns();
 inline constexpr int kSlabs = kConfig.slabs();
 inline constexpr bool kForValues = kConfig.for_values;
 inline constexpr bool kForKeys = kConfig.for_keys;
+inline constexpr bool kReleasesKeysEarly = !kForKeys && kConfig.tiling.held_keys == kDepth;
 inline constexpr bool kMasked = kConfig.score.mask;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
 inline constexpr ScoreKind kScore = kConfig.score;

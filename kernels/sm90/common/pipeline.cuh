@@ -5,6 +5,7 @@
 #include "common/cursor.cuh"
 #include "ptx/control.cuh"
 #include "ptx/mbarrier.cuh"
+#include "ptx/shared.cuh"
 
 namespace onchip {
 
@@ -22,6 +23,14 @@ class Pipeline {
   // Waits until the stage is free, and returns the barrier on which to report it filled.
   ONCHIP_INLINE ptx::Barrier& acquire(Cursor<kStages> at) {
     empty_[at.stage()].wait(at.parity() ^ 1);
+    return full(at);
+  }
+
+  // The same for a stage that consumers release straight after loading from it. Their arrival does not wait for those
+  // loads, which TMA could then overtake.
+  ONCHIP_INLINE ptx::Barrier& acquire_after_loads(Cursor<kStages> at) {
+    acquire(at);
+    ptx::publish_shared_writes();
     return full(at);
   }
 

@@ -34,8 +34,8 @@ ONCHIP_INLINE void load_bias(ForwardShared& shared, const ForwardParams& params,
   const ptx::Corner corner{params.masks.bias_columns.of(key), tile.first_head, tile.first_token,
                            tile.sequence.q_origin};
   if constexpr (kBiasStages == 1) BlockBias::prefetch(params.masks.bias, corner, ptx::Eviction::kNormal);
-  shared.bias[at.stage()].load(params.masks.bias, corner, shared.bias_pipeline.acquire(at), ptx::Eviction::kNormal,
-                               params.work.tile_tokens() * params.work.gqa_heads);
+  shared.bias[at.stage()].load(params.masks.bias, corner, shared.bias_pipeline.acquire_after_loads(at),
+                               ptx::Eviction::kNormal, params.work.tile_tokens() * params.work.gqa_heads);
   at.advance();
 }
 
