@@ -28,9 +28,8 @@ def choose_device(wanted: str | None = None) -> str:
     for gpu in gpus:
         if wanted in (gpu, "cuda"):
             return gpu
-    raise ValueError(
-        f"--device {wanted}: the GPUs of compute capability 8.0 or later that PyTorch sees are: {', '.join(gpus) or 'none'}"
-    )
+    seen = ", ".join(gpus) or "none"
+    raise ValueError(f"--device {wanted}: the GPUs of compute capability 8.0 or later that PyTorch sees are: {seen}")
 
 
 def made_current(device: str) -> AbstractContextManager[object]:

@@ -4,7 +4,6 @@ import argparse
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from onchip._tools.explain import DTYPES, explain
 from onchip._tools.explain.call import Explanation
@@ -31,9 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--measure", action="store_true", help="also run the attention, and give the share of peak that it reaches")
     outputs.add_arguments(parser)
     add = parser.add_argument_group("one attention call, in place of --model").add_argument
-    # The shared parser stops at the head dims that every kernel takes.
-    wider: dict[str, dict[str, Any]] = {"--head-dim": {"type": _head_dims}}
-    arguments.add_attention_flags(lambda flag, **options: add(flag, **options | wider.get(flag, {})))
+    arguments.add_attention_flags(add)
     add("--page-size", type=positive, metavar="N", help="paged_attention, with pages of N tokens")
     add("--absorbed", action="store_true", help="MLA with V as a part of K (default: one KV head of 576/512)")
     add("--top-k", type=positive, metavar="N", help="sparse attention: each query lists N keys")

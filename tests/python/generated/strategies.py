@@ -26,7 +26,8 @@ def _between(low, high):
     if len(numbers) <= 80:
         return st.sampled_from(numbers)
     eighth = len(numbers) // 8
-    return st.builds(lambda part, place: low + part * eighth + place, _between(0, 7), st.integers(0, eighth))
+    places = _between(0, 7), st.integers(0, eighth)
+    return st.builds(lambda part, place: min(low + part * eighth + place, high), *places)
 
 
 def _sometimes(draw, one_in):
