@@ -145,7 +145,7 @@ check-vllm check-sglang: wheel
 check-gpu: setup
 	$(PYTHON) -c 'from onchip._tools.devices import choose_device; choose_device("cuda")'
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n $(JOBS) -m 'gpu and not timing'
-	$(PYTHON) -m onchip bench mma --peers flash
+	$(PYTHON) -m onchip bench mma mma-backward --peers flash
 
 check-nvrtc: test-cpp
 	.ci/check-nvrtc $(PYTHON) $(BUILD)/cmake/tests/cpp/onchip_tests

@@ -153,7 +153,7 @@ def models(rows: list[Row]) -> Iterator[str]:
         yield means(group, ["cudnn"])
 
 
-def by_pass(rows: list[Row]) -> Iterator[str]:
+def on_mma(rows: list[Row]) -> Iterator[str]:
     for (measure, is_paged), members in groupby(rows, lambda row: (row.case.measure, bool(row.case.page_size))):
         group = list(members)
         if is_paged:
@@ -243,8 +243,7 @@ PARTS: dict[str, Callable[..., Iterator[str]]] = {
     "decode": decode,
     "serving": serving,
     "mla": plain(TIME, TFLOPS, BANDWIDTH),
-    "wide": by_pass,
-    "mma": by_pass,
+    **dict.fromkeys(("wide", "wide-backward", "mma", "mma-backward"), on_mma),
     "masks": lambda rows: iter([table(rows, TIME, TFLOPS)]),
     "ring": ring,
     "predictions": predictions,
@@ -259,7 +258,7 @@ def read_suites(folder: Path) -> Suites:
     for path in sorted(folder.glob("*.json")):
         report = saved.load(path)
         for suite, results in report.suites.items():
-            part = f"{suite}:{path.stem}" if suite == "mma" else suite  # that one is run for several architectures
+            part = f"{suite}:{path.stem}" if suite.startswith("mma") else suite  # run for several architectures
             if part in suites or suite not in PARTS:
                 raise ValueError(f"{path} holds suite '{suite}', which is in another file or has no part on the page")
             if not results or any(result.failed for result in results):

@@ -78,7 +78,7 @@ def test_no_seed_leaves_out_a_padded_head_dim():
     for seed in range(3):
         for call in ("attention", "fp8", "paged"):
             kinds = [kind for kind in gpu_kinds(seed) if kind.call == call]
-            assert len({-(-kind.dim // 16) for kind in kinds}) == len({-(-kind.v_dim // 16) for kind in kinds}) == 16
+            assert {-(-kind.dim // 16) for kind in kinds} & {-(-kind.v_dim // 16) for kind in kinds} >= {*range(1, 17)}
 
 
 @pytest.mark.parametrize("call", ["attention", "fp8", "paged"])

@@ -38,7 +38,7 @@ def parts(page):
 
 def test_the_page_is_not_stale():
     assert TOOL["main"](["--check"]) == 0
-    assert parts(PAGE).keys() == TOOL["PARTS"].keys() == {*SUITES, "predictions"}
+    assert {name.partition(":")[0] for name in parts(PAGE)} == TOOL["PARTS"].keys() == {*SUITES, "predictions"}
 
 
 def test_a_saved_suite_rewrites_its_own_part(docs):
@@ -77,7 +77,9 @@ def test_the_commands_of_the_page_save_every_suite_once():
 
 def test_every_part_can_be_written_and_no_cell_holds_three_numbers(docs):
     times = {"onchip": 1e-3, "cudnn": 2e-3, "single": 9e-4, "rank 0": 1e-4}
-    save(docs, **{suite: [Result(case, times) for case in cases] for suite, cases in SUITES.items()})
+    results = {suite: [Result(case, times) for case in cases] for suite, cases in SUITES.items()}
+    save(docs, "sm80", **results)
+    save(docs, "sm89", **{suite: results[suite] for suite in ("mma", "mma-backward")})
     page = generate(docs)
     assert all(text != parts(PAGE)[name] for name, text in parts(page).items())
     cells = [cell for line in (PAGE + page).splitlines() if line.startswith("|") for cell in line.split("|")[2:]]

@@ -127,21 +127,11 @@ def mla_cases() -> list[Case]:
     return [*decode, *(replace(case, top_k=2048) for case in (*prefill, *fp8)), *others]
 
 
-def wide_cases() -> list[Case]:
-    """What Hopper, too, runs on `mma.sync`."""
-    dense_heads = [dense(1, 8192, 32, 512, causal=True, kv_heads=4), dense(1, 8192, 8, 512, causal=False)]
-    latent = replace(dense(1, 8192, 128, 576, causal=False, kv_heads=1), v_head_dim=512, absorbed=True)
-    return [
-        *dense_heads,
-        *measuring("backward", [*dense_heads, replace(latent, q_len=512, top_k=2048)]),
-        paged((32, 1, 4096), heads=(32, 4), head_dim=512),
-    ]
-
-
-def mma_cases() -> list[Case]:
-    """For the GPUs other than Hopper, where FlashAttention-2 is the peer."""
-    cases = grid((1024, 4096, 16384))
-    return [*cases, *measuring("backward", cases), paged((64, 1, 4096)), paged((1, 1, 131072))]
+# What Hopper, too, runs on `mma.sync`.
+WIDE_HEADS = [dense(1, 8192, 32, 512, causal=True, kv_heads=4), dense(1, 8192, 8, 512, causal=False)]
+SPARSE_LATENT = replace(
+    dense(1, 8192, 128, 576, causal=False, kv_heads=1), v_head_dim=512, absorbed=True, q_len=512, top_k=2048
+)
 
 
 def model_cases() -> list[Case]:
@@ -198,8 +188,10 @@ GPU_SUITES = {
     "decode": decode_cases(),
     "serving": serving_cases(),
     "mla": mla_cases(),
-    "wide": wide_cases(),
-    "mma": mma_cases(),
+    "wide": [*WIDE_HEADS, paged((32, 1, 4096), heads=(32, 4), head_dim=512)],
+    "wide-backward": measuring("backward", [*WIDE_HEADS, SPARSE_LATENT]),
+    "mma": [*grid((1024, 4096, 16384)), paged((64, 1, 4096)), paged((1, 1, 131072))],
+    "mma-backward": measuring("backward", grid((1024, 4096, 16384))),
     "masks": mask_cases(),
     "ring": [RING, replace(RING, measure="backward")],
     **SURVEYS,
