@@ -39,8 +39,11 @@ inline constexpr int kOldestCapability = 80;
 // Nothing for a GPU older than that.
 std::optional<Arch> arch_of(int capability);
 
-// What ONCHIP_ARCH names, if it is set. Refuses a name that is no architecture's.
+// What ONCHIP_ARCH names, unless it is unset or "native". Refuses any other name that is no architecture's.
 std::optional<Arch> wanted_arch();
+
+// Only Hopper's kernels have been tested on a GPU, so the others run only if ONCHIP_ARCH is set.
+bool is_enabled(const Arch& arch);
 
 // The kernels and limits of `wanted`, on a GPU that has the other. Refuses what that GPU cannot run.
 Arch emulated(Arch wanted, const Arch& present);

@@ -1,4 +1,8 @@
 // Each GPU gets its own kernels, and no launch attribute that it lacks.
+#include <cstdlib>
+#include <iostream>
+
+#include "gpu/driver/device.hpp"
 #include "launch_fixture.hpp"
 #include "portable/decode/params.h"
 #include "sm80/backward/params.h"
@@ -17,6 +21,27 @@ struct OtherGpu {
   int shared_kilobytes;
   bool has_pdl;
 };
+
+// The GPUs are inspected once in a process, so this comes before any test.
+class EveryGpuEnabled : public ::testing::Environment {
+  void SetUp() override { setenv("ONCHIP_ARCH", "native", 1); }
+};
+
+[[maybe_unused]] const auto* const kEveryGpuEnabled = ::testing::AddGlobalTestEnvironment(new EveryGpuEnabled);
+
+TEST(OtherArchsDeathTest, AreRefusedUnlessAskedFor) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // a new process
+  const auto print_refusal = [] {
+    unsetenv("ONCHIP_ARCH");
+    try {
+      cuda::supported_device(3);
+    } catch (const std::exception& error) {
+      std::cerr << error.what();
+    }
+    std::_Exit(info().gpus[3].supported);
+  };
+  EXPECT_EXIT(print_refusal(), ::testing::ExitedWithCode(0), "A100.*needs a Hopper GPU.*ONCHIP_ARCH=native");
+}
 
 void PrintTo(const OtherGpu& gpu, std::ostream* to) { *to << gpu.target; }
 
