@@ -11,7 +11,8 @@ ONCHIP_CONSTEXPR int quotient(int x, int y) { return static_cast<int>(static_cas
 // scheduler's latency is the time of its longest chain. Exact for dividends from 0 to 2^31 - 1.
 class Divisor {
  public:
-  ONCHIP_CONSTEXPR explicit Divisor(int value = 1) : value_(value) {
+  ONCHIP_CONSTEXPR Divisor() : Divisor(1) {}
+  ONCHIP_CONSTEXPR explicit Divisor(int value) : value_(value) {
     while ((u64{1} << (shift_ - 31)) < static_cast<u64>(value)) ++shift_;
     multiplier_ = static_cast<u32>(ceil_div<u64>(u64{1} << shift_, value));
   }

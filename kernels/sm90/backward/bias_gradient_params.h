@@ -26,7 +26,7 @@ struct BiasGradientParams {
   MaskParams masks;
   BiasGradientWork work;
   Visibility visibility;
-  Divisor group_heads{1};
+  Divisor group_heads;
   int slabs = 0;  // of Q and K
   int v_slabs = 0;
   View delta, result;
