@@ -8,8 +8,8 @@ import torch
 import onchip
 from catalogue import each_on_devices
 from checks import assert_attention, assert_same_bits
-from paged import BAD_CONTENTS, Call, Paged
-from problems import offsets, randn
+from paged import BAD_CONTENTS, Call, Paged, check_graph_replays
+from problems import randn
 
 Latent = partial(Paged, page_size=64, group=16, kv_heads=1, dim=576, v_dim=512, absorbed=True)
 UNEVEN = (5_000, 0, 1, 64, 777, 2_049)
@@ -128,17 +128,7 @@ def test_deterministic_bits_do_not_depend_on_the_batch(q_len, heads):
 @pytest.mark.parametrize(("packed", "heads"), [(False, 128), (True, 16)])
 def test_a_graph_captured_at_length_1_replays_at_any(packed, heads):
     call = Latent((8_000,) * 5, (1, 1, 1, 1, 96) if packed else 1, group=heads).make("cuda")
-    call.kv_lens.fill_(1)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = call.run()
-    steps = [((8_000, 0, 1, 4_097, 0), (1, 0, 1, 90, 1)), ((0,) * 5, (1,) * 5), ((8_000,) * 5, (50, 1, 8, 9, 32))]
-    for kv_lens, q_lens in steps:
-        call.kv_lens.copy_(torch.tensor(kv_lens))
-        if packed:
-            call.options["cu_seqlens_q"].copy_(offsets(q_lens, "cuda"))
-        graph.replay()
-        call.assert_results(*results)
+    check_graph_replays(call, packed)
 
 
 @pytest.mark.gpu

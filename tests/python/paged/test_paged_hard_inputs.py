@@ -6,7 +6,7 @@ import torch
 import onchip
 from catalogue import each
 from checks import assert_same_bits
-from paged import BAD_CONTENTS, Call, Paged, as_integers
+from paged import BAD_CONTENTS, Call, Paged, as_integers, check_graph_replays
 from problems import offsets, randn
 
 
@@ -152,17 +152,7 @@ def test_deterministic_bits_do_not_depend_on_the_batch(q_len, device):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_graph_captured_at_length_1_replays_at_any(packed):
     call = Paged((8_000,) * 5, (1, 1, 1, 1, 96) if packed else 1).make("cuda")
-    call.kv_lens.fill_(1)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = call.run()
-    steps = [((8_000, 0, 1, 4_097, 0), (1, 0, 1, 90, 1)), ((0,) * 5, (1,) * 5), ((8_000,) * 5, (50, 1, 8, 9, 32))]
-    for kv_lens, q_lens in steps:
-        call.kv_lens.copy_(torch.tensor(kv_lens))
-        if packed:
-            call.options["cu_seqlens_q"].copy_(offsets(q_lens, "cuda"))
-        graph.replay()
-        call.assert_results(*results)
+    check_graph_replays(call, packed)
 
 
 @pytest.mark.gpu

@@ -177,3 +177,18 @@ def as_integers(tensor):
 
 def _float32(*shape, seed, device):
     return randn(*shape, seed=seed, device=device, dtype=torch.float32)
+
+
+def check_graph_replays(call, packed):
+    """Captures at length 1 and replays at others. The call has 5 sequences of 8,000 keys, and if packed 100 queries."""
+    call.kv_lens.fill_(1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call.run()
+    steps = [((8_000, 0, 1, 4_097, 0), (1, 0, 1, 90, 1)), ((0,) * 5, (1,) * 5), ((8_000,) * 5, (50, 1, 8, 9, 32))]
+    for kv_lens, q_lens in steps:
+        call.kv_lens.copy_(torch.tensor(kv_lens))
+        if packed:
+            call.options["cu_seqlens_q"].copy_(offsets(q_lens, "cuda"))
+        graph.replay()
+        call.assert_results(*results)
