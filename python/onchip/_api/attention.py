@@ -123,7 +123,7 @@ def attention(
         mask: Bool, broadcast against [batch, heads, q_len, kv_len], or from `prepare_mask`; False hides a key.
         bias: Broadcast likewise; added to the scores after the cap.
         indices: [batch, q_len, kv_heads or 1, top_k], or without the batch if packed: each query sees only these keys
-            of its sequence; -1 is none. On a GPU, only in the forward pass of absorbed MLA.
+            of its sequence; -1 is none. See docs/mla.md for the limits on a GPU.
         score_mod: A function of (score, batch, head, i, j) that gives the new score, after the cap. CPU only.
         mask_mod: A function of (batch, head, i, j); False hides a key. CPU only. See docs/functions.md for both.
         dropout: The share of probabilities to drop.
