@@ -4,7 +4,7 @@ from typing import Any
 
 from onchip import _core
 from onchip._arguments import Gradients, Inputs, Options, PagedOptions, Pages
-from onchip._layout import LATENT_DIMS, Layout, aligned_row_length, without_memory
+from onchip._layout import LATENT_DIMS, SCALED_CHANNELS, Layout, aligned_row_length, without_memory
 
 # Kernels do not depend on these sizes, but the sequence must be long enough for any window or chunk to hide keys.
 _BATCH, _TOKENS, _HEADS = 1, 1 << 24, 2
@@ -69,7 +69,7 @@ def precompile_paged(
     k_cache, v_cache = _keys_and_values(
         dtype, slots, inputs.k.shape[-1], inputs.v.shape[-1], shared.get("absorbed", True)
     )
-    shapes = {"static": (_HEADS,), "dynamic": slots, "latent": (*slots, v_cache.shape[-1] // 128)}
+    shapes = {"static": (_HEADS,), "dynamic": slots, "latent": (*slots, v_cache.shape[-1] // SCALED_CHANNELS)}
     scale = _on_gpu("float32", shapes[fp8_scales]) if fp8_scales else None
     pages = Pages(_on_gpu("int32", (_BATCH, page_count)), _on_gpu("int32", (_BATCH,)), scale, scale)
     if fp8_scales == "latent" and (rope_dim := k_cache.shape[-1] - v_cache.shape[-1]):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from onchip._arguments import Form
+from onchip._layout import MOST_TOKENS
 from onchip._opaque import TiledMask
 from onchip._scalars import require_integer
 from onchip._torch import ops
@@ -15,15 +16,14 @@ from onchip._tracing.trace import trace_mask
 
 _LEAST_TILE = 128
 _MOST_TILES = 2**22  # of one head; longer sequences get larger tiles
-_MOST_TOKENS = 2**29 - 1
 
 
 def prepare(mask_mod: Any, batch: Any, heads: Any, q_len: Any, kv_len: Any, device: Any) -> TiledMask[Tensor]:
     shape = (1 if batch is None else batch, 1 if heads is None else heads, q_len, kv_len)
     for name, size, least in zip(("batch", "heads", "q_len", "kv_len"), shape, (0, 1, 0, 0), strict=True):
         require_integer(size, name)
-        if not least <= size <= _MOST_TOKENS:
-            raise ValueError(f"{name} is {size}; expected an integer from {least} to {_MOST_TOKENS}")
+        if not least <= size <= MOST_TOKENS:
+            raise ValueError(f"{name} is {size}; expected an integer from {least} to {MOST_TOKENS}")
     device = torch.device("cpu" if device is None else device)
     form = trace_mask(mask_mod, device)
     uses_batch, uses_head = _uses(form, "batch", "batch", batch), _uses(form, "head", "heads", heads)

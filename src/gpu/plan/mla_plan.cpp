@@ -83,7 +83,8 @@ bool has_mla_kernel(const Paged& paged, const Arch& arch) {
   const Attention& problem = paged.attention;
   const TokenFormat& format = paged.format;
   const bool holds_v_alone = problem.head_dim - format.rope_dim == problem.v_head_dim;
-  const bool has_latent_scales = format.k_blocks.scales.dtype == kFloat32 && format.k_blocks.channels == 128;
+  const bool has_latent_scales =
+      format.k_blocks.scales.dtype == kFloat32 && format.k_blocks.channels == MlaConfig::kScaledChannels;
   return has_mla_kernel(problem, arch) &&
          (problem.k.dtype == kE4M3 ? holds_v_alone && has_latent_scales : holds_v_alone || format.rope_dim == 0);
 }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
+from onchip._layout import SCALED_CHANNELS
 from onchip._tools.explain.call import Sizes
 from onchip._tools.text import DTYPE_NAMES, head_dims_label
 
@@ -22,8 +23,6 @@ IMAGE_WIDTH, PIXEL_REACH = 64, 8
 DECODE_QUERIES = 16
 # In absorbed MLA the same holds up to this many rows (queries times heads).
 LATENT_DECODE_ROWS = 64
-# "latent" scales are those of DeepSeek V3.2's FP8 token: one for this many channels.
-SCALED_CHANNELS = 128
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 import onchip
+from onchip._layout import SCALED_CHANNELS
 from onchip._tools.bench import flash_attention
-from onchip._tools.bench.cases import SCALED_CHANNELS, Case
+from onchip._tools.bench.cases import Case
 from onchip._tools.bench.entrants import Call, Forward, Inputs, Lineup, timed_pass
 from onchip._tools.bench.paged import MOST_COPIES, ROTATED_BYTES
 from onchip._tools.bench.results import OURS

@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from onchip._layout import LATENT_DIMS
+from onchip._layout import LATENT_DIMS, MOST_TOKENS
 from onchip._tools.explain.call import Explanation, Shape, explain_call
 from onchip._tools.explain.config import read_model
 from onchip._tools.explain.gpus import choose_gpu
@@ -11,7 +11,6 @@ from onchip._tools.explain.model import PAGE_SIZE, ModelExplanation, Workload, e
 from onchip._tools.files import FilePath
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "fp8", "bfloat16": "bfloat16", "float16": "float16"}
-LARGEST = 2**29 - 1
 
 
 def explain(
@@ -102,6 +101,6 @@ def _size(name: str, value: Any, default: int, least: int = 1) -> int:
         return default
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {value!r}; expected an integer")
-    if not least <= operator.index(value) <= LARGEST:
-        raise ValueError(f"{name} is {value}; expected {least} to {LARGEST}")
+    if not least <= operator.index(value) <= MOST_TOKENS:
+        raise ValueError(f"{name} is {value}; expected {least} to {MOST_TOKENS}")
     return operator.index(value)

@@ -1,11 +1,9 @@
 """The FLOPs and bytes of the calls that the library's cost model leaves out, counted by the same rules."""
 
-from onchip._layout import LARGEST_HEAD_DIM
+from onchip._layout import LARGEST_HEAD_DIM, SCALED_CHANNELS
 from onchip._tools.explain.shape import Shape
 
 WIDEST_MODELLED_HEAD = 256
-# An FP8 latent has a float32 scale for this many channels, as in DeepSeek V3.2's token.
-SCALED_CHANNELS = 128
 
 
 def beyond_cost_model(shape: Shape) -> str | None:
