@@ -13,6 +13,9 @@ from onchip.integrations.vllm._metadata import OnchipMetadata
 
 FP8_CACHE_DTYPES = ("fp8", "fp8_e4m3")
 CACHE_DTYPES = ("auto", "float16", "bfloat16", *FP8_CACHE_DTYPES)
+# Layers with and without a window share the kernels of decode and of long prefills, but not that of a prefill this
+# short. Only a call that lacks its own kernel loads the others that the layer may come to need.
+_SCRATCH_TOKENS = 128
 
 
 class OnchipImpl(AttentionImpl):
@@ -88,23 +91,22 @@ class OnchipImpl(AttentionImpl):
             append_kv(key[:tokens], value[:tokens], *self._split(kv_cache), slots=slot_mapping, **self._scales(layer))
 
     def prepare(self, layer: Any, device: torch.device, sharded: bool) -> None:
-        """Runs one token on scratch memory. A first call compiles and loads its kernels for every batch and length."""
+        """Runs a short prefill on scratch memory, which compiles and loads the kernels for every batch and length."""
         if self.slopes is not None:
             self._options["alibi_slopes"] = torch.as_tensor(self.slopes, dtype=torch.float32, device=device)
 
         def zeros(*shape: int, dtype: torch.dtype = layer.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        dims = (self.head_size, layer.head_size_v)
-        q, out = (zeros(1, self.num_heads, dim) for dim in dims)
-        k, v = (zeros(1, self.num_kv_heads, dim) for dim in dims)
-        offsets, slots = torch.arange(2, dtype=torch.int32, device=device), zeros(1, dtype=torch.int64)
-        step = OnchipMetadata(
-            1, offsets, offsets[1:], offsets[None, :1], slots, self.attn_type == AttentionType.DECODER, 1, 1
-        )
+        tokens, dims = _SCRATCH_TOKENS, (self.head_size, layer.head_size_v)
+        q, out = (zeros(tokens, self.num_heads, dim) for dim in dims)
+        k, v = (zeros(tokens, self.num_kv_heads, dim) for dim in dims)
+        offsets, slots = torch.arange(2, dtype=torch.int32, device=device) * tokens, torch.arange(tokens, device=device)
+        causal = self.attn_type == AttentionType.DECODER
+        step = OnchipMetadata(tokens, offsets, offsets[1:], offsets[None, :1], slots, causal, tokens, tokens)
         with torch.no_grad():
             if self.has_cache:
-                cache = zeros(1, self.num_kv_heads, 16, sum(dims), dtype=torch.uint8 if self.fp8 else layer.dtype)
+                cache = zeros(1, self.num_kv_heads, tokens, sum(dims), dtype=torch.uint8 if self.fp8 else layer.dtype)
                 self.do_kv_cache_update(layer, k, v, cache, slots)
                 if sharded:
                     self._add_new_tokens(
