@@ -48,20 +48,19 @@ ONCHIP_INLINE void run_tile(BackwardShared& shared, const BackwardParams& params
 #pragma unroll 1
   for (int stage = 0; at.is_within(tile); at = at.next(work), stage = kStages - 1 - stage) {
     const StepCounter next = at.next(work);
-    const bool has_next = next.is_within(tile);
-    if (kStages == 2 && has_next) loader.load_rows(next.step(work, tile), 1 - stage);
-    StepScores(shared, params, tile, at.step(work, tile), warp).run(stage);
+    StepScores(shared, params, tile, at.step(work, tile), warp).run(stage, [&] {
+      if constexpr (kStages == 2) loader.load_rows(next.step_or_none(work, tile), 1 - stage);
+    });
     if (keeps_order) d_q.wait_for_turn(at.step(work, tile));
     __syncthreads();
-    if (has_next) loader.fetch_facts(next.step(work, tile));
     d_v.add(shared, 0, shared.d_out[stage]);
-    d_k.add(shared, kKeys, shared.q[stage]);
-    if (kStages == 1 && has_next) {
+    d_k.add(shared, kKeys, shared.q[stage], [&] { loader.fetch_facts(next.step_or_none(work, tile)); });
+    if (kStages == 1 && next.is_within(tile)) {
       __syncthreads();
       loader.load_rows(next.step(work, tile), 0);
     }
     if (params.d_q.data != nullptr) d_q.add(at.step(work, tile));
-    has_next ? loader.wait(next.step(work, tile), kStages - 1 - stage) : __syncthreads();
+    loader.wait(next.step_or_none(work, tile), kStages - 1 - stage);
     if (keeps_order) d_q.announce(at.step(work, tile));
   }
   const float v_factor = kScore.dropout ? params.dropout.kept_scale : 1;

@@ -14,11 +14,12 @@ class KeyGradient {
       : first_key_(warp / kColumnWarps * kUnit * kTall), first_unit_(warp % kColumnWarps) {}
 
   // Adds the transpose of P or dS, which starts at `first_column` of the tile of scores, times dO or Q.
-  template <typename Rows>
-  ONCHIP_INLINE void add(const BackwardShared& shared, int first_column, const Rows& rows) {
+  template <typename Rows, typename Meanwhile = Nothing>
+  ONCHIP_INLINE void add(const BackwardShared& shared, int first_column, const Rows& rows, Meanwhile meanwhile = {}) {
     multiply_add<kDtype, kRows / kUnit>(
         sum_, shared.scores.factor<Side::kLeft, SumOver::kRows>(0, (first_column + first_key_) / kUnit),
-        rows.template factor<Side::kRight, SumOver::kRows, kColumnWarps>(0, first_unit_), has_unit(kCount / 8 - 1));
+        rows.template factor<Side::kRight, SumOver::kRows, kColumnWarps>(0, first_unit_), has_unit(kCount / 8 - 1),
+        meanwhile);
   }
 
   // The whole CTA calls this. Aligned 16-bit rows pass through `buffer`, and leave as whole lines.

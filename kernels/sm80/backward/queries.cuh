@@ -98,6 +98,12 @@ class QueryGradient {
         ptx::add_float(starts[n % 2] + (n / 2 * 8 * kDepth + 64 * square), sum[line / 2][fragment::index(line % 2, n)]);
       }
     };
+    // Whole blocks have their own code, because a predicated reduction compiles to a branch.
+    if (rows.begin <= 0 && rows.end >= kRows) {
+#pragma unroll
+      for (int n = 0; n < kWarpRows / 4; ++n) add_row(n);
+      return;
+    }
 #pragma unroll
     for (int n = 0; n < kWarpRows / 4; ++n) {
       if (rows.contains(row + n / 2 * 8 + n % 2)) add_row(n);

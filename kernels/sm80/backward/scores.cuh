@@ -19,13 +19,17 @@ class StepScores {
         first_row_(warp / kKeyWarps * kUnit * kTall),
         first_key_(warp % kKeyWarps * kWarpKeys) {}
 
-  ONCHIP_INLINE void run(int stage) {
-    if (kUnits < kWarps && first_row_ >= kRows) return;
-    multiply<kDepth>(scores_, shared_.q[stage], shared_.k);
-    multiply<kConfig.v_columns()>(d_p_, shared_.d_out[stage], shared_.v);
+  template <typename Meanwhile>
+  ONCHIP_INLINE void run(int stage, Meanwhile meanwhile) {
+    if (kUnits < kWarps && first_row_ >= kRows) return meanwhile();
+    multiply<kDepth>(scores_, shared_.q[stage], shared_.k, meanwhile);
+    if constexpr (!kHidesExponentials) multiply<kConfig.v_columns()>(d_p_, shared_.d_out[stage], shared_.v);
 #pragma unroll
     for (int m = 0; m < kTall; ++m) modify(m, stage);
     hide();
+#pragma unroll
+    for (int m = 0; m < kTall; ++m) exponentiate(m);
+    if constexpr (kHidesExponentials) multiply<kConfig.v_columns()>(d_p_, shared_.d_out[stage], shared_.v);
     const auto to = shared_.scores.writer(first_row_, first_key_ / kUnit);
 #pragma unroll
     for (int m = 0; m < kTall; ++m) store(m, to);
@@ -38,12 +42,17 @@ class StepScores {
   static constexpr int kKeyWarps = kKeys / kWarpKeys;
   static constexpr int kCount = kWarpKeys / 2;
 
+  // Unless dP is needed to modify the scores, its product runs beside their exponentials, and starts from -delta.
+  static constexpr bool kHidesExponentials = !kScore.nonlinear() && !kScore.dropout;
+
   static_assert(kCount <= 32, "a word has a bit for each element that dropout keeps");
 
-  template <int kWidth, typename Left, typename Right>
-  ONCHIP_INLINE void multiply(float (&sum)[kTall][kCount], const Left& left, const Right& right) const {
+  template <int kWidth, typename Left, typename Right, typename Meanwhile = Nothing>
+  ONCHIP_INLINE void multiply(float (&sum)[kTall][kCount], const Left& left, const Right& right,
+                              Meanwhile meanwhile = {}) const {
     multiply_add<kDtype, kWidth / kUnit>(sum, left.template factor<Side::kLeft, SumOver::kColumns>(first_row_, 0),
-                                         right.template factor<Side::kRight, SumOver::kColumns>(first_key_, 0));
+                                         right.template factor<Side::kRight, SumOver::kColumns>(first_key_, 0), true,
+                                         meanwhile);
   }
 
   ONCHIP_INLINE int own_row(int m, int half) const { return first_row_ + kUnit * m + 8 * half + lane_ / 4; }
@@ -83,7 +92,7 @@ class StepScores {
         const bool has_key = shared_.listed[own_column() + fragment::column(i)] >= 0;
         for (auto& scores : scores_) scores[i] = has_key ? scores[i] : kMinusInfinity;
       }
-    } else if (token < tile_.unmasked.begin || token + kRows > tile_.unmasked.end) {
+    } else if (key < 0 || token < tile_.unmasked.begin || token + kRows > tile_.unmasked.end) {
       Visibility visibility = params_.work.visibility;
       if constexpr (!kConfig.chunked) visibility.chunk = 0;
 #pragma unroll
@@ -104,17 +113,25 @@ class StepScores {
     }
   }
 
+  ONCHIP_INLINE void exponentiate(int m) {
+    const RowSoftmax rows[] = {shared_.softmaxes[own_row(m, 0)], shared_.softmaxes[own_row(m, 1)]};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const RowSoftmax& row = rows[fragment::half(i)];
+      scores_[m][i] = ptx::exp2(fmaf(scores_[m][i] - row.max, params_.score.gain, row.shift));
+    }
+  }
+
   // The scale, and dropout's share in dV, are applied to the finished gradients instead.
   template <typename Writer>
   ONCHIP_INLINE void store(int m, const Writer& to) {
-    const RowSoftmax rows[] = {shared_.softmaxes[own_row(m, 0)], shared_.softmaxes[own_row(m, 1)]};
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       const int r = fragment::half(i);
       float p[2], d_s[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        p[j] = ptx::exp2(fmaf(scores_[m][i + j] - rows[r].max, params_.score.gain, rows[r].shift));
+        p[j] = scores_[m][i + j];
         d_s[j] = p[j] * d_p_[m][i + j];
         if (kScore.dropout && (kept_[m] >> (i + j) & 1) == 0) p[j] = 0;
       }

@@ -47,6 +47,9 @@ struct Step {
   Row first;
   bool partial;  // under a dense mask
 
+  // It has no rows, so the loads for the step after the last need no branch.
+  static ONCHIP_INLINE Step none() { return {0, {-kRows, kIndexed ? kMaxTokens : 0}, false}; }
+
   // The token is negative if the row does not exist.
   ONCHIP_INLINE Row row(const BackwardWork& work, const KeyTile& tile, int index) const {
     if constexpr (!kIndexed) return {first.token + index, first.head};
@@ -68,6 +71,11 @@ struct StepCounter {
 
   ONCHIP_INLINE StepCounter next(const BackwardWork& work) const {
     return kIndexed || head + 1 == work.tile_heads ? StepCounter{visit + 1, 0} : StepCounter{visit, head + 1};
+  }
+
+  ONCHIP_INLINE Step step_or_none(const BackwardWork& work, const KeyTile& tile) const {
+    const Step found = StepCounter{min(visit, tile.blocks - 1), head}.step(work, tile);
+    return is_within(tile) ? found : Step::none();
   }
 
   ONCHIP_INLINE Step step(const BackwardWork& work, const KeyTile& tile) const {

@@ -51,11 +51,17 @@ struct HeldFactor {
   }
 };
 
+struct Nothing {
+  ONCHIP_INLINE void operator()() const {}
+};
+
 // sum += left right, over kSteps units. Each sum[m] is a fragment of 16 rows. Without `has_last`, its last unit of
 // columns is left out.
-template <int kDtype, int kSteps, int kTall, int kCount, typename Left, typename Right>
-ONCHIP_INLINE void multiply_add(float (&sum)[kTall][kCount], const Left& left, const Right& right,
-                                bool has_last = true) {
+//
+// A product leaves most issue slots free. So `meanwhile`, which runs early in it, costs little if it has no branch.
+template <int kDtype, int kSteps, int kTall, int kCount, typename Left, typename Right, typename Meanwhile = Nothing>
+ONCHIP_INLINE void multiply_add(float (&sum)[kTall][kCount], const Left& left, const Right& right, bool has_last = true,
+                                Meanwhile meanwhile = {}) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     u32 a[kTall][4];
@@ -72,6 +78,7 @@ ONCHIP_INLINE void multiply_add(float (&sum)[kTall][kCount], const Left& left, c
         ptx::warp_multiply_add<kDtype>(sum[m] + 8 * n + 4, a[m], b[2], b[3]);
       }
     }
+    if (step == (kSteps - 1) / 4) meanwhile();
   }
 }
 

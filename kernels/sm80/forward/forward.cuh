@@ -79,6 +79,19 @@ ONCHIP_INLINE void run_tile(ForwardShared& shared, const ForwardParams& params, 
       if constexpr (kBiased) ptx::wait_for_copy_groups<1>();
       if constexpr (kBiased || kSharers > 1) __syncthreads();
       if (warp.exists()) warp.attend(block, loader.listed(number), keys);
+    } else if constexpr (!KeyLoader::kFindsRows) {
+      const auto start_values = [&] { loader.start_values(shared.v[0]); };
+      const auto start_keys = [&] { loader.start_keys(next_keys, has_next); };
+      warp.exists() ? warp.multiply_keys(keys, start_values) : start_values();
+      loader.find(number + 1);
+      wait_for_loads();
+      // With the output of 32 wide rows and their scores, no register is left for addresses.
+      if constexpr (kTall > 1 && kColumns > 64) {
+        if (has_next) loader.start_keys(next_keys);
+        if (warp.exists()) warp.attend(block, nullptr, shared.v[0]);
+      } else {
+        warp.exists() ? warp.attend(block, nullptr, shared.v[0], start_keys) : start_keys();
+      }
     } else {
       loader.start_values(shared.v[0]);
       loader.find(number + 1);
@@ -90,6 +103,7 @@ ONCHIP_INLINE void run_tile(ForwardShared& shared, const ForwardParams& params, 
     }
     if (has_next) loader.finish_keys(next_keys);
   }
+  ptx::wait_for_copies();  // the rows leave through these buffers
   const bool spoilt = __syncthreads_or(loader.has_bad_key()) || tile.has_bad_bounds;
   if (warp.exists()) warp.store(spoilt);
 }

@@ -12,6 +12,8 @@ namespace onchip::sm80 {
 
 class KeyLoader {
  public:
+  static constexpr bool kFindsRows = kConfig.source.paged() || kScore.mask || kBiased;
+
   ONCHIP_INLINE KeyLoader(ForwardShared& shared, const ForwardParams& params, const ForwardTile& tile)
       : shared_(shared), params_(params), tile_(tile) {
     if constexpr (kIndexed) upcoming_ = listed_key(0);
@@ -38,9 +40,10 @@ class KeyLoader {
     }
   }
 
+  // Keys that follow one another can be loaded without a branch: past the last block, they become zeros.
   template <typename To>
-  ONCHIP_INLINE void start_keys(To& to) {
-    start<kConfig.head_dim - kConfig.source.rope_dim, kConfig.source.rope_dim>(to, params_.k);
+  ONCHIP_INLINE void start_keys(To& to, bool exist = true) {
+    start<kConfig.head_dim - kConfig.source.rope_dim, kConfig.source.rope_dim>(to, params_.k, exist);
   }
 
   template <typename To>
@@ -66,7 +69,6 @@ class KeyLoader {
   ONCHIP_INLINE bool has_bad_key() const { return kIndexed && has_bad_key_; }
 
  private:
-  static constexpr bool kFindsRows = kConfig.source.paged() || kScore.mask || kBiased;
   static constexpr bool kFp8 = kConfig.source.fp8_cache();
   static constexpr bool kBlockScales = kConfig.source.format == kMicroscaledCache;
   static constexpr int kWarpKeys = kKeys / kWarps;
@@ -120,11 +122,12 @@ class KeyLoader {
   }
 
   template <int kDim, int kRopeDim, typename To>
-  ONCHIP_INLINE void start(To& to, const StoredRows& from) {
+  ONCHIP_INLINE void start(To& to, const StoredRows& from, bool exist = true) {
     if constexpr (!kFindsRows) {
       const View& view = from.numbers;
       const u16* const first = view.as<const u16>() + view.offset(tile_.sequence.kv_origin, first_key_, tile_.kv_head);
-      to.template load<kThreads, kDim>(first, view.token_stride, {max(tile_.first_seen, 0) - first_key_, kMaxTokens});
+      const int first_row = max(tile_.first_seen, 0) - first_key_;
+      to.template load<kThreads, kDim>(first, view.token_stride, {exist ? first_row : kKeys, kMaxTokens});
     } else if constexpr (!kFp8 && kRopeDim == 0) {
       const u16* const own = row_in<u16>(from.numbers);
       const Rounds rounds;

@@ -24,13 +24,13 @@ class ForwardWarp {
   // A short sequence leaves some warps without rows. They only help to load.
   ONCHIP_INLINE bool exists() const { return exists_; }
 
-  template <typename Keys>
-  ONCHIP_INLINE void multiply_keys(const Keys& keys) {
+  template <typename Keys, typename Meanwhile = Nothing>
+  ONCHIP_INLINE void multiply_keys(const Keys& keys, Meanwhile meanwhile = {}) {
 #pragma unroll
     for (int i = 0; i < kTall * kKeys / 2; ++i) scores_[i / (kKeys / 2)][i % (kKeys / 2)] = 0;
     multiply_add<kDtype, kConfig.depth() / kUnit / kSharers>(
         scores_, shared_.q.factor<Side::kLeft, SumOver::kColumns, kSharers>(first_row(), share()),
-        keys.template factor<Side::kRight, SumOver::kColumns, kSharers>(0, share()));
+        keys.template factor<Side::kRight, SumOver::kColumns, kSharers>(0, share()), true, meanwhile);
 #pragma unroll
     for (int i = 0; i < kKeys / 2 && kSharers > 1; i += 4) {
       const float* x = scores_[0] + i;
@@ -39,8 +39,8 @@ class ForwardWarp {
   }
 
   // Comes after a barrier, if warps share their rows. `listed` holds the block's keys under `indices`.
-  template <typename Values>
-  ONCHIP_INLINE void attend(ListedBlock block, const int* listed, const Values& values) {
+  template <typename Values, typename Meanwhile = Nothing>
+  ONCHIP_INLINE void attend(ListedBlock block, const int* listed, const Values& values, Meanwhile meanwhile = {}) {
     const float gain = params_.score.gain;
     float offsets[kTall][2];
     add_other_half();
@@ -60,7 +60,7 @@ class ForwardWarp {
       fragment::pack<kDtype>(p.pairs[m], scores_[m]);
     }
     multiply_add<kDtype, kKeys / kUnit>(
-        out_, p, values.template factor<Side::kRight, SumOver::kRows>(0, share() * kColumns / kUnit));
+        out_, p, values.template factor<Side::kRight, SumOver::kRows>(0, share() * kColumns / kUnit), true, meanwhile);
   }
 
   ONCHIP_INLINE void store(bool spoilt) {
