@@ -124,7 +124,19 @@ class MlaLoader {
         gather.copy(round, row_at(own[round]));
       }
     }
-    if constexpr (!kScaled) hand_over_gathered();
+    kScaled ? prefetch_following_block() : hand_over_gathered();
+  }
+
+  // E4M3 is widened in the step that copies it, which is too soon for HBM.
+  ONCHIP_INLINE void prefetch_following_block() const {
+    const int first_lane = (first_lane_ + kBlockLanes) % 32;
+    const CacheSlot slot = first_lane == 0 ? next_batch_ : batch_;
+    if (ptx::lane_here() / kBlockLanes != first_lane / kBlockLanes || params_.pages.checked(slot.page) < 0) return;
+    const GatheredRow row = row_at(slot);
+#pragma unroll
+    for (int at = 0; at < kValueDim; at += 128) ptx::prefetch_line(row.latent + at);
+    ptx::prefetch_line(row_address<sizeof(float)>(params_.scales, slot, kv_head_));
+    if constexpr (kHasRope) ptx::prefetch_line(row.rope + kSlabRowBytes - 1);
   }
 
   ONCHIP_INLINE void finish_widening() {

@@ -31,7 +31,7 @@ class Step:
 def lineup(case: Case, device: str) -> Lineup:
     generator = torch.Generator(device).manual_seed(0)
     copies = min(math.ceil(ROTATED_BYTES / case.cache_bytes), MOST_COPIES) if case.page_size else 1
-    steps = [_random_step(case, generator) for _ in range(copies)]
+    steps = [random_step(case, generator) for _ in range(copies)]
     if case.measure == "backward":
         return {OURS: partial(_backward, case, steps[0])}
 
@@ -39,10 +39,10 @@ def lineup(case: Case, device: str) -> Lineup:
         forwards = cycle([make(case, step) for step in steps])
         return lambda: (next(forwards)(),)
 
-    return {OURS: partial(rotating, _attend), "flashmla": partial(rotating, _flash_mla)}
+    return {OURS: partial(rotating, attend), "flashmla": partial(rotating, flash_mla)}
 
 
-def _random_step(case: Case, generator: torch.Generator) -> Step:
+def random_step(case: Case, generator: torch.Generator) -> Step:
     """The pages are shuffled, and each query lists keys at random."""
     device = generator.device
     normal = partial(torch.randn, generator=generator, device=device, dtype=getattr(torch, case.dtype))
@@ -53,7 +53,7 @@ def _random_step(case: Case, generator: torch.Generator) -> Step:
     if case.cache_scales:
         latents, stored = stored, stored.new_empty(pages, page_size, 1, case.cached_token_bytes, dtype=torch.uint8)
         slots = torch.arange(pages * page_size, device=device).view(pages, page_size)
-        onchip.append_kv(latents, None, v_cache=None, slots=slots, **_fp8_parts(case, stored))
+        onchip.append_kv(latents, None, v_cache=None, slots=slots, **fp8_parts(case, stored))
     indices = None
     if case.top_k:
         seen_by_all = case.kv_len - (case.q_len - 1) * case.causal
@@ -63,7 +63,7 @@ def _random_step(case: Case, generator: torch.Generator) -> Step:
     return Step(normal(case.batch, case.q_len, case.heads, case.head_dim), stored, table, kv_lens, indices)
 
 
-def _fp8_parts(case: Case, stored: Tensor) -> dict[str, Any]:
+def fp8_parts(case: Case, stored: Tensor) -> dict[str, Any]:
     scale_bytes = 4 * case.v_head_dim // SCALED_CHANNELS
     codes, scales, rope = stored.tensor_split([case.v_head_dim, case.v_head_dim + scale_bytes], -1)
     return {
@@ -73,11 +73,11 @@ def _fp8_parts(case: Case, stored: Tensor) -> dict[str, Any]:
     }
 
 
-def _attend(case: Case, step: Step) -> Forward:
+def attend(case: Case, step: Step) -> Forward:
     options: dict[str, Any] = {"indices": step.indices, "causal": case.causal, "deterministic": case.deterministic}
     if not case.page_size:
         return partial(onchip.attention, step.q, step.stored, step.stored[..., : case.v_head_dim], **options)
-    options |= _fp8_parts(case, step.stored) if case.cache_scales else {"k_cache": step.stored}
+    options |= fp8_parts(case, step.stored) if case.cache_scales else {"k_cache": step.stored}
     options |= {"v_cache": options["k_cache"][..., : case.v_head_dim], "v_scale": options.get("k_scale")}
     return partial(onchip.paged_attention, step.q, page_table=step.page_table, kv_lens=step.kv_lens, **options)
 
@@ -89,7 +89,7 @@ def _backward(case: Case, step: Step) -> Call:
     return timed_pass(lambda: out, Inputs(q, k, v, torch.randn_like(out)))
 
 
-def _flash_mla(case: Case, step: Step) -> Forward:
+def flash_mla(case: Case, step: Step) -> Forward:
     """Its first call lays out the work for later ones, as it would for a model's other layers."""
     peer = flash_attention.flash_mla()
     if case.deterministic:
