@@ -8,7 +8,6 @@ from torch.nn.functional import pad
 
 import onchip
 from onchip._arguments import replaced
-from onchip._layout import LATENT_DIMS
 from onchip._scalars import require_integer
 from onchip.compat import _forward_only, _qv
 from onchip.compat._batch import (
@@ -116,11 +115,6 @@ def _attention(
     _check(sequences, cache, new, batch)
     if qv is not None:
         _qv.check(q, qv, cache.v)
-        dims = q.shape[-1] + qv.shape[-1], qv.shape[-1]
-        if not q.is_cpu and dims not in LATENT_DIMS:  # the library would refuse only after the new tokens are written
-            raise NotImplementedError(
-                f"q has head dim {q.shape[-1]} and qv {dims[1]}; with a cache, a GPU takes 64 and either 256 or 512"
-            )
     cache = _paged(cache, batch)
     k_scale = v_scale = None
     if cache.k.dtype == E4M3:

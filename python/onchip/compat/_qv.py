@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from onchip._layout import LARGEST_HEAD_DIM
 from onchip.compat._e4m3 import E4M3
 
 
@@ -12,6 +13,10 @@ def check(q: Tensor, qv: Tensor, v: Tensor) -> None:
     if qv.dtype != q.dtype or qv.shape != (*q.shape[:-1], v.shape[-1]):
         raise ValueError(
             f"qv is {qv.dtype} of shape {list(qv.shape)}; expected {q.dtype} of shape {[*q.shape[:-1], v.shape[-1]]}"
+        )
+    if q.shape[-1] + qv.shape[-1] > LARGEST_HEAD_DIM:  # the library would refuse only after new tokens are written
+        raise ValueError(
+            f"q has head dim {q.shape[-1]} and qv {qv.shape[-1]}; expected at most {LARGEST_HEAD_DIM} together"
         )
 
 

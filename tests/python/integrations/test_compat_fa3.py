@@ -51,8 +51,6 @@ def test_return_attn_probs_gives_the_lse(device):
 
 @pytest.mark.parametrize(("dim", "v_dim"), [(64, 128), (64, 512)])
 def test_qv_adds_its_product_with_v_to_the_scores(dim, v_dim, device):
-    if device == "cuda" and dim + v_dim > 256:
-        pytest.skip("the GPU has no kernel this wide")
     sides = [(9, 4, dim), (20, 1, dim), (20, 1, v_dim), (9, 4, v_dim)]
     q, k, v, qv = (randn(1, *shape, seed=seed, device=device) for seed, shape in enumerate(sides))
     joined, ends = (torch.cat([q, qv], -1), torch.cat([k, v], -1), v), (offsets([9], device), offsets([20], device))

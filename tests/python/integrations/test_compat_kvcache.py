@@ -151,13 +151,21 @@ def test_rotary_tables_may_be_e4m3(device):
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "paged"])
-def test_qv(layout):
-    (q, k, v), qv = new_tokens("cpu", 2, 3), randn(3, 2, 4, DIM, seed=4)
-    keys, values = appended(caches("cpu"), k, v)
-    stored, keywords, _ = stored_as(layout, caches("cpu"))
-    out = fa3.flash_attn_with_kvcache(q, *stored, k, v, qv, cache_seqlens=int32(OLD, "cpu"), causal=True, **keywords)
+def test_qv(layout, device):
+    (q, k, v), qv = new_tokens(device, 2, 3), randn(3, 2, 4, DIM, seed=4, device=device)
+    keys, values = appended(caches(device), k, v)
+    stored, keywords, _ = stored_as(layout, caches(device))
+    out = fa3.flash_attn_with_kvcache(q, *stored, k, v, qv, cache_seqlens=int32(OLD, device), causal=True, **keywords)
     joined = (torch.cat([keys, values], -1), values)
     assert_sequences(out, torch.cat([q, qv], -1), joined, [length + 3 for length in OLD], causal=True)
+
+
+def test_too_wide_a_qv_is_refused_before_the_cache_is_written():
+    q, qv = randn(1, 1, 1, 640, seed=0).split([128, 512], -1)
+    cache = q.new_zeros(1, 8, 1, 640)
+    with pytest.raises(ValueError, match="at most 576 together"):
+        fa3.flash_attn_with_kvcache(q, *cache.split([128, 512], -1), q, qv, qv, cache_seqlens=0)
+    assert not cache.any()
 
 
 def test_qv_at_deepseeks_dims(device):
