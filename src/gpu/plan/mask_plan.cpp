@@ -35,7 +35,10 @@ int copied_bias_columns(const Attention& problem) {
 }
 
 BlockLists block_lists(const Attention& problem, const ForwardWork& work) {
-  return lists_for(problem, work.grid, work.splits, work.splits.ceil(work.block_keys.ceil(problem.kv_tokens)));
+  const int64_t window =
+      int64_t{work.visibility.left} + work.visibility.right + work.tile_tokens() + work.key_grain.value();
+  const int keys = static_cast<int>(min<int64_t>(problem.kv_tokens, window));
+  return lists_for(problem, work.grid, work.splits, work.splits.ceil(work.block_keys.ceil(keys)));
 }
 
 BlockLists block_lists(const Attention& problem, const BackwardWork& work) {
