@@ -34,6 +34,7 @@ def check_right_and_repeatable(problem, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("precision", [None, "fp8"])
 def test_a_last_wave_that_is_launched_apart(precision):
     """Three multiprocessors leave one tile over."""

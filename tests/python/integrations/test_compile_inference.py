@@ -8,6 +8,7 @@ import torch
 import onchip
 from checks import assert_same_bits, with_peak_bytes
 from onchip._arguments import Inputs, NewTokens, Pages
+from onchip._info import HOPPER, info
 from onchip._torch import ops
 from onchip.compat import fa2, fa3
 from paged import Paged
@@ -36,8 +37,9 @@ def test_opcheck(device):
     caches, pages = [cache.nan_to_num() for cache in call[1:3]], Pages(call.page_table, call.kv_lens)
     opcheck(ops.paged_attention, (torch.zeros_like(q), None, *pages, *Inputs(q, *caches)), {"causal": True})
     opcheck(ops.append_kv, (*caches, None, None, None, torch.zeros_like(q), *pages, *NewTokens(k, v, q)))
-    opcheck(ops.quantize, tuple(Inputs(q, k, v)))
     opcheck(ops.prepare_mask, (q > 0,))
+    if device == "cpu" or info().gpus[0].arch == HOPPER:
+        opcheck(ops.quantize, tuple(Inputs(q, k, v)))
 
 
 @pytest.mark.usefixtures("data_dependent_values")

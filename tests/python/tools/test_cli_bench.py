@@ -215,8 +215,14 @@ PEER = "peer"
 @pytest.mark.parametrize(
     ("case", "others"),
     [
-        (replace(dense(1, 200, 2, 128, causal=True), fp8=True), ["quantizing", "quantizer", "unquantized"]),
-        (replace(dense(1, 200, 2, 128, causal=True), fp8=True, window=20), ["quantizing", "quantizer", "unquantized"]),
+        *(
+            pytest.param(
+                replace(dense(1, 200, 2, 128, causal=True), fp8=True, window=window),
+                ["quantizing", "quantizer", "unquantized"],
+                marks=pytest.mark.hopper,
+            )
+            for window in (None, 20)
+        ),
         (small((3, 1, 70)), [PEER]),
         (small((1, 1, 90), (2, 1, 20), deterministic=True), []),
         (small((2, 1, 70), cache_scales="static"), ["unquantized"]),

@@ -103,6 +103,7 @@ def test_random_links_make_one_cycle():
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("stride", [1, 3])
 def test_reads_load_all_that_they_count(stride):
     data = torch.randint(100, (2 * 5 * stride * STEP_WORDS + 100,), dtype=torch.int32, device="cuda")
@@ -114,6 +115,7 @@ def test_reads_load_all_that_they_count(stride):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("kind", [Kind.CHASE_GLOBAL, Kind.CHASE_SHARED])
 def test_a_chase_follows_its_links_and_stays_inside(kind):
     data = words(1024, "cuda")
@@ -124,6 +126,7 @@ def test_a_chase_follows_its_links_and_stays_inside(kind):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(("kind", "dtype"), experiments.PRODUCTS.values())
 def test_products_compute_all_that_they_count(kind, dtype):
     run = launch(kind, torch.ones(4096, device="cuda").to(dtype).view(torch.int32), blocks=2, rounds=3)
@@ -131,6 +134,7 @@ def test_products_compute_all_that_they_count(kind, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.timing
 def test_a_probe_is_plausible():
     found = experiments.probe("cuda:0")
