@@ -12,7 +12,7 @@ inline constexpr int kBackwardKeys = 128;  // in a tile on Hopper, and the most 
 struct alignas(16) BackwardTile {
   int stride = 0;  // from one of its blocks to the next; 0 ends the stream
   int first_key = 0;
-  Range unmasked;       // rows that see every key, or do not exist
+  Range unmasked;       // rows that see every key that exists, or do not exist themselves
   int first_block = 0;  // block b holds the rows before queries - b * rows
   int blocks = 0;
   int skipped = 0;  // of these, how many are visited last instead of first
@@ -56,7 +56,7 @@ struct BackwardWork {
     const Range keys{max(first_key, 0), first_key + keys_in_tile};
     const Range all = visibility.rows_of_all(keys, lengths);
     tile.first_key = first_key;
-    tile.unmasked = first_key < 0 ? Range{} : Range{all.begin == 0 ? -block_rows.value() : all.begin, all.end};
+    tile.unmasked = {all.begin == 0 ? -block_rows.value() : all.begin, all.end};
 
     const Range rows = visibility.rows_of_any(keys, lengths);
     Range blocks;

@@ -47,8 +47,9 @@ struct Sequences {
   // Whether a sequence's length and offsets are in range, and its neighbours' offsets do not make them overlap it.
   [[nodiscard]] ONCHIP_INLINE bool is_sound(int i) const {
     if (is_paged && !Range{0, tokens.keys + 1}.contains(kv_starts[i * kv_starts_stride])) return false;
-    return !is_packed || (has_sound_offsets(q_starts, q_starts_stride, tokens.queries, i) &&
-                          (is_paged || has_sound_offsets(kv_starts, kv_starts_stride, tokens.keys, i)));
+    if (!is_packed) return true;
+    const bool has_sound_queries = has_sound_offsets(q_starts, q_starts_stride, tokens.queries, i);
+    return (is_paged || has_sound_offsets(kv_starts, kv_starts_stride, tokens.keys, i)) && has_sound_queries;
   }
 
   // The sequence of a packed batch that holds a query, or -1.
@@ -70,7 +71,8 @@ struct Sequences {
     const int before = starts[max(i - 1, 0) * stride];
     const int begin = starts[i * stride];
     const int end = starts[(i + 1) * stride];
-    return max(before, 0) <= begin && begin <= end && end <= min(starts[min(i + 2, count) * stride], total);
+    const int after = starts[min(i + 2, count) * stride];
+    return max(before, 0) <= begin && begin <= end && end <= min(after, total);
   }
 
   [[nodiscard]] ONCHIP_INLINE Range span(const int* starts, i64 stride, int total, int i, int first_stray) const {

@@ -41,11 +41,12 @@ class Barrier {
   // Waits for the end of the phase with this parity. On a new barrier, parity 1 passes at once.
   ONCHIP_INLINE void wait(u32 parity) {
 #if ONCHIP_DEBUG
-    // Traps after 2^32 cycles, so that a deadlock is an error and not a hang.
+    // Traps after two seconds, so that a deadlock is an error and not a hang. A CTA that is preempted may resume on
+    // another SM, so an SM's own clock would not do.
     asm volatile(
-        "{.reg .pred p; .reg .u64 start, now; mov.u64 start, %%clock64;"
+        "{.reg .pred p; .reg .u64 start, now; mov.u64 start, %%globaltimer;"
         "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;"
-        "mov.u64 now, %%clock64; sub.u64 now, now, start; setp.lt.u64 p, now, 0x100000000; @p bra again; trap; "
+        "mov.u64 now, %%globaltimer; sub.u64 now, now, start; setp.lt.u64 p, now, 2000000000; @p bra again; trap; "
         "done:}" ::"r"(address()),
         "r"(parity)
         : "memory");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/view.h"
+#include "ptx/shared.cuh"
 
 namespace onchip::ptx {
 
@@ -49,6 +50,13 @@ ONCHIP_INLINE void keep_alive(const u32* registers) {
         "@p st.shared.v4.b32 [bytes], {%0, %1, %2, %3};}" ::"r"(registers[i]),
         "r"(registers[i + 1]), "r"(registers[i + 2]), "r"(registers[i + 3]));
   }
+}
+
+// What the descriptors take as `address16`, in a cluster of kCtas. There an address also holds its CTA's rank, which
+// would spill into the descriptor's next field.
+template <int kCtas>
+ONCHIP_INLINE u32 operand_address(const void* operand) {
+  return (kCtas > 1 ? shared_address(operand) & 0xffffff : shared_address(operand)) / 16;
 }
 
 // Describes an operand in shared memory with the 128-byte swizzle and 1,024 bytes between groups of 8 rows.

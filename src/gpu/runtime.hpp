@@ -21,6 +21,7 @@ struct KernelSource {
   // Prefers shared memory to L1. An SM must be idle to change that balance, so kernels that are to run side
   // by side must agree on it.
   bool most_shared = false;
+  int cluster = 1;  // CTAs that each block of a launch stands for
 };
 
 // Compiles in parallel the kernels that the disk cache lacks, and stores them there. Fails if it cannot store them.
@@ -32,6 +33,7 @@ struct Kernel {
   // Under PDL a kernel may start before the one ahead of it has finished. So each must wait for that one
   // (griddepcontrol.wait) before it touches global memory.
   bool pdl = false;
+  int cluster = 1;
 };
 
 // Loads kernels for the device of the enclosing DeviceScope, from the disk cache or compiled in parallel. They stay

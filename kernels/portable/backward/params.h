@@ -16,6 +16,7 @@ struct PreprocessConfig {
   int width = 1;  // elements that a lane reads at once
   ScoreKind score;
   bool indexed = false;
+  int halves = 1;  // of the backward kernel
 
   bool operator==(const PreprocessConfig&) const = default;
 
@@ -30,6 +31,7 @@ struct PostprocessConfig {
   int rows = 0;   // in a block of the sums of dQ
   int slabs = 0;
   bool corrects = false;  // adds a multiple of the KeyCentres to dQ
+  int halves = 1;         // of the backward kernel; `slabs` are those of one
 
   bool operator==(const PostprocessConfig&) const = default;
 };
@@ -72,6 +74,7 @@ struct RowSoftmaxParams {
   RowSoftmax* result = nullptr;  // [batch, head, token]
   int warps = 0;
   KeyLists lists;
+  float lse_error = 0;  // relative. An LSE that exceeds its recount by more than this covers something else too.
 };
 
 // The preprocess zeroes the counters, and writes the KeyCentres, and each row's RowSoftmax and delta = out . d_out -
@@ -116,12 +119,12 @@ struct PostprocessParams {
     QuerySums sums;
     KeyCentres centres;
     View d_q, d_lse;
-    RowOrder order;  // of warps, in which a head stands for kHeadsPerWarp
+    RowOrder order;  // of warps, in which a head stands for one half of kHeadsPerWarp heads
     Divisor group_heads{1};
     int splits = 1;
     int tokens_per_warp = 2;  // at most 8
     float scale = 1;
-    int dim = 0;
+    int dim = 0;  // of one half
     int ctas = 0;
   };
 

@@ -14,6 +14,7 @@ inline constexpr PostprocessConfig kConfig = ONCHIP_CONFIG;
 inline constexpr int kWidth = kConfig.width;
 inline constexpr int kRows = kConfig.rows;
 inline constexpr int kSlabs = kConfig.slabs;
+inline constexpr int kHalves = kConfig.halves;
 
 // A sink's gradient is -sum(its probability * delta). One CTA adds up a head, in a fixed order.
 ONCHIP_INLINE void finish_sink(const PostprocessParams& params, int head) {
@@ -44,7 +45,11 @@ ONCHIP_INLINE void finish_sink(const PostprocessParams& params, int head) {
 class QueryWriter {
  public:
   ONCHIP_INLINE QueryWriter(const PostprocessParams& params, RowOrder::Item item)
-      : params_(params), job_(params.queries), batch_(item.batch), first_head_(item.head * kHeads) {}
+      : params_(params),
+        job_(params.queries),
+        batch_(item.batch),
+        first_head_(item.head / kHalves * kHeads),
+        half_(item.head % kHalves) {}
 
   // It writes each pair that ends on one of these tokens.
   ONCHIP_INLINE void run(Range tokens) const {
@@ -68,9 +73,11 @@ class QueryWriter {
   static constexpr int kPairBytes = QuerySums::kPairBytes;
 
   ONCHIP_INLINE int head(int i) const { return min(first_head_ + i, params_.heads - 1); }
+  // In the sums and among the centres, each half counts as a head.
+  ONCHIP_INLINE int part_of(int head) const { return head * kHalves + half_; }
 
   ONCHIP_INLINE void wait_for_tiles(const Sequence& sequence) const {
-    const u32 all = ceil_div(sequence.lengths.keys, kBackwardKeys) * job_.splits * QuerySums::kSenders;
+    const u32 all = ceil_div(sequence.lengths.keys, kBackwardKeys) * job_.splits * QuerySums::kSenders * kHalves;
     // Without keys there may be no backward kernel, and then nothing has waited for the kernels before.
     if (all == 0) return ptx::wait_for_previous_kernel();
     const u32* arrivals =
@@ -86,7 +93,8 @@ class QueryWriter {
     const int lane = ptx::lane_here();
     const i64 last_pair = (QuerySums::end_pair(all, sequence) - 1) * kPairBytes;
     const auto pair_of = [&](int h, int slab, int pair) {
-      return job_.sums.first_slab(head(h), kSlabs) + slab * job_.sums.slab_bytes() + last_pair - i64{pair} * kPairBytes;
+      return job_.sums.first_slab(part_of(head(h)), kSlabs) + slab * job_.sums.slab_bytes() + last_pair -
+             i64{pair} * kPairBytes;
     };
     // The lanes of a head take the lines of its pairs, which then arrive while the turns are read.
 #pragma unroll 1
@@ -95,7 +103,7 @@ class QueryWriter {
         ptx::prefetch_line(pair_of(lane % kHeads, slab, pairs.begin + line / 4) + line % 4 * 128);
       }
     }
-    const u32* const turns = job_.sums.turns + job_.sums.first_turn<kRows>(all, sequence, head(lane % kHeads));
+    const u32* const turns = job_.sums.turns + job_.sums.first_turn<kRows>(all, sequence, part_of(head(lane % kHeads)));
     if constexpr (kConfig.corrects) find_errors(sequence, origin, pairs, turns);
 #pragma unroll 1
     for (int pair = pairs.begin; pair < pairs.end; ++pair) {
@@ -128,7 +136,7 @@ class QueryWriter {
     const int pair = pairs.begin + lane / (2 * kHeads), second = lane / kHeads % 2, h = lane % kHeads;
     const int row = sequence.lengths.queries - 2 - 2 * pair + second, block = pair / (kRows / 2);
     float error = 0;
-    const int centre = job_.centres.number(sequence.index, job_.group_heads.floor(head(h)));
+    const int centre = part_of(job_.centres.number(sequence.index, job_.group_heads.floor(head(h))));
     if (pair < pairs.end && row >= 0 && sequence.lengths.keys > 0 &&
         (job_.centres.is_used<kSlabs>(centre) & (turns[block] > 0))) {
       const int in_block = kRows - 2 - 2 * (pair % (kRows / 2)) + second;
@@ -148,7 +156,7 @@ class QueryWriter {
     const int lane = ptx::lane_here();
     const int own_column = lane / 8 * 16 + (lane % 8 ^ QuerySums::swizzle(3 - pair % 4));
     const int second = lane / 16;  // each half of the warp writes one token
-    i64 at = RowIndex{batch_, origin + row + second, first_head_}.in(job_.d_q);
+    i64 at = RowIndex{batch_, origin + row + second, first_head_}.in(job_.d_q, half_ * job_.dim);
 #pragma unroll
     for (int h = 0; h < kHeads; ++h, at += job_.d_q.head_stride) {
       if (first_head_ + h >= params_.heads) break;
@@ -181,7 +189,7 @@ class QueryWriter {
 
   const PostprocessParams& params_;
   const PostprocessParams::Queries& job_;
-  const int batch_, first_head_;
+  const int batch_, first_head_, half_;
 };
 
 ONCHIP_INLINE void finish_queries(const PostprocessParams& params, int cta) {

@@ -66,12 +66,20 @@ class Recount {
     if constexpr (kConfig.indexed) own_key = max(own_key, 0);
     const u16* key = k.as<u16>() + k.offset(sequence_.kv_origin, own_key, params_.group_heads.floor(head_));
     const u16 *upper = query(0), *lower = query(1);
-    float products[4] = {};
+    const auto multiply = [&](float(&sums)[4], Range channels) {
 #pragma unroll 1
-    for (int first = 0; first < params_.head_dim; first += 16) {
-      const uint2 a = read_four(upper, first), b = read_four(lower, first), c = read_four(key, first);
-      const u32 left[4] = {a.x, b.x, a.y, b.y};
-      ptx::warp_multiply_add<kConfig.dtype>(products, left, c.x, c.y);
+      for (int first = channels.begin; first < channels.end; first += 16) {
+        const uint2 a = read_four(upper, first), b = read_four(lower, first), c = read_four(key, first);
+        const u32 left[4] = {a.x, b.x, a.y, b.y};
+        ptx::warp_multiply_add<kConfig.dtype>(sums, left, c.x, c.y);
+      }
+    };
+    float products[4] = {};
+    multiply(products, {0, params_.head_dim / kConfig.halves});
+    if constexpr (kConfig.halves > 1) {
+      float second[4] = {};
+      multiply(second, {params_.head_dim / 2, params_.head_dim});
+      for (int i = 0; i < 4; ++i) products[i] += second[i];
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -102,10 +110,11 @@ class Recount {
 };
 
 // The LSE may also cover a sink, or keys that this call lacks. P over these keys must then add up to less than 1.
-ONCHIP_INLINE RowSoftmax recounted(float lse, float top, float sum, float gain) {
+ONCHIP_INLINE RowSoftmax recounted(float lse, float top, float sum, const RowSoftmaxParams& params) {
   if (sum == 0) return RowSoftmax::hidden();
+  const float gain = params.score.gain;
   const float gap = fmaf(top, kBiased ? 1 : gain * kLn2, -lse) + ptx::log2(sum) * kLn2;
-  return {top, (gap < -fabsf(lse) * 0x1p-21F ? gap * kLog2e : 0) - ptx::log2(sum)};
+  return {top, (gap < -fabsf(lse) * params.lse_error ? gap * kLog2e : 0) - ptx::log2(sum)};
 }
 
 class RowSoftmaxWriter {
@@ -174,7 +183,7 @@ class RowSoftmaxWriter {
                __shfl_sync(ptx::kAllLanes, counted.y, lane - first)};
     const u32 taken =
         pending & ptx::bit_run(first, min(sequence.lengths.queries - first_row, kConfig.indexed ? 1 : 16));
-    if (taken >> lane & 1) result() = recounted(read(params_.lse), counted.x, counted.y, params_.score.gain);
+    if (taken >> lane & 1) result() = recounted(read(params_.lse), counted.x, counted.y, params_);
     return taken;
   }
 

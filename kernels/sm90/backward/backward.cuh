@@ -19,6 +19,7 @@ ONCHIP_INLINE void prepare(BackwardShared& shared, const BackwardParams& params)
     for (auto& outbox : shared.outboxes) outbox.init();
     if constexpr (kBiased) shared.bias_pipeline.init(kConsumerWarps);
     shared.landed.init(1);
+    if constexpr (kHalves > 1) shared.swap[0].init();
     ptx::publish_barriers();
     ptx::forget_loads();  // in place of the wait for the previous kernel
   } else if (threadIdx.x == 32) {
@@ -32,7 +33,7 @@ ONCHIP_INLINE void prepare(BackwardShared& shared, const BackwardParams& params)
     if constexpr (kRowTerms) shared.pickers[0].init();
     ptx::publish_shared_writes();
   }
-  __syncthreads();
+  sync_halves<kHalves>();
 }
 
 ONCHIP_INLINE void produce(BackwardShared& shared, const BackwardParams& params) {

@@ -82,8 +82,8 @@ class RingProducts {
       shared_.slab_pipeline.wait(slab_at_);
       ptx::wgmma_fence();
       multiply_by_transpose<kConfig.dtype, kSlabColumns, 0>(
-          product, nullptr, shared_.rows[slab_at_.stage()].operand().from_row(warp_ / 4 * kWarpgroupRows),
-          shared_.keys[slab_at_.stage()].operand(), true);
+          product, nullptr, shared_.rows[slab_at_.stage()].operand<1>().from_row(warp_ / 4 * kWarpgroupRows),
+          shared_.keys[slab_at_.stage()].operand<1>(), true);
       ptx::wgmma_commit();
       ptx::wgmma_wait<0>();
       ptx::pin(product);

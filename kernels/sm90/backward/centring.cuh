@@ -15,8 +15,8 @@ struct CentredWork {
 
   ONCHIP_INLINE void describe(BackwardTile& tile, const WorkItem& item) const {
     work.describe(tile, item);
-    tile.centred =
-        kCentres && tile.blocks > 0 && centres.is_used<kSlabs>(centres.number(tile.sequence.index, tile.kv_head));
+    const int centre = own_part_of(centres.number(tile.sequence.index, tile.kv_head));
+    tile.centred = kCentres && tile.blocks > 0 && centres.is_used<kSlabs>(centre);
   }
 };
 
@@ -45,16 +45,16 @@ ONCHIP_INLINE void write_centred_keys(BackwardShared& shared, const KeyCentres& 
 
 // The operand of dQ's product.
 ONCHIP_INLINE auto keys_for_queries(const BackwardShared& shared, bool centred) {
-  if constexpr (kCentredCopy) return centred ? shared.centred_k[0].operand() : shared.k.operand();
-  return shared.k.operand();
+  if constexpr (kCentredCopy) return centred ? shared.centred_k[0].operand<kHalves>() : shared.k.operand<kHalves>();
+  return shared.k.operand<kHalves>();
 }
 
 // A warpgroup adds up each row of dS, by a product with ones. That is 64 rows tall, and what it reads past the block
 // only reaches rows that are dropped.
 ONCHIP_INLINE void sum_rows(BackwardShared& shared, Cursor<2> step, int warp) {
   Outbox& outbox = shared.outboxes[step.stage()];
-  const u64 ones = ptx::wgmma_plain_descriptor(ptx::shared_address(shared.row_sums[0].ones) / 16, 0);
-  const auto d_scores = shared.d_scores[step.stage()].operand();
+  const u64 ones = ptx::wgmma_plain_descriptor(ptx::operand_address<kHalves>(shared.row_sums[0].ones), 0);
+  const auto d_scores = shared.d_scores[step.stage()].operand<kHalves>();
   float sums[ceil_div(kRows, kWarpgroupRows)][4] = {};
   ptx::wgmma_fence();
 #pragma unroll

@@ -41,6 +41,7 @@ struct BackwardConfig {
   bool for_keys = true;    // dK and dQ
   ScoreKind score;
   BackwardTiling tiling;
+  int halves = 1;  // CTAs that share the channels of a head; the dims above are those of one
 
   bool operator==(const BackwardConfig&) const = default;
 
@@ -49,6 +50,7 @@ struct BackwardConfig {
   [[nodiscard]] ONCHIP_CONSTEXPR int slabs() const { return ceil_div(head_dim, kSlabColumns); }
 
   [[nodiscard]] ONCHIP_CONSTEXPR bool has_query_warpgroup() const { return for_keys && !tiling.lockstep; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int cluster_ctas() const { return halves; }
   [[nodiscard]] ONCHIP_CONSTEXPR int threads() const { return (has_query_warpgroup() ? 4 : 3) * kWarpgroupThreads; }
 
   // A score that is not linear weighs dS by its derivative, and then nobody knows what dS should add up to.
@@ -61,16 +63,25 @@ struct BackwardConfig {
     return has_query_warpgroup() ? (512 - kProducerRegisters - query_registers()) / 16 * 8 : 232;
   }
 
+  // S and dP, as far as this pass has them.
+  [[nodiscard]] ONCHIP_CONSTEXPR int inbox_bytes() const { return swapped_bytes(tiling.rows) * (for_keys ? 2 : 1); }
+
+  // For each consumer warp. They are also its inbox for the other half's products.
+  [[nodiscard]] ONCHIP_CONSTEXPR int staging_buffers() const {
+    if (halves > 1) return ceil_div(inbox_bytes(), kStagingBytes);
+    return tiling.own_staging ? 1 : 0;
+  }
+
   [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
     const int rows = tiling.rows;
     const int for_both = tile_bytes(kBackwardKeys, head_dim) + tiling.q_stages * tile_bytes(rows, head_dim) +
-                         tiling.d_out_stages * tile_bytes(rows, v_dim) + (tiling.own_staging ? 8 * kStagingBytes : 0);
+                         tiling.d_out_stages * tile_bytes(rows, v_dim) + 8 * staging_buffers() * kStagingBytes;
     const int for_d_q = 2 * tile_bytes(rows, kBackwardKeys) + tiling.d_q_buffers * 2 * tile_bytes(rows, head_dim) +
                         (tiling.centred_copy ? tile_bytes(kBackwardKeys, head_dim) : 0);
     const int bias = tiling.bias_stages * tile_bytes(rows, kBackwardKeys * bias_width(score.bias));
     const int row_facts = tiling.q_stages * (rows * (score.dropout || tiling.row_terms ? 16 : 8) + 32);
     const int constants = (tiling.row_terms ? 256 : 0) + (sums_rows() ? 8 * rows + 128 : 0);
-    const int tiles_and_barriers = has_query_warpgroup() ? 832 : 704;
+    const int tiles_and_barriers = (has_query_warpgroup() ? 832 : 704) + (halves - 1) * 64;
     return for_both + bias + (for_keys ? tile_bytes(kBackwardKeys, v_dim) + for_d_q : 0) +
            round_up(row_facts + constants + tiles_and_barriers, 1024);
   }

@@ -20,7 +20,9 @@ class BackwardConsumer {
       const int stride = kRows * ptx::uniform(tile.stride);
       if (stride == 0) return;
       begin_tile(tile);
-      const Range unmasked{ptx::uniform(tile.unmasked.begin), ptx::uniform(tile.unmasked.end - kRows + 1)};
+      const bool lacks_keys = tile.first_key + 16 * warp_ < 0;
+      const Range unmasked{ptx::uniform(lacks_keys ? kMaxTokens : tile.unmasked.begin),
+                           ptx::uniform(tile.unmasked.end - kRows + 1)};
       const BackwardWork& work = params_.work;
       const int blocks = ptx::uniform(tile.blocks);
       int first_row = ptx::uniform(work.first_row(tile.sequence.lengths, tile.first_block));
@@ -94,14 +96,15 @@ class BackwardConsumer {
   ONCHIP_INLINE void step(const StepScores& block, bool masked, bool has_next) {
     const Cursor<kQueryStages> q_at = q_at_;
     const Cursor<kGradientStages> d_out_at = d_out_at_;
-    const auto queries = shared_.q[q_at.stage()].operand();
-    const auto d_out = shared_.d_out[d_out_at.stage()].operand();
+    const auto queries = shared_.q[q_at.stage()].operand<kHalves>();
+    const auto d_out = shared_.d_out[d_out_at.stage()].operand<kHalves>();
     q_at_.advance();
     d_out_at_.advance();
 
     [[maybe_unused]] Scores scores, d_p;
     RoundedScores p, d_scores;
     const bool looks_up = __any_sync(ptx::kAllLanes, looks_up_ != 0);
+    if constexpr (kHalves > 1) shared_.swap[0].open();
     ping_pong_.take();
     issue_first<kDepth, kHeldKeys>(scores, keys_, shared_.k, queries, block.facts, RowTerms::kShift);
     if constexpr (kForKeys) issue_first<kColumns, 0>(d_p, nullptr, shared_.v[0], d_out, block.facts, RowTerms::kDelta);
@@ -110,6 +113,7 @@ class BackwardConsumer {
     if constexpr (kBiased) shared_.bias_pipeline.wait(bias_at_);
     ptx::wgmma_wait<kForKeys ? 1 : 0>();
     ptx::pin(scores);
+    if constexpr (kHalves > 1) add_other_half(scores, d_p, q_at.stage(), d_out_at);
     block.to_p(scores, p, masked, looks_up, bits, kBiased ? &shared_.bias[bias_at_.stage()] : nullptr);
     if constexpr (kBiased) {
       shared_.bias_pipeline.release(bias_at_);
@@ -127,7 +131,7 @@ class BackwardConsumer {
         if (row == 0) {
           ptx::wgmma_wait<kForValues ? 1 : 0>();
           ptx::pin(d_p);
-          if constexpr (!kForValues) shared_.d_out_pipeline.release(d_out_at);
+          if constexpr (!kForValues && kHalves == 1) shared_.d_out_pipeline.release(d_out_at);
         }
         block.to_gradients(d_scores, scores, d_p, row / 2, (row + kPartRows) / 2);
       }
@@ -160,6 +164,21 @@ class BackwardConsumer {
       if (has_next && !kComputesQueries) wait_for_rows();
       start_next_scores();
     }
+  }
+
+  // S is sent while the tensor cores finish dP.
+  ONCHIP_INLINE void add_other_half(Scores& scores, Scores& d_p, u32 parity, Cursor<kGradientStages> d_out_at) {
+    auto& swap = shared_.swap[0];
+    const char* const inbox = shared_.staging[0].bytes;
+    swap.send(scores, inbox, parity);
+    if constexpr (kForKeys) {
+      ptx::wgmma_wait<0>();
+      ptx::pin(d_p);
+      shared_.d_out_pipeline.release(d_out_at);
+      swap.send(d_p, inbox + swapped_bytes(kRows), parity);
+    }
+    swap.receive(scores, inbox, parity);
+    if constexpr (kForKeys) swap.receive(d_p, inbox + swapped_bytes(kRows), parity);
   }
 
   ONCHIP_INLINE void share(const RoundedScores& d_scores) {
@@ -208,8 +227,8 @@ class BackwardConsumer {
                                  const RowFacts& facts, int term) const {
     ptx::forget<kRows / 2>(result);  // or the compiler keeps it alive around the loop
     ptx::wgmma_fence();
-    multiply_by_transpose<kDtype, kWidth, kHeld>(result, held, kept.operand().from_row(group_ * kWarpgroupRows),
-                                                 streamed, false);
+    multiply_by_transpose<kDtype, kWidth, kHeld>(
+        result, held, kept.template operand<kHalves>().from_row(group_ * kWarpgroupRows), streamed, false);
     if constexpr (kRowTerms) shared_.pickers[0].add(result, term, &facts.row_terms[0]);
     ptx::wgmma_commit();
   }

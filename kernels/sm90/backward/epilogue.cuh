@@ -39,9 +39,8 @@ struct KeyEpilogue {
     if (!to.present()) return;
     const int bytes = to.dtype == kFloat32 ? 4 : 2;
     const int first_key = tile.first_key + 16 * warp;
-    char* const first =
-        to.as<char>() +
-        (to.offset(tile.sequence.kv_origin, first_key, tile.kv_head) + tile.split * split_stride) * bytes;
+    const i64 in_split = to.offset(tile.sequence.kv_origin, first_key, tile.kv_head) + first_channel() * to.dim_stride;
+    char* const first = to.as<char>() + (in_split + tile.split * split_stride) * bytes;
     store_rows<kDtype, kDim, kConfig.aligned_out>(
         sum, {factor, factor}, to, params.accumulate, staging(), [&](int row) {
           return RowPlace{first + row * (to.token_stride * bytes), first_key + row >= 0};
@@ -53,7 +52,8 @@ struct KeyEpilogue {
     if constexpr (kStagesInScores) {
       return reinterpret_cast<Staging*>(&shared.d_scores[idle_d_scores])[warp / 4 * (kRows / 16) + warp % 4];
     }
-    return kStagesInValues ? reinterpret_cast<Staging*>(&shared.v[0])[warp] : shared.staging[warp];
+    return kStagesInValues ? reinterpret_cast<Staging*>(&shared.v[0])[warp]
+                           : shared.staging[warp * kConfig.staging_buffers()];
   }
 };
 

@@ -16,6 +16,7 @@ class BackwardLoader {
       if (tile.stride == 0) return;
       const Sequences& all = params_.work.grid.sequences;
       corner_ = key_corner(all.packed(), all, params_.work.visibility, tile.sequence, tile.kv_head, tile.first_key);
+      corner_.column = first_channel();
       // The buffers of K and V come free last, so K and V are prefetched into L2 while the first rows load.
       if (ptx::elect_one()) {
         shared_.k.prefetch(params_.k, corner_, kOnce);
@@ -89,7 +90,7 @@ class BackwardLoader {
       delta[i] = exists && kForKeys ? ptx::load_relaxed(params_.delta.as<const u32>() + first + row) : 0;
     }
 
-    const ptx::Corner corner{0, head, first_row, origin};
+    const ptx::Corner corner{first_channel(), head, first_row, origin};
     ptx::Barrier& copied = kGradientFirst ? shared_.d_out_pipeline.full(d_out_at_) : shared_.q_pipeline.full(q_at_);
     ptx::Barrier& ready = kGradientFirst ? shared_.q_pipeline.full(q_at_) : shared_.d_out_pipeline.full(d_out_at_);
     const auto load_d_out = [&] {

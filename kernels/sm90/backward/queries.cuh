@@ -11,7 +11,7 @@ using QuerySlab = float[kRows / 2];
 ONCHIP_INLINE void issue_queries(QuerySlab& d_q, const BackwardShared& shared, bool centred, Cursor<2> step, int slab) {
   ptx::wgmma_fence();
   multiply_transposes<kDtype, kKeys>(d_q, keys_for_queries(shared, centred).from_slab(slab),
-                                     shared.d_scores[step.stage()].operand());
+                                     shared.d_scores[step.stage()].operand<kHalves>());
   ptx::wgmma_commit();
 }
 

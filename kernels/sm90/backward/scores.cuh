@@ -167,6 +167,12 @@ struct StepScores {
   }
 
   ONCHIP_INLINE void hide(Scores& scores, float hidden) const {
+    // A sequence's first tile may lack keys in every step, and the other tiles wait for it at each block.
+    if (first_row >= max(tile.unmasked.begin, 0) && first_row + kRows <= tile.unmasked.end) {
+#pragma unroll
+      for (int i = 0; i < kRows / 2; ++i) scores[i] = own_key(fragment::half(i)) < 0 ? hidden : scores[i];
+      return;
+    }
 #pragma unroll
     for (int r = 0; r < 2; ++r) fragment::keep_columns(scores, r, visible_rows(r), hidden);
   }

@@ -152,7 +152,7 @@ ONCHIP_INLINE void send_query_gradients(BackwardShared& shared, const BackwardPa
     shared.k_pipeline.release_alone(tile_at);
     for_each_step(tile, params.work, [&](int block, int head, ListedBlock) {
       if (kSumBuffers == 0 || at.stage() == sender) {
-        const BlockVisit visit(params, tile, block, head);
+        const BlockVisit visit(params, tile, block, own_part_of(head));
         if constexpr (kSumBuffers > 0) send_step(shared, params.d_q, visit, tile.centred != 0, at);
         if constexpr (kSumBuffers == 0) sender == 0 ? open_step(shared, visit, at) : close_step(shared, visit, at);
         report();

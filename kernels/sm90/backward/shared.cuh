@@ -15,6 +15,7 @@ namespace onchip {
 
 inline constexpr BackwardConfig kConfig = ONCHIP_CONFIG;
 inline constexpr int kDtype = kConfig.dtype;
+inline constexpr int kHalves = kConfig.halves;
 inline constexpr int kRows = kConfig.tiling.rows;
 inline constexpr int kKeys = kBackwardKeys;
 inline constexpr int kDepth = kConfig.depth();
@@ -43,6 +44,13 @@ inline constexpr int kSenders = QuerySums::kSenders;
 inline constexpr bool kCentres = kConfig.centres_keys();
 inline constexpr bool kCentredCopy = kConfig.tiling.centred_copy;
 inline constexpr bool kSumsRows = kConfig.sums_rows();
+
+// Of every operand and gradient, which halves have of one width.
+ONCHIP_INLINE int first_channel() { return own_half<kHalves>() * kDepth; }
+static_assert(kHalves == 1 || (kDepth == kConfig.v_dim && kDepth % kSlabColumns == 0));
+
+// In the sums of dQ and among the centres, each half counts as a head.
+ONCHIP_INLINE int own_part_of(int head) { return head * kHalves + own_half<kHalves>(); }
 
 // What the consumers need to know of a block's rows. It travels with Q.
 struct alignas(16) RowFacts {
@@ -103,7 +111,7 @@ using BlockBias = BiasTile<SharedTile, kConfig.score.bias, kRows, kKeys>;
 
 // Alive at once: the tile whose K has been released, the one whose K is loading, the one that the loader has begun, and
 // the one posted.
-using BackwardQueue = TileQueue<BackwardTile, 4>;
+using BackwardQueue = TileQueue<BackwardTile, kHalves, 4>;
 
 struct BackwardShared {
   SharedTile<kKeys, kDepth> k;
@@ -114,7 +122,7 @@ struct BackwardShared {
   [[no_unique_address]] Buffers<SharedTile<kRows, kKeys>, kForKeys ? 2 : 0> d_scores;
   [[no_unique_address]] Buffers<SumBuffer, kForKeys ? kSumBuffers : 0> d_q;
   [[no_unique_address]] Buffers<BlockBias, kBiased ? kBiasStages : 0> bias;
-  [[no_unique_address]] Buffers<Staging, kConfig.tiling.own_staging ? kConsumerWarps : 0> staging;
+  [[no_unique_address]] Buffers<Staging, kConsumerWarps * kConfig.staging_buffers()> staging;
   [[no_unique_address]] Buffers<SharedRowSums, kSumsRows ? 1 : 0> row_sums;
   [[no_unique_address]] Buffers<TermPickers, kRowTerms ? 1 : 0> pickers;
   RowFacts facts[kQueryStages];
@@ -127,6 +135,9 @@ struct BackwardShared {
   ptx::Barrier landed;            // for the loader alone
   Outbox outboxes[kSenders];
   Pipeline<kBiasStages> bias_pipeline;
+  [[no_unique_address]] Buffers<ScoreSwap<kConfig.inbox_bytes(), kConfig.staging_buffers() * kStagingBytes>,
+                                kHalves - 1>
+      swap;
 };
 
 using TilePlace = BackwardQueue::Place;
@@ -134,6 +145,9 @@ using TilePlace = BackwardQueue::Place;
 static_assert(sizeof(BackwardShared) <= kConfig.shared_bytes());
 static_assert(kConfig.tiling.own_staging || kForKeys);
 static_assert(!kLockstep || (kSlabs <= 2 && kForKeys && kForValues && kSumBuffers > 0));
+// Row terms would be added by both halves.
+static_assert(kHalves == 1 || (!kRowTerms && kConfig.tiling.own_staging && kForKeys != kForValues));
+static_assert(kHalves == 1 || kQueryStages == 2, "Q's stage is the parity of the swap");
 // Consumers wait for the next rows before they release these.
 static_assert(kQueryStages >= 2 && (kGradientStages >= 2 || !kForValues));
 

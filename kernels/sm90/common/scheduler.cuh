@@ -3,14 +3,15 @@
 
 #include "common/piece_finder.cuh"
 #include "ptx/global.cuh"
+#include "sm90/common/halves.cuh"
 #include "sm90/common/pipeline.cuh"
 
 namespace onchip {
 
 // Lives in shared memory. The scheduler posts one tile for each request, and the loader that requests is never more
 // than its few stages ahead of the slowest reader, so slots need no barrier to free them.
-template <typename Tile, int kTiles = 8>
-class TileQueue {
+template <typename Tile, int kHalves, int kTiles = 8>
+class TileQueue : public TicketRelay<kHalves> {
  public:
   static constexpr int kSlots = kTiles;
   using Place = Cursor<kSlots>;
@@ -18,6 +19,7 @@ class TileQueue {
   ONCHIP_INLINE void init() {
     for (auto& barrier : posted_) barrier.init(1);
     requested_.init(1);
+    TicketRelay<kHalves>::init();
   }
 
   ONCHIP_INLINE Tile& slot(Place at) { return tiles_[at.stage()]; }
@@ -49,19 +51,24 @@ ONCHIP_INLINE void open_tickets(const Tickets& tickets) {
   }
 }
 
-// The scheduler warp. A CTA draws a ticket after each tile, and a zeroed tile tells it to stop.
+// The scheduler warp. A CTA, or a cluster of two halves, draws a ticket after each tile. A zeroed tile tells it to
+// stop.
 //
 // Without kChained, a CTA starts on the tile of its own number. With it, tiles may wait for earlier ones, which must
 // then never belong to a CTA that has yet to start. So the first tile is drawn too, from a counter zeroed beforehand.
-template <bool kChained, typename Tile, int kTiles, typename Work>
-ONCHIP_INLINE void schedule(TileQueue<Tile, kTiles>& queue, const Work& work, const Tickets& tickets) {
+template <bool kChained, typename Tile, int kHalves, int kTiles, typename Work>
+ONCHIP_INLINE void schedule(TileQueue<Tile, kHalves, kTiles>& queue, const Work& work, const Tickets& tickets) {
   const WorkGrid& grid = work.grid;
   const bool packed = grid.sequences.packed();
   const bool leader = ptx::lane() == 0;
-  const auto draw = [&] { return (kChained ? 0 : gridDim.x) + atomicAdd(&tickets.counter->drawn, 1); };
+  const u32 worker = blockIdx.x / kHalves, workers = gridDim.x / kHalves;
+  const bool draws = blockIdx.x % kHalves == 0;
+  const auto draw = [&] {
+    return queue.next_ticket([&] { return (kChained ? 0 : workers) + atomicAdd(&tickets.counter->drawn, 1); });
+  };
   Cursor<kTiles> place;
   PieceFinder finder;
-  int index = blockIdx.x;
+  int index = worker;
   if (!kChained && packed) ptx::wait_for_previous_kernel();
   if (kChained && leader) index = draw();
   for (;; place.advance()) {
@@ -70,7 +77,7 @@ ONCHIP_INLINE void schedule(TileQueue<Tile, kTiles>& queue, const Work& work, co
     if (leader) {
       work.describe(queue.slot(place), grid.item(finder.piece, index - finder.first_tile));
       queue.post(place);
-      if (!kChained && index == blockIdx.x) open_tickets(tickets);
+      if (!kChained && draws && index == worker) open_tickets(tickets);
       queue.wait_for_request(place);
       index = draw();
     }
@@ -79,7 +86,7 @@ ONCHIP_INLINE void schedule(TileQueue<Tile, kTiles>& queue, const Work& work, co
   if (leader) {
     queue.slot(place) = Tile{};
     queue.post(place);
-    if (!kChained && tiles > 0 && index == gridDim.x + tiles - 1) tickets.counter->stamp = 0;
+    if (!kChained && draws && tiles > 0 && index == workers + tiles - 1) tickets.counter->stamp = 0;
   }
 }
 

@@ -41,7 +41,10 @@ class alignas(1024) SharedTile {
   static constexpr int kSlabBytes = kRows * kSlabRowBytes;
 
   ONCHIP_INLINE u32 slab(int index) const { return ptx::shared_address(bytes_) + index * kSlabBytes; }
-  ONCHIP_INLINE Operand<kSlabBytes> operand() const { return {slab(0) / 16}; }
+  template <int kCtas>
+  ONCHIP_INLINE Operand<kSlabBytes> operand() const {
+    return {ptx::operand_address<kCtas>(bytes_)};
+  }
 
   // One thread calls this. `rows` is the height of the map's box.
   ONCHIP_INLINE void load(const TensorMap& map, ptx::Corner corner, ptx::Barrier& full, ptx::Eviction eviction,
@@ -132,7 +135,10 @@ class alignas(1024) TransposedTile {
     }
   };
 
-  ONCHIP_INLINE Steps operand() const { return {ptx::shared_address(bytes_) / 16}; }
+  template <int kCtas>
+  ONCHIP_INLINE Steps operand() const {
+    return {ptx::operand_address<kCtas>(bytes_)};
+  }
 
   // One thread calls this.
   ONCHIP_INLINE void load(const char* from, ptx::Barrier& full) {

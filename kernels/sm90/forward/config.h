@@ -35,6 +35,7 @@ struct ForwardConfig {
   KeySource source;
   ScoreKind score;
   ForwardTiling tiling;
+  int halves = 1;  // CTAs that share the channels of a head; the dims above are those of one
 
   bool operator==(const ForwardConfig&) const = default;
 
@@ -46,6 +47,7 @@ struct ForwardConfig {
   [[nodiscard]] ONCHIP_CONSTEXPR int tile_columns() const { return fp8() ? depth / 2 : depth; }
   [[nodiscard]] ONCHIP_CONSTEXPR int p_registers() const { return tiling.keys / (fp8() ? 8 : 4); }
   [[nodiscard]] ONCHIP_CONSTEXPR int producers() const { return source.gathered() ? 2 : 1; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int cluster_ctas() const { return halves; }
   [[nodiscard]] ONCHIP_CONSTEXPR int threads() const { return (producers() + tiling.warpgroups) * kWarpgroupThreads; }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int consumer_registers() const {
@@ -53,8 +55,11 @@ struct ForwardConfig {
     return tiling.warpgroups == 3 ? 160 : 232;
   }
 
-  // For each consumer warp. In FP8 they also hold its promoted accumulators.
-  [[nodiscard]] ONCHIP_CONSTEXPR int staging_buffers() const { return fp8() ? ceil_div(v_dim, kSlabColumns) : 1; }
+  // For each consumer warp. They also hold its promoted accumulators in FP8, or the other half's part of its scores.
+  [[nodiscard]] ONCHIP_CONSTEXPR int staging_buffers() const {
+    if (halves > 1) return ceil_div(swapped_bytes(tiling.keys), kStagingBytes);
+    return fp8() ? ceil_div(v_dim, kSlabColumns) : 1;
+  }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
     const int v_bytes = fp8() ? round_up(tiling.keys * v_columns(), 1024) : tile_bytes(tiling.keys, v_dim);

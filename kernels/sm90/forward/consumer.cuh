@@ -104,12 +104,13 @@ class ForwardConsumer {
   }
 
   ONCHIP_INLINE void issue_scores() {
-    const auto keys = shared_.k[k_at_.stage()].operand();
+    const auto keys = shared_.k[k_at_.stage()].operand<kHalves>();
+    if constexpr (kHalves > 1) shared_.swap[0].open();
     shared_.k_pipeline.wait(k_at_);
     softmax_.begin_block(shared_, k_at_.stage());
     ping_pong_.take();
     ptx::wgmma_fence();
-    const auto queries = shared_.q[q_at_.stage()].operand().from_row(group_ * kWarpgroupRows);
+    const auto queries = shared_.q[q_at_.stage()].operand<kHalves>().from_row(group_ * kWarpgroupRows);
     multiply_by_transpose<kOperandType, kDepth, kHeld>(products_, queries_, queries, keys, false);
     ptx::wgmma_commit();
   }
@@ -125,6 +126,10 @@ class ForwardConsumer {
   ONCHIP_INLINE void finish_scores() {
     ptx::pin(products_);
     shared_.k_pipeline.release(k_at_);
+    if constexpr (kHalves > 1) {
+      shared_.swap[0].send(scores_, shared_.staging, k_at_.stage());
+      shared_.swap[0].receive(scores_, shared_.staging, k_at_.stage());
+    }
     k_at_.advance();
     if (!kUsual && key_ == last_key_) {
       shared_.q_pipeline.release(q_at_);
@@ -148,7 +153,7 @@ class ForwardConsumer {
   }
 
   ONCHIP_INLINE void issue_output(bool add) {
-    const auto values = shared_.v[v_at_.stage()].operand();
+    const auto values = shared_.v[v_at_.stage()].operand<kHalves>();
     shared_.v_pipeline.wait(v_at_);
     ptx::pin(out_);
     ptx::pin<kPRegisters>(p_);

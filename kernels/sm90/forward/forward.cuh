@@ -15,6 +15,7 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
     shared.v_pipeline.init(4 * kGroups, kConfig.source.gathered() ? 4 : 1);
     if constexpr (kBiased) shared.bias_pipeline.init(4 * kGroups);
     if constexpr (kScreened) shared.landed[0].init(1), shared.landed[1].init(1);
+    if constexpr (kHalves > 1) shared.swap[0].init();
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(params.q);
@@ -32,7 +33,7 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
   for (auto& q : shared.q) q.clear_from_row(filled);
   for (int stage = 0; kBiased && stage < kBiasStages; ++stage) shared.bias[stage].clear_from_row(filled);
   ptx::publish_shared_writes();
-  __syncthreads();
+  sync_halves<kHalves>();
 }
 
 extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)

@@ -1,12 +1,16 @@
-// The forward kernel's loader for a KeySource that TMA cannot serve: a warpgroup that gathers the rows itself. Each
-// warp takes a quarter of a block's keys. Each lane finds one of them, and eight lanes read 128 bytes of a row.
+// The forward kernel's loader for a KeySource that TMA cannot serve: a warpgroup that gathers the rows itself.
+// Each warp takes a quarter of a block's keys. Each lane finds one of them, and eight lanes copy 128 bytes of a row.
+//
+// A block is handed over only once the next one's copies are under way, or each would wait for a trip to memory.
 #pragma once
 
-#include "common/widen.cuh"
 #include "ptx/cp_async.cuh"
 #include "sm90/forward/pages.cuh"
+#include "sm90/forward/widen.cuh"
 
 namespace onchip {
+
+__device__ const float kUnitScale = 1;
 
 class Gatherer {
  public:
@@ -20,26 +24,27 @@ class Gatherer {
       block_.begin(tile, params_);
       block_.wanted.end = min(block_.wanted.end, block_.key + ptx::uniform(tile.blocks) * kKeys);
       slot_ = find();
-      if constexpr (kConfig.source.fp8_cache()) fetch<kDepth>(row_in<char>(cache.k), 0);
     };
     const auto load = [&](Cursor<kStages> at) {
       block_.key += kKeys;
       const CacheSlot next = find();
-      if constexpr (kConfig.source.fp8_cache()) {
-        widen<kColumns>(keys[at.stage()], shared_.k_pipeline, at, cache.k, cache.scales.k, row_in<char>(cache.v));
-        widen<kDepth>(values[at.stage()], shared_.v_pipeline, at, cache.v, cache.scales.v,
-                      next.in<char>(cache.k, cache.pages, block_.kv_head));
-      } else {
-        copy(keys[at.stage()], shared_.k_pipeline, at, row_in<u16>(cache.k), cache.head_dim);
-        copy(values[at.stage()], shared_.v_pipeline, at, row_in<u16>(cache.v), kConfig.v_dim);
-      }
+      start(keys[at.stage()], shared_.k_pipeline, at, cache.k, cache.scales.k, cache.head_dim);
+      finish_previous<2>(keys, shared_.k_pipeline);
+      start(values[at.stage()], shared_.v_pipeline, at, cache.v, cache.scales.v, kConfig.v_dim);
+      finish_previous<2>(values, shared_.v_pipeline);
+      has_previous_ = true;
+      previous_ = at;
       slot_ = next;
     };
     for_each_block<true>(shared_, begin, load, [&] { return first_row_ + ptx::lane_here() == 0; });
+    finish_previous<1>(keys, shared_.k_pipeline);
+    finish_previous<0>(values, shared_.v_pipeline);
   }
 
  private:
   static constexpr int kRounds = kKeys / 16;
+  static constexpr bool kWidens = kConfig.source.fp8_cache();
+  static constexpr int kLandedBarrier = 1 + kGroups;  // after those of the ping-pong
 
   ONCHIP_INLINE CacheSlot find() const {
     const int lane = ptx::lane_here();
@@ -47,83 +52,57 @@ class Gatherer {
     return CacheSlot::of(params_.paged.pages, block_.table_row, key, block_.wanted);
   }
 
-  template <typename T>
-  ONCHIP_INLINE const T* row_in(const View& view) const {
-    return slot_.in<T>(view, params_.paged.pages, block_.kv_head);
-  }
-
-  static ONCHIP_INLINE void hand_over(Pipeline<kStages>& pipeline, Cursor<kStages> at) {
-    ptx::publish_shared_writes();
-    __syncwarp();
-    pipeline.full(at).arrive_as_warp();
+  // Of the lane's key; null if it has none.
+  ONCHIP_INLINE const float* scale_in(const View& scales) const {
+    const PagedInputs& cache = params_.paged;
+    if (cache.scales.dynamic) return slot_.in<float>(scales, cache.pages, block_.kv_head);
+    if (cache.pages.checked(slot_.page) < 0) return nullptr;
+    return scales.present() ? scales.as<const float>() + scales.offset(block_.table_row, 0, block_.kv_head)
+                            : &kUnitScale;
   }
 
   template <int kWidth>
-  ONCHIP_INLINE void copy(SharedTile<kKeys, kWidth>& tile, Pipeline<kStages>& pipeline, Cursor<kStages> at,
-                          const u16* found, int dim) const {
-    const int lane = ptx::lane_here();
+  ONCHIP_INLINE void start(SharedTile<kKeys, kWidth>& tile, Pipeline<kStages>& pipeline, Cursor<kStages> at,
+                           const View& cache, const View& scales, int dim) const {
+    using Stored = typename Either<kWidens, char, u16>::Type;
+    constexpr int kLaneColumns = 16 / sizeof(Stored);
+    const int lane = ptx::lane_here(), own_column = lane % 8 * kLaneColumns;
+    const Stored* found = slot_.in<Stored>(cache, params_.paged.pages, block_.kv_head);
+    const float* scale = kWidens ? scale_in(scales) : nullptr;
+    const char* rows[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) rows[i] = address_from_lane(found, 4 * i + lane / 8);
     pipeline.acquire(at);
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      const char* row = address_from_lane(found, 4 * i + lane / 8);
+      const u32 to = swizzled(tile.slab(own_column / kSlabColumns), first_row_ + 4 * i + lane / 8, own_column / 8 % 8);
 #pragma unroll
-      for (int slab = 0; slab < tile.kSlabs; ++slab) {
-        const int column = slab * kSlabColumns + lane % 8 * 8;
-        ptx::copy_16_bytes_or_zeros(swizzled(tile.slab(slab), first_row_ + 4 * i + lane / 8, lane % 8),
-                                    row + 2 * column, row != nullptr && column < dim, ptx::Eviction::kNormal);
+      for (int first = 0; first < kWidth; first += 8 * kLaneColumns) {
+        const int column = first + own_column;
+        if (first + 8 * kLaneColumns > kWidth && column >= kWidth) continue;
+        ptx::copy_16_bytes_or_zeros(to + first / kSlabColumns * tile.kSlabBytes, rows[i] + column * sizeof(Stored),
+                                    rows[i] != nullptr && (kWidens || column < dim), ptx::Eviction::kNormal);
       }
     }
-    ptx::wait_for_copies();
-    hand_over(pipeline, at);
-  }
-
-  ONCHIP_INLINE void fetch_round(int i, const char* found, int first_column, int width) {
-    const int lane = ptx::lane_here();
-    const int column = first_column + lane % 8 * 16;
-    const char* row = address_from_lane(found, 4 * i + lane / 8);
-    held_[i] = ptx::load_16_bytes(row + column, row != nullptr && column < width);
-  }
-
-  template <int kWidth>
-  ONCHIP_INLINE void fetch(const char* found, int first_column) {
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) fetch_round(i, found, first_column, kWidth);
-  }
-
-  // Scales E4M3 rows into a 16-bit tile, 128 columns at a time. As each round's registers come free, they start to load
-  // the next columns, or those of the `following` rows.
-  template <int kFollowingWidth, int kWidth>
-  ONCHIP_INLINE void widen(SharedTile<kKeys, kWidth>& tile, Pipeline<kStages>& pipeline, Cursor<kStages> at,
-                           const View& numbers, const View& scales, const char* following) {
-    const PagedInputs& cache = params_.paged;
-    float own_scale = 0;
-    if (cache.pages.checked(slot_.page) >= 0) {
-      own_scale =
-          cache.scales.dynamic ? *row_in<float>(scales) : static_scale(scales, block_.table_row, block_.kv_head);
+    for (int slab = 0; slab < tile.kSlabs && kWidens; ++slab) {
+      if (lane < kKeys / 4) ptx::copy_word_or_zero(swizzled(tile.slab(slab), first_row_ + lane, 1), scale);
     }
-    pipeline.acquire(at);
-#pragma unroll
-    for (int first = 0; first < kWidth; first += 128) {
-      const bool is_last = first + 128 >= kWidth;
-      const char* upcoming = is_last ? following : row_in<char>(numbers);
-#pragma unroll
-      for (int i = 0; i < kRounds; ++i) {
-        const int lane = ptx::lane_here();
-        const int column = first + lane % 8 * 16, row = first_row_ + 4 * i + lane / 8;
-        const float scale = __shfl_sync(ptx::kAllLanes, own_scale, 4 * i + lane / 8);
-        // The lanes of a row's second slab write their halves in the other order, and so to other banks.
-        const bool swap = lane % 8 >= 4;
-        const u32 to = swizzled(tile.slab(column / kSlabColumns), row, lane % 4 * 2 + swap);
-        const uint4 x = held_[i];
-        if (first + 128 <= kWidth || column < kWidth) {
-          store_widened<kDtype>(to, swap ? x.z : x.x, swap ? x.w : x.y, scale);
-          store_widened<kDtype>(to ^ 16, swap ? x.x : x.z, swap ? x.y : x.w, scale);
-        }
-        fetch_round(i, upcoming, is_last ? 0 : first + 128, is_last ? kFollowingWidth : kWidth);
-        __syncwarp();  // or the compiler interleaves the rounds, and spills
-      }
+    ptx::commit_copy_group();
+  }
+
+  // kLater groups of copies were started after that block's.
+  template <int kLater, typename Tile>
+  ONCHIP_INLINE void finish_previous(Tile* tiles, Pipeline<kStages>& pipeline) const {
+    if (!has_previous_) return;
+    ptx::wait_for_copy_groups<kLater>();
+    if constexpr (kWidens) {
+      ptx::named_sync<kWarpgroupThreads>(kLandedBarrier);
+      widen(tiles[previous_.stage()]);
     }
-    hand_over(pipeline, at);
+    ptx::publish_shared_writes();
+    __syncwarp();
+    pipeline.full(previous_).arrive_as_warp();
   }
 
   ForwardShared& shared_;
@@ -131,7 +110,8 @@ class Gatherer {
   const int first_row_;
   PagedBlock block_;
   CacheSlot slot_;
-  uint4 held_[kRounds];
+  bool has_previous_ = false;
+  Cursor<kStages> previous_;
 };
 
 }  // namespace onchip

@@ -36,7 +36,8 @@ ONCHIP_INLINE void load_pages(ForwardShared& shared, const ForwardParams& params
   };
   const auto load = [&](Cursor<kStages> at) {
     const auto copy = [&](const TensorMap& map, int row, CacheSlot slot) {
-      buffers[at.stage()].load_rows(map, {0, block.kv_head, slot.token, slot.page}, row, pipeline.full(at));
+      buffers[at.stage()].load_rows(map, {first_channel(), block.kv_head, slot.token, slot.page}, row,
+                                    pipeline.full(at));
     };
     const auto cut_by = [&](int key) { return !kIsKeys && (key & run - 1) != 0 ? (key & -run) - block.key : kKeys; };
     int row = ptx::lane_here() * run;

@@ -12,7 +12,8 @@ ONCHIP_INLINE Destination destination_of(const ForwardTile& tile, const ForwardP
   const auto offset = [&](const View& view, i64 split_stride) {
     return view.offset(tile.sequence.q_origin, tile.first_token, tile.first_head) + tile.split * split_stride;
   };
-  return {params.out.as<char>() + offset(params.out, params.out_split_stride) * out_bytes(params),
+  const i64 out = offset(params.out, params.out_split_stride) + first_channel() * params.out.dim_stride;
+  return {params.out.as<char>() + out * out_bytes(params),
           params.lse.as<char>() + offset(params.lse, params.lse_split_stride) * 4,
           {max(-tile.first_token, 0) * params.work.gqa_heads, rows}};
 }
@@ -47,16 +48,19 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
   for (TilePlace place;; place.advance(), at.advance()) {
     const ForwardTile& tile = shared.tiles.wait(place);
     if (tile.blocks == 0) return;
-    const ptx::Corner corner{0, tile.first_head, tile.first_token, tile.sequence.q_origin};
+    const ptx::Corner corner{first_channel(), tile.first_head, tile.first_token, tile.sequence.q_origin};
     // Otherwise the only buffer comes free too late to hide a trip to HBM.
     if constexpr (kQueryStages == 1) shared.q[0].prefetch(params.q, corner, ptx::Eviction::kFirst);
+    if constexpr (kBiased) load_bias(shared, params, tile, 0, bias_at);
+    // The copy goes first, because short tiles wait for it. The stage is full only once this thread arrives.
+    ptx::Barrier& full = shared.q_pipeline.acquire(at);
+    shared.q[at.stage()].load_rows(params.q, corner, 0, full, ptx::Eviction::kFirst);
     shared.destinations[place.stage()] = destination_of(tile, params, rows);
     const Sequences& all = params.work.grid.sequences;
     if (kPacked && all.count > 0 && !all.is_sound(tile.sequence.index)) {
       spoil_rows(shared, params, shared.destinations[place.stage()]);
     }
-    if constexpr (kBiased) load_bias(shared, params, tile, 0, bias_at);
-    shared.q[at.stage()].load(params.q, corner, shared.q_pipeline.acquire(at), ptx::Eviction::kFirst, rows);
+    full.arrive_expecting(tile_bytes(rows, kDepth));
 #pragma unroll 1
     for (int block = 1; kBiased && block < tile.blocks; ++block) load_bias(shared, params, tile, block, bias_at);
   }
@@ -120,7 +124,7 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
     }
     const bool dirty = hides_keys && spoilt.any(screened, key, kKeys);
     ptx::Barrier& full = pipeline.acquire(at);
-    buffers[at.stage()].load(map, {0, corner.head, corner.token + key, corner.origin},
+    buffers[at.stage()].load(map, {first_channel(), corner.head, corner.token + key, corner.origin},
                              dirty ? shared.landed[kRequests] : full, ptx::Eviction::kNormal);
     if (dirty)
       buffers[at.stage()].template clean<1>(shared.landed[kRequests], full,

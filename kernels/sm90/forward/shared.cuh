@@ -13,6 +13,7 @@ namespace onchip {
 
 inline constexpr ForwardConfig kConfig = ONCHIP_CONFIG;
 inline constexpr int kDtype = kConfig.dtype;
+inline constexpr int kHalves = kConfig.halves;
 inline constexpr bool kFp8 = kConfig.fp8();
 inline constexpr int kOperandType = kFp8 ? kE4M3 : kDtype;
 inline constexpr int kGroups = kConfig.tiling.warpgroups;
@@ -41,6 +42,10 @@ struct Either<false, First, Second> {
 
 template <typename Fp8, typename Other>
 using IfFp8 = typename Either<kFp8, Fp8, Other>::Type;
+
+// Of Q, K, V and the output, which halves have of one width.
+ONCHIP_INLINE int first_channel() { return own_half<kHalves>() * kDepth; }
+static_assert(kHalves == 1 || (kDepth == kConfig.v_dim && kDepth % kSlabColumns == 0 && !kConfig.source.gathered()));
 
 // Bytes from a tile's first row to one of its rows. The same for every tile.
 struct RowOffsets {
@@ -73,6 +78,7 @@ struct PendingFactors {
   float2 factors[32];
 };
 
+using ForwardQueue = TileQueue<ForwardTile, kHalves>;
 using WarpRows = ForwardRows<ForwardParams, kScore, kConfig.chunked, kKeys>;
 using BlockBias = BiasTile<SharedTile, kConfig.score.bias, kRows, kKeys>;
 
@@ -84,14 +90,15 @@ struct ForwardShared {
   Staging staging[4 * kGroups][kConfig.staging_buffers()];
   [[no_unique_address]] Buffers<PendingFactors, kFp8 ? 4 * kGroups : 0> pending;
   RowOffsets row_offsets[round_up(kRows, 1024 / kRowOffsetBytes)];
-  TileQueue<ForwardTile> tiles;
-  Destination destinations[TileQueue<ForwardTile>::kSlots];  // handed over with Q
+  ForwardQueue tiles;
+  Destination destinations[ForwardQueue::kSlots];  // handed over with Q
   [[no_unique_address]] Buffers<BlockNote, kFp8 ? kStages : 0> notes;
   [[no_unique_address]] Buffers<ptx::Barrier, kScreened ? 2 : 0> landed;  // for the loaders of K and V alone
   Pipeline<kQueryStages> q_pipeline;
   Pipeline<kStages> k_pipeline;
   Pipeline<kStages> v_pipeline;
   Pipeline<kBiasStages> bias_pipeline;
+  [[no_unique_address]] Buffers<ScoreSwap<swapped_bytes(kKeys), sizeof staging[0]>, kHalves - 1> swap;
 };
 
 // The number of the block that begins with `key` among all the blocks of quantised operands.
@@ -102,7 +109,7 @@ ONCHIP_INLINE u32 quantized_block(const ForwardTile& tile, const ForwardParams& 
          QuantizedLayout::first_slot(tile.sequence, params.work.grid.sequences.packed()) + keys_before / kKeys;
 }
 
-using TilePlace = TileQueue<ForwardTile>::Place;
+using TilePlace = ForwardQueue::Place;
 
 struct Alone {
   ONCHIP_INLINE bool operator()() const { return true; }
@@ -128,8 +135,9 @@ ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load,
 }
 
 static_assert(sizeof(ForwardShared) == kConfig.shared_bytes());
+static_assert(kHalves == 1 || (kGroups == 2 && kStages == 2), "K's stage is the parity of the swap");
 static_assert(!kFp8 || kKeys == kQuantizedBlockKeys);
 // Alive at once: the tile being stored, the one running, one for each stage of K, the one loading and the one posted.
-static_assert(kStages + 4 <= TileQueue<ForwardTile>::kSlots);
+static_assert(kStages + 4 <= ForwardQueue::kSlots);
 
 }  // namespace onchip

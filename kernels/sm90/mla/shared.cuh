@@ -33,10 +33,7 @@ enum NamedBarrier {
 
 using Slab = SharedTile<kMlaKeys, kSlabColumns>;
 
-// In a cluster an address also holds its CTA's rank, which would spill into the next field of a wgmma descriptor.
-ONCHIP_INLINE Operand<Slab::kSlabBytes> operand_at(const void* tile) {
-  return {(kCluster > 1 ? ptx::shared_address(tile) & 0xffffff : ptx::shared_address(tile)) / 16};
-}
+ONCHIP_INLINE Operand<Slab::kSlabBytes> operand_at(const void* tile) { return {ptx::operand_address<kCluster>(tile)}; }
 
 struct Stage {
   SharedTile<kMlaKeys, kValueDim> latent;

@@ -22,6 +22,7 @@ inline constexpr int kComputeCapabilityMinor = 76;
 
 inline constexpr int kMaxDynamicSharedBytes = 8;
 inline constexpr int kPreferredSharedPercent = 9;
+inline constexpr int kClusterDimension = 4;
 inline constexpr int kProgrammaticStreamSerialization = 6;
 
 inline constexpr int kCaptureModeRelaxed = 2;
@@ -36,7 +37,7 @@ inline constexpr int kMapZeroFill = 0;
 
 struct LaunchAttribute {
   int id;
-  alignas(8) int value[16];  // a union of 64 bytes, of which onchip sets only the first int
+  alignas(8) int value[16];  // a union of 64 bytes, of which onchip sets only the first ints
 };
 
 struct LaunchConfig {

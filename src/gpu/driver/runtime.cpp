@@ -8,14 +8,17 @@
 namespace onchip::cuda {
 
 void launch(const Kernel& kernel, int blocks, int threads, const void* params, void* stream) {
-  abi::LaunchAttribute pdl{.id = abi::kProgrammaticStreamSerialization, .value = {1}};
+  abi::LaunchAttribute attributes[2];
+  unsigned count = 0;
+  if (kernel.pdl) attributes[count++] = {.id = abi::kProgrammaticStreamSerialization, .value = {1}};
+  if (kernel.cluster > 1) attributes[count++] = {.id = abi::kClusterDimension, .value = {kernel.cluster, 1, 1}};
   const abi::LaunchConfig config{
-      .grid = {static_cast<unsigned>(blocks), 1, 1},
+      .grid = {static_cast<unsigned>(blocks * kernel.cluster), 1, 1},
       .block = {static_cast<unsigned>(threads), 1, 1},
       .shared_bytes = static_cast<unsigned>(kernel.shared_bytes),
       .stream = stream,
-      .attributes = &pdl,
-      .attribute_count = kernel.pdl ? 1U : 0U,
+      .attributes = attributes,
+      .attribute_count = count,
   };
   void* arguments[] = {const_cast<void*>(params)};
   check(driver().cuLaunchKernelEx(&config, kernel.handle, arguments, nullptr), "launching a kernel");

@@ -28,7 +28,8 @@ abi::Result load_cubin(const Cubin& cubin, const Device& device, const KernelSou
 
 Kernel load_kernel(const Device& device, const KernelSource& source, const Cubin& cubin, const KernelCache& cache) {
   Kernel kernel{.shared_bytes = source.shared_bytes,
-                .pdl = device.machine.arch->pdl && driver().version >= kOldestPdlDriver};
+                .pdl = device.machine.arch->pdl && driver().version >= kOldestPdlDriver,
+                .cluster = source.cluster};
   abi::Result result = load_cubin(cubin, device, source, kernel.handle);
   // An intact entry may still be one that this driver rejects.
   if (result != abi::kSuccess && result != abi::kOutOfMemory && cubin.from_cache) {

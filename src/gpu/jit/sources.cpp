@@ -64,6 +64,7 @@ KernelSource source_of(const KernelConfig& config) {
                             .text = "#define ONCHIP_CONFIG " + initialiser(known) + "\n#include \"" + kId.file + "\"\n",
                             .most_shared = kId.most_shared};
         if constexpr (requires { known.shared_bytes(); }) source.shared_bytes = known.shared_bytes();
+        if constexpr (requires { known.cluster_ctas(); }) source.cluster = known.cluster_ctas();
         return source;
       },
       config);

@@ -9,7 +9,7 @@ namespace {
 int postprocess_width(const BackwardConfig& main) { return main.aligned_out ? kVectorWidth : 1; }
 
 PostprocessConfig postprocess_config(const BackwardConfig& main, int width, bool corrects) {
-  return {width, main.tiling.rows, main.slabs(), corrects};
+  return {width, main.tiling.rows, main.slabs(), corrects, main.halves};
 }
 
 BiasGradientConfig bias_gradient_config(const Attention& problem) {
@@ -49,6 +49,15 @@ class HopperLauncher : BackwardSteps {
  private:
   [[nodiscard]] int splits() const { return plan_.work.splits.value(); }
 
+  [[nodiscard]] int halves() const { return plan_.passes.main.halves; }
+
+  // Each half has a centre of its own.
+  [[nodiscard]] KeyCentres centres_of_halves() const {
+    KeyCentres own = centres();
+    own.width /= halves();
+    return own;
+  }
+
   [[nodiscard]] bool sums_rows() const { return plan_.centres_keys && plan_.passes.main.sums_rows(); }
 
   [[nodiscard]] QuerySums query_sums() const {
@@ -77,7 +86,7 @@ class HopperLauncher : BackwardSteps {
                                 .work = work,
                                 .tickets = {in_workspace<Tickets::Counter>(queue_, counter_at)},
                                 .d_q = query_sums(),
-                                .centres = centres(),
+                                .centres = centres_of_halves(),
                                 .delta = by_origin(delta(), forward_),
                                 .softmaxes = softmaxes(),
                                 .d_k = key_gradient(problem_.d_k, plan_.d_k_parts_at, forward_.head_dim),
@@ -109,13 +118,13 @@ class HopperLauncher : BackwardSteps {
 
   [[nodiscard]] PostprocessParams::Queries queries_job() const {
     if (!problem_.d_q.present()) return {};
-    const int heads = ceil_div(forward_.heads, PostprocessParams::kHeadsPerWarp);
+    const int heads = ceil_div(forward_.heads, PostprocessParams::kHeadsPerWarp) * halves();
     // More tokens share a warp's wait and keep more loads under way, but a small call needs all the warps it can get.
     const bool large = plan::query_rows(forward_) >= i64{1024} * queue_.machine.sms;
     const int tokens = large ? 4 : 2;
     const RowOrder order = row_order(forward_, tokens, heads, forward_.packed() ? heads : 1);
     return {.sums = query_sums(),
-            .centres = centres(),
+            .centres = centres_of_halves(),
             .d_q = problem_.d_q,
             .d_lse = problem_.d_lse,
             .order = order,
@@ -123,7 +132,7 @@ class HopperLauncher : BackwardSteps {
             .splits = splits(),
             .tokens_per_warp = tokens,
             .scale = forward_.scale,
-            .dim = forward_.head_dim,
+            .dim = forward_.head_dim / halves(),
             .ctas = ceil_div(order.size, PostprocessParams::kWarps)};
   }
 
@@ -136,7 +145,7 @@ KernelFamily backward_family(const Backward& problem, const Arch& arch) {
   if (!plan::has_hopper_backward(problem.forward, arch)) return sm80_backward_family(problem, arch);
   const plan::BackwardPasses passes = plan::backward_passes(problem, arch);
   const BackwardConfig& main = passes.main;
-  KernelFamily family{main, preprocess_config(problem),
+  KernelFamily family{main, preprocess_config(problem, arch),
                       postprocess_config(main, postprocess_width(main), main.sums_rows())};
   if (main.tiling.centred_copy) family.emplace_back(postprocess_config(main, postprocess_width(main), true));
   if (passes.values) family.emplace_back(*passes.values);

@@ -110,7 +110,7 @@ class Sm80Launcher : BackwardSteps {
 
 KernelFamily sm80_backward_family(const Backward& problem, const Arch& arch) {
   const sm80::BackwardConfig main = plan::sm80_backward_config(problem, arch);
-  KernelFamily family{main, preprocess_config(problem), sm80::RoundQueriesConfig{main.aligned_out},
+  KernelFamily family{main, preprocess_config(problem, arch), sm80::RoundQueriesConfig{main.aligned_out},
                       adder_of_parts(main.aligned_out)};
   Masks::extend(family, problem.forward, Masks::Pass::kBackward);
   if (problem.d_bias.present()) {

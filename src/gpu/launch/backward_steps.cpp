@@ -1,16 +1,29 @@
 #include "gpu/launch/backward_steps.hpp"
 
+#include <cmath>
+
 #include "core/error.hpp"
 
 namespace onchip::cuda {
+namespace {
 
-PreprocessConfig preprocess_config(const Backward& problem) {
+float lse_error(const Backward& problem) {
+  const Attention& forward = problem.forward;
+  if (problem.all_keys && !forward.sinks.present()) return INFINITY;
+  // The forward pass may add up the channels of a wide head in another order.
+  return max(forward.head_dim, forward.v_head_dim) > plan::kWidestUsualHead ? 0x1p-17F : 0x1p-21F;
+}
+
+}  // namespace
+
+PreprocessConfig preprocess_config(const Backward& problem, const Arch& arch) {
   const int dim = problem.forward.v_head_dim;
   const bool aligned = plan::has_aligned_rows(problem.forward.out, dim, kVectorWidth) &&
                        plan::has_aligned_rows(problem.d_out, dim, kVectorWidth);
   ScoreKind score = plan::score_kind(problem.forward);
   score.dropout = score.mask = false;  // one kernel serves with and without them
-  return {problem.forward.q.dtype, aligned ? kVectorWidth : 1, score, problem.forward.indices.present()};
+  const int halves = arch.wgmma && plan::runs_in_halves(problem.forward) ? 2 : 1;
+  return {problem.forward.q.dtype, aligned ? kVectorWidth : 1, score, problem.forward.indices.present(), halves};
 }
 
 int blocks_for(i64 items, int per_block) {
@@ -70,7 +83,8 @@ RowSoftmaxParams BackwardSteps::softmax_params() const {
           .v_dim = forward_.v_head_dim,
           .result = softmaxes(),
           .warps = warps,
-          .lists = {by_origin(forward_.indices, forward_), forward_.top_k}};
+          .lists = {by_origin(forward_.indices, forward_), forward_.top_k},
+          .lse_error = lse_error(problem_)};
 }
 
 PreprocessParams BackwardSteps::preprocess_params() const {
@@ -92,7 +106,7 @@ PreprocessParams BackwardSteps::preprocess_params() const {
 }
 
 void BackwardSteps::launch_preprocess(PreprocessParams params) const {
-  const PreprocessConfig config = preprocess_config(problem_);
+  const PreprocessConfig config = preprocess_config(problem_, *queue_.machine.arch);
   const Kernel preprocess = kernel(config);
   const int sms = queue_.machine.sms;
   const int most_warps = config.most_threads() / 32;

@@ -9,7 +9,7 @@ namespace onchip::cuda {
 
 inline constexpr int kVectorWidth = 8;
 
-PreprocessConfig preprocess_config(const Backward& problem);
+PreprocessConfig preprocess_config(const Backward& problem, const Arch& arch);
 
 // Refuses more CTAs than a launch takes.
 int blocks_for(i64 items, int per_block);

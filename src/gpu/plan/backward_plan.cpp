@@ -152,8 +152,10 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   const BackwardConfig& config = plan.passes.main;
   plan.work.grid.sequences = sequences_of(forward);
   if (key_rows(forward) > 0 && forward.heads > 0) {
-    order_tiles(plan, forward, config.tiling.rows, kBackwardKeys, machine);
-    if (forward.q_tokens > 0) plan.overlap = choose_overlap(forward, plan.passes, plan.work, machine);
+    order_tiles(plan, forward, config.tiling.rows, kBackwardKeys, machine.in_clusters_of(config.halves));
+    // Spare SMs would break up clusters.
+    if (forward.q_tokens > 0 && config.halves == 1)
+      plan.overlap = choose_overlap(forward, plan.passes, plan.work, machine);
     plan.blocks = min(plan.blocks, machine.sms - plan.overlap.spare_sms);
   }
 
@@ -163,18 +165,19 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
       forward.packed() ? (tokens + forward.batch) / 2 + 1 : int64_t{forward.batch} * ceil_div(forward.q_tokens, 2);
   plan.turns_per_head = turns_per_head(forward, config.tiling.rows);
 
+  const int64_t summed_heads = int64_t{forward.heads} * config.halves;
   Arena arena;
   plan.main_counter_at = arena.take(sizeof(Tickets::Counter));
   plan.values_counter_at = arena.take(sizeof(Tickets::Counter));
-  plan.turns_at = arena.take(sizeof(u32) * forward.heads * plan.turns_per_head);
+  plan.turns_at = arena.take(sizeof(u32) * summed_heads * plan.turns_per_head);
   plan.arrived_at = arena.take(sizeof(u32) * forward.batch * forward.kv_heads);
   take_deltas_and_centres(plan, problem, config.centres_keys(), arena);
   const bool sums_rows = plan.centres_keys && config.sums_rows();
   plan.row_sums_at =
-      arena.take(sums_rows ? sizeof(float) * forward.heads * plan.turns_per_head * config.tiling.rows : 0);
+      arena.take(sums_rows ? sizeof(float) * summed_heads * plan.turns_per_head * config.tiling.rows : 0);
   arena.take(sizeof(RowSoftmax) * kBackwardKeys);  // read for rows before the first, and ignored
   plan.softmaxes_at = arena.take(sizeof(RowSoftmax) * query_rows(forward));
-  plan.pairs_at = arena.take(plan.pairs_per_head * forward.heads * config.slabs() * QuerySums::kPairBytes);
+  plan.pairs_at = arena.take(plan.pairs_per_head * summed_heads * config.slabs() * QuerySums::kPairBytes);
   take_key_parts(plan, forward, arena);
   take_bias_parts(plan, problem, machine, arena);
   const auto list_bytes = [&](const BackwardConfig& pass) {

@@ -16,7 +16,7 @@ namespace onchip::plan {
 // What the kernels around the main one need, on either architecture.
 struct BackwardFrame {
   BackwardWork work;  // of the main pass
-  int blocks = 0;     // 0: no keys
+  int blocks = 0;     // CTAs, or clusters of halves; 0: no keys
   Overlap overlap;
   bool centres_keys = false;  // see KeyCentres
   int key_parts = 0;          // of dK and dV, in the workspace; 0 if they are written in place
@@ -56,7 +56,9 @@ struct Sm80BackwardPlan : BackwardFrame {
 };
 
 // Chooses between the next two.
-inline bool has_hopper_backward(const Attention& problem, const Arch& arch) { return arch.wgmma && is_usual(problem); }
+inline bool has_hopper_backward(const Attention& problem, const Arch& arch) {
+  return arch.wgmma && (is_usual(problem) || runs_in_halves(problem));
+}
 
 BackwardPlan plan_backward(const Backward& problem, const Machine& machine);
 Sm80BackwardPlan plan_sm80_backward(const Backward& problem, const Machine& machine);

@@ -26,7 +26,7 @@ bool fit_buffers(BackwardConfig& config, const Arch& arch) {
   const auto fits = [&] { return config.shared_bytes() <= arch.shared_bytes; };
   tiling.d_q_buffers = 2;
   tiling.centred_copy = config.centres_keys() && config.slabs() <= 2;
-  if (!fits()) tiling.own_staging = false;
+  if (!fits() && config.halves == 1) tiling.own_staging = false;
   if (!fits()) tiling.d_q_buffers = 1;
   if (!fits()) tiling.centred_copy = false;
   if (!fits() && config.score.bias != 0) tiling.bias_stages = 1;
@@ -59,7 +59,7 @@ BackwardTiling values_tiling(BackwardConfig config, const Arch& arch) {
   // With all of K in registers, the next tile's can be loaded early.
   tiling = {.rows = 96, .d_q_buffers = 0, .held_keys = config.depth(), .row_terms = true};
   const int registers = config.v_columns() / 2 + tiling.rows * 3 / 4 + tiling.held_keys / 4 + other_registers(config);
-  const bool usual = is_plain(config.score) && config.depth() % kSlabColumns == 0;
+  const bool usual = is_plain(config.score) && config.depth() % kSlabColumns == 0 && config.halves == 1;
   if (usual && fits() && registers <= config.consumer_registers()) return tiling;
   tiling = {.rows = 64, .d_q_buffers = 0, .held_keys = min(config.depth(), 64)};
   if (!fits()) tiling.bias_stages = 1;
@@ -113,13 +113,15 @@ sm80::BackwardConfig sm80_backward_config(const Backward& problem, const Arch& a
 
 BackwardPasses backward_passes(const Backward& problem, const Arch& arch) {
   const Attention& forward = problem.forward;
+  const int halves = is_usual(forward) ? 1 : 2;
   BackwardConfig config{.dtype = forward.q.dtype,
-                        .head_dim = forward.head_dim,
-                        .v_dim = forward.v_head_dim,
+                        .head_dim = forward.head_dim / halves,
+                        .v_dim = forward.v_head_dim / halves,
                         .aligned_out = has_aligned_gradients(problem),
                         .chunked = forward.visibility.chunk > 0,
                         .score = score_kind(forward),
-                        .tiling = {}};
+                        .tiling = {},
+                        .halves = halves};
   BackwardPasses passes;
   if (config.depth() + config.v_columns() > 256 || config.slabs() > 2) {
     passes.values = config;

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "common/dropout.h"
+#include "common/tile_shape.h"
 #include "core/error.hpp"
 
 namespace onchip::plan {
@@ -20,6 +21,14 @@ void check_tile_count(double tiles) {
 
 bool is_usual(const Attention& problem) {
   return max(problem.head_dim, problem.v_head_dim) <= kWidestUsualHead && !problem.indices.present();
+}
+
+bool runs_in_halves(const Attention& problem) {
+  const int dim = problem.head_dim;
+  const bool has_slabs = dim > kWidestUsualHead && dim <= 2 * kWidestUsualHead && dim % (2 * kSlabColumns) == 0;
+  // What the halves swap takes the shared memory that a bias would need.
+  return has_slabs && problem.v_head_dim == dim && !problem.indices.present() && !problem.bias.present() &&
+         problem.max_multiprocessors != 1;
 }
 
 ScoreKind score_kind(const Attention& problem) {

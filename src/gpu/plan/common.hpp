@@ -11,11 +11,14 @@
 
 namespace onchip::plan {
 
-// Hopper's kernels for ordinary attention, and decode, hold no wider heads.
+// One CTA of Hopper's kernels for ordinary attention, and of decode, holds no wider heads.
 inline constexpr int kWidestUsualHead = 256;
 
 // Whether the heads are no wider than that, and the keys are not listed by `indices`.
 bool is_usual(const Attention& problem);
+
+// Whether Hopper's kernels can take a wider head with two CTAs, each of which has half of its channels.
+bool runs_in_halves(const Attention& problem);
 
 ScoreKind score_kind(const Attention& problem);
 ScoreParams score_params(const Attention& problem);

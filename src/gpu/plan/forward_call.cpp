@@ -25,8 +25,9 @@ int tail_queries(const Attention& problem, const ForwardCut& cut, const Machine&
   const int tokens = cut.kernel.rows / cut.gqa_heads;
   const int64_t tracks = int64_t{problem.batch} * (problem.heads / cut.gqa_heads);
   const int64_t tiles = tracks * ceil_div(problem.q_tokens, tokens);
-  const int64_t waves = tiles / machine.sms;
-  const int64_t body = waves * machine.sms / tracks * tokens;
+  const int workers = machine.in_clusters_of(cut.kernel.halves()).sms;
+  const int64_t waves = tiles / workers;
+  const int64_t body = waves * workers / tracks * tokens;
   if (body == 0 || body >= problem.q_tokens) return 0;
   const int tail = problem.q_tokens - static_cast<int>(body);
   const double wave_seconds = cut.seconds / double(waves + 1);

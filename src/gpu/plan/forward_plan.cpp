@@ -25,7 +25,7 @@ struct Estimate {
   double tiles = 0;
   double blocks = 0;  // in an average tile
   double sm_flops = 0;
-  int width = 0;  // of K and V together
+  int width = 0;  // of K and V together, in one CTA
 
   // Of a CTA that shares its SM with as many others as fit.
   [[nodiscard]] double tile_seconds(double tile_blocks) const {
@@ -36,7 +36,7 @@ struct Estimate {
   }
 
   [[nodiscard]] double waves(int splits, const Machine& machine) const {
-    return tiles * splits / (machine.sms * choice.kernel.ctas_per_sm);
+    return tiles * splits / (machine.in_clusters_of(choice.kernel.halves()).sms * choice.kernel.ctas_per_sm);
   }
 
   [[nodiscard]] double seconds(int splits, const Machine& machine) const {
@@ -80,7 +80,7 @@ Estimate estimate(const Attention& problem, const ForwardChoice& choice, int gqa
   const int packs = problem.heads / gqa_heads;
   const int width = round_up(problem.head_dim, problem.fp8() ? 32 : 16) + round_up(problem.v_head_dim, 16);
   const double sm_flops = arch.wgmma && !kernel.is_hopper() ? arch.sm_flops * kWarpMmaShare : arch.sm_flops;
-  return {choice, gqa_heads, ranks * max(problem.batch, 1) * packs, blocks, sm_flops, width};
+  return {choice, gqa_heads, ranks * max(problem.batch, 1) * packs, blocks, sm_flops, width / kernel.halves()};
 }
 
 double combine_seconds(const Attention& problem, int splits, const Arch& arch) {
@@ -174,7 +174,7 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
 
 // Limits the workspace of split-KV to the rows of four waves of tiles.
 int most_splits(const Attention& problem, const ForwardKernel& kernel, const Machine& machine) {
-  const int64_t room = int64_t{4} * machine.sms * kernel.rows;
+  const int64_t room = int64_t{4} * machine.in_clusters_of(kernel.halves()).sms * kernel.rows;
   return static_cast<int>(min<int64_t>(room / query_rows(problem), kMaxSplits));
 }
 
@@ -188,10 +188,11 @@ ForwardCut choose_cut(const Attention& problem, KeySource source, const Machine&
 
 ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const ForwardCut& cut, const Machine& machine,
                     Arena& arena) {
-  ForwardPlan plan{.kernel = cut.kernel, .work = divide_work(problem, sequences, cut, machine)};
+  const Machine workers = machine.in_clusters_of(cut.kernel.halves());
+  ForwardPlan plan{.kernel = cut.kernel, .work = divide_work(problem, sequences, cut, workers)};
   // Hopper's CTAs are persistent. The others are many, and the GPU shares them out as they finish.
   const bool persistent = cut.kernel.is_hopper() || problem.max_multiprocessors > 0;
-  plan.blocks = order_work(plan.work.grid, machine.sms * (persistent ? 1 : kMostCtasPerSm));
+  plan.blocks = order_work(plan.work.grid, workers.sms * (persistent ? 1 : kMostCtasPerSm));
   if (cut.kernel.is_hopper()) plan.counter_at = arena.take(sizeof(Tickets::Counter));
   if (cut.splits > 1) {
     plan.outs_at = arena.take(sizeof(float) * cut.splits * query_rows(problem) * problem.v_head_dim);

@@ -22,7 +22,7 @@ struct ForwardCut {
 struct ForwardPlan {
   ForwardKernel kernel;
   ForwardWork work;
-  int blocks = 0;  // 0: nothing to do
+  int blocks = 0;  // CTAs, or clusters of halves; 0: nothing to do
 
   // Offsets in the workspace. With splits, it holds each one's float32 output and LSE.
   size_t counter_at = 0;

@@ -13,7 +13,7 @@ namespace {
 ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch) {
   // The registers of a consumer that are left for O, S, P and Q. With more than that in use, ptxas spills.
   const int budget = config.consumer_registers() - (config.fp8() ? 44 : config.score.registers()) -
-                     (config.source.gathered() ? 12 : 0);
+                     (config.source.gathered() ? 12 : 0) - (config.halves > 1 ? 8 : 0);
   const bool narrow = config.depth <= 64 && config.v_dim <= 64;
   ForwardTiling& tiling = config.tiling;
   const auto fits = [&] {
@@ -25,7 +25,8 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
     amount = most;
     while (amount > least && !fits()) amount -= step;
   };
-  tiling = {.keys = 32, .ping_pong = !narrow};
+  // The gatherer holds one stage back.
+  tiling = {.keys = 32, .kv_stages = config.source.gathered() ? 3 : 2, .ping_pong = !narrow};
   // Narrower blocks waste less at the edges of a window, and suit the few registers of a producer that gathers pages.
   if (config.fp8()) {
     tiling.keys = kQuantizedBlockKeys;
@@ -38,8 +39,9 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
     if (tiling.keys > slab_keys) tiling.keys -= tiling.keys % slab_keys;
     grow(tiling.bias_stages, 1, 3);
   }
+  if (config.source.gathered()) grow(tiling.kv_stages, 1, 4);
   grow(tiling.q_stages, 1, 2);
-  grow(tiling.kv_stages, 2, narrow && !config.fp8() ? 4 : 2);  // kControlBytes has room for two stages' FP8 scales
+  if (narrow && !config.fp8()) grow(tiling.kv_stages, 2, 4);  // kControlBytes has room for two stages' FP8 scales
   grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? min(config.tile_columns(), 96) : 0);
   return tiling;
 }
@@ -62,7 +64,8 @@ ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySour
   if (problem.fp8() && !arch.wgmma) refuse({arch.name(), " has no kernel for FP8 attention"}, ONCHIP_UNSUPPORTED);
   // One kernel reads both kinds of scales.
   if (source.format == kStaticFp8Cache) source.format = kDynamicFp8Cache;
-  const bool suits_hopper = is_usual(problem) && source.is_usual() && !problem.tree_mask.present();
+  const bool fits = is_usual(problem) || (runs_in_halves(problem) && !source.gathered());
+  const bool suits_hopper = fits && source.is_usual() && !problem.tree_mask.present();
   arch.wgmma&& suits_hopper ? add_hopper(problem, arch, source) : add_sm80(problem, arch, source);
 }
 
@@ -70,14 +73,16 @@ void ForwardFamily::add_hopper(const Attention& problem, const Arch& arch, KeySo
   if (problem.fp8()) source.format = kBlockScaledFp8;
   if (source.fp8_cache()) source.layout = kPagedKeys;
   const int out_type = problem.out.dtype == kFloat16 ? kFloat16 : kBFloat16;
+  const int halves = is_usual(problem) ? 1 : 2;
   const ForwardConfig config{.dtype = problem.fp8() ? out_type : problem.q.dtype,
-                             .depth = round_up(problem.head_dim, problem.fp8() ? 32 : 16),
-                             .v_dim = problem.v_head_dim,
+                             .depth = round_up(problem.head_dim / halves, problem.fp8() ? 32 : 16),
+                             .v_dim = problem.v_head_dim / halves,
                              .aligned_out = has_aligned_rows(problem.out, problem.v_head_dim, 8),
                              .chunked = problem.visibility.chunk > 0,
                              .source = source,
                              .score = score_kind(problem),
-                             .tiling = {}};
+                             .tiling = {},
+                             .halves = halves};
   add(config, general_tiling(config, problem.visibility.left < kOpenSide, arch), 1, 0);
 
   // A third warpgroup keeps the exponential unit busier and reads K and V less often, but has only 160 registers.

@@ -26,6 +26,7 @@ struct ForwardKernel {
 
   [[nodiscard]] bool is_hopper() const { return std::holds_alternative<ForwardConfig>(config); }
   [[nodiscard]] const ForwardConfig& hopper() const { return std::get<ForwardConfig>(config); }
+  [[nodiscard]] int halves() const { return is_hopper() ? hopper().halves : 1; }
 };
 
 struct ForwardChoice {

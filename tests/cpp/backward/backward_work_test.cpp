@@ -54,7 +54,7 @@ void check_blocks(const BackwardWalk& walk) {
   for (const BackwardTile& tile : walk.tiles) {
     for (const int block : walk.blocks(tile)) {
       const Range queries = walk.queries(tile, block);
-      bool any = false, all = tile.first_key >= 0;
+      bool any = false, all = true;
       for (int query = queries.begin; query < queries.end; ++query) {
         any = any || overlap(seen.at(query), walk.keys(tile)).size() > 0;
         all = all && holds(seen.at(query), walk.keys(tile));

@@ -67,6 +67,19 @@ TEST_F(BackwardLaunches, TheMainPassRunsBetweenPreprocessAndPostprocess) {
   EXPECT_LE(sums.arrived + 8, first.params.counters + first.params.counter_count);
 }
 
+TEST_F(BackwardLaunches, EachHalfOfAWideHeadHasItsOwnTurns) {
+  set_sizes(2, 2000, 2100, 8, 8, 512);
+  const auto [first, values, main, last] = run<PreprocessParams, BackwardParams, BackwardParams, PostprocessParams>(
+      {"backward_preprocess", "backward", "backward", "backward_postprocess"});
+  EXPECT_EQ(values.cluster, 2);
+  EXPECT_EQ(main.cluster, 2);
+  EXPECT_EQ(main.blocks, kSms);
+  expect_in_workspace(regions(first.params, main.params));
+  const QuerySums& sums = main.params.d_q;
+  EXPECT_LE(sums.turns + 16 * sums.turns_per_head, sums.arrived);
+  EXPECT_EQ(last.params.queries.dim, 256);
+}
+
 TEST_F(BackwardLaunches, KeysAreCentredOnlyIfTheyAreAllThere) {
   const auto run_with = [&](bool all_keys, float softcap) {
     set_sizes(3, 500, 500, 8, 2);

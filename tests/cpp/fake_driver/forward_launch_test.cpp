@@ -40,6 +40,20 @@ TEST_F(ForwardLaunches, AFullGpuGetsOnePersistentKernel) {
   EXPECT_NE(limited.params.tickets.stamp, forward.params.tickets.stamp);
 }
 
+TEST_F(ForwardLaunches, WideHeadsRunOnWholeClustersOfTwo) {
+  set_sizes(4, 1024, 1200, 32, 8, 512);
+  args_.causal = 1;
+  const auto [forward] = run<ForwardParams>({"forward"});
+  EXPECT_EQ(forward.cluster, 2);
+  EXPECT_EQ(forward.blocks, kSms);
+  expect_map(forward.params.k, args_.k, forward.params.work.block_keys.value());
+
+  args_.max_multiprocessors = 7;
+  EXPECT_EQ(std::get<0>(run<ForwardParams>({"forward"})).blocks, 6);
+  args_.max_multiprocessors = 1;
+  run<>({"forward_sm80"});
+}
+
 TEST_F(ForwardLaunches, SplitKvWritesPartsThatTheMergeReads) {
   set_sizes(1, 3, 65'536, 8, 2);
   const auto [forward, merge] = run<ForwardParams, CombineParams>({"forward", "combine"});

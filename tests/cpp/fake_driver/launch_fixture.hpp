@@ -22,6 +22,7 @@ struct Launch {
   FakeKernel kernel;
   int blocks = 0;
   int threads = 0;
+  int cluster = 1;
 };
 
 // Memory that a kernel will touch.
@@ -88,7 +89,8 @@ class WithFakeGpu : public WithEmptyCache {
       size_t index = 0;
       const auto keep = [&]<typename P>(Launch<P>& launch) {
         if (++index != launched.size() || launched.back() != names.at(index - 1)) return;
-        launch = {*static_cast<const P*>(argument), kernel, int(config.gridDimX), int(config.blockDimX)};
+        launch = {*static_cast<const P*>(argument), kernel, int(config.gridDimX), int(config.blockDimX),
+                  cluster_of(config)};
       };
       std::apply([&](auto&... each) { (keep(each), ...); }, found);
     };
@@ -123,6 +125,13 @@ class WithFakeGpu : public WithEmptyCache {
   void* const stream_ = CU_STREAM_PER_THREAD;
 
  private:
+  static int cluster_of(const CUlaunchConfig& config) {
+    if (config.numAttrs == 0) return 1;
+    const CUlaunchAttribute& last = config.attrs[config.numAttrs - 1];
+    if (last.id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return 1;
+    return static_cast<int>(last.value.clusterDim.x * last.value.clusterDim.y * last.value.clusterDim.z);
+  }
+
   void check_launch(const FakeKernel& kernel, const CUlaunchConfig& config) const {
     SCOPED_TRACE(kernel.name);
     EXPECT_THAT(kernel.image, testing::HasSubstr("-arch=" + target_ + " "));
@@ -134,7 +143,9 @@ class WithFakeGpu : public WithEmptyCache {
     EXPECT_TRUE(config.blockDimX > 0 && config.blockDimX <= 1024 && config.blockDimX % 32 == 0) << config.blockDimX;
     EXPECT_EQ(config.sharedMemBytes, kernel.shared_limit);
     EXPECT_LE(config.sharedMemBytes, shared_limit_);
-    ASSERT_EQ(config.numAttrs, has_pdl_ ? 1U : 0U);
+    const bool has_clusters = target_ == "sm_90a" && cluster_of(config) > 1;
+    EXPECT_EQ(config.gridDimX % cluster_of(config), 0U);
+    ASSERT_EQ(config.numAttrs, unsigned{has_pdl_} + unsigned{has_clusters});
     if (!has_pdl_) return;
     EXPECT_EQ(config.attrs[0].id, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
     EXPECT_EQ(config.attrs[0].value.programmaticStreamSerializationAllowed, 1);

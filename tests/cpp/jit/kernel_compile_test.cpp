@@ -78,6 +78,7 @@ constexpr Variant kVariants[] = {
     {"BF16 128", kBFloat16, 128, 128},
     {"BF16 192/128", kBFloat16, 192, 128},
     {"BF16 256", kBFloat16, 256, 256},
+    {"BF16 512", kBFloat16, 512, 512},
     {"FP16 80, chunk", kFloat16, 80, 80, {}, 512},
     {"FP16 46, ALiBi, odd scale", kFloat16, 46, 46, {.alibi = true, .odd_scale = true}},
     {"BF16 128, softcap", kBFloat16, 128, 128, {.softcap = true}},
@@ -140,7 +141,7 @@ class RepresentativeKernels {
     add(80, {"128, mask and bias", kBFloat16, 128, 128, {.mask = true, .bias = kBFloat16}});
     add(86, {"FP16 256", kFloat16, 256, 256});
     add(89, {"128", kBFloat16, 128, 128});
-    add(90, {"512", kBFloat16, 512, 512});
+    add(90, {"512/448", kBFloat16, 512, 448});
     add(100, {"46, dropout and ALiBi", kFloat16, 46, 46, {.alibi = true, .dropout = true}});
     add(120, {"128, softcap", kBFloat16, 128, 128, {.softcap = true}});
     all.add_paged("pages of BF16 256", 256, kPlainCache, false, 2);

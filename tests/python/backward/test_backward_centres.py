@@ -30,6 +30,8 @@ def d_q_of(q, k, v, **options):
         Problem(301, dim=64, window=(200, 0)),
         Problem(301, dim=192, v_dim=128, causal=True, small=True),
         Problem(301, dim=256, causal=True, small=True),
+        Problem(301, dim=512, causal=True, small=True),
+        Problem(301, dim=384, sinks=True),
         Problem(301, dtype=torch.float16),
         Problem(301, alibi="head", sinks=True),
         Problem(301, dim=256, sinks=True),

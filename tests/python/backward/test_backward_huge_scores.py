@@ -26,6 +26,8 @@ def found_and_exact(q, k, v, wanted, **options):
         Problem(150, 333, small=True),
         Problem(150, 333, dim=64, causal=True),
         Problem(150, 333, dim=256, v_dim=64),
+        Problem(150, 333, dim=512, causal=True),
+        Problem(150, 333, dim=448, sinks=True),
         Problem(150, 333, dim=46, window=(90, 0), dtype=torch.float16),
         Problem(150, 333, scale=-0.1),
         Problem(150, 333, alibi="head", sinks=True),

@@ -25,7 +25,7 @@ def gpu_kinds(seed):
     pairs = [Kind("attention", dim, v_dim) for dim, v_dim in itertools.product(USUAL_DIMS, repeat=2)]
     counts = {"attention": 48, "fp8": 16, "paged": 20, "append": 12, "merge": 4}
     drawn = [kind for call, count in counts.items() for kind in drawn_kinds(call, count, seed, "cuda")]
-    return pairs + drawn + latent_kinds(seed) + unusual_kinds(10, seed, "cuda")
+    return pairs + drawn + latent_kinds(seed) + halved_kinds(seed) + unusual_kinds(10, seed, "cuda")
 
 
 def latent_kinds(seed):
@@ -38,6 +38,18 @@ def latent_kinds(seed):
         kinds.append(Kind(call, *dims, (*options, *source, "v_in_k")))
     plain = [Kind(call, *LATENT_DIMS[0], (*source, "v_in_k")) for call, *source in sources]
     return list(dict.fromkeys(plain + kinds))
+
+
+def halved_kinds(seed):
+    """The wide heads that Hopper runs on clusters of two CTAs: plain, and with the options that those have."""
+    rng, calls = random.Random(f"halved {seed}"), ("attention", "attention", "paged")
+    chances = _SCORES | {("dropout", "mask"): 0.8}
+    columns = [_dealt(rng, 6, group, chance) for group, chance in chances.items()]
+    kinds = [Kind(call, dim, dim) for call in calls for dim in (384, 512)]
+    for call, dim, *dealt in zip(calls * 2, (512, 384) * 3, *columns, strict=True):
+        allowed = [option for group in _CHANCES[call] for option in group]
+        kinds.append(Kind(call, dim, dim, tuple(option for option in dealt if option in allowed)))
+    return list(dict.fromkeys(kinds))
 
 
 def drawn_kinds(call, count, seed, device):
