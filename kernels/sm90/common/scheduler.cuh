@@ -72,6 +72,7 @@ ONCHIP_INLINE void schedule(TileQueue<Tile, kHalves, kTiles>& queue, const Work&
   if (!kChained && packed) ptx::wait_for_previous_kernel();
   if (kChained && leader) index = draw();
   for (;; place.advance()) {
+    __syncwarp();  // or ptxas adds a shuffle for diverged warps, which may not wait for the ticket's load
     index = __shfl_sync(ptx::kAllLanes, index, 0);
     if (packed ? !finder.find(grid, index) : index >= grid.order.size()) break;
     if (leader) {
