@@ -2,8 +2,8 @@
 #pragma once
 
 #include "sm90/forward/consumer.cuh"
-#include "sm90/forward/gather.cuh"
 #include "sm90/forward/producer.cuh"
+#include "sm90/forward/widen.cuh"
 
 namespace onchip {
 
@@ -50,7 +50,8 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
     produce(shared, params);
   } else if (kConfig.source.gathered() && warpgroup == 1) {
     ptx::shrink_registers<64>();
-    if constexpr (kConfig.source.gathered()) Gatherer(shared, params).run(shared.k, shared.v);
+    using Loader = Either<kConfig.source.fp8_cache(), Widener, Gatherer>::Type;
+    if constexpr (kConfig.source.gathered()) Loader(shared, params).run(shared.k, shared.v);
   } else {
     ptx::grow_registers<kConfig.consumer_registers()>();
     ptx::wait_for_previous_kernel();

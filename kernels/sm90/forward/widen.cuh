@@ -1,36 +1,77 @@
-// Widens a tile of an E4M3 cache to Q's type, in place. In each slab, the 64 bytes of a row lie in its even 16-byte
-// pieces, and its scale in piece 1.
+// The forward kernel's loader for an E4M3 cache: it gathers the rows through registers, and widens them to Q's type.
 #pragma once
 
 #include "common/widen.cuh"
-#include "sm90/forward/shared.cuh"
+#include "sm90/forward/gather.cuh"
 
 namespace onchip {
 
-// A warpgroup calls this. Each warp takes every fourth group of 8 rows of a slab, with four lanes to a row.
-template <int kWidth>
-ONCHIP_INLINE void widen(SharedTile<kKeys, kWidth>& tile) {
-  constexpr int kGroupBytes = 8 * kSlabRowBytes, kRowGroups = sizeof tile / kGroupBytes;
-  const u32 thread = ptx::thread_here(), warp = thread / 32 % 4, row = thread % 32 / 4;
-  const u32 first = tile.slab(0) + warp * kGroupBytes;
-  const u32 codes_at = swizzled(first, row, thread % 4 * 2), scale_at = swizzled(first, row, 1);
-  const auto has_group = [&](int i) { return i + 4 <= kRowGroups || i + warp < kRowGroups; };
-  const auto scale_in = [](u32 address) { return *static_cast<const float*>(__cvta_shared_to_generic(address)); };
-  uint4 codes = ptx::load_shared_16_bytes(codes_at);
-  float scale = scale_in(scale_at);
-#pragma unroll
-  for (int i = 0; i < kRowGroups; i += 4) {
-    if (!has_group(i)) break;
-    const uint4 x = codes;
-    const float own_scale = scale;
-    if (has_group(i + 4)) {
-      codes = ptx::load_shared_16_bytes(codes_at + (i + 4) * kGroupBytes);
-      scale = scale_in(scale_at + (i + 4) * kGroupBytes);
-    }
-    __syncwarp();  // a row's lanes have read its scale
-    store_widened<kDtype>(codes_at + i * kGroupBytes, x.x, x.y, own_scale);
-    store_widened<kDtype>((codes_at ^ 16) + i * kGroupBytes, x.z, x.w, own_scale);
+class Widener : RowFinder {
+ public:
+  using RowFinder::RowFinder;
+
+  template <typename Keys, typename Values>
+  ONCHIP_INLINE void run(Keys* keys, Values* values) {
+    const PagedInputs& cache = params_.paged;
+    const auto begin = [&] { fetch<kDepth>(row_in<char>(cache.k), 0); };
+    walk(begin, [&](Cursor<kStages> at, CacheSlot next) {
+      widen<kColumns>(keys[at.stage()], shared_.k_pipeline, at, cache.k, cache.scales.k, row_in<char>(cache.v));
+      widen<kDepth>(values[at.stage()], shared_.v_pipeline, at, cache.v, cache.scales.v,
+                    next.in<char>(cache.k, cache.pages, block_.kv_head));
+    });
   }
-}
+
+ private:
+  ONCHIP_INLINE void fetch_round(int i, const char* found, int first_column, int width) {
+    const int lane = ptx::lane_here();
+    const int column = first_column + lane % 8 * 16;
+    const char* row = address_from_lane(found, 4 * i + lane / 8);
+    held_[i] = ptx::load_16_bytes(row + column, row != nullptr && column < width);
+  }
+
+  template <int kWidth>
+  ONCHIP_INLINE void fetch(const char* found, int first_column) {
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) fetch_round(i, found, first_column, kWidth);
+  }
+
+  // Scales E4M3 rows into a 16-bit tile, 128 columns at a time. As each round's registers come free, they start to load
+  // the next columns, or those of the `following` rows.
+  template <int kFollowingWidth, int kWidth>
+  ONCHIP_INLINE void widen(SharedTile<kKeys, kWidth>& tile, Pipeline<kStages>& pipeline, Cursor<kStages> at,
+                           const View& numbers, const View& scales, const char* following) {
+    const PagedInputs& cache = params_.paged;
+    float own_scale = 0;
+    if (cache.pages.checked(slot_.page) >= 0) {
+      own_scale =
+          cache.scales.dynamic ? *row_in<float>(scales) : static_scale(scales, block_.table_row, block_.kv_head);
+    }
+    pipeline.acquire(at);
+#pragma unroll
+    for (int first = 0; first < kWidth; first += 128) {
+      const bool is_last = first + 128 >= kWidth;
+      const char* upcoming = is_last ? following : row_in<char>(numbers);
+#pragma unroll
+      for (int i = 0; i < kRounds; ++i) {
+        const int lane = ptx::lane_here();
+        const int column = first + lane % 8 * 16, row = first_row_ + 4 * i + lane / 8;
+        const float scale = __shfl_sync(ptx::kAllLanes, own_scale, 4 * i + lane / 8);
+        // The lanes of a row's second slab write their halves in the other order, and so to other banks.
+        const bool swap = lane % 8 >= 4;
+        const u32 to = swizzled(tile.slab(column / kSlabColumns), row, lane % 4 * 2 + swap);
+        const uint4 x = held_[i];
+        if (first + 128 <= kWidth || column < kWidth) {
+          store_widened<kDtype>(to, swap ? x.z : x.x, swap ? x.w : x.y, scale);
+          store_widened<kDtype>(to ^ 16, swap ? x.x : x.z, swap ? x.y : x.w, scale);
+        }
+        fetch_round(i, upcoming, is_last ? 0 : first + 128, is_last ? kFollowingWidth : kWidth);
+        __syncwarp();  // or the compiler interleaves the rounds, and spills
+      }
+    }
+    hand_over(pipeline, at);
+  }
+
+  uint4 held_[kRounds];
+};
 
 }  // namespace onchip

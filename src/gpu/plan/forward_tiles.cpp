@@ -25,8 +25,8 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
     amount = most;
     while (amount > least && !fits()) amount -= step;
   };
-  // The gatherer holds one stage back.
-  tiling = {.keys = 32, .kv_stages = config.source.gathered() ? 3 : 2, .ping_pong = !narrow};
+  const bool holds_a_stage_back = config.source.gathered() && !config.source.fp8_cache();
+  tiling = {.keys = 32, .kv_stages = holds_a_stage_back ? 3 : 2, .ping_pong = !narrow};
   // Narrower blocks waste less at the edges of a window, and suit the few registers of a producer that gathers pages.
   if (config.fp8()) {
     tiling.keys = kQuantizedBlockKeys;
@@ -39,7 +39,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
     if (tiling.keys > slab_keys) tiling.keys -= tiling.keys % slab_keys;
     grow(tiling.bias_stages, 1, 3);
   }
-  if (config.source.gathered()) grow(tiling.kv_stages, 1, 4);
+  if (holds_a_stage_back) grow(tiling.kv_stages, 1, 4);
   grow(tiling.q_stages, 1, 2);
   if (narrow && !config.fp8()) grow(tiling.kv_stages, 2, 4);  // kControlBytes has room for two stages' FP8 scales
   grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? min(config.tile_columns(), 96) : 0);
