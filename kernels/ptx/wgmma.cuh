@@ -56,7 +56,10 @@ ONCHIP_INLINE void keep_alive(const u32* registers) {
 // would spill into the descriptor's next field.
 template <int kCtas>
 ONCHIP_INLINE u32 operand_address(const void* operand) {
-  return (kCtas > 1 ? shared_address(operand) & 0xffffff : shared_address(operand)) / 16;
+  u32 address = shared_address(operand);
+  // Volatile, or the descriptors are hoisted out of loops and take all uniform registers.
+  if constexpr (kCtas > 1) asm volatile("and.b32 %0, %0, 0xffffff;" : "+r"(address));
+  return address / 16;
 }
 
 // Describes an operand in shared memory with the 128-byte swizzle and 1,024 bytes between groups of 8 rows.

@@ -68,7 +68,8 @@ class ScoreSwap {
     ptx::Barrier arrived;  // our warps arrive, and expect the other's bytes
   };
 
-  ONCHIP_INLINE Barriers& of(u32 thread) { return groups_[thread / 256]; }
+  // The vote shows the compiler that the waits are uniform, or it takes the caller's loop for divergent.
+  ONCHIP_INLINE Barriers& of(u32 thread) { return groups_[__any_sync(ptx::kAllLanes, thread >= 256)]; }
 
   static ONCHIP_INLINE u32 place(const void* at, u32 thread) {
     return ptx::shared_address(at) + (thread / 32 - 4) * kStride + thread % 32 * 16;
