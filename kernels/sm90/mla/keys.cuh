@@ -34,9 +34,10 @@ ONCHIP_INLINE const char* row_address(const View& view, CacheSlot slot, int kv_h
 }
 
 // The whole CTA calls this, and shares out the lines of the block.
-ONCHIP_INLINE void prefetch_first_block(const MlaParams& params, const LoadedPart& part) {
+ONCHIP_INLINE void prefetch_block(const MlaParams& params, const LoadedPart& part, int block) {
   constexpr int kKeyThreads = MlaConfig::kThreads / kMlaKeys;
-  const CacheSlot slot = slot_of(params, part, key_at(params, part, part.first_key() + threadIdx.x / kKeyThreads));
+  const int place = part.first_key() + block * kMlaKeys + threadIdx.x / kKeyThreads;
+  const CacheSlot slot = slot_of(params, part, key_at(params, part, place));
   if (params.pages.checked(slot.page) < 0) return;
   const char* row = row_address<kLatentElementBytes>(params.latent, slot, part.kv_head);
   for (int at = threadIdx.x % kKeyThreads * 128; at < kValueDim * kLatentElementBytes; at += kKeyThreads * 128) {

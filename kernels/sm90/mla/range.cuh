@@ -108,7 +108,11 @@ ONCHIP_INLINE void find_range(MlaShared& shared, const MlaParams& params) {
                          refresh(scratch.q_starts, given.q_starts, given.q_starts_stride, offsets);
     if (__syncthreads_or(changed) || pass == first) {
       lay_out_range(shared, scratch, work);
-      if (shared.part_count > 0) prefetch_first_block(params, shared.part(0));
+      // As many blocks as the ring takes beside Q. More gain nothing.
+#pragma unroll 1
+      for (int block = 0; block < kStages - 1 && shared.part_count > 0; ++block) {
+        prefetch_block(params, shared.part(0), block);
+      }
       __syncwarp();
     }
   }
