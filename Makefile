@@ -142,7 +142,6 @@ check-versions: wheel
 check-vllm check-sglang: wheel
 	.ci/check-engine $(PYTHON) $(BUILD)/wheel/*.whl $(@:check-%=%)
 
-check-gpu: export ONCHIP_ARCH ?= native
 check-gpu: setup
 	$(PYTHON) -c 'from onchip._tools.devices import choose_device; choose_device("cuda")'
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n $(JOBS) -m 'gpu and not timing'

@@ -21,8 +21,7 @@ class Gpu:
     @property
     def arch(self) -> str:
         """Whose kernels it runs."""
-        wanted = os.environ.get("ONCHIP_ARCH") or "native"
-        return f"sm{self.compute_major}{self.compute_minor}" if wanted == "native" else wanted
+        return os.environ.get("ONCHIP_ARCH") or f"sm{self.compute_major}{self.compute_minor}"
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,3 @@ def info() -> Info:
     fields = _core.info()
     fields["gpus"] = tuple(Gpu(*gpu) for gpu in fields["gpus"])
     return Info(**fields)
-
-
-def has_kernels(capability: tuple[int, int]) -> bool:
-    """As `Gpu.supported`, without starting the driver."""
-    return capability >= OLDEST_CAPABILITY if os.environ.get("ONCHIP_ARCH") else capability == (9, 0)

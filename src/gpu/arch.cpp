@@ -51,16 +51,13 @@ std::optional<Arch> arch_of(int capability) {
 
 std::optional<Arch> wanted_arch() {
   const std::string name(environment("ONCHIP_ARCH"));
-  if (name.empty() || name == "native") return std::nullopt;
+  if (name.empty()) return std::nullopt;
   if (name == kHopper.name()) return kHopper;
   for (const KnownArch& known : kKnownArchs) {
     if (name == joined({"sm", known.capability})) return arch_of(known.capability);
   }
-  refuse({"ONCHIP_ARCH is ", name,
-          "; it must be native, sm80, sm86, sm87, sm89, sm90, sm100, sm103, sm110, sm120 or sm121"});
+  refuse({"ONCHIP_ARCH is ", name, "; it must be sm80, sm86, sm87, sm89, sm90, sm100, sm103, sm110, sm120 or sm121"});
 }
-
-bool is_enabled(const Arch& arch) { return arch.wgmma || !environment("ONCHIP_ARCH").empty(); }
 
 Arch emulated(Arch wanted, const Arch& present) {
   if (wanted.capability == present.capability) return present;

@@ -39,11 +39,8 @@ inline constexpr int kOldestCapability = 80;
 // Nothing for a GPU older than that.
 std::optional<Arch> arch_of(int capability);
 
-// What ONCHIP_ARCH names, unless it is unset or "native". Refuses any other name that is no architecture's.
+// What ONCHIP_ARCH names, if it is set. Refuses a name that is no architecture's.
 std::optional<Arch> wanted_arch();
-
-// Only Hopper's kernels have been tested on a GPU, so the others run only if ONCHIP_ARCH is set.
-bool is_enabled(const Arch& arch);
 
 // The kernels and limits of `wanted`, on a GPU that has the other. Refuses what that GPU cannot run.
 Arch emulated(Arch wanted, const Arch& present);
@@ -58,6 +55,9 @@ struct Machine {
   [[nodiscard]] Machine limited_to(int max_sms) const {
     return {max_sms > 0 && max_sms < sms ? max_sms : sms, l2_bytes, arch};
   }
+
+  // For a kernel that runs in clusters, which then stand for SMs.
+  [[nodiscard]] Machine in_clusters_of(int ctas) const { return {sms / ctas, l2_bytes, arch}; }
 };
 
 }  // namespace onchip

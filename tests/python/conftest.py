@@ -20,7 +20,7 @@ def why_no_gpu():
     if not torch.cuda.is_available():
         return "needs a GPU, and PyTorch finds none"
     if not any(gpu.supported for gpu in info().gpus[:1]):
-        return f"needs a supported GPU, not {torch.cuda.get_device_name(0)}"
+        return f"needs a GPU of compute capability 8.0 or later, not {torch.cuda.get_device_name(0)}"
     return None
 
 

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 
-from onchip._info import has_kernels
+from onchip._info import OLDEST_CAPABILITY
 from onchip._tools.extras import require
 
 
@@ -14,7 +14,7 @@ def supported_gpus() -> list[str]:
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [f"cuda:{index}" for index in range(count) if has_kernels(torch.cuda.get_device_capability(index))]
+    return [f"cuda:{index}" for index in range(count) if torch.cuda.get_device_capability(index) >= OLDEST_CAPABILITY]
 
 
 def choose_device(wanted: str | None = None) -> str:
@@ -29,7 +29,7 @@ def choose_device(wanted: str | None = None) -> str:
         if wanted in (gpu, "cuda"):
             return gpu
     seen = ", ".join(gpus) or "none"
-    raise ValueError(f"--device {wanted}: the supported GPUs that PyTorch sees are: {seen}")
+    raise ValueError(f"--device {wanted}: the GPUs of compute capability 8.0 or later that PyTorch sees are: {seen}")
 
 
 def made_current(device: str) -> AbstractContextManager[object]:

@@ -86,7 +86,7 @@ def _obstacle(
     if q.dtype not in _HALF_TYPES and not (q.is_cpu and q.dtype == torch.float32):
         return f"the type is {q.dtype} on {q.device.type}"
     if q.is_cuda and not _has_kernels(q.get_device()):
-        return "the GPU is not a Hopper"
+        return "the GPU is older than the A100"
     q_shape, v_shape = q.shape, v.shape
     if not (q_shape and v_shape and 1 <= q_shape[-1] <= LARGEST_HEAD_DIM and 1 <= v_shape[-1] <= LARGEST_HEAD_DIM):
         return f"a head dim is not from 1 to {LARGEST_HEAD_DIM}"

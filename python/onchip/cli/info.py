@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 
 from onchip import __version__
-from onchip._info import OLDEST_CAPABILITY, Gpu, Info, info
+from onchip._info import Gpu, Info, info
 from onchip._tools.text import aligned
 
 
@@ -41,7 +41,7 @@ def describe(found: Info) -> dict[str, str]:
 def _gpu_needs(found: Info) -> list[str]:
     present = {
         "an NVIDIA driver": found.driver_version,
-        "a Hopper GPU": any(gpu.supported for gpu in found.gpus),
+        "a GPU of compute capability 8.0 or later": any(gpu.supported for gpu in found.gpus),
         "NVRTC": found.nvrtc_version,
     }
     return [part for part, is_there in present.items() if not is_there]
@@ -53,8 +53,6 @@ def _cuda_version(number: int) -> str:
 
 def _describe_gpu(gpu: Gpu) -> str:
     verdict = f"supported, with the kernels for {gpu.arch}" if gpu.supported else "not supported"
-    if not gpu.supported and (gpu.compute_major, gpu.compute_minor) >= OLDEST_CAPABILITY:
-        verdict += "; ONCHIP_ARCH=native enables untested kernels for it"
     return f"{gpu.name}, sm_{gpu.compute_major}{gpu.compute_minor}, {gpu.multiprocessors} SMs: {verdict}"
 
 

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bias", type=arguments.dtype, metavar="DTYPE", help="for calls with a bias of this type")
     for feature, meaning in FEATURES.items():
         add(arguments.flag(feature), action="store_true", help=meaning)
-    arch_help = f"one of {','.join(ARCHS)} (default: this machine's GPU if it is supported, or else sm90)"
+    arch_help = f"one of {','.join(ARCHS)} (default: this machine's GPU, or else sm90)"
     add("--arch", type=arguments.one_of(ARCHS), help=arch_help)
     add("--jobs", "-j", type=arguments.positive, default=CORES, metavar="N", help="at once (default: all cores)")
 

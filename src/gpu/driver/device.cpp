@@ -28,7 +28,6 @@ std::vector<Device> inspect_all() {
     device.major = attribute_of(device, abi::kComputeCapabilityMajor);
     device.minor = attribute_of(device, abi::kComputeCapabilityMinor);
     device.arch = arch_of(10 * device.major + device.minor);
-    if (device.arch && !is_enabled(*device.arch)) device.arch.reset();
     if (device.arch && wanted) device.arch = emulated(*wanted, *device.arch);
     device.machine = {attribute_of(device, abi::kMultiprocessorCount), attribute_of(device, abi::kL2CacheSize),
                       device.arch ? &*device.arch : nullptr};
@@ -84,10 +83,8 @@ void describe_memory(int ordinal, onchip_gpu_memory& memory) {
 const Device& supported_device(int ordinal) {
   const Device& device = device_at(ordinal);
   if (device.machine.arch == nullptr) {
-    const bool is_too_old = 10 * device.major + device.minor < kOldestCapability;
     refuse({"GPU ", ordinal, " is ", device.name, ", of compute capability ", device.major, ".", device.minor,
-            "; onchip needs a Hopper GPU, such as an H100 or H200",
-            is_too_old ? "" : "; set ONCHIP_ARCH=native to try its untested kernels for this one"},
+            "; onchip needs 8.0 or later, as an A100 has"},
            ONCHIP_UNSUPPORTED);
   }
   return device;

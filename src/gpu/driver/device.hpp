@@ -14,7 +14,7 @@ struct Device {
   std::string name;
   int major = 0;  // the compute capability
   int minor = 0;
-  std::optional<Arch> arch;  // whose kernels it runs; none if it is too old, or those are not enabled
+  std::optional<Arch> arch;  // whose kernels it runs; none if it is too old
   Machine machine;           // points to that, or holds null
 };
 

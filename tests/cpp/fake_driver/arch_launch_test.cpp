@@ -1,8 +1,4 @@
 // Each GPU gets its own kernels, and no launch attribute that it lacks.
-#include <cstdlib>
-#include <iostream>
-
-#include "gpu/driver/device.hpp"
 #include "launch_fixture.hpp"
 #include "portable/decode/params.h"
 #include "sm80/backward/params.h"
@@ -21,27 +17,6 @@ struct OtherGpu {
   int shared_kilobytes;
   bool has_pdl;
 };
-
-// The GPUs are inspected once in a process, so this comes before any test.
-class EveryGpuEnabled : public ::testing::Environment {
-  void SetUp() override { setenv("ONCHIP_ARCH", "native", 1); }
-};
-
-[[maybe_unused]] const auto* const kEveryGpuEnabled = ::testing::AddGlobalTestEnvironment(new EveryGpuEnabled);
-
-TEST(OtherArchsDeathTest, AreRefusedUnlessAskedFor) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");  // a new process
-  const auto print_refusal = [] {
-    unsetenv("ONCHIP_ARCH");
-    try {
-      cuda::supported_device(3);
-    } catch (const std::exception& error) {
-      std::cerr << error.what();
-    }
-    std::_Exit(info().gpus[3].supported);
-  };
-  EXPECT_EXIT(print_refusal(), ::testing::ExitedWithCode(0), "A100.*needs a Hopper GPU.*ONCHIP_ARCH=native");
-}
 
 void PrintTo(const OtherGpu& gpu, std::ostream* to) { *to << gpu.target; }
 
@@ -121,9 +96,9 @@ TEST_P(OtherArchs, Fp8AttentionIsRefusedByTheNameOfTheGpu) {
 
 using HopperLaunches = WithFakeGpu;
 
-TEST_F(HopperLaunches, WideHeadsAndIndicesRunOnMmaSync) {
+TEST_F(HopperLaunches, OddWideHeadsAndIndicesRunOnMmaSync) {
   const auto call = [&] { attention(args_, workspace_for(args_), stream_); };
-  set_sizes(4, 2000, 2000, 32, 8, 512);
+  set_sizes(4, 2000, 2000, 32, 8, 448);
   EXPECT_EQ(std::get<0>(launches<sm80::ForwardParams>({"forward_sm80"}, call)).threads, 256);
   set_sizes(4, 2000, 2000, 32, 8);
   args_.indices = gpu({4, 2000, 8, 100}, ONCHIP_INT32);

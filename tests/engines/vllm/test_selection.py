@@ -35,11 +35,7 @@ def test_each_kind_of_layer_gets_its_backend():
     assert [(backend.is_mla(), backend.is_sparse()) for backend in backends] == [(1, 1), (0, 0), (1, 0), (0, 0)]
 
 
-def test_other_gpus_since_the_a100_are_served_if_asked_for(monkeypatch):
-    monkeypatch.delenv("ONCHIP_ARCH", raising=False)
-    with pytest.raises(ValueError, match="compute capability"):
-        selected((8, 9))
-    monkeypatch.setenv("ONCHIP_ARCH", "native")
+def test_every_gpu_since_the_a100_is_served():
     assert selected((8, 0)) is selected((12, 0)) is selected()
     with pytest.raises(ValueError, match="compute capability"):
         selected((7, 5))

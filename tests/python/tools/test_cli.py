@@ -77,9 +77,7 @@ def test_info_names_what_the_gpu_backend_lacks(monkeypatch):
     assert (fields["GPU backend"], fields["driver"]) == ("ready", "CUDA 12.8")
     assert fields["GPU 0"] == "T4, sm_75, 40 SMs: not supported"
     assert fields["GPU 1"] == "A100, sm_80, 108 SMs: supported, with the kernels for sm80"
-    fields = describe(replace(ready, gpus=(turing, replace(ampere, supported=False))))
-    assert fields["GPU backend"] == "needs a Hopper GPU"
-    assert "ONCHIP_ARCH=native" in fields["GPU 1"]
+    assert "8.0 or later" in describe(replace(ready, gpus=(turing,)))["GPU backend"]
     fields = describe(replace(ready, nvrtc_version=0, nvrtc_problem="install it"))
     assert (fields["GPU backend"], fields["NVRTC"]) == ("needs NVRTC", "install it")
 

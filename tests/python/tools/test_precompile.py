@@ -37,6 +37,7 @@ def test_refuses_what_the_gpu_cannot_run():
 
 
 @pytest.mark.gpu  # it needs none, but compiles too much for CI
+@pytest.mark.hopper
 def test_fills_the_cache_for_fp8_masks_and_pages(tmp_path):
     script = """
 import os, pathlib, torch, onchip

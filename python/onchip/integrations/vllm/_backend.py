@@ -6,7 +6,7 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
-from onchip._info import has_kernels
+from onchip._info import OLDEST_CAPABILITY
 from onchip.integrations._limits import head_dim_problem
 from onchip.integrations.vllm import NAME
 from onchip.integrations.vllm._impl import CACHE_DTYPES, FP8_CACHE_DTYPES, OnchipImpl
@@ -27,7 +27,7 @@ class CommonBackend(AttentionBackend):
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
-        return has_kernels((capability.major, capability.minor))
+        return (capability.major, capability.minor) >= OLDEST_CAPABILITY
 
     @classmethod
     def supports_dtype(cls, dtype: torch.dtype) -> bool:
