@@ -27,6 +27,10 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
   };
   const bool holds_a_stage_back = config.source.gathered() && !config.source.fp8_cache();
   tiling = {.keys = 32, .kv_stages = holds_a_stage_back ? 3 : 2, .ping_pong = !narrow};
+  // Plain heads of 512 are as fast without ping-pong, and with it ptxas 13.5 spills.
+  if (config.halves > 1 && config.depth == 256 && config.source == KeySource{} && config.score == ScoreKind{}) {
+    tiling.ping_pong = false;
+  }
   // Narrower blocks waste less at the edges of a window, and suit the few registers of a producer that gathers pages.
   if (config.fp8()) {
     tiling.keys = kQuantizedBlockKeys;
