@@ -48,6 +48,7 @@ struct Sequences {
   [[nodiscard]] ONCHIP_INLINE bool is_sound(int i) const {
     if (is_paged && !Range{0, tokens.keys + 1}.contains(kv_starts[i * kv_starts_stride])) return false;
     if (!is_packed) return true;
+    // Read before the keys' offsets are judged, so that all loads are under way together.
     const bool has_sound_queries = has_sound_offsets(q_starts, q_starts_stride, tokens.queries, i);
     return (is_paged || has_sound_offsets(kv_starts, kv_starts_stride, tokens.keys, i)) && has_sound_queries;
   }

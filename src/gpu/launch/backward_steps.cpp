@@ -22,7 +22,7 @@ PreprocessConfig preprocess_config(const Backward& problem, const Arch& arch) {
                        plan::has_aligned_rows(problem.d_out, dim, kVectorWidth);
   ScoreKind score = plan::score_kind(problem.forward);
   score.dropout = score.mask = false;  // one kernel serves with and without them
-  const int halves = arch.wgmma && plan::runs_in_halves(problem.forward) ? 2 : 1;
+  const int halves = arch.wgmma ? plan::halves_of(problem.forward) : 1;
   return {problem.forward.q.dtype, aligned ? kVectorWidth : 1, score, problem.forward.indices.present(), halves};
 }
 

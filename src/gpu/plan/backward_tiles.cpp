@@ -113,7 +113,7 @@ sm80::BackwardConfig sm80_backward_config(const Backward& problem, const Arch& a
 
 BackwardPasses backward_passes(const Backward& problem, const Arch& arch) {
   const Attention& forward = problem.forward;
-  const int halves = is_usual(forward) ? 1 : 2;
+  const int halves = halves_of(forward);
   BackwardConfig config{.dtype = forward.q.dtype,
                         .head_dim = forward.head_dim / halves,
                         .v_dim = forward.v_head_dim / halves,

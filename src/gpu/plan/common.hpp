@@ -20,6 +20,9 @@ bool is_usual(const Attention& problem);
 // Whether Hopper's kernels can take a wider head with two CTAs, each of which has half of its channels.
 bool runs_in_halves(const Attention& problem);
 
+// The CTAs that share a head in Hopper's kernels.
+inline int halves_of(const Attention& problem) { return runs_in_halves(problem) ? 2 : 1; }
+
 ScoreKind score_kind(const Attention& problem);
 ScoreParams score_params(const Attention& problem);
 DropoutParams dropout_params(const Attention& problem);

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from onchip._layout import SCALED_CHANNELS
 from onchip._tools.bench import flash_attention, mla
 from onchip._tools.bench.suites import mla_cases
 from peers import error_ratio
@@ -19,7 +20,7 @@ def exact_keys(case, step):
     stored = step.stored
     if case.cache_scales:
         parts = mla.fp8_parts(case, stored)
-        scales = parts["k_scale"].double().repeat_interleave(128, -1)
+        scales = parts["k_scale"].double().repeat_interleave(SCALED_CHANNELS, -1)
         stored = torch.cat([parts["k_cache"].double() * scales, parts["k_rope_cache"].double()], -1)
     return stored.double()[step.page_table].flatten(1, 3)
 
@@ -31,7 +32,9 @@ def exact_output(case, step):
     if step.indices is not None:
         seen = seen.new_zeros(case.batch, case.q_len, 1, case.kv_len).scatter(3, step.indices.long(), True)
     scores = torch.einsum("bqhd,bkd->bqhk", step.q.double(), keys) * case.head_dim**-0.5
-    return torch.einsum("bqhk,bkd->bqhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), keys[..., :512])
+    return torch.einsum(
+        "bqhk,bkd->bqhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), keys[..., : case.v_head_dim]
+    )
 
 
 @pytest.mark.parametrize("peak", [1, 4])
