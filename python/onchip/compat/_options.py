@@ -46,6 +46,18 @@ def keywords(
     return more
 
 
+def are_plain(scale: float | None, causal: bool, window_size: Sequence[int], softcap: float) -> bool:
+    """Whether `scale` and `causal` need no check, and are the only options. Then a call can do without `keywords`."""
+    return (
+        (scale is None or type(scale) is float)
+        and type(causal) is bool
+        and type(window_size) is tuple
+        and window_size == (-1, -1)
+        and type(softcap) is float
+        and softcap == 0
+    )
+
+
 def sms(q: Tensor, sm_margin: int) -> Keywords:
     """The keyword that leaves `sm_margin` SMs free."""
     if sm_margin is not None:

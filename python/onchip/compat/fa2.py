@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 import onchip
-from onchip._arguments import Gradients
+from onchip._arguments import Gradients, PagedOptions
+from onchip._torch.calls import plain_paged_attention
 from onchip.compat import _kvcache, _passes, bert_padding
 from onchip.compat._batch import Batch
 from onchip.compat._e4m3 import Descales
 from onchip.compat._kvcache import Cache, NewTokens
-from onchip.compat._options import Keywords, flag, keywords
+from onchip.compat._options import Keywords, are_plain, flag, keywords
 
 __all__ = [
     "bert_padding",
@@ -170,10 +171,17 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Writes k and v into the caches at `cache_seqlens`, and attends to the old and new tokens."""
+    only_reads = (
+        k is v is rotary_cos is rotary_sin is cache_batch_idx is cache_leftpad is None
+        and return_softmax_lse is False
+        and _kvcache.fits_as_it_is(q, k_cache, v_cache, cache_seqlens)
+    )
+    if only_reads and alibi_slopes is None and are_plain(softmax_scale, causal, window_size, softcap):
+        plain: PagedOptions = {"scale": softmax_scale, "causal": causal}
+        return plain_paged_attention((q, k_cache, v_cache), block_table, cache_seqlens, plain, False)[0]
     return_softmax_lse = flag(return_softmax_lse, "return_softmax_lse")
     options = keywords(softmax_scale, causal, window_size, softcap, alibi_slopes=alibi_slopes)
-    is_plain = k is v is rotary_cos is rotary_sin is cache_batch_idx is cache_leftpad is None and not return_softmax_lse
-    if is_plain and _kvcache.fits_as_it_is(q, k_cache, v_cache, cache_seqlens):
+    if only_reads:
         return onchip.paged_attention(q, k_cache, v_cache, block_table, cache_seqlens, **options)
     out, lse = _kvcache.attention(
         q,

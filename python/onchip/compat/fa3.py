@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 import onchip
-from onchip._arguments import Gradients
+from onchip._arguments import Gradients, PagedOptions
 from onchip._scalars import require_integer
+from onchip._torch.calls import plain_paged_attention
 from onchip.compat import _e4m3, _kvcache, _passes, _qv
 from onchip.compat._batch import Batch
 from onchip.compat._e4m3 import E4M3, Descales
 from onchip.compat._kvcache import Cache, NewTokens
-from onchip.compat._options import Keywords, flag, keywords, sms
+from onchip.compat._options import Keywords, are_plain, flag, keywords, sms
 
 __all__ = [
     "flash_attn_combine",
@@ -148,15 +149,20 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Writes k and v into the caches at `cache_seqlens`, and attends to the old and new tokens."""
-    return_softmax_lse = flag(return_softmax_lse, "return_softmax_lse")
-    options = keywords(softmax_scale, causal, window_size, softcap, chunk=attention_chunk, **sms(q, sm_margin))
-    if (
+    only_reads = (
         k is v is qv is rotary_cos is rotary_sin is cu_seqlens_k_new is rotary_seqlens is None
         and cache_batch_idx is cache_leftpad is cu_seqlens_q is None
         and max_seqlen_q is None
-        and not return_softmax_lse
+        and return_softmax_lse is False
         and _kvcache.fits_as_it_is(q, k_cache, v_cache, cache_seqlens)
-    ):
+    )
+    has_no_extras = type(attention_chunk) is type(sm_margin) is int and attention_chunk == sm_margin == 0
+    if only_reads and has_no_extras and are_plain(softmax_scale, causal, window_size, softcap):
+        plain: PagedOptions = {"scale": softmax_scale, "causal": causal}
+        return plain_paged_attention((q, k_cache, v_cache), page_table, cache_seqlens, plain, False)[0]
+    return_softmax_lse = flag(return_softmax_lse, "return_softmax_lse")
+    options = keywords(softmax_scale, causal, window_size, softcap, chunk=attention_chunk, **sms(q, sm_margin))
+    if only_reads:
         return onchip.paged_attention(q, k_cache, v_cache, page_table, cache_seqlens, **options)
     lengths = _kvcache.lengths_of(cache_seqlens, q, cu_seqlens_q)
     out, lse = _kvcache.attention(
