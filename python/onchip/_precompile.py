@@ -115,10 +115,10 @@ def _keys_and_values(
     dtype: str, rows: tuple[int, ...], head_dim: int, v_head_dim: int, absorbed: bool
 ) -> tuple[Layout, Layout]:
     k, v = (_readable(dtype, (*rows, dim)) for dim in (head_dim, v_head_dim))
-    if (head_dim, v_head_dim) not in LATENT_DIMS:
-        return k, v
+    is_view = absorbed and (head_dim, v_head_dim) in LATENT_DIMS
+    widest = k if head_dim >= v_head_dim else v
     # Neither has an address, so only its strides can tell that V is no view of K.
-    return k, v._replace(strides=k.strides if absorbed else (*(2 * stride for stride in k.strides[:-1]), 1))
+    return k, v._replace(strides=k.strides if is_view else (*(2 * stride for stride in widest.strides[:-1]), 1))
 
 
 def _readable(dtype: str, shape: tuple[int, ...]) -> Layout:
