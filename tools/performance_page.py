@@ -41,6 +41,8 @@ RIVALS = PEERS | {
     names.UNQUANTIZED: "onchip in BF16",
     names.UNSHARED: "unshared",
     names.CONTIGUOUS: "contiguous BF16",
+    names.CHAIN: "a chain",
+    names.PLAIN_PAGES: "BF16 pages of 16",
     names.APART: "a call for each part",
 }
 MMA_PEERS = ("flash", "efficient")

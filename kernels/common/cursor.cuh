@@ -11,6 +11,13 @@ class Cursor {
   ONCHIP_INLINE u32 stage() const { return count_ % kStages; }
   ONCHIP_INLINE u32 parity() const { return count_ / kStages % 2; }
 
+  // By at most kStages steps.
+  ONCHIP_INLINE Cursor before(u32 steps) const {
+    Cursor earlier;
+    earlier.count_ = (count_ + 2 * kStages - steps) % (2 * kStages);
+    return earlier;
+  }
+
   ONCHIP_INLINE void advance() {
     constexpr bool kWrapsByItself = (kStages & (kStages - 1)) == 0;
     if (++count_ == 2 * kStages && !kWrapsByItself) count_ = 0;

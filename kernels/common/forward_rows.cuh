@@ -4,6 +4,7 @@
 #include "common/dropout.h"
 #include "common/forward_work.h"
 #include "common/fragment.cuh"
+#include "common/mask_bits.cuh"
 #include "common/score_mod.cuh"
 
 namespace onchip {
@@ -36,6 +37,15 @@ struct ForwardRows {
       const Range keys = visibility.keys_of(own_row(r).token, tile.sequence.lengths);
       fragment::keep_columns(scores, r, {keys.begin - first_key, keys.end - first_key}, kMinusInfinity);
       sees[r] = max(keys.begin, first_key) < min(keys.end, first_key + kKeys);
+    }
+  }
+
+  ONCHIP_INLINE void mask_drafts(float (&scores)[kKeys / 2], int first_key) const {
+    if constexpr (kScore.tree) {
+      const Lengths lengths = tile.sequence.lengths;
+      if (!ptx::uniform(lengths.keys > 0 && first_key + kKeys > lengths.position(0))) return;
+#pragma unroll
+      for (int r = 0; r < 2; ++r) hide_by_tree(scores, r, params.tree, tile.sequence, own_row(r).token, first_key);
     }
   }
 

@@ -70,4 +70,11 @@ struct CacheScales {
   bool dynamic = false;
 };
 
+// K or V.
+struct StoredRows {
+  View numbers;                  // the batch is the page, or else the origin: see Sequence
+  View scales;                   // of an E4M3 cache
+  int log2_scaled_channels = 0;  // of a block scale
+};
+
 }  // namespace onchip

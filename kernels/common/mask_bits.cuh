@@ -38,18 +38,28 @@ class RowBits {
 template <int kCount>
 ONCHIP_INLINE void hide_by_tree(float (&x)[kCount], int half, const TreeMask& tree, const Sequence& sequence, int query,
                                 int first_key) {
-  const int queries = sequence.lengths.queries;
-  const int first = first_key - sequence.lengths.position(0) + fragment::first_column();
+  static_assert(kCount <= 64);
+  const int queries = sequence.lengths.queries, drafts = min(queries, tree.tokens);
+  const int first = first_key - sequence.lengths.position(0);
   const bool* const row =
-      tree.kept.as<const bool>() + tree.kept.offset(sequence.index, clamped(query, 0, queries - 1), 0);
+      tree.kept.as<const bool>() + tree.kept.offset(sequence.index, clamped(query, 0, drafts - 1), 0);
+  // Only the groups of eight columns that hold drafts are looked up.
+  const int begin = ptx::uniform(max(-first, 0) / 8),
+            end = ptx::uniform(drafts == 0 ? 0 : min((drafts - first + 7) / 8, kCount / 4));
+  u32 hidden = 0;
+#pragma unroll 1
+  for (int group = begin; group < end; ++group) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int draft = first + 8 * group + fragment::first_column() + i;
+      const bool kept = row[clamped(draft, 0, drafts - 1) * tree.kept.dim_stride];
+      hidden |= u32{!kept && Range{0, drafts}.contains(draft)} << (2 * group + i);
+    }
+  }
+  if (queries > drafts) hidden = ~0U;
 #pragma unroll
   for (int n = 0; n < kCount / 2; ++n) {
-    const int i = fragment::index(half, n), draft = first + fragment::column(i);
-    if (queries > tree.tokens) {
-      x[i] = kNaN;
-    } else if (Range{0, queries}.contains(draft) && !row[draft * tree.kept.dim_stride]) {
-      x[i] = kMinusInfinity;
-    }
+    if (hidden >> n & 1) x[fragment::index(half, n)] = queries > drafts ? kNaN : kMinusInfinity;
   }
 }
 

@@ -31,7 +31,7 @@ struct ScoreKind {
 
   // What a thread of the forward pass needs beside its fragments.
   [[nodiscard]] ONCHIP_CONSTEXPR int registers() const {
-    return (alibi || dropout ? 64 : softcap ? 52 : 32) + (mask ? 12 : 0);
+    return (alibi || dropout ? 64 : softcap || tree ? 52 : 32) + (mask ? 12 : 0);
   }
 };
 

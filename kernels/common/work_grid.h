@@ -26,6 +26,7 @@ struct WorkGrid {
   // The pieces of a packed batch that get no tiles.
   int skipped_queries = -1;  // sequences with at most this many
   bool skips_strays = false;
+  bool skips_negative_lengths = false;  // which mark the paged sequences that another launch takes
 
   [[nodiscard]] ONCHIP_CONSTEXPR int ranks(Lengths lengths) const {
     return tile_tokens.ceil(keeps_keys ? lengths.keys : lengths.queries);
@@ -34,6 +35,7 @@ struct WorkGrid {
   [[nodiscard]] ONCHIP_CONSTEXPR int tiles_of(Lengths lengths) const { return ranks(lengths) * tracks.value(); }
 
   [[nodiscard]] ONCHIP_INLINE int tiles_of_piece(int i) const {
+    if (skips_negative_lengths && i < sequences.count && sequences.kv_starts[i] < 0) return 0;
     const Lengths lengths = sequences.piece(i).lengths;
     return (i < sequences.count ? lengths.queries <= skipped_queries : skips_strays) ? 0 : tiles_of(lengths);
   }

@@ -158,12 +158,8 @@ class ForwardWarp {
         bits.hide(scores_[m], kMinusInfinity);
       }
     }
-    if (kScore.tree && tile_.sequence.lengths.keys > 0 && key + kKeys > tile_.sequence.lengths.position(0)) {
 #pragma unroll
-      for (int i = 0; i < 2 * kTall; ++i) {
-        hide_by_tree(scores_[i / 2], i % 2, params_.tree, tile_.sequence, rows(i / 2).own_row(i % 2).token, key);
-      }
-    }
+    for (int m = 0; m < kTall; ++m) rows(m).mask_drafts(scores_[m], key);
   }
 
   ForwardShared& shared_;

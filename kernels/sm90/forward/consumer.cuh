@@ -95,7 +95,8 @@ class ForwardConsumer {
     if (blocks == 0) return false;
     key_ = ptx::uniform(tile.first_key);
     last_key_ = key_ + (blocks - 1) * kKeys;
-    unmasked_ = {ptx::uniform(tile.unmasked.begin), ptx::uniform(tile.unmasked.end - kKeys + 1)};
+    const int plain_end = kScore.tree ? min(tile.unmasked.end, tile.sequence.lengths.position(0)) : tile.unmasked.end;
+    unmasked_ = {ptx::uniform(tile.unmasked.begin), ptx::uniform(plain_end - kKeys + 1)};
     softmax_.begin_tile(rows());
     masks_.begin_tile(tile);
     shared_.q_pipeline.wait(q_at_);
@@ -142,6 +143,7 @@ class ForwardConsumer {
     if (!kUsual && !unmasked_.contains(key)) {
       bool sees[2];
       rows().mask(scores_, key, sees);
+      rows().mask_drafts(scores_, key);
       softmax_.skip_unseen(sees);
     }
     masks_.hide(scores_);

@@ -44,6 +44,7 @@ struct ForwardParams {
   PagedInputs paged;
   MaskParams masks;
   i64 lse_rest_bytes = 0;  // from a split's LSE to what rounding took from it, under a bias
+  TreeMask tree;
 };
 
 }  // namespace onchip

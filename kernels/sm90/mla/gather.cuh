@@ -11,7 +11,7 @@ namespace onchip {
 inline constexpr int kGatherRounds = 2;
 
 struct GatheredRow {
-  const char *latent, *rope;
+  const char *v, *k;
   bool exists;  // else it becomes zeros
 };
 
@@ -20,32 +20,28 @@ class Gather {
   static constexpr int kScaledBlocks = kValueDim / MlaConfig::kScaledChannels;
 
   ONCHIP_INLINE Gather(const Stage& stage, int warp)
-      : first_(stage.latent.slab(0) + 8 * warp * kSlabRowBytes), lane_(ptx::lane_here()) {}
+      : first_(stage.v.slab(0) + 8 * warp * kSlabRowBytes), lane_(ptx::lane_here()) {}
 
   ONCHIP_INLINE int row(int round) const { return 4 * round + lane_ / 8; }
 
+  // An ordinary head comes this way only as Q.
   ONCHIP_INLINE void copy(int round, const GatheredRow& from) const {
-    const u32 to = swizzled(first_, row(round), lane_ % 8);
-#pragma unroll
-    for (int slab = 0; slab < kValueDim / kSlabColumns; ++slab) {
-      copy_piece(to + slab * Slab::kSlabBytes, from.latent + slab * kSlabRowBytes, from.exists);
-    }
-    copy_rope(round, from);
+    if constexpr (kVInK) copy_slabs<kValueDim / kSlabColumns>(round, 0, from.v, from.exists);
+    copy_k(round, from);
   }
 
   // There are too few registers to hold loads of E4M3, so a row is copied into its own last slabs and widened there.
   // Tokens of 656 bytes do not start on lines, and a copy that straddles two costs twice. So each slab takes one line.
   // Returns where this lane's share of the first block lies.
   ONCHIP_INLINE u32 copy_narrow(int round, const GatheredRow& from) const {
-    const u32 skew = reinterpret_cast<u64>(from.latent) / 16 % 8, piece = lane_ % 8;
+    const u32 skew = reinterpret_cast<u64>(from.v) / 16 % 8, piece = lane_ % 8;
     const u32 first = first_ + kFirstNarrowSlab * Slab::kSlabBytes + row(round) * kSlabRowBytes;
 #pragma unroll
     for (int line = 0; line <= kScaledBlocks; ++line) {
       const bool in_row = line == 0 ? piece >= skew : line < kScaledBlocks || piece < skew;
-      copy_piece(first + 16 * piece + line * Slab::kSlabBytes, from.latent - 16 * skew + 128 * line,
-                 from.exists && in_row);
+      copy_piece(first + 16 * piece + line * Slab::kSlabBytes, from.v - 16 * skew + 128 * line, from.exists && in_row);
     }
-    copy_rope(round, from);
+    copy_k(round, from);
     return first + (skew + piece) / 8 * Slab::kSlabBytes + (skew + piece) % 8 * 16;
   }
 
@@ -84,9 +80,16 @@ class Gather {
     ptx::copy_16_bytes_or_zeros(to, from + 16 * (lane_ % 8), exists, ptx::Eviction::kNormal);
   }
 
-  ONCHIP_INLINE void copy_rope(int round, const GatheredRow& from) const {
-    if constexpr (kHasRope)
-      copy_piece(swizzled(first_, row(round), lane_ % 8) + sizeof(Stage::latent), from.rope, from.exists);
+  template <int kSlabs>
+  ONCHIP_INLINE void copy_slabs(int round, u32 offset, const char* from, bool exists) const {
+    const u32 to = swizzled(first_, row(round), lane_ % 8) + offset;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      copy_piece(to + slab * Slab::kSlabBytes, from + slab * kSlabRowBytes, exists);
+  }
+
+  ONCHIP_INLINE void copy_k(int round, const GatheredRow& from) const {
+    if constexpr (kKeySlabs > 0) copy_slabs<kKeySlabs>(round, sizeof(Stage::v), from.k, from.exists);
   }
 
   u32 first_, lane_;

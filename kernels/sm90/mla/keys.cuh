@@ -33,18 +33,17 @@ ONCHIP_INLINE const char* row_address(const View& view, CacheSlot slot, int kv_h
   return view.as<const char>() + view.offset(u32(slot.page), u32(slot.token), u32(kv_head)) * kElementBytes;
 }
 
-// The whole CTA calls this, and shares out the lines of the block.
-ONCHIP_INLINE void prefetch_block(const MlaParams& params, const LoadedPart& part, int block) {
-  constexpr int kKeyThreads = MlaConfig::kThreads / kMlaKeys;
-  const int place = part.first_key() + block * kMlaKeys + threadIdx.x / kKeyThreads;
-  const CacheSlot slot = slot_of(params, part, key_at(params, part, place));
+// The whole CTA calls this. Each thread brings one of the part's first keys into L2.
+ONCHIP_INLINE void prefetch_first_keys(const MlaParams& params, const LoadedPart& part) {
+  if (threadIdx.x >= params.prefetched_blocks * kMlaKeys) return;
+  const CacheSlot slot = slot_of(params, part, key_at(params, part, part.first_key() + threadIdx.x));
   if (params.pages.checked(slot.page) < 0) return;
-  const char* row = row_address<kLatentElementBytes>(params.latent, slot, part.kv_head);
-  for (int at = threadIdx.x % kKeyThreads * 128; at < kValueDim * kLatentElementBytes; at += kKeyThreads * 128) {
-    ptx::prefetch_line(row + at);
-  }
-  if (kHasRope && threadIdx.x % kKeyThreads == kKeyThreads - 1)
-    ptx::prefetch_line(row_address<2>(params.rope, slot, part.kv_head));
+  const auto lines = [](const char* row, int bytes) {
+#pragma unroll
+    for (int at = 0; at < bytes; at += kSlabRowBytes) ptx::prefetch_line(row + at);
+  };
+  lines(row_address<kValueElementBytes>(params.v, slot, part.kv_head), kValueDim * kValueElementBytes);
+  lines(row_address<2>(params.k, slot, part.kv_head), kKeySlabs * kSlabRowBytes);
 }
 
 }  // namespace onchip

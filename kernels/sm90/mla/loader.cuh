@@ -1,5 +1,5 @@
 // Fills the MLA kernel's ring, from the value warps. Each of the eight gathers 8 rows of a stage, or has TMA bring 16
-// rows of its own half of the latent.
+// rows of half of the channels.
 //
 // A warp looks up its keys of several blocks at once, one to a lane. It reads the pages a batch ahead of that, and the
 // indices two batches ahead.
@@ -69,7 +69,7 @@ class MlaLoader {
     for (int round = 0; round < kGatherRounds; ++round) {
       const int row = 8 * warp_ + gather.row(round);
       const char* from = params_.q.as<const char>() + 2 * part.row(params_.work, row).in(params_.q);
-      gather.copy(round, {from, from + 2 * kValueDim, row < part.own_rows.size()});
+      gather.copy(round, {from, from + (kVInK ? 2 * kValueDim : 0), row < part.own_rows.size()});
     }
     hand_over_gathered();
     if constexpr (kIndexed) next_batch_ = slot_of(params_, stored, key);  // the index has had time to arrive
@@ -93,8 +93,8 @@ class MlaLoader {
   }
 
   ONCHIP_INLINE GatheredRow row_at(CacheSlot slot) const {
-    return {row_address<kLatentElementBytes>(params_.latent, slot, kv_head_),
-            row_address<2>(params_.rope, slot, kv_head_), slot.page >= 0};
+    return {row_address<kValueElementBytes>(params_.v, slot, kv_head_), row_address<2>(params_.k, slot, kv_head_),
+            slot.page >= 0};
   }
 
   ONCHIP_INLINE void hand_over_gathered() const {
@@ -134,9 +134,9 @@ class MlaLoader {
     if (ptx::lane_here() / kBlockLanes != first_lane / kBlockLanes || params_.pages.checked(slot.page) < 0) return;
     const GatheredRow row = row_at(slot);
 #pragma unroll
-    for (int at = 0; at < kValueDim; at += 128) ptx::prefetch_line(row.latent + at);
+    for (int at = 0; at < kValueDim; at += 128) ptx::prefetch_line(row.v + at);
     ptx::prefetch_line(row_address<sizeof(float)>(params_.scales, slot, kv_head_));
-    if constexpr (kHasRope) ptx::prefetch_line(row.rope + kSlabRowBytes - 1);
+    if constexpr (kHasRope) ptx::prefetch_line(row.k + kSlabRowBytes - 1);
   }
 
   ONCHIP_INLINE void finish_widening() {
@@ -148,26 +148,39 @@ class MlaLoader {
     shared_.full[at_.stage()].arrive_as_warp();
   }
 
+  // HBM loses about 1.5% when every SM asks for all that its ring can take. So the second half of a block waits for an
+  // earlier stage to land. Before the first, such a wait passes at once.
+  ONCHIP_INLINE void pace() const {
+    const Cursor<kStages> earlier = at_.before(kVInK ? 1 : 2);
+    shared_.full[earlier.stage()].wait(earlier.parity());
+  }
+
   // Keys that are not wanted have page -1, where TMA reads zeros. In a cluster, the CTAs take turns at 16 keys each.
   ONCHIP_INLINE void copy_keys() const {
     const int half = warp_ / 4, first_row = warp_ % 4 * kWarpRows;
-    const bool with_rope = kHasRope && half == 0;
+    // The slabs of a row lie side by side in HBM, so an ordinary head's K and V each stay with one warp.
+    constexpr int kValueSlabs = kVInK ? kHalfSlabs : 2 * kHalfSlabs;
+    const bool with_k = kKeySlabs > 0 && half == 0, with_v = kVInK || half == 1;
     const ptx::Eviction eviction = params_.read_once ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
     ptx::Barrier& full = shared_.full[at_.stage()];
     const auto copy_run = [&](int row, CacheSlot slot) {
-#pragma unroll
-      for (int slab = half * kHalfSlabs, i = 0; i < kHalfSlabs; ++i, ++slab) {
-        ptx::multicast_box<kCluster>(stage().latent.slab(slab) + row * kSlabRowBytes, params_.latent_map,
+      const auto copy = [&](const auto& tile, const TensorMap& map, int slab) {
+        ptx::multicast_box<kCluster>(tile.slab(slab) + row * kSlabRowBytes, map,
                                      {slab * kSlabColumns, kv_head_, slot.token, slot.page}, full, eviction);
+      };
+      if (with_v) {
+#pragma unroll
+        for (int i = 0; i < kValueSlabs; ++i) copy(stage().v, params_.v_map, (kVInK ? half * kValueSlabs : 0) + i);
       }
-      if (!with_rope) return;
-      ptx::multicast_box<kCluster>(stage().rope.slab(0) + row * kSlabRowBytes, params_.rope_map,
-                                   {0, kv_head_, slot.token, slot.page}, full, eviction);
+      if (!with_k) return;
+#pragma unroll
+      for (int i = 0; i < kKeySlabs; ++i) copy(stage().k, params_.k_map, i);
     };
     const CacheSlot runs[] = {slot_from(0), slot_from(1)};
     acquire();
+    if (params_.paced && first_row >= kMlaKeys / 2) pace();
     if (!ptx::elect_one()) return;
-    full.arrive_expecting((kHalfSlabs + with_rope) * kWarpRows * kSlabRowBytes);
+    full.arrive_expecting((with_v * kValueSlabs + with_k * kKeySlabs) * kWarpRows * kSlabRowBytes);
     if (warp_ % kCluster != blockIdx.x % kCluster) return;
     copy_run(first_row, runs[0]);
     if (params_.run_keys < kWarpRows) copy_run(first_row + 8, runs[1]);

@@ -1,4 +1,5 @@
-// The kernel for absorbed MLA. Each persistent CTA has a score warpgroup and two value warpgroups, which also load.
+// The kernel for absorbed MLA, and for decoding many rows of an ordinary KV head. Each persistent CTA has a score
+// warpgroup and two value warpgroups, which also load.
 #pragma once
 
 #include "sm90/mla/scores.cuh"
@@ -6,9 +7,7 @@
 
 namespace onchip {
 
-// ptxas keeps wgmma's operands out of a thread's first 24 registers and its last 2. That leaves none for a loader
-// warpgroup.
-inline constexpr int kValueRegisters = 160, kScoreRegisters = 184;
+inline constexpr int kValueRegisters = kConfig.value_registers(), kScoreRegisters = kConfig.score_registers();
 
 ONCHIP_INLINE void prepare(MlaShared& shared, const MlaParams& params) {
   if (threadIdx.x < kStages) {
@@ -17,14 +16,14 @@ ONCHIP_INLINE void prepare(MlaShared& shared, const MlaParams& params) {
     shared.empty[threadIdx.x].init(8 * kCluster);
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {
-    if constexpr (!kGathered) ptx::prefetch_map(params.latent_map);
-    if constexpr (!kGathered && kHasRope) ptx::prefetch_map(params.rope_map);
+    if constexpr (!kGathered) ptx::prefetch_map(params.v_map);
+    if constexpr (!kGathered && kKeySlabs > 0) ptx::prefetch_map(params.k_map);
   }
   __syncwarp();
   if constexpr (kCluster > 1) ptx::cluster_sync();  // no copy may reach a CTA whose barriers are not set up
 }
 
-extern "C" __global__ void __launch_bounds__(MlaConfig::kThreads, 1) __cluster_dims__(kCluster, 1, 1)
+extern "C" __global__ void __maxnreg__((kScoreRegisters + 2 * kValueRegisters) / 3)
     onchip_mla(const __grid_constant__ MlaParams params) {
   extern __shared__ MlaShared mla_shared[];
   MlaShared& shared = mla_shared[0];
@@ -37,6 +36,7 @@ extern "C" __global__ void __launch_bounds__(MlaConfig::kThreads, 1) __cluster_d
   } else {
     ptx::shrink_registers<kValueRegisters>();
     ValueGroup(shared, params).run();
+    if constexpr (!kVInK) ptx::wait_for_previous_kernel();  // which `follows_forward` has put off
   }
 }
 

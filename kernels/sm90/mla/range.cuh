@@ -20,7 +20,7 @@ ONCHIP_INLINE void describe_part(MlaShared& shared, const MlaWork& work, int num
   shared.part(number) = part;
 }
 
-// Lies in the first stage, which is still free.
+// Lies in the stages, which are still free.
 struct RangeScratch {
   static constexpr int kWarps = MlaConfig::kThreads / 32;
   static constexpr int kMostSequences = 4096;
@@ -30,7 +30,7 @@ struct RangeScratch {
   int q_starts[kMostSequences + 1], kv_starts[kMostSequences + 1];
 };
 
-static_assert(sizeof(RangeScratch) <= sizeof(Stage));
+static_assert(sizeof(RangeScratch) <= sizeof(MlaShared::stages));
 
 // Also describes the first part.
 ONCHIP_INLINE void lay_out_range(MlaShared& shared, RangeScratch& scratch, const MlaWork& work) {
@@ -98,9 +98,9 @@ ONCHIP_INLINE void find_range(MlaShared& shared, const MlaParams& params) {
     work.sequences.q_starts_stride = work.sequences.kv_starts_stride = 1;
   }
 #pragma unroll 1
-  for (int pass = copies ? 0 : 1, first = pass; pass < 2; ++pass) {
+  for (int pass = copies && !params.follows_forward ? 0 : 1, first = pass; pass < 2; ++pass) {
     if (pass == 1) {
-      ptx::wait_for_previous_kernel();
+      if (!params.follows_forward) ptx::wait_for_previous_kernel();
       ptx::forget_loads();
     }
     const bool changed = refresh(scratch.kv_starts, given.kv_starts, given.kv_starts_stride,
@@ -108,11 +108,7 @@ ONCHIP_INLINE void find_range(MlaShared& shared, const MlaParams& params) {
                          refresh(scratch.q_starts, given.q_starts, given.q_starts_stride, offsets);
     if (__syncthreads_or(changed) || pass == first) {
       lay_out_range(shared, scratch, work);
-      // As many blocks as the ring takes beside Q. More gain nothing.
-#pragma unroll 1
-      for (int block = 0; block < kStages - 1 && shared.part_count > 0; ++block) {
-        prefetch_block(params, shared.part(0), block);
-      }
+      if (pass == 0 && shared.part_count > 0) prefetch_first_keys(params, shared.part(0));
       __syncwarp();
     }
   }

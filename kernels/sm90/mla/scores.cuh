@@ -1,6 +1,7 @@
 // The MLA kernel's score warpgroup. It holds Q in registers, and turns each block of keys into P in shared memory.
 #pragma once
 
+#include "common/mask_bits.cuh"
 #include "common/online_softmax.cuh"
 #include "common/score_mod.cuh"
 #include "portable/decode/partial_row.cuh"
@@ -23,18 +24,21 @@ class ScoreGroup {
       softmax_.reset();
       int key = ptx::uniform(part.first_key());
       const int end = key + ptx::uniform(part.steps()) * kMlaKeys;
-      const Range unmasked{ptx::uniform(part.seen.begin),
-                           ptx::uniform(min(part.seen.end, part.keys.end)) - kMlaKeys + 1};
+      const int plain_end = kConfig.score.tree ? min(part.seen.end, part.sequence.lengths.position(0)) : part.seen.end;
+      const Range unmasked{ptx::uniform(part.seen.begin), ptx::uniform(min(plain_end, part.keys.end)) - kMlaKeys + 1};
 #pragma unroll 1
       for (; key < end; key += kMlaKeys) step(part, key, kIndexed || !unmasked.contains(key));
       ptx::keep_alive<4 * kHeldSteps>(queries_);
-      finish(part);
       hand_over_p<true>();
+      finish(part);
+      __syncwarp();
+      ptx::named_arrive<MlaConfig::kThreads>(kNormaliserBarrier);
     }
   }
 
  private:
-  static constexpr int kSteps = kConfig.head_dim / 16, kLatentSteps = kValueDim / 16, kHeldSteps = kLatentSteps - 1;
+  static constexpr int kSteps = kConfig.head_dim / 16, kLatentSteps = kValueDim / 16;
+  static constexpr int kHeldSteps = kVInK ? kLatentSteps - 1 : kSteps;
 
   static constexpr bool kPingPong = !kConfig.source.fp8_cache();  // there, widening bounds the time
   // The proxy fence is slow, so one a step serves both P and gathered keys. Without those it waits until Q K^T is
@@ -46,20 +50,32 @@ class ScoreGroup {
     return shared_.stages[at_.stage()];
   }
 
-  ONCHIP_INLINE void read_queries() {
-    const Stage& stage = wait_for_stage();
+  static ONCHIP_INLINE const auto& first_keys(const Stage& stage) {
+    if constexpr (kVInK) {
+      return stage.v;
+    } else {
+      return stage.k;
+    }
+  }
+
+  ONCHIP_INLINE void park_queries(const Stage& stage) const {
     const int lane = ptx::lane_here(), row = first_row_ + lane % 16;
     if constexpr (kHasRope) {
 #pragma unroll
       for (int at = 0; at < kWarpRows * kSlabRowBytes; at += 16 * 32) {
         const u32 own = first_row_ * kSlabRowBytes + 16 * lane + at;
-        const uint4 x = ptx::load_shared_16_bytes(stage.rope.slab(0) + own);
-        ptx::store_shared_16_bytes(shared_.q_rope.slab(0) + own, {x.x, x.y, x.z, x.w});
+        const uint4 x = ptx::load_shared_16_bytes(stage.k.slab(0) + own);
+        ptx::store_shared_16_bytes(shared_.parked[0].rope.slab(0) + own, {x.x, x.y, x.z, x.w});
       }
     }
-    shared_.q_rest[lane / 16][row] =
-        ptx::load_shared_16_bytes(swizzled(stage.latent.slab(stage.latent.kSlabs - 1), row, 6 + lane / 16));
-    stage.latent.read_fragment<16 * kHeldSteps>(queries_, first_row_);
+    shared_.parked[0].rest[lane / 16][row] =
+        ptx::load_shared_16_bytes(swizzled(stage.v.slab(stage.v.kSlabs - 1), row, 6 + lane / 16));
+  }
+
+  ONCHIP_INLINE void read_queries() {
+    const Stage& stage = wait_for_stage();
+    if constexpr (kVInK) park_queries(stage);
+    first_keys(stage).read_fragment<16 * kHeldSteps>(queries_, first_row_);
     ptx::publish_shared_writes();
     ptx::named_sync<kWarpgroupThreads>(kQueryBarrier);
     shared_.scored[at_.stage()].arrive_as_warp();
@@ -75,27 +91,32 @@ class ScoreGroup {
     p_stage_ = -1;
   }
 
-  // Ping-pong: the last block's P is handed over only when this block's Q K^T is issued. Its P V then runs under this
-  // block's softmax. Sooner, the two products would share the tensor cores, which would then idle.
-  ONCHIP_INLINE void step(const LoadedPart& part, int key, bool masked) {
-    if constexpr (!kPingPong) hand_over_p<true>();
-    Stage& stage = wait_for_stage();
-    if constexpr (kFencesKeys) ptx::publish_shared_writes();
-    const auto keys = operand_at(&stage.latent);
+  ONCHIP_INLINE void issue_scores(const Stage& stage) {
+    const auto keys = operand_at(&first_keys(stage));
     ptx::forget<kMlaKeys / 2>(scores_);
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
       if (i < kHeldSteps) {
         ptx::Wgmma<kMlaKeys>::run<kDtype, 0>(scores_, queries_ + 4 * i, keys.columns(i), i > 0);
-      } else {
-        const u64 parked = i < kLatentSteps
-                               ? ptx::wgmma_plain_descriptor(operand_at(shared_.q_rest).address16, 16 * kMlaRows)
-                               : operand_at(&shared_.q_rope).columns(i - kLatentSteps);
-        ptx::Wgmma<kMlaKeys>::run<kDtype, 0, 0>(scores_, parked, keys.columns(i), true);
+      } else if constexpr (kVInK) {
+        ParkedQueries& parked = shared_.parked[0];
+        const u64 queries = i < kLatentSteps
+                                ? ptx::wgmma_plain_descriptor(operand_at(parked.rest).address16, 16 * kMlaRows)
+                                : operand_at(&parked.rope).columns(i - kLatentSteps);
+        ptx::Wgmma<kMlaKeys>::run<kDtype, 0, 0>(scores_, queries, keys.columns(i), true);
       }
     }
     ptx::wgmma_commit();
+  }
+
+  // Ping-pong: the last block's P is handed over only when this block's Q K^T is issued. Its P V then runs under this
+  // block's softmax. Sooner, the two products would share the tensor cores, which would then idle.
+  ONCHIP_INLINE void step(const LoadedPart& part, int key, bool masked) {
+    if constexpr (!kPingPong) hand_over_p<true>();
+    Stage& stage = wait_for_stage();
+    if constexpr (kFencesKeys) ptx::publish_shared_writes();
+    issue_scores(stage);
     if constexpr (kPingPong) hand_over_p<!kFencesKeys>();
     const uint2 listed = kIndexed ? *reinterpret_cast<const uint2*>(shared_.listed[at_.stage()]) : uint2{};
     ptx::wgmma_wait<0>();
@@ -115,7 +136,7 @@ class ScoreGroup {
     fragment::pack<kDtype>(p, scores_);
 #pragma unroll
     for (int i = 0; i < kMlaKeys / 16; ++i) {
-      ptx::store_matrices(swizzled(stage.rope.slab(0), first_row_ + lane % 16, 2 * i + lane / 16), p + 4 * i);
+      ptx::store_matrices(swizzled(stage.k.slab(0), first_row_ + lane % 16, 2 * i + lane / 16), p + 4 * i);
     }
     p_stage_ = at_.stage();
     at_.advance();
@@ -152,7 +173,9 @@ class ScoreGroup {
     } else {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const Range seen = params_.work.visibility.keys_of(own_row(part, r).token, part.sequence.lengths);
+        const int token = own_row(part, r).token;
+        if constexpr (kConfig.score.tree) hide_by_tree(scores_, r, params_.tree, part.sequence, token, key);
+        const Range seen = params_.work.visibility.keys_of(token, part.sequence.lengths);
         fragment::keep_columns(scores_, r, {seen.begin - key, min(seen.end, part.keys.end) - key}, kMinusInfinity);
       }
     }
@@ -162,7 +185,7 @@ class ScoreGroup {
   // TMA brings whole runs of keys, and unused slots may hold NaN, which P = 0 would not cancel.
   ONCHIP_INLINE void clear_unwanted(Stage& stage, Range wanted) const {
     if (wanted.begin <= first_row_ && first_row_ + kWarpRows <= wanted.end) return;
-    stage.latent.clear_rows<32>([&](int row) { return (row & -kWarpRows) == first_row_ && !wanted.contains(row); });
+    stage.v.clear_rows<32>([&](int row) { return (row & -kWarpRows) == first_row_ && !wanted.contains(row); });
     __syncwarp();
   }
 

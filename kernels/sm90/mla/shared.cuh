@@ -2,6 +2,7 @@
 // value warpgroups use it up. A part's Q passes through the ring too, ahead of its keys.
 #pragma once
 
+#include "common/buffers.cuh"
 #include "common/cursor.cuh"
 #include "common/element.cuh"
 #include "ptx/cluster.cuh"
@@ -13,22 +14,25 @@ namespace onchip {
 inline constexpr MlaConfig kConfig = ONCHIP_CONFIG;
 inline constexpr int kDtype = kConfig.dtype;
 inline constexpr int kValueDim = kConfig.v_dim;
-inline constexpr int kStages = MlaConfig::kStages;
+inline constexpr int kStages = kConfig.stages();
 inline constexpr int kCluster = kConfig.cluster;
-inline constexpr bool kHasRope = kConfig.head_dim > kValueDim;
+inline constexpr bool kVInK = kConfig.v_in_k;
+inline constexpr int kKeySlabs = kConfig.k_dim() / kSlabColumns;
+inline constexpr bool kHasRope = kVInK && kKeySlabs > 0;
 inline constexpr bool kIndexed = kConfig.source.layout == kIndexedKeys;
 inline constexpr bool kGathered = kConfig.source.gathered();
-inline constexpr int kLatentElementBytes = kConfig.source.fp8_cache() ? 1 : 2;
+inline constexpr int kValueElementBytes = kConfig.source.fp8_cache() ? 1 : 2;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kHalfColumns = kValueDim / 2;  // of a value warpgroup
 inline constexpr int kHalfSlabs = kHalfColumns / kSlabColumns;
 
 static_assert(kMlaRows == kMlaKeys && kMlaKeys == kSlabColumns, "Q must fit a stage, and P a slab");
+static_assert(kVInK || !kGathered);
 
 enum NamedBarrier {
   kQueryBarrier = 1,
-  kFactorBarrier,  // the value warps arrive when they have read a block's factors, and the score warps wait
-  kValueBarriers,
+  kFactorBarrier,      // the value warps arrive when they have read a block's factors, and the score warps wait
+  kNormaliserBarrier,  // the score warps arrive when they have written a part's normalisers, and the value warps wait
 };
 
 using Slab = SharedTile<kMlaKeys, kSlabColumns>;
@@ -36,8 +40,9 @@ using Slab = SharedTile<kMlaKeys, kSlabColumns>;
 ONCHIP_INLINE Operand<Slab::kSlabBytes> operand_at(const void* tile) { return {ptx::operand_address<kCluster>(tile)}; }
 
 struct Stage {
-  SharedTile<kMlaKeys, kValueDim> latent;
-  Slab rope;  // P takes its place once the scores are done
+  SharedTile<kMlaKeys, kValueDim> v;
+  // The channels of K that are not V's: MLA's rotary ones, or all. P takes the first slab once the scores are done.
+  SharedTile<kMlaKeys, kConfig.k_columns()> k;
 };
 
 struct LoadedPart : MlaPart {
@@ -58,10 +63,15 @@ struct LoadedPart : MlaPart {
   }
 };
 
+// What registers cannot hold of a latent Q.
+struct ParkedQueries {
+  Slab rope;
+  uint4 rest[2][kMlaRows];  // the latent's last 16 columns, without a swizzle
+};
+
 struct MlaShared {
   Stage stages[kStages];
-  Slab q_rope;
-  uint4 q_rest[2][kMlaRows];  // the latent's last 16 columns, without a swizzle
+  [[no_unique_address]] Buffers<ParkedQueries, kVInK ? 1 : 0> parked;
 
   ptx::Barrier full[kStages];    // the value warps and their copies arrive
   ptx::Barrier scored[kStages];  // the score warps arrive, once P is there

@@ -58,7 +58,7 @@ class ValueGroup {
 
   ONCHIP_INLINE void issue_product(bool is_last) {
     const Stage& stage = shared_.stages[at_.stage()];
-    const auto p = operand_at(&stage.rope), values = operand_at(&stage.latent).from_slab(half_ * kHalfSlabs);
+    const auto p = operand_at(&stage.k), values = operand_at(&stage.v).from_slab(half_ * kHalfSlabs);
     wait_for_stage();
     float correction[2];
     read_rows(correction, shared_.corrections);
@@ -84,6 +84,8 @@ class ValueGroup {
 
   ONCHIP_INLINE void store(const LoadedPart& part) {
     const MlaResults& results = params_.results;
+    // After this, every warp has also read the values that store_through_stage overwrites.
+    ptx::named_sync<MlaConfig::kThreads>(kNormaliserBarrier);
     float factors[2];
     read_rows(factors, shared_.normalisers);
     free_factors();
@@ -113,9 +115,8 @@ class ValueGroup {
   // the last block's values, and leave from there as whole lines.
   ONCHIP_INLINE void store_through_stage(const LoadedPart& part, const float (&factors)[2]) const {
     constexpr int kRowLanes = kHalfColumns / 8, kRounds = kWarpRows * kRowLanes / 32;
-    const u32 first = shared_.stages[at_.stage()].latent.slab(half_ * kHalfSlabs) + first_row_ * kSlabRowBytes;
+    const u32 first = shared_.stages[at_.stage()].v.slab(half_ * kHalfSlabs) + first_row_ * kSlabRowBytes;
     const u32 lane = ptx::lane_here(), piece = lane % kRowLanes;
-    ptx::named_sync<kWarpgroupThreads>(kValueBarriers + half_);
 #pragma unroll
     for (int step = 0; step < kHalfColumns / 16; ++step) {
       const float* x = out_ + 8 * step;

@@ -1,6 +1,6 @@
-// Stream-K for absorbed MLA. A worker is one to four CTAs that take 64 rows each along the same keys. A unit of work is
-// a tile of those rows or, under `deterministic`, one of its fixed parts. All units lie end to end, each as long as its
-// cost, and each worker takes an equal range. So only a worker's first and last unit can be cut.
+// Stream-K for the MLA kernel. A worker is one to four CTAs that take 64 rows each along the same keys. A unit of work
+// is a tile of those rows or, under `deterministic`, one of its fixed parts. All units lie end to end, each as long as
+// its cost, and each worker takes an equal range. So only a worker's first and last unit can be cut.
 #pragma once
 
 #include "common/divisor.h"
@@ -63,9 +63,15 @@ struct MlaTally {
 };
 
 struct MlaLayout {
-  bool counts_units = false;  // then each costs 1, and none is cut
+  static constexpr int kFractionBits = 16;
+
+  bool counts_units = false;  // then each costs 1, none is cut, and `per_worker` is in fixed point
   i64 length = 0;
   i64 per_worker = 0;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR i64 start_of(int worker) const {
+    return min(worker * per_worker >> (counts_units ? kFractionBits : 0), length);
+  }
 };
 
 // A worker's units. The sequence that holds its start sets one half of the fields, and that which holds its end the
@@ -88,22 +94,27 @@ struct MlaWork {
 
   Sequences sequences;
   Visibility visibility;
-  int top_k = -1;  // -1 without indices
+  int top_k = -1;                 // -1 without indices
+  int most_queries = kMaxTokens;  // with fewer, longer sequences and stray queries are the forward kernel's
   int kv_heads = 1;
   Divisor group_heads;
   Divisor worker_ctas;
   Divisor tile_rows;
   int workers = 1;
-  int slot_rows = 0;   // of the partial results, from one part of a tile to the next
-  int cut_cost = 0;    // of writing and combining partial results, in blocks
-  int least_cost = 1;  // that is worth a worker
+  int late_workers = 0;   // the last of the grid
+  int slot_rows = 0;      // of the partial results, from one part of a tile to the next
+  int cut_cost = 0;       // of writing and combining partial results, in blocks
+  int least_cost = 1;     // that is worth a worker
+  int spare_eighths = 0;  // of its share of HBM's bandwidth, that a worker can add while others idle
   // Under `deterministic`, a sequence of few queries is cut by its own length alone, and no other is cut.
   int fixed_parts = 0;
   int fixed_queries = 0;
   int least_fixed_blocks = 0;
 
   [[nodiscard]] ONCHIP_CONSTEXPR bool indexed() const { return top_k >= 0; }
-  [[nodiscard]] ONCHIP_CONSTEXPR int pieces() const { return sequences.count + (sequences.packed() ? 2 : 0); }
+  [[nodiscard]] ONCHIP_CONSTEXPR int pieces() const {
+    return sequences.count + (sequences.packed() && most_queries == kMaxTokens ? 2 : 0);
+  }
 
   // With indices each token has its own keys, so a tile holds only one.
   [[nodiscard]] ONCHIP_CONSTEXPR int row_tiles(int queries) const {
@@ -113,7 +124,7 @@ struct MlaWork {
   [[nodiscard]] ONCHIP_INLINE MlaSequence at(int index) const {
     MlaSequence own{sequences.at(index)};
     own.is_stray = index >= sequences.count;
-    own.row_tiles = row_tiles(own.sequence.lengths.queries);
+    own.row_tiles = own.sequence.lengths.queries <= most_queries ? row_tiles(own.sequence.lengths.queries) : 0;
     if (own.row_tiles > 0 && fixed_parts > 1 && own.sequence.lengths.queries <= fixed_queries) {
       const int blocks = with_keys_of(own, {0, own.sequence.lengths.queries}).blocks();
       own.fixed_parts = max(quotient_up(blocks, fixed_blocks(blocks)), 1);
@@ -135,8 +146,11 @@ struct MlaWork {
   [[nodiscard]] ONCHIP_INLINE MlaLayout layout(const MlaTally& all) const {
     const i64 cost = max<i64>(ceil_div<i64>(all.cost, workers), least_cost);
     const i64 units = ceil_div<i64>(all.units, workers);
-    return units * all.longest <= cost + cut_cost ? MlaLayout{true, all.units, units}
-                                                  : MlaLayout{false, all.cost, cost};
+    if (units * all.longest > cost + max<i64>(cut_cost, cost * spare_eighths / 8)) return {false, all.cost, cost};
+    // Idle workers are spread over the grid. Together they would fill whole GPCs, and the other GPCs cannot take all
+    // of HBM's bandwidth. But the last few stay idle, because under PDL they start late.
+    const i64 even = units << MlaLayout::kFractionBits;
+    return {true, all.units, min(ceil_div<i64>(all.units << MlaLayout::kFractionBits, workers - late_workers), even)};
   }
 
   // Sets whichever ends of a worker's range lie in a sequence, which has this tally and follows those summed in
@@ -145,8 +159,7 @@ struct MlaWork {
                            const MlaTally& own) const {
     const int cost = layout.counts_units ? 1 : own.longest;
     const i64 origin = layout.counts_units ? before.units : before.cost, length = own.units * cost;
-    const i64 begin = worker * layout.per_worker - origin;
-    const i64 end = min(begin + layout.per_worker, layout.length - origin);
+    const i64 begin = layout.start_of(worker) - origin, end = layout.start_of(worker + 1) - origin;
     if (begin >= end) return;
     const auto cut_at = [&](int number, int offset) {
       if (fixed_parts > 0 || offset == 0) return MlaRange::Cut{};

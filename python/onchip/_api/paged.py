@@ -108,7 +108,7 @@ def paged_attention(
 
     Args:
         q: [sequences, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`: each sequence's last tokens.
-        k_cache: [pages, page_size, kv_heads, dim], of q's type or float8_e4m3fn. It is never copied.
+        k_cache: [pages, page_size, kv_heads, dim], of q's type or float8_e4m3fn. It is read where it lies.
         v_cache: As k_cache, with a dim of its own.
         page_table: [sequences, most pages]: the pages of each sequence, in order. None gives sequence i page i alone.
         kv_lens: [sequences]: the tokens in the cache, including the new ones.

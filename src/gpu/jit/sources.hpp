@@ -11,6 +11,7 @@
 #include "portable/mask/list_blocks_params.h"
 #include "portable/mask/params.h"
 #include "portable/quantize/params.h"
+#include "portable/unpage/params.h"
 #include "sm80/backward/params.h"
 #include "sm80/forward/params.h"
 #include "sm90/backward/bias_gradient_params.h"
@@ -23,9 +24,9 @@ namespace onchip::cuda {
 
 using KernelConfig =
     std::variant<ForwardConfig, BackwardConfig, BiasGradientConfig, PreprocessConfig, PostprocessConfig, CombineConfig,
-                 DecodeConfig, DecodeCombineConfig, PrefixConfig, AppendConfig, CentresConfig, QuantizeConfig,
-                 PrepareMaskConfig, ListBlocksConfig, AlignBiasConfig, ScreenKeysConfig, ProbeConfig, MlaConfig,
-                 MlaCombineConfig, sm80::ForwardConfig, sm80::BackwardConfig, sm80::RoundQueriesConfig,
+                 DecodeConfig, DecodeCombineConfig, PrefixConfig, UnpageConfig, AppendConfig, CentresConfig,
+                 QuantizeConfig, PrepareMaskConfig, ListBlocksConfig, AlignBiasConfig, ScreenKeysConfig, ProbeConfig,
+                 MlaConfig, MlaCombineConfig, sm80::ForwardConfig, sm80::BackwardConfig, sm80::RoundQueriesConfig,
                  sm80::BiasGradientConfig>;
 
 KernelSource source_of(const KernelConfig& config);

@@ -55,6 +55,7 @@ Params common_params(const Attention& problem, const plan::ForwardPlan& plan) {
   params.sinks = problem.sinks;
   params.score = plan::score_params(problem);
   params.dropout = plan::dropout_params(problem);
+  params.tree = {problem.tree_mask, problem.tree_tokens};
   return params;
 }
 
@@ -90,7 +91,6 @@ sm80::ForwardParams sm80_params(const Attention& problem, const plan::ForwardPla
   auto params = common_params<sm80::ForwardParams>(problem, plan);
   params.q = by_origin(problem.q, problem);
   params.lists = {by_origin(problem.indices, problem), problem.top_k};
-  params.tree = {problem.tree_mask, problem.tree_tokens};
   return params;
 }
 

@@ -26,10 +26,10 @@ void launch_combine(int device, const CombineConfig& config, const CombineParams
 // The argument of the kernel that combines the results of split-KV, which lie in the workspace.
 CombineParams split_parts(const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue);
 
-// Under split-KV, this also launches the combine kernel.
+// Under split-KV, this also launches the combine kernel, unless a later launch is to add more rows.
 template <typename Params>
 void launch_forward(const Kernel& kernel, Params& params, const Attention& problem, const plan::ForwardPlan& plan,
-                    const Queue& queue) {
+                    const Queue& queue, bool is_last = true) {
   const auto run = [&] { launch(kernel, plan.blocks, plan.kernel.threads, &params, queue.stream); };
   if (plan.work.splits.value() == 1) return run();
   const CombineParams combine = split_parts(problem, plan, queue);
@@ -39,7 +39,7 @@ void launch_forward(const Kernel& kernel, Params& params, const Attention& probl
   params.lse_split_stride = combine.lse_part_stride;
   params.lse_rest_bytes = combine.lse_rests * i64{sizeof(float)};
   run();
-  launch_combine(problem.device, split_combiner(plan.kernel), combine, queue.stream);
+  if (is_last) launch_combine(problem.device, split_combiner(plan.kernel), combine, queue.stream);
 }
 
 }  // namespace onchip::cuda

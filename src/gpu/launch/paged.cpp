@@ -1,9 +1,10 @@
 // Launches a step of serving: shared prefixes, then prefill, then decode and its combine kernel.
-#include <bit>
+#include <algorithm>
+#include <tuple>
 
 #include "gpu/launch/forward.hpp"
 #include "gpu/launch/mla.hpp"
-#include "gpu/plan/mla_plan.hpp"
+#include "gpu/launch/paged_forward.hpp"
 #include "gpu/plan/paged_plan.hpp"
 
 namespace onchip::cuda {
@@ -15,19 +16,22 @@ class PagedLauncher {
       : paged_(paged), problem_(paged.attention), plan_(plan), queue_(queue) {}
 
   void run() const {
+    if (problem_.packed()) load_kernel_of_copy();
     if (shares()) launch_prefixes();
-    if (plan_.prefill.blocks > 0) {
-      with_forward_params(problem_, plan_.prefill, nullptr, [&](auto params) {
-        launch_forward(kernel(config_of(plan_.prefill.kernel)), params, problem_, plan_.prefill, queue_);
-      });
+    if (plan_.unpaged) {
+      launch_unpaged(*plan_.unpaged);
+    } else {
+      launch_prefill(paged_, plan_.prefill, nullptr, nullptr, true);
     }
     if (plan_.decode.blocks > 0) launch_decode();
     launch_decode_combine();
+    if (plan_.tall_decode.blocks > 0) launch_tall_decode();
   }
 
  private:
+  [[nodiscard]] KernelFamily family() const { return paged_family(paged_, *queue_.machine.arch); }
   [[nodiscard]] Kernel kernel(const KernelConfig& config) const {
-    return kernel_for(problem_.device, config, [&] { return paged_family(paged_, *queue_.machine.arch); });
+    return kernel_for(problem_.device, config, [&] { return family(); });
   }
 
   template <typename T>
@@ -37,52 +41,56 @@ class PagedLauncher {
 
   [[nodiscard]] bool shares() const { return plan_.prefix.forward.blocks > 0; }
 
-  // A cache without pages is never read, but a map still needs an address.
-  [[nodiscard]] TensorMap page_map(const View& cache, int dim, int run) const {
-    return slab_map(paged_.pages.count > 0 ? cache : problem_.q, paged_.pages.count,
-                    {paged_.pages.size.value(), problem_.kv_heads, dim}, {run, 1});
+  [[nodiscard]] bool prefills() const { return plan_.prefill.blocks > 0 || plan_.unpaged; }
+
+  // Layers with and without a window may share every other kernel. An engine's warm-up would then leave this one out.
+  void load_kernel_of_copy() const {
+    const Arch& arch = *queue_.machine.arch;
+    if (!plan::unpage_config(paged_, plan::key_source(paged_), arch)) return;
+    std::ignore = kernel(config_of(plan::ForwardFamily(problem_, arch, {kPagedKeys}).members().front().kernel));
   }
 
-  template <typename Use>
-  void with_forward_params(const Attention& problem, const plan::ForwardPlan& plan, const int* table_rows,
-                           Use use) const {
-    plan.kernel.is_hopper() ? use(paged_hopper_params(problem, plan, table_rows))
-                            : use(paged_sm80_params(problem, plan, table_rows));
-  }
-
-  [[nodiscard]] sm80::ForwardParams paged_sm80_params(const Attention& problem, const plan::ForwardPlan& plan,
-                                                      const int* table_rows) const {
-    const auto stored = [](const View& numbers, const View& scales, const CacheBlockScales& blocks) {
-      if (blocks.channels == 0) return sm80::StoredRows{numbers, scales};
-      return sm80::StoredRows{numbers, blocks.scales, std::countr_zero(static_cast<unsigned>(blocks.channels))};
-    };
-    sm80::ForwardParams params = sm80_params(problem, plan);
-    params.k = stored(problem.k, paged_.scales.k, paged_.format.k_blocks);
-    params.v = stored(problem.v, paged_.scales.v, paged_.format.v_blocks);
-    params.rope = paged_.format.k_rope;
-    params.static_scales = !paged_.scales.dynamic;
-    params.pages = paged_.pages;
-    params.table_rows = table_rows;
-    return params;
-  }
-
-  [[nodiscard]] ForwardParams paged_hopper_params(const Attention& problem, const plan::ForwardPlan& plan,
-                                                  const int* table_rows) const {
-    ForwardParams params = hopper_params(problem, plan, queue_);
-    params.q = query_map(problem.q, problem.head_dim, problem, plan.work);
-    params.paged = {.single_values = {},
-                    .pages = paged_.pages,
-                    .table_rows = table_rows,
-                    .k = problem.k,
-                    .v = problem.v,
-                    .head_dim = problem.head_dim,
-                    .scales = paged_.scales};
-    if (!plan.kernel.source.gathered()) {
-      params.k = page_map(problem.k, problem.head_dim, plan.work.key_grain.value());
-      params.v = page_map(problem.v, problem.v_head_dim, plan.work.key_grain.value());
-      params.paged.single_values = page_map(problem.v, problem.v_head_dim, 1);
+  // `lengths`, if given, stand in for those of the call.
+  void launch_prefill(const Paged& paged, plan::ForwardPlan plan, const int* table_rows, const int* lengths,
+                      bool is_last) const {
+    if (plan.blocks == 0) return;
+    if (lengths != nullptr) {
+      plan.work.grid.sequences.kv_starts = lengths;
+      plan.work.grid.sequences.kv_starts_stride = 1;
     }
-    return params;
+    with_forward_params(paged, paged.attention, plan, queue_, table_rows, [&](auto params) {
+      launch_forward(kernel(config_of(plan.kernel)), params, problem_, plan, queue_, is_last);
+    });
+  }
+
+  void launch_unpaged(const plan::UnpagePlan& plan) const {
+    const UnpageParams params{.work = plan.work,
+                              .pages = paged_.pages,
+                              .k = stored_keys(paged_),
+                              .v = stored_values(paged_),
+                              .static_scales = !paged_.scales.dynamic,
+                              .kv_heads = Divisor(problem_.kv_heads),
+                              .tables = {at<int>(plan.counting_at), at<int>(plan.table_rows_at),
+                                         at<int>(plan.copied_lengths_at), at<int>(plan.other_lengths_at)},
+                              .k_copy = at<u16>(plan.keys_at),
+                              .v_copy = at<u16>(plan.values_at)};
+    launch(kernel(plan.config), queue_.machine.sms * UnpageParams::kCtasPerSm, UnpageParams::kThreads, &params,
+           queue_.stream);
+    const UnpagedTables& tables = params.tables;
+    Paged copy = plan::on_copy(paged_, plan.work.room);
+    copy.attention.k.data = params.k_copy;
+    copy.attention.v.data = params.v_copy;
+    copy.pages.table = tables.counting;
+    // The longest sequences go last, so that decode can fill their tail.
+    launch_prefill(paged_, plan_.prefill, nullptr, tables.other_lengths, false);
+    launch_prefill(copy, plan.forward, tables.table_rows, problem_.packed() ? tables.copied_lengths : nullptr, true);
+  }
+
+  void launch_tall_decode() const {
+    // It writes results itself, so it must wait for a combine kernel of split-KV, which writes every row.
+    const bool follows_forward =
+        prefills() && plan_.prefill.work.splits.value() == 1 && problem_.max_multiprocessors == 0;
+    mla::launch_plan(paged_, plan_.tall_decode, queue_, follows_forward, [&] { return family(); });
   }
 
   void launch_prefixes() const {
@@ -109,7 +117,7 @@ class PagedLauncher {
       launch(kernel(PrefixConfig{lays_out}), problem_.batch, PrefixParams::kThreads, &search, queue_.stream);
     }
 
-    with_forward_params(gathered, plan.forward, search.table_rows, [&](auto params) {
+    with_forward_params(paged_, gathered, plan.forward, queue_, search.table_rows, [&](auto params) {
       params.work.grid.sequences.q_starts = search.starts;
       params.work.grid.sequences.kv_starts = search.lengths;
       params.lse_split_stride = plan::query_rows(gathered);
@@ -132,7 +140,7 @@ class PagedLauncher {
 
   void launch_decode() const {
     const plan::DecodePlan& plan = plan_.decode;
-    const bool after_forward = plan_.prefill.blocks > 0 || shares();
+    const bool after_forward = prefills() || shares();
     const DecodeParams params{
         .work = decode_work(),
         .pages = paged_.pages,
@@ -175,7 +183,7 @@ class PagedLauncher {
                                      .prefix_splits = prefix.forward.work.splits.value(),
                                      .prefix_rows = plan::query_rows(prefix.gathered)};
     // Under `indices`, only the forward kernel knows which pages count.
-    const bool checks_pages = plan_.prefill.blocks > 0 && !problem_.indices.present();
+    const bool checks_pages = prefills() && !problem_.indices.present();
     const int blocks = params.combining_ctas + (checks_pages ? problem_.batch : 0);
     if (blocks > 0)
       launch(kernel(DecodeCombineConfig{}), blocks, 32 * DecodeCombineParams::kWarps, &params, queue_.stream);
@@ -197,6 +205,16 @@ KernelFamily paged_family(const Paged& problem, const Arch& arch) {
     if (const auto config = plan::decode_config(problem, head_warps, arch)) family.emplace_back(*config);
   }
   family.emplace_back(DecodeCombineConfig{});
+  const auto extend = [&](const KernelFamily& more) {
+    for (const KernelConfig& config : more) {
+      if (std::ranges::find(family, config) == family.end()) family.push_back(config);
+    }
+  };
+  if (plan::can_decode_tall(problem, arch)) extend(mla::family(problem));
+  if (const auto config = plan::unpage_config(problem, plan::key_source(problem), arch)) {
+    family.emplace_back(*config);
+    extend(forward_family(problem.attention, arch, {kPagedKeys}));
+  }
   if (problem.share_prefixes) family.insert(family.end(), {PrefixConfig{false}, PrefixConfig{true}});
   return family;
 }

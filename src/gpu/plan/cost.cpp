@@ -180,6 +180,48 @@ onchip_explanation explain_decode(const Attention& problem, Lengths lengths, dou
   return cost;
 }
 
+// Whole tiles for each worker or, if they would load the workers too unevenly, stream-K.
+onchip_explanation explain_tall_decode(const Attention& problem, Lengths lengths, double key_bytes, const MlaPlan& plan,
+                                       const RatedMachine& gpu) {
+  onchip_explanation cost = forward_totals(problem, lengths, key_bytes);
+  cost.kernel = "decode";
+  cost.tile_rows = kMlaRows;
+  cost.tile_keys = kMlaKeys;
+  cost.packed_heads = plan.work.group_heads.value();
+  cost.shared_bytes = plan.config.shared_bytes();
+  cost.registers = plan.config.score_registers();
+  cost.fits_l2 = stays_in_l2(cost.streamed_bytes, gpu.machine) ? 1 : 0;
+
+  const int blocks = ceil_div(seen_keys(problem, lengths), kMlaKeys), each = blocks + MlaWork::kStartCost;
+  const int64_t units = int64_t{problem.batch} * problem.kv_heads, workers = plan.work.workers;
+  const MlaLayout layout = plan.work.layout({units, units * each, each});
+  const int64_t range = layout.counts_units ? ceil_div(units, workers) * each : layout.per_worker;
+  cost.splits = static_cast<int>(ceil_div<int64_t>(each, range));
+  cost.tiles = layout.counts_units ? units : ceil_div(layout.length, range);
+  cost.waves = double(cost.tiles) / double(workers);
+  cost.last_wave_waste = 1 - double(units * each) / double(range * workers);
+
+  const double row_flops = 2 * double(units * blocks) * kMlaKeys * (problem.head_dim + problem.v_head_dim);
+  set_waste(cost, row_flops * kMlaRows, row_flops * lengths.queries * cost.packed_heads);
+  cost.hbm_bytes = cost.least_hbm_bytes;
+  cost.seconds = 2 * kLaunchSeconds + hbm_seconds(cost.hbm_bytes, gpu);
+  return cost;
+}
+
+// The copy is one more pass over the keys, which the forward kernel then reads in 16 bits.
+onchip_explanation explain_unpaged(const Attention& problem, Lengths lengths, double key_bytes, const ForwardPlan& plan,
+                                   const RatedMachine& gpu) {
+  const double copy_bytes = 2.0 * (problem.head_dim + problem.v_head_dim);
+  const double moved = (key_bytes + copy_bytes) * seen_keys(problem, lengths) * problem.batch * problem.kv_heads;
+  const onchip_explanation whole = forward_totals(problem, lengths, key_bytes);
+  onchip_explanation cost = explain_forward(problem, lengths, copy_bytes, plan, gpu);
+  cost.least_hbm_bytes = whole.least_hbm_bytes;
+  cost.unfused_hbm_bytes = whole.unfused_hbm_bytes;
+  cost.hbm_bytes += moved;
+  cost.seconds += kLaunchSeconds + hbm_seconds(moved, gpu);
+  return cost;
+}
+
 // The channels of all products of a pass. Each computes S; a pass for the keys adds dP, dQ and dK; one for the values,
 // dV.
 int product_channels(const BackwardConfig& pass, int qk_channels, int v_channels) {
@@ -226,6 +268,9 @@ onchip_explanation explain(const Paged& problem, const RatedMachine& gpu) {
   const PagedPlan plan = plan_paged(problem, gpu.machine);
   const Lengths lengths{attention.q_tokens, attention.max_kv_len};
   const double key_bytes = key_and_value_bytes(attention) + (problem.scales.dynamic ? 2 * 4 : 0);
+  if (problem.format.k_blocks.channels > 0 || attention.tree_mask.present()) refuse_unmodelled();
+  if (plan.unpaged) return explain_unpaged(attention, lengths, key_bytes, plan.unpaged->forward, gpu);
+  if (plan.tall_decode.blocks > 0) return explain_tall_decode(attention, lengths, key_bytes, plan.tall_decode, gpu);
   return plan.decode.blocks > 0 ? explain_decode(attention, lengths, key_bytes, plan.decode, gpu)
                                 : explain_forward(attention, lengths, key_bytes, plan.prefill, gpu);
 }

@@ -26,11 +26,8 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
     while (amount > least && !fits()) amount -= step;
   };
   const bool holds_a_stage_back = config.source.gathered() && !config.source.fp8_cache();
-  tiling = {.keys = 32, .kv_stages = holds_a_stage_back ? 3 : 2, .ping_pong = !narrow};
-  // Plain heads of 512 are as fast without ping-pong, and with it ptxas 13.5 spills.
-  if (config.halves > 1 && config.depth == 256 && config.source == KeySource{} && config.score == ScoreKind{}) {
-    tiling.ping_pong = false;
-  }
+  // Halves are as fast without ping-pong, and with it ptxas 13.5 spills.
+  tiling = {.keys = 32, .kv_stages = holds_a_stage_back ? 3 : 2, .ping_pong = !narrow && config.halves == 1};
   // Narrower blocks waste less at the edges of a window, and suit the few registers of a producer that gathers pages.
   if (config.fp8()) {
     tiling.keys = kQuantizedBlockKeys;
@@ -69,7 +66,7 @@ ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySour
   // One kernel reads both kinds of scales.
   if (source.format == kStaticFp8Cache) source.format = kDynamicFp8Cache;
   const bool fits = is_usual(problem) || (runs_in_halves(problem) && !source.gathered());
-  const bool suits_hopper = fits && source.is_usual() && !problem.tree_mask.present();
+  const bool suits_hopper = fits && source.is_usual();
   arch.wgmma&& suits_hopper ? add_hopper(problem, arch, source) : add_sm80(problem, arch, source);
 }
 
@@ -77,7 +74,7 @@ void ForwardFamily::add_hopper(const Attention& problem, const Arch& arch, KeySo
   if (problem.fp8()) source.format = kBlockScaledFp8;
   if (source.fp8_cache()) source.layout = kPagedKeys;
   const int out_type = problem.out.dtype == kFloat16 ? kFloat16 : kBFloat16;
-  const int halves = is_usual(problem) ? 1 : 2;
+  const int halves = halves_of(problem);
   const ForwardConfig config{.dtype = problem.fp8() ? out_type : problem.q.dtype,
                              .depth = round_up(problem.head_dim / halves, problem.fp8() ? 32 : 16),
                              .v_dim = problem.v_head_dim / halves,
@@ -91,7 +88,8 @@ void ForwardFamily::add_hopper(const Attention& problem, const Arch& arch, KeySo
 
   // A third warpgroup keeps the exponential unit busier and reads K and V less often, but has only 160 registers.
   const int width = max(config.depth, config.v_columns());
-  if (config.score.positional() || config.score.dropout || width > 128 || source.gathered()) return;
+  if (config.score.positional() || config.score.dropout || config.score.tree || width > 128 || source.gathered())
+    return;
   if (((config.fp8() || config.score.mask) && config.score.nonlinear()) || tuned("warpgroups", 0) != 0) return;
   if (config.score.bias != 0) {
     if (const auto tiling = tall_biased_tiling(config, width, arch)) add(config, *tiling, 1.2, 384);

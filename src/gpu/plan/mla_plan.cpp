@@ -10,6 +10,8 @@ namespace {
 
 constexpr int kMostWorkerCtas = 4;
 constexpr int kMostRunKeys = 16, kLeastRunKeys = 8;
+constexpr int kUnpacedRingBytes = 120 * 1024;
+constexpr int kTallHeadDim = 128;  // wider heads gain nothing over the decode kernel
 
 // Under `deterministic`, a sequence of up to this many queries has at most this many parts, of at least this many keys.
 constexpr int kFixedMlaQueries = 4, kFixedMlaParts = 16, kLeastFixedMlaKeys = 1024;
@@ -24,7 +26,7 @@ MlaConfig mla_config(const Paged& paged) {
   KeySource source{mla_run_keys(paged.pages) < kLeastRunKeys ? kSmallPages : kPagedKeys};
   if (problem.k.dtype == kE4M3) source = {kSmallPages, kLatentFp8Cache};
   if (problem.indices.present()) source.layout = kIndexedKeys;
-  return {problem.q.dtype, problem.head_dim, problem.v_head_dim, source, score_kind(problem)};
+  return {problem.q.dtype, problem.head_dim, problem.v_head_dim, problem.absorbed(), source, score_kind(problem)};
 }
 
 // The rows that share their keys in most sequences.
@@ -76,7 +78,7 @@ int64_t allow_stream_k_cuts(MlaPlan& plan, const Attention& problem) {
 
 bool has_mla_kernel(const Attention& problem, const Arch& arch) {
   return arch.wgmma && problem.absorbed() && !problem.mask.present() && !problem.bias.present() &&
-         !problem.tree_mask.present() && problem.dropout == 0;
+         !(problem.tree_mask.present() && problem.indices.present()) && problem.dropout == 0;
 }
 
 bool has_mla_kernel(const Paged& paged, const Arch& arch) {
@@ -87,6 +89,14 @@ bool has_mla_kernel(const Paged& paged, const Arch& arch) {
       format.k_blocks.scales.dtype == kFloat32 && format.k_blocks.channels == MlaConfig::kScaledChannels;
   return has_mla_kernel(problem, arch) &&
          (problem.k.dtype == kE4M3 ? holds_v_alone && has_latent_scales : holds_v_alone || format.rope_dim == 0);
+}
+
+bool can_decode_tall(const Paged& paged, const Arch& arch) {
+  const Attention& problem = paged.attention;
+  const bool has_dims = problem.head_dim == kTallHeadDim && problem.v_head_dim == kTallHeadDim;
+  const bool suits_tma =
+      problem.k.dtype != kE4M3 && paged.format.rope_dim == 0 && mla_run_keys(paged.pages) >= kLeastRunKeys;
+  return arch.wgmma && is_usual(problem) && has_dims && suits_tma && !problem.deterministic;
 }
 
 Paged as_one_page_each(const Attention& problem) {
@@ -100,44 +110,51 @@ Paged as_one_page_each(const Attention& problem) {
 
 std::vector<MlaConfig> mla_configs(const Paged& paged) {
   std::vector configs{mla_config(paged)};
-  if (!configs[0].source.gathered()) configs.emplace_back(mla_config(paged)).cluster = 2;
+  if (configs[0].v_in_k && !configs[0].source.gathered()) configs.emplace_back(mla_config(paged)).cluster = 2;
   return configs;
 }
 
-MlaPlan plan_mla(const Paged& paged, const Sequences& sequences, const Machine& machine) {
+MlaPlan plan_mla(const Paged& paged, const Sequences& sequences, const Machine& machine, Arena& arena) {
   const Attention& problem = paged.attention;
   MlaPlan plan;
   plan.config = mla_config(paged);
   if (query_rows(problem) == 0) return plan;
   check_count(double(problem.q_tokens) * problem.heads, "rows in a sequence");
 
-  const int64_t rows = likely_rows(problem);
+  const bool is_tall_decode = !plan.config.v_in_k;
+  const int64_t rows = is_tall_decode ? min<int64_t>(likely_rows(problem), kMlaRows) : likely_rows(problem);
   const int ctas = tuned("worker_ctas", worker_ctas_for(rows, machine.sms));
   const int cta_rows = static_cast<int>(min<int64_t>(rows, kMlaRows));
   if (!plan.config.source.gathered() && ctas % 2 == 0) plan.config.cluster = tuned("cluster", 2);
   plan.work = {.sequences = sequences,
                .visibility = problem.visibility,
                .top_k = problem.indices.present() ? problem.top_k : -1,
+               .most_queries = is_tall_decode ? kMlaRows / (problem.heads / problem.kv_heads) : kMaxTokens,
                .kv_heads = problem.kv_heads,
                .group_heads = Divisor(problem.heads / problem.kv_heads),
                .worker_ctas = Divisor(ctas),
                .tile_rows = Divisor(ctas * kMlaRows),
                .workers = machine.sms / ctas,
-               // Writing and reading two float32 parts of 8 rows moves about as many bytes as a block of keys.
-               .cut_cost = tuned("cut_cost", 2 + cta_rows / 8),
-               .least_cost = tuned("least_cost", 3)};
+               .late_workers = machine.sms / ctas / 16,
+               // Writing and reading two float32 parts of 8 rows moves about as many bytes as a block of keys. CTAs
+               // that share their keys take half as long over a block.
+               .cut_cost = tuned("cut_cost", (2 + cta_rows / 8) * min(ctas, 2)),
+               .least_cost = tuned("least_cost", plan.config.stages()),
+               .spare_eighths = tuned("spare", rows <= kMlaRows && !plan.config.source.gathered() ? 4 : 0)};
+  plan.combine_threads = is_tall_decode ? 128 : 256;
   plan.blocks = plan.work.workers * ctas;
   plan.run_keys = mla_run_keys(paged.pages);
   plan.read_once =
       tuned("read_once", ctas == plan.config.cluster && rows <= plan.work.tile_rows.value() && !paged.share_prefixes);
+  const bool waits_for_hbm = plan.read_once && ctas == 1;
+  plan.prefetched_blocks = tuned("prefetched", waits_for_hbm ? 3 : 2);
+  plan.paced = tuned("paced", waits_for_hbm && plan.config.stages() * plan.config.stage_bytes() > kUnpacedRingBytes);
 
   const int64_t partial_rows =
       problem.deterministic ? allow_fixed_cuts(plan, problem) : allow_stream_k_cuts(plan, problem);
-  Arena arena;
   plan.lists_at = arena.take(problem.deterministic ? 0 : sizeof(MlaPartList) * plan.lists);
   plan.softmaxes_at = arena.take(sizeof(PartSoftmax) * partial_rows);
   plan.sums_at = arena.take(sizeof(float) * partial_rows * problem.v_head_dim);
-  plan.workspace_bytes = arena.size();
   return plan;
 }
 

@@ -16,12 +16,15 @@ struct MlaPlan {
   // See MlaParams.
   int run_keys = 0;
   bool read_once = false;
+  int prefetched_blocks = 0;
+  bool paced = false;
+
+  int combine_threads = 0;
 
   // Offsets in the workspace.
   size_t lists_at = 0;
   size_t softmaxes_at = 0;
   size_t sums_at = 0;
-  size_t workspace_bytes = 0;
 };
 
 // Contiguous keys as a cache without lengths or a table: each sequence has one page, or all share one if packed.
@@ -29,10 +32,13 @@ Paged as_one_page_each(const Attention& problem);
 
 // All that such a call may need, at any batch size, length and head count.
 std::vector<MlaConfig> mla_configs(const Paged& paged);
-MlaPlan plan_mla(const Paged& paged, const Sequences& sequences, const Machine& machine);
+MlaPlan plan_mla(const Paged& paged, const Sequences& sequences, const Machine& machine, Arena& arena);
 
 // If not, the call goes the way of ordinary attention.
 bool has_mla_kernel(const Attention& problem, const Arch& arch);
 bool has_mla_kernel(const Paged& paged, const Arch& arch);
+
+// Whether the kernel can decode these ordinary heads. It then takes the sequences that fit one tile.
+bool can_decode_tall(const Paged& paged, const Arch& arch);
 
 }  // namespace onchip::plan

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "gpu/plan/tuning.hpp"
+
 namespace onchip::plan {
 namespace {
 
@@ -90,6 +92,54 @@ PrefixPlan plan_prefixes(const Paged& paged, const DecodeWork& decode, const Mac
   return plan;
 }
 
+// Beyond one warp's rows, each warp of the decode kernel reads all keys again. On wgmma, 64 rows read them once.
+// But that kernel takes longer to start and to combine its parts, so it needs many sequences or KV heads.
+bool decodes_tall(const Paged& paged, const Machine& machine) {
+  const Attention& problem = paged.attention;
+  const int64_t group = problem.heads / problem.kv_heads;
+  int queries = problem.q_tokens;
+  if (problem.packed()) {  // beside a prefill, most sequences have one
+    queries =
+        problem.max_q_len * group > kMlaRows ? 1 : min(problem.max_q_len, ceil_div(queries, max(problem.batch, 1)));
+  }
+  return can_decode_tall(paged, *machine.arch) && !may_share(paged) &&
+         queries * group > tuned("tall_rows", kDecodeWarpRows) && queries * group <= kMlaRows &&
+         2 * int64_t{problem.batch} * problem.kv_heads >= machine.sms;
+}
+
+ForwardPlan lay_out_prefill(const Paged& paged, const Sequences& sequences, const ForwardCut& cut, int skipped_queries,
+                            const Machine& machine, Arena& arena) {
+  ForwardPlan plan = lay_out(paged.attention, sequences, cut, machine, arena);
+  plan.work.key_grain = run_keys(paged.pages);
+  plan.work.grid.skipped_queries = skipped_queries;
+  return plan;
+}
+
+void plan_prefill(PagedPlan& plan, const Paged& paged, const Machine& machine, Arena& arena) {
+  const Sequences sequences = paged_sequences(paged);
+  const int decoded = plan.decode.work.most_queries;
+  ForwardCut cut = prefill_cut(paged, decoded, machine);
+  plan.unpaged = plan_unpage(paged, key_source(paged), sequences, *machine.arch, arena);
+  if (!plan.unpaged) {
+    plan.prefill = lay_out_prefill(paged, sequences, cut, decoded, machine, arena);
+    return;
+  }
+  const Paged copy = on_copy(paged, plan.unpaged->work.room);
+  const ForwardCut copy_cut = prefill_cut(copy, decoded, machine);
+  ForwardPlan& copied = plan.unpaged->forward = lay_out_prefill(copy, sequences, copy_cut, decoded, machine, arena);
+  if (!paged.attention.packed()) return;
+
+  // The two launches share the results of split-KV, and one combine kernel.
+  cut.splits = copy_cut.splits;
+  Arena shared;
+  plan.prefill = lay_out_prefill(paged, sequences, cut, decoded, machine, shared);
+  plan.prefill.counter_at = arena.take(sizeof(Tickets::Counter));
+  plan.prefill.outs_at = copied.outs_at;
+  plan.prefill.lses_at = copied.lses_at;
+  copied.work.grid.skips_strays = true;
+  copied.work.grid.skips_negative_lengths = plan.prefill.work.grid.skips_negative_lengths = true;
+}
+
 }  // namespace
 
 Sequences paged_sequences(const Paged& problem) {
@@ -112,13 +162,15 @@ PagedPlan plan_paged(const Paged& paged, const Machine& machine) {
   if (query_rows(problem) == 0) return plan;
   const Sequences sequences = paged_sequences(paged);
   Arena arena;
-  plan.decode = plan_decode(paged, sequences, machine, arena);
-  if (problem.packed() || plan.decode.blocks == 0) {
-    const int decoded_queries = plan.decode.work.most_queries;
-    plan.prefill = lay_out(problem, sequences, prefill_cut(paged, decoded_queries, machine), machine, arena);
-    plan.prefill.work.key_grain = run_keys(paged.pages);
-    plan.prefill.work.grid.skipped_queries = decoded_queries;
+  if (decodes_tall(paged, machine)) {
+    plan.tall_decode = plan_mla(paged, sequences, machine, arena);
+    plan.decode.work.sequences = sequences;
+    plan.decode.work.visibility = problem.visibility;
+    plan.decode.work.most_queries = plan.tall_decode.work.most_queries;
+  } else {
+    plan.decode = plan_decode(paged, sequences, machine, arena);
   }
+  if (problem.packed() || plan.decode.work.most_queries == 0) plan_prefill(plan, paged, machine, arena);
   if (plan.decode.blocks > 0 && may_share(paged)) plan.prefix = plan_prefixes(paged, plan.decode.work, machine, arena);
   plan.workspace_bytes = arena.size();
   return plan;

@@ -3,6 +3,8 @@
 
 #include "gpu/plan/decode_plan.hpp"
 #include "gpu/plan/forward_plan.hpp"
+#include "gpu/plan/mla_plan.hpp"
+#include "gpu/plan/unpage_plan.hpp"
 
 namespace onchip::plan {
 
@@ -23,8 +25,10 @@ struct PrefixPlan {
 // A part without blocks does not run.
 struct PagedPlan {
   PrefixPlan prefix;
-  ForwardPlan prefill;  // long sequences, and rows outside every sequence
+  ForwardPlan prefill;                // long sequences, and rows outside every sequence
+  std::optional<UnpagePlan> unpaged;  // the longest sequences, or all of a batch that is not packed
   DecodePlan decode;
+  MlaPlan tall_decode;  // in place of `decode`, whose work then only says which sequences it takes
   size_t workspace_bytes = 0;
 };
 

@@ -34,9 +34,10 @@ class MlaLaunches : public WithFakeGpu {
 TEST_F(MlaLaunches, PagesArriveByTmaInPairsOfCtas) {
   const auto [mla, combine] = run();
   EXPECT_EQ(mla.blocks, kSms);
+  EXPECT_EQ(mla.cluster, 2);
   EXPECT_EQ(mla.params.work.worker_ctas.value(), 2);
-  expect_map(mla.params.latent_map, args_.v, 16);
-  expect_map(mla.params.rope_map, channels_of(args_.k, 512, 64), 16);
+  expect_map(mla.params.v_map, args_.v, 16);
+  expect_map(mla.params.k_map, channels_of(args_.k, 512, 64), 16);
   EXPECT_EQ(mla.params.q.data, args_.q.data);
   EXPECT_EQ(mla.params.pages.table, paged_.page_table.data);
   EXPECT_EQ(mla.params.work.sequences.kv_starts, paged_.kv_lens.data);
@@ -61,9 +62,9 @@ TEST_F(MlaLaunches, AnFp8TokenIsReadInItsThreeParts) {
   paged_.k_scale = paged_.v_scale = gpu({5000, 64, 1, 4}, ONCHIP_FLOAT32);
   paged_.k_rope_cache = gpu({5000, 64, 1, 64});
   const MlaParams params = std::get<0>(run()).params;
-  EXPECT_EQ(params.latent.data, args_.k.data);
+  EXPECT_EQ(params.v.data, args_.k.data);
   EXPECT_EQ(params.scales.data, paged_.k_scale.data);
-  EXPECT_EQ(params.rope.data, paged_.k_rope_cache.data);
+  EXPECT_EQ(params.k.data, paged_.k_rope_cache.data);
   EXPECT_EQ(params.indices.data, args_.indices.data);
   EXPECT_EQ(params.work.top_k, 2048);
 }
@@ -75,7 +76,7 @@ TEST_F(MlaLaunches, ADeterministicPromptNeedsNeitherWorkspaceNorCombine) {
   args_.deterministic = 1;
   const auto [mla] = launches<MlaParams>({"mla"}, [&] { attention(args_, workspace_for(args_), stream_); });
   EXPECT_EQ(workspace_.bytes, 0);
-  expect_map(mla.params.latent_map, args_.v, 16);
+  expect_map(mla.params.v_map, args_.v, 16);
   EXPECT_EQ(mla.params.pages.table, nullptr);
 }
 

@@ -2,7 +2,9 @@
 #include "launch_fixture.hpp"
 #include "portable/append/params.h"
 #include "portable/decode/params.h"
+#include "portable/unpage/params.h"
 #include "sm90/forward/params.h"
+#include "sm90/mla/params.h"
 
 namespace onchip::test {
 namespace {
@@ -67,6 +69,62 @@ TEST_F(PagedLaunches, AMixedBatchRunsPrefillByTmaAndThenDecode) {
   std::vector<Region> used = regions(decode.params);
   used.push_back({prefill.params.tickets.counter, sizeof(Tickets::Counter)});
   expect_in_workspace(used);
+}
+
+TEST_F(PagedLaunches, LongPrefillsReadACopyOfAnFp8CacheAndTheOthersTheCache) {
+  args_.q = gpu({4096, 32, 128});
+  args_.out = gpu({4096, 32, 128});
+  args_.cu_seqlens_q = gpu({17}, ONCHIP_INT32);
+  args_.k = gpu({5000, 16, 8, 128}, ONCHIP_FLOAT8_E4M3);
+  args_.v = gpu({5000, 16, 8, 128}, ONCHIP_FLOAT8_E4M3);
+  paged_.k_scale = gpu({5000, 16, 8}, ONCHIP_FLOAT32);
+  paged_.v_scale = gpu({5000, 16, 8}, ONCHIP_FLOAT32);
+  const auto [unpage, direct, copied, decode, merge] =
+      run<UnpageParams, ForwardParams, ForwardParams, DecodeParams, DecodeCombineParams>(
+          {"unpage", "forward", "forward", "decode", "decode_combine"});
+  const UnpagedTables& tables = unpage.params.tables;
+  EXPECT_EQ(unpage.params.v.numbers.data, args_.v.data);
+  EXPECT_EQ(unpage.params.v.scales.data, paged_.v_scale.data);
+  EXPECT_EQ(direct.params.paged.k.data, args_.k.data);
+  EXPECT_EQ(direct.params.work.grid.sequences.kv_starts, tables.other_lengths);
+  EXPECT_EQ(decoded(copied.params.k).data, unpage.params.k_copy);
+  EXPECT_EQ(decoded(copied.params.v).data, unpage.params.v_copy);
+  EXPECT_EQ(copied.params.paged.pages.table, tables.counting);
+  EXPECT_EQ(copied.params.paged.table_rows, tables.table_rows);
+  EXPECT_EQ(copied.params.work.grid.sequences.kv_starts, tables.copied_lengths);
+  EXPECT_EQ(merge.params.work.sequences.kv_starts, paged_.kv_lens.data) << "the check reads the caller's lengths";
+  const i64 runs = unpage.params.work.room, copy_bytes = runs * kUnpagedRunKeys * 8 * 128 * 2;
+  std::vector<Region> used = regions(decode.params);
+  used.insert(used.end(), {{direct.params.tickets.counter, sizeof(Tickets::Counter)},
+                           {copied.params.tickets.counter, sizeof(Tickets::Counter)},
+                           {tables.counting, 4 * runs},
+                           {tables.table_rows, 4 * 16},
+                           {tables.copied_lengths, 4 * 16},
+                           {tables.other_lengths, 4 * 16},
+                           {unpage.params.k_copy, copy_bytes},
+                           {unpage.params.v_copy, copy_bytes}});
+  expect_in_workspace(used);
+}
+
+TEST_F(PagedLaunches, ManyRowsOfAKvHeadDecodeOnTheMlaKernel) {
+  args_.q = gpu({16, 8, 32, 128});
+  args_.out = gpu({16, 8, 32, 128});
+  const auto [tall, combine] = run<MlaParams, MlaCombineParams>({"mla", "mla_combine"});
+  expect_map(tall.params.k_map, args_.k, 16);
+  expect_map(tall.params.v_map, args_.v, 16);
+  EXPECT_FALSE(tall.params.follows_forward);
+
+  args_.q = gpu({128, 32, 128});
+  args_.out = gpu({128, 32, 128});
+  args_.cu_seqlens_q = gpu({17}, ONCHIP_INT32);
+  args_.max_seqlen_q = 8;
+  const auto [prefill, check, packed, its_combine] =
+      run<ForwardParams, DecodeCombineParams, MlaParams, MlaCombineParams>(
+          {"forward", "decode_combine", "mla", "mla_combine"});
+  EXPECT_EQ(prefill.params.work.grid.skipped_queries, 16);
+  EXPECT_EQ(check.params.work.most_queries, 16);
+  EXPECT_EQ(packed.params.work.most_queries, 16);
+  EXPECT_TRUE(packed.params.follows_forward);
 }
 
 TEST_F(PagedLaunches, SharedPrefixesAreFoundAndReadBeforeDecode) {

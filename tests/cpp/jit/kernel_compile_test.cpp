@@ -180,6 +180,9 @@ class RepresentativeKernels {
     add_paged("pages of BF16 256", 256, kPlainCache, false, 4);
     add_paged("pages of E4M3 256, static scales", 256, kStaticFp8Cache, false, 1);
     add("MLA", {MlaConfig{.source = {kPagedKeys}, .score = {}, .cluster = 2}, MlaCombineConfig{}});
+    Attention drafts = dense_problem(1, {1, 1}, 1, 1, 256, 256);
+    drafts.tree_mask.dtype = ONCHIP_BOOL;
+    add("256, tree", {plan::ForwardFamily(drafts, kHopper, {kPagedKeys}).members().back().kernel.hopper()});
     add("probe", cuda::probe_family());
     add("append", {AppendConfig{kBFloat16, true}, AppendConfig{kFloat16, false}});
   }

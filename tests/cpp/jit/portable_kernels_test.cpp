@@ -20,6 +20,7 @@ constexpr cuda::KernelConfig kPortableKernels[] = {
     DecodeConfig{kBFloat16, {kPagedKeys, kDynamicFp8Cache}, kEveryTerm, 64, 64},
     DecodeCombineConfig{},
     PrefixConfig{true},
+    UnpageConfig{kBFloat16, kMicroscaledCache, 64, 64},
     AppendConfig{kBFloat16, true},
     CombineConfig{true, 4},
     PreprocessConfig{kBFloat16, 8, kEveryTerm},

@@ -14,13 +14,14 @@ namespace {
 
 // What all workers do, as find_range and describe_part have them do it.
 struct MlaReplay {
+  plan::Arena arena;
   plan::MlaPlan plan;
   std::vector<MlaPart> parts;
   std::vector<MlaPartList> lists;
   std::vector<int> loads;  // of each worker, in blocks
 
   MlaReplay(const Paged& paged, const Machine& machine)
-      : plan(plan::plan_mla(paged, plan::paged_sequences(paged), machine)) {
+      : plan(plan::plan_mla(paged, plan::paged_sequences(paged), machine, arena)) {
     const MlaWork& work = plan.work;
     MlaTally all;
     for (int i = 0; plan.blocks > 0 && i < work.pieces(); ++i) all = all + work.tally(work.at(i));
@@ -48,6 +49,7 @@ void make_latent(Attention& problem, int kv_heads, int group) {
   problem.heads = kv_heads * group;
   problem.head_dim = 576;
   problem.v_head_dim = 512;
+  problem.v_in_k = true;
   problem.k.dtype = problem.q.dtype;
 }
 
@@ -150,6 +152,7 @@ TEST(MlaPlan, BadLengthsAndOffsetsLeadOutsideNoTensor) {
 MlaReplay replay_causal(const std::vector<int>& lengths, int queries, int heads) {
   Attention problem = dense_problem(static_cast<int>(lengths.size()), {queries, 1 << 17}, heads, 1, 576, 512);
   problem.visibility.right = 0;
+  problem.v_in_k = true;
   Paged paged = paged_problem(problem, 64, kPlainCache);
   paged.pages.lengths = lengths.data();
   paged.pages.lengths_stride = 1;
@@ -167,8 +170,43 @@ TEST(MlaPlan, UnevenLengthsAndCausalPromptsLoadAllWorkersAlike) {
 
 TEST(MlaPlan, TilesThatNearlyFillTheWorkersStayWhole) {
   const auto is_cut = testing::Field(&MlaPart::partial_row, testing::Ge(0));
-  EXPECT_THAT(replay_causal(std::vector(130, 5000), 1, 64).parts, testing::Not(testing::Contains(is_cut)));
-  EXPECT_THAT(replay_causal(std::vector(100, 5000), 1, 64).parts, testing::Contains(is_cut));
+  EXPECT_THAT(replay_causal(std::vector(100, 5000), 1, 64).parts, testing::Not(testing::Contains(is_cut)));
+  EXPECT_THAT(replay_causal(std::vector(70, 5000), 1, 64).parts, testing::Contains(is_cut));
+  EXPECT_THAT(replay_causal(std::vector(50, 50'000), 1, 128).parts, testing::Contains(is_cut)) << "bound by products";
+}
+
+TEST(MlaPlan, IdleWorkersAreSpreadOverTheGridButForTheLastFew) {
+  const std::vector<int> loads = replay_causal(std::vector(100, 5000), 1, 16).loads;
+  constexpr int kGpcSms = 16;
+  for (auto first = loads.begin(); first + kGpcSms < loads.end(); first += kGpcSms)
+    EXPECT_GE(std::count(first, first + kGpcSms, 0), 2);
+  EXPECT_THAT(std::vector(loads.end() - 8, loads.end()), testing::Each(0));
+}
+
+TEST(MlaPlan, TallDecodeTakesEachSequenceThatFitsOneTileAndNoOther) {
+  int tall = 0;
+  for (int seed = 0; seed < 300 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    RandomStep step(seed);
+    Attention& problem = step.paged.attention;
+    problem.head_dim = problem.v_head_dim = 128;
+    problem.heads = problem.kv_heads * 20;
+    problem.k.dtype = problem.q.dtype;
+    if (plan::plan_paged(step.paged, step.machine).tall_decode.blocks == 0) continue;
+    ++tall;
+    std::map<int, int> keys, wanted;
+    for (const MlaPart& part : MlaReplay(step.paged, step.machine).parts) {
+      ASSERT_EQ(part.rows.size(), 20 * step.queries_of(part.sequence.index).size());
+      keys[part.sequence.index] += part.keys.size();
+    }
+    for (int i = 0; i < problem.batch; ++i) {
+      const Lengths lengths{step.queries_of(i).size(), step.lengths[i]};
+      if (lengths.queries == 0 || lengths.queries > 3) continue;
+      wanted[i] = problem.kv_heads * problem.visibility.keys_of_any({0, lengths.queries}, lengths).size();
+    }
+    EXPECT_EQ(keys, wanted);
+  }
+  EXPECT_GE(tall, 20);
 }
 
 }  // namespace

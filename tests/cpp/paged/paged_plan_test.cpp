@@ -16,7 +16,7 @@ constexpr int kSteps = 1000;
 
 template <typename Check>
 void for_random_steps(Offsets offsets, Check check) {
-  int decoded = 0, prefilled = 0, shared = 0;
+  int decoded = 0, prefilled = 0, shared = 0, unpaged = 0;
   for (int seed = 0; seed < kSteps; ++seed) {
     SCOPED_TRACE(seed);
     const RandomStep step(seed, offsets);
@@ -24,14 +24,18 @@ void for_random_steps(Offsets offsets, Check check) {
     ASSERT_NO_FATAL_FAILURE(check(step, plan));
     decoded += plan.decode.blocks > 0;
     prefilled += plan.prefill.blocks > 0;
+    unpaged += plan.unpaged.has_value();
     shared += plan.prefix.forward.blocks > 0;
   }
   EXPECT_GE(std::min({decoded, prefilled, shared}), 20) << "the random steps no longer reach every kernel";
+  EXPECT_GT(unpaged, 0);
 }
 
-std::vector<ForwardTile> prefill_tiles(const plan::PagedPlan& plan) {
-  return plan.prefill.blocks > 0 ? tiles_of<ForwardTile>(plan.prefill.work) : std::vector<ForwardTile>{};
+std::vector<ForwardTile> tiles_in(const plan::ForwardPlan& plan) {
+  return plan.blocks > 0 ? tiles_of<ForwardTile>(plan.work) : std::vector<ForwardTile>{};
 }
+
+std::vector<ForwardTile> prefill_tiles(const plan::PagedPlan& plan) { return tiles_in(plan.prefill); }
 
 void check_decode_parts(const RandomStep& step, const plan::PagedPlan& plan) {
   if (plan.decode.blocks == 0) return;
@@ -91,7 +95,7 @@ TEST(DecodeWork, LeavesASharedPrefixOut) {
 
 // The keys that each row of the batch is given, by whichever kernel, and how many results it gets.
 struct RowsServed {
-  RowsServed(const Attention& problem, const plan::PagedPlan& plan)
+  RowsServed(const Attention& problem, const std::vector<int>& lengths, const plan::PagedPlan& plan)
       : keys(static_cast<size_t>(all_queries(problem)) * problem.heads), results(keys.size()) {
     const auto serve = [&](const Sequence& sequence, Range tokens, Range heads, Range given, bool counts) {
       for (int token = std::max(tokens.begin, 0); token < tokens.end; ++token) {
@@ -102,13 +106,21 @@ struct RowsServed {
         }
       }
     };
-    const ForwardWork& work = plan.prefill.work;
-    for (const ForwardTile& tile : prefill_tiles(plan)) {
-      serve(tile.sequence, shifted({0, work.tile_tokens()}, tile.first_token),
-            shifted({0, work.gqa_heads}, tile.first_head),
-            shifted({0, tile.blocks * work.block_keys.value()}, tile.first_key), tile.split == 0);
-    }
-    for (int i = 0; plan.decode.blocks > 0 && i < problem.batch; ++i) {
+    const auto prefill = [&](plan::ForwardPlan forward, int parity) {
+      // As if every second sequence had been copied.
+      std::vector<int> own = lengths;
+      for (int i = parity; forward.work.grid.skips_negative_lengths && i < problem.batch; i += 2) own[i] = -1;
+      const ForwardWork& work = forward.work;
+      forward.work.grid.sequences.kv_starts = own.data();
+      for (const ForwardTile& tile : tiles_in(forward)) {
+        serve(tile.sequence, shifted({0, work.tile_tokens()}, tile.first_token),
+              shifted({0, work.gqa_heads}, tile.first_head),
+              shifted({0, tile.blocks * work.block_keys.value()}, tile.first_key), tile.split == 0);
+      }
+    };
+    prefill(plan.prefill, 0);
+    if (plan.unpaged) prefill(plan.unpaged->forward, 1);
+    for (int i = 0; i < problem.batch; ++i) {
       const DecodeSequence own = plan.decode.work.at(i);
       if (own.cost > 0) serve(own.sequence, {0, own.sequence.lengths.queries}, {0, problem.heads}, own.keys, true);
     }
@@ -121,7 +133,7 @@ struct RowsServed {
 TEST(PagedPlan, GivesEachRowToOneKernelWithEachOfItsKeysOnce) {
   for_random_steps(Offsets::kSound, [](const RandomStep& step, const plan::PagedPlan& plan) {
     const Attention& problem = step.paged.attention;
-    const RowsServed served(problem, plan);
+    const RowsServed served(problem, step.lengths, plan);
     ASSERT_EQ(std::ranges::count(served.results, 1), std::ssize(served.results));
     for (int i = 0; i < problem.batch; ++i) {
       const Range queries = step.queries_of(i);
@@ -226,6 +238,47 @@ TEST(PagedPlan, FitsSharedMemoryForEveryPairOfHeadDimsAndCache) {
       }
     }
   }
+}
+
+Paged fp8_prefill(int batch, Lengths lengths) {
+  Paged paged = paged_problem(dense_problem(batch, lengths, 32, 8), 16, kStaticFp8Cache);
+  paged.attention.visibility.right = 0;
+  return paged;
+}
+
+TEST(PagedPlan, CopiesAnFp8CacheOnlyWhereThatRepaysItself) {
+  const auto copies = [](const Paged& paged) { return plan::plan_paged(paged, {}).unpaged.has_value(); };
+  Paged paged = fp8_prefill(2, {256, 4096});
+  EXPECT_TRUE(copies(paged));
+  EXPECT_FALSE(copies(fp8_prefill(2, {255, 4096})));
+  EXPECT_FALSE(copies(paged_problem(dense_problem(2, {8192, 8192}, 32, 8), 16)));
+  paged.attention.visibility.left = 100;
+  EXPECT_FALSE(copies(paged));
+  paged.attention.visibility.left = kOpenSide;
+  paged.attention.deterministic = true;
+  EXPECT_FALSE(copies(paged));
+}
+
+TEST(PagedPlan, TheCopyOfABatchThatIsNotPackedHasRoomForAnyLengths) {
+  for (const Visibility visibility : {Visibility{}, Visibility{.left = 300}, Visibility{.chunk = 1000}}) {
+    Paged paged = fp8_prefill(3, {301, 4096});
+    paged.attention.visibility = visibility;
+    paged.attention.max_kv_len = 1;
+    const UnpageWork work = plan::plan_paged(paged, {}).unpaged.value().work;
+    for (int keys = 1; keys <= 4096; ++keys) {
+      const int runs = work.runs_of({301, keys}).size();
+      ASSERT_TRUE(runs > 0 && 3 * runs <= work.room) << keys;
+    }
+  }
+}
+
+TEST(PagedPlan, TheCopyIsBoundedWhateverTheTableHasRoomFor) {
+  Paged paged = fp8_prefill(1, {2048, 1 << 20});
+  EXPECT_FALSE(plan::plan_paged(paged, {}).unpaged);
+  paged.attention.cu_seqlens_q.dtype = ONCHIP_INT32;
+  const plan::PagedPlan plan = plan::plan_paged(paged, {});
+  EXPECT_EQ(plan.unpaged.value().work.room * kUnpagedRunKeys, 65'536);
+  EXPECT_LT(plan.workspace_bytes, 270 << 20);
 }
 
 TEST(PagedPlan, LaunchesNothingWithoutRows) {

@@ -48,7 +48,9 @@ def test_a_mean_of_8(problem, through_lse):
         options["sinks"] -= 6  # a larger share would give dQ a true part along K's mean that hides the error
     if through_lse:
         seeds["lse"] = 0.1 * randn(*q.shape[:-1], seed=2, device="cuda", dtype=torch.float32).mT
-    assert errors(q, k + 8, v + 8, seeds, wanted=("q",), **options)["q"] < MOST_ERROR
+    error = errors(q, k + 8, v + 8, seeds, wanted=("q",), **options)["q"]
+    print(f"{problem}: dQ is {error:.1%} off")
+    assert error < MOST_ERROR
 
 
 @pytest.mark.parametrize("dim", [128, 256])

@@ -144,6 +144,9 @@ def test_waste_is_laid_to_its_cause():
         ({"q_len": 1, "kv_len": 4096, "page_size": 16, **LLAMA_HEADS}, 12.5),
         ({"batch": 64, "q_len": 4, "kv_len": 4096, "page_size": 16, "causal": True, **LLAMA_HEADS}, 366),
         ({"batch": 64, "q_len": 1, "kv_len": 4096, "fp8_cache": True, **LLAMA_HEADS}, 191),
+        ({"batch": 2, "q_len": 8192, "causal": True, "fp8_cache": True, **LLAMA_HEADS}, 1507),
+        ({"batch": 4, "q_len": 512, "kv_len": 16384, "causal": True, "fp8_cache": True, **LLAMA_HEADS}, 919),
+        ({"batch": 100, "q_len": 1, "kv_len": 4096, "page_size": 16, "heads": 64, "kv_heads": 1}, 76),
     ],
 )
 def test_predicts_recorded_times(shape, measured):

@@ -45,7 +45,7 @@ from onchip._precompile import precompile, precompile_paged
 kind = {"dtype": "bfloat16", "head_dim": 64}
 precompile(**kind, fp8=True)
 precompile(**kind, dense_mask=True)
-precompile_paged(**kind)
+precompile_paged(**kind, fp8_scales="static")
 def files():
     return sorted(path.name for path in pathlib.Path(os.environ["ONCHIP_CACHE_DIR"]).rglob("*"))
 before = files()
@@ -53,8 +53,9 @@ q = torch.randn(8, 16, 2, 64, dtype=torch.bfloat16, device="cuda")
 table = torch.arange(8, device="cuda").view(1, 8)
 onchip.attention(*onchip.quantize(q, q, q))
 onchip.attention(q, q, q, mask=q[0, :, 0, :16] > 0)
-for rows in (q[:1, :1], q.view(1, 128, 2, 64)):
-    onchip.paged_attention(rows, q, q, table, table.new_tensor([128]))
+k, v = (q.to(torch.float8_e4m3fn) for _ in range(2))
+for rows in (q[:1, :1], q.view(1, 128, 2, 64), q.view(1, 128, 2, 64).repeat(1, 1, 8, 1)):
+    onchip.paged_attention(rows, k, v, table, table.new_tensor([128]), k_scale=0.5, v_scale=0.5)
 assert files() == before, set(files()) - set(before)
 """
     run_python("-c", script, ONCHIP_CACHE_DIR=str(tmp_path))

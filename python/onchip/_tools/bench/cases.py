@@ -38,6 +38,7 @@ class Case(Sizes):
     mix: tuple[tuple[int, int, int], ...] = ()  # (sequences, queries, keys) of each part of an uneven batch
     cache_scales: Scales | None = None  # of an FP8 cache
     shared_keys: int = 0  # the length of a prefix that all sequences share
+    tree: bool = False  # the queries are a binary tree of drafts
     deterministic: bool = False
     absorbed: bool = False  # MLA: V is the first channels of K
     top_k: int = 0  # the keys that each query of absorbed MLA lists
@@ -113,6 +114,7 @@ class Case(Sizes):
             f"fp8 {self.cache_scales}": self.cache_scales,
             f"top {self.top_k}": self.top_k,
             f"shared {self.shared_keys}": self.shared_keys,
+            "tree": self.tree,
             "det.": self.deterministic,
             f"{self.ranks} ranks": self.ranks,
             self.measure: (self.is_shown_as_time or self.model) and self.measure in ("backward", "append"),

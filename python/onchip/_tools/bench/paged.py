@@ -14,11 +14,12 @@ import onchip
 from onchip._tools.bench import flash_attention
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.entrants import Call, Forward, Inputs, Lineup, offsets, ours, sdpa
-from onchip._tools.bench.results import APART, CONTIGUOUS, OURS, UNQUANTIZED, UNSHARED
+from onchip._tools.bench.results import APART, CHAIN, CONTIGUOUS, OURS, PLAIN_PAGES, UNQUANTIZED, UNSHARED
 
 # A small KV cache would stay in L2, so calls cycle through copies that total ten times an H100's L2.
 ROTATED_BYTES, MOST_COPIES = 512 << 20, 32
 LARGEST_E4M3 = 448
+PLAIN_PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,28 @@ def lineup(case: Case, device: str) -> Lineup:
 
         return prepare
 
+    def unchecked(other: Case, its_steps: list[Step]) -> Callable[[], Call]:
+        """A call with other results, which it keeps from being compared."""
+        forwards = cycle([_attend(other, step) for step in its_steps])
+
+        def call() -> tuple[()]:
+            next(forwards)()
+            return ()
+
+        return lambda: call
+
     if case.measure == "append":
         return {OURS: rotating(_append)}
+    if case.tree:
+        return {OURS: rotating(partial(_attend, mask=_binary_tree(case.q_len, device))), CHAIN: unchecked(case, steps)}
     found = {OURS: rotating(partial(_attend, share_prefixes=case.shared_keys > 0))}
     if case.shared_keys:
         found[UNSHARED] = rotating(_attend)
     elif not case.is_bound_by_memory:
         found |= {APART: rotating(_attend_apart)} if case.mix else {CONTIGUOUS: rotating(_contiguous, unquantized)}
+        if case.cache_scales or case.page_size < PLAIN_PAGE_SIZE:
+            plain = replace(case, page_size=PLAIN_PAGE_SIZE, cache_scales=None)
+            found[PLAIN_PAGES] = unchecked(plain, [_random_step(plain, generator) for _ in steps])
     elif case.cache_scales:
         found[UNQUANTIZED] = rotating(_attend, unquantized)
     elif case.q_len == 1 and not case.mix:
@@ -93,6 +109,13 @@ def _quantized(case: Case, step: Step) -> Step:
 
     (k_cache, k_scale), (v_cache, v_scale) = quantize(step.k_cache), quantize(step.v_cache)
     return replace(step, k_cache=k_cache, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
+
+
+def _binary_tree(drafts: int, device: str) -> Tensor:
+    """Numbered from 1, a draft's ancestors are its leading bits."""
+    numbers = torch.arange(1, drafts + 1, device=device)
+    ancestors = numbers[:, None] >> torch.arange(drafts.bit_length(), device=device)
+    return (ancestors[..., None] == numbers).any(1)
 
 
 def _by_sequence(case: Case, tokens: Tensor) -> Tensor:

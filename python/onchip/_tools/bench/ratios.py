@@ -26,6 +26,8 @@ QUOTIENTS = {
     names.QUANTIZING: (names.UNQUANTIZED, names.QUANTIZING),
     names.UNSHARED: (names.UNSHARED, OURS),
     names.CONTIGUOUS: (names.CONTIGUOUS, OURS),
+    names.CHAIN: (names.CHAIN, OURS),
+    names.PLAIN_PAGES: (names.PLAIN_PAGES, OURS),
     names.APART: (names.APART, OURS),
     names.SINGLE: (OURS, names.SINGLE),
 }

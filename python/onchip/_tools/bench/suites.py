@@ -79,6 +79,7 @@ def decode_cases() -> list[Case]:
         paged((50, 1, 8192), heads=(8, 1)),
         *(paged((100, 1, 4096), heads=(heads, 1)) for heads in (32, 64)),
     ]
+    groups += [paged((70, 1, 5800), heads=(64, 1)), paged((64, 4, 4096), heads=(64, 8))]
     odd_batches = [paged(sizes) for sizes in ((3, 1, 17777), (17, 1, 3100), (133, 1, 400), (67, 1, 4001))]
     return [
         *recorded,
@@ -99,6 +100,8 @@ def serving_cases() -> list[Case]:
         *(replace(prefill, page_size=page) for page in (1, 256)),
         *(replace(prefill, cache_scales=scales) for scales in SCALES),
     ]
+    prefills.append(replace(prefills[2], cache_scales="static"))
+    trees = [replace(paged((batch, 16, 4096), heads=(heads, 8)), tree=True) for heads in (32, 64) for batch in (4, 32)]
     mixed = [
         paged((64, 1, 4096), (1, 2048, 8192)),
         paged((4, 512, 512), (128, 1, 1024)),
@@ -106,7 +109,7 @@ def serving_cases() -> list[Case]:
         paged((32, 4, 4096), (2, 1024, 4096)),
     ]
     appends = [replace(case, cache_scales=scales) for scales in (None, "dynamic") for case in (step, prefill)]
-    return [*prefills, *mixed, *measuring("append", appends)]
+    return [*prefills, *trees, *mixed, *measuring("append", appends)]
 
 
 def mla_cases() -> list[Case]:

@@ -22,6 +22,8 @@ RATIO_TITLES = {
     names.QUANTIZING: "with quant.\nvs 16-bit",
     names.UNSHARED: "vs\nunshared",
     names.CONTIGUOUS: "vs\ncontiguous",
+    names.CHAIN: "vs\nchain",
+    names.PLAIN_PAGES: "vs plain\npages",
     names.APART: "vs\napart",
     names.SINGLE: "time /\nsingle",
     ratios.RANK_SPREAD: "slowest /\nfastest",

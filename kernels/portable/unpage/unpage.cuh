@@ -1,0 +1,116 @@
+// Copies the keys and values of long prefills into the workspace, with 16 bits each. A forward kernel that gathers or
+// widens keys itself does so again for every tile of queries.
+#pragma once
+
+#include "common/cache_slot.cuh"
+#include "common/widen.cuh"
+#include "portable/unpage/params.h"
+#include "ptx/global.cuh"
+
+namespace onchip {
+
+inline constexpr UnpageConfig kConfig = ONCHIP_CONFIG;
+
+// A warp's job: one KV head of a run of keys. Each of the first lanes finds one key.
+class UnpagedRun {
+ public:
+  ONCHIP_INLINE UnpagedRun(const UnpageParams& params, int sequence, int kv_head, int run, Range wanted)
+      : params_(params),
+        sequence_(sequence),
+        kv_head_(kv_head),
+        slot_(CacheSlot::of(params.pages, sequence, run * kUnpagedRunKeys + ptx::lane() % kUnpagedRunKeys, wanted)) {}
+
+  // A key that is not wanted, or whose page does not exist, becomes zeros.
+  template <int kDim>
+  ONCHIP_INLINE void copy(const StoredRows& from, u16* to) const {
+    constexpr int kRowPieces = kDim / 8, kPieces = kUnpagedRunKeys * kRowPieces, kBatch = 4;
+    const char* const own = row_in(from.numbers, kFp8 ? 1 : 2);
+#pragma unroll 1
+    for (int first = 0; first < kPieces; first += 32 * kBatch) {
+      uint4 pieces[kBatch];
+      float scales[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const u32 piece = first + 32 * i + ptx::lane(), key = piece / kRowPieces, column = piece % kRowPieces * 8;
+        const char* const row = address_from_lane(own, key);
+        const bool wanted = row != nullptr && piece < kPieces;
+        if constexpr (kFp8) {
+          const uint2 codes = ptx::load_8_bytes(row + column, wanted);
+          pieces[i] = {codes.x, codes.y};
+          scales[i] = scale_of(from, key, column, wanted);
+        } else {
+          pieces[i] = ptx::load_16_bytes(row + 2 * column, wanted);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int piece = first + 32 * i + ptx::lane();
+        if constexpr (kFp8) pieces[i] = widened<kConfig.dtype>(pieces[i].x, pieces[i].y, scales[i]);
+        if (piece < kPieces) reinterpret_cast<uint4*>(to)[piece] = pieces[i];
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kFp8 = kConfig.format != kPlainCache;
+
+  ONCHIP_INLINE const char* row_in(const View& view, int element_bytes) const {
+    if (params_.pages.checked(slot_.page) < 0) return nullptr;
+    return view.as<const char>() + view.offset(slot_.page, slot_.token, kv_head_) * element_bytes;
+  }
+
+  ONCHIP_INLINE float scale_of(const StoredRows& from, int key, int column, bool wanted) const {
+    constexpr bool kByBlock = kConfig.format == kMicroscaledCache;
+    if (!kByBlock && params_.static_scales) return wanted ? static_scale(from.scales, sequence_, kv_head_) : 0;
+    const bool exponents = kByBlock && from.scales.dtype != kFloat32;
+    const char* const row = address_from_lane(row_in(from.scales, exponents ? 1 : 4), key);
+    const i64 block = kByBlock ? (column >> from.log2_scaled_channels) * from.scales.dim_stride : 0;
+    if (!wanted) return 0;
+    return exponents ? e8m0_to_float(static_cast<u8>(row[block])) : reinterpret_cast<const float*>(row)[block];
+  }
+
+  const UnpageParams& params_;
+  const int sequence_, kv_head_;
+  const CacheSlot slot_;
+};
+
+// Every warp adds up the batch for itself, 32 sequences at a time, and takes its share of their runs.
+extern "C" __global__ void __launch_bounds__(UnpageParams::kThreads, UnpageParams::kCtasPerSm)
+    onchip_unpage(const __grid_constant__ UnpageParams params) {
+  const UnpageWork& work = params.work;
+  const int warp = (blockIdx.x * UnpageParams::kThreads + threadIdx.x) / 32;
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  int job = warp, used = 0;
+#pragma unroll 1
+  for (int first = 0; first < work.sequences.count; first += 32) {
+    const int index = first + ptx::lane();
+    const Lengths lengths = index < work.sequences.count ? work.sequences.at(index).lengths : Lengths{};
+    const Range runs = work.runs_of(lengths);
+    const auto add = [&](int a, int b) { return min(a + b, work.room + 1); };
+    const int end = add(used, ptx::inclusive_scan(runs.size(), add));
+    const bool is_copied = runs.size() > 0 && end <= work.room;
+    const int table_row = end - runs.end;
+    if (warp == 0 && index < work.sequences.count) {
+      params.tables.table_rows[index] = table_row;
+      params.tables.copied_lengths[index] = is_copied ? lengths.keys : -1;
+      params.tables.other_lengths[index] = is_copied ? -1 : lengths.keys;
+    }
+    used = __shfl_sync(ptx::kAllLanes, end, 31);
+    const int jobs = __reduce_max_sync(ptx::kAllLanes, is_copied ? end : 0) * params.kv_heads.value();
+    const int first_seen = work.visibility.first_seen(lengths);
+#pragma unroll 1
+    for (; job < jobs; job += gridDim.x * (UnpageParams::kThreads / 32)) {
+      const int page = params.kv_heads.floor(job), kv_head = params.kv_heads.remainder(job);
+      const int owner = __popc(__ballot_sync(ptx::kAllLanes, end <= page));
+      const auto of_owner = [&](int own) { return __shfl_sync(ptx::kAllLanes, own, owner); };
+      const UnpagedRun run(params, first + owner, kv_head, page - of_owner(table_row),
+                           {of_owner(first_seen), of_owner(lengths.keys)});
+      if (kv_head == 0 && ptx::lane() == 0) params.tables.counting[page] = page;
+      run.copy<kConfig.head_dim>(params.k, params.k_copy + i64{job} * (kUnpagedRunKeys * kConfig.head_dim));
+      run.copy<kConfig.v_dim>(params.v, params.v_copy + i64{job} * (kUnpagedRunKeys * kConfig.v_dim));
+    }
+  }
+}
+
+}  // namespace onchip
