@@ -1,6 +1,7 @@
-"""gpu_engine.py MODEL BACKEND CUDAGRAPH_MODE FOLDER: serves a small random model, and writes FOLDER/report.json.
+"""gpu_engine.py MODEL[+CACHE_DTYPE] BACKEND CUDAGRAPH_MODE FOLDER: serves a small random model.
 
-Weights, prompts and new tokens are seeded, so every backend gives log-probabilities of the same tokens.
+It writes FOLDER/report.json. Weights, prompts and new tokens are seeded, so every backend gives log-probabilities of
+the same tokens.
 """
 
 import json
@@ -137,15 +138,19 @@ def serve(llm, first, second):
 
 
 def main(name, backend, graphs, folder):
+    name, _, cache_dtype = name.partition("+")
     model, (first, second) = random_model(name), batches()
     model.save_pretrained(folder / "model")
     exact = dict(zip(("prompts", "new"), in_transformers(model, first), strict=True))
     exact["after a hit"] = in_transformers(model, second)[1]
-    compilation = {"mode": 0, "cudagraph_mode": graphs, "cudagraph_capture_sizes": GRAPH_SIZES}
+    compilation = {"cudagraph_mode": graphs, "cudagraph_capture_sizes": GRAPH_SIZES}
+    if "PIECEWISE" not in graphs:  # which need torch.compile
+        compilation["mode"] = 0
+    settings = SETTINGS | {"compilation_config": compilation, "kv_cache_dtype": cache_dtype or "auto"}
     with (
         # It compiles the kernels of random sampling, which no request here needs.
         mock.patch("vllm.v1.worker.gpu.model_runner.GPUModelRunner._dummy_sampler_run"),
-        engine(folder / "model", attention_backend=backend, compilation_config=compilation, **SETTINGS) as llm,
+        engine(folder / "model", attention_backend=backend, **settings) as llm,
     ):
         (folder / "report.json").write_text(json.dumps(serve(llm, first, second) | {"exact": exact}))
 
