@@ -8,8 +8,9 @@ import torch
 
 from catalogue import each
 from checks import assert_same_bits
+from layouts import READABLE_ON_GPU
 from paged import BAD_CONTENTS, Paged, check_graph_replays
-from problems import offsets
+from problems import amid_nan, offsets
 
 pytestmark = pytest.mark.gpu
 
@@ -53,6 +54,13 @@ def test_few_multiprocessors(multiprocessors):
 @pytest.mark.parametrize("keys", [100, 20_000], ids=["whole", "split"])
 def test_beside_a_prefill_on_the_whole_gpu(keys):
     Paged((keys, *UNEVEN[:-1] * 12), (5, *(1,) * 72), group=20, kv_heads=1).make("cuda").check(max_seqlen_q=5)
+
+
+@pytest.mark.parametrize("layout", READABLE_ON_GPU)
+def test_layouts(layout):
+    call = on_few_sms(Paged(**MIXED))
+    call = call._replace(k_cache=READABLE_ON_GPU[layout](call.k_cache), v_cache=READABLE_ON_GPU[layout](call.v_cache))
+    call.check(out=amid_nan(torch.full(call.q.shape, torch.nan, device="cuda"), heads=1, channels=3))
 
 
 def test_tokens_outside_every_sequence_are_zero():

@@ -8,6 +8,7 @@ from catalogue import each
 from checks import assert_attention, assert_same_bits
 from paged import BAD_CONTENTS, Paged, as_integers, check_graph_replays
 from problems import offsets
+from processes import run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -44,6 +45,28 @@ def test_what_does_not_fit_the_copy_is_read_from_the_cache(most_keys):
 
 def test_a_wrong_hint_does_not_shrink_the_copy_of_a_batch_that_is_not_packed():
     Paged((2_000, 333), 256, fp8="head").make("cuda").check(max_seqlen_k=1)
+
+
+def test_keys_and_values_side_by_side_with_heads_first():
+    call = Paged(**MIXED, fp8="head").make("cuda")
+    rows = torch.cat([as_integers(cache) for cache in call[1:3]], -1).transpose(1, 2).contiguous().transpose(1, 2)
+    k_cache, v_cache = rows.view(call.k_cache.dtype).chunk(2, -1)
+    call._replace(k_cache=k_cache, v_cache=v_cache).check()
+
+
+def test_a_layer_with_a_window_loads_its_kernels_with_its_first_step(tmp_path):
+    script = """
+import os, pathlib, torch, onchip
+def step(tokens, window):
+    q = torch.zeros(tokens, 16, 64, dtype=torch.bfloat16, device="cuda")
+    k, v = torch.zeros(2, 1, 128, 1, 64, device="cuda").to(torch.float8_e4m3fn)
+    offsets = torch.tensor([0, tokens], device="cuda")
+    onchip.paged_attention(q, k, v, None, offsets[1:], cu_seqlens_q=offsets, k_scale=0.5, v_scale=0.5, window=window)
+    return sorted(path.name for path in pathlib.Path(os.environ["ONCHIP_CACHE_DIR"]).rglob("*"))
+step(1, None)
+assert step(1, (100, 0)) == step(128, (100, 0))
+"""
+    run_python("-c", script, ONCHIP_CACHE_DIR=str(tmp_path))
 
 
 def test_block_scales():
