@@ -150,12 +150,11 @@ class HeadWarps {
 extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
     onchip_decode(const __grid_constant__ DecodeParams params) {
   extern __shared__ __align__(128) char decode_shared[];
-  __shared__ StreamK::Shared layouts[2];
+  __shared__ StreamK::Shared layout;
   if (!StreamK::cta_lists_parts()) ptx::let_next_kernel_start();
   HeadWarps warps(params, ptx::shared_address(decode_shared));
 #pragma unroll 1
-  for (int pass = params.follows_forward; !warps.run(StreamK(params.work, layouts[pass]), pass == 0); ++pass) {
-  }
+  for (int pass = params.has_inputs; !warps.run(StreamK(params.work, layout), pass == 0); ++pass) __syncthreads();
   ptx::wait_for_previous_kernel();  // so that what waits for this kernel has waited for that one
 }
 

@@ -70,9 +70,9 @@ struct DecodeParams {
   CacheScales scales;
   ScoreParams score;
   DecodeParts parts;
-  bool follows_forward = false;  // that kernel has waited for the inputs, and writes other rows
-  bool lockstep = false;         // a CTA's KV heads, all of one worker, load each token together
-  int prefetch_steps = 0;        // at least 1; for each KV head, under PDL
+  bool has_inputs = false;  // at its start: without PDL, or after a forward kernel that has waited for them
+  bool lockstep = false;    // a CTA's KV heads, all of one worker, load each token together
+  int prefetch_steps = 0;   // at least 1; for each KV head, under PDL
   TreeMask tree;
 };
 

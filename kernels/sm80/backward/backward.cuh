@@ -48,6 +48,7 @@ ONCHIP_INLINE void run_tile(BackwardShared& shared, const BackwardParams& params
 #pragma unroll 1
   for (int stage = 0; at.is_within(tile); at = at.next(work), stage = kStages - 1 - stage) {
     const StepCounter next = at.next(work);
+    if constexpr (kReloadsValues) loader.load_values();
     StepScores(shared, params, tile, at.step(work, tile), warp).run(stage, [&] {
       if constexpr (kStages == 2) loader.load_rows(next.step_or_none(work, tile), 1 - stage);
     });

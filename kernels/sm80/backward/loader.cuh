@@ -21,8 +21,10 @@ class BackwardLoader {
       __syncthreads();
     }
     load_keys<kConfig.head_dim>(shared_.k, params_.k);
-    load_keys<kConfig.v_dim>(shared_.v, params_.v);
+    if constexpr (!kReloadsValues) load_values();
   }
+
+  ONCHIP_INLINE void load_values() const { load_keys<kConfig.v_dim>(shared_.v, params_.v); }
 
   ONCHIP_INLINE void load_rows(const Step& step, int stage) const {
     load_rows<kConfig.head_dim>(shared_.q[stage], params_.q, step);

@@ -13,6 +13,8 @@ struct BackwardTiling {
   int keys = 128;  // in a tile; a power of two, as is `rows`
   int rows = 64;   // in a block
   int stages = 2;  // of Q, dO and a bias
+  // P and dS take the place of V, which each step loads again. A small shared memory then holds twice the step.
+  bool reloads_values = false;
 
   bool operator==(const BackwardTiling&) const = default;
 };
@@ -52,10 +54,11 @@ struct BackwardConfig {
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
-    const auto [keys, rows, stages] = tiling;
+    const auto [keys, rows, stages, reloads_values] = tiling;
+    const int values = tile_bytes(keys, v_dim), scores = tile_bytes(rows, 2 * keys);
     const int stage =
         tile_bytes(rows, head_dim) + tile_bytes(rows, v_dim) + tile_bytes(rows, keys * bias_width(score.bias));
-    return tile_bytes(keys, head_dim) + tile_bytes(keys, v_dim) + stages * stage + tile_bytes(rows, 2 * keys) +
+    return tile_bytes(keys, head_dim) + (reloads_values ? max(values, scores) : values + scores) + stages * stage +
            rows * (score.dropout ? 20 : 12) + (indexed ? 4 * keys : 0) + kSchedulerBytes;
   }
 };

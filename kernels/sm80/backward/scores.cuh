@@ -23,13 +23,13 @@ class StepScores {
   ONCHIP_INLINE void run(int stage, Meanwhile meanwhile) {
     if (kUnits < kWarps && first_row_ >= kRows) return meanwhile();
     multiply<kDepth>(scores_, shared_.q[stage], shared_.k, meanwhile);
-    if constexpr (!kHidesExponentials) multiply<kConfig.v_columns()>(d_p_, shared_.d_out[stage], shared_.v);
+    if constexpr (!kHidesExponentials) multiply_values(stage);
 #pragma unroll
     for (int m = 0; m < kTall; ++m) modify(m, stage);
     hide();
 #pragma unroll
     for (int m = 0; m < kTall; ++m) exponentiate(m);
-    if constexpr (kHidesExponentials) multiply<kConfig.v_columns()>(d_p_, shared_.d_out[stage], shared_.v);
+    if constexpr (kHidesExponentials) multiply_values(stage);
     const auto to = shared_.scores.writer(first_row_, first_key_ / kUnit);
 #pragma unroll
     for (int m = 0; m < kTall; ++m) store(m, to);
@@ -45,6 +45,7 @@ class StepScores {
   // Unless dP is needed to modify the scores, its product runs beside their exponentials, and starts from -delta.
   static constexpr bool kHidesExponentials = !kScore.nonlinear() && !kScore.dropout;
 
+  static_assert(!kReloadsValues || (kUnits >= kWarps && kStages == 1));
   static_assert(kCount <= 32, "a word has a bit for each element that dropout keeps");
 
   template <int kWidth, typename Left, typename Right, typename Meanwhile = Nothing>
@@ -53,6 +54,16 @@ class StepScores {
     multiply_add<kDtype, kWidth / kUnit>(sum, left.template factor<Side::kLeft, SumOver::kColumns>(first_row_, 0),
                                          right.template factor<Side::kRight, SumOver::kColumns>(first_key_, 0), true,
                                          meanwhile);
+  }
+
+  // With kReloadsValues, V must have arrived, and all warps must be done with it before P takes its place.
+  ONCHIP_INLINE void multiply_values(int stage) {
+    if constexpr (kReloadsValues) {
+      ptx::wait_for_copies();
+      __syncthreads();
+    }
+    multiply<kConfig.v_columns()>(d_p_, shared_.d_out[stage], shared_.v);
+    if constexpr (kReloadsValues) __syncthreads();
   }
 
   ONCHIP_INLINE int own_row(int m, int half) const { return first_row_ + kUnit * m + 8 * half + lane_ / 4; }

@@ -17,6 +17,7 @@ inline constexpr int kThreads = BackwardConfig::kThreads;
 inline constexpr int kKeys = kConfig.tiling.keys;
 inline constexpr int kRows = kConfig.tiling.rows;
 inline constexpr int kStages = kConfig.tiling.stages;
+inline constexpr bool kReloadsValues = kConfig.tiling.reloads_values;
 inline constexpr int kDepth = kConfig.depth();
 inline constexpr bool kIndexed = kConfig.indexed;
 inline constexpr bool kBiased = kScore.bias != 0;
@@ -25,13 +26,25 @@ struct KeyTile : BackwardTile {
   int token;  // under `indices`, whose list this is a part of
 };
 
-struct BackwardShared {
-  Tile<kKeys, kDepth> k;
+template <bool kOverlaid>
+struct ValuesAndScores {
   Tile<kKeys, kConfig.v_columns()> v;
+  Tile<kRows, 2 * kKeys> scores;  // P, and beside it dS
+};
+
+template <>
+struct ValuesAndScores<true> {
+  union {
+    Tile<kKeys, kConfig.v_columns()> v;
+    Tile<kRows, 2 * kKeys> scores;
+  };
+};
+
+struct BackwardShared : ValuesAndScores<kReloadsValues> {
+  Tile<kKeys, kDepth> k;
   Tile<kRows, kDepth> q[kStages];
   Tile<kRows, kConfig.v_columns()> d_out[kStages];
   [[no_unique_address]] Buffers<BiasTile<Tile, kScore.bias, kRows, kKeys>, kBiased ? kStages : 0> bias;
-  Tile<kRows, 2 * kKeys> scores;  // P, and beside it dS
   RowSoftmax softmaxes[kRows];
   float deltas[kRows];
   [[no_unique_address]] Buffers<DropoutRow, kScore.dropout ? kRows : 0> dropout;

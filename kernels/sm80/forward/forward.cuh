@@ -50,6 +50,56 @@ ONCHIP_INLINE void wait_for_loads() {
   __syncthreads();
 }
 
+// One block of a tile, in the order of loads that suits its keys. It begins once the block's K has arrived.
+struct Step {
+  ForwardShared& shared;
+  KeyLoader& loader;
+  ForwardWarp& warp;
+  ListedBlock block;
+  int number;
+  bool has_next;
+
+  ONCHIP_INLINE void with_v_in_k() const {
+    auto &keys = shared.k[number % 2], &next_keys = shared.k[1 - number % 2];
+    ptx::commit_copy_group();
+    if (has_next) loader.start_keys(next_keys);
+    ptx::commit_copy_group();
+    loader.find(number + 2);
+    if (warp.exists()) warp.multiply_keys(keys);
+    if constexpr (kBiased) ptx::wait_for_copy_groups<1>();
+    if constexpr (kBiased || kSharers > 1) __syncthreads();
+    if (warp.exists()) warp.attend(block, loader.listed(number), keys);
+    if (has_next) loader.finish_keys(next_keys);
+  }
+
+  // These loads have no branch, and so can stand inside the products.
+  ONCHIP_INLINE void with_contiguous_keys() const {
+    const auto start_values = [&] { loader.start_values(shared.v[0]); };
+    const auto start_keys = [&] { loader.start_keys(shared.k[0], has_next); };
+    warp.exists() ? warp.multiply_keys(shared.k[0], start_values) : start_values();
+    loader.find(number + 1);
+    wait_for_loads();
+    // With the output of 32 wide rows and their scores, no register is left for addresses.
+    if constexpr (kTall > 1 && kColumns > 64) {
+      if (has_next) loader.start_keys(shared.k[0]);
+      if (warp.exists()) warp.attend(block, nullptr, shared.v[0]);
+    } else {
+      warp.exists() ? warp.attend(block, nullptr, shared.v[0], start_keys) : start_keys();
+    }
+  }
+
+  ONCHIP_INLINE void with_found_keys() const {
+    loader.start_values(shared.v[0]);
+    loader.find(number + 1);
+    if (warp.exists()) warp.multiply_keys(shared.k[0]);
+    loader.finish_values(shared.v[0]);
+    wait_for_loads();
+    if (has_next) loader.start_keys(shared.k[0]);
+    if (warp.exists()) warp.attend(block, loader.listed(number), shared.v[0]);
+    if (has_next) loader.finish_keys(shared.k[0]);
+  }
+};
+
 ONCHIP_INLINE void run_tile(ForwardShared& shared, const ForwardParams& params, const QueryTile& tile) {
   KeyLoader loader(shared, params, tile);
   loader.find(0);
@@ -61,47 +111,13 @@ ONCHIP_INLINE void run_tile(ForwardShared& shared, const ForwardParams& params, 
 
 #pragma unroll 1
   for (int number = 0; number < tile.blocks; ++number) {
-    const ListedBlock block = block_of(tile, number);
-    const bool has_next = number + 1 < tile.blocks;
-    auto& keys = shared.k[kVInK ? number % 2 : 0];
-    auto& next_keys = shared.k[kVInK ? 1 - number % 2 : 0];
+    const Step step{shared, loader, warp, block_of(tile, number), number, number + 1 < tile.blocks};
     wait_for_loads();
     if constexpr (kBiased) {
-      load_bias<kThreads>(shared.bias[0], params.masks.bias, tile.sequence.index, block.id(),
+      load_bias<kThreads>(shared.bias[0], params.masks.bias, tile.sequence.index, step.block.id(),
                           [&](int row) { return row_of(params.work, tile, row); });
     }
-    if constexpr (kVInK) {
-      ptx::commit_copy_group();
-      if (has_next) loader.start_keys(next_keys);
-      ptx::commit_copy_group();
-      loader.find(number + 2);
-      if (warp.exists()) warp.multiply_keys(keys);
-      if constexpr (kBiased) ptx::wait_for_copy_groups<1>();
-      if constexpr (kBiased || kSharers > 1) __syncthreads();
-      if (warp.exists()) warp.attend(block, loader.listed(number), keys);
-    } else if constexpr (!KeyLoader::kFindsRows) {
-      const auto start_values = [&] { loader.start_values(shared.v[0]); };
-      const auto start_keys = [&] { loader.start_keys(next_keys, has_next); };
-      warp.exists() ? warp.multiply_keys(keys, start_values) : start_values();
-      loader.find(number + 1);
-      wait_for_loads();
-      // With the output of 32 wide rows and their scores, no register is left for addresses.
-      if constexpr (kTall > 1 && kColumns > 64) {
-        if (has_next) loader.start_keys(next_keys);
-        if (warp.exists()) warp.attend(block, nullptr, shared.v[0]);
-      } else {
-        warp.exists() ? warp.attend(block, nullptr, shared.v[0], start_keys) : start_keys();
-      }
-    } else {
-      loader.start_values(shared.v[0]);
-      loader.find(number + 1);
-      if (warp.exists()) warp.multiply_keys(keys);
-      loader.finish_values(shared.v[0]);
-      wait_for_loads();
-      if (has_next) loader.start_keys(next_keys);
-      if (warp.exists()) warp.attend(block, loader.listed(number), shared.v[0]);
-    }
-    if (has_next) loader.finish_keys(next_keys);
+    kVInK ? step.with_v_in_k() : KeyLoader::kFindsRows ? step.with_found_keys() : step.with_contiguous_keys();
   }
   ptx::wait_for_copies();  // the rows leave through these buffers
   const bool spoilt = __syncthreads_or(loader.has_bad_key()) || tile.has_bad_bounds;

@@ -150,7 +150,7 @@ class PagedLauncher {
         .scales = paged_.scales,
         .score = plan::score_params(problem_),
         .parts = parts(),
-        .follows_forward = after_forward && problem_.max_multiprocessors == 0,
+        .has_inputs = (after_forward && problem_.max_multiprocessors == 0) || !queue_.machine.arch->pdl,
         .lockstep = plan.lockstep,
         .prefetch_steps = 2,
         .tree = {problem_.tree_mask, problem_.tree_tokens},

@@ -193,7 +193,7 @@ Sm80BackwardPlan plan_sm80_backward(const Backward& problem, const Machine& mach
   const Attention& forward = problem.forward;
   Sm80BackwardPlan plan;
   plan.config = sm80_backward_config(problem, *machine.arch);
-  const auto [keys, rows, stages] = plan.config.tiling;
+  const int keys = plan.config.tiling.keys, rows = plan.config.tiling.rows;
   plan.work.grid.sequences = sequences_of(forward);
   if (key_rows(forward) > 0 && forward.heads > 0) {
     plan.config.indexed ? order_listed_tiles(plan, forward, keys, machine)

@@ -76,9 +76,10 @@ bool has_aligned_gradients(const Backward& problem) {
 }
 
 // Best first. More keys mean fewer reductions into dQ, and a larger step reads less of shared memory for each product.
-constexpr sm80::BackwardTiling kSm80Tilings[] = {{128, 128, 2}, {128, 64, 2}, {128, 64, 1}, {128, 32, 2}, {128, 32, 1},
-                                                 {64, 64, 2},   {64, 64, 1},  {64, 32, 2},  {64, 32, 1},  {32, 64, 1},
-                                                 {32, 32, 1},   {64, 16, 1},  {32, 16, 1},  {16, 16, 1}};
+constexpr sm80::BackwardTiling kSm80Tilings[] = {{128, 128, 2}, {128, 64, 2}, {128, 64, 1},      {128, 64, 1, true},
+                                                 {128, 32, 2},  {128, 32, 1}, {64, 64, 2},       {64, 64, 1},
+                                                 {64, 32, 2},   {64, 32, 1},  {64, 32, 1, true}, {32, 64, 1},
+                                                 {32, 32, 1},   {64, 16, 1},  {32, 16, 1},       {16, 16, 1}};
 
 // Under `indices` the rows are the heads of one group, which are few unless the heads are wide.
 constexpr sm80::BackwardTiling kListedTilings[] = {{128, 16, 1}, {64, 16, 1}, {32, 16, 1}};
@@ -103,7 +104,8 @@ sm80::BackwardConfig sm80_backward_config(const Backward& problem, const Arch& a
   const bool has_few_rows = config.indexed && max(forward.head_dim, forward.v_head_dim) <= kWidestUsualHead;
   for (const sm80::BackwardTiling& tiling :
        has_few_rows ? std::span<const sm80::BackwardTiling>(kListedTilings) : kSm80Tilings) {
-    config.tiling = {tuned("b_keys", tiling.keys), tuned("b_rows", tiling.rows), tuned("b_stages", tiling.stages)};
+    config.tiling = {tuned("b_keys", tiling.keys), tuned("b_rows", tiling.rows), tuned("b_stages", tiling.stages),
+                     tuned("b_reloads", tiling.reloads_values)};
     if (config.sum_registers() <= registers && config.shared_bytes() <= arch.shared_bytes) return config;
   }
   refuse({"the gradients of head dims ", forward.head_dim, " and ", forward.v_head_dim, " need more than the ",

@@ -7,7 +7,7 @@ namespace onchip::plan {
 namespace {
 
 constexpr int kMostRows = 4 * kDecodeWarpRows;
-constexpr int kStaticSharedBytes = 5 * 1024;  // that the kernel declares itself
+constexpr int kStaticSharedBytes = 3 * 1024;  // that the kernel declares itself
 
 constexpr int kBytesInFlight = 64 * 1024;
 constexpr int kSpeculated = 4;

@@ -29,7 +29,7 @@ int ctas_per_sm(const sm80::ForwardConfig& config, const Arch& arch) {
 std::optional<sm80::ForwardConfig> fitted(sm80::ForwardConfig config, int warp_rows, Range keys, int busy_warps,
                                           int registers, const Arch& arch) {
   for (int block = keys.end; block >= keys.begin; block /= 2) {
-    for (int warps = 4; warps * warp_rows <= 128; warps *= 2) {
+    for (int warps = 4; warps <= kWarpsPerSm; warps *= 2) {
       config.tiling = {warps, warp_rows, block};
       if (block >= 4 * warps && held_registers(config) <= registers && ctas_per_sm(config, arch) * warps >= busy_warps)
         return config;

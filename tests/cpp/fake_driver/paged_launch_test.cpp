@@ -48,7 +48,7 @@ TEST_F(PagedLaunches, DecodeAndItsMergeCanShareAnSm) {
   EXPECT_EQ(decode.params.v.data, args_.v.data);
   EXPECT_EQ(decode.params.pages.table, paged_.page_table.data);
   EXPECT_EQ(decode.params.pages.lengths, paged_.kv_lens.data);
-  EXPECT_FALSE(decode.params.follows_forward);
+  EXPECT_FALSE(decode.params.has_inputs);
   EXPECT_EQ(merge.params.parts.sums, decode.params.parts.sums);
   EXPECT_EQ(merge.params.out.data, args_.out.data);
   expect_in_workspace(regions(decode.params));
@@ -64,7 +64,7 @@ TEST_F(PagedLaunches, AMixedBatchRunsPrefillByTmaAndThenDecode) {
   expect_map(prefill.params.v, args_.v, 16);
   expect_map(prefill.params.paged.single_values, args_.v, 1);
   EXPECT_EQ(prefill.params.work.grid.skipped_queries, decode.params.work.most_queries);
-  EXPECT_TRUE(decode.params.follows_forward);
+  EXPECT_TRUE(decode.params.has_inputs);
   EXPECT_EQ(merge.blocks, merge.params.combining_ctas + 16) << "a block checks each sequence's pages";
   std::vector<Region> used = regions(decode.params);
   used.push_back({prefill.params.tickets.counter, sizeof(Tickets::Counter)});
