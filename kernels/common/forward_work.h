@@ -44,7 +44,7 @@ struct ForwardWork {
     row_to_token = (1U << 16) / heads + 1;
   }
 
-  // Counted from the tile's first token and head. Cheaper than a Divisor, and exact for the few rows of a tile.
+  // Counted from the tile's first token and head. Cheaper than a Divisor, and exact for up to 256 rows.
   [[nodiscard]] ONCHIP_CONSTEXPR Row row_from_first(int row) const {
     const int token = static_cast<int>(row * row_to_token >> 16);
     return {token, row - token * gqa_heads};

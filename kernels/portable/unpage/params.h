@@ -37,7 +37,9 @@ struct UnpageWork {
 
 // The page table of the copy, and how a packed batch is divided between the forward launches.
 struct UnpagedTables {
-  int* counting = nullptr;  // 0, 1, 2 ...: the page table, in which a row starts at each entry
+  // The page table is 0, 1, 2 ..., with a stride of 1 between its rows. So a sequence's row is the page that its key 0
+  // would have, which is negative if enough keys before its window are left out.
+  int* counting = nullptr;
   int* table_rows = nullptr;
   // Each sequence has its length in one of these, and -1 in the other.
   int* copied_lengths = nullptr;

@@ -1,5 +1,5 @@
-// The backward kernel's loads: K and V once a tile; Q, dO, any bias and the facts of their rows once a step. The whole
-// CTA calls each method.
+// The backward kernel's loads: K once a tile; Q, dO, any bias and the facts of their rows once a step; V either way.
+// The whole CTA calls each method.
 #pragma once
 
 #include "sm80/backward/shared.cuh"

@@ -53,6 +53,7 @@ def are_plain(scale: float | None, causal: bool, window_size: Sequence[int], sof
         and type(causal) is bool
         and type(window_size) is tuple
         and window_size == (-1, -1)
+        and type(window_size[0]) is type(window_size[1]) is int
         and type(softcap) is float
         and softcap == 0
     )

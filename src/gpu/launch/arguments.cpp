@@ -45,6 +45,12 @@ TensorMap key_map(const View& view, int dim, const Attention& problem, int block
                   {block_keys, 1});
 }
 
+// A cache without pages is never read, but a map still needs an address.
+TensorMap page_map(const Paged& paged, const View& cache, int dim, int run) {
+  return slab_map(paged.pages.count > 0 ? cache : paged.attention.q, paged.pages.count,
+                  {paged.pages.size.value(), paged.attention.kv_heads, dim}, {run, 1});
+}
+
 View dense_view(void* data, int dtype, Extent extent) {
   const i64 token = i64{extent.heads} * extent.dim;
   return {data, dtype, token * extent.tokens, token, extent.dim, 1};

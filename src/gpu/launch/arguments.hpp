@@ -37,6 +37,9 @@ TensorMap slab_map(const View& view, const Attention& problem, Extent extent, Bo
 // The map of K or V. It starts at the first key that any row sees (see key_corner), so earlier ones read as zeros.
 TensorMap key_map(const View& view, int dim, const Attention& problem, int block_keys);
 
+// The map of a paged cache, whose box is a run of keys.
+TensorMap page_map(const Paged& paged, const View& cache, int dim, int run);
+
 template <typename T>
 T* in_workspace(const Queue& queue, size_t offset) {
   return reinterpret_cast<T*>(static_cast<char*>(queue.workspace) + offset);

@@ -38,13 +38,8 @@ MlaParams params_of(const Paged& paged, const plan::MlaPlan& plan, const Queue& 
       .prefetched_blocks = plan.prefetched_blocks,
       .paced = plan.paced};
   if (plan.config.source.gathered()) return params;
-  // A cache without pages is never read, but a map still needs an address.
-  const auto map = [&](const View& cache, int dim) {
-    return slab_map(paged.pages.count > 0 ? cache : problem.q, paged.pages.count,
-                    {paged.pages.size.value(), problem.kv_heads, dim}, {plan.run_keys, 1});
-  };
-  params.v_map = map(params.v, problem.v_head_dim);
-  if (plan.config.k_dim() > 0) params.k_map = map(params.k, plan.config.k_dim());
+  params.v_map = page_map(paged, params.v, problem.v_head_dim, plan.run_keys);
+  if (plan.config.k_dim() > 0) params.k_map = page_map(paged, params.k, plan.config.k_dim(), plan.run_keys);
   return params;
 }
 

@@ -1,4 +1,4 @@
-// Launches a step of serving: shared prefixes, then prefill, then decode and its combine kernel.
+// Launches a step of serving: shared prefixes, then prefill with any copy of its keys, then decode of either kind.
 #include <algorithm>
 #include <tuple>
 
@@ -43,7 +43,8 @@ class PagedLauncher {
 
   [[nodiscard]] bool prefills() const { return plan_.prefill.blocks > 0 || plan_.unpaged; }
 
-  // Layers with and without a window may share every other kernel. An engine's warm-up would then leave this one out.
+  // A family is loaded only when a kernel is missing. Layers with and without a window may share every kernel but this,
+  // so an engine's warm-up would leave it out.
   void load_kernel_of_copy() const {
     const Arch& arch = *queue_.machine.arch;
     if (!plan::unpage_config(paged_, plan::key_source(paged_), arch)) return;

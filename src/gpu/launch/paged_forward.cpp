@@ -10,12 +10,6 @@ StoredRows stored_rows(const View& numbers, const View& scales, const CacheBlock
   return {numbers, blocks.scales, std::countr_zero(static_cast<unsigned>(blocks.channels))};
 }
 
-// A cache without pages is never read, but a map still needs an address.
-TensorMap page_map(const Paged& paged, const View& cache, int dim, int run) {
-  return slab_map(paged.pages.count > 0 ? cache : paged.attention.q, paged.pages.count,
-                  {paged.pages.size.value(), paged.attention.kv_heads, dim}, {run, 1});
-}
-
 }  // namespace
 
 StoredRows stored_keys(const Paged& paged) {

@@ -72,7 +72,7 @@ void ForwardFamily::add_sm80(const Attention& problem, const Arch& arch, KeySour
   }
   add_member(*general, 1);
 
-  if (untiled.indexed() || source.fp8_cache() || score.dropout || score.positional() || score.tree) return;
+  if (!is_usual(problem) || source.fp8_cache() || score.dropout || score.positional() || score.tree) return;
   const bool plain = score == ScoreKind{} && !source.paged();
   if (const auto tall = fitted(untiled, 32, {32, plain ? tuned("keys", 128) : widest}, kWarpsPerSm, registers, arch))
     add_member(*tall, tuned("tall_percent", 115) / 100.0);

@@ -131,8 +131,8 @@ void plan_prefill(PagedPlan& plan, const Paged& paged, const Machine& machine, A
 
   // The two launches share the results of split-KV, and one combine kernel.
   cut.splits = copy_cut.splits;
-  Arena shared;
-  plan.prefill = lay_out_prefill(paged, sequences, cut, decoded, machine, shared);
+  Arena unused;
+  plan.prefill = lay_out_prefill(paged, sequences, cut, decoded, machine, unused);
   plan.prefill.counter_at = arena.take(sizeof(Tickets::Counter));
   plan.prefill.outs_at = copied.outs_at;
   plan.prefill.lses_at = copied.lses_at;

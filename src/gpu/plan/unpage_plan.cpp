@@ -59,7 +59,8 @@ std::optional<UnpagePlan> plan_unpage(const Paged& paged, KeySource source, cons
   const int least_rows = tuned("unpage_rows", source.fp8_cache() ? kLeastRowsToWiden : kLeastRowsToGather);
   const int least_queries = ceil_div(least_rows, problem.heads / problem.kv_heads);
   const int queries = min(problem.q_tokens, problem.packed() ? problem.max_q_len : kMaxTokens);
-  if (!config || min(queries, reach_of(problem.visibility)) < least_queries) return std::nullopt;
+  const bool only_decodes = problem.packed() && problem.q_tokens <= problem.batch;
+  if (!config || only_decodes || min(queries, reach_of(problem.visibility)) < least_queries) return std::nullopt;
 
   const int64_t run_keys = int64_t{kUnpagedRunKeys} * problem.kv_heads;
   const int64_t q_bytes = 2 * query_rows(problem) * problem.head_dim;

@@ -44,6 +44,10 @@ void expect_within(const cuda::KernelFamily& family, const Arch& arch) {
       if constexpr (requires { own.shared_bytes(); }) return own.shared_bytes();
       return 0;
     };
+    if (const auto* forward = std::get_if<sm80::ForwardConfig>(&config)) {
+      ASSERT_TRUE(forward->sharers() == 1 || forward->tiling.warp_rows == 16) << cuda::source_of(config).text;
+      ASSERT_LE(forward->rows(), 256) << "ForwardWork::row_from_first is exact for no more";
+    }
     ASSERT_LE(std::visit(bytes, config), arch.shared_bytes) << arch.name() << cuda::source_of(config).text;
   }
 }

@@ -257,6 +257,9 @@ TEST(PagedPlan, CopiesAnFp8CacheOnlyWhereThatRepaysItself) {
   paged.attention.visibility.left = kOpenSide;
   paged.attention.deterministic = true;
   EXPECT_FALSE(copies(paged));
+  Paged decode = fp8_prefill(256, {256, 4096});
+  decode.attention.cu_seqlens_q.dtype = ONCHIP_INT32;
+  EXPECT_FALSE(copies(decode)) << "a packed batch with a token for each sequence";
 }
 
 TEST(PagedPlan, TheCopyOfABatchThatIsNotPackedHasRoomForAnyLengths) {

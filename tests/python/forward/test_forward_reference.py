@@ -17,6 +17,12 @@ def test_dense(problem, device):
     check_forward(q, k, v, **options)
 
 
+@each([Problem(133, 211, dim=dim, v_dim=v_dim, causal=True) for dim, v_dim in ((512, 128), (512, 256), (320, 128))])
+def test_wide_queries_with_narrow_values(problem, device):
+    q, k, v, options = problem.make(device)
+    check_forward(q, k, v, **options)
+
+
 @each(catalogue.PACKED)
 def test_packed(problem, device):
     q, k, v, options = problem.make(device)
