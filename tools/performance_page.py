@@ -45,6 +45,7 @@ RIVALS = PEERS | {
     names.PLAIN_PAGES: "BF16 pages of 16",
     names.APART: "a call for each part",
 }
+MODEL_PEERS = ("cudnn", "flash", "flex")
 MMA_PEERS = ("flash", "efficient")
 NVLINK_BYTES_PER_SECOND = 450e9
 SMS, SMS_BESIDE_NCCL = 132, 124
@@ -115,18 +116,18 @@ def table(rows: list[Row], *columns: Column, rivals: Iterable[str] = RIVALS) -> 
     return markdown(["Case", *(title for title, _ in filled)], lines)
 
 
+def mean(column: list[float], what: str, cases: int) -> str:
+    share = "" if len(column) == cases else f"; {len(column)} of {cases} cases"
+    return f"**{statistics.geometric_mean(column):.3f} {what}** (least {min(column):.3f}{share})"
+
+
 def means(rows: list[Row], peers: Iterable[str] = PEERS) -> str:
     leads = {PEERS[name]: [row.ratios[name] for row in rows if name in row.ratios] for name in peers}
     raced = {name for row in rows for name in row.peers}
     if len(raced) > 1 or not raced <= set(peers):
         estimated = not raced.isdisjoint(ESTIMATED.values())
         leads["the best peer" + ", est." * estimated] = [row.ratios[row.peers[0]] for row in rows if row.peers]
-    parts = [
-        f"**{statistics.geometric_mean(column):.3f} times {peer}** (least {min(column):.3f}"
-        + (")" if len(column) == len(rows) else f"; {len(column)} of {len(rows)} cases)")
-        for peer, column in leads.items()
-        if column
-    ]
+    parts = [mean(column, f"times {peer}", len(rows)) for peer, column in leads.items() if column]
     return f"Geometric means: {'; '.join(parts)}." if parts else ""
 
 
@@ -151,8 +152,18 @@ def survey(rows: list[Row]) -> Iterator[str]:
 def models(rows: list[Row]) -> Iterator[str]:
     for _, members in groupby(rows, lambda row: row.case.measure):
         group = list(members)
-        yield table(group, TIME, TFLOPS, BEST_PEER, rivals=["cudnn"])
-        yield means(group, ["cudnn"])
+        yield table(group, TIME, TFLOPS, BEST_PEER, rivals=MODEL_PEERS)
+        yield means(group, MODEL_PEERS)
+
+
+def functions(rows: list[Row]) -> Iterator[str]:
+    yield table(rows, TIME, TFLOPS, ratio_column("Share of the built-in's speed", names.BUILT_IN))
+    # Nobody needs a function for a causal mask; that case is there to be compared with the option.
+    leads = [row.ratios["flex"] for row in rows if "flex" in row.ratios and row.case.function != "causal"]
+    shares = [row.ratios[names.BUILT_IN] for row in rows if names.BUILT_IN in row.ratios]
+    columns = {"times FlexAttention": leads, "of the built-in's speed": shares}
+    if parts := [mean(column, what, len(rows)) for what, column in columns.items() if column]:
+        yield f"Geometric means: {'; '.join(parts)}. That over FlexAttention leaves out the causal mask."
 
 
 def on_mma(rows: list[Row]) -> Iterator[str]:
@@ -237,6 +248,7 @@ PARTS: dict[str, Callable[..., Iterator[str]]] = {
     "backward": plain(TFLOPS, ratio_column("Speed with `deterministic`", names.DETERMINISTIC)),
     "lengths-backward": survey,
     "models": models,
+    "model-variants": models,
     "fp8": plain(
         TFLOPS,
         time_column("Quantiser, µs", names.QUANTIZER),
@@ -247,6 +259,8 @@ PARTS: dict[str, Callable[..., Iterator[str]]] = {
     "mla": plain(TIME, TFLOPS, BANDWIDTH),
     **dict.fromkeys(("wide", "wide-backward", "mma", "mma-backward"), on_mma),
     "masks": lambda rows: iter([table(rows, TIME, TFLOPS)]),
+    "functions": functions,
+    "functions-backward": functions,
     "ring": ring,
     "predictions": predictions,
     "host": lambda rows: iter([table(rows, TIME, time_column("PyTorch, µs", names.DEFAULT_SDPA))]),

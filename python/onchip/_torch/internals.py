@@ -86,6 +86,12 @@ def disable_donated_buffers() -> None:
     pkgutil.resolve_name("torch._functorch.config").donated_buffer = False
 
 
+def lift_recompile_limit() -> None:
+    """By default the compiler takes only 8 shapes or functions for one callable, however often it is wrapped anew."""
+    config = _require("torch._dynamo:config", "timing FlexAttention")
+    setattr(config, "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit", 256)
+
+
 class SdpaDispatch:
     """The dispatcher's entry for aten::scaled_dot_product_attention."""
 

@@ -26,6 +26,7 @@ OTHER_USERS = {
     "torch:_assert_async": lambda: internals.assert_in_graph(torch.tensor(True), "holds"),
     "torch.cuda:_sleep": lambda: internals.spin_gpu(1),
     "torch._functorch.config:donated_buffer": lambda: internals.disable_donated_buffers(),
+    "torch._dynamo:config": lambda: internals.lift_recompile_limit(),
 }
 
 

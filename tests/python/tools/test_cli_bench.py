@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import onchip
-from onchip._tools.bench import flash_attention, masked, mla, saved, timing
+from onchip._tools.bench import flash_attention, functions, masked, mla, saved, timing
 from onchip._tools.bench.cases import dense
 from onchip._tools.bench.machine import read_bandwidth
 from onchip._tools.bench.measure import measure
@@ -69,6 +69,14 @@ def test_masked_flops_count_only_kept_scores(mask, row, keys):
     kept = masked.dense_mask(case, "cpu")[0, 0]
     assert kept[row].sum() == keys
     assert case.flops == 4 * 2 * int(kept.sum()) * 3 * 8
+
+
+@pytest.mark.parametrize("case", SUITES["functions"], ids=lambda case: case.function)
+def test_the_flops_of_a_function_count_only_kept_scores(case):
+    case, places = replace(case, q_len=2304, kv_len=2304), torch.arange(2304)
+    keeps = functions.written(case, "cpu").function.get("mask_mod")
+    kept = int(keeps(0, 0, places[:, None], places).sum()) if keeps else 2304**2
+    assert case.flops == 4 * 2 * kept * 16 * 128
 
 
 @pytest.mark.parametrize(
@@ -178,6 +186,15 @@ def test_entrants_take_turns_and_the_median_counts(monkeypatch):
     assert "".join(order) == "ab" * 4
 
 
+def test_a_burst_is_queued_before_the_spin_ends(monkeypatch):
+    """Tracing a function takes the host as long as some kernels take the GPU."""
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(timing, "_gpu_burst", lambda *_: 0.35e-3)
+    for host_seconds in (0.3e-3, 1e-3):
+        monkeypatch.setattr(timing, "_wall_burst", lambda *_, seconds=host_seconds: seconds)
+        assert (timing._gpu_burst_length(lambda: None) + 1) * host_seconds < 0.7 * timing.SPIN_SECONDS
+
+
 @pytest.mark.parametrize("shape", ["--seq 256 --causal --kv-heads 2", "--seq 128,128", "--seq 256 --backward"])
 def test_a_custom_shape_races_a_peer(shape, device, capsys):
     peer = "fused" if device == "cpu" else "cudnn"
@@ -236,6 +253,7 @@ PEER = "peer"
         (replace(SMALL_DENSE, pattern="dense mask", measure="backward"), [PEER]),
         (replace(dense(2, 64, 2, 64, causal=False), pattern="bias"), [PEER]),
         (replace(dense(2, 64, 2, 64, causal=False), pattern="learned bias", measure="backward"), []),
+        (replace(SMALL_DENSE, function="ALiBi"), ["built-in"]),
         (SMALL_RING, RING_ENTRANTS),
         (replace(SMALL_RING, measure="backward"), RING_ENTRANTS),
     ],
@@ -338,7 +356,8 @@ def test_onchip_does_not_race_itself_as_flash_attention():
     assert "flash_attn_interface is onchip.compat's" in errors
 
 
-def test_flex_agrees_and_compiles_once_a_mask(monkeypatch):
+@pytest.fixture
+def flex_graphs(monkeypatch):
     graphs = []
 
     def backend(graph, _):
@@ -349,14 +368,53 @@ def test_flex_agrees_and_compiles_once_a_mask(monkeypatch):
     monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     monkeypatch.setattr(timing, "CPU_BURST_SECONDS", 1e-9)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(cache_size_limit=1):  # which the entrant must lift
+        yield graphs
+
+
+def race_flex(case, **sizes):
+    result = measure(replace(case, **sizes), ["flex"], "cpu", 1)
+    assert (result.skipped, result.failed) == ({}, False)
+    assert list(result.differences) == list(result.seconds)[1:]
+    return [name for name in result.differences if name != "flex"], "flex" in result.differences
+
+
+def test_flex_agrees_and_compiles_once_a_mask(flex_graphs, monkeypatch):
     monkeypatch.setattr(masked, "DOCUMENT_TOKENS", 100)
     for name in ("GLOBAL_KEYS", "PREFIX_KEYS"):
         monkeypatch.setattr(masked, name, 30)
     for case in SUITES["masks"]:
         if case.pattern == "prepared mask":
-            result = measure(replace(case, batch=1, q_len=256, kv_len=256, heads=1, kv_heads=1), ["flex"], "cpu", 1)
-            assert (list(result.seconds), result.skipped, result.failed) == (["onchip", "flex"], {}, False)
-    assert len(graphs) == 3
+            assert race_flex(case, batch=1, q_len=256, kv_len=256, heads=1, kv_heads=1) == ([], True)
+    assert len(flex_graphs) == 3
+
+
+def test_flex_and_the_built_in_agree_with_each_function(flex_graphs, monkeypatch):
+    monkeypatch.setattr(functions, "WINDOW_KEYS", 20)
+    monkeypatch.setattr(functions, "SOFTCAP", 0.5)
+    monkeypatch.setattr(masked, "PREFIX_KEYS", 30)
+    monkeypatch.setattr("onchip._tools.bench.cases.UNEVEN_DOCUMENTS", (50, 7))
+    for case in (*SUITES["functions"], *SUITES["functions-backward"]):
+        others = ["built-in"] if case.function in ("causal", "ALiBi", "softcap") else []
+        assert race_flex(case, batch=1, q_len=128, kv_len=128, heads=2, kv_heads=2) == (others, True)
+    assert len(flex_graphs) == len(SUITES["functions"])
+
+
+def test_flex_runs_the_layers_that_cudnn_cannot(flex_graphs):
+    for case in (*LAYERS, replace(LAYER, packed=(7, 40))):
+        for name in ("forward", "backward"):
+            assert race_flex(case, model="any", measure=name) == ([], case is not LAYERS[0])
+    assert len(flex_graphs) == 3
+
+
+def test_each_model_has_two_variants_of_its_kind():
+    def kind(case):
+        return case.measure, case.v_head_dim < case.head_dim, case.window is None, case.softcap, bool(case.packed)
+
+    twice = [kind(case) for case in SUITES["models"] for _ in range(2)]
+    assert list(map(kind, SUITES["model-variants"])) == twice
+    assert len({sum(case.packed) for case in SUITES["model-variants"] if case.packed}) == 1
 
 
 def test_read_bandwidth_is_that_of_the_fastest_reader(monkeypatch):
@@ -385,7 +443,7 @@ def test_a_wrong_result_fails_the_run(monkeypatch, capsys):
 def test_a_saved_run_gives_table_and_plot_again(tmp_path, capsys):
     suites = {
         suite: [result_at(suite, case.label, onchip=750, cudnn=600) for case in SUITES[suite]]
-        for suite in ("forward", "sparse", "models", "masks")
+        for suite in ("forward", "sparse", "models", "masks", "functions")
     }
     path, plot = tmp_path / "run.json", tmp_path / "run.svg"
     path.write_text(saved.to_json(Report(H100, suites)))

@@ -70,6 +70,17 @@ def test_the_models_name_their_best_peer_and_mark_estimates(docs):
     assert "taken as it is (1 of 2 cases)" in part
 
 
+def test_functions_are_compared_with_flex_and_apart_from_that_with_the_built_in(docs):
+    (docs / "performance.md").write_text("<!-- results: functions -->\n<!-- end -->")
+    times = [{"flex": 9e-3, "built-in": 0.9e-3}, {"flex": 1e-3}, {"flex": 4e-3}]
+    cases = SUITES["functions"][:3]
+    save(docs, functions=[Result(case, {"onchip": 1e-3} | x) for case, x in zip(cases, times, strict=True)])
+    page = " ".join(generate(docs).split())
+    assert "| Share of the built-in's speed | Times FlexAttention | |" in page
+    assert "| `d128 causal function 2x8192` | 1,000 | 550 | 0.90 | 9.00 |" in page
+    assert "**2.000 times FlexAttention** (least 1.000; 2 of 3 cases); **0.900 of the built-in's speed**" in page
+
+
 def test_the_commands_of_the_page_save_every_suite_once():
     saving = re.findall(r"^onchip bench (.*?) --.*--json docs/results/\w+\.json$", PAGE, re.MULTILINE)
     assert sorted(" ".join(saving).split()) == sorted(SUITES)

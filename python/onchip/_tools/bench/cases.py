@@ -1,6 +1,7 @@
 """One attention problem to time, with its FLOPs and bytes."""
 
 from dataclasses import dataclass
+from itertools import cycle
 from math import prod
 from typing import Literal
 
@@ -11,6 +12,9 @@ from onchip._tools.text import DTYPE_NAMES, head_dims_label
 Measure = Literal["forward", "backward", "host", "append"]
 Pattern = Literal["prepared mask", "dense mask", "bias", "learned bias"]
 Mask = Literal["documents", "prefix LM", "neighbourhood"]
+Variant = Literal[
+    "causal", "documents", "prefix LM", "sliding window", "neighbourhood", "ALiBi", "softcap", "relative table"
+]
 Scales = Literal["static", "dynamic", "latent"]
 
 # "documents" lets a row see the keys of its own document, and the first keys of the sequence.
@@ -19,6 +23,11 @@ DOCUMENT_TOKENS, GLOBAL_KEYS = 1000, 500
 PREFIX_KEYS = 2000
 # "neighbourhood" takes the tokens as the pixels of an image. Each sees those within this reach along both axes.
 IMAGE_WIDTH, PIXEL_REACH = 64, 8
+# As a function, "documents" has these lengths, and no keys that every row sees.
+UNEVEN_DOCUMENTS = (700, 2300, 310, 1450, 520, 1900, 1012)
+# "sliding window" is causal, and a row sees this many keys before its own.
+WINDOW_KEYS = 1024
+SOFTCAP = 50.0
 # Up to this many queries a sequence, reading the KV cache takes longer than the matrix products.
 DECODE_QUERIES = 16
 # In absorbed MLA the same holds up to this many rows (queries times heads).
@@ -33,6 +42,7 @@ class Case(Sizes):
     softcap: float | None = None
     pattern: Pattern | None = None
     mask: Mask = "documents"  # if the pattern is a mask
+    function: Variant | None = None  # what is given as a score or mask function
     ranks: int = 0  # of ring attention; all of them run on one device
     page_size: int = 0  # of a paged cache, which the remaining fields describe
     mix: tuple[tuple[int, int, int], ...] = ()  # (sequences, queries, keys) of each part of an uneven batch
@@ -61,7 +71,8 @@ class Case(Sizes):
     @property
     def is_shown_as_time(self) -> bool:
         """Whether to report each entrant's time rather than its FLOP/s."""
-        return bool(self.measure == "host" or self.page_size or self.pattern or self.ranks or self.absorbed)
+        is_special = self.page_size or self.pattern or self.function or self.ranks or self.absorbed
+        return self.measure == "host" or bool(is_special)
 
     @property
     def parts(self) -> tuple[tuple[int, int, int], ...]:
@@ -108,7 +119,8 @@ class Case(Sizes):
             DTYPE_NAMES[self.dtype]: self.dtype != "bfloat16",
             f"h{self.heads}/{self.kv_heads}": self.kv_heads != self.heads or self.page_size,
             self.mask: self.mask != "documents",
-            self.pattern or mask: not self.page_size,
+            self.pattern or mask: not (self.page_size or self.function),
+            f"{self.function} function": self.function,
             "softcap": self.softcap,
             f"page{self.page_size}": self.page_size,
             f"fp8 {self.cache_scales}": self.cache_scales,
@@ -153,6 +165,8 @@ class Case(Sizes):
             return queries * self.top_k
         if self.is_masked:
             return _kept_scores(self.mask, keys)
+        if self.function:
+            return _kept_by_function(self.function, keys)
         if not self.causal:
             return queries * keys
         if queries == keys and not self.is_sparse:
@@ -169,6 +183,27 @@ def _kept_scores(mask: Mask, tokens: int) -> int:
         return prod(sum(max(side - abs(shift), 0) for shift in shifts) for side in (IMAGE_WIDTH, tokens // IMAGE_WIDTH))
     documents = [min(DOCUMENT_TOKENS, tokens - start) for start in range(0, tokens, DOCUMENT_TOKENS)]
     return sum(length**2 for length in documents) + sum(documents[1:]) * GLOBAL_KEYS
+
+
+def _kept_by_function(variant: Variant, tokens: int) -> int:
+    match variant:
+        case "prefix LM" | "neighbourhood":
+            return _kept_scores(variant, tokens)
+        case "documents":
+            return sum(length**2 for length in uneven_documents(tokens))
+        case "causal" | "sliding window":
+            reach = tokens if variant == "causal" else WINDOW_KEYS + 1
+            return sum(min(row + 1, reach) for row in range(tokens))
+    return tokens**2
+
+
+def uneven_documents(tokens: int) -> tuple[int, ...]:
+    """Lengths that sum to `tokens`."""
+    lengths: list[int] = []
+    pattern = cycle(UNEVEN_DOCUMENTS)
+    while left := tokens - sum(lengths):
+        lengths.append(min(next(pattern), left))
+    return tuple(lengths)
 
 
 def dense(batch: int, length: int, heads: int, head_dim: int, *, causal: bool, kv_heads: int | None = None) -> Case:

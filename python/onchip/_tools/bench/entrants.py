@@ -161,6 +161,8 @@ def _quantize(inputs: Inputs) -> Sequence[torch.Tensor]:
 def _flash_varlen(case: Case, inputs: Inputs) -> Forward:
     from torch.nn.attention.varlen import varlen_attn  # here, because older PyTorch lacks it
 
+    if case.softcap:
+        raise NotImplementedError("PyTorch has no softcap for this backend")
     q, k, v = (x.flatten(0, -3) for x in (inputs.q, inputs.k, inputs.v))
     q_offsets, k_offsets = (offsets(lengths, q.device) for lengths in zip(*case.lengths, strict=True))
     window = (-1 if case.window is None else case.window, 0 if case.causal else -1)

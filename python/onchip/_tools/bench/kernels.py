@@ -14,8 +14,9 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def compilers_of(cases: Iterable[Case]) -> list["partial[None]"]:
-    """One call for each distinct set of kernels that the cases need."""
-    return list({repr(compiler): compiler for compiler in map(_compiler_of, cases)}.values())
+    """One call for each distinct set of kernels that the cases need. Those of a function are left to its first call."""
+    compilers = (_compiler_of(case) for case in cases if not case.function)
+    return list({repr(compiler): compiler for compiler in compilers}.values())
 
 
 def compile_ahead(cases: Iterable[Case]) -> None:

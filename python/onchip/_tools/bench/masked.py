@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
 
 import torch
 from torch import Tensor
 
 import onchip
+from onchip._tools.bench import flex
 from onchip._tools.bench.cases import DOCUMENT_TOKENS, GLOBAL_KEYS, IMAGE_WIDTH, PIXEL_REACH, PREFIX_KEYS, Case, Mask
-from onchip._tools.bench.entrants import Call, Forward, Inputs, Lineup, ours, random_inputs, sdpa, timed_pass
+from onchip._tools.bench.entrants import Call, Lineup, ours, random_inputs, sdpa, timed_pass
 from onchip._tools.bench.results import OURS
-from onchip._torch import internals
 
 MASKING_BACKENDS = ("cudnn", "efficient", "fused")
 # Whether a row sees a key, as FlexAttention's mask_mod.
@@ -31,7 +30,7 @@ def lineup(case: Case, device: str) -> Lineup:
     if case.pattern == "prepared mask":
         return {
             OURS: lambda: timed_pass(ours(case, inputs, mask=onchip.prepare_mask(dense)), inputs),
-            "flex": lambda: timed_pass(_flex(case, inputs), inputs),
+            "flex": lambda: flex.entrant(inputs, mask_mod=KEEPS[case.mask]),
         }
     learned = [dense] if dense.requires_grad else []
 
@@ -52,14 +51,3 @@ def _random_bias(case: Case, device: str) -> Tensor:
     generator, dtype = torch.Generator(device).manual_seed(1), getattr(torch, case.dtype)
     bias = torch.randn(1, case.heads, case.q_len, case.kv_len, generator=generator, device=device, dtype=dtype)
     return bias.requires_grad_(case.pattern == "learned bias")
-
-
-def _flex(case: Case, inputs: Inputs) -> Forward:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    internals.disable_donated_buffers()
-    blocks = create_block_mask(KEEPS[case.mask], None, None, case.q_len, case.kv_len, inputs.q.device)
-    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    # With gradients on in both passes, a mask's forward kernel is compiled only once.
-    q, k, v = (x.transpose(1, 2).requires_grad_() for x in (inputs.q, inputs.k, inputs.v))
-    return lambda: cast(Tensor, compiled(q, k, v, block_mask=blocks)).transpose(1, 2)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from onchip._tools.bench import entrants, masked, mla, paged, ring, timing
+from onchip._tools.bench import entrants, flex, functions, masked, mla, paged, ring, timing
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.plans import plan_of
 from onchip._tools.bench.results import CPU_PEERS, GPU_PEERS, OURS, PEERS, RANK, Result
@@ -16,7 +16,10 @@ from onchip._tools.explain.gpus import present_gpu
 def lineup(case: Case, device: str) -> entrants.Lineup:
     """Every entrant of the case, on new inputs."""
     module = paged if case.page_size else masked if case.pattern else ring if case.ranks else entrants
-    found: entrants.Lineup = (mla if case.absorbed else module).lineup(case, device)
+    found: entrants.Lineup = (mla if case.absorbed else functions if case.function else module).lineup(case, device)
+    # It takes seconds to compile, so it runs only the layers that cuDNN cannot.
+    if case.model and (case.is_sparse or case.softcap):
+        found["flex"] = lambda: flex.of_layer(case, device)
     return found
 
 

@@ -41,27 +41,25 @@ def lineup(case: Case, device: str) -> Lineup:
     unquantized = [_random_step(case, generator) for _ in range(copies)]
     steps = [_quantized(case, step) for step in unquantized] if case.cache_scales else unquantized
 
-    def rotating(make: Callable[[Case, Step], Forward], steps: list[Step] = steps) -> Callable[[], Call]:
+    def rotating(
+        make: Callable[[Case, Step], Forward], steps: list[Step] = steps, *, compared: bool = True
+    ) -> Callable[[], Call]:
         def prepare() -> Call:
             forwards = cycle([make(case, step) for step in steps])
-            return lambda: (next(forwards)(),)
+
+            def call() -> tuple[Tensor, ...]:
+                out = next(forwards)()
+                return (out,) if compared else ()
+
+            return call
 
         return prepare
-
-    def unchecked(other: Case, its_steps: list[Step]) -> Callable[[], Call]:
-        """A call with other results, which it keeps from being compared."""
-        forwards = cycle([_attend(other, step) for step in its_steps])
-
-        def call() -> tuple[()]:
-            next(forwards)()
-            return ()
-
-        return lambda: call
 
     if case.measure == "append":
         return {OURS: rotating(_append)}
     if case.tree:
-        return {OURS: rotating(partial(_attend, mask=_binary_tree(case.q_len, device))), CHAIN: unchecked(case, steps)}
+        tree = partial(_attend, mask=_binary_tree(case.q_len, device))
+        return {OURS: rotating(tree), CHAIN: rotating(_attend, compared=False)}
     found = {OURS: rotating(partial(_attend, share_prefixes=case.shared_keys > 0))}
     if case.shared_keys:
         found[UNSHARED] = rotating(_attend)
@@ -69,7 +67,7 @@ def lineup(case: Case, device: str) -> Lineup:
         found |= {APART: rotating(_attend_apart)} if case.mix else {CONTIGUOUS: rotating(_contiguous, unquantized)}
         if case.cache_scales or case.page_size < PLAIN_PAGE_SIZE:
             plain = replace(case, page_size=PLAIN_PAGE_SIZE, cache_scales=None)
-            found[PLAIN_PAGES] = unchecked(plain, [_random_step(plain, generator) for _ in steps])
+            found[PLAIN_PAGES] = rotating(_attend, [_random_step(plain, generator) for _ in steps], compared=False)
     elif case.cache_scales:
         found[UNQUANTIZED] = rotating(_attend, unquantized)
     elif case.q_len == 1 and not case.mix:

@@ -10,7 +10,9 @@ from onchip._tools.explain.gpus import Gpu, datasheet_of
 
 def shape_of(case: Case) -> Shape | None:
     """None if the cost model does not cover the case."""
-    if case.packed or case.softcap or case.pattern or case.ranks or case.shared_keys or case.deterministic:
+    if case.packed or case.softcap or case.pattern or case.function:
+        return None
+    if case.ranks or case.shared_keys or case.deterministic:
         return None
     if case.absorbed or case.measure not in ("forward", "backward") or (case.mix and not case.is_bound_by_memory):
         return None

@@ -116,9 +116,8 @@ def _heights(suite: str, result: Result, machine: Machine) -> dict[str, float]:
 
 def _draw_bars(axes: Axes, suite: str, results: list[Result], machine: Machine) -> None:
     first = results[0].case
-    if (
-        first.page_size or first.model or first.pattern
-    ):  # there are too many kinds to group, so each case is labelled in full
+    if first.page_size or first.model or first.pattern or first.function:
+        # There are too many kinds to group, so each case is labelled in full.
         places = [float(index) for index in range(len(results))]
         axes.set_xticks(places, [result.case.label for result in results], fontsize=6, rotation=35, ha="right")
     else:

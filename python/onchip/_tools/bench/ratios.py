@@ -29,6 +29,7 @@ QUOTIENTS = {
     names.CHAIN: (names.CHAIN, OURS),
     names.PLAIN_PAGES: (names.PLAIN_PAGES, OURS),
     names.APART: (names.APART, OURS),
+    names.BUILT_IN: (names.BUILT_IN, OURS),
     names.SINGLE: (OURS, names.SINGLE),
 }
 

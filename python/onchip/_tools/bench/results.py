@@ -15,6 +15,7 @@ CONTIGUOUS = "contiguous"  # the same keys, without paging
 CHAIN = "chain"  # the same drafts without their tree mask
 PLAIN_PAGES = "plain pages"  # the same keys in 16 bits, in pages of 16
 APART = "apart"  # a call for each part of a mixed batch
+BUILT_IN = "built-in"  # the option that does what a function does
 SINGLE = "single"  # the whole sequence of a ring in one call
 RANK = "rank "  # followed by its number: that rank's share of a ring
 

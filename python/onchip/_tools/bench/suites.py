@@ -3,14 +3,18 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import get_args
 
-from onchip._tools.bench.cases import Case, Mask, Measure, Pattern, Scales, dense
+from onchip._tools.bench.cases import Case, Mask, Measure, Pattern, Scales, Variant, dense
 
 GRID_TOKENS = 16384
 GRID_WIDTH = 2048  # heads * head_dim
 FULL_THEN_CAUSAL = (False, True)
 SCALES: tuple[Scales, ...] = ("static", "dynamic")
 MIXED_LENGTHS = (97, 4100, 811, 33, 2500, 1290, 6000, 420, 133, 1000)
+# Both sum to 12,288, so that FlexAttention compiles once for the two.
+CHAT_LENGTHS = (212, 845, 96, 1530, 388, 671, 154, 1102, 59, 493, 2048, 277, 730, 341, 918, 125, 1264, 566, 183, 286)
+LONG_LENGTHS = (7350, 1210, 3728)
 
 
 def grid(lengths: tuple[int, ...], head_dims: tuple[int, ...] = (64, 128, 256)) -> list[Case]:
@@ -137,10 +141,11 @@ SPARSE_LATENT = replace(
 )
 
 
-def model_cases() -> list[Case]:
-    def layer(batch: int, length: int, heads: int, kv_heads: int, head_dim: int) -> Case:
-        return dense(batch, length, heads, head_dim, causal=True, kv_heads=kv_heads)
+def layer(batch: int, length: int, heads: int, kv_heads: int, head_dim: int) -> Case:
+    return dense(batch, length, heads, head_dim, causal=True, kv_heads=kv_heads)
 
+
+def model_cases() -> list[Case]:
     layers = {
         "DeepSeek V3": replace(layer(2, 4096, 32, 32, 192), v_head_dim=128),  # a quarter of its heads
         "gpt-oss": replace(layer(2, 8192, 64, 8, 64), window=128),
@@ -155,6 +160,29 @@ def model_cases() -> list[Case]:
     return [*cases, *measuring("backward", cases)]
 
 
+def model_variant_cases() -> list[Case]:
+    """Two layers of each kind in `model_cases`, in its order."""
+    layers = [
+        ("Kimi K2", replace(layer(1, 3000, 64, 64, 192), v_head_dim=128)),
+        ("DeepSeek V2 Lite", replace(layer(1, 10240, 16, 16, 192), v_head_dim=128)),
+        ("gpt-oss", replace(layer(1, 20000, 16, 2, 64), window=128)),  # a quarter of its heads
+        ("GPT-Neo 125M", replace(layer(16, 2048, 12, 12, 64), window=256)),
+        ("Mistral 7B", replace(layer(1, 12000, 32, 8, 128), window=4096)),
+        ("Gemma 3 27B", replace(layer(6, 3072, 16, 8, 128), window=1024)),  # half of its heads
+        ("Gemma 3 4B", replace(layer(4, 4096, 8, 4, 256), window=1024)),
+        ("Gemma 3 1B", replace(layer(2, 16384, 4, 1, 256), window=512)),
+        ("Gemma 2 27B", replace(layer(6, 1500, 32, 16, 128), softcap=50.0)),
+        ("Gemma 2 9B", replace(layer(2, 4096, 16, 8, 256), softcap=50.0)),
+        ("Qwen3-Next", layer(4, 2048, 16, 2, 256)),
+        ("Gemma 3 4B", layer(1, 12000, 8, 4, 256)),
+        ("Llama 3 405B", layer(1, 8192, 16, 1, 128)),  # an eighth of its heads
+        ("Qwen2.5 7B", layer(2, 3000, 7, 1, 128)),  # a quarter of its heads
+        *(("Qwen2.5 7B", replace(packed(x), heads=28, kv_heads=4)) for x in (CHAT_LENGTHS, LONG_LENGTHS)),
+    ]
+    cases = [replace(case, model=model) for model, case in layers]
+    return [*cases, *measuring("backward", cases)]
+
+
 def mask_cases() -> list[Case]:
     plain = dense(2, 8192, 16, 128, causal=False)
     masks: tuple[Mask, ...] = ("documents", "prefix LM", "neighbourhood")
@@ -164,6 +192,7 @@ def mask_cases() -> list[Case]:
     return [*cases[:-1], *measuring("backward", cases)]
 
 
+FUNCTION_CASES = [replace(dense(2, 8192, 16, 128, causal=False), function=name) for name in get_args(Variant)]
 RING = replace(dense(1, 131072, 8, 128, causal=True), ranks=8)
 CPU_SHAPES = [
     *(dense(1, 2048, 8, 128, causal=causal) for causal in FULL_THEN_CAUSAL),
@@ -186,6 +215,7 @@ GPU_SUITES = {
     "shapes": unusual_shapes(),
     "backward": measuring("backward", [*grid((1024, 4096, 16384)), grouped(2, 8192)]),
     "models": model_cases(),
+    "model-variants": model_variant_cases(),
     "host": measuring("host", [dense(1, 128, 8, 128, causal=True), short_queries(1, 1, 4096)]),
     "fp8": [replace(case, fp8=True) for case in grid((4096, 16384), head_dims=(128, 256))],
     "decode": decode_cases(),
@@ -196,6 +226,8 @@ GPU_SUITES = {
     "mma": [*grid((1024, 4096, 16384)), paged((64, 1, 4096)), paged((1, 1, 131072))],
     "mma-backward": measuring("backward", grid((1024, 4096, 16384))),
     "masks": mask_cases(),
+    "functions": FUNCTION_CASES,
+    "functions-backward": measuring("backward", FUNCTION_CASES),
     "ring": [RING, replace(RING, measure="backward")],
     **SURVEYS,
 }

@@ -25,6 +25,7 @@ RATIO_TITLES = {
     names.CHAIN: "vs\nchain",
     names.PLAIN_PAGES: "vs plain\npages",
     names.APART: "vs\napart",
+    names.BUILT_IN: "vs\nbuilt-in",
     names.SINGLE: "time /\nsingle",
     ratios.RANK_SPREAD: "slowest /\nfastest",
     "flex": "vs\nflex",
