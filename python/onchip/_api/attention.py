@@ -124,8 +124,8 @@ def attention(
         bias: Broadcast likewise; added to the scores after the cap.
         indices: [batch, q_len, kv_heads or 1, top_k], or without the batch if packed: each query sees only these keys
             of its sequence; -1 is none. See docs/mla.md for the limits on a GPU.
-        score_mod: A function of (score, batch, head, i, j) that gives the new score, after the cap. CPU only.
-        mask_mod: A function of (batch, head, i, j); False hides a key. CPU only. See docs/functions.md for both.
+        score_mod: A function of (score, batch, head, i, j) that gives the new score, after the cap.
+        mask_mod: A function of (batch, head, i, j); False hides a key. See docs/functions.md for both.
         dropout: The share of probabilities to drop.
         dropout_seed: An integer, or an int64 tensor of shape [1]; drawn from the framework's generator by default.
         cu_seqlens_q: [sequences + 1]; where each sequence of a packed batch starts, and the last one ends.

@@ -25,8 +25,6 @@ def flex_attention(
 ) -> Any:
     """`torch.nn.attention.flex_attention.flex_attention`, computed by onchip. It needs no torch.compile.
 
-    With a `score_mod` or a `block_mask` it runs on the CPU only.
-
     Args:
         query: [batch, heads, q_len, dim].
         key: [batch or 1, kv_heads, kv_len, dim].

@@ -49,7 +49,7 @@ def prepare_mask(
     *,
     batch: int | None = None,
     heads: int | None = None,
-    device: Device | str = "cpu",
+    device: Device | str | None = None,
 ) -> TiledMask[Tensor]: ...
 def prepare_mask(
     mask: Any,
@@ -71,7 +71,7 @@ def prepare_mask(
         kv_len: The number of keys.
         batch: The batch size, if the function uses its first argument.
         heads: The number of query heads, if it uses its second.
-        device: Where the mask will be used; the CPU by default.
+        device: Where the mask will be used; by default where the function's captured tensors are, or else the CPU.
     """
     if q_len is None and kv_len is None and batch is None and heads is None and device is None and not callable(mask):
         return calls_for(mask, "mask").prepare_mask(mask)

@@ -32,6 +32,10 @@ def attention(inputs: Inputs, options: Options, score_mod: Any, mask_mod: Any, o
         if mask_mod is not None:
             raise ValueError("mask_mod is given with a mask prepared from a function; join the two functions into one")
         tiles.check_fit(tiled.shape, tiled._broadcasts, _scores_shape(inputs, options), "the prepared mask")
+        if (device := tiled._any_kept.device) != inputs.q.device:
+            raise ValueError(
+                f"the mask was prepared on {device}, but q is on {inputs.q.device}; prepare it with device="
+            )
         mask = tiled._form
     _check_route((*inputs, *score.tensors, *mask.tensors))
     if needs_gradient(inputs.alibi_slopes):

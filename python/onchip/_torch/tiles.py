@@ -12,7 +12,7 @@ from onchip._opaque import TiledMask
 from onchip._scalars import require_integer
 from onchip._torch import ops
 from onchip._tracing.builder import NODE_WORDS, OP_CODES
-from onchip._tracing.trace import trace_mask
+from onchip._tracing.trace import device_of_mask, trace_mask
 
 _LEAST_TILE = 128
 _MOST_TILES = 2**22  # of one head; longer sequences get larger tiles
@@ -24,7 +24,7 @@ def prepare(mask_mod: Any, batch: Any, heads: Any, q_len: Any, kv_len: Any, devi
         require_integer(size, name)
         if not least <= size <= MOST_TOKENS:
             raise ValueError(f"{name} is {size}; expected an integer from {least} to {MOST_TOKENS}")
-    device = torch.device("cpu" if device is None else device)
+    device = device_of_mask(mask_mod) if device is None else torch.device(device)
     form = trace_mask(mask_mod, device)
     uses_batch, uses_head = _uses(form, "batch", "batch", batch), _uses(form, "head", "heads", heads)
     tile = _LEAST_TILE

@@ -163,7 +163,8 @@ class Builder:
 
 def _loadable(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.dim() == 0 and tensor.device != device:  # PyTorch too lets these mix with any device
-        tensor = tensor.to(device)
+        # A product takes a number from the host without a copy, which would wait and could not be captured in a graph.
+        tensor = torch.ones((), dtype=tensor.dtype, device=device) * tensor if tensor.is_cpu else tensor.to(device)
     if tensor.dtype in _READ_AS_THEY_ARE:
         return tensor
     return tensor.float() if tensor.dtype.is_floating_point else tensor.long()

@@ -30,6 +30,14 @@ def trace_mask(function: Any, device: torch.device, row: str = "row") -> Form:
     return builder.finish(builder.cast(result, BOOL), device)
 
 
+def device_of_mask(function: Any) -> torch.device:
+    """Where its captured tensors are. Single numbers on the CPU may stand beside those of any device."""
+    cpu = torch.device("cpu")
+    builder, _ = _trace("mask_mod", function, ("batch", "head", "row", "key"), cpu)
+    elsewhere = [tensor.device for tensor in builder.tensors if not tensor.is_cpu]
+    return elsewhere[0] if elsewhere else cpu
+
+
 def _trace(name: str, function: Any, arguments: tuple[str, ...], device: torch.device) -> tuple[Builder, Any]:
     """torch.compile must follow all of the function or none: after a graph break it would inspect the placeholders."""
     if not torch.compiler.is_compiling():
