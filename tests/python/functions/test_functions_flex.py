@@ -8,26 +8,28 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 import onchip
-from functions import assert_all_close, dense_mask, operands, reference, table, with_gradients
-
-DOCUMENT = torch.arange(300) // 170
+from functions import assert_alike, assert_all_close, assert_results, dense_mask, each_on, operands, reference, table
 
 
-def in_document(b, h, i, j):
-    return DOCUMENT[i] == DOCUMENT[j]
+def documents(device):
+    document = torch.arange(300, device=device) // 170
+    return lambda b, h, i, j: document[i] == document[j]
 
 
 def causal(b, h, i, j):
     return i >= j
 
 
-def heads_first(**sizes):
-    return [x.detach().transpose(1, 2).contiguous().requires_grad_() for x in operands(**sizes)]
+def heads_first(device, **sizes):
+    return [x.detach().transpose(1, 2).contiguous().requires_grad_() for x in operands(device, **sizes)]
 
 
-def flex_reference(q, k, v, score_mod=None, mask_mod=None):
-    out, lse = reference(*(x.transpose(1, 2) for x in (q, k, v)), score_mod, mask_mod)
-    return out.transpose(1, 2), lse
+def assert_flex(results, qkv, score_mod=None, mask_mod=None, captured=()):
+    def expect(*qkv):
+        out, lse = reference(*(x.transpose(1, 2) for x in qkv), score_mod, mask_mod)
+        return out.transpose(1, 2), lse
+
+    assert_results(results, qkv, expect, captured)
 
 
 def test_the_signature_starts_with_that_of_pytorch():
@@ -40,57 +42,51 @@ def test_the_signature_starts_with_that_of_pytorch():
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @torch.no_grad()  # PyTorch's has no backward pass on the CPU
-def test_against_pytorch():
-    qkv, bias = heads_first(q_len=200, kv_len=300), table(4, 300).detach()
-    mask_mod = flex.and_masks(flex.or_masks(causal, lambda b, h, i, j: j < 20 * b + h), in_document)
-    block_mask = flex.create_block_mask(mask_mod, 2, 4, 200, 300, device="cpu", BLOCK_SIZE=64)
-    arguments = (
-        *(x.detach() for x in qkv),
-        lambda s, b, h, i, j: s.tanh() + bias[h][(i - j).abs()],
-        block_mask,
-        0.4,
-        True,
-    )
-    assert_all_close([onchip.flex_attention(*arguments)], [flex.flex_attention(*arguments)])
+def test_against_pytorch(device):
+    qkv, bias = [x.detach() for x in heads_first(device, q_len=200, kv_len=300)], table(device, 4, 300).detach()
+    mask_mod = flex.and_masks(flex.or_masks(causal, lambda b, h, i, j: j < 20 * b + h), documents(device))
+    block_mask = flex.create_block_mask(mask_mod, 2, 4, 200, 300, device=device, BLOCK_SIZE=64)
+    others = lambda s, b, h, i, j: s.tanh() + bias[h][(i - j).abs()], block_mask, 0.4, True
+    expected = flex.flex_attention(*(x.float() for x in qkv), *others).to(qkv[0].dtype)
+    assert_alike([onchip.flex_attention(*qkv, *others)], [expected])
 
 
-def test_the_lists_of_a_block_mask_decide():
-    qkv, bias = heads_first(q_len=100, kv_len=150), table(150)
-    partial = torch.tensor([[[1, 1]]]).int(), torch.tensor([[[[0, 1, 1], [1, 0, 0]]]]).int()
-    full = torch.tensor([[[1, 0]]]).int(), torch.tensor([[[[2, 1, 1], [0, 0, 0]]]]).int()
-    block_mask = flex.BlockMask.from_kv_blocks(*partial, *full, BLOCK_SIZE=64, mask_mod=causal, seq_lengths=(100, 150))
+def test_the_lists_of_a_block_mask_decide(device):
+    qkv, bias = heads_first(device, q_len=100, kv_len=150), table(device, 150)
+    partial, full = ([[[1, 1]]], [[[[0, 1, 1], [1, 0, 0]]]]), ([[[1, 0]]], [[[[2, 1, 1], [0, 0, 0]]]])
+    lists = (torch.tensor(x, dtype=torch.int32, device=device) for x in (*partial, *full))
+    block_mask = flex.BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=64, mask_mod=causal, seq_lengths=(100, 150))
 
     def score_mod(s, b, h, i, j):
         return s + bias[j]
 
-    actual = onchip.flex_attention(*qkv, score_mod, block_mask, enable_gqa=True, return_lse=True)
-    expected = flex_reference(
-        *qkv, score_mod, lambda b, h, i, j: (i // 64 == j // 64) & (i >= j) | (i < 64) & (j >= 128)
-    )
-    assert_all_close(with_gradients(actual, [*qkv, bias]), with_gradients(expected, [*qkv, bias]))
+    def mask_mod(b, h, i, j):
+        return (i // 64 == j // 64) & (i >= j) | (i < 64) & (j >= 128)
+
+    results = onchip.flex_attention(*qkv, score_mod, block_mask, enable_gqa=True, return_lse=True)
+    assert_flex(results, qkv, score_mod, mask_mod, [bias])
 
 
-@pytest.mark.parametrize("mask_mod", [None, causal])
-def test_shared_keys_and_the_layout_of_the_result(mask_mod):
-    q, k, v = (x.transpose(1, 2) for x in operands(q_len=20, kv_len=30, kv_heads=4))
-    mask = mask_mod and onchip.prepare_mask(mask_mod, 20, 30)
-    actual = onchip.flex_attention(q, k[:1], v[:1], block_mask=mask, return_lse=True)
-    assert actual[0].stride() == q.stride()
-    expected = flex_reference(q, k[:1], v[:1], None, mask_mod)
-    assert_all_close(with_gradients(actual, [q, k, v]), with_gradients(expected, [q, k, v]))
+@each_on("is_masked", cpu=[False, True], gpu=[True])
+def test_shared_keys_and_the_layout_of_the_result(is_masked, device):
+    q, k, v = (x.transpose(1, 2) for x in operands(device, q_len=20, kv_len=30, kv_heads=4))
+    qkv, mask = (q, k[:1], v[:1]), onchip.prepare_mask(causal, 20, 30, device=device) if is_masked else None
+    results = onchip.flex_attention(*qkv, block_mask=mask, return_lse=True)
+    assert results[0].stride() == q.stride()
+    assert_flex(results, qkv, None, causal if is_masked else None)
 
 
 @pytest.mark.skipif(not hasattr(flex, "AuxRequest"), reason="this PyTorch has no return_aux")
-def test_return_aux():
-    qkv = heads_first(q_len=5, kv_len=9, kv_heads=4)
+def test_return_aux(device):
+    qkv = heads_first(device, q_len=5, kv_len=9, kv_heads=4)
     out, aux = onchip.flex_attention(*qkv, return_aux=flex.AuxRequest(lse=True))
-    assert_all_close((out, aux.lse), flex_reference(*qkv))
+    assert_flex((out, aux.lse), qkv)
     with pytest.raises(NotImplementedError, match="max_scores"):
         onchip.flex_attention(*qkv, return_aux=flex.AuxRequest(max_scores=True))
 
 
 def test_bad_arguments():
-    q, k, v = heads_first(q_len=5, kv_len=9)
+    q, k, v = heads_first("cpu", q_len=5, kv_len=9)
     with pytest.raises(ValueError, match="enable_gqa=True"):
         onchip.flex_attention(q, k, v)
     with pytest.raises(ValueError, match=r"expected \[batch, heads, length, dim\]"):
@@ -111,27 +107,32 @@ def test_bad_arguments():
         onchip.prepare_mask(torch.ones(5, 5, dtype=torch.bool), 5, 5)
 
 
-def test_compile():
+def test_compile(device):
+    in_document = documents(device)
+
     def step(q, k, v, block_mask, lengths):
         prepared = onchip.prepare_mask(in_document, 200, 200)
         first, second = (onchip.flex_attention(q, k, v, block_mask=mask) for mask in (block_mask, prepared))
-        return first, second, onchip.paged_attention(q, k, v, None, lengths, score_mod=lambda s, b, h, i, j: s * i)
+        pages = (x.transpose(1, 2) for x in (q, k, v))
+        return first, second, onchip.paged_attention(*pages, None, lengths, score_mod=lambda s, b, h, i, j: s * i)
 
-    qkv = [x.detach() for x in heads_first(q_len=200, kv_len=200, kv_heads=4)]
-    arguments = *qkv, flex.create_block_mask(causal, None, None, 200, 200, device="cpu"), torch.tensor([4, 4])
+    qkv = [x.detach() for x in heads_first(device, q_len=200, kv_len=200, kv_heads=4)]
+    block_mask = flex.create_block_mask(causal, None, None, 200, 200, device=device)
+    arguments = *qkv, block_mask, torch.tensor([200, 200], device=device)
     assert_all_close(torch.compile(step, backend="aot_eager", fullgraph=True)(*arguments), step(*arguments), 0)
 
 
-def test_a_prepared_mask_is_a_copy():
-    qkv, limit = operands(), torch.tensor([140, 20])
+@torch.no_grad()
+def test_a_prepared_mask_is_a_copy_on_the_device_of_its_tensors(device):
+    qkv, limit = operands(device), torch.tensor([140, 20], device=device)
     prepared = onchip.prepare_mask(lambda b, h, i, j: j < limit[b], 150, 210, batch=2)
-    expected = onchip.attention(*qkv, mask=dense_mask(lambda b, h, i, j: j < limit[b], 2, 1, 1, 210))
+    expected = onchip.attention(*qkv, mask=dense_mask(device, lambda b, h, i, j: j < limit[b], 2, 1, 1, 210))
     limit.zero_()
-    assert torch.equal(onchip.attention(*qkv, mask=prepared), expected)
+    assert_alike([onchip.attention(*qkv, mask=prepared)], [expected], 0)
 
 
-def test_picture():
-    prepared = onchip.prepare_mask(causal, 384, 500)
+def test_picture(device):
+    prepared = onchip.prepare_mask(causal, 384, 500, device=device)
     counts = "6 empty, 3 partial and 3 full tiles of 128 x 128"
     assert prepared.picture().splitlines() == ["░░ · · ·", "██░░ · ·", "████░░ ·", counts]
     assert prepared.picture(width=2).splitlines() == ["░░ ·", "██░░", counts]
@@ -140,7 +141,7 @@ def test_picture():
 @pytest.mark.parametrize("prepare", [False, True])
 def test_a_million_tokens_cost_what_their_documents_do(prepare):
     tokens, length = 2**20, 32
-    document, v = torch.arange(tokens, dtype=torch.int32) // length, table(1, tokens, 1, 1).detach()
+    document, v = torch.arange(tokens, dtype=torch.int32) // length, table("cpu", 1, tokens, 1, 1).detach()
 
     def mask_mod(b, h, i, j):
         return document[i] == document[j]

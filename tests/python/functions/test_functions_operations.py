@@ -1,4 +1,7 @@
-"""Each operation that can be traced gives PyTorch's value and derivative."""
+"""Each operation that can be traced gives PyTorch's value and derivative.
+
+A GPU would compile for each, so it gets them side by side: one function, with another operation in each head.
+"""
 
 import math
 import operator
@@ -27,9 +30,13 @@ def by_rows(function, *columns):
     return lse[1].flatten()
 
 
-def check(function, *choices):
+def combinations(choices):
     grids = torch.meshgrid(*(torch.arange(len(values)) for values in choices), indexing="ij")
-    columns = [values[grid.flatten()] for values, grid in zip(choices, grids, strict=True)]
+    return [values[grid.flatten()] for values, grid in zip(choices, grids, strict=True)]
+
+
+def check(function, *choices):
+    columns = combinations(choices)
     leaves = [x.requires_grad_() for x in columns if x.is_floating_point()]
     expected = function(*(x.double() if x.is_floating_point() else x for x in columns))
     if not expected.is_floating_point():
@@ -64,6 +71,7 @@ def name_of(function):
 
 ON_NUMBERS = [*of_torch("abs neg sign square floor ceil round trunc relu clone ones_like"), *of_python("abs neg pos")]
 ON_REALS = [*of_torch("exp exp2 expm1 tanh sigmoid sin cos tan erf"), F.softplus, F.logsigmoid, F.silu, F.gelu, F.relu]
+ROOTS_AND_LOGS = of_torch("sqrt rsqrt log log2 log10 log1p reciprocal")
 COMPARISONS = [*of_python("lt le gt ge eq ne"), *of_torch("less greater_equal")]
 ARITHMETIC = [*of_python("add sub mul"), *of_torch("minimum maximum max logical_and logical_xor"), in_place]
 DIVISIONS = [*of_python("truediv mod"), *of_torch("div remainder fmod")]
@@ -76,7 +84,7 @@ def test_unary(function):
         check(function, INTEGERS)
 
 
-@pytest.mark.parametrize("function", of_torch("sqrt rsqrt log log2 log10 log1p reciprocal"), ids=name_of)
+@pytest.mark.parametrize("function", ROOTS_AND_LOGS, ids=name_of)
 def test_unary_of_positive_numbers(function):
     check(function, POSITIVE)
     check(function, INTEGERS[INTEGERS > 0])
@@ -146,6 +154,91 @@ def test_special_values():
     assert by_rows(lambda a, b: a.long() == b, special, saturated).all()
     for values in (INTEGERS, HUGE):
         assert by_rows(lambda a: (a // 0 == 0) & (a % 0 == 0) & (a << 64 == 0), values).all()
+
+
+def by_heads(device, functions, finish, *tables):
+    """[heads, rows]: each head's function of its row in the tables, and then `finish` of that and the last table."""
+
+    def score_mod(s, b, h, i, j):
+        *values, last = (x[h, i] for x in tables)
+        result = 0
+        for head, function in enumerate(functions):
+            result = torch.where(h == head, function(*values), result)
+        return finish(result, last)
+
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    q = torch.zeros(1, tables[0].shape[1], len(functions), 64, dtype=dtype, device=device)
+    return onchip.attention(q, q[:, :1], q[:, :1], score_mod=score_mod, return_lse=True)[1][0].cpu()
+
+
+def names_where(wrong, functions):
+    return {f"{head}: {name_of(functions[head])}" for head, _ in wrong.nonzero().tolist()}
+
+
+CHOICES = [
+    lambda a, b: a.where(a > b, b).masked_fill(b == 4, -3),
+    lambda a, b: a.clamp(-2, 3) + 2 * a.clamp(min=0.75) + a.long() + 9 * a.bool(),
+    lambda a, b: torch.div(a, b, rounding_mode="trunc") + torch.div(a, b, rounding_mode="floor"),
+]
+REAL_GROUPS = {
+    "unary": (ON_NUMBERS + ON_REALS + [lambda a: a**3], REALS),
+    "binary": (
+        [*COMPARISONS, *ARITHMETIC, *DIVISIONS, *CHOICES, lambda a, b: (a.abs() + 0.25) ** b]
+        + [lambda a, b, of=of: of(a.abs() + 0.125) for of in ROOTS_AND_LOGS],
+        REALS,
+        torch.tensor([-2.0, 0.5, 1.0, 4.0]),
+    ),
+}
+
+
+@pytest.mark.parametrize("group", REAL_GROUPS)
+def test_reals_side_by_side(group, device):
+    functions, *choices = REAL_GROUPS[group]
+    tables = [x.double().repeat(len(functions), 1).requires_grad_() for x in combinations(choices)]
+    exact = torch.stack([function(*(x[head] for x in tables)).double() for head, function in enumerate(functions)])
+    weights = 1 / exact.detach().abs().clamp(min=1)  # so that no score is too large for its LSE to give 1 back
+    leaves = [x.detach().to(device, torch.float32).requires_grad_() for x in tables]
+    actual = by_heads(device, functions, operator.mul, *leaves, weights.to(device, torch.float32))
+    found = actual, *torch.autograd.grad(actual.sum(), leaves)
+    expected = exact * weights, *torch.autograd.grad(exact, tables, weights)
+    tolerance = 1e-5 if device == "cpu" else 4e-3  # a GPU's tanh is good to 11 bits
+    for got, wanted in zip(found, expected, strict=True):
+        assert names_where(~torch.isclose(got.cpu().double(), wanted, tolerance, tolerance), functions) == set()
+
+
+def or_zero(divide):
+    return lambda a, b: torch.where(b == 0, 0, divide(a, b + (b == 0)))
+
+
+SPECIAL = [
+    lambda a, b: (a / (b * 0)).isnan() + 2 * (a / (b * 0)).isinf().long() + 4 * (a / b).isfinite().long(),
+    lambda a, b: torch.minimum(a.new_ones(()), a / (b * 0)).isnan() & torch.maximum(a / (b * 0), b.float()).isnan(),
+]
+# Each function, and what PyTorch must run to give the same.
+ON_INTEGERS = {
+    **{x: x for x in (*COMPARISONS, *ARITHMETIC, *of_python("and_ or_ xor"), *SPECIAL)},
+    **{x: or_zero(x) for x in of_python("floordiv mod")},
+    **{
+        x: x
+        for x in (
+            lambda a, b: ~a + a.abs() - a.sign(),
+            lambda a, b: a // 7 + a % -3 + a // -64 + a % 128,
+            lambda a, b: a << (b & 31),
+            lambda a, b: a >> (b & 63),
+            lambda a, b: a ** (b & 7),
+            lambda a, b: (a < 0) ^ (b < 0) | ~(a == b) & (a > 1),
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_integers_side_by_side(dtype, device):
+    values = torch.cat([INTEGERS, HUGE if dtype == torch.int64 else torch.tensor([1 - 2**31, 2**24 + 1, 2**31 - 1])])
+    columns, functions = combinations([values, values]), list(ON_INTEGERS)
+    expected = torch.stack([function(*columns).long() for function in ON_INTEGERS.values()]).to(device)
+    tables = [x.to(device, dtype).expand(expected.shape) for x in columns]
+    assert names_where(by_heads(device, functions, operator.eq, *tables, expected).round() != 1, functions) == set()
 
 
 def test_the_codes_are_those_of_the_header():

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import onchip
-from functions import assert_all_close, operands, reference, table, with_gradients
-from onchip._tracing.trace import trace_score
+from functions import assert_alike, assert_results, operands, reference, table, with_gradients
+from onchip._tracing.trace import device_of_mask, trace_score
 
 X = torch.ones(1, 6, 2, 8)
 TABLE = torch.ones(2, 6)
@@ -34,16 +35,29 @@ def test_values_are_no_part_of_the_structure():
     assert (second.integers, second.reals) == ([2**40], [0.5, 1.0])
 
 
-def test_each_call_sees_the_present_values():
-    qkv, state = operands(q_len=9, kv_len=20), {"window": 3, "bias": table(4, 20)}
+def test_each_call_sees_the_present_values(device):
+    qkv, state = operands(device, q_len=9, kv_len=20), {}
 
     def function(s, b, h, i, j):
         return torch.where(j < state["window"], s + state["bias"][h][j].to(s.dtype), 0)
 
+    def plain(s, b, h, i, j):
+        return torch.where(j < state["window"], s + state["bias"][h, j], 0)
+
     for window in (3, 11):
-        state.update(window=window, bias=table(4, 20, seed=window))
-        expected = reference(*qkv, lambda s, b, h, i, j: torch.where(j < state["window"], s + state["bias"][h, j], 0))
-        assert_all_close(onchip.attention(*qkv, score_mod=function, return_lse=True), expected)
+        state.update(window=window, bias=table(device, 4, 20, seed=window))
+        with torch.no_grad():
+            results = onchip.attention(*qkv, score_mod=function, return_lse=True)
+            assert_results(results, qkv, partial(reference, score_mod=plain))
+
+
+def test_a_single_number_on_the_cpu_joins_any_device():
+    elsewhere, number, flag = torch.ones(6, device="meta"), torch.tensor(2.0, requires_grad=True), torch.tensor(True)
+    form = trace_score(lambda s, b, h, i, j: s * number * flag, elsewhere.device)
+    found = [(x.is_meta, x.dtype, x.requires_grad) for x in form.tensors]
+    assert found == [(True, torch.float32, True), (True, torch.bool, False)]
+    assert device_of_mask(lambda b, h, i, j: (i > number) & (elsewhere[j] > 0)) == elsewhere.device
+    assert device_of_mask(lambda b, h, i, j: i > number) == CPU
 
 
 REFUSED = [
@@ -83,7 +97,7 @@ def test_errors_name_the_operation_and_the_line(function, kind, words):
         ({"mask_mod": lambda b, h, i, j: i - j}, TypeError, "expected a bool"),
         ({"mask_mod": causal, "precision": "fp8"}, ValueError, "FP8 attention takes no mask_mod"),
         ({"score_mod": identity, "indices": torch.zeros(1, 6, 1, 2).int()}, ValueError, "takes no score_mod"),
-        ({"score_mod": lambda s, *_: s * table(), "out": X.clone()}, ValueError, "out= cannot be differentiated"),
+        ({"score_mod": lambda s, *_: s * table("cpu"), "out": X.clone()}, ValueError, "out= cannot be differentiated"),
     ],
 )
 def test_bad_arguments(options, kind, words):
@@ -97,12 +111,12 @@ def test_what_takes_no_functions():
     with pytest.raises(NotImplementedError, match=r"torch\.func"):
         torch.vmap(lambda x: onchip.attention(x, x, x, mask_mod=causal))(X[None])
     with pytest.raises(NotImplementedError, match="paged_attention has no gradients"):
-        onchip.paged_attention(X, X, X, None, torch.tensor([6]), score_mod=lambda s, *_: s * table())
+        onchip.paged_attention(X, X, X, None, torch.tensor([6]), score_mod=lambda s, *_: s * table("cpu"))
 
 
 def test_flops_are_counted_as_without_functions():
     def count(**options):
-        qkv = operands(q_len=5, kv_len=7)
+        qkv = operands("cpu", q_len=5, kv_len=7)
         with FlopCounterMode(display=False) as counter:
             onchip.attention(*qkv, **options).sum().backward()
         return counter.get_total_flops()
@@ -110,7 +124,7 @@ def test_flops_are_counted_as_without_functions():
     assert count(score_mod=identity) == count() > 0
 
 
-def test_compile_makes_one_graph_for_any_values_and_lengths():
+def test_compile_makes_one_graph_for_any_values_and_lengths(device):
     def layer(q, k, v, bias, document, window):
         centred = bias - bias.mean()
 
@@ -122,6 +136,7 @@ def test_compile_makes_one_graph_for_any_values_and_lengths():
 
         return onchip.attention(q, k, v, score_mod=score_mod, mask_mod=mask_mod, return_lse=True)
 
+    torch.compiler.reset()
     graphs = []
 
     def backend(graph, inputs):
@@ -131,9 +146,9 @@ def test_compile_makes_one_graph_for_any_values_and_lengths():
     compiled = torch.compile(layer, backend=backend, fullgraph=True, dynamic=True)
     counts = []
     for length, window in ((30, 7), (70, 19)):
-        leaves = [*operands(q_len=length, kv_len=length, kv_heads=4), table(4, length, seed=length)]
-        arguments = *leaves, torch.arange(length) // 25, window
-        assert_all_close(with_gradients(compiled(*arguments), leaves), with_gradients(layer(*arguments), leaves), 1e-6)
+        leaves = [*operands(device, q_len=length, kv_len=length, kv_heads=4), table(device, 4, length, seed=length)]
+        arguments = *leaves, torch.arange(length, device=device) // 25, window
+        assert_alike(with_gradients(compiled(*arguments), leaves), with_gradients(layer(*arguments), leaves), 1e-6)
         counts.append(len(graphs))
     assert counts[0] == counts[1] > 0
 
