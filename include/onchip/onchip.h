@@ -197,7 +197,7 @@ typedef struct onchip_attention_args {
    * counts twice. Not with a mask, a bias, ALiBi, dropout or FP8 attention; on a GPU, not with a deterministic backward
    * pass. */
   onchip_tensor indices;
-  /* Optional, and CPU only. Not with indices or FP8 attention. */
+  /* Optional. Not with indices or FP8 attention. */
   const onchip_function* score_mod; /* real: replaces the score, after the cap and before the bias */
   const onchip_function* mask_mod;  /* bool: false hides a key; it cannot use the score */
 } onchip_attention_args;
@@ -219,7 +219,7 @@ typedef struct onchip_backward_args {
   const onchip_tensor* d_score_tensors;
 } onchip_backward_args;
 
-/* Finds which tiles a mask function hides, keeps in part and keeps whole. CPU only. */
+/* Finds which tiles a mask function hides, keeps in part and keeps whole. */
 typedef struct onchip_classify_args {
   size_t struct_size;
   const onchip_function* mask_mod;

@@ -86,6 +86,7 @@ struct BackwardWork {
 };
 
 // BackwardWork under a mask: it takes a tile's blocks from the lists.
+template <bool kOfFunction = false>
 struct ListedBackwardWork {
   const BackwardWork& work;
   const BlockLists& lists;
@@ -93,9 +94,15 @@ struct ListedBackwardWork {
 
   ONCHIP_INLINE void describe(BackwardTile& tile, const WorkItem& item, int keys_in_tile = kBackwardKeys) const {
     work.describe(tile, item, keys_in_tile);
-    BlockList& list = lists.list(lists.line_of(item), item.rank);
-    tile.blocks = list.size;
-    tile.listed = list.blocks();
+    const bool packed = kOfFunction && grid.sequences.packed();
+    BlockList* const list = packed ? lists.of_packed(grid, item) : &lists.list(lists.line_of(item), item.rank);
+    if (packed && list == nullptr) {
+      tile.listed = nullptr;
+      if (lists.with_turns) tile.blocks = 0;  // since it has no turns
+      return;
+    }
+    tile.blocks = list->size;
+    tile.listed = list->blocks();
   }
 
   [[nodiscard]] ONCHIP_INLINE int turn(const BackwardTile& tile, int block) const {

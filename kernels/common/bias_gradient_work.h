@@ -1,4 +1,4 @@
-// How the gradient of a bias is cut into tiles.
+// How the gradient of a bias is cut into tiles, and where that of a captured tensor is summed.
 #pragma once
 
 #include "common/divisor.h"
@@ -50,6 +50,21 @@ struct BiasGradientWork {
   // Several parts go to the workspace, for the postprocess to add up. Each warp sums its own rows.
   [[nodiscard]] ONCHIP_CONSTEXPR int parts_in_split() const { return sums_rows ? kBiasGradientRows / 16 : 1; }
   [[nodiscard]] ONCHIP_CONSTEXPR int parts() const { return visits > 0 ? splits * parts_in_split() : 0; }
+};
+
+// The sums for a tensor that the score function captures, in row-major order. They start as zeros.
+//
+// Integers give the same sum in any order. So under `deterministic` one pass finds each element's largest term, and
+// a second adds the terms in fixed point, with 30 bits for that one.
+struct CapturedSums {
+  enum Pass : u8 { kAddFloats, kFindLargest, kAddIntegers };
+
+  u32* words = nullptr;  // the float32 sums, or the largest terms
+  i64* integers = nullptr;
+  Pass pass = kAddFloats;
+
+  // The power of two that turns a term into its integer.
+  static ONCHIP_CONSTEXPR int exponent_for(u32 largest) { return 157 - static_cast<int>(largest >> 23); }
 };
 
 }  // namespace onchip

@@ -23,9 +23,25 @@ struct ForwardRows {
     return {tile.first_token + step.token, tile.first_head + step.head};
   }
 
-  ONCHIP_INLINE ScoreMod<kScore> score_mod(int half, int first_key) const {
+  ONCHIP_INLINE HeadTerms head_terms(int half) const {
+    return ScoreMod<kScore>::read(ScoreInputs::of(params), tile.sequence.index, own_row(half).head);
+  }
+
+  ONCHIP_INLINE ScoreMod<kScore> score_mod(int half, int first_key, HeadTerms terms) const {
     const Row own = own_row(half);
-    return {params.score, {tile.sequence, own.head, own.token, first_key + fragment::first_column()}};
+    return {ScoreInputs::of(params), {tile.sequence, own.head, own.token, first_key + fragment::first_column()}, terms};
+  }
+
+  // See PartialBlock.
+  template <bool kStored>
+  ONCHIP_INLINE void fetch_bits(RowBits& bits, ListedBlock listed) const {
+    const auto block = partial_block<kScore.function.masks>(params, tile.sequence, listed.bits_at, tile.first_head,
+                                                            tile.first_token, listed.id());
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Row step = params.work.row_from_first(first + ptx::lane_here() / 4 + 8 * r);
+      bits.fetch<kStored>(r, block, step.head, step.token);
+    }
   }
 
   // Tells whether each row sees any of the block.

@@ -15,8 +15,9 @@ struct alignas(16) ForwardTile {
   int first_token = 0;
   int first_head = 0;
   int kv_head = 0;
-  int split = 0;
-  int first_seen = 0;  // no row sees an earlier key
+  short split = 0;
+  bool lacks_bits = false;  // some listed block does
+  int first_seen = 0;       // no row sees an earlier key
   Sequence sequence;
   const ListedBlock* listed = nullptr;  // under a mask, which then sets `blocks` too
 };
@@ -57,7 +58,7 @@ struct ForwardWork {
     const int split = splits.remainder(item.track);
     const int first_head = splits.floor(item.track) * gqa_heads;
     tile.sequence = item.sequence;
-    tile.split = split;
+    tile.split = static_cast<short>(split);
     tile.first_head = first_head;
     tile.kv_head = group_heads.floor(first_head);
 
@@ -84,13 +85,14 @@ struct ForwardWork {
 };
 
 // ForwardWork under a mask or a bias: it reorders tiles, and takes their blocks from the lists.
-template <bool kListed>
+template <bool kListed, bool kOfFunction = false>
 struct ArrangedForwardWork {
   const ForwardWork& work;
   const BlockLists& lists;
   const WorkGrid& grid = work.grid;
 
   ONCHIP_INLINE void describe(ForwardTile& tile, WorkItem item) const {
+    if (kOfFunction && grid.sequences.packed()) return describe(tile, item, lists.of_packed(grid, item));
     const int sharer = work.bias_sharers.remainder(item.sequence.index);
     const int place = sharer * grid.tracks.value() + item.track;
     item.sequence = grid.sequences.unpacked(item.sequence.index - sharer + work.bias_sharers.remainder(place));
@@ -98,11 +100,23 @@ struct ArrangedForwardWork {
     if constexpr (!kListed) return work.describe(tile, item);
     const int line = lists.line_of(item);
     item.rank = lists.list(line, item.rank).rank;
-    BlockList& list = lists.list(line, item.rank);
-    const int blocks = list.size;
+    describe(tile, item, &lists.list(line, item.rank));
+  }
+
+ private:
+  ONCHIP_INLINE void describe(ForwardTile& tile, const WorkItem& item, BlockList* list) const {
+    if (kOfFunction && list == nullptr) {
+      work.describe(tile, item);
+      tile.listed = nullptr;
+      tile.lacks_bits = true;
+      return;
+    }
+    const int blocks = list->size;
+    const bool lacks_bits = kOfFunction && list->lacks_bits != 0;
     work.describe(tile, item);
     tile.blocks = blocks;
-    tile.listed = list.blocks();
+    tile.listed = list->blocks();
+    tile.lacks_bits = lacks_bits;
   }
 };
 

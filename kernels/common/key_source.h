@@ -34,6 +34,10 @@ struct KeySource {
     return format == kStaticFp8Cache || format == kDynamicFp8Cache || format == kLatentFp8Cache ||
            format == kMicroscaledCache;
   }
+  // For the kernels that tell static scales from dynamic ones at run time.
+  [[nodiscard]] ONCHIP_CONSTEXPR CacheFormat either_scales() const {
+    return format == kStaticFp8Cache ? kDynamicFp8Cache : format;
+  }
   // A token has at most one scale, and all its channels lie together.
   [[nodiscard]] ONCHIP_CONSTEXPR bool is_usual() const { return format != kMicroscaledCache && rope_dim == 0; }
   // Threads must fetch the keys one by one, to find or to convert them.

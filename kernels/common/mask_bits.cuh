@@ -3,16 +3,40 @@
 #pragma once
 
 #include "common/fragment.cuh"
-#include "common/mask_layout.h"
-#include "common/sequences.h"
+#include "common/mask_test.cuh"
 
 namespace onchip {
+
+// The mask in a partial block of up to 128 keys. Heads, tokens and keys count from the block's first.
+template <bool kOfFunction>
+struct PartialBlock {
+  MaskTest<kOfFunction> test;
+  const StoredBits& stored;
+  int bits_at;
+  int first_head, first_token, first_key;
+
+  // Bit i keeps `key + i`, for kCount bits that lie in one group of 32. With kStored, the block must not lack its bits.
+  template <int kCount, bool kStored>
+  ONCHIP_INLINE u32 bits(int head, int token, int key) const {
+    if (kOfFunction && (kStored || bits_at != ListedBlock::kNoBits))
+      return stored.row(bits_at, token, head)[key / 32U % StoredBits::kRowWords] >> key % 32U;
+    return test.template bits<kCount>(first_head + head, first_token + token, first_key + key);
+  }
+};
+
+template <bool kOfFunction, typename Params>
+ONCHIP_INLINE PartialBlock<kOfFunction> partial_block(const Params& params, const Sequence& sequence, int bits_at,
+                                                      int first_head, int first_token, int first_key) {
+  return {
+      mask_test<kOfFunction>(params, sequence), params.masks.lists.bits, bits_at, first_head, first_token, first_key};
+}
 
 // For a product whose rows are queries, with up to 128 keys.
 class RowBits {
  public:
-  ONCHIP_INLINE void fetch(int half, const PreparedMask& mask, i64 plane, int query, int first_key) {
-    bits_[half] = mask.bits_from(mask.row(plane, query), first_key + ptx::lane_here() % 4 * 32);
+  template <bool kStored = false, typename Block>
+  ONCHIP_INLINE void fetch(int half, const Block& block, int head, int token, int key = 0) {
+    bits_[half] = block.template bits<32, kStored>(head, token, key + ptx::lane_here() % 4 * 32);
   }
 
   template <int kCount>
@@ -72,14 +96,15 @@ class KeyBits {
     for (int word = 0; word < kWords; ++word) bits_[word] = ~0U;
   }
 
-  // `first_key` is the warp's.
-  ONCHIP_INLINE void fetch(const PreparedMask& mask, i64 plane, int first_query, int first_key) {
+  // `key` is the warp's first.
+  template <bool kStored, typename Block>
+  ONCHIP_INLINE void fetch(const Block& block, int head, int key) {
     const int lane = ptx::lane_here();
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
-      const int query = first_query + 64 * word + 2 * lane;
-      const u32 pair = __byte_perm(mask.bits_from(mask.row(plane, query), first_key),
-                                   mask.bits_from(mask.row(plane, query + 1), first_key), 0x5410);
+      const int query = 64 * word + 2 * lane;
+      const u32 pair = __byte_perm(block.template bits<16, kStored>(head, query, key),
+                                   block.template bits<16, kStored>(head, query + 1, key), 0x5410);
       bits_[word] = 0;
 #pragma unroll
       for (int group = 0; group < min(kQueries / 8 - 8 * word, 8); ++group) {

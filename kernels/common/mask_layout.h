@@ -1,8 +1,8 @@
 // The layout of a prepared mask, for whatever writes or reads one on either backend.
 #pragma once
 
+#include "common/sequences.h"
 #include "common/view.h"
-#include "common/visibility.h"
 
 namespace onchip {
 
@@ -32,6 +32,17 @@ struct AlignedBias {
 struct MaskContent {
   bool kept = false;
   bool hidden = false;
+
+  [[nodiscard]] ONCHIP_CONSTEXPR MaskContent joined(MaskContent other) const {
+    return {kept || other.kept, hidden || other.hidden};
+  }
+  [[nodiscard]] ONCHIP_CONSTEXPR bool is_partial() const { return kept && hidden; }
+};
+
+// The part of the mask under one block of a tile.
+struct MaskPatch {
+  int id;  // see ListedBlock
+  Range heads, rows, keys;
 };
 
 // The contents of 32 neighbouring cells, a bit for each.
@@ -122,6 +133,14 @@ struct PreparedMask {
     const u64 touched = ((u64{2} << (last - first)) - 1) << (first & 31);
     return {(kept & touched) != 0, (hidden & touched) != 0};
   }
+
+  [[nodiscard]] ONCHIP_INLINE MaskContent content(int sequence, const MaskPatch& patch) const {
+    MaskContent all;
+    const i64 last = layout.plane(sequence, patch.heads.end - 1);
+    for (i64 plane = layout.plane(sequence, patch.heads.begin); plane <= last; ++plane)
+      all = all.joined(content(plane, patch.rows, patch.keys));
+    return all;
+  }
 };
 
 // Which of its sequence's new tokens, which are the last keys, each query of a paged call sees.
@@ -133,12 +152,19 @@ struct TreeMask {
 // A bit for each key that no row sees, and whose K or V is not finite. Loaders zero such keys, because P = 0 would not
 // cancel a NaN.
 struct SpoiltKeys {
+  // Readers of a packed batch may run this far past its end.
+  static constexpr int kSpareWords = 8;
+
   u32* words = nullptr;  // [batch, kv_heads, words_in_head]
   int kv_heads = 0;
   int words_in_head = 0;
+  bool packed = false;  // then the batch side has length 1, and each sequence begins a word; see Sequences::owner_of
 
-  [[nodiscard]] ONCHIP_CONSTEXPR const u32* of(int sequence, int kv_head) const {
-    return words + (i64{sequence} * kv_heads + kv_head) * words_in_head;
+  template <bool kMayBePacked>
+  [[nodiscard]] ONCHIP_CONSTEXPR const u32* of(const Sequence& sequence, int kv_head) const {
+    if (kMayBePacked && packed)
+      return words + i64{kv_head} * words_in_head + (sequence.kv_origin >> 5) + sequence.index;
+    return words + (i64{sequence.index} * kv_heads + kv_head) * words_in_head;
   }
 
   // `head` comes from of(). This may also report keys near the block.

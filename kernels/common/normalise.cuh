@@ -7,15 +7,15 @@
 
 namespace onchip {
 
-// For a thread's two rows, the sum of exponentials is total * 2^offset, or under a bias total * e^offset.
+// For a thread's two rows, the sum of exponentials is total * 2^offset, or in natural units total * e^offset.
 struct RowSums {
   float total[2];
   float offset[2];
 };
 
-// A bias can make the offset overflow in base 2, or so large that adding log(total) to it changes nothing. Split-KV
-// then needs the rounding error too, or each split would weigh the same however many keys it has.
-ONCHIP_INLINE void put_biased_lse(char* to, i64 rest_bytes, float offset, float total, float base_two) {
+// A bias or a score function can make the offset overflow in base 2, or so large that adding log(total) to it changes
+// nothing. Split-KV then needs the rounding error too, or each split would weigh the same however many keys it has.
+ONCHIP_INLINE void put_natural_lse(char* to, i64 rest_bytes, float offset, float total, float base_two) {
   const bool usual = total > 0 && total < 0x1p64F;  // else the row has no key, or its sink outweighs them all
   const float log_total = ptx::log2(total) * kLn2;
   const float lse = usual ? offset + log_total : base_two * kLn2;
@@ -27,13 +27,13 @@ ONCHIP_INLINE void put_biased_lse(char* to, i64 rest_bytes, float offset, float 
 template <typename Rows, int kCount, typename Locate>
 ONCHIP_INLINE void normalise(const Rows& rows, const RowSums& sums, float (&out)[kCount], float (&factors)[2],
                              Range stored, Locate lse_address) {
-  constexpr bool kBiased = Rows::kKind.bias != 0;
+  constexpr bool kNatural = Rows::kKind.natural();
   const auto& params = rows.params;
   float total[2], offset[2], lse[2];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     total[r] = sums.total[r];
-    offset[r] = kBiased ? __fmul_rn(sums.offset[r], kLog2e) : sums.offset[r];
+    offset[r] = kNatural ? __fmul_rn(sums.offset[r], kLog2e) : sums.offset[r];
     lse[r] = offset[r] + ptx::log2(total[r]);
   }
   if (params.sinks.present() && rows.tile.split == 0) {
@@ -50,8 +50,8 @@ ONCHIP_INLINE void normalise(const Rows& rows, const RowSums& sums, float (&out)
     if (lane % 4 < 2 && stored.contains(row)) {
       const auto own = [&](const float(&both)[2]) { return lane % 2 == 0 ? both[0] : both[1]; };
       char* const address = lse_address(row);
-      kBiased ? put_biased_lse(address, params.lse_rest_bytes, own(sums.offset), own(total), own(lse))
-              : ptx::put_floats(address, false, own(lse) * kLn2);
+      kNatural ? put_natural_lse(address, params.lse_rest_bytes, own(sums.offset), own(total), own(lse))
+               : ptx::put_floats(address, false, own(lse) * kLn2);
     }
   }
 #pragma unroll

@@ -37,6 +37,16 @@ struct AnyEnum {
   }
 };
 
+template <bool kFirst, typename First, typename Second>
+struct Either {
+  using Type = First;
+};
+
+template <typename First, typename Second>
+struct Either<false, First, Second> {
+  using Type = Second;
+};
+
 inline constexpr float kLog2e = 1.4426950408889634F;
 inline constexpr float kNaN = __builtin_bit_cast(float, 0x7fc00000);
 inline constexpr float kMinusInfinity = __builtin_bit_cast(float, 0xff800000);

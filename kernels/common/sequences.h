@@ -1,6 +1,7 @@
 // Where the sequences of a batch lie.
 #pragma once
 
+#include "common/divisor.h"
 #include "common/visibility.h"
 
 namespace onchip {
@@ -61,6 +62,19 @@ struct Sequences {
       (q_starts[middle * q_starts_stride] <= token ? low : high) = middle;
     }
     return low < count ? low : -1;
+  }
+
+  // Cuts each sequence of a packed batch into units of queries or of keys. Unit u of sequence i then has the number
+  // `unit.floor(origin) + i + u`. This finds the only sequence that may have a number, or -1.
+  [[nodiscard]] ONCHIP_INLINE int owner_of(int number, const Divisor& unit, bool of_keys) const {
+    int low = -1, high = count;
+    while (high - low > 1) {
+      const int middle = low + (high - low) / 2;
+      const int origin = of_keys ? clamped(kv_starts[middle * kv_starts_stride], 0, tokens.keys)
+                                 : clamped(q_starts[middle * q_starts_stride], 0, tokens.queries);
+      (unit.floor(origin) + middle <= number ? low : high) = middle;
+    }
+    return low >= 0 && is_sound(low) ? low : -1;
   }
 
  private:

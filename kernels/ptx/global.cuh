@@ -58,6 +58,25 @@ ONCHIP_INLINE uint2 load_8_bytes(const void* from, bool wanted) {
   return x;
 }
 
+// For memory that does not change while the kernel runs, so the compiler may join equal loads. It gives 0, and reads
+// nothing, unless `wanted`.
+template <typename T>
+ONCHIP_INLINE u32 load_constant(const T* from, bool wanted) {
+  u32 x = 0;
+  asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1];}"
+      : "+r"(x)
+      : "l"(from), "r"(static_cast<int>(wanted)), "n"(8 * static_cast<int>(sizeof(T))));
+  return x;
+}
+
+ONCHIP_INLINE u64 load_constant(const u64* from, bool wanted) {
+  u64 x = 0;
+  asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u64 %0, [%1];}"
+      : "+l"(x)
+      : "l"(from), "r"(static_cast<int>(wanted)));
+  return x;
+}
+
 // Brings its line into L2. Unlike TMA's prefetch, this does not hold the warp up.
 ONCHIP_INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 

@@ -32,6 +32,24 @@ ONCHIP_INLINE float tanh(float x) {
   return y;
 }
 
+ONCHIP_INLINE float sqrt(float x) {
+  float y;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+ONCHIP_INLINE float min_or_nan(float a, float b) {
+  float y;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+ONCHIP_INLINE float max_or_nan(float a, float b) {
+  float y;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
 // A word with `count` bits set from bit `first` on. Neither may pass 32, but their sum may.
 ONCHIP_INLINE u32 bit_run(u32 first, u32 count) {
   u32 bits;

@@ -12,6 +12,7 @@ Classify check(const onchip_classify_args* given) {
   constexpr const char* kSides = "[batch, heads, tiles of rows, tiles of keys]";
   check_rank({"any_kept"}, args->any_kept, 4, kSides);
   Classify problem;
+  problem.device = args->any_kept.device;
   problem.batch = check_side({"any_kept"}, args->any_kept, 0, "batch size", 0);
   problem.heads = check_side({"any_kept"}, args->any_kept, 1, "number of heads", 1);
   problem.lengths = {length("q_len", args->q_len, 0), length("kv_len", args->kv_len, 0)};

@@ -173,8 +173,12 @@ onchip_status onchip_prepare_mask(const onchip_tensor* mask, void* prepared, voi
   });
 }
 
-onchip_status onchip_classify_tiles(const onchip_classify_args* args, void* /*stream*/) {
-  return guarded([&] { cpu::classify_tiles(check(args), cpu::chosen_tile_ops()); });
+onchip_status onchip_classify_tiles(const onchip_classify_args* args, void* stream) {
+  return guarded([&] {
+    const Classify problem = check(args);
+    if (problem.device == ONCHIP_CPU) return cpu::classify_tiles(problem, cpu::chosen_tile_ops());
+    cuda::classify_tiles(problem, stream);
+  });
 }
 
 void onchip_set_interrupt_check(int32_t (*check)(void* context), void* context) {

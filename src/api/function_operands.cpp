@@ -124,7 +124,6 @@ Function add_function(const FunctionKind& kind, const onchip_function* given, Op
   if (const int type = function.nodes.back().type; type != kind.result) {
     refuse({kind.name, " ends in a node of type ", type_name(type), "; its result must be ", type_name(kind.result)});
   }
-  operands.check_cpu_only(true, kind.name);
   return function;
 }
 

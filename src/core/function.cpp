@@ -2,6 +2,8 @@
 
 #include <iterator>
 
+#include "common/function/interval.h"
+
 namespace onchip {
 namespace {
 
@@ -56,6 +58,7 @@ constexpr Signature kSignatures[] = {
     {"erf", 1, kReals},
 };
 static_assert(std::size(kSignatures) == ONCHIP_OP_ERF);
+static_assert(int{interval::kCast} == ONCHIP_OP_CAST && int{interval::kShiftRight} == ONCHIP_OP_SHIFT_RIGHT);
 
 }  // namespace
 

@@ -65,6 +65,8 @@ struct Attention {
   [[nodiscard]] bool packed() const { return cu_seqlens_q.present(); }
   [[nodiscard]] int tensor_batch() const { return packed() ? 1 : batch; }  // the length of q's batch side
   [[nodiscard]] bool fp8() const { return quantizes || q.dtype == ONCHIP_QUANTIZED; }
+  [[nodiscard]] bool masked() const { return mask.present() || mask_mod.present(); }
+  [[nodiscard]] bool has_functions() const { return score_mod.present() || mask_mod.present(); }
 
   // MLA, at the dims that a GPU has a kernel for.
   [[nodiscard]] bool absorbed() const {
@@ -148,6 +150,7 @@ struct PrepareMask {
 };
 
 struct Classify {
+  int device = ONCHIP_CPU;
   Function mask_mod;
   int batch = 0;
   int heads = 0;

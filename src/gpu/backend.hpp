@@ -26,6 +26,7 @@ void precompile(const Paged& problem, const Arch& arch);
 
 void quantize(const Quantize& problem, void* stream);
 void prepare_mask(const PrepareMask& problem, void* stream);
+void classify_tiles(const Classify& problem, void* stream);
 void append(const Append& problem, void* stream);
 void merge(const Merge& problem, void* stream);
 

@@ -9,6 +9,7 @@ class CentreWriter {
  public:
   ONCHIP_INLINE CentreWriter(const PreprocessParams& params, int warp)
       : params_(params.softmax),
+        values_(function_values(params)),
         job_(params.centres),
         line_(job_.warps_in_head.floor(warp)),
         channel_(job_.warps_in_head.remainder(warp) * KeyCentres::kGroupChannels + ptx::lane_here() % 4 * 4) {}
@@ -53,14 +54,16 @@ class CentreWriter {
 
   // Padding may hold anything, so a key counts only if the row at its own position, or the nearest, attends to it.
   ONCHIP_INLINE bool is_seen(const Sequence& sequence, int key) const {
-    if (!kBiased && params_.mask.words == nullptr) return true;
+    if (!kBiased && kConfig.score.function.code == 0 && params_.mask.words == nullptr) return true;
     const int row = clamped(key - sequence.lengths.position(0), 0, sequence.lengths.queries - 1);
     const int head = kv_head() * params_.group_heads.value();
-    const PreparedMask& mask = params_.mask;
-    if (mask.words != nullptr && !mask.keeps(mask.layout.plane(sequence.index, head), row, key)) return false;
-    constexpr float kHidingBias = -1000;
-    const View& bias = params_.bias;
-    return !kBiased || Elements<1>::read(bias, RowIndex{sequence.index, row, head}.in(bias, key)).x[0] > kHidingBias;
+    if (!CallMask{params_.mask, values_, sequence}.keeps(head, row, key)) return false;
+    constexpr float kHidingScore = -1000;
+    const View& view = params_.bias;
+    float added = kBiased ? Elements<1>::read(view, RowIndex{sequence.index, row, head}.in(view, key)).x[0] : 0;
+    if constexpr (kConfig.score.function.scores)
+      added = ScoreMod<kConfig.score>({params_.score, values_}, {sequence, head, row, key})(0, added, 0, 0).value;
+    return added > kHidingScore;
   }
 
   ONCHIP_INLINE void add(uint2 row, bool counts) {
@@ -109,6 +112,7 @@ class CentreWriter {
   }
 
   const RowSoftmaxParams& params_;
+  const function::Values& values_;
   const PreprocessParams::Centres& job_;
   const int line_;  // a KV head of a sequence
   const int channel_;

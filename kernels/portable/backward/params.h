@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/backward_work.h"
+#include "common/bias_gradient_work.h"
 #include "common/key_centres.h"
 #include "common/key_lists.h"
 #include "common/mask_layout.h"
@@ -21,7 +22,9 @@ struct PreprocessConfig {
   bool operator==(const PreprocessConfig&) const = default;
 
   // A CTA of this size leaves no room for another on its SM.
-  [[nodiscard]] ONCHIP_CONSTEXPR int most_threads() const { return score.bias != 0 ? 768 : 1024; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int most_threads() const {
+    return score.bias != 0 || score.function.code != 0 ? 768 : 1024;
+  }
 };
 
 struct PostprocessConfig {
@@ -151,6 +154,21 @@ struct PostprocessParams {
   Queries queries;
   Sinks sinks;
   Splits keys, values;
+};
+
+struct FinishCapturedConfig {
+  static constexpr KernelId kKernel{"finish_captured", "portable/backward/finish_captured.cuh"};
+
+  bool operator==(const FinishCapturedConfig&) const = default;
+};
+
+struct FinishCapturedParams {
+  static constexpr int kThreads = 256;
+
+  CapturedSums sums;
+  function::Tensor gradient;
+  i64 elements = 0;
+  bool accumulate = false;
 };
 
 }  // namespace onchip

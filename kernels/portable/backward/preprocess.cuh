@@ -75,7 +75,7 @@ ONCHIP_INLINE void for_each_writer(const PreprocessParams& params, Visit visit) 
 #pragma unroll 1
   for (int warp = warp_among(blockIdx.x, gridDim.x); warp < params.softmax.warps;
        warp += gridDim.x * params.row_warps) {
-    visit(RowSoftmaxWriter(params.softmax, warp));
+    visit(RowSoftmaxWriter(params, warp));
   }
 }
 
@@ -90,7 +90,8 @@ ONCHIP_INLINE void write_centres(const PreprocessParams& params) {
 }
 
 extern "C" __global__ void __launch_bounds__(kConfig.most_threads(), 1)
-    onchip_backward_preprocess(const __grid_constant__ PreprocessParams params) {
+    onchip_backward_preprocess(const __grid_constant__ WithFunctions<PreprocessParams> argument) {
+  const PreprocessParams& params = argument.params;
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();  // after the wait, because the backward kernel may have none
   if (ptx::uniform(threadIdx.x / 32) >= params.row_warps) return write_centres(params);

@@ -3,6 +3,7 @@
 
 #include "common/element.cuh"
 #include "common/fragment.cuh"
+#include "common/mask_test.cuh"
 #include "common/row_scan.cuh"
 #include "common/score_mod.cuh"
 #include "portable/backward/params.h"
@@ -14,13 +15,19 @@ namespace onchip {
 inline constexpr PreprocessConfig kConfig = ONCHIP_CONFIG;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
 
+using CallMask = MaskTest<kConfig.score.function.masks>;
+
 // Runs the softmax of up to 16 rows of one sequence again. Its scores must equal the backward kernel's bit for bit, so
 // it sums the same groups of 16 channels on the tensor cores, and applies the same ScoreMod. Rows with lists of
 // their own keys go one by one.
 class Recount {
  public:
-  ONCHIP_INLINE Recount(const RowSoftmaxParams& params, const Sequence& sequence, int head, int first_row)
-      : params_(params), sequence_(sequence), head_(head), first_row_(first_row) {}
+  ONCHIP_INLINE Recount(const PreprocessParams& params, const Sequence& sequence, int head, int first_row)
+      : params_(params.softmax),
+        inputs_{params_.score, function_values(params)},
+        sequence_(sequence),
+        head_(head),
+        first_row_(first_row) {}
 
   // Lane i gets the max of row i, and its sum of exponentials relative to that.
   ONCHIP_INLINE float2 run() {
@@ -94,17 +101,19 @@ class Recount {
 
   ONCHIP_INLINE float score_of(float product, int row, int key) const {
     const ScoreSite site{sequence_, head_, row, key};
-    if (!Mod::keeps(params_.visibility, params_.mask, site)) return kMinusInfinity;
+    const bool is_visible = params_.visibility.keys_of(row, sequence_.lengths).contains(key);
+    if (!is_visible || !CallMask{params_.mask, inputs_.values, sequence_}.keeps(head_, row, key)) return kMinusInfinity;
     const i64 at = RowIndex{sequence_.index, row, head_}.in(params_.bias, key);
     const float bias = kBiased ? Elements<1>::read(params_.bias, at).x[0] : 0;
-    const float score = Mod(params_.score, site, terms_)(product, bias, 0, 0).value;
+    const float score = Mod(inputs_, site, terms_)(product, bias, 0, 0).value;
     return bias == kMinusInfinity ? bias : score;
   }
 
   const RowSoftmaxParams& params_;
+  const ScoreInputs inputs_;
   const Sequence sequence_;
   const int head_, first_row_;
-  const HeadTerms terms_ = Mod::read(params_.score, sequence_.index, head_);
+  const HeadTerms terms_ = Mod::read(inputs_, sequence_.index, head_);
   float top_[2] = {kMinusInfinity, kMinusInfinity};
   float sum_[2] = {};
 };
@@ -113,16 +122,17 @@ class Recount {
 ONCHIP_INLINE RowSoftmax recounted(float lse, float top, float sum, const RowSoftmaxParams& params) {
   if (sum == 0) return RowSoftmax::hidden();
   const float gain = params.score.gain;
-  const float gap = fmaf(top, kBiased ? 1 : gain * kLn2, -lse) + ptx::log2(sum) * kLn2;
+  const float gap = fmaf(top, kConfig.score.natural() ? 1 : gain * kLn2, -lse) + ptx::log2(sum) * kLn2;
   return {top, (gap < -fabsf(lse) * params.lse_error ? gap * kLog2e : 0) - ptx::log2(sum)};
 }
 
 class RowSoftmaxWriter {
  public:
-  ONCHIP_INLINE RowSoftmaxWriter(const RowSoftmaxParams& params, int warp)
-      : params_(params),
-        line_(params.warps_in_head.floor(warp)),
-        first_token_(32 * params.warps_in_head.remainder(warp)) {}
+  ONCHIP_INLINE RowSoftmaxWriter(const PreprocessParams& params, int warp)
+      : all_(params),
+        params_(params.softmax),
+        line_(params_.warps_in_head.floor(warp)),
+        first_token_(32 * params_.warps_in_head.remainder(warp)) {}
 
   ONCHIP_INLINE void prefetch() const {
     if (exists()) ptx::prefetch_line(params_.lse.as<const float>() + own_row().in(params_.lse));
@@ -177,7 +187,7 @@ class RowSoftmaxWriter {
                             {uniform(found.lengths.queries), uniform(found.lengths.keys)}};
     const int first_row = first_token_ + first - (all.packed() ? sequence.q_origin : 0);
     if (!Range{0, sequence.lengths.queries}.contains(first_row)) return 1U << first;  // offsets that fall
-    float2 counted = Recount(params_, sequence, params_.heads.remainder(line_), first_row).run();
+    float2 counted = Recount(all_, sequence, params_.heads.remainder(line_), first_row).run();
     const int lane = ptx::lane_here();
     counted = {__shfl_sync(ptx::kAllLanes, counted.x, lane - first),
                __shfl_sync(ptx::kAllLanes, counted.y, lane - first)};
@@ -187,6 +197,7 @@ class RowSoftmaxWriter {
     return taken;
   }
 
+  const PreprocessParams& all_;
   const RowSoftmaxParams& params_;
   const int line_;  // a head of a batch entry
   const int first_token_;

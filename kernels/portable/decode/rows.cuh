@@ -94,8 +94,9 @@ class DecodeRows {
   // A token's scale of V is folded into P through the exponent, so that float16 holds the product at any magnitude.
   ONCHIP_INLINE void modify(Scores& scores, float2 (&scales)[kBlockKeys / 4], int first_key) const {
     const ScoreParams& score = params_.score;
+    const ScoreInputs inputs = ScoreInputs::of(params_);
     const auto mod_of = [&](int r) {
-      return ScoreMod<kConfig.score>(score, {sequence_, head(r), token(r), first_key + fragment::first_column()});
+      return ScoreMod<kConfig.score>(inputs, {sequence_, head(r), token(r), first_key + fragment::first_column()});
     };
     const ScoreMod<kConfig.score> mods[] = {mod_of(0), mod_of(1)};
     for_each_score([&](int i, int r, int n) {

@@ -1,8 +1,7 @@
 // Fills in the BlockLists of a masked call.
 #pragma once
 
-#include "portable/mask/list_blocks_params.h"
-#include "ptx/control.cuh"
+#include "portable/mask/function_lists.cuh"
 
 namespace onchip {
 
@@ -41,7 +40,7 @@ ONCHIP_INLINE void make_list(const Params& params, int line, int rank) {
     const int candidate = first + ptx::lane();
     const MaskPatch patch = patch_of(params.work, tile, candidate);
     const MaskContent content =
-        own.contains(candidate) ? content_of(params.mask, tile.sequence.index, patch) : MaskContent{};
+        own.contains(candidate) ? params.mask.content(tile.sequence.index, patch) : MaskContent{};
     const int place = count_off(size, content.kept);
     if (content.kept) list.blocks()[place] = ListedBlock::of(patch.id, content.hidden);
     if (lists.with_turns && candidate < lists.capacity) lists.turns(list.blocks())[candidate] = content.kept;
@@ -53,15 +52,29 @@ ONCHIP_INLINE void make_list(const Params& params, int line, int rank) {
   list.rank = rank;
 }
 
-// Turns the visits to one block into their running count.
-ONCHIP_INLINE void count_turns(const BlockLists& lists, int line, int candidate) {
+// Turns the visits to one block into their running count. list_of(rank) may be null.
+template <typename ListOf>
+ONCHIP_INLINE void count_turns(const BlockLists& lists, int ranks, int candidate, ListOf list_of) {
   int visitors = 0;
-  for (int first = 0; first < lists.ranks.value(); first += 32) {
+  for (int first = 0; first < ranks; first += 32) {
     const int rank = first + ptx::lane();
-    const bool exists = rank < lists.ranks.value();
-    int* const turn = lists.turns(lists.list(line, exists ? rank : 0).blocks()) + candidate;
-    const int before = count_off(visitors, exists && *turn != 0);
-    if (exists) *turn = before;
+    BlockList* const list = rank < ranks ? list_of(rank) : nullptr;
+    const int before = count_off(visitors, list != nullptr && lists.turns(list->blocks())[candidate] != 0);
+    if (list != nullptr) lists.turns(list->blocks())[candidate] = before;
+  }
+}
+
+ONCHIP_INLINE void count_turns(const Params& params, int line, int candidate) {
+  const BlockLists& lists = params.lists;
+  const WorkGrid& grid = params.work.grid;
+  if (!grid.sequences.packed())
+    return count_turns(lists, lists.ranks.value(), candidate, [&](int rank) { return &lists.list(line, rank); });
+  for (int index = 0; index < grid.sequences.count; ++index) {
+    const Sequence sequence = grid.sequences.piece(index);
+    if (candidate >= sequence.lengths.queries) continue;
+    count_turns(lists, grid.ranks(sequence.lengths), candidate, [&](int rank) {
+      return lists.of_packed(grid, {sequence, line, rank});
+    });
   }
 }
 
@@ -76,18 +89,32 @@ ONCHIP_INLINE void place_tile(const BlockLists& lists, int line, int rank) {
   if (ptx::lane() == 0) lists.list(line, place).rank = rank;
 }
 
-extern "C" __global__ void __launch_bounds__(Params::kThreads, 8)
-    onchip_list_blocks(const __grid_constant__ Params params) {
+template <typename Own = Params>
+ONCHIP_INLINE void run_function(const Own& params) {
+  const int sharers = params.across ? params.ctas_in_list : 1;
+  for (i64 cta = blockIdx.x; cta < params.lists.count() * sharers; cta += gridDim.x) {
+    const int number = quotient(cta, sharers);
+    FunctionList<Own, Pass<kConfig.backward>::Tile> list(params, number);
+    params.across ? list.store_bits(cta - number * sharers) : list.make();
+    __syncthreads();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(Params::kThreads, kConfig.function.masks ? 1 : 4)
+    onchip_list_blocks(const __grid_constant__ WithFunctions<Params> argument) {
+  const Params& params = argument.params;
   ptx::let_next_kernel_start();
   if (!params.runs_beside_previous) ptx::wait_for_previous_kernel();
+  if constexpr (kConfig.function.masks) run_function(params);
+  const i64 warps = kConfig.function.masks && !params.across ? 0 : params.warps();
   const i64 step = i64{gridDim.x} * Params::kWarps;
-  for (i64 warp = i64{blockIdx.x} * Params::kWarps + threadIdx.x / 32; warp < params.warps(); warp += step) {
+  for (i64 warp = i64{blockIdx.x} * Params::kWarps + threadIdx.x / 32; warp < warps; warp += step) {
     const int line = warp / params.warps_in_line();
     const int in_line = warp - i64{line} * params.warps_in_line();
-    if (!params.across) {
+    if (!kConfig.function.masks && !params.across) {
       make_list(params, line, in_line);
     } else if (kConfig.backward) {
-      count_turns(params.lists, line, in_line);
+      count_turns(params, line, in_line);
     } else {
       place_tile(params.lists, line, in_line);
     }

@@ -3,6 +3,7 @@
 
 #include "common/backward_work.h"
 #include "common/forward_work.h"
+#include "common/function/values.h"
 #include "common/mask_layout.h"
 
 namespace onchip {
@@ -11,14 +12,9 @@ struct ListBlocksConfig {
   static constexpr KernelId kKernel{"list_blocks", "portable/mask/list_blocks.cuh"};
 
   bool backward = false;
+  function::Kind function = {};
 
   bool operator==(const ListBlocksConfig&) const = default;
-};
-
-// The part of the mask under one block of a tile.
-struct MaskPatch {
-  int id;
-  Range heads, rows, keys;
 };
 
 ONCHIP_INLINE void describe(const ForwardWork& work, ForwardTile& tile, const WorkItem& item) {
@@ -29,7 +25,7 @@ ONCHIP_INLINE void describe(const BackwardWork& work, BackwardTile& tile, const 
   work.describe(tile, item, work.tile_keys());
 }
 
-// A tile's blocks without the mask are its candidates. They are numbered from 0 to the capacity of a list.
+// A tile's blocks without the mask are its candidates. They are numbered as their turns are.
 ONCHIP_CONSTEXPR Range candidates(const ForwardWork&, const ForwardTile& tile) { return {0, tile.blocks}; }
 
 ONCHIP_CONSTEXPR Range candidates(const BackwardWork& work, const BackwardTile& tile) {
@@ -54,20 +50,11 @@ ONCHIP_CONSTEXPR MaskPatch patch_of(const BackwardWork& work, const BackwardTile
           {tile.first_key, tile.first_key + work.tile_keys()}};
 }
 
-ONCHIP_INLINE MaskContent content_of(const PreparedMask& mask, int sequence, const MaskPatch& patch) {
-  MaskContent all;
-  const i64 last = mask.layout.plane(sequence, patch.heads.end - 1);
-  for (i64 plane = mask.layout.plane(sequence, patch.heads.begin); plane <= last; ++plane) {
-    const MaskContent one = mask.content(plane, patch.rows, patch.keys);
-    all = {all.kept || one.kept, all.hidden || one.hidden};
-  }
-  return all;
-}
-
 // The kernel runs twice: first a warp makes each list, and then warps look across the lists of a line.
+// Under a mask function a CTA makes each list, and the second run also fills in the StoredBits.
 template <typename Work>
 struct ListParams {
-  static constexpr int kThreads = 128;
+  static constexpr int kThreads = 256;
   static constexpr int kWarps = kThreads / 32;
 
   Work work;
@@ -75,9 +62,12 @@ struct ListParams {
   BlockLists lists;
   bool across = false;
   bool runs_beside_previous = false;  // which is screen_keys
+  bool sorts = false;                 // forward tiles, longest first
+  int ctas_in_list = 0;               // that share its StoredBits
 
   [[nodiscard]] ONCHIP_CONSTEXPR int warps_in_line() const {
-    return across && lists.with_turns ? lists.capacity : lists.ranks.value();
+    if (across && !sorts) return lists.with_turns ? lists.capacity : 0;
+    return lists.ranks.value();
   }
   [[nodiscard]] ONCHIP_CONSTEXPR i64 warps() const { return i64{lists.lines()} * warps_in_line(); }
 };

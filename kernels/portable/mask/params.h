@@ -1,6 +1,7 @@
 // The configs and arguments of the kernels that prepare a mask or a bias for the attention kernels.
 #pragma once
 
+#include "common/function/values.h"
 #include "common/mask_layout.h"
 
 namespace onchip {
@@ -50,6 +51,8 @@ struct AlignBiasParams {
 struct ScreenKeysConfig {
   static constexpr KernelId kKernel{"screen_keys", "portable/mask/screen_keys.cuh"};
 
+  function::Kind function = {};
+
   bool operator==(const ScreenKeysConfig&) const = default;
 };
 
@@ -57,10 +60,11 @@ struct ScreenKeysParams {
   static constexpr int kThreads = 256;
   static constexpr int kWarps = kThreads / 32;
 
-  View k, v, bias;
+  View k, v;  // by origin; absent if they lie in pages, and then every key that no row sees counts as spoilt
+  View bias;
   PreparedMask mask;
   Visibility visibility;
-  Lengths lengths;
+  Sequences sequences;
   int group_heads = 0;
   int distinct_heads = 0;       // of a group: 1 if the mask and the bias are both broadcast over heads
   bool rows_are_alike = false;  // likewise over queries

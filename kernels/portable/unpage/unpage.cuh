@@ -24,7 +24,7 @@ class UnpagedRun {
   template <int kDim>
   ONCHIP_INLINE void copy(const StoredRows& from, u16* to) const {
     constexpr int kRowPieces = kDim / 8, kPieces = kUnpagedRunKeys * kRowPieces, kBatch = 4;
-    const char* const own = row_in(from.numbers, kFp8 ? 1 : 2);
+    const u8* const own = slot_.bytes_in(from.numbers, params_.pages, kv_head_, kFp8 ? 1 : 2);
 #pragma unroll 1
     for (int first = 0; first < kPieces; first += 32 * kBatch) {
       uint4 pieces[kBatch];
@@ -54,19 +54,14 @@ class UnpagedRun {
  private:
   static constexpr bool kFp8 = kConfig.format != kPlainCache;
 
-  ONCHIP_INLINE const char* row_in(const View& view, int element_bytes) const {
-    if (params_.pages.checked(slot_.page) < 0) return nullptr;
-    return view.as<const char>() + view.offset(slot_.page, slot_.token, kv_head_) * element_bytes;
-  }
-
   ONCHIP_INLINE float scale_of(const StoredRows& from, int key, int column, bool wanted) const {
     constexpr bool kByBlock = kConfig.format == kMicroscaledCache;
     if (!kByBlock && params_.static_scales) return wanted ? static_scale(from.scales, sequence_, kv_head_) : 0;
     const bool exponents = kByBlock && from.scales.dtype != kFloat32;
-    const char* const row = address_from_lane(row_in(from.scales, exponents ? 1 : 4), key);
-    const i64 block = kByBlock ? (column >> from.log2_scaled_channels) * from.scales.dim_stride : 0;
+    const char* const row =
+        address_from_lane(slot_.bytes_in(from.scales, params_.pages, kv_head_, exponents ? 1 : 4), key);
     if (!wanted) return 0;
-    return exponents ? e8m0_to_float(static_cast<u8>(row[block])) : reinterpret_cast<const float*>(row)[block];
+    return block_scale(block_scale_bits(from, row, kByBlock ? column : 0, exponents), exponents);
   }
 
   const UnpageParams& params_;

@@ -6,6 +6,7 @@
 #include "sm80/backward/loader.cuh"
 #include "sm80/backward/queries.cuh"
 #include "sm80/backward/scores.cuh"
+#include "sm80/backward/steps.cuh"
 
 namespace onchip::sm80 {
 
@@ -22,7 +23,7 @@ ONCHIP_INLINE void describe_listed(KeyTile& tile, const BackwardWork& work, cons
 
 ONCHIP_INLINE void describe(KeyTile& tile, const BackwardParams& params, const WorkItem& item) {
   if (kIndexed) return describe_listed(tile, params.work, item);
-  kScore.mask ? ListedBackwardWork{params.work, params.masks.lists}.describe(tile, item, kKeys)
+  kScore.mask ? ListedBackwardWork<kMaskFunction>{params.work, params.masks.lists}.describe(tile, item, kKeys)
               : params.work.describe(tile, item, kKeys);
   const KeyCentres& centres = params.centres;
   tile.centred = kConfig.centres_keys() && tile.blocks > 0 &&
@@ -30,39 +31,49 @@ ONCHIP_INLINE void describe(KeyTile& tile, const BackwardParams& params, const W
 }
 
 ONCHIP_INLINE void run_tile(BackwardShared& shared, const BackwardParams& params, const KeyTile& tile) {
-  const BackwardWork& work = params.work;
   const int warp = ptx::uniform(threadIdx.x / 32);
   const bool keeps_order = params.turns != nullptr && threadIdx.x == 0;
   BackwardLoader loader(shared, params, tile);
-  const QueryGradient d_q(shared, params, tile, warp);
+  QueryGradient d_q(shared, params, tile, warp);
   KeyGradient<kConfig.head_dim> d_k(warp);
   KeyGradient<kConfig.v_dim> d_v(warp);
-  StepCounter at;
-  if (kIndexed && !at.is_within(tile)) return;
-  if (at.is_within(tile)) {
-    loader.load_keys();
-    loader.load_rows(at.step(work, tile), 0);
-    loader.fetch_facts(at.step(work, tile));
-    loader.wait(at.step(work, tile), 0);
-  }
+  if (tile.blocks > 0) loader.load_keys();
+  const Steps steps(shared, params, tile);
+  const int count = steps.count();
+  if (kIndexed && count == 0) return;
+  if (count > 0) {
+    loader.load_rows(steps[0], 0);
+    loader.fetch_facts(steps[0]);
+    bool has_max = loader.wait(steps[0], 0);
 #pragma unroll 1
-  for (int stage = 0; at.is_within(tile); at = at.next(work), stage = kStages - 1 - stage) {
-    const StepCounter next = at.next(work);
-    if constexpr (kReloadsValues) loader.load_values();
-    StepScores(shared, params, tile, at.step(work, tile), warp).run(stage, [&] {
-      if constexpr (kStages == 2) loader.load_rows(next.step_or_none(work, tile), 1 - stage);
-    });
-    if (keeps_order) d_q.wait_for_turn(at.step(work, tile));
-    __syncthreads();
-    d_v.add(shared, 0, shared.d_out[stage]);
-    d_k.add(shared, kKeys, shared.q[stage], [&] { loader.fetch_facts(next.step_or_none(work, tile)); });
-    if (kStages == 1 && next.is_within(tile)) {
+    for (int number = 0; number < count; ++number) {
+      const int stage = number % kStages;
+      const Step &step = steps[number], &next = steps[number + 1];
+      steps.plan_ahead(number);
+      if constexpr (kReloadsValues) loader.load_values();
+      const auto send = d_q.sending(steps[number - 1]);
+      const auto load_next = early([&] {
+        if constexpr (kStages == 2) loader.load_rows(next, 1 - stage);
+      });
+      StepScores(shared, params, tile, step, warp).run(stage, has_max, [&](int part, int parts) {
+        load_next(part, parts);
+        send(part, parts);
+      });
+      if (keeps_order) d_q.wait_for_turn(step);
       __syncthreads();
-      loader.load_rows(next.step(work, tile), 0);
+      if (keeps_order && number > 0) d_q.announce(steps[number - 1]);
+      d_v.add(shared, 0, shared.d_out[stage]);
+      d_k.add(shared, kKeys, shared.q[stage], early([&] { loader.fetch_facts(next); }));
+      if constexpr (kStages == 1) {
+        __syncthreads();
+        loader.load_rows(next, 0);
+      }
+      d_q.compute(step);
+      has_max = loader.wait(next, kStages - 1 - stage);
     }
-    if (params.d_q.data != nullptr) d_q.add(at.step(work, tile));
-    loader.wait(next.step_or_none(work, tile), kStages - 1 - stage);
-    if (keeps_order) d_q.announce(at.step(work, tile));
+    d_q.sending(steps[count - 1])(0, 1);
+    if (params.turns != nullptr) __syncthreads();
+    if (keeps_order) d_q.announce(steps[count - 1]);
   }
   const float v_factor = kScore.dropout ? params.dropout.kept_scale : 1;
   d_v.store(shared, tile, params.d_v, params.d_v_split_stride, v_factor, params.accumulate, shared.v);
@@ -71,7 +82,8 @@ ONCHIP_INLINE void run_tile(BackwardShared& shared, const BackwardParams& params
 
 // Tiles are drawn from a counter, so one that waits for an earlier tile never waits for a CTA that has yet to start.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    onchip_backward_sm80(const __grid_constant__ BackwardParams params) {
+    onchip_backward_sm80(const __grid_constant__ WithFunctions<BackwardParams> argument) {
+  const BackwardParams& params = argument.params;
   extern __shared__ BackwardShared backward_shared[];
   BackwardShared& shared = backward_shared[0];
   shared.scheduler.init();

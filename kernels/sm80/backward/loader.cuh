@@ -27,8 +27,8 @@ class BackwardLoader {
   ONCHIP_INLINE void load_values() const { load_keys<kConfig.v_dim>(shared_.v, params_.v); }
 
   ONCHIP_INLINE void load_rows(const Step& step, int stage) const {
-    load_rows<kConfig.head_dim>(shared_.q[stage], params_.q, step);
-    load_rows<kConfig.v_dim>(shared_.d_out[stage], params_.d_out, step);
+    load_rows<kConfig.head_dim>(shared_.q[stage], step.q, params_.q, step);
+    load_rows<kConfig.v_dim>(shared_.d_out[stage], step.d_out, params_.d_out, step);
     if constexpr (kBiased) {
       load_bias<kThreads>(shared_.bias[stage], params_.masks.bias, tile_.sequence.index, tile_.first_key,
                           [&](int index) { return step.row(params_.work, tile_, index); });
@@ -38,15 +38,14 @@ class BackwardLoader {
   // A thread holds one row's facts until the step before is done with theirs.
   ONCHIP_INLINE void fetch_facts(const Step& step) {
     const int index = ptx::thread_here();
-    const Row row = step.row(params_.work, tile_, index);
-    const bool exists = index < kRows && row.token >= 0;
-    const i64 at = params_.delta.offset(tile_.sequence.q_origin, row.token, row.head);
+    const bool exists = index < kRows && step.rows(params_.work, tile_).contains(index);
+    const i64 at = step.facts_at + (kIndexed ? index * params_.delta.head_stride : index);
     softmax_ = exists ? params_.softmaxes[at] : RowSoftmax::hidden();
     delta_ = exists ? params_.delta.as<const float>()[at] : 0;
   }
 
-  // After this, all that the step reads is in shared memory.
-  ONCHIP_INLINE void wait(const Step& step, int stage) const {
+  // After this, all that the step reads is in shared memory. Returns whether any row has a RowSoftmax::max.
+  ONCHIP_INLINE bool wait(const Step& step, int stage) const {
     if (const int index = ptx::thread_here(); index < kRows) {
       shared_.softmaxes[index] = softmax_;
       shared_.deltas[index] = softmax_.has_keys() ? delta_ : 0;
@@ -57,11 +56,12 @@ class BackwardLoader {
       }
     }
     ptx::wait_for_copies();
-    if (!__syncthreads_or(softmax_.is_spoilt())) return;
+    if (!__syncthreads_or(softmax_.max != 0)) return false;
     const auto is_spoilt = [&](int row) { return shared_.softmaxes[row].is_spoilt(); };
     shared_.q[stage].clear_rows<kThreads>(is_spoilt);
     shared_.d_out[stage].clear_rows<kThreads>(is_spoilt);
     __syncthreads();
+    return true;
   }
 
  private:
@@ -70,7 +70,7 @@ class BackwardLoader {
     const Sequence& sequence = tile_.sequence;
     const u16* const start = view.as<const u16>() + view.offset(sequence.kv_origin, 0, tile_.kv_head);
     const SpoiltKeys& spoilt = params_.masks.spoilt;
-    const u32* const screened = spoilt.of(sequence.index, tile_.kv_head);
+    const u32* const screened = spoilt.of<kMaskFunction>(sequence, tile_.kv_head);
     const int first_key = tile_.first_key, first_seen = params_.work.visibility.first_seen(sequence.lengths);
     to.template load<kThreads, kDim>([&](int row) {
       const int key = kIndexed ? shared_.listed[row] : first_key + row;
@@ -80,9 +80,7 @@ class BackwardLoader {
   }
 
   template <int kDim, typename To>
-  ONCHIP_INLINE void load_rows(To& to, const View& view, const Step& step) const {
-    const u16* const first =
-        view.as<const u16>() + view.offset(tile_.sequence.q_origin, step.first.token, step.first.head);
+  ONCHIP_INLINE void load_rows(To& to, const u16* first, const View& view, const Step& step) const {
     to.template load<kThreads, kDim>(first, kIndexed ? view.head_stride : view.token_stride,
                                      step.rows(params_.work, tile_));
   }

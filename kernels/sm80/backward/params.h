@@ -23,6 +23,7 @@ struct BackwardConfig {
   static constexpr KernelId kKernel{"backward_sm80", "sm80/backward/backward.cuh"};
   static constexpr int kWarps = 8;
   static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kPlannedSteps = 16, kStepBytes = 48;
 
   int dtype = kBFloat16;
   int head_dim = 128;
@@ -59,7 +60,7 @@ struct BackwardConfig {
     const int stage =
         tile_bytes(rows, head_dim) + tile_bytes(rows, v_dim) + tile_bytes(rows, keys * bias_width(score.bias));
     return tile_bytes(keys, head_dim) + (reloads_values ? max(values, scores) : values + scores) + stages * stage +
-           rows * (score.dropout ? 20 : 12) + (indexed ? 4 * keys : 0) + kSchedulerBytes;
+           rows * (score.dropout ? 20 : 12) + (indexed ? 4 * keys : 0) + kPlannedSteps * kStepBytes + kSchedulerBytes;
   }
 };
 
@@ -68,6 +69,9 @@ struct BackwardConfig {
 // They lie in squares of 8 rows by 8 columns, even rows first. The 32 lanes of one reduction hold 8 columns of every
 // other row, and so reach one line or two.
 struct QuerySquares {
+  // Rows and columns that do not exist add zeros, which needs no branch. So the sums have a margin on both sides.
+  static ONCHIP_CONSTEXPR i64 margin_floats(int depth) { return 128 * i64{depth} + 4096; }
+
   float* data = nullptr;
   i64 token_step = 0;  // in rows
   i64 head_step = 0;
@@ -75,10 +79,12 @@ struct QuerySquares {
   [[nodiscard]] ONCHIP_CONSTEXPR i64 row(i64 token, int head) const { return token * token_step + head * head_step; }
 
   // Of the row's first column. Each 8 columns on are 64 floats on, and each 8 rows on 8 * depth.
-  [[nodiscard]] ONCHIP_CONSTEXPR float* of(i64 row, int depth) const {
-    const int in_square = static_cast<int>(row & 7);
-    return data + (row >> 3) * 8 * depth + (in_square % 2 * 4 + in_square / 2) * 8;
+  template <typename Index>
+  static ONCHIP_CONSTEXPR Index offset(Index row, int depth) {
+    return (row >> 3) * 8 * depth + ((row & 1) * 4 + (row & 7) / 2) * 8;
   }
+
+  [[nodiscard]] ONCHIP_CONSTEXPR float* of(i64 row, int depth) const { return data + offset(row, depth); }
 };
 
 struct BackwardParams {
@@ -86,7 +92,7 @@ struct BackwardParams {
   u32* tickets = nullptr;  // the next tile's number
   View q, k, v, d_out;
   KeyLists lists;
-  QuerySquares d_q;  // without data if dQ is not wanted
+  QuerySquares d_q;
   // Under `deterministic`, for each head and block, how many tiles have added to it.
   u32* turns = nullptr;
   i64 turns_per_head = 0;
@@ -137,12 +143,13 @@ struct BiasGradientConfig {
 
   int dtype = kBFloat16;
   ScoreKind score;
+  function::LearnedLoad load = {};  // if present, its tensor takes the place of the bias
 
   bool operator==(const BiasGradientConfig&) const = default;
 
   [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
     return tile_bytes(kBiasGradientRows + kBiasGradientKeys, kSlabColumns) +
-           tile_bytes(kBiasGradientRows, kBiasGradientKeys * bias_width(score.bias));
+           tile_bytes(kBiasGradientRows, kBiasGradientKeys * max(bias_width(score.bias), 1));
   }
 };
 
@@ -150,6 +157,9 @@ struct BiasGradientParams {
   View q, k, v, d_out;
   MaskParams masks;
   BiasGradientWork work;
+  CapturedSums captured;
+  Sequences sequences;
+  int heads = 0;
   Visibility visibility;
   Divisor group_heads;
   int head_dim = 0;

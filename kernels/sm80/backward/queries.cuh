@@ -1,5 +1,8 @@
 // Adds a step's dQ to the sums in global memory. It is computed transposed, as K^T dS^T, so that the lanes of a
 // reduction hold neighbouring columns.
+//
+// Reductions in a row would hold up the loads behind them. So each part of dQ waits in registers, and leaves bit by bit
+// during the next product.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -26,27 +29,39 @@ class QueryGradient {
   ONCHIP_INLINE QueryGradient(const BackwardShared& shared, const BackwardParams& params, const KeyTile& tile, int warp)
       : shared_(shared), params_(params), tile_(tile), warp_(warp) {}
 
-  ONCHIP_INLINE void add(const Step& step) const {
-    const int first_row = warp_ / kColumnWarps * kWarpRows;
-#pragma unroll 1
-    for (int unit = warp_ % kColumnWarps; unit < kUnits; unit += kTall * kColumnWarps) {
-      float sum[kTall][kWarpRows / 2] = {};
-      const auto keys = shared_.k.factor<Side::kLeft, SumOver::kRows, kColumnWarps>(0, unit);
-      const auto d_scores = shared_.scores.factor<Side::kRight, SumOver::kColumns>(first_row, kKeys / kUnit);
-      if (kConfig.centres_keys() && tile_.centred != 0) {
-        multiply_add<kDtype, kKeys / kUnit>(sum, centred(keys, unit), d_scores);
-      } else {
-        multiply_add<kDtype, kKeys / kUnit>(sum, keys, d_scores);
+  // For multiply_add: sends the part that waits, which is zeros before the first step.
+  ONCHIP_INLINE auto sending(const Step& step, int part = kParts - 1) const {
+    const int lane = ptx::lane_here();
+    const i64 first = step.sums_row;
+    const int row = static_cast<int>(first & 7) + first_row() + lane % 4 * 2;
+    float* const square = params_.d_q.of(first & -8, kDepth);
+    const auto start = [&](int next) {
+      return square + (QuerySquares::offset(row + next, kDepth) + 128 * first_unit(part) + lane / 4);
+    };
+    return [this, even = start(0), odd = start(1)](int number, int steps) {
+      constexpr int kLines = 2 * kTall, kCount = kLines * kWarpRows / 4;
+#pragma unroll
+      for (int i = kCount * number / steps; i < kCount * (number + 1) / steps; ++i) {
+        const int n = i / kLines, line = i % kLines, across = line / 2 * 2 * kColumnWarps + line % 2;
+        ptx::add_float((n % 2 == 0 ? even : odd) + (n / 2 * 8 * kDepth + 64 * across),
+                       waiting_[line / 2][fragment::index(line % 2, n)]);
       }
-      send(sum, step, first_row, unit);
-    }
+    };
   }
 
-  // Under `deterministic`, one thread waits before the barrier that precedes add(), and announces after the next.
+  // Its last part is left for sending().
+  ONCHIP_INLINE void compute(const Step& step) {
+    multiply(step, 0, Nothing{});
+#pragma unroll 1
+    for (int part = 1; part < kParts; ++part) multiply(step, part, sending(step, part - 1));
+  }
+
+  // Under `deterministic`, one thread waits before the barrier that precedes compute(), and announces after
+  // one that follows the last reduction.
   ONCHIP_INLINE void wait_for_turn(const Step& step) const {
     const BackwardWork& work = params_.work;
-    const u32 turn = kScore.mask ? ListedBackwardWork{work, params_.masks.lists}.turn(tile_, step.block)
-                                 : work.turn(tile_, step.block, kKeys);
+    const u32 turn = kScore.mask ? ListedBackwardWork<>{work, params_.masks.lists}.turn(tile_, step.listed.id())
+                                 : work.turn(tile_, step.listed.id(), kKeys);
     while (ptx::load_acquire(counter(step)) < turn) {
     }
   }
@@ -61,6 +76,10 @@ class QueryGradient {
   static constexpr int kColumnWarps = kWarps * kWarpRows / kRows;
   // A unit past the last is computed only where it lies in the same slab.
   static constexpr int kTall = kUnits % (2 * kColumnWarps) == 0 || (kColumnWarps == 2 && kUnits % 4 == 3) ? 2 : 1;
+  static constexpr int kParts = ceil_div(kUnits, kTall* kColumnWarps);
+
+  ONCHIP_INLINE int first_row() const { return warp_ / kColumnWarps * kWarpRows; }
+  ONCHIP_INLINE int first_unit(int part) const { return warp_ % kColumnWarps + part * kTall * kColumnWarps; }
 
   ONCHIP_INLINE i64 tokens_before() const {
     return QuerySums::tokens_before(params_.work.grid.sequences, tile_.sequence);
@@ -68,7 +87,7 @@ class QueryGradient {
 
   ONCHIP_INLINE u32* counter(const Step& step) const {
     return params_.turns + step.first.head * params_.turns_per_head + tokens_before() / kRows + tile_.sequence.index +
-           step.block;
+           step.listed.id();
   }
 
   template <typename Keys>
@@ -83,37 +102,41 @@ class QueryGradient {
     return result;
   }
 
-  ONCHIP_INLINE void send(const float (&sum)[kTall][kWarpRows / 2], const Step& step, int first_row, int unit) const {
-    const int lane = ptx::lane_here();
-    const int row = first_row + lane % 4 * 2;
-    const i64 in_sums = params_.d_q.row(tokens_before() + step.first.token, step.first.head) + row;
+  template <typename Meanwhile>
+  ONCHIP_INLINE void multiply(const Step& step, int part, Meanwhile meanwhile) {
+    constexpr bool kEven = kUnits % (kTall * kColumnWarps) == 0;
+    const int unit = first_unit(part);
+    float sum[kTall][kWarpRows / 2] = {};
+    const auto keys = shared_.k.factor<Side::kLeft, SumOver::kRows, kColumnWarps>(0, unit);
+    const auto d_scores = shared_.scores.factor<Side::kRight, SumOver::kColumns>(first_row(), kKeys / kUnit);
+    if (!kEven && unit >= kUnits) {
+      meanwhile(0, 1);
+    } else if (kConfig.centres_keys() && tile_.centred != 0) {
+      multiply_add<kDtype, kKeys / kUnit>(sum, centred(keys, unit), d_scores, true, meanwhile);
+    } else {
+      multiply_add<kDtype, kKeys / kUnit>(sum, keys, d_scores, true, meanwhile);
+    }
+    // What does not exist lies over other rows, and may be NaN.
     const Range rows = step.rows(params_.work, tile_);
-    const auto start = [&](int next) { return params_.d_q.of(in_sums + next, kDepth) + 128 * unit + lane / 4; };
-    float* const starts[] = {start(0), start(1)};
-    const auto add_row = [&](int n) {
+    const bool lacks_unit = !kEven && kTall > 1 && unit + kColumnWarps >= kUnits;
+    if (rows.begin > 0 || rows.end < kRows || lacks_unit) {
+      const int row = first_row() + ptx::lane_here() % 4 * 2;
 #pragma unroll
-      for (int line = 0; line < 2 * kTall; ++line) {
-        if (line >= 2 && kUnits % (2 * kColumnWarps) != 0 && unit + kColumnWarps >= kUnits) continue;
-        const int square = line / 2 * 2 * kColumnWarps + line % 2;
-        ptx::add_float(starts[n % 2] + (n / 2 * 8 * kDepth + 64 * square), sum[line / 2][fragment::index(line % 2, n)]);
+      for (int i = 0; i < kTall * kWarpRows / 2; ++i) {
+        const int m = i / (kWarpRows / 2), own = i % (kWarpRows / 2);
+        if (!rows.contains(row + fragment::column(own)) || (m > 0 && lacks_unit)) sum[m][own] = 0;
       }
-    };
-    // Whole blocks have their own code, because a predicated reduction compiles to a branch.
-    if (rows.begin <= 0 && rows.end >= kRows) {
-#pragma unroll
-      for (int n = 0; n < kWarpRows / 4; ++n) add_row(n);
-      return;
     }
 #pragma unroll
-    for (int n = 0; n < kWarpRows / 4; ++n) {
-      if (rows.contains(row + n / 2 * 8 + n % 2)) add_row(n);
-    }
+    for (int i = 0; i < kTall * kWarpRows / 2; ++i)
+      waiting_[i / (kWarpRows / 2)][i % (kWarpRows / 2)] = sum[i / (kWarpRows / 2)][i % (kWarpRows / 2)];
   }
 
   const BackwardShared& shared_;
   const BackwardParams& params_;
   const KeyTile& tile_;
   const int warp_;
+  float waiting_[kTall][kWarpRows / 2] = {};
 };
 
 }  // namespace onchip::sm80

@@ -20,13 +20,14 @@ class StepScores {
         first_key_(warp % kKeyWarps * kWarpKeys) {}
 
   template <typename Meanwhile>
-  ONCHIP_INLINE void run(int stage, Meanwhile meanwhile) {
-    if (kUnits < kWarps && first_row_ >= kRows) return meanwhile();
+  ONCHIP_INLINE void run(int stage, bool has_max, Meanwhile meanwhile) {
+    if (kUnits < kWarps && first_row_ >= kRows) return meanwhile(0, 1);
     multiply<kDepth>(scores_, shared_.q[stage], shared_.k, meanwhile);
     if constexpr (!kHidesExponentials) multiply_values(stage);
 #pragma unroll
     for (int m = 0; m < kTall; ++m) modify(m, stage);
     hide();
+    if (has_max) subtract_max();
 #pragma unroll
     for (int m = 0; m < kTall; ++m) exponentiate(m);
     if constexpr (kHidesExponentials) multiply_values(stage);
@@ -72,7 +73,7 @@ class StepScores {
   // Turns products into scores, and dP into what P must be multiplied by to give dS.
   ONCHIP_INLINE void modify(int m, int stage) {
     const int key = tile_.first_key + own_column();
-    const ScoreMod<kScore> mod(params_.score,
+    const ScoreMod<kScore> mod(ScoreInputs::of(params_),
                                {tile_.sequence, step_.first.head, step_.first.token + own_row(m, 0), key});
     const float deltas[] = {shared_.deltas[own_row(m, 0)], shared_.deltas[own_row(m, 1)]};
     float bias[8] = {};
@@ -97,40 +98,49 @@ class StepScores {
 
   ONCHIP_INLINE void hide() {
     const int key = tile_.first_key + first_key_, token = step_.first.token;
+    // A function may give NaN for a row that does not exist.
+    const int first_plain = kScore.function.scores ? max(tile_.unmasked.begin, 0) : tile_.unmasked.begin;
     if constexpr (kIndexed) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const bool has_key = shared_.listed[own_column() + fragment::column(i)] >= 0;
         for (auto& scores : scores_) scores[i] = has_key ? scores[i] : kMinusInfinity;
       }
-    } else if (key < 0 || token < tile_.unmasked.begin || token + kRows > tile_.unmasked.end) {
+    } else if (key < 0 || token < first_plain || token + kRows > tile_.unmasked.end) {
       Visibility visibility = params_.work.visibility;
       if constexpr (!kConfig.chunked) visibility.chunk = 0;
 #pragma unroll
       for (int i = 0; i < 2 * kTall; ++i) {
-        const Range keys = visibility.keys_of(token + own_row(i / 2, i % 2), tile_.sequence.lengths);
+        const int row = token + own_row(i / 2, i % 2);
+        const Range keys =
+            kScore.function.scores && row < 0 ? Range{} : visibility.keys_of(row, tile_.sequence.lengths);
         fragment::keep_columns(scores_[i / 2], i % 2, {keys.begin - key, keys.end - key}, kMinusInfinity);
       }
     }
-    if (kScore.mask && step_.partial) {
-      const PreparedMask& mask = params_.masks.mask;
-      const i64 plane = mask.layout.plane(tile_.sequence.index, step_.first.head);
+    if (kScore.mask && step_.listed.partial()) {
+      const auto block = partial_block<kMaskFunction>(params_, tile_.sequence, step_.listed.bits_at, tile_.first_head,
+                                                      token, tile_.first_key);
 #pragma unroll
       for (int m = 0; m < kTall; ++m) {
         RowBits bits;
-        for (int r = 0; r < 2; ++r) bits.fetch(r, mask, plane, token + own_row(m, r), key);
+        for (int r = 0; r < 2; ++r)
+          bits.fetch(r, block, step_.first.head - tile_.first_head, own_row(m, r), first_key_);
         bits.hide(scores_[m], kMinusInfinity);
       }
     }
   }
 
-  ONCHIP_INLINE void exponentiate(int m) {
-    const RowSoftmax rows[] = {shared_.softmaxes[own_row(m, 0)], shared_.softmaxes[own_row(m, 1)]};
+  ONCHIP_INLINE void subtract_max() {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const RowSoftmax& row = rows[fragment::half(i)];
-      scores_[m][i] = ptx::exp2(fmaf(scores_[m][i] - row.max, params_.score.gain, row.shift));
-    }
+    for (int i = 0; i < kTall * kCount; ++i)
+      scores_[i / kCount][i % kCount] -= shared_.softmaxes[own_row(i / kCount, fragment::half(i))].max;
+  }
+
+  ONCHIP_INLINE void exponentiate(int m) {
+    const float shifts[] = {shared_.softmaxes[own_row(m, 0)].shift, shared_.softmaxes[own_row(m, 1)].shift};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      scores_[m][i] = ptx::exp2(fmaf(scores_[m][i], params_.score.gain, shifts[fragment::half(i)]));
   }
 
   // The scale, and dropout's share in dV, are applied to the finished gradients instead.
@@ -143,7 +153,8 @@ class StepScores {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         p[j] = scores_[m][i + j];
-        d_s[j] = p[j] * d_p_[m][i + j];
+        // A function's derivative may be NaN at a hidden pair.
+        d_s[j] = kScore.function.nonlinear && p[j] == 0 ? 0 : p[j] * d_p_[m][i + j];
         if (kScore.dropout && (kept_[m] >> (i + j) & 1) == 0) p[j] = 0;
       }
       to.put(kUnit * m + 8 * r, fragment::column(i), ptx::pack<kDtype>(p[0], p[1]));

@@ -6,7 +6,7 @@
 
 namespace onchip::sm80 {
 
-inline constexpr int kSchedulerBytes = 1024;
+inline constexpr int kSchedulerBytes = 768;
 
 struct MaskParams {
   AlignedBias bias;

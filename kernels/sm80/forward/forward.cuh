@@ -22,27 +22,13 @@ ONCHIP_INLINE void describe(QueryTile& tile, const ForwardParams& params, const 
   if constexpr (kIndexed) {
     describe_listed(tile, params, item);
   } else if constexpr (kScore.mask || kBiased) {
-    ArrangedForwardWork<kScore.mask>{params.work, params.masks.lists}.describe(tile, item);
+    ArrangedForwardWork<kScore.mask, kMaskFunction>{params.work, params.masks.lists}.describe(tile, item);
   } else {
     params.work.describe(tile, item);
   }
   // decode_combine checks the other paged sequences.
   const Sequences& all = params.work.grid.sequences;
   tile.has_bad_bounds = (kIndexed || !kConfig.source.paged()) && all.count > 0 && !all.is_sound(tile.sequence.index);
-}
-
-// The token is negative if the row does not exist.
-ONCHIP_INLINE Row row_of(const ForwardWork& work, const ForwardTile& tile, int row) {
-  const Row step = work.row_from_first(row);
-  return {step.token < work.tile_tokens() ? tile.first_token + step.token : -1, tile.first_head + step.head};
-}
-
-ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& params, const ForwardTile& tile) {
-  shared.q.load<kThreads, kConfig.head_dim>([&](int index) {
-    const Row row = row_of(params.work, tile, index);
-    const View& q = params.q;
-    return SourceRow{q.as<const u16>() + q.offset(tile.sequence.q_origin, row.token, row.head), row.token >= 0};
-  });
 }
 
 ONCHIP_INLINE void wait_for_loads() {
@@ -76,7 +62,7 @@ struct Step {
   ONCHIP_INLINE void with_contiguous_keys() const {
     const auto start_values = [&] { loader.start_values(shared.v[0]); };
     const auto start_keys = [&] { loader.start_keys(shared.k[0], has_next); };
-    warp.exists() ? warp.multiply_keys(shared.k[0], start_values) : start_values();
+    warp.exists() ? warp.multiply_keys(shared.k[0], early(start_values)) : start_values();
     loader.find(number + 1);
     wait_for_loads();
     // With the output of 32 wide rows and their scores, no register is left for addresses.
@@ -84,7 +70,7 @@ struct Step {
       if (has_next) loader.start_keys(shared.k[0]);
       if (warp.exists()) warp.attend(block, nullptr, shared.v[0]);
     } else {
-      warp.exists() ? warp.attend(block, nullptr, shared.v[0], start_keys) : start_keys();
+      warp.exists() ? warp.attend(block, nullptr, shared.v[0], early(start_keys)) : start_keys();
     }
   }
 
@@ -103,7 +89,7 @@ struct Step {
 ONCHIP_INLINE void run_tile(ForwardShared& shared, const ForwardParams& params, const QueryTile& tile) {
   KeyLoader loader(shared, params, tile);
   loader.find(0);
-  load_queries(shared, params, tile);
+  shared.q.load<kThreads, kConfig.head_dim - kHeld>([&](int row) { return query_of(params, tile, row, kHeld); });
   loader.start_keys(shared.k[0]);
   ForwardWarp warp(shared, params, tile);
   loader.finish_keys(shared.k[0]);
@@ -111,7 +97,7 @@ ONCHIP_INLINE void run_tile(ForwardShared& shared, const ForwardParams& params, 
 
 #pragma unroll 1
   for (int number = 0; number < tile.blocks; ++number) {
-    const Step step{shared, loader, warp, block_of(tile, number), number, number + 1 < tile.blocks};
+    const Step step{shared, loader, warp, block_of(params, tile, number), number, number + 1 < tile.blocks};
     wait_for_loads();
     if constexpr (kBiased) {
       load_bias<kThreads>(shared.bias[0], params.masks.bias, tile.sequence.index, step.block.id(),
@@ -125,7 +111,8 @@ ONCHIP_INLINE void run_tile(ForwardShared& shared, const ForwardParams& params, 
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 256 / kThreads)
-    onchip_forward_sm80(const __grid_constant__ ForwardParams params) {
+    onchip_forward_sm80(const __grid_constant__ WithFunctions<ForwardParams> argument) {
+  const ForwardParams& params = argument.params;
   extern __shared__ ForwardShared forward_shared[];
   ForwardShared& shared = forward_shared[0];
   shared.scheduler.init();

@@ -21,7 +21,7 @@ class KeyLoader {
 
   // Moves on to this block, which must be the next.
   ONCHIP_INLINE void find(int number) {
-    first_key_ = block_of(tile_, number).id();
+    first_key_ = block_of(params_, tile_, number).id();
     if constexpr (kFindsRows) {
       const Sequence& sequence = tile_.sequence;
       Range wanted{tile_.first_seen, sequence.lengths.keys};
@@ -34,7 +34,7 @@ class KeyLoader {
         if (ptx::lane_here() < kWarpKeys) listed(number)[own_row()] = wanted.contains(key) ? key : -1;
       }
       const SpoiltKeys& spoilt = params_.masks.spoilt;
-      if ((kScore.mask || kBiased) && spoilt.has(spoilt.of(sequence.index, tile_.kv_head), key)) key = -1;
+      if ((kScore.mask || kBiased) && spoilt.has(spoilt.of<kMaskFunction>(sequence, tile_.kv_head), key)) key = -1;
       slot_ = wanted.contains(key) ? CacheSlot{sequence.kv_origin, key} : CacheSlot{-1, -1};
       if (is_paged()) slot_ = CacheSlot::of(params_.pages, table_row(), key, wanted);
     }
@@ -109,7 +109,8 @@ class KeyLoader {
 
   ONCHIP_INLINE int listed_key(int number) const {
     if (ptx::lane_here() >= kWarpKeys || number >= tile_.blocks) return -1;
-    return params_.lists.at(tile_.sequence, tile_.first_token, tile_.kv_head, block_of(tile_, number).id() + own_row());
+    return params_.lists.at(tile_.sequence, tile_.first_token, tile_.kv_head,
+                            block_of(params_, tile_, number).id() + own_row());
   }
 
   ONCHIP_INLINE bool has_row() const { return (is_paged() ? params_.pages.checked(slot_.page) : slot_.page) >= 0; }
@@ -175,10 +176,8 @@ class KeyLoader {
         }
         if (!kFp8 || slab * kSlabColumns >= kDim) continue;
         codes_[round][slab] = ptx::load_8_bytes(row + column, wanted);
-        if constexpr (kBlockScales) {
-          const i64 block = (column >> from.log2_scaled_channels) * from.scales.dim_stride;
-          scales_[round][slab] = !wanted ? 0 : exponents ? scales[block] : reinterpret_cast<const u32*>(scales)[block];
-        }
+        if constexpr (kBlockScales)
+          scales_[round][slab] = wanted ? block_scale_bits(from, scales, column, exponents) : 0;
       }
     }
   }
@@ -193,9 +192,7 @@ class KeyLoader {
         float scale = kBlockScales ? 0 : __shfl_sync(ptx::kAllLanes, row_scale_, rounds.finder(round));
 #pragma unroll
         for (int slab = 0; slab < ceil_div(kDim, kSlabColumns); ++slab) {
-          if constexpr (kBlockScales) {
-            scale = has_exponents_ ? e8m0_to_float(scales_[round][slab]) : __uint_as_float(scales_[round][slab]);
-          }
+          if constexpr (kBlockScales) scale = block_scale(scales_[round][slab], has_exponents_);
           const uint2 codes = codes_[round][slab];
           if (slab * kSlabColumns + piece.column >= kDim) continue;
           store_widened<kDtype>(piece.address + slab * To::kSlabBytes, codes.x, codes.y, scale);

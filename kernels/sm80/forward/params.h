@@ -12,8 +12,9 @@ namespace onchip::sm80 {
 
 struct ForwardTiling {
   int warps = 4;
-  int warp_rows = 16;  // or 32, which reads K and V from shared memory half as often
-  int keys = 64;       // in a block
+  int warp_rows = 16;    // or 32, which reads K and V from shared memory half as often
+  int keys = 64;         // in a block
+  int held_columns = 0;  // the first of Q, which are kept in registers and not in shared memory
 
   bool operator==(const ForwardTiling&) const = default;
 };
@@ -50,7 +51,7 @@ struct ForwardConfig {
 
   [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
     const int keys = tiling.keys;
-    return tile_bytes(rows(), depth()) + tile_bytes(keys, k_columns()) +
+    return tile_bytes(rows(), depth() - tiling.held_columns) + tile_bytes(keys, k_columns()) +
            tile_bytes(keys, v_in_k ? k_columns() : v_columns()) + tile_bytes(rows(), keys * bias_width(score.bias)) +
            (sharers() - 1) * tiling.warps * 16 * keys * 4 + (indexed() ? kListedBlocks * keys * 4 : 0) +
            kSchedulerBytes;

@@ -19,6 +19,7 @@ class ForwardWarp {
       softmax_[m].reset();
       if constexpr (kScore.dropout) rows(m).start_dropout(dropout_[m]);
     }
+    if constexpr (kHeld > 0) load_held();
   }
 
   // A short sequence leaves some warps without rows. They only help to load.
@@ -28,9 +29,16 @@ class ForwardWarp {
   ONCHIP_INLINE void multiply_keys(const Keys& keys, Meanwhile meanwhile = {}) {
 #pragma unroll
     for (int i = 0; i < kTall * kKeys / 2; ++i) scores_[i / (kKeys / 2)][i % (kKeys / 2)] = 0;
-    multiply_add<kDtype, kConfig.depth() / kUnit / kSharers>(
+    if constexpr (kHeld > 0) {
+      multiply_add<kDtype, kHeld / kUnit>(scores_, held_, keys.template factor<Side::kRight, SumOver::kColumns>(0, 0),
+                                          true, meanwhile);
+    }
+    multiply_add<kDtype, (kConfig.depth() - kHeld) / kUnit / kSharers>(
         scores_, shared_.q.factor<Side::kLeft, SumOver::kColumns, kSharers>(first_row(), share()),
-        keys.template factor<Side::kRight, SumOver::kColumns, kSharers>(0, share()), true, meanwhile);
+        keys.template factor<Side::kRight, SumOver::kColumns, kSharers>(0, kHeld / kUnit + share()), true,
+        [&](int step, int steps) {
+          if constexpr (kHeld == 0) meanwhile(step, steps);
+        });
 #pragma unroll
     for (int i = 0; i < kKeys / 2 && kSharers > 1; i += 4) {
       const float* x = scores_[0] + i;
@@ -64,7 +72,7 @@ class ForwardWarp {
   }
 
   ONCHIP_INLINE void store(bool spoilt) {
-    const float gain = kBiased ? 1 : params_.score.gain;
+    const float gain = kScore.natural() ? 1 : params_.score.gain;
     const Range stored = stored_rows();
 #pragma unroll
     for (int m = 0; m < kTall; ++m) {
@@ -97,6 +105,17 @@ class ForwardWarp {
   ONCHIP_INLINE int first_row() const { return warp_ / kSharers * kUnit * kTall; }
   ONCHIP_INLINE WarpRows rows(int m) const { return {params_, tile_, first_row() + kUnit * m}; }
 
+  ONCHIP_INLINE void load_held() {
+    const int lane = ptx::lane_here();
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const SourceRow row = query_of(params_, tile_, first_row() + lane / 4 + 8 * r, lane % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < kHeld / 8; ++i)
+        held_.pairs[0][2 * i + r] = ptx::load_constant(reinterpret_cast<const u32*>(row.start) + 4 * i, row.exists);
+    }
+  }
+
   ONCHIP_INLINE Range stored_rows() const {
     const ForwardWork& work = params_.work;
     return {max(-tile_.first_token, 0) * work.gqa_heads, work.tile_tokens() * work.gqa_heads};
@@ -121,7 +140,8 @@ class ForwardWarp {
   }
 
   ONCHIP_INLINE void modify(int m, int first_key) {
-    const ScoreMod<kScore> mods[] = {rows(m).score_mod(0, first_key), rows(m).score_mod(1, first_key)};
+    const auto mod_of = [&](int r) { return rows(m).score_mod(r, first_key, rows(m).head_terms(r)); };
+    const ScoreMod<kScore> mods[] = {mod_of(0), mod_of(1)};
     float bias[8] = {};
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
@@ -146,15 +166,10 @@ class ForwardWarp {
       for (int m = 0; m < kTall; ++m) rows(m).mask(scores_[m], key, sees);
     }
     if (kScore.mask && block.partial()) {
-      const PreparedMask& mask = params_.masks.mask;
 #pragma unroll
       for (int m = 0; m < kTall; ++m) {
         RowBits bits;
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-          const Row own = rows(m).own_row(r);
-          bits.fetch(r, mask, mask.layout.plane(tile_.sequence.index, own.head), own.token, key);
-        }
+        rows(m).fetch_bits<false>(bits, block);
         bits.hide(scores_[m], kMinusInfinity);
       }
     }
@@ -168,6 +183,7 @@ class ForwardWarp {
   const int warp_;
   bool exists_;
 
+  HeldFactor<1, max(kHeld / 4, 1)> held_;
   float scores_[kTall][kKeys / 2];
   float out_[kTall][kColumns / 2] = {};
   OnlineSoftmax softmax_[kTall];

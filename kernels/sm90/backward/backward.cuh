@@ -42,7 +42,7 @@ ONCHIP_INLINE void produce(BackwardShared& shared, const BackwardParams& params)
     const auto run = [&]<typename Work>(const Work& work) {
       schedule<true>(shared.tiles, CentredWork<Work>{work, params.centres}, params.tickets);
     };
-    kMasked ? run(ListedBackwardWork{params.work, params.masks.lists}) : run(params.work);
+    kMasked ? run(ListedBackwardWork<kMaskFunction>{params.work, params.masks.lists}) : run(params.work);
     // So that this kernel's end implies the end of the one before.
     if (blockIdx.x == 0) ptx::wait_for_previous_kernel();
     return;
@@ -54,7 +54,8 @@ ONCHIP_INLINE void produce(BackwardShared& shared, const BackwardParams& params)
 }
 
 extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
-    onchip_backward(const __grid_constant__ BackwardParams params) {
+    onchip_backward(const __grid_constant__ WithFunctions<BackwardParams> argument) {
+  const BackwardParams& params = argument.params;
   extern __shared__ BackwardShared backward_shared[];
   BackwardShared& shared = backward_shared[0];
   prepare(shared, params);

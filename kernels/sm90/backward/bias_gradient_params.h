@@ -1,4 +1,4 @@
-// The config and argument of Hopper's kernel for the gradient of a bias.
+// The config and argument of Hopper's kernel for the gradient of a bias, or of a captured tensor.
 #pragma once
 
 #include "common/bias_gradient_work.h"
@@ -15,6 +15,7 @@ struct BiasGradientConfig {
 
   int dtype = kBFloat16;
   ScoreKind score;
+  function::LearnedLoad load = {};  // if present, its tensor takes the place of the bias
 
   bool operator==(const BiasGradientConfig&) const = default;
 
@@ -25,6 +26,9 @@ struct BiasGradientParams {
   TensorMap q, k, v, d_out;
   MaskParams masks;
   BiasGradientWork work;
+  CapturedSums captured;
+  Sequences sequences;
+  int heads = 0;
   Visibility visibility;
   Divisor group_heads;
   int slabs = 0;  // of Q and K

@@ -21,7 +21,9 @@ class BackwardConsumer {
       if (stride == 0) return;
       begin_tile(tile);
       const bool lacks_keys = tile.first_key + 16 * warp_ < 0;
-      const Range unmasked{ptx::uniform(lacks_keys ? kMaxTokens : tile.unmasked.begin),
+      // A function may give NaN for a row that does not exist.
+      const int first_plain = kScore.function.scores ? max(tile.unmasked.begin, 0) : tile.unmasked.begin;
+      const Range unmasked{ptx::uniform(lacks_keys ? kMaxTokens : first_plain),
                            ptx::uniform(tile.unmasked.end - kRows + 1)};
       const BackwardWork& work = params_.work;
       const int blocks = ptx::uniform(tile.blocks);
@@ -35,10 +37,11 @@ class BackwardConsumer {
 #pragma unroll 1
       for (; left > 0; --left) {
         const RowFacts& facts = shared_.facts[q_at_.stage()];
-        const ListedBlock listed{kMasked ? ptx::uniform(facts.listed.code) : 0};
+        const ListedBlock listed{kMasked ? ptx::uniform(facts.listed.code) : 0,
+                                 kMaskFunction ? ptx::uniform(facts.listed.bits_at) : 0};
         if constexpr (kMasked) first_row = work.first_row(work.grid.sequences.tokens, listed.id());
-        step({params_, tile, facts, shifts_, first_row, 16 * warp_, head, listed.partial()},
-             !unmasked.contains(first_row), left > 1);
+        step({params_, tile, facts, shifts_, first_row, 16 * warp_, head, listed}, !unmasked.contains(first_row),
+             left > 1);
         if (++head == work.tile_heads) {
           head = 0;
           first_row -= first_row == last_row ? (1 - blocks) * stride : stride;
@@ -104,12 +107,14 @@ class BackwardConsumer {
     [[maybe_unused]] Scores scores, d_p;
     RoundedScores p, d_scores;
     const bool looks_up = __any_sync(ptx::kAllLanes, looks_up_ != 0);
+    KeyBits<kRows> bits;
+    block.run_mask_function(bits);
     if constexpr (kHalves > 1) shared_.swap[0].open();
     ping_pong_.take();
     issue_first<kDepth, kHeldKeys>(scores, keys_, shared_.k, queries, block.facts, RowTerms::kShift);
     if constexpr (kForKeys) issue_first<kColumns, 0>(d_p, nullptr, shared_.v[0], d_out, block.facts, RowTerms::kDelta);
     ping_pong_.pass();
-    const KeyBits<kRows> bits = block.fetch_mask();
+    block.fetch_mask(bits);
     if constexpr (kBiased) shared_.bias_pipeline.wait(bias_at_);
     ptx::wgmma_wait<kForKeys ? 1 : 0>();
     ptx::pin(scores);

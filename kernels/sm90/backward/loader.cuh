@@ -24,7 +24,7 @@ class BackwardLoader {
       }
       const int steps = tile.blocks * params_.work.tile_heads;
       int left = steps;
-      for_each_step(tile, params_.work, [&](int block, int head, ListedBlock listed) {
+      for_each_step(tile, params_, [&](int block, int head, ListedBlock listed) {
         if (left == min(steps, kLookahead) && ptx::elect_one()) shared_.tiles.request_next();
         load_rows(tile, params_.work.first_row(tile.sequence.lengths, block), head, listed);
         if (left-- == steps) load_keys(tile);
@@ -53,7 +53,7 @@ class BackwardLoader {
   template <typename Buffer>
   ONCHIP_INLINE void load_keys(const BackwardTile& tile, Buffer& buffer, const TensorMap& map, Pipeline<1>& pipeline) {
     const SpoiltKeys& spoilt = params_.masks.spoilt;
-    const u32* screened = spoilt.of(tile.sequence.index, tile.kv_head);
+    const u32* screened = spoilt.of<kMaskFunction>(tile.sequence, tile.kv_head);
     const bool dirty = (kMasked || kBiased) && spoilt.any(screened, tile.first_key, kKeys);
     load<kReleasesKeysEarly>(buffer, map, corner_, pipeline, tile_at_, dirty ? shared_.landed : pipeline.full(tile_at_),
                              kOnce);
@@ -136,7 +136,7 @@ class BackwardLoader {
       for (int row = ptx::lane(); row < kRows; row += 32) facts.dropout[row] = dropout_row(head_key, first_row + row);
     }
     if constexpr (kScore.positional()) {
-      if (ptx::lane() == 0) facts.terms = ScoreMod<kScore>::read(params_.score, tile.sequence.index, head);
+      if (ptx::lane() == 0) facts.terms = ScoreMod<kScore>::read(ScoreInputs::of(params_), tile.sequence.index, head);
     }
     if (kMasked && ptx::lane() == 0) facts.listed = listed;
     __syncwarp();

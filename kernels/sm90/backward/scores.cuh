@@ -34,16 +34,15 @@ struct StepScores {
   int first_row;
   int key_in_tile;
   int head_in_tile;
-  bool partial;  // under a dense mask
+  ListedBlock listed;
 
-  ONCHIP_INLINE KeyBits<kRows> fetch_mask() const {
-    KeyBits<kRows> bits;
-    if (kMasked && partial) {
-      const PreparedMask& mask = params.masks.mask;
-      const i64 plane = mask.layout.plane(tile.sequence.index, head());
-      bits.fetch(mask, plane, first_row, tile.first_key + key_in_tile);
-    }
-    return bits;
+  // Goes before the step's products, whose registers are then free for the mask function.
+  ONCHIP_INLINE void run_mask_function(KeyBits<kRows>& bits) const {
+    if (kMaskFunction && listed.lacks_bits()) bits.fetch<false>(block(ListedBlock::kNoBits), head_in_tile, key_in_tile);
+  }
+
+  ONCHIP_INLINE void fetch_mask(KeyBits<kRows>& bits) const {
+    if (partial() && !listed.lacks_bits()) bits.fetch<true>(block(listed.bits_at), head_in_tile, key_in_tile);
   }
 
   // Turns products into P, negated where dropout strikes. For a nonlinear score it leaves P times the derivative
@@ -84,12 +83,20 @@ struct StepScores {
   }
 
  private:
+  ONCHIP_INLINE bool partial() const { return kMasked && listed.partial(); }
+
+  ONCHIP_INLINE PartialBlock<kMaskFunction> block(int bits_at) const {
+    return partial_block<kMaskFunction>(params, tile.sequence, bits_at, tile.first_head, first_row, tile.first_key);
+  }
+
   ONCHIP_INLINE int own_key(int half) const { return tile.first_key + key_in_tile + fragment::row_in_warp(half); }
 
   ONCHIP_INLINE int head() const { return tile.first_head + head_in_tile; }
 
   ONCHIP_INLINE ScoreMod<kScore> score_mod(int half) const {
-    return {params.score, {tile.sequence, head(), first_row + fragment::first_column(), own_key(half)}, facts.terms};
+    return {ScoreInputs::of(params),
+            {tile.sequence, head(), first_row + fragment::first_column(), own_key(half)},
+            facts.terms};
   }
 
   // The RowSoftmax of register i. The load waits until the previous four scores are finished, or ptxas would hoist all
@@ -106,14 +113,9 @@ struct StepScores {
                                   const BlockBias* bias) const {
     constexpr bool kStaysHidden = kScore.keeps_hidden() && !kLooksUp;  // rows that do not exist may look up NaN
     // In a pass without dV, the compiler would lift the wait for dP above the exponentials; masking after them keeps it
-    // below. Where the score function would not keep -inf, P is masked element by element.
+    // below. So does it where the score function would not keep -inf.
     if (kStaysHidden && kForValues && masked) hide(scores, kMinusInfinity);
-    if (kStaysHidden && kForValues && kMasked && partial) bits.hide(scores, kMinusInfinity);
-    u32 visible[2][ceil_div(kRows / 4, 32)];
-    if constexpr (!kStaysHidden) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) fragment::column_bits(visible[r], masked ? visible_rows(r) : Range{0, kRows});
-    }
+    if (kStaysHidden && kForValues && partial()) bits.hide(scores, kMinusInfinity);
     const int lane = kBiased ? ptx::lane_here() : 0;
     const ScoreMod<kScore> mods[] = {score_mod(0), score_mod(1)};
     float biases[8] = {};
@@ -127,9 +129,7 @@ struct StepScores {
       for (int j = 0; j < 2; ++j) {
         const Score score = mods[fragment::half(i)](scores[i + j], biases[i % 8 + j], fragment::column(i + j), 0);
         derivatives[j] = score.derivative;
-        float own_p = ptx::exp2(exponent<kLooksUp>(score.value, i + j, rows[j]));
-        if (!kStaysHidden && kMasked && !bits.keeps(i + j)) own_p = 0;
-        if (!kStaysHidden && !fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + j)) own_p = 0;
+        const float own_p = ptx::exp2(exponent<kLooksUp>(score.value, i + j, rows[j]));
         scores[i + j] = is_dropped(i + j) ? -own_p : own_p;
       }
       if constexpr (kScore.nonlinear()) {
@@ -139,7 +139,20 @@ struct StepScores {
       }
     }
     if (kStaysHidden && !kForValues && masked) hide(scores, 0);
-    if (kStaysHidden && !kForValues && kMasked && partial) bits.hide(scores, 0);
+    if (kStaysHidden && !kForValues && partial()) bits.hide(scores, 0);
+    if (!kStaysHidden && (masked || partial())) zero_hidden(scores, p, bits);
+  }
+
+  ONCHIP_INLINE void zero_hidden(Scores& scores, RoundedScores& p, const KeyBits<kRows>& bits) const {
+    u32 visible[2][ceil_div(kRows / 4, 32)];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) fragment::column_bits(visible[r], visible_rows(r));
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) {
+      if (fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + i % 2) && (!kMasked || bits.keeps(i))) continue;
+      scores[i] = 0;
+      if constexpr (kScore.nonlinear()) p[i / 2] &= i % 2 == 0 ? 0xffff0000 : 0xffff;
+    }
   }
 
   template <bool kLooksUp>

@@ -35,7 +35,7 @@ class BlockVisit {
       adds = lost_claim(wait_until_sure);
     } else {
       const int turn =
-          kMasked ? ListedBackwardWork{work, params_.masks.lists}.turn(tile_, block_) : work.turn(tile_, block_);
+          kMasked ? ListedBackwardWork<>{work, params_.masks.lists}.turn(tile_, block_) : work.turn(tile_, block_);
       adds = turn > 0;
       if (adds) wait_for_count(params_.deterministic ? turn : 1);
     }
@@ -150,7 +150,7 @@ ONCHIP_INLINE void send_query_gradients(BackwardShared& shared, const BackwardPa
     if (tile.stride == 0) return report();
     shared.k_pipeline.wait(tile_at);
     shared.k_pipeline.release_alone(tile_at);
-    for_each_step(tile, params.work, [&](int block, int head, ListedBlock) {
+    for_each_step(tile, params, [&](int block, int head, ListedBlock) {
       if (kSumBuffers == 0 || at.stage() == sender) {
         const BlockVisit visit(params, tile, block, own_part_of(head));
         if constexpr (kSumBuffers > 0) send_step(shared, params.d_q, visit, tile.centred != 0, at);

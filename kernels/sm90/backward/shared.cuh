@@ -25,6 +25,7 @@ inline constexpr bool kForValues = kConfig.for_values;
 inline constexpr bool kForKeys = kConfig.for_keys;
 inline constexpr bool kReleasesKeysEarly = !kForKeys && kConfig.tiling.held_keys == kDepth;
 inline constexpr bool kMasked = kConfig.score.mask;
+inline constexpr bool kMaskFunction = kConfig.score.function.masks;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
 inline constexpr ScoreKind kScore = kConfig.score;
 inline constexpr bool kRowTerms = kConfig.tiling.row_terms;
@@ -158,13 +159,16 @@ ONCHIP_INLINE u32 sum_slab(const BackwardShared& shared, Cursor<kSenders> step, 
 // Calls visit(block, head, listed) in the order that all roles keep. Heads are the inner loop, so that a tile of later
 // keys, which visits fewer blocks, follows the one before it step by step and never waits for long.
 template <typename Visit>
-ONCHIP_INLINE void for_each_step(const BackwardTile& tile, const BackwardWork& work, Visit visit) {
+ONCHIP_INLINE void for_each_step(const BackwardTile& tile, const BackwardParams& params, Visit visit) {
+  const BackwardWork& work = params.work;
   const int end = tile.first_block + tile.blocks * tile.stride;
   int block = tile.first_block + tile.skipped * tile.stride;
   int head = 0;
 #pragma unroll 1
   for (int left = tile.blocks; left > 0;) {
-    const ListedBlock listed = kMasked ? tile.listed[tile.blocks - left] : ListedBlock{};
+    ListedBlock listed;
+    if constexpr (kMasked)
+      listed = params.masks.lists.at<kMaskFunction>(tile.listed, tile.blocks - left, tile.first_block, tile.stride);
     visit(kMasked ? listed.id() : block, tile.first_head + head, listed);
     if (++head == work.tile_heads) {
       head = 0;

@@ -98,13 +98,14 @@ class ForwardConsumer {
     const int plain_end = kScore.tree ? min(tile.unmasked.end, tile.sequence.lengths.position(0)) : tile.unmasked.end;
     unmasked_ = {ptx::uniform(tile.unmasked.begin), ptx::uniform(plain_end - kKeys + 1)};
     softmax_.begin_tile(rows());
-    masks_.begin_tile(tile);
+    masks_.begin_tile(params_, tile);
     shared_.q_pipeline.wait(q_at_);
     shared_.q[q_at_.stage()].read_fragment<kHeld>(queries_, 16 * warp_);
     return true;
   }
 
   ONCHIP_INLINE void issue_scores() {
+    masks_.run_function(rows());
     const auto keys = shared_.k[k_at_.stage()].operand<kHalves>();
     if constexpr (kHalves > 1) shared_.swap[0].open();
     shared_.k_pipeline.wait(k_at_);

@@ -37,7 +37,8 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
 }
 
 extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
-    onchip_forward(const __grid_constant__ ForwardParams params) {
+    onchip_forward(const __grid_constant__ WithFunctions<ForwardParams> argument) {
+  const ForwardParams& params = argument.params;
   extern __shared__ ForwardShared forward_shared[];
   ForwardShared& shared = forward_shared[0];
   prepare(shared, params);

@@ -1,4 +1,4 @@
-// Applies the score function, with its bias, and a dense mask to a forward consumer's blocks. Plain attention gets no
+// Applies the score function, with its bias, and a mask to a forward consumer's blocks. Plain attention gets no
 // code from this file.
 #pragma once
 
@@ -9,20 +9,29 @@ namespace onchip {
 
 class MaskWalk {
  public:
-  ONCHIP_INLINE void begin_tile(const ForwardTile& tile) {
+  ONCHIP_INLINE void begin_tile(const ForwardParams& params, const ForwardTile& tile) {
     if constexpr (kMasked) {
-      next_ = tile.listed;
-      upcoming_ = *next_;
+      number_ = 0;
+      upcoming_ = listed_block(params, tile, 0);
+      may_lack_bits_ = kMaskFunction && ptx::uniform(tile.lacks_bits) != 0;
+    }
+  }
+
+  // Goes before a block's product, whose registers are then free for the mask function.
+  ONCHIP_INLINE void run_function(const WarpRows& rows) {
+    if constexpr (kMaskFunction) {
+      if (may_lack_bits_ && ptx::uniform(upcoming_.lacks_bits())) rows.fetch_bits<false>(bits_, {upcoming_.code});
     }
   }
 
   // Goes between issuing a block's product and waiting for it, which hides these waits.
   ONCHIP_INLINE void next_block(ForwardShared& shared, const WarpRows& rows) {
     if constexpr (kMasked) {
-      block_ = {ptx::uniform(upcoming_.code)};
-      upcoming_ = *++next_;
-      if (block_.partial()) fetch_bits(rows);
+      block_ = {ptx::uniform(upcoming_.code), kMaskFunction ? ptx::uniform(upcoming_.bits_at) : 0};
+      upcoming_ = listed_block(rows.params, rows.tile, ++number_);
+      if (block_.partial() && !block_.lacks_bits()) rows.fetch_bits<true>(bits_, block_);
     }
+    for (int r = 0; r < 2; ++r) terms_[r] = rows.head_terms(r);
     if constexpr (kBiased) shared.bias_pipeline.wait(bias_at_);
   }
 
@@ -30,7 +39,7 @@ class MaskWalk {
   ONCHIP_INLINE int key(int in_order) const { return kMasked ? block_.id() : in_order; }
 
   ONCHIP_INLINE void modify(float (&scores)[kKeys / 2], ForwardShared& shared, const WarpRows& rows, int first_key) {
-    const ScoreMod<kScore> mods[] = {rows.score_mod(0, first_key), rows.score_mod(1, first_key)};
+    const ScoreMod<kScore> mods[] = {rows.score_mod(0, first_key, terms_[0]), rows.score_mod(1, first_key, terms_[1])};
     const int lane = kBiased ? ptx::lane_here() : 0;
     float bias[8] = {};
 #pragma unroll
@@ -51,16 +60,9 @@ class MaskWalk {
   }
 
  private:
-  ONCHIP_INLINE void fetch_bits(const WarpRows& rows) {
-    const PreparedMask& mask = rows.params.masks.mask;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const Row own = rows.own_row(r);
-      bits_.fetch(r, mask, mask.layout.plane(rows.tile.sequence.index, own.head), own.token, block_.id());
-    }
-  }
-
-  const ListedBlock* next_;
+  int number_;
+  bool may_lack_bits_;  // spares other tiles a wait for their first entry
+  HeadTerms terms_[2];
   ListedBlock block_, upcoming_;
   RowBits bits_;
   Cursor<kBiasStages> bias_at_;

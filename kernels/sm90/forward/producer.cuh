@@ -31,7 +31,7 @@ ONCHIP_INLINE void spoil_rows(ForwardShared& shared, const ForwardParams& params
 
 ONCHIP_INLINE void load_bias(ForwardShared& shared, const ForwardParams& params, const ForwardTile& tile, int block,
                              Cursor<kBiasStages>& at) {
-  const int key = kMasked ? tile.listed[block].id() : tile.first_key + block * kKeys;
+  const int key = kMasked ? listed_block(params, tile, block).id() : tile.first_key + block * kKeys;
   const ptx::Corner corner{params.masks.bias_columns.of(key), tile.first_head, tile.first_token,
                            tile.sequence.q_origin};
   if constexpr (kBiasStages == 1) BlockBias::prefetch(params.masks.bias, corner, ptx::Eviction::kNormal);
@@ -104,21 +104,23 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
   if (!ptx::elect_one()) return;
   ptx::Corner corner;  // of key 0
   int key;
-  const ListedBlock* listed;
+  const ForwardTile* current;
+  int number;
   Range unmasked;
   const u32* screened;
   const SpoiltKeys& spoilt = params.masks.spoilt;
   const auto begin = [&](const ForwardTile& tile) {
     corner = key_corner(kPacked, params.work.grid.sequences, params.work.visibility, tile.sequence, tile.kv_head, 0);
     key = tile.first_key;
-    listed = tile.listed;
+    current = &tile;
+    number = 0;
     unmasked = tile.unmasked;
-    screened = spoilt.of(tile.sequence.index, tile.kv_head);
+    screened = spoilt.of<kPacked>(tile.sequence, tile.kv_head);
   };
   for_each_block<kRequests>(shared, begin, [&](Cursor<kStages> at) {
     bool hides_keys = kBiased;
     if constexpr (kMasked) {
-      const ListedBlock block = *listed++;
+      const ListedBlock block = listed_block(params, *current, number++);
       key = block.id();
       hides_keys |= block.partial() || key < unmasked.begin || key + kKeys > unmasked.end;
     }
@@ -163,12 +165,13 @@ ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
   if (warp == 0 && (kMasked || kBiased)) {
     if constexpr (kMasked) ptx::wait_for_previous_kernel();
-    return schedule<false>(shared.tiles, ArrangedForwardWork<kMasked>{params.work, params.masks.lists}, params.tickets);
+    return schedule<false>(shared.tiles, ArrangedForwardWork<kMasked, kMaskFunction>{params.work, params.masks.lists},
+                           params.tickets);
   }
   if (warp == 0) return schedule<false>(shared.tiles, params.work, params.tickets);
   ptx::wait_for_previous_kernel();
   // A packed batch has loaders of its own, because even jumping over its code costs short tiles up to 5%.
-  const bool packed = !kScreened && !kConfig.source.paged() && params.work.grid.sequences.packed();
+  const bool packed = (kMaskFunction || !kScreened) && !kConfig.source.paged() && params.work.grid.sequences.packed();
   packed ? load<true>(shared, params, warp) : load<false>(shared, params, warp);
 }
 

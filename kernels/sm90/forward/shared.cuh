@@ -27,18 +27,9 @@ inline constexpr int kBiasStages = kConfig.tiling.bias_stages;
 inline constexpr ScoreKind kScore = kConfig.score;
 inline constexpr bool kFolded = kScore.folded();
 inline constexpr bool kMasked = kConfig.score.mask;
+inline constexpr bool kMaskFunction = kScore.function.masks;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
 inline constexpr bool kScreened = kMasked || kBiased;
-
-template <bool kFirst, typename First, typename Second>
-struct Either {
-  using Type = First;
-};
-
-template <typename First, typename Second>
-struct Either<false, First, Second> {
-  using Type = Second;
-};
 
 template <typename Fp8, typename Other>
 using IfFp8 = typename Either<kFp8, Fp8, Other>::Type;
@@ -100,6 +91,10 @@ struct ForwardShared {
   Pipeline<kBiasStages> bias_pipeline;
   [[no_unique_address]] Buffers<ScoreSwap<swapped_bytes(kKeys), sizeof staging[0]>, kHalves - 1> swap;
 };
+
+ONCHIP_INLINE ListedBlock listed_block(const ForwardParams& params, const ForwardTile& tile, int number) {
+  return params.masks.lists.at<kMaskFunction>(tile.listed, number, tile.first_key, kKeys);
+}
 
 // The number of the block that begins with `key` among all the blocks of quantised operands.
 ONCHIP_INLINE u32 quantized_block(const ForwardTile& tile, const ForwardParams& params, int key) {

@@ -36,7 +36,7 @@ class PlainSoftmax {
   }
 
   ONCHIP_INLINE RowSums sums(const ForwardParams& params) const {
-    const float gain = kBiased ? 1 : params.score.gain;
+    const float gain = kScore.natural() ? 1 : params.score.gain;
     return {{softmax_.total(0), softmax_.total(1)}, {softmax_.offset(0, gain), softmax_.offset(1, gain)}};
   }
 

@@ -150,7 +150,7 @@ class ScoreGroup {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const RowIndex row = own_row(part, r);
-      const ScoreMod<kConfig.score> mod(params_.score,
+      const ScoreMod<kConfig.score> mod(ScoreInputs::of(params_),
                                         {part.sequence, row.head, row.token, key + fragment::first_column()});
 #pragma unroll
       for (int n = 0; n < kMlaKeys / 4; ++n) {

@@ -20,14 +20,14 @@ MaskBounds::MaskBounds(const Function& function, double pairs) : function_(funct
 }
 
 MaskContent MaskBounds::of(const RowBox& box, Range keys) const {
-  // A real stands as kAnyInteger, which leaves every comparison and cast of it undecided.
+  // A real stands as any integer, which leaves every comparison and cast of it undecided.
   std::array<Interval, ONCHIP_MAX_FUNCTION_NODES> values;
-  values[0] = kAnyInteger;  // unused operands point here
+  values[0] = Interval::any_integer();  // unused operands point here
   for (int place = 0; place < function_.size(); ++place) {
     const onchip_node& node = function_.nodes[place];
     const auto operand = [&](int at) { return values[node.operands[at]]; };
     if (node.type == ONCHIP_VALUE_REAL) {
-      values[place] = kAnyInteger;
+      values[place] = Interval::any_integer();
     } else if (node.op <= ONCHIP_OP_KEY) {
       values[place] = interval_of_argument(node.op, box, keys);
     } else if (node.op == ONCHIP_OP_NUMBER) {
@@ -37,7 +37,7 @@ MaskContent MaskBounds::of(const RowBox& box, Range keys) const {
     } else if (node.op == ONCHIP_OP_LOAD) {
       values[place] = tensors_[node.slot].of({operand(0), operand(1), operand(2), operand(3)});
     } else {
-      values[place] = interval_of(node.op, node.type, operand(0), operand(1), operand(2));
+      values[place] = interval_of(node.op, node.type == ONCHIP_VALUE_BOOL, operand(0), operand(1), operand(2));
     }
   }
   const Interval keeps = values[function_.result()];

@@ -26,7 +26,9 @@ Interval interval_of_elements(const Stored* first, i64 count, i64 stride) {
 }  // namespace
 
 TensorBounds::TensorBounds(const onchip_tensor& tensor, double most_elements)
-    : tensor_(tensor), rank_(max(tensor.rank, 1)), unknown_(tensor.dtype == ONCHIP_BOOL ? kAnyBool : kAnyInteger) {
+    : tensor_(tensor),
+      rank_(max(tensor.rank, 1)),
+      unknown_(tensor.dtype == ONCHIP_BOOL ? Interval::any_bool() : Interval::any_integer()) {
   double elements = 1;
   for (int side = 0; side < tensor.rank; ++side) {
     sizes_[side] = tensor.strides[side] == 0 ? min<i64>(tensor.shape[side], 1) : tensor.shape[side];
@@ -36,7 +38,7 @@ TensorBounds::TensorBounds(const onchip_tensor& tensor, double most_elements)
   if (loaded_type(tensor.dtype) == ONCHIP_VALUE_REAL || elements > min(most_elements, kMostSummarised)) return;
   for (auto count = static_cast<i64>(elements) / kGroup; count > 0; count /= kGroup) {
     stop_if_cancelled();
-    std::vector<Interval> level(count, kNoInteger);
+    std::vector<Interval> level(count, Interval::none());
     for (i64 entry = 0; entry < count; ++entry) {
       if (levels_.empty()) level[entry] = read(entry * kGroup, (entry + 1) * kGroup);
       for (i64 at = 0; !levels_.empty() && at < kGroup; ++at) {
@@ -50,15 +52,12 @@ TensorBounds::TensorBounds(const onchip_tensor& tensor, double most_elements)
 Interval TensorBounds::of(const Indices& indices) const {
   if (!is_countable_) return unknown_;
   Indices box{};
-  Interval outside = kNoInteger;
+  Interval outside = Interval::none();
   for (int side = 0; side < tensor_.rank; ++side) {
-    const i64 size = tensor_.shape[side];
-    Interval inside = {max(indices[side].least, -size), min(indices[side].most, size - 1)};
-    if (inside.least > inside.most) return {0, 0};
-    if (inside.least != indices[side].least || inside.most != indices[side].most) outside = {0, 0};
-    if (inside.most < 0) inside = {inside.least + size, inside.most + size};
-    if (inside.least < 0) inside = {0, size - 1};
-    if (sizes_[side] > 1) box[side] = inside;
+    const IndexedPart part = IndexedPart::of(indices[side], tensor_.shape[side]);
+    if (part.is_empty()) return {0, 0};
+    if (part.strays) outside = {0, 0};
+    if (sizes_[side] > 1) box[side] = part.inside;
   }
   return of_box(box, 0).joined(outside);
 }
@@ -76,7 +75,7 @@ Interval TensorBounds::of_box(Indices box, int first_side) const {
   if (runs == 1 || runs > kMostRuns) {
     return of_places(place_of(box, &Interval::least), place_of(box, &Interval::most) + 1);
   }
-  Interval all = kNoInteger;
+  Interval all = Interval::none();
   const Interval whole_side = box[first_side];
   for (i64 index = whole_side.least; index <= whole_side.most; ++index) {
     box[first_side] = {index, index};
@@ -87,7 +86,7 @@ Interval TensorBounds::of_box(Indices box, int first_side) const {
 
 Interval TensorBounds::of_places(i64 begin, i64 end) const {
   if (levels_.empty()) return end - begin <= kMostRead ? read(begin, end) : unknown_;
-  Interval all = kNoInteger;
+  Interval all = Interval::none();
   // Level -1 is the elements. Each level gives the ends that fill no whole group, and leaves the rest to the next.
   for (int level = -1; begin < end; ++level) {
     const auto join = [&](i64 from, i64 to) {
@@ -105,7 +104,7 @@ Interval TensorBounds::of_places(i64 begin, i64 end) const {
 }
 
 Interval TensorBounds::read(i64 begin, i64 end) const {
-  Interval all = kNoInteger;
+  Interval all = Interval::none();
   const i64 run = sizes_[rank_ - 1];
   const i64 stride = tensor_.rank == 0 ? 0 : tensor_.strides[rank_ - 1];
   while (begin < end) {

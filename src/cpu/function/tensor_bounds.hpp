@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "cpu/function/interval.hpp"
+#include "common/function/interval.h"
 #include "onchip/onchip.h"
 
 namespace onchip::cpu {

@@ -1,7 +1,7 @@
 // How values get into and out of the lines of a function: from its tensors, from keys, and to the bits of a mask.
 #pragma once
 
-#include "cpu/function/integer_math.hpp"
+#include "common/function/integer_math.h"
 #include "cpu/simd/elements.hpp"
 
 namespace onchip::cpu::ONCHIP_CPU_ISA {

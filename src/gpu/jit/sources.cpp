@@ -3,6 +3,8 @@
 #include <string>
 #include <type_traits>
 
+#include "gpu/function/program.hpp"
+
 namespace onchip::cuda {
 namespace {
 
@@ -54,6 +56,14 @@ std::string initialiser(const T& value) {
   }
 }
 
+template <typename Config>
+std::string function_code(const Config& config) {
+  function::Kind kind;
+  if constexpr (requires { config.score; }) kind = config.score.function;
+  if constexpr (requires { config.function; }) kind = config.function;
+  return kind.code == 0 ? "" : function::program_of(kind).code;
+}
+
 }  // namespace
 
 KernelSource source_of(const KernelConfig& config) {
@@ -61,7 +71,8 @@ KernelSource source_of(const KernelConfig& config) {
       []<typename Config>(const Config& known) {
         constexpr KernelId kId = Config::kKernel;
         KernelSource source{.entry = std::string("onchip_") + kId.name,
-                            .text = "#define ONCHIP_CONFIG " + initialiser(known) + "\n#include \"" + kId.file + "\"\n",
+                            .text = function_code(known) + "#define ONCHIP_CONFIG " + initialiser(known) +
+                                    "\n#include \"" + kId.file + "\"\n",
                             .most_shared = kId.most_shared};
         if constexpr (requires { known.shared_bytes(); }) source.shared_bytes = known.shared_bytes();
         if constexpr (requires { known.cluster_ctas(); }) source.cluster = known.cluster_ctas();

@@ -1,4 +1,4 @@
-// The two lines of source that specialise a kernel on its config.
+// The source that specialises a kernel on its config: two lines, after the code of any functions.
 #pragma once
 
 #include <variant>
@@ -8,6 +8,7 @@
 #include "portable/backward/params.h"
 #include "portable/combine/params.h"
 #include "portable/decode/params.h"
+#include "portable/mask/function_params.h"
 #include "portable/mask/list_blocks_params.h"
 #include "portable/mask/params.h"
 #include "portable/quantize/params.h"
@@ -27,7 +28,7 @@ using KernelConfig =
                  DecodeConfig, DecodeCombineConfig, PrefixConfig, UnpageConfig, AppendConfig, CentresConfig,
                  QuantizeConfig, PrepareMaskConfig, ListBlocksConfig, AlignBiasConfig, ScreenKeysConfig, ProbeConfig,
                  MlaConfig, MlaCombineConfig, sm80::ForwardConfig, sm80::BackwardConfig, sm80::RoundQueriesConfig,
-                 sm80::BiasGradientConfig>;
+                 sm80::BiasGradientConfig, SummariseConfig, ClassifyConfig, FinishCapturedConfig>;
 
 KernelSource source_of(const KernelConfig& config);
 

@@ -1,10 +1,15 @@
 // Pieces of kernel arguments that several launchers build alike.
 #pragma once
 
+#include <algorithm>
+#include <cstring>
+
+#include "common/function/values.h"
 #include "common/work_order.h"
 #include "core/problem.hpp"
 #include "gpu/arch.hpp"
 #include "gpu/backend.hpp"
+#include "gpu/runtime.hpp"
 #include "sm90/common/tensor_map.h"
 
 namespace onchip::cuda {
@@ -48,6 +53,18 @@ T* in_workspace(const Queue& queue, size_t offset) {
 // A contiguous [batch, tokens, heads, dim] tensor.
 View dense_view(void* data, int dtype, Extent extent);
 View dense_floats(const Queue& queue, size_t offset, Extent extent);
+
+// For a kernel whose argument is WithFunctions<Params>. `values` is empty if it runs none.
+template <typename Params>
+void launch(const Kernel& kernel, int blocks, int threads, const Params& params, std::span<const std::byte> values,
+            void* stream) {
+  static_assert(alignof(Params) >= alignof(function::Tensor));
+  if (values.empty()) return launch(kernel, blocks, threads, &params, stream);
+  std::vector<std::byte> argument(sizeof params + round_up(values.size(), alignof(Params)));
+  std::memcpy(argument.data(), &params, sizeof params);
+  std::ranges::copy(values, argument.begin() + sizeof params);
+  launch(kernel, blocks, threads, argument.data(), stream);
+}
 
 Tickets new_tickets(const Queue& queue, size_t offset);
 

@@ -1,5 +1,5 @@
-// Launches the backward pass. On Hopper: preprocess, one or two passes over the keys, postprocess, and any gradient of
-// a bias.
+// Launches the backward pass. On Hopper: preprocess, one or two passes over the keys, postprocess, and the gradients of
+// any bias and captured tensors.
 #include "gpu/launch/backward_steps.hpp"
 #include "sm90/backward/params.h"
 
@@ -41,8 +41,8 @@ class HopperLauncher : BackwardSteps {
     const bool has_true_sums = problem_.d_lse.present() || forward_.sinks.present();
     const bool corrects = main.sums_rows() || (plan_.centres_keys && has_true_sums);
     launch_postprocess(postprocess, postprocess_config(main, postprocess_width(main), corrects));
-    if (plan_.bias_work.tiles > 0)
-      launch_bias_gradient(bias_gradient_config(forward_), kBiasGradientThreads, bias_gradient_operands());
+    launch_learned_gradients(bias_gradient_config(forward_), kBiasGradientThreads,
+                             [&] { return bias_gradient_operands(); });
     launch_postprocess(bias_postprocess, postprocess_config(main, 1, main.sums_rows()));
   }
 
@@ -101,7 +101,7 @@ class HopperLauncher : BackwardSteps {
                                 .score = score,
                                 .dropout = plan::dropout_params(forward_),
                                 .masks = masks_.params({config.tiling.rows, 1}, masks_.list_blocks(work))};
-    launch(kernel(config), plan_.blocks, config.threads(), &params, queue_.stream);
+    launch(kernel(config), plan_.blocks, config.threads(), params, values_, queue_.stream);
   }
 
   [[nodiscard]] BiasGradientParams bias_gradient_operands() const {
@@ -154,6 +154,7 @@ KernelFamily backward_family(const Backward& problem, const Arch& arch) {
     family.emplace_back(bias_gradient_config(problem.forward));
     if (main.aligned_out) family.emplace_back(postprocess_config(main, 1, main.sums_rows()));
   }
+  extend_for_captured(family, problem, bias_gradient_config(problem.forward));
   return family;
 }
 

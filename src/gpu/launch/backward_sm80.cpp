@@ -1,5 +1,5 @@
-// Launches the backward pass on mma.sync: preprocess, the main kernel, the rounding of dQ, any postprocess, and any
-// gradient of a bias.
+// Launches the backward pass on mma.sync: preprocess, the main kernel, the rounding of dQ, any postprocess, and the
+// gradients of any bias and captured tensors.
 #include "gpu/launch/backward_steps.hpp"
 
 namespace onchip::cuda {
@@ -32,17 +32,16 @@ class Sm80Launcher : BackwardSteps {
              queue_.stream);
     }
     launch_postprocess(postprocess, adder_of_parts(aligned));
-    if (plan_.bias_work.tiles > 0) {
-      launch_bias_gradient(sm80_bias_gradient(forward_), sm80::BiasGradientConfig::kThreads, bias_gradient_operands());
-    }
+    launch_learned_gradients(sm80_bias_gradient(forward_), sm80::BiasGradientConfig::kThreads,
+                             [&] { return bias_gradient_operands(); });
     launch_postprocess(bias_postprocess, adder_of_parts(false));
   }
 
  private:
   // The rows of a block must be neighbours.
   [[nodiscard]] sm80::QuerySquares query_squares() const {
-    if (!problem_.d_q.present()) return {};
-    auto* const data = in_workspace<float>(queue_, plan_.squares_at);
+    auto* const data =
+        in_workspace<float>(queue_, plan_.squares_at) + sm80::QuerySquares::margin_floats(plan_.config.depth());
     if (plan_.config.indexed) return {data, forward_.heads, 1};
     return {data, 1, i64{forward_.tensor_batch()} * forward_.q_tokens};
   }
@@ -72,7 +71,7 @@ class Sm80Launcher : BackwardSteps {
         .score = plan::score_params(forward_),
         .dropout = plan::dropout_params(forward_),
         .masks = masks_.sm80_params(masks_.list_blocks(plan_.work))};
-    launch(kernel(plan_.config), plan_.blocks, sm80::BackwardConfig::kThreads, &params, queue_.stream);
+    launch(kernel(plan_.config), plan_.blocks, sm80::BackwardConfig::kThreads, params, values_, queue_.stream);
   }
 
   [[nodiscard]] sm80::RoundQueriesParams rounding_params(const PostprocessParams::Sinks& rows) const {
@@ -93,10 +92,10 @@ class Sm80Launcher : BackwardSteps {
 
   [[nodiscard]] sm80::BiasGradientParams bias_gradient_operands() const {
     sm80::BiasGradientParams params;
-    params.q = forward_.q;
-    params.k = forward_.k;
-    params.v = forward_.v;
-    params.d_out = problem_.d_out;
+    params.q = by_origin(forward_.q, forward_);
+    params.k = by_origin(forward_.k, forward_);
+    params.v = by_origin(forward_.v, forward_);
+    params.d_out = by_origin(problem_.d_out, forward_);
     params.masks = masks_.sm80_params();
     params.head_dim = forward_.head_dim;
     params.v_dim = forward_.v_head_dim;
@@ -117,6 +116,7 @@ KernelFamily sm80_backward_family(const Backward& problem, const Arch& arch) {
     family.emplace_back(sm80_bias_gradient(problem.forward));
     if (main.aligned_out) family.emplace_back(adder_of_parts(false));
   }
+  extend_for_captured(family, problem, sm80_bias_gradient(problem.forward));
   return family;
 }
 

@@ -39,6 +39,30 @@ RowOrder row_order(const Attention& problem, int tokens_per_group, int heads, in
   return {Divisor(band), Divisor(groups), Divisor(heads / band), size};
 }
 
+std::vector<function::TensorLoad> learned_loads(const Backward& problem) {
+  if (problem.d_score_tensors.empty()) return {};
+  std::vector<function::TensorLoad> loads = function::program_of(plan::functions_of(problem.forward)).loads;
+  std::erase_if(loads, [&](const auto& load) { return plan::elements_of(problem.d_score_tensors[load.tensor]) == 0; });
+  return loads;
+}
+
+CapturedSums BackwardSteps::captured_sums(int slot, CapturedSums::Pass pass) const {
+  const auto [words_at, integers_at] = frame_.captured[slot];
+  return {in_workspace<u32>(queue_, words_at), in_workspace<i64>(queue_, integers_at), pass};
+}
+
+void BackwardSteps::finish_captured() const {
+  const auto pass = forward_.deterministic ? CapturedSums::kAddIntegers : CapturedSums::kAddFloats;
+  for (int slot = 0; slot < std::ssize(problem_.d_score_tensors); ++slot) {
+    const onchip_tensor& gradient = problem_.d_score_tensors[slot];
+    const FinishCapturedParams params{captured_sums(slot, pass), function::tensor_of(gradient),
+                                      plan::elements_of(gradient), problem_.accumulate};
+    if (params.elements == 0) continue;
+    launch(kernel(FinishCapturedConfig{}), blocks_for(params.elements, FinishCapturedParams::kThreads),
+           FinishCapturedParams::kThreads, &params, queue_.stream);
+  }
+}
+
 Kernel BackwardSteps::kernel(const KernelConfig& config) const {
   return kernel_for(forward_.device, config, [&] { return backward_family(problem_, *queue_.machine.arch); });
 }
@@ -119,12 +143,12 @@ void BackwardSteps::launch_preprocess(PreprocessParams params) const {
     first.staying = first.lead = 0;
     first.pending_count = plan::query_rows(forward_);
   }
-  launch(preprocess, ctas, 32 * (first.row_warps + centre_warps), &first, queue_.stream);
+  launch(preprocess, ctas, 32 * (first.row_warps + centre_warps), first, values_, queue_.stream);
   if (params.staying == 0) return;
   params.counter_count = params.softmax.warps = 0;
   params.staying_stride = Divisor((sms / params.staying - 1) | 1);
   params.row_warps = most_warps;
-  launch(preprocess, sms, config.most_threads(), &params, queue_.stream);
+  launch(preprocess, sms, config.most_threads(), params, values_, queue_.stream);
 }
 
 View BackwardSteps::key_gradient(const View& result, size_t parts_at, int dim) const {

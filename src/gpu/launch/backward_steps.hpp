@@ -16,6 +16,19 @@ int blocks_for(i64 items, int per_block);
 
 RowOrder row_order(const Attention& problem, int tokens_per_group, int heads, int band);
 
+// The loads of the score function whose tensors get gradients.
+std::vector<function::TensorLoad> learned_loads(const Backward& problem);
+
+// `config` is that for a bias. This adds the kernels for the gradients of captured tensors.
+template <typename Config>
+void extend_for_captured(KernelFamily& family, const Backward& problem, Config config) {
+  if (!problem.d_score_tensors.empty()) family.emplace_back(FinishCapturedConfig{});
+  for (const function::TensorLoad& learned : learned_loads(problem)) {
+    config.load = learned.load;
+    family.emplace_back(config);
+  }
+}
+
 class BackwardSteps {
  protected:
   BackwardSteps(const Backward& problem, const plan::BackwardFrame& frame, const Queue& queue)
@@ -23,7 +36,8 @@ class BackwardSteps {
         forward_(problem.forward),
         frame_(frame),
         queue_(queue),
-        masks_(forward_, frame.masks, queue) {}
+        masks_(forward_, frame.work.grid.sequences, frame.masks, queue),
+        values_(masks_.values()) {}
 
   [[nodiscard]] Kernel kernel(const KernelConfig& config) const;
   [[nodiscard]] Divisor group_heads() const { return Divisor(max(forward_.heads / max(forward_.kv_heads, 1), 1)); }
@@ -44,24 +58,34 @@ class BackwardSteps {
   void launch_preprocess(PreprocessParams params) const;
   void launch_postprocess(const PostprocessParams& job, const PostprocessConfig& config) const;
 
-  // `params` says where the operands and the masks are, and this adds the rest.
-  template <typename Params>
-  void launch_bias_gradient(const KernelConfig& config, int threads, Params params) const {
-    const MaskLayout sides = plan::own_sides(problem_.d_bias, forward_);
-    const bool whole = frame_.bias_work.parts() == 1;
-    params.work = frame_.bias_work;
+  // For the bias and the captured tensors. operands() says where those and the masks are, and this adds the rest.
+  template <typename Config, typename Operands>
+  void launch_learned_gradients(Config config, int threads, Operands operands) const {
+    const std::vector<function::TensorLoad> loads =
+        frame_.blocks > 0 && forward_.q_tokens > 0 ? learned_loads(problem_) : std::vector<function::TensorLoad>{};
+    if (frame_.bias_work.tiles == 0 && loads.empty()) return finish_captured();
+    auto params = operands();
+    params.sequences = plan::sequences_of(forward_);
+    params.heads = forward_.heads;
     params.visibility = forward_.visibility;
     params.group_heads = group_heads();
-    params.delta = delta();
-    params.result =
-        whole ? problem_.d_bias : broadcast_view(in_workspace<float>(queue_, frame_.d_bias_parts_at), kFloat32, sides);
+    params.delta = by_origin(delta(), forward_);
     params.softmaxes = softmaxes();
-    params.part_stride = sides.elements();
-    params.aligned = plan::has_aligned_rows(params.result, sides.keys, kVectorWidth);
-    params.accumulate = problem_.accumulate && whole;
     params.score = plan::score_params(forward_);
     params.dropout = plan::dropout_params(forward_);
-    launch(kernel(config), min(params.work.tiles, queue_.machine.sms), threads, &params, queue_.stream);
+    if (frame_.bias_work.tiles > 0) {
+      aim_at_bias(params);
+      launch(kernel(config), min(params.work.tiles, queue_.machine.sms), threads, params, values_, queue_.stream);
+    }
+    for (const auto pass : {CapturedSums::kAddFloats, CapturedSums::kFindLargest, CapturedSums::kAddIntegers}) {
+      if (forward_.deterministic == (pass == CapturedSums::kAddFloats)) continue;
+      for (const auto& [slot, load] : loads) {
+        config.load = load;
+        params.captured = captured_sums(slot, pass);
+        launch(kernel(config), queue_.machine.sms, threads, params, values_, queue_.stream);
+      }
+    }
+    finish_captured();
   }
 
   const Backward& problem_;
@@ -69,8 +93,23 @@ class BackwardSteps {
   const plan::BackwardFrame& frame_;
   const Queue& queue_;
   const Masks masks_;
+  const std::vector<std::byte> values_;
 
  private:
+  template <typename Params>
+  void aim_at_bias(Params& params) const {
+    const MaskLayout sides = plan::own_sides(problem_.d_bias, forward_);
+    const bool whole = frame_.bias_work.parts() == 1;
+    params.work = frame_.bias_work;
+    params.result =
+        whole ? problem_.d_bias : broadcast_view(in_workspace<float>(queue_, frame_.d_bias_parts_at), kFloat32, sides);
+    params.part_stride = sides.elements();
+    params.aligned = plan::has_aligned_rows(params.result, sides.keys, kVectorWidth);
+    params.accumulate = problem_.accumulate && whole;
+  }
+
+  [[nodiscard]] CapturedSums captured_sums(int slot, CapturedSums::Pass pass) const;
+  void finish_captured() const;
   [[nodiscard]] PreprocessParams::Centres centres_job() const;
   [[nodiscard]] RowSoftmaxParams softmax_params() const;
   [[nodiscard]] PostprocessParams::Splits splits_job(const View& result, size_t parts_at, int dim, int width) const;

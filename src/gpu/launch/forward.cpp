@@ -1,7 +1,6 @@
 // Launches the forward pass.
 #include "gpu/launch/forward.hpp"
 
-#include "gpu/launch/masks.hpp"
 #include "gpu/launch/mla.hpp"
 #include "gpu/plan/common.hpp"
 #include "gpu/plan/forward_call.hpp"
@@ -63,9 +62,6 @@ void run_sm80(const Kernel& kernel, const Attention& problem, const plan::Forwar
   sm80::ForwardParams params = sm80_params(problem, plan);
   params.k.numbers = by_origin(problem.k, problem);
   params.v.numbers = by_origin(problem.v, problem);
-  const Masks masks(problem, plan.masks, queue);
-  masks.stage();
-  params.masks = masks.sm80_params(masks.list_blocks(plan.work));
   launch_forward(kernel, params, problem, plan, queue);
 }
 
@@ -108,7 +104,8 @@ CombineParams split_parts(const Attention& problem, const plan::ForwardPlan& pla
   combine.views[0] = {dense(plan.outs_at, problem.v_head_dim), dense(plan.lses_at, 1)};
   combine.out_part_stride = combine.rows * problem.v_head_dim;
   combine.lse_part_stride = combine.rows;
-  if (problem.bias.present()) combine.lse_rests = static_cast<i64>((plan.lse_rests_at - plan.lses_at) / sizeof(float));
+  if (plan::score_kind(problem).natural())
+    combine.lse_rests = static_cast<i64>((plan.lse_rests_at - plan.lses_at) / sizeof(float));
   return combine;
 }
 
@@ -141,12 +138,8 @@ void forward(const Attention& problem, const Allocate& allocate, void* stream) {
     quantize({problem, operands[0], operands[1], operands[2]}, queue.stream);
   }
   const auto run = [&](const plan::ForwardLaunch& part, const Kernel& its_kernel) {
-    const ForwardWork& work = part.plan.work;
     ForwardParams params = hopper_params(part.problem, part.plan, queue);
     problem.fp8() ? read_quantized(params, problem, part, operands) : read_tensors(params, part.problem);
-    const Masks masks(part.problem, part.plan.masks, queue);
-    masks.stage();
-    params.masks = masks.params({work.tile_tokens(), work.gqa_heads}, masks.list_blocks(work));
     launch_forward(its_kernel, params, part.problem, part.plan, queue);
   };
   run(call.body, kernel);

@@ -3,6 +3,7 @@
 
 #include "gpu/launch/arguments.hpp"
 #include "gpu/launch/families.hpp"
+#include "gpu/launch/masks.hpp"
 #include "gpu/plan/forward_plan.hpp"
 #include "sm90/forward/params.h"
 
@@ -26,11 +27,20 @@ void launch_combine(int device, const CombineConfig& config, const CombineParams
 // The argument of the kernel that combines the results of split-KV, which lie in the workspace.
 CombineParams split_parts(const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue);
 
-// Under split-KV, this also launches the combine kernel, unless a later launch is to add more rows.
+// It first launches what any masks need. Under split-KV, it also launches the combine kernel, unless a later launch is
+// to add more rows.
 template <typename Params>
 void launch_forward(const Kernel& kernel, Params& params, const Attention& problem, const plan::ForwardPlan& plan,
                     const Queue& queue, bool is_last = true) {
-  const auto run = [&] { launch(kernel, plan.blocks, plan.kernel.threads, &params, queue.stream); };
+  const ForwardWork& work = plan.work;
+  const Masks masks(problem, work.grid.sequences, plan.masks, queue);
+  masks.stage();
+  if constexpr (std::is_same_v<Params, ForwardParams>) {
+    params.masks = masks.params({work.tile_tokens(), work.gqa_heads}, masks.list_blocks(work));
+  } else {
+    params.masks = masks.sm80_params(masks.list_blocks(work));
+  }
+  const auto run = [&] { launch(kernel, plan.blocks, plan.kernel.threads, params, masks.values(), queue.stream); };
   if (plan.work.splits.value() == 1) return run();
   const CombineParams combine = split_parts(problem, plan, queue);
   params.out = by_origin(combine.views[0].out, problem);

@@ -1,6 +1,7 @@
-// What runs ahead of an attention kernel that has a mask or a bias.
+// What runs ahead of an attention kernel that has a mask, a bias or functions.
 #pragma once
 
+#include "gpu/function/numbers.hpp"
 #include "gpu/jit/kernel_table.hpp"
 #include "gpu/launch/arguments.hpp"
 #include "gpu/plan/mask_plan.hpp"
@@ -12,14 +13,14 @@ class Masks {
  public:
   enum class Pass : uint8_t { kForward, kBackward };
 
-  Masks(const Attention& problem, const plan::MaskSpace& space, const Queue& queue)
-      : problem_(problem), space_(space), queue_(queue) {}
+  Masks(const Attention& problem, const Sequences& sequences, const plan::MaskSpace& space, const Queue& queue)
+      : problem_(problem), sequences_(sequences), space_(space), queue_(queue) {}
 
   // Adds the kernels that such calls can need, at any length and alignment.
   static void extend(KernelFamily& family, const Attention& problem, Pass pass);
 
-  // Prepares a dense mask, copies a bias that cannot be read where it lies, and finds the keys that hold NaN or
-  // infinity.
+  // Prepares a dense mask, copies a bias that cannot be read where it lies, summarises a mask function's tensors, and
+  // finds the keys that hold NaN or infinity.
   void stage() const;
 
   // These two come after stage(). Each overwrites the lists of the one before.
@@ -32,16 +33,23 @@ class Masks {
 
   [[nodiscard]] PreparedMask mask() const;
 
+  // What follows the parameters of a kernel that runs the call's functions.
+  [[nodiscard]] std::vector<std::byte> values() const;
+
  private:
+  [[nodiscard]] std::vector<std::byte> values_of(const function::Functions& functions) const;
+  [[nodiscard]] std::vector<Interval*> summaries() const;
+  void summarise() const;
   [[nodiscard]] SpoiltKeys spoilt_keys() const;
   [[nodiscard]] AlignedBias aligned_bias() const;
   void screen_keys() const;
   [[nodiscard]] View bias_copy(int columns) const;
 
   template <typename Work>
-  BlockLists list(const Work& work, Pass pass, bool looks_across) const;
+  BlockLists list(const Work& work, Pass pass, bool sorts) const;
 
   const Attention& problem_;
+  const Sequences& sequences_;
   const plan::MaskSpace& space_;
   const Queue& queue_;
 };

@@ -25,7 +25,7 @@ int band_heads(const Attention& problem) {
 Overlap choose_overlap(const Attention& problem, const BackwardPasses& passes, const BackwardWork& work,
                        const Machine& machine) {
   // The host cannot tell how long a mask or a packed batch will take.
-  if (!machine.arch->pdl || problem.packed() || problem.mask.present()) return {};
+  if (!machine.arch->pdl || problem.packed() || problem.masked()) return {};
   const WorkOrder& order = work.grid.order;
   const double bands =
       double(problem.batch) * problem.heads / std::lcm(band_heads(problem), problem.heads / problem.kv_heads);

@@ -38,7 +38,7 @@ bool mirrors_tiles(const Attention& problem, int splits) {
   const Visibility& visibility = problem.visibility;
   const bool causal = visibility.left == kOpenSide && visibility.right < kOpenSide && visibility.chunk == 0;
   return problem.deterministic && causal && problem.heads == problem.kv_heads && splits == 1 && !problem.packed() &&
-         !problem.mask.present();
+         !problem.masked();
 }
 
 // Other deterministic tiles of a head wait for one another, so they should start apart, with other heads' in between.
@@ -118,6 +118,15 @@ void take_deltas_and_centres(BackwardFrame& plan, const Backward& problem, bool 
   plan.centre_flags_at = arena.take(slabs * sizeof(u32));
 }
 
+// These must start as zeros.
+void take_captured_sums(BackwardFrame& plan, const Backward& problem, Arena& arena) {
+  for (size_t slot = 0; slot < problem.d_score_tensors.size(); ++slot) {
+    const int64_t elements = elements_of(problem.d_score_tensors[slot]);
+    plan.captured[slot] = {arena.take(sizeof(u32) * elements),
+                           arena.take(problem.forward.deterministic ? sizeof(i64) * elements : 0)};
+  }
+}
+
 void take_key_parts(BackwardFrame& plan, const Attention& problem, Arena& arena) {
   plan.d_k_parts_at = arena.take(sizeof(float) * plan.key_parts * key_rows(problem) * problem.head_dim);
   plan.d_v_parts_at = arena.take(sizeof(float) * plan.key_parts * key_rows(problem) * problem.v_head_dim);
@@ -171,6 +180,7 @@ BackwardPlan plan_backward(const Backward& problem, const Machine& machine) {
   plan.values_counter_at = arena.take(sizeof(Tickets::Counter));
   plan.turns_at = arena.take(sizeof(u32) * summed_heads * plan.turns_per_head);
   plan.arrived_at = arena.take(sizeof(u32) * forward.batch * forward.kv_heads);
+  take_captured_sums(plan, problem, arena);
   take_deltas_and_centres(plan, problem, config.centres_keys(), arena);
   const bool sums_rows = plan.centres_keys && config.sums_rows();
   plan.row_sums_at =
@@ -199,15 +209,16 @@ Sm80BackwardPlan plan_sm80_backward(const Backward& problem, const Machine& mach
     plan.config.indexed ? order_listed_tiles(plan, forward, keys, machine)
                         : order_tiles(plan, forward, rows, keys, machine);
   }
-  const bool sums_queries = problem.d_q.present();
-  plan.turns_per_head = forward.deterministic && sums_queries ? turns_per_head(forward, rows) : 0;
+  plan.turns_per_head = forward.deterministic && problem.d_q.present() ? turns_per_head(forward, rows) : 0;
 
   Arena arena;
   plan.main_counter_at = arena.take(sizeof(u32));
   plan.turns_at = arena.take(sizeof(u32) * forward.heads * plan.turns_per_head);
-  plan.squares_at =
-      arena.take(sums_queries ? sizeof(float) * round_up<int64_t>(query_rows(forward), 8) * plan.config.depth() : 0);
+  const int depth = plan.config.depth();
+  plan.squares_at = arena.take(sizeof(float) * (round_up<int64_t>(query_rows(forward), 8) * depth +
+                                                2 * sm80::QuerySquares::margin_floats(depth)));
   if (plan.config.indexed) take_key_parts(plan, forward, arena);
+  take_captured_sums(plan, problem, arena);
   take_deltas_and_centres(plan, problem, plan.config.centres_keys(), arena);
   plan.softmaxes_at = arena.take(sizeof(RowSoftmax) * query_rows(forward));
   if (!plan.config.indexed) take_key_parts(plan, forward, arena);

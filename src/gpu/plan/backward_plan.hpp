@@ -26,6 +26,9 @@ struct BackwardFrame {
   // Offsets in the workspace. All before `delta_at` must start as zero.
   size_t main_counter_at = 0;
   size_t turns_at = 0;
+  struct {
+    size_t words_at, integers_at;
+  } captured[ONCHIP_MAX_FUNCTION_TENSORS] = {};  // see CapturedSums
   size_t delta_at = 0;
   size_t centres_at = 0;
   size_t centre_flags_at = 0;

@@ -9,12 +9,13 @@
 namespace onchip::plan {
 namespace {
 
-bool is_plain(const ScoreKind& score) { return score == ScoreKind{.mask = score.mask}; }
+bool is_plain(const ScoreKind& score) { return score.folded() && !score.dropout; }
 
 // What a consumer needs beside dK, dV, S and dP. With fewer, ptxas spills.
 int other_registers(const BackwardConfig& config) {
   const ScoreKind& score = config.score;
   const int for_p = config.for_values ? 8 : 0;
+  if (score.function.registers > 64) return score.function.registers - 48 + (score.dropout || score.bias != 0 ? 16 : 0);
   if (score.dropout && score.bias != 0) return 56 + for_p;
   if (score.dropout || (score.bias != 0 && score.nonlinear())) return 40 + for_p;
   return is_plain(score) ? 32 : 32 + for_p;

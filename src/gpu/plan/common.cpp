@@ -17,10 +17,15 @@ void check_tile_count(double tiles) {
          ONCHIP_UNSUPPORTED);
 }
 
+bool has_long_function(const Attention& problem) {
+  return problem.score_mod.present() && function_kind(functions_of(problem)).is_long;
+}
+
 }  // namespace
 
 bool is_usual(const Attention& problem) {
-  return max(problem.head_dim, problem.v_head_dim) <= kWidestUsualHead && !problem.indices.present();
+  return max(problem.head_dim, problem.v_head_dim) <= kWidestUsualHead && !problem.indices.present() &&
+         !has_long_function(problem);
 }
 
 bool runs_in_halves(const Attention& problem) {
@@ -28,7 +33,11 @@ bool runs_in_halves(const Attention& problem) {
   const bool has_slabs = dim > kWidestUsualHead && dim <= 2 * kWidestUsualHead && dim % (2 * kSlabColumns) == 0;
   // What the halves swap takes the shared memory that a bias would need.
   return has_slabs && problem.v_head_dim == dim && !problem.indices.present() && !problem.bias.present() &&
-         problem.max_multiprocessors != 1;
+         problem.max_multiprocessors != 1 && !has_long_function(problem);
+}
+
+function::Kind function_kind(const function::Functions& functions) {
+  return functions[0].present() || functions[1].present() ? function::program_of(functions).kind : function::Kind{};
 }
 
 ScoreKind score_kind(const Attention& problem) {
@@ -38,11 +47,12 @@ ScoreKind score_kind(const Attention& problem) {
   const bool serves_as_gain = problem.scale >= 0x1p-40F && problem.scale <= 0x1p40F;
   return {.softcap = softcap,
           .alibi = problem.alibi_slopes.present() && problem.batch > 0,  // else there may be no slope to read
-          .odd_scale = !softcap && !serves_as_gain && !problem.bias.present(),
+          .odd_scale = !softcap && !serves_as_gain && !problem.bias.present() && !problem.score_mod.present(),
           .dropout = problem.dropout > 0,
-          .mask = problem.mask.present(),
+          .mask = problem.masked(),
           .bias = problem.bias.dtype,
-          .tree = problem.tree_mask.present()};
+          .tree = problem.tree_mask.present(),
+          .function = function_kind(functions_of(problem))};
 }
 
 ScoreParams score_params(const Attention& problem) {
@@ -50,7 +60,7 @@ ScoreParams score_params(const Attention& problem) {
   float unit = problem.scale;                               // the score that a value of 1 stands for
   if (kind.softcap) unit = max(problem.softcap, 0x1p-40F);  // as flat as any smaller cap, and 1 / unit is safe
   if (kind.odd_scale) unit = 1;
-  if (kind.bias != 0) {
+  if (kind.natural()) {
     const float inner = kind.softcap ? problem.scale / unit : 1;
     return {.inner = inner, .gain = kLog2e, .slope_unit = 1, .outer = unit, .slopes = problem.alibi_slopes};
   }
@@ -109,7 +119,7 @@ int64_t key_rows(const Attention& problem) {
 }
 
 int last_section_tiles(const Attention& problem, const Machine& machine) {
-  const bool uneven = !problem.visibility.hides_nothing() || problem.mask.present();
+  const bool uneven = !problem.visibility.hides_nothing() || problem.masked();
   return uneven ? 3 * machine.sms : 0;
 }
 

@@ -8,13 +8,14 @@
 #include "common/work_grid.h"
 #include "core/problem.hpp"
 #include "gpu/arch.hpp"
+#include "gpu/function/program.hpp"
 
 namespace onchip::plan {
 
 // One CTA of Hopper's kernels for ordinary attention, and of decode, holds no wider heads.
 inline constexpr int kWidestUsualHead = 256;
 
-// Whether the heads are no wider than that, and the keys are not listed by `indices`.
+// Whether the heads are no wider than that, the keys are not listed by `indices`, and no score function is long.
 bool is_usual(const Attention& problem);
 
 // Whether Hopper's kernels can take a wider head with two CTAs, each of which has half of its channels.
@@ -22,6 +23,11 @@ bool runs_in_halves(const Attention& problem);
 
 // The CTAs that share a head in Hopper's kernels.
 inline int halves_of(const Attention& problem) { return runs_in_halves(problem) ? 2 : 1; }
+
+inline function::Functions functions_of(const Attention& problem) { return {problem.score_mod, problem.mask_mod}; }
+// For the kernels that run no score function, so that a new one does not compile them again.
+inline function::Functions only_mask(const Function& mask_mod) { return {Function{}, mask_mod}; }
+function::Kind function_kind(const function::Functions& functions);
 
 ScoreKind score_kind(const Attention& problem);
 ScoreParams score_params(const Attention& problem);

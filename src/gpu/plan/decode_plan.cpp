@@ -72,7 +72,8 @@ CacheFormat cache_format(const Paged& problem) {
 }
 
 bool is_decodable(const Paged& problem) {
-  return is_usual(problem.attention) && problem.format.k_blocks.channels == 0 && problem.format.rope_dim == 0;
+  return is_usual(problem.attention) && problem.format.k_blocks.channels == 0 && problem.format.rope_dim == 0 &&
+         !problem.attention.has_functions();
 }
 
 std::optional<DecodeConfig> decode_config(const Paged& problem, int head_warps, const Arch& arch) {

@@ -8,7 +8,7 @@ constexpr double kSecondLaunchSeconds = 5e-6;
 // Whether no row depends on its position, so that any range of queries is a problem of its own.
 bool rows_are_alike(const Attention& problem) {
   return !problem.packed() && problem.visibility.hides_nothing() && !score_kind(problem).positional() &&
-         !problem.mask.present() && !problem.bias.present() && problem.dropout == 0;
+         !problem.masked() && !problem.bias.present() && problem.dropout == 0;
 }
 
 Attention only_queries(Attention problem, Range queries) {

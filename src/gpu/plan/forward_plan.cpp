@@ -197,9 +197,9 @@ ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const 
   if (cut.splits > 1) {
     plan.outs_at = arena.take(sizeof(float) * cut.splits * query_rows(problem) * problem.v_head_dim);
     plan.lses_at = arena.take(sizeof(float) * cut.splits * query_rows(problem));
-    if (problem.bias.present()) plan.lse_rests_at = arena.take(sizeof(float) * cut.splits * query_rows(problem));
+    if (score_kind(problem).natural()) plan.lse_rests_at = arena.take(sizeof(float) * cut.splits * query_rows(problem));
   }
-  plan.masks = take_mask_space(arena, problem, block_lists(problem, plan.work).bytes());
+  plan.masks = take_mask_space(arena, problem, block_lists(problem, plan.work).bytes(), sequences.is_paged);
   return plan;
 }
 

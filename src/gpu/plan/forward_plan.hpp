@@ -28,7 +28,7 @@ struct ForwardPlan {
   size_t counter_at = 0;
   size_t outs_at = 0;
   size_t lses_at = 0;
-  size_t lse_rests_at = 0;  // under a bias: the rounding error of each LSE
+  size_t lse_rests_at = 0;  // in natural units: the rounding error of each LSE
   MaskSpace masks{};
 };
 

@@ -63,10 +63,10 @@ std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width,
 
 ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySource source) {
   if (problem.fp8() && !arch.wgmma) refuse({arch.name(), " has no kernel for FP8 attention"}, ONCHIP_UNSUPPORTED);
-  // One kernel reads both kinds of scales.
-  if (source.format == kStaticFp8Cache) source.format = kDynamicFp8Cache;
+  source.format = source.either_scales();
   const bool fits = is_usual(problem) || (runs_in_halves(problem) && !source.gathered());
-  const bool suits_hopper = fits && source.is_usual();
+  // Hopper's loaders of pages follow no lists of blocks.
+  const bool suits_hopper = fits && source.is_usual() && !(source.paged() && problem.masked());
   arch.wgmma&& suits_hopper ? add_hopper(problem, arch, source) : add_sm80(problem, arch, source);
 }
 

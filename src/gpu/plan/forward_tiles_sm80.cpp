@@ -12,11 +12,12 @@ namespace {
 constexpr int kWarpsPerSm = 8;        // each thread then has 255 registers
 constexpr int kReservedBytes = 1024;  // of an SM's shared memory, for each CTA
 
-// A thread's registers for S and O, and for the E4M3 of a block with its addresses and scales.
+// A thread's registers for S, O and Q, and for the E4M3 of a block with its addresses and scales.
 int held_registers(const sm80::ForwardConfig& config) {
-  const auto [warps, warp_rows, keys] = config.tiling;
+  const auto [warps, warp_rows, keys, held_columns] = config.tiling;
   const int pieces = keys / warps / 4 * ceil_div(max(config.head_dim, config.v_dim), kSlabColumns);
-  return warp_rows * (config.warp_columns() + keys) / 32 + (config.source.fp8_cache() ? 5 * pieces : 0);
+  return warp_rows * (config.warp_columns() + keys) / 32 + held_columns / 4 +
+         (config.source.fp8_cache() ? 5 * pieces : 0);
 }
 
 int ctas_per_sm(const sm80::ForwardConfig& config, const Arch& arch) {
@@ -28,9 +29,13 @@ int ctas_per_sm(const sm80::ForwardConfig& config, const Arch& arch) {
 // one then computes while another waits at a barrier.
 std::optional<sm80::ForwardConfig> fitted(sm80::ForwardConfig config, int warp_rows, Range keys, int busy_warps,
                                           int registers, const Arch& arch) {
+  // A head whose warps cannot take 32 rows saves reads of shared memory, and room in it, by holding a part of Q.
+  const bool may_hold = warp_rows == 16 && config.sharers() == 1 && config.head_dim > 128 && config.score.folded() &&
+                        !config.score.dropout && !config.source.fp8_cache();
+  const int held = may_hold ? tuned("held", 128) : 0;
   for (int block = keys.end; block >= keys.begin; block /= 2) {
-    for (int warps = 4; warps <= kWarpsPerSm; warps *= 2) {
-      config.tiling = {warps, warp_rows, block};
+    for (int warps = tuned("warps", 4); warps <= kWarpsPerSm; warps *= 2) {
+      config.tiling = {warps, warp_rows, block, held};
       if (block >= 4 * warps && held_registers(config) <= registers && ctas_per_sm(config, arch) * warps >= busy_warps)
         return config;
     }

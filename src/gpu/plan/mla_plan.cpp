@@ -78,7 +78,8 @@ int64_t allow_stream_k_cuts(MlaPlan& plan, const Attention& problem) {
 
 bool has_mla_kernel(const Attention& problem, const Arch& arch) {
   return arch.wgmma && problem.absorbed() && !problem.mask.present() && !problem.bias.present() &&
-         !(problem.tree_mask.present() && problem.indices.present()) && problem.dropout == 0;
+         !problem.has_functions() && !(problem.tree_mask.present() && problem.indices.present()) &&
+         problem.dropout == 0;
 }
 
 bool has_mla_kernel(const Paged& paged, const Arch& arch) {
@@ -96,7 +97,7 @@ bool can_decode_tall(const Paged& paged, const Arch& arch) {
   const bool has_dims = problem.head_dim == kTallHeadDim && problem.v_head_dim == kTallHeadDim;
   const bool suits_tma =
       problem.k.dtype != kE4M3 && paged.format.rope_dim == 0 && mla_run_keys(paged.pages) >= kLeastRunKeys;
-  return arch.wgmma && is_usual(problem) && has_dims && suits_tma && !problem.deterministic;
+  return arch.wgmma && is_usual(problem) && has_dims && suits_tma && !problem.deterministic && !problem.has_functions();
 }
 
 Paged as_one_page_each(const Attention& problem) {

@@ -115,8 +115,8 @@ ForwardPlan lay_out_prefill(const Paged& paged, const Sequences& sequences, cons
   return plan;
 }
 
-void plan_prefill(PagedPlan& plan, const Paged& paged, const Machine& machine, Arena& arena) {
-  const Sequences sequences = paged_sequences(paged);
+void plan_prefill(PagedPlan& plan, const Paged& paged, const Sequences& sequences, const Machine& machine,
+                  Arena& arena) {
   const int decoded = plan.decode.work.most_queries;
   ForwardCut cut = prefill_cut(paged, decoded, machine);
   plan.unpaged = plan_unpage(paged, key_source(paged), sequences, *machine.arch, arena);
@@ -170,7 +170,7 @@ PagedPlan plan_paged(const Paged& paged, const Machine& machine) {
   } else {
     plan.decode = plan_decode(paged, sequences, machine, arena);
   }
-  if (problem.packed() || plan.decode.work.most_queries == 0) plan_prefill(plan, paged, machine, arena);
+  if (problem.packed() || plan.decode.work.most_queries == 0) plan_prefill(plan, paged, sequences, machine, arena);
   if (plan.decode.blocks > 0 && may_share(paged)) plan.prefix = plan_prefixes(paged, plan.decode.work, machine, arena);
   plan.workspace_bytes = arena.size();
   return plan;

@@ -30,10 +30,8 @@ std::optional<UnpageConfig> unpage_config(const Paged& paged, KeySource source, 
   // Only wgmma outruns a gather. A copy is tiled otherwise, and whether it fits depends on the batch.
   const bool gains = source.fp8_cache() || (source.layout == kSmallPages && arch.wgmma);
   const bool is_whole = source.rope_dim == 0 && !problem.absorbed() && !problem.indices.present();
-  if (!gains || !is_whole || problem.deterministic) return std::nullopt;
-  // One kernel reads both kinds of scales.
-  const CacheFormat format = source.format == kStaticFp8Cache ? kDynamicFp8Cache : source.format;
-  return UnpageConfig{problem.q.dtype, format, problem.head_dim, problem.v_head_dim};
+  if (!gains || !is_whole || problem.deterministic || problem.mask_mod.present()) return std::nullopt;
+  return UnpageConfig{problem.q.dtype, source.either_scales(), problem.head_dim, problem.v_head_dim};
 }
 
 Paged on_copy(const Paged& paged, int runs) {

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <random>
 
+#include "common/function/integer_math.h"
 #include "core/function.hpp"
 #include "cpu/backend.hpp"
-#include "cpu/function/integer_math.hpp"
 #include "cpu/function/tensor_bounds.hpp"
 #include "onchip/onchip.hpp"
 
@@ -22,7 +22,8 @@ PerRow<Value> evaluated(const TileOps& ops, int op, PerRow<Value> left, PerRow<V
 }
 
 Interval random_interval(std::mt19937_64& random) {
-  constexpr i64 kCentres[] = {0, 0, 0, 60, 1 << 30, -(i64{1} << 40), kAnyInteger.most, kAnyInteger.least};
+  constexpr i64 kCentres[] = {
+      0, 0, 0, 60, 1 << 30, -(i64{1} << 40), Interval::any_integer().most, Interval::any_integer().least};
   const i64 centre = kCentres[random() % std::size(kCentres)];
   const i64 first = wrapping_add(centre, static_cast<i64>(random() % 17) - 8);
   const i64 second = wrapping_add(first, static_cast<i64>(random() % 2 * (random() % 12)));
@@ -46,7 +47,7 @@ TEST(CpuFunctions, IntegersAgreeOnEveryInstructionSetAndLieInTheirIntervals) {
       for (const TileOps* ops : supported_tile_ops()) {
         ASSERT_EQ(evaluated(*ops, op, left, right), results) << signature_of(op)->name << " on " << ops->name;
       }
-      const Interval bound = interval_of(op, ONCHIP_VALUE_INTEGER, a, b, {});
+      const Interval bound = interval_of(op, false, a, b, {});
       for (int lane = 0; lane < kPanelRows; ++lane) {
         ASSERT_TRUE(bound.contains(results[lane])) << signature_of(op)->name << ' ' << left[lane] << ' ' << right[lane];
       }
@@ -87,7 +88,7 @@ TEST(CpuFunctions, TensorBoundsHoldEveryLoadAndAreExactInside) {
   };
   for (int round = 0; round < 2000; ++round) {
     const Interval rows = around(kRows), columns = around(kColumns);
-    Interval exact = kNoInteger;
+    Interval exact = Interval::none();
     for (i64 row = rows.least; row <= rows.most; ++row) {
       for (i64 column = columns.least; column <= columns.most; ++column) {
         const bool is_inside = row >= -kRows && row < kRows && column >= -kColumns && column < kColumns;

@@ -101,7 +101,7 @@ std::vector<int> make_lists(BlockLists& lists, const Work& work, const PreparedM
     for (int candidate = own.begin; candidate < own.end; ++candidate) {
       EXPECT_TRUE(candidate >= 0 && candidate < lists.capacity);
       const MaskPatch patch = patch_of(work, tile, candidate);
-      const MaskContent content = content_of(mask, tile.sequence.index, patch);
+      const MaskContent content = mask.content(tile.sequence.index, patch);
       if (content.kept) list.blocks()[list.size++] = ListedBlock::of(patch.id, content.hidden);
     }
   }

@@ -3,7 +3,7 @@
 
 #include "common/portable.h"
 
-namespace onchip::cpu {
+namespace onchip {
 
 ONCHIP_CONSTEXPR i64 wrapping_add(i64 a, i64 b) { return static_cast<i64>(static_cast<u64>(a) + b); }
 ONCHIP_CONSTEXPR i64 wrapping_subtract(i64 a, i64 b) { return static_cast<i64>(static_cast<u64>(a) - b); }
@@ -41,4 +41,4 @@ ONCHIP_CONSTEXPR i64 saturated(float value) {
   return value < 0 ? -kMost - 1 : 0;
 }
 
-}  // namespace onchip::cpu
+}  // namespace onchip
