@@ -296,7 +296,8 @@ typedef struct onchip_merge_args {
 } onchip_merge_args;
 
 /* One call, and the Hopper GPU to imagine it on. Only shapes, types and options are read. There is no packed batch,
- * mask, bias or precision, and every sequence in pages has max_seqlen_k keys, or else as many as its pages hold. */
+ * mask, bias, function or precision, and every sequence in pages has max_seqlen_k keys, or else as many as its pages
+ * hold. */
 typedef struct onchip_explain_args {
   size_t struct_size;
   const onchip_attention_args* attention; /* exactly one of these three */

@@ -37,7 +37,8 @@ struct ForwardRows {
   ONCHIP_INLINE void fetch_bits(RowBits& bits, ListedBlock listed) const {
     const auto block = partial_block<kScore.function.masks>(params, tile.sequence, listed.bits_at, tile.first_head,
                                                             tile.first_token, listed.id());
-#pragma unroll
+    // Few calls run the function here, so one copy of it is enough.
+#pragma unroll(kScore.function.masks && !kStored ? 1 : 2)
     for (int r = 0; r < 2; ++r) {
       const Row step = params.work.row_from_first(first + ptx::lane_here() / 4 + 8 * r);
       bits.fetch<kStored>(r, block, step.head, step.token);

@@ -34,8 +34,9 @@ struct ForwardWork {
   Divisor block_keys;
   Divisor group_heads;  // query heads for each KV head
   Divisor splits;
-  // Blocks end on multiples of this, counted from the sequence's start in pages and else from its end.
+  // Blocks end on multiples of this, counted from the sequence's end or, as in pages, from its start.
   Divisor key_grain;
+  bool grain_from_start = false;
   Divisor bias_sharers{1};  // sequences whose tiles alternate, so that they read their common bias together
   int gqa_heads = 1;
   u32 row_to_token = 0;  // set by set_gqa_heads
@@ -79,24 +80,28 @@ struct ForwardWork {
 
  private:
   [[nodiscard]] ONCHIP_CONSTEXPR int on_grain(int key, Lengths lengths) const {
-    if (grid.sequences.is_paged) return key_grain.ceil(key) * key_grain.value();
+    if (grain_from_start) return key_grain.ceil(key) * key_grain.value();
     return key + key_grain.remainder(lengths.keys - key);
   }
 };
 
 // ForwardWork under a mask or a bias: it reorders tiles, and takes their blocks from the lists.
-template <bool kListed, bool kOfFunction = false>
+template <bool kListed, bool kOfFunction = false, bool kBiased = true>
 struct ArrangedForwardWork {
+  static constexpr bool kMayBePacked = kOfFunction && !kBiased;
+
   const ForwardWork& work;
   const BlockLists& lists;
   const WorkGrid& grid = work.grid;
 
   ONCHIP_INLINE void describe(ForwardTile& tile, WorkItem item) const {
-    if (kOfFunction && grid.sequences.packed()) return describe(tile, item, lists.of_packed(grid, item));
-    const int sharer = work.bias_sharers.remainder(item.sequence.index);
-    const int place = sharer * grid.tracks.value() + item.track;
-    item.sequence = grid.sequences.unpacked(item.sequence.index - sharer + work.bias_sharers.remainder(place));
-    item.track = work.bias_sharers.floor(place);
+    if (kMayBePacked && grid.sequences.packed()) return describe(tile, item, lists.of_packed(grid, item));
+    if constexpr (kBiased) {
+      const int sharer = work.bias_sharers.remainder(item.sequence.index);
+      const int place = sharer * grid.tracks.value() + item.track;
+      item.sequence = grid.sequences.unpacked(item.sequence.index - sharer + work.bias_sharers.remainder(place));
+      item.track = work.bias_sharers.floor(place);
+    }
     if constexpr (!kListed) return work.describe(tile, item);
     const int line = lists.line_of(item);
     item.rank = lists.list(line, item.rank).rank;
@@ -105,7 +110,7 @@ struct ArrangedForwardWork {
 
  private:
   ONCHIP_INLINE void describe(ForwardTile& tile, const WorkItem& item, BlockList* list) const {
-    if (kOfFunction && list == nullptr) {
+    if (kMayBePacked && list == nullptr) {
       work.describe(tile, item);
       tile.listed = nullptr;
       tile.lacks_bits = true;

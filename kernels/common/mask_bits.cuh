@@ -36,7 +36,9 @@ class RowBits {
  public:
   template <bool kStored = false, typename Block>
   ONCHIP_INLINE void fetch(int half, const Block& block, int head, int token, int key = 0) {
-    bits_[half] = block.template bits<32, kStored>(head, token, key + ptx::lane_here() % 4 * 32);
+    const u32 bits = block.template bits<32, kStored>(head, token, key + ptx::lane_here() % 4 * 32);
+    if (half == 0) bits_[0] = bits;
+    if (half == 1) bits_[1] = bits;
   }
 
   template <int kCount>

@@ -13,23 +13,27 @@ struct MaskTest {
   const function::Values& values;
   const Sequence& sequence;
 
-  ONCHIP_INLINE bool keeps(int head, int row, int key) const {
-    bool kept = dense.words == nullptr || dense.keeps(dense.layout.plane(sequence.index, head), row, key);
-    if constexpr (kHasFunction) kept &= function::keeps(values, function::Site::of(sequence, head, row, key));
-    return kept;
+  ONCHIP_INLINE bool function_keeps(int head, int row, int key) const {
+    return !kHasFunction || function::keeps(values, function::Site::of(sequence, head, row, key));
   }
 
-  // Bit i keeps key `first_key + i`. The loop is not unrolled, and so needs few registers.
+  ONCHIP_INLINE bool keeps(int head, int row, int key) const {
+    const bool kept = dense.words == nullptr || dense.keeps(dense.layout.plane(sequence.index, head), row, key);
+    return kept & function_keeps(head, row, key);
+  }
+
+  // In these two, bit i keeps key `first_key + i`. Without a function, the dense mask must be present.
+  ONCHIP_INLINE u32 dense_bits(int head, int row, int first_key) const {
+    if (kHasFunction && dense.words == nullptr) return ~0U;
+    return dense.bits_from(dense.row(dense.layout.plane(sequence.index, head), row), first_key);
+  }
+
+  // The loop is not unrolled, and so needs few registers.
   template <int kCount>
   ONCHIP_INLINE u32 bits(int head, int row, int first_key) const {
-    u32 all = ~0U;
-    if (!kHasFunction || dense.words != nullptr)
-      all = dense.bits_from(dense.row(dense.layout.plane(sequence.index, head), row), first_key);
-    if constexpr (kHasFunction) {
+    u32 all = dense_bits(head, row, first_key);
 #pragma unroll 1
-      for (int i = 0; i < kCount; ++i)
-        all &= ~(u32{!function::keeps(values, function::Site::of(sequence, head, row, first_key + i))} << i);
-    }
+    for (int i = 0; kHasFunction && i < kCount; ++i) all &= ~(u32{!function_keeps(head, row, first_key + i)} << i);
     return all;
   }
 

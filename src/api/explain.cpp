@@ -22,6 +22,8 @@ void check_explainable(const Attention& problem) {
   };
   refuse_if(problem.packed(), "cu_seqlens_q", "the cost of a packed batch depends on what it holds");
   refuse_if(problem.mask.present(), "mask", "the cost of a mask depends on what it holds");
+  refuse_if(problem.mask_mod.present(), "mask_mod", "the cost of a mask depends on what it holds");
+  refuse_if(problem.score_mod.present(), "score_mod", "the cost model has none");
   refuse_if(problem.bias.present(), "bias", "the cost model has none");
   refuse_if(problem.absorbed(), "v as a view of k", "the cost model has no absorbed MLA");
   refuse_if(problem.quantizes, "precision", "the cost model has no quantiser, so explain a call on quantised operands");

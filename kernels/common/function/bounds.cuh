@@ -8,7 +8,7 @@ namespace onchip::function {
 // It reads a few elements, or a run along the side kSummarised, or that run's part of the tensor's summary.
 template <int kDtype, int kRank, int kSummarised>
 ONCHIP_INLINE Interval bounds_of_load(const Tensor& tensor, const Interval (&indices)[kMostSides]) {
-  constexpr int kMostScattered = 16, kMostInRun = 2048;
+  constexpr int kMostScattered = 16, kMostRefined = 256, kMostInRun = 2048;
   Interval all = Interval::none(), run{};
   int counts[kMostSides], volume = 1;
   i64 first = 0, line = 0;
@@ -43,21 +43,23 @@ ONCHIP_INLINE Interval bounds_of_load(const Tensor& tensor, const Interval (&ind
     }
     return all;
   }
-  const bool has_summary = tensor.summary != nullptr;
-  if (has_summary) run = {run.least / kSummaryGroup, run.most / kSummaryGroup};
-  if (!is_run || run.most - run.least >= kMostInRun)
-    return kDtype == kBool ? Interval::any_bool() : Interval::any_integer();
+  const Interval unknown = kDtype == kBool ? Interval::any_bool() : Interval::any_integer();
+  if (!is_run) return unknown;
   constexpr int kSide = max(kSummarised, 0);
-  const int count = run.most - run.least + 1;
-  if (has_summary) {
-    const Interval* const groups =
-        tensor.summary + line * ceil_div<i64>(tensor.sizes[kSide], kSummaryGroup) + run.least;
+  const i64 length = run.most - run.least + 1;
+  if (tensor.summary != nullptr && length < kMostInRun * kSummaryGroup) {
+    const Interval* const groups = tensor.summary + line * ceil_div<i64>(tensor.sizes[kSide], kSummaryGroup);
+    Interval coarse = all;
 #pragma unroll 4
-    for (int group = 0; group < count; ++group) all = all.joined(groups[group]);
-  } else {
-#pragma unroll 4
-    for (int step = 0; step < count; ++step) join(first + step * tensor.strides[kSide]);
+    for (int group = run.least / kSummaryGroup; group <= run.most / kSummaryGroup; ++group)
+      coarse = coarse.joined(groups[group]);
+    // The outer groups may reach past the run, and over the edge of a document.
+    const bool is_exact = coarse.is_point() || (run.least | length) % kSummaryGroup == 0;
+    if (is_exact || length > kMostRefined) return coarse;
   }
+  if (length > kMostInRun) return unknown;
+#pragma unroll 8
+  for (int step = 0; step < length; ++step) join(first + step * tensor.strides[kSide]);
   return all;
 }
 

@@ -33,6 +33,7 @@ struct IndexedPart {
     const Interval own = {max(indices.least, -size), min(indices.most, size - 1)};
     const bool strays = own.least != indices.least || own.most != indices.most;
     if (own.least >= 0 || own.least > own.most) return {own, strays};
+    // A conditional expression within these braces crashes NVRTC.
     if (own.most < 0) return {{own.least + size, own.most + size}, strays};
     return {{0, size - 1}, strays};
   }

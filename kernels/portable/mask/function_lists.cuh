@@ -66,15 +66,9 @@ class FunctionList {
       const MaskPatch own = patch(bits.words[slot_at]);
 #pragma unroll 1
       for (int head = 0; head < bits.heads; ++head) {
-        u32 held = 0;
-        test_rows(test(), own.heads.begin + head, own.rows.begin + token, 1, own.keys.begin,
-                  [&](int row, int word, bool kept) {
-                    const u32 votes = __ballot_sync(ptx::kAllLanes, kept);
-                    if (ptx::lane() == row * StoredBits::kRowWords + word) held = votes;
-                  });
-        const int row = ptx::lane() / StoredBits::kRowWords;
-        if (row < kRowsAtOnce && token + row < bits.tokens)
-          bits.row(slot_at, token + row, head)[ptx::lane() % StoredBits::kRowWords] = held;
+        const u32 kept = test_rows(test(), own.heads.begin + head, own.rows.begin + token, 1, own.keys.begin);
+        if (own_row() < kRowsAtOnce && token + own_row() < bits.tokens)
+          bits.row(slot_at, token + own_row(), head)[own_word()] = kept;
       }
     }
   }

@@ -100,7 +100,7 @@ ONCHIP_INLINE void run_function(const Own& params) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(Params::kThreads, kConfig.function.masks ? 1 : 4)
+extern "C" __global__ void __launch_bounds__(Params::kThreads, kConfig.function.masks ? 2 : 3)
     onchip_list_blocks(const __grid_constant__ WithFunctions<Params> argument) {
   const Params& params = argument.params;
   ptx::let_next_kernel_start();

@@ -81,7 +81,7 @@ ONCHIP_INLINE ScreenedKey key_of(const ScreenKeysParams& params, i64 word) {
   return {params, sequence, at.token, 32 * in_sequence + ptx::lane()};
 }
 
-extern "C" __global__ void __launch_bounds__(ScreenKeysParams::kThreads)
+extern "C" __global__ void __launch_bounds__(ScreenKeysParams::kThreads, kMaskFunction ? 2 : 4)
     onchip_screen_keys(const __grid_constant__ WithFunctions<ScreenKeysParams> argument) {
   const ScreenKeysParams& params = argument.params;
   ptx::wait_for_previous_kernel();

@@ -30,50 +30,60 @@ ONCHIP_INLINE void describe(KeyTile& tile, const BackwardParams& params, const W
                  centres.is_used<kConfig.slabs()>(centres.number(tile.sequence.index, tile.kv_head));
 }
 
+// When dQ leaves, in eighths of a part. Of the first part so many go during dV and dK. The last part goes in the next
+// step, from the one eighth on during S, and from the other during dP where small scores leave it the registers.
+inline constexpr bool kHasOnePart = QueryGradient::last_part() == 0;
+inline constexpr int kEarly = !QueryGradient::starts_early() ? 0 : kHasOnePart ? 6 : 8;
+inline constexpr int kFirstLate = kHasOnePart ? kEarly : 0;
+inline constexpr int kFirstDuringDp = kRows * kKeys / kThreads <= 16 && kFirstLate == 0 ? 4 : 8;
+
 ONCHIP_INLINE void run_tile(BackwardShared& shared, const BackwardParams& params, const KeyTile& tile) {
-  const int warp = ptx::uniform(threadIdx.x / 32);
   const bool keeps_order = params.turns != nullptr && threadIdx.x == 0;
   BackwardLoader loader(shared, params, tile);
-  QueryGradient d_q(shared, params, tile, warp);
-  KeyGradient<kConfig.head_dim> d_k(warp);
-  KeyGradient<kConfig.v_dim> d_v(warp);
+  QueryGradient d_q(shared, params, tile);
+  KeyGradient<kConfig.head_dim> d_k;
+  KeyGradient<kConfig.v_dim> d_v;
   if (tile.blocks > 0) loader.load_keys();
   const Steps steps(shared, params, tile);
-  const int count = steps.count();
-  if (kIndexed && count == 0) return;
-  if (count > 0) {
+  if (kIndexed && steps.count() == 0) return;
+  if (steps.count() > 0) {
     loader.load_rows(steps[0], 0);
     loader.fetch_facts(steps[0]);
     bool has_max = loader.wait(steps[0], 0);
 #pragma unroll 1
-    for (int number = 0; number < count; ++number) {
+    for (int number = 0; number < steps.count(); ++number) {
       const int stage = number % kStages;
       const Step &step = steps[number], &next = steps[number + 1];
       steps.plan_ahead(number);
       if constexpr (kReloadsValues) loader.load_values();
-      const auto send = d_q.sending(steps[number - 1]);
+      const Step& previous = steps[number - 1];
+      const auto late = d_q.target(previous, d_q.last_part());
+      const auto send = d_q.sending<kFirstLate, kFirstDuringDp>(late);
       const auto load_next = early([&] {
         if constexpr (kStages == 2) loader.load_rows(next, 1 - stage);
       });
-      StepScores(shared, params, tile, step, warp).run(stage, has_max, [&](int part, int parts) {
-        load_next(part, parts);
-        send(part, parts);
-      });
+      StepScores(shared, params, tile, step)
+          .run(
+              stage, has_max, [&](Progress at) { load_next(at), send(at); }, d_q.sending<kFirstDuringDp, 8>(late));
       if (keeps_order) d_q.wait_for_turn(step);
       __syncthreads();
-      if (keeps_order && number > 0) d_q.announce(steps[number - 1]);
-      d_v.add(shared, 0, shared.d_out[stage]);
-      d_k.add(shared, kKeys, shared.q[stage], early([&] { loader.fetch_facts(next); }));
+      if (keeps_order && number > 0) d_q.announce(previous);
+      if constexpr (kEarly > 0) d_q.compute_first(step);
+      const auto soon = d_q.target(step, 0);
+      d_v.add(shared, 0, shared.d_out[stage], d_q.sending<0, kEarly / 2>(soon));
+      loader.fetch_facts(next);
+      d_k.add(shared, kKeys, shared.q[stage], d_q.sending<kEarly / 2, kEarly>(soon));
       if constexpr (kStages == 1) {
         __syncthreads();
         loader.load_rows(next, 0);
       }
-      d_q.compute(step);
+      kEarly > 0 ? d_q.compute_rest(step) : d_q.compute_first(step);
       has_max = loader.wait(next, kStages - 1 - stage);
     }
-    d_q.sending(steps[count - 1])(0, 1);
+    const Step& last = steps[steps.count() - 1];
+    d_q.sending<kFirstLate, 8>(d_q.target(last, d_q.last_part()))(Progress{});
     if (params.turns != nullptr) __syncthreads();
-    if (keeps_order) d_q.announce(steps[count - 1]);
+    if (keeps_order) d_q.announce(last);
   }
   const float v_factor = kScore.dropout ? params.dropout.kept_scale : 1;
   d_v.store(shared, tile, params.d_v, params.d_v_split_stride, v_factor, params.accumulate, shared.v);

@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ BiasGradientShared bias_gradient_shared[];
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
-  const int warp = ptx::uniform(threadIdx.x / 32);
+  const int warp = threadIdx.x / 32;
   const SlabProducts products{bias_gradient_shared[0], params, warp};
   GradientWarp<kConfig, BiasGradientParams, SlabProducts>(params, products, warp).run();
 }

@@ -10,15 +10,12 @@ namespace onchip::sm80 {
 template <int kDim>
 class KeyGradient {
  public:
-  ONCHIP_INLINE explicit KeyGradient(int warp)
-      : first_key_(warp / kColumnWarps * kUnit * kTall), first_unit_(warp % kColumnWarps) {}
-
   // Adds the transpose of P or dS, which starts at `first_column` of the tile of scores, times dO or Q.
   template <typename Rows, typename Meanwhile = Nothing>
   ONCHIP_INLINE void add(const BackwardShared& shared, int first_column, const Rows& rows, Meanwhile meanwhile = {}) {
     multiply_add<kDtype, kRows / kUnit>(
-        sum_, shared.scores.factor<Side::kLeft, SumOver::kRows>(0, (first_column + first_key_) / kUnit),
-        rows.template factor<Side::kRight, SumOver::kRows, kColumnWarps>(0, first_unit_), has_unit(kCount / 8 - 1),
+        sum_, shared.scores.factor<Side::kLeft, SumOver::kRows>(0, (first_column + first_own_key()) / kUnit),
+        rows.template factor<Side::kRight, SumOver::kRows, kColumnWarps>(0, first_unit()), has_unit(kCount / 8 - 1),
         meanwhile);
   }
 
@@ -34,7 +31,7 @@ class KeyGradient {
     const auto key_of = [&](int row) { return kIndexed ? shared.listed[row] : first_key + row; };
     const auto start_of = [&](int row) { return start + key_of(row) * (to.token_stride * bytes); };
     if (kConfig.aligned_out && !wide) {
-      const auto writer = buffer.writer(first_key_, first_unit_);
+      const auto writer = buffer.writer(first_own_key(), first_unit());
       for_each_pair(factor,
                     [&](int row, int column, float x, float y) { writer.put(row, column, ptx::pack<kDtype>(x, y)); });
       __syncthreads();
@@ -50,8 +47,8 @@ class KeyGradient {
     }
     const int lane = ptx::lane_here();
     for_each_pair(factor, [&](int row, int column, float x, float y) {
-      row += first_key_ + lane / 4;
-      column += first_unit_ * kUnit + lane % 4 * 2;
+      row += first_own_key() + lane / 4;
+      column += first_unit() * kUnit + lane % 4 * 2;
       if (key_of(row) < 0 || column >= kDim) return;
       if (kConfig.aligned_out) return ptx::put_floats(start_of(row) + 4 * column, add, x, y);
       const auto put = [&](int own_column, float value) {
@@ -68,9 +65,12 @@ class KeyGradient {
   static constexpr int kColumnWarps = kConfig.column_warps();
   static constexpr int kCount = kConfig.warp_columns(kDim) / 2;
 
+  static ONCHIP_INLINE int first_own_key() { return warp_here() / kColumnWarps * kUnit * kTall; }
+  static ONCHIP_INLINE int first_unit() { return warp_here() % kColumnWarps; }
+
   ONCHIP_INLINE bool has_unit(int n) const {
     constexpr int kUnits = ceil_div(kDim, kUnit);
-    return (n + 1) * kColumnWarps <= kUnits || n * kColumnWarps + first_unit_ < kUnits;
+    return (n + 1) * kColumnWarps <= kUnits || n * kColumnWarps + first_unit() < kUnits;
   }
 
   // Rows and columns count from the thread's first.
@@ -87,7 +87,6 @@ class KeyGradient {
     }
   }
 
-  const int first_key_, first_unit_;
   float sum_[kTall][kCount] = {};
 };
 

@@ -59,8 +59,10 @@ struct BackwardConfig {
     const int values = tile_bytes(keys, v_dim), scores = tile_bytes(rows, 2 * keys);
     const int stage =
         tile_bytes(rows, head_dim) + tile_bytes(rows, v_dim) + tile_bytes(rows, keys * bias_width(score.bias));
+    const int rest =
+        rows * (score.dropout ? 20 : 12) + (indexed ? 4 * keys : 0) + kPlannedSteps * kStepBytes + kSchedulerBytes;
     return tile_bytes(keys, head_dim) + (reloads_values ? max(values, scores) : values + scores) + stages * stage +
-           rows * (score.dropout ? 20 : 12) + (indexed ? 4 * keys : 0) + kPlannedSteps * kStepBytes + kSchedulerBytes;
+           round_up(rest, 128);
   }
 };
 

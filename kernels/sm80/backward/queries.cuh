@@ -2,7 +2,7 @@
 // reduction hold neighbouring columns.
 //
 // Reductions in a row would hold up the loads behind them. So each part of dQ waits in registers, and leaves bit by bit
-// during the next product.
+// during the next products.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -26,11 +26,20 @@ struct CentredKeys {
 
 class QueryGradient {
  public:
-  ONCHIP_INLINE QueryGradient(const BackwardShared& shared, const BackwardParams& params, const KeyTile& tile, int warp)
-      : shared_(shared), params_(params), tile_(tile), warp_(warp) {}
+  ONCHIP_INLINE QueryGradient(const BackwardShared& shared, const BackwardParams& params, const KeyTile& tile)
+      : shared_(shared), params_(params), tile_(tile) {}
 
-  // For multiply_add: sends the part that waits, which is zeros before the first step.
-  ONCHIP_INLINE auto sending(const Step& step, int part = kParts - 1) const {
+  // dQ has one or more parts, each with some of its columns. The first comes before dV and dK, unless it is needed
+  // after them to cover a load.
+  static ONCHIP_CONSTEXPR bool starts_early() { return kStages == 2 || kParts > 1; }
+  static ONCHIP_CONSTEXPR int last_part() { return kParts - 1; }
+
+  // Where a thread's even and odd rows of a part go.
+  struct Target {
+    float *even, *odd;
+  };
+
+  ONCHIP_INLINE Target target(const Step& step, int part) const {
     const int lane = ptx::lane_here();
     const i64 first = step.sums_row;
     const int row = static_cast<int>(first & 7) + first_row() + lane % 4 * 2;
@@ -38,25 +47,38 @@ class QueryGradient {
     const auto start = [&](int next) {
       return square + (QuerySquares::offset(row + next, kDepth) + 128 * first_unit(part) + lane / 4);
     };
-    return [this, even = start(0), odd = start(1)](int number, int steps) {
-      constexpr int kLines = 2 * kTall, kCount = kLines * kWarpRows / 4;
+    return {start(0), start(1)};
+  }
+
+  // For multiply_add: sends these eighths of the part that waits. That is zeros before the first step.
+  template <int kFrom = 0, int kTo = 8>
+  ONCHIP_INLINE auto sending(Target to) const {
+    return [this, to](Progress at) {
+      constexpr int kLines = 2 * kTall, kAll = kLines * kWarpRows / 4, kFirst = kAll * kFrom / 8;
+      constexpr int kCount = kAll * kTo / 8 - kFirst;
+      if constexpr (kCount > 0) {
 #pragma unroll
-      for (int i = kCount * number / steps; i < kCount * (number + 1) / steps; ++i) {
-        const int n = i / kLines, line = i % kLines, across = line / 2 * 2 * kColumnWarps + line % 2;
-        ptx::add_float((n % 2 == 0 ? even : odd) + (n / 2 * 8 * kDepth + 64 * across),
-                       waiting_[line / 2][fragment::index(line % 2, n)]);
+        for (int i = 0; i < kCount; ++i) {
+          if (i * at.steps / kCount != at.step) continue;
+          const int n = (kFirst + i) / kLines, line = (kFirst + i) % kLines;
+          const int across = line / 2 * 2 * kColumnWarps + line % 2;
+          ptx::add_float((n % 2 == 0 ? to.even : to.odd) + (n / 2 * 8 * kDepth + 64 * across),
+                         waiting_[line / 2][fragment::index(line % 2, n)]);
+        }
       }
     };
   }
 
-  // Its last part is left for sending().
-  ONCHIP_INLINE void compute(const Step& step) {
-    multiply(step, 0, Nothing{});
+  ONCHIP_INLINE void compute_first(const Step& step) { multiply(step, 0, Nothing{}); }
+
+  // The first part must have left.
+  ONCHIP_INLINE void compute_rest(const Step& step) {
+    if constexpr (kParts > 1) multiply(step, 1, Nothing{});
 #pragma unroll 1
-    for (int part = 1; part < kParts; ++part) multiply(step, part, sending(step, part - 1));
+    for (int part = 2; part < kParts; ++part) multiply(step, part, sending(target(step, part - 1)));
   }
 
-  // Under `deterministic`, one thread waits before the barrier that precedes compute(), and announces after
+  // Under `deterministic`, one thread waits before the barrier that precedes dQ, and announces after
   // one that follows the last reduction.
   ONCHIP_INLINE void wait_for_turn(const Step& step) const {
     const BackwardWork& work = params_.work;
@@ -78,8 +100,8 @@ class QueryGradient {
   static constexpr int kTall = kUnits % (2 * kColumnWarps) == 0 || (kColumnWarps == 2 && kUnits % 4 == 3) ? 2 : 1;
   static constexpr int kParts = ceil_div(kUnits, kTall* kColumnWarps);
 
-  ONCHIP_INLINE int first_row() const { return warp_ / kColumnWarps * kWarpRows; }
-  ONCHIP_INLINE int first_unit(int part) const { return warp_ % kColumnWarps + part * kTall * kColumnWarps; }
+  ONCHIP_INLINE int first_row() const { return warp_here() / kColumnWarps * kWarpRows; }
+  ONCHIP_INLINE int first_unit(int part) const { return warp_here() % kColumnWarps + part * kTall * kColumnWarps; }
 
   ONCHIP_INLINE i64 tokens_before() const {
     return QuerySums::tokens_before(params_.work.grid.sequences, tile_.sequence);
@@ -110,7 +132,7 @@ class QueryGradient {
     const auto keys = shared_.k.factor<Side::kLeft, SumOver::kRows, kColumnWarps>(0, unit);
     const auto d_scores = shared_.scores.factor<Side::kRight, SumOver::kColumns>(first_row(), kKeys / kUnit);
     if (!kEven && unit >= kUnits) {
-      meanwhile(0, 1);
+      meanwhile(Progress{});
     } else if (kConfig.centres_keys() && tile_.centred != 0) {
       multiply_add<kDtype, kKeys / kUnit>(sum, centred(keys, unit), d_scores, true, meanwhile);
     } else {
@@ -135,7 +157,6 @@ class QueryGradient {
   const BackwardShared& shared_;
   const BackwardParams& params_;
   const KeyTile& tile_;
-  const int warp_;
   float waiting_[kTall][kWarpRows / 2] = {};
 };
 

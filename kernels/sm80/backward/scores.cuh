@@ -11,7 +11,7 @@ namespace onchip::sm80 {
 class StepScores {
  public:
   ONCHIP_INLINE StepScores(BackwardShared& shared, const BackwardParams& params, const KeyTile& tile, const Step& step,
-                           int warp)
+                           u32 warp = warp_here())
       : shared_(shared),
         params_(params),
         tile_(tile),
@@ -19,18 +19,19 @@ class StepScores {
         first_row_(warp / kKeyWarps * kUnit * kTall),
         first_key_(warp % kKeyWarps * kWarpKeys) {}
 
-  template <typename Meanwhile>
-  ONCHIP_INLINE void run(int stage, bool has_max, Meanwhile meanwhile) {
-    if (kUnits < kWarps && first_row_ >= kRows) return meanwhile(0, 1);
-    multiply<kDepth>(scores_, shared_.q[stage], shared_.k, meanwhile);
-    if constexpr (!kHidesExponentials) multiply_values(stage);
+  // The two functions run during the products for S and for dP.
+  template <typename First, typename Second>
+  ONCHIP_INLINE void run(int stage, bool has_max, First during_s, Second during_d_p) {
+    if (kUnits < kWarps && first_row_ >= kRows) return during_s(Progress{}), during_d_p(Progress{});
+    multiply<kDepth>(scores_, shared_.q[stage], shared_.k, during_s);
+    if constexpr (!kHidesExponentials) multiply_values(stage, during_d_p);
 #pragma unroll
     for (int m = 0; m < kTall; ++m) modify(m, stage);
     hide();
     if (has_max) subtract_max();
 #pragma unroll
     for (int m = 0; m < kTall; ++m) exponentiate(m);
-    if constexpr (kHidesExponentials) multiply_values(stage);
+    if constexpr (kHidesExponentials) multiply_values(stage, during_d_p);
     const auto to = shared_.scores.writer(first_row_, first_key_ / kUnit);
 #pragma unroll
     for (int m = 0; m < kTall; ++m) store(m, to);
@@ -58,12 +59,13 @@ class StepScores {
   }
 
   // With kReloadsValues, V must have arrived, and all warps must be done with it before P takes its place.
-  ONCHIP_INLINE void multiply_values(int stage) {
+  template <typename Meanwhile>
+  ONCHIP_INLINE void multiply_values(int stage, Meanwhile meanwhile) {
     if constexpr (kReloadsValues) {
       ptx::wait_for_copies();
       __syncthreads();
     }
-    multiply<kConfig.v_columns()>(d_p_, shared_.d_out[stage], shared_.v);
+    multiply<kConfig.v_columns()>(d_p_, shared_.d_out[stage], shared_.v, meanwhile);
     if constexpr (kReloadsValues) __syncthreads();
   }
 

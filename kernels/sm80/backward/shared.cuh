@@ -23,6 +23,9 @@ inline constexpr bool kIndexed = kConfig.indexed;
 inline constexpr bool kMaskFunction = kScore.function.masks;
 inline constexpr bool kBiased = kScore.bias != 0;
 
+// Found anew at each use, or ptxas would hoist what follows from it out of the main loop, and spill.
+ONCHIP_INLINE u32 warp_here() { return ptx::thread_here() / 32; }
+
 struct KeyTile : BackwardTile {
   int token;  // under `indices`, whose list this is a part of
 };

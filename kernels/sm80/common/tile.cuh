@@ -51,22 +51,28 @@ struct HeldFactor {
   }
 };
 
+// How far a product has come.
+struct Progress {
+  int step = 0;
+  int steps = 1;
+};
+
 struct Nothing {
-  ONCHIP_INLINE void operator()(int, int) const {}
+  ONCHIP_INLINE void operator()(Progress) const {}
 };
 
 // For multiply_add: does all of its work at once, early in the product.
 template <typename Work>
 ONCHIP_INLINE auto early(Work work) {
-  return [=](int step, int steps) {
-    if (step == (steps - 1) / 4) work();
+  return [=](Progress at) {
+    if (at.step == (at.steps - 1) / 4) work();
   };
 }
 
 // sum += left right, over kSteps units. Each sum[m] is a fragment of 16 rows. Without `has_last`, its last unit of
 // columns is left out.
 //
-// A product leaves most issue slots free. So meanwhile(step, kSteps), which follows each step, costs little if it has
+// A product leaves most issue slots free. So meanwhile(progress), which follows each step, costs little if it has
 // no branch.
 template <int kDtype, int kSteps, int kTall, int kCount, typename Left, typename Right, typename Meanwhile = Nothing>
 ONCHIP_INLINE void multiply_add(float (&sum)[kTall][kCount], const Left& left, const Right& right, bool has_last = true,
@@ -87,7 +93,7 @@ ONCHIP_INLINE void multiply_add(float (&sum)[kTall][kCount], const Left& left, c
         ptx::warp_multiply_add<kDtype>(sum[m] + 8 * n + 4, a[m], b[2], b[3]);
       }
     }
-    meanwhile(step, kSteps);
+    meanwhile(Progress{step, kSteps});
   }
 }
 

@@ -22,7 +22,7 @@ ONCHIP_INLINE void describe(QueryTile& tile, const ForwardParams& params, const 
   if constexpr (kIndexed) {
     describe_listed(tile, params, item);
   } else if constexpr (kScore.mask || kBiased) {
-    ArrangedForwardWork<kScore.mask, kMaskFunction>{params.work, params.masks.lists}.describe(tile, item);
+    ArrangedForwardWork<kScore.mask, kMaskFunction, kBiased>{params.work, params.masks.lists}.describe(tile, item);
   } else {
     params.work.describe(tile, item);
   }

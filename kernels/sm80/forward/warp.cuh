@@ -36,8 +36,8 @@ class ForwardWarp {
     multiply_add<kDtype, (kConfig.depth() - kHeld) / kUnit / kSharers>(
         scores_, shared_.q.factor<Side::kLeft, SumOver::kColumns, kSharers>(first_row(), share()),
         keys.template factor<Side::kRight, SumOver::kColumns, kSharers>(0, kHeld / kUnit + share()), true,
-        [&](int step, int steps) {
-          if constexpr (kHeld == 0) meanwhile(step, steps);
+        [&](Progress at) {
+          if constexpr (kHeld == 0) meanwhile(at);
         });
 #pragma unroll
     for (int i = 0; i < kKeys / 2 && kSharers > 1; i += 4) {

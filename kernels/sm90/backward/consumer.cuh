@@ -27,6 +27,7 @@ class BackwardConsumer {
                            ptx::uniform(tile.unmasked.end - kRows + 1)};
       const BackwardWork& work = params_.work;
       const int blocks = ptx::uniform(tile.blocks);
+      const Lengths lengths{kMaskFunction ? ptx::uniform(tile.sequence.lengths.queries) : 0};
       int first_row = ptx::uniform(work.first_row(tile.sequence.lengths, tile.first_block));
       const int last_row = first_row - (blocks - 1) * stride;
       first_row -= ptx::uniform(tile.skipped) * stride;
@@ -39,7 +40,8 @@ class BackwardConsumer {
         const RowFacts& facts = shared_.facts[q_at_.stage()];
         const ListedBlock listed{kMasked ? ptx::uniform(facts.listed.code) : 0,
                                  kMaskFunction ? ptx::uniform(facts.listed.bits_at) : 0};
-        if constexpr (kMasked) first_row = work.first_row(work.grid.sequences.tokens, listed.id());
+        if constexpr (kMasked)
+          first_row = work.first_row(kMaskFunction ? lengths : work.grid.sequences.tokens, listed.id());
         step({params_, tile, facts, shifts_, first_row, 16 * warp_, head, listed}, !unmasked.contains(first_row),
              left > 1);
         if (++head == work.tile_heads) {

@@ -138,11 +138,15 @@ struct StepScores {
         scores[i + 1] *= derivatives[1];
       }
     }
-    if (kStaysHidden && !kForValues && masked) hide(scores, 0);
-    if (kStaysHidden && !kForValues && partial()) bits.hide(scores, 0);
-    if (!kStaysHidden && (masked || partial())) zero_hidden(scores, p, bits);
+    if constexpr (kScore.nonlinear()) {
+      if (masked || partial()) zero_hidden(scores, p, bits);
+    } else if constexpr (!kStaysHidden || !kForValues) {
+      if (masked) hide(scores, 0);
+      if (partial()) bits.hide(scores, 0);
+    }
   }
 
+  // For a nonlinear score, whose P is rounded already.
   ONCHIP_INLINE void zero_hidden(Scores& scores, RoundedScores& p, const KeyBits<kRows>& bits) const {
     u32 visible[2][ceil_div(kRows / 4, 32)];
 #pragma unroll
@@ -151,7 +155,7 @@ struct StepScores {
     for (int i = 0; i < kRows / 2; ++i) {
       if (fragment::has_bit(visible[fragment::half(i)], i / 4 * 2 + i % 2) && (!kMasked || bits.keeps(i))) continue;
       scores[i] = 0;
-      if constexpr (kScore.nonlinear()) p[i / 2] &= i % 2 == 0 ? 0xffff0000 : 0xffff;
+      p[i / 2] &= i % 2 == 0 ? 0xffff0000 : 0xffff;
     }
   }
 

@@ -59,7 +59,8 @@ ONCHIP_INLINE void open_tickets(const Tickets& tickets) {
 template <bool kChained, typename Tile, int kHalves, int kTiles, typename Work>
 ONCHIP_INLINE void schedule(TileQueue<Tile, kHalves, kTiles>& queue, const Work& work, const Tickets& tickets) {
   const WorkGrid& grid = work.grid;
-  const bool packed = grid.sequences.packed();
+  bool packed = grid.sequences.packed();
+  if constexpr (requires { Work::kMayBePacked; }) packed &= Work::kMayBePacked;
   const bool leader = ptx::lane() == 0;
   const u32 worker = blockIdx.x / kHalves, workers = gridDim.x / kHalves;
   const bool draws = blockIdx.x % kHalves == 0;

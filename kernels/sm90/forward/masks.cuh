@@ -11,25 +11,25 @@ class MaskWalk {
  public:
   ONCHIP_INLINE void begin_tile(const ForwardParams& params, const ForwardTile& tile) {
     if constexpr (kMasked) {
-      number_ = 0;
-      upcoming_ = listed_block(params, tile, 0);
-      may_lack_bits_ = kMaskFunction && ptx::uniform(tile.lacks_bits) != 0;
+      list_.begin(tile, kMaskFunction && ptx::uniform(tile.lacks_bits) != 0);
+      upcoming_ = list_.read(params, tile);
     }
   }
 
   // Goes before a block's product, whose registers are then free for the mask function.
   ONCHIP_INLINE void run_function(const WarpRows& rows) {
     if constexpr (kMaskFunction) {
-      if (may_lack_bits_ && ptx::uniform(upcoming_.lacks_bits())) rows.fetch_bits<false>(bits_, {upcoming_.code});
+      if (list_.lacks_bits() && ptx::uniform(upcoming_.lacks_bits())) rows.fetch_bits<false>(bits_, {upcoming_.code});
     }
   }
 
   // Goes between issuing a block's product and waiting for it, which hides these waits.
   ONCHIP_INLINE void next_block(ForwardShared& shared, const WarpRows& rows) {
     if constexpr (kMasked) {
-      block_ = {ptx::uniform(upcoming_.code), kMaskFunction ? ptx::uniform(upcoming_.bits_at) : 0};
-      upcoming_ = listed_block(rows.params, rows.tile, ++number_);
-      if (block_.partial() && !block_.lacks_bits()) rows.fetch_bits<true>(bits_, block_);
+      block_ = {ptx::uniform(upcoming_.code), upcoming_.bits_at};
+      upcoming_ = list_.read(rows.params, rows.tile);
+      const bool lacks_bits = list_.lacks_bits() && ptx::uniform(block_.lacks_bits());
+      if (block_.partial() && !lacks_bits) rows.fetch_bits<true>(bits_, block_);
     }
     for (int r = 0; r < 2; ++r) terms_[r] = rows.head_terms(r);
     if constexpr (kBiased) shared.bias_pipeline.wait(bias_at_);
@@ -60,8 +60,7 @@ class MaskWalk {
   }
 
  private:
-  int number_;
-  bool may_lack_bits_;  // spares other tiles a wait for their first entry
+  ListReader list_;
   HeadTerms terms_[2];
   ListedBlock block_, upcoming_;
   RowBits bits_;

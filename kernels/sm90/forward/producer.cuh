@@ -31,7 +31,8 @@ ONCHIP_INLINE void spoil_rows(ForwardShared& shared, const ForwardParams& params
 
 ONCHIP_INLINE void load_bias(ForwardShared& shared, const ForwardParams& params, const ForwardTile& tile, int block,
                              Cursor<kBiasStages>& at) {
-  const int key = kMasked ? listed_block(params, tile, block).id() : tile.first_key + block * kKeys;
+  const int key = kMasked ? params.masks.lists.at<kMaskFunction>(tile.listed, block, tile.first_key, kKeys).id()
+                          : tile.first_key + block * kKeys;
   const ptx::Corner corner{params.masks.bias_columns.of(key), tile.first_head, tile.first_token,
                            tile.sequence.q_origin};
   if constexpr (kBiasStages == 1) BlockBias::prefetch(params.masks.bias, corner, ptx::Eviction::kNormal);
@@ -105,22 +106,22 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
   ptx::Corner corner;  // of key 0
   int key;
   const ForwardTile* current;
-  int number;
-  Range unmasked;
+  ListReader list;
   const u32* screened;
   const SpoiltKeys& spoilt = params.masks.spoilt;
   const auto begin = [&](const ForwardTile& tile) {
-    corner = key_corner(kPacked, params.work.grid.sequences, params.work.visibility, tile.sequence, tile.kv_head, 0);
+    corner = key_corner(kPacked && (!kMaskFunction || params.work.grid.sequences.packed()), params.work.grid.sequences,
+                        params.work.visibility, tile.sequence, tile.kv_head, 0);
     key = tile.first_key;
     current = &tile;
-    number = 0;
-    unmasked = tile.unmasked;
+    list.begin(tile, tile.lacks_bits);
     screened = spoilt.of<kPacked>(tile.sequence, tile.kv_head);
   };
   for_each_block<kRequests>(shared, begin, [&](Cursor<kStages> at) {
     bool hides_keys = kBiased;
     if constexpr (kMasked) {
-      const ListedBlock block = listed_block(params, *current, number++);
+      const ListedBlock block = list.read(params, *current);
+      const Range unmasked = current->unmasked;
       key = block.id();
       hides_keys |= block.partial() || key < unmasked.begin || key + kKeys > unmasked.end;
     }
@@ -165,13 +166,15 @@ ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
   const int warp = ptx::uniform(threadIdx.x / 32);
   if (warp == 0 && (kMasked || kBiased)) {
     if constexpr (kMasked) ptx::wait_for_previous_kernel();
-    return schedule<false>(shared.tiles, ArrangedForwardWork<kMasked, kMaskFunction>{params.work, params.masks.lists},
+    return schedule<false>(shared.tiles,
+                           ArrangedForwardWork<kMasked, kMaskFunction, kBiased>{params.work, params.masks.lists},
                            params.tickets);
   }
   if (warp == 0) return schedule<false>(shared.tiles, params.work, params.tickets);
   ptx::wait_for_previous_kernel();
   // A packed batch has loaders of its own, because even jumping over its code costs short tiles up to 5%.
-  const bool packed = (kMaskFunction || !kScreened) && !kConfig.source.paged() && params.work.grid.sequences.packed();
+  // Under a mask function they serve both kinds, which is quicker to compile.
+  const bool packed = kMaskFunction || (!kScreened && !kConfig.source.paged() && params.work.grid.sequences.packed());
   packed ? load<true>(shared, params, warp) : load<false>(shared, params, warp);
 }
 

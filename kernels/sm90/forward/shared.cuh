@@ -92,9 +92,26 @@ struct ForwardShared {
   [[no_unique_address]] Buffers<ScoreSwap<swapped_bytes(kKeys), sizeof staging[0]>, kHalves - 1> swap;
 };
 
-ONCHIP_INLINE ListedBlock listed_block(const ForwardParams& params, const ForwardTile& tile, int number) {
-  return params.masks.lists.at<kMaskFunction>(tile.listed, number, tile.first_key, kKeys);
-}
+// Reads a tile's list in order. Most lists are written whole, and then nothing has to wait for the load.
+class ListReader {
+ public:
+  ONCHIP_INLINE void begin(const ForwardTile& tile, bool lacks_bits) {
+    next_ = tile.listed;
+    lacks_bits_ = kMaskFunction && lacks_bits;
+  }
+
+  ONCHIP_INLINE bool lacks_bits() const { return lacks_bits_; }
+
+  ONCHIP_INLINE ListedBlock read(const ForwardParams& params, const ForwardTile& tile) {
+    const ListedBlock* const own = next_++;
+    if (!lacks_bits_) return *own;
+    return params.masks.lists.at<true>(tile.listed, own - tile.listed, tile.first_key, kKeys);
+  }
+
+ private:
+  const ListedBlock* next_;
+  bool lacks_bits_;
+};
 
 // The number of the block that begins with `key` among all the blocks of quantised operands.
 ONCHIP_INLINE u32 quantized_block(const ForwardTile& tile, const ForwardParams& params, int key) {

@@ -1,6 +1,7 @@
 #include "gpu/launch/masks.hpp"
 
 #include "gpu/plan/common.hpp"
+#include "portable/mask/function_params.h"
 #include "portable/mask/list_blocks_params.h"
 #include "portable/mask/params.h"
 

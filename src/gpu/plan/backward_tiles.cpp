@@ -15,7 +15,8 @@ bool is_plain(const ScoreKind& score) { return score.folded() && !score.dropout;
 int other_registers(const BackwardConfig& config) {
   const ScoreKind& score = config.score;
   const int for_p = config.for_values ? 8 : 0;
-  if (score.function.registers > 64) return score.function.registers - 48 + (score.dropout || score.bias != 0 ? 16 : 0);
+  if (score.function.registers > 64)
+    return score.function.registers - (score.dropout || score.bias != 0 ? 32 : score.nonlinear() ? 40 : 48);
   if (score.dropout && score.bias != 0) return 56 + for_p;
   if (score.dropout || (score.bias != 0 && score.nonlinear())) return 40 + for_p;
   return is_plain(score) ? 32 : 32 + for_p;

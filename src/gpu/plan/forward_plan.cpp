@@ -159,12 +159,16 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
                       .last_section_tiles = last_section_tiles(problem, machine),
                       .order = {}};
   const int grain = problem.bias.present() ? kBiasAlignment : 1;
+  // Mask functions count keys from the start, and most keep the first ones. TMA reads zeros past the end of a tensor.
+  const bool from_start = problem.mask_mod.present() && problem.visibility.hides_nothing() && kernel.is_hopper() &&
+                          !problem.packed() && !problem.bias.present();
   ForwardWork work{.grid = grid,
                    .visibility = problem.visibility,
                    .block_keys = Divisor(kernel.keys),
                    .group_heads = Divisor(group),
                    .splits = Divisor(splits),
-                   .key_grain = Divisor(problem.fp8() ? kernel.keys : grain),
+                   .key_grain = Divisor(problem.fp8() || from_start ? kernel.keys : grain),
+                   .grain_from_start = from_start || sequences.is_paged,
                    .bias_sharers = Divisor(sharers.sequences)};
   work.set_gqa_heads(gqa_heads);
   return work;

@@ -9,7 +9,8 @@
 namespace onchip::plan {
 namespace {
 
-constexpr int kWarpsPerSm = 8;        // each thread then has 255 registers
+constexpr int kWarpsPerSm = 8;  // each thread then has 255 registers
+constexpr int kHeldColumns = 128;
 constexpr int kReservedBytes = 1024;  // of an SM's shared memory, for each CTA
 
 // A thread's registers for S, O and Q, and for the E4M3 of a block with its addresses and scales.
@@ -30,11 +31,11 @@ int ctas_per_sm(const sm80::ForwardConfig& config, const Arch& arch) {
 std::optional<sm80::ForwardConfig> fitted(sm80::ForwardConfig config, int warp_rows, Range keys, int busy_warps,
                                           int registers, const Arch& arch) {
   // A head whose warps cannot take 32 rows saves reads of shared memory, and room in it, by holding a part of Q.
-  const bool may_hold = warp_rows == 16 && config.sharers() == 1 && config.head_dim > 128 && config.score.folded() &&
-                        !config.score.dropout && !config.source.fp8_cache();
-  const int held = may_hold ? tuned("held", 128) : 0;
+  const bool may_hold = warp_rows == 16 && config.sharers() == 1 && config.head_dim > kHeldColumns &&
+                        config.score.folded() && !config.score.dropout && !config.source.fp8_cache();
+  const int held = may_hold ? kHeldColumns : 0;
   for (int block = keys.end; block >= keys.begin; block /= 2) {
-    for (int warps = tuned("warps", 4); warps <= kWarpsPerSm; warps *= 2) {
+    for (int warps = 4; warps <= kWarpsPerSm; warps *= 2) {
       config.tiling = {warps, warp_rows, block, held};
       if (block >= 4 * warps && held_registers(config) <= registers && ctas_per_sm(config, arch) * warps >= busy_warps)
         return config;

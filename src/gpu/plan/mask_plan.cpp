@@ -135,7 +135,8 @@ MaskSpace take_mask_space(Arena& arena, const Attention& problem, int64_t list_b
   space.bias_at = arena.take(bias.planes() * bias.queries * bias_row_bytes);
   space.lists_at = arena.take(list_bytes);
   const int64_t spoilt = spoilt_words(problem, paged);
-  space.spoilt_at = arena.take(spoilt > 0 ? sizeof(u32) * (spoilt + SpoiltKeys::kSpareWords) : 0);
+  space.spoilt_at =
+      arena.take(sizeof(u32) * (spoilt > 0 && problem.packed() ? spoilt + SpoiltKeys::kSpareWords : spoilt));
   int64_t groups = 0;
   for (int slot = 0; slot < std::ssize(problem.mask_mod.tensors); ++slot)
     groups += summary_groups(problem.mask_mod, slot);

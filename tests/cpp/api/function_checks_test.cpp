@@ -96,13 +96,6 @@ TEST_F(FunctionChecks, Tensors) {
   EXPECT_TRUE(refused(run_with(tensors_[0].data, args_.out.data), "overlaps score_mod->tensors[0]"));
 }
 
-TEST_F(FunctionChecks, AGpuRefusesThem) {
-  EXPECT_TRUE(refused(onchip_attention_precompile(&args_), "no GPU kernel for score_mod", ONCHIP_UNSUPPORTED));
-  move_to_gpu();
-  EXPECT_TRUE(refused(run_with(tensors_[0].device, 0), "no GPU kernel for score_mod", ONCHIP_UNSUPPORTED));
-  EXPECT_TRUE(refused(run_with(args_.score_mod, nullptr), "no GPU kernel for mask_mod", ONCHIP_UNSUPPORTED));
-}
-
 TEST_F(FunctionChecks, GradientsAreWrittenOrAdded) {
   ASSERT_EQ(run(), ONCHIP_OK);
   onchip_tensor gradient = zeros({4, 5}, ONCHIP_FLOAT32);

@@ -1,11 +1,13 @@
 // What reaches the driver in backward calls.
 #include "launch_fixture.hpp"
 #include "portable/backward/params.h"
+#include "portable/mask/function_params.h"
 #include "portable/mask/list_blocks_params.h"
 #include "portable/mask/params.h"
 #include "sm90/backward/bias_gradient_params.h"
 #include "sm90/backward/config.h"
 #include "sm90/backward/params.h"
+#include "support/sample_functions.hpp"
 
 namespace onchip::test {
 namespace {
@@ -148,6 +150,7 @@ TEST_F(BackwardLaunches, ABroadcastBiasGetsItsGradientInParts) {
   args_.mask = gpu({16, 1, 1, 256}, ONCHIP_BOOL);
   args_.bias = gpu({1, 1, 256, 256});
   gradients_.d_bias = gpu({1, 1, 256, 256});
+  args_.deterministic = 1;
   using List = ListParams<BackwardWork>;
   const auto [prepare, screen, first, list, turns, main, last, bias, sum] =
       run<PrepareMaskParams, ScreenKeysParams, PreprocessParams, List, List, BackwardParams, PostprocessParams,
@@ -166,6 +169,35 @@ TEST_F(BackwardLaunches, ABroadcastBiasGetsItsGradientInParts) {
                            {masks.spoilt.words, 4 * screen.params.words},
                            {bias.params.result.data, 4 * sum.params.keys.count * 256 * 256}});
   expect_in_workspace(used);
+}
+
+TEST_F(BackwardLaunches, ACapturedTensorIsSummedInZeroedWorkspace) {
+  set_sizes(2, 1000, 1000, 8, 8);
+  SampleFunctions sample;
+  sample.table = gpu({8, 999}, ONCHIP_FLOAT32);
+  sample.document = gpu({1000}, ONCHIP_INT64);
+  const FunctionArgs score = SampleFunctions::for_c(sample.score()), mask = SampleFunctions::for_c(sample.mask());
+  const onchip_tensor d_table = gpu({8, 999}, ONCHIP_FLOAT32);
+  args_.score_mod = &score;
+  args_.mask_mod = &mask;
+  gradients_.d_score_tensors = &d_table;
+  using List = ListParams<BackwardWork>;
+  const auto [summarise, screen, first, list, bits, main, last, learn, finish] =
+      run<SummariseParams, ScreenKeysParams, PreprocessParams, List, List, BackwardParams, PostprocessParams,
+          BiasGradientParams, FinishCapturedParams>({"summarise", "screen_keys", "backward_preprocess", "list_blocks",
+                                                     "list_blocks", "backward", "backward_postprocess", "bias_gradient",
+                                                     "finish_captured"});
+  const BlockLists& lists = main.params.masks.lists;
+  EXPECT_EQ(lists.lines(), lists.tracks.value()) << "the sequences share their lists";
+  EXPECT_EQ(bits.params.lists.bits.words, lists.bits.words);
+  EXPECT_EQ(summarise.params.tensor.data, sample.document.data);
+  EXPECT_EQ(finish.params.sums.words, learn.params.captured.words);
+  EXPECT_EQ(finish.params.gradient.data, d_table.data);
+  EXPECT_LE(learn.params.captured.words + 8 * 999, first.params.counters + first.params.counter_count);
+  expect_in_workspace({{learn.params.captured.words, 4 * 8 * 999},
+                       {lists.words, lists.bytes()},
+                       {main.params.masks.spoilt.words, 4 * screen.params.words},
+                       {summarise.params.tensor.summary, 16 * ceil_div(1000, 32)}});
 }
 
 }  // namespace

@@ -18,9 +18,11 @@
 #include "gpu/launch/forward.hpp"
 #include "gpu/launch/probe.hpp"
 #include "gpu/plan/backward_tiles.hpp"
+#include "gpu/plan/common.hpp"
 #include "gpu/plan/forward_tiles.hpp"
 #include "onchip/onchip.hpp"
 #include "support/plan_random.hpp"
+#include "support/sample_functions.hpp"
 
 namespace onchip::plan_test {
 namespace {
@@ -183,6 +185,7 @@ class RepresentativeKernels {
     Attention drafts = dense_problem(1, {1, 1}, 1, 1, 256, 256);
     drafts.tree_mask.dtype = ONCHIP_BOOL;
     add("256, tree", {plan::ForwardFamily(drafts, kHopper, {kPagedKeys}).members().back().kernel.hopper()});
+    add_functions();
     add("probe", cuda::probe_family());
     add("append", {AppendConfig{kBFloat16, true}, AppendConfig{kFloat16, false}});
   }
@@ -193,6 +196,21 @@ class RepresentativeKernels {
       const auto same = [&](const Job& job) { return job.source.text == source.text; };
       if (std::ranges::none_of(jobs, same)) jobs.push_back({name, std::move(source), config.index(), arch_});
     }
+  }
+
+  void add_functions() {
+    const test::SampleFunctions sample;
+    Backward problem = backward_of(dense_problem(1, {1, 1}, 1, 1, 128, 128));
+    problem.d_out = problem.forward.out;
+    problem.forward.mask_mod = sample.mask();
+    add("mask function", cuda::forward_family(problem.forward, kHopper));
+    add("mask function", cuda::backward_family(problem, kHopper));
+    add("mask function", {ClassifyConfig{plan::score_kind(problem.forward).function}});
+    problem.forward.mask_mod = {};
+    problem.forward.score_mod = sample.score();
+    problem.d_score_tensors = {&sample.table, 1};
+    add("score function", cuda::forward_family(problem.forward, kHopper));
+    add("score function", cuda::backward_family(problem, kHopper));
   }
 
   void add_both_passes(const Variant& variant) {

@@ -31,6 +31,9 @@ constexpr cuda::KernelConfig kPortableKernels[] = {
     ListBlocksConfig{true},
     AlignBiasConfig{},
     ScreenKeysConfig{},
+    SummariseConfig{},
+    ClassifyConfig{},
+    FinishCapturedConfig{},
 };
 
 bool is_portable(const std::string& path) { return path.starts_with("common/") || path.starts_with("portable/"); }
@@ -75,7 +78,7 @@ TEST(PortableKernels, CompileForSm80) {
       float correction[2];
       KeyBits<32> keys;
       ScaledSoftmax<true> softmax;
-      keys.fetch(mask, 0, 0, 0);
+      keys.fetch<false>(PartialBlock<false>{{mask, {}, {}}, {}}, 0, 0);
       keys.hide(data[1], 0);
       const auto lifts = [&](auto visit) { visit(0, data[2][0]); };
       softmax.start(data[0], scales, lifts);
