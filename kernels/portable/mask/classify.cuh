@@ -7,7 +7,7 @@
 
 namespace onchip {
 
-extern "C" __global__ void __launch_bounds__(ClassifyParams::kThreads)
+extern "C" __global__ void __launch_bounds__(ClassifyParams::kThreads, 2)
     onchip_classify_tiles(const __grid_constant__ WithFunctions<ClassifyParams> argument) {
   __shared__ PatchClassifier<ClassifyParams::kThreads> classifier;
   const ClassifyParams& params = argument.params;

@@ -71,7 +71,8 @@ struct ScreenKeysParams {
   int head_dim = 0;
   int v_dim = 0;
   SpoiltKeys spoilt;
-  i64 words = 0;
+  int warps_in_head = 0;  // one for each word; fewer in pages, where most words may lie past the length
+  i64 warps = 0;
 };
 
 }  // namespace onchip

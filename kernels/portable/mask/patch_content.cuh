@@ -15,8 +15,7 @@ inline constexpr int kKeysAtOnce = 32 * StoredBits::kRowWords;
 ONCHIP_INLINE int own_row() { return ptx::lane() / StoredBits::kRowWords; }
 ONCHIP_INLINE int own_word() { return ptx::lane() % StoredBits::kRowWords; }
 
-// For a whole warp. Gives the bits of the row `first_row + own_row() * step`, from the key `first_key + 32 *
-// own_word()`.
+// For a whole warp. Each lane gets its own word of its own row, where rows lie `step` apart.
 ONCHIP_INLINE u32 test_rows(const MaskTest<true>& test, int head, int first_row, int step, int first_key) {
   u32 own = 0;
 #pragma unroll

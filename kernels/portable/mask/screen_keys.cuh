@@ -1,5 +1,5 @@
-// Finds the SpoiltKeys of a call with a mask or a bias. A warp takes one word, and a lane one key. The cheap tests come
-// first: nearly every key is either seen by the first rows tried, or finite.
+// Finds the SpoiltKeys of a call with a mask or a bias. A warp takes one word at a time, and a lane one key. The cheap
+// tests come first: nearly every key is either seen by the first rows tried, or finite.
 #pragma once
 
 #include "common/element.cuh"
@@ -71,14 +71,22 @@ struct ScreenedKey {
 };
 
 // A word of a packed batch that belongs to no sequence gets keys that do not exist.
-ONCHIP_INLINE ScreenedKey key_of(const ScreenKeysParams& params, i64 word) {
+ONCHIP_INLINE ScreenedKey key_of(const ScreenKeysParams& params, int batch, int kv_head, int word) {
   const Sequences& all = params.sequences;
-  const RowIndex at = RowIndex::of(word, params.spoilt.kv_heads, params.spoilt.words_in_head);
-  if (!kMaskFunction || !params.spoilt.packed) return {params, all.at(at.batch), at.token, 32 * at.head + ptx::lane()};
-  const int owner = all.owner_of(at.head, Divisor(32), true);
+  if (!kMaskFunction || !params.spoilt.packed) return {params, all.at(batch), kv_head, 32 * word + ptx::lane()};
+  const int owner = all.owner_of(word, Divisor(32), true);
   const Sequence sequence = owner < 0 ? Sequence{} : all.piece(owner);
-  const int in_sequence = min(at.head - sequence.kv_origin / 32 - sequence.index, kMaxTokens / 32 + 1);
-  return {params, sequence, at.token, 32 * in_sequence + ptx::lane()};
+  const int in_sequence = min(word - sequence.kv_origin / 32 - sequence.index, kMaxTokens / 32 + 1);
+  return {params, sequence, kv_head, 32 * in_sequence + ptx::lane()};
+}
+
+ONCHIP_INLINE u32 screen(const ScreenedKey& own) {
+  const Range rows = own.params.visibility.rows_of(own.key, own.sequence.lengths);
+  // Keys before every row's window are never read.
+  bool suspect = own.key < own.sequence.lengths.keys && rows.size() > 0 && !own.is_plainly_seen(rows);
+  if (__any_sync(ptx::kAllLanes, suspect))
+    suspect = own.may_be_loaded() && suspect && !own.is_finite() && !own.is_seen(rows);
+  return __ballot_sync(ptx::kAllLanes, suspect);
 }
 
 extern "C" __global__ void __launch_bounds__(ScreenKeysParams::kThreads, kMaskFunction ? 2 : 4)
@@ -88,15 +96,16 @@ extern "C" __global__ void __launch_bounds__(ScreenKeysParams::kThreads, kMaskFu
   ptx::let_next_kernel_start();  // after the wait, because list_blocks may have none
   const SpoiltKeys& spoilt = params.spoilt;
   const i64 step = i64{gridDim.x} * ScreenKeysParams::kWarps;
-  for (i64 word = i64{blockIdx.x} * ScreenKeysParams::kWarps + threadIdx.x / 32; word < params.words; word += step) {
-    const ScreenedKey own = key_of(params, word);
-    const Range rows = params.visibility.rows_of(own.key, own.sequence.lengths);
-    // Keys before every row's window are never read.
-    bool suspect = own.key < own.sequence.lengths.keys && rows.size() > 0 && !own.is_plainly_seen(rows);
-    if (__any_sync(ptx::kAllLanes, suspect))
-      suspect = own.may_be_loaded() && suspect && !own.is_finite() && !own.is_seen(rows);
-    const u32 bits = __ballot_sync(ptx::kAllLanes, suspect);
-    if (ptx::lane() == 0) spoilt.words[word] = bits;
+  for (i64 warp = i64{blockIdx.x} * ScreenKeysParams::kWarps + threadIdx.x / 32; warp < params.warps; warp += step) {
+    const RowIndex at = RowIndex::of(warp, spoilt.kv_heads, params.warps_in_head);
+    u32* const words = spoilt.words + (at.batch * spoilt.kv_heads + at.token) * spoilt.words_in_head;
+    const bool is_paged = kMaskFunction && params.sequences.is_paged;
+    const int end = is_paged ? ceil_div(params.sequences.at(at.batch).lengths.keys, 32) : at.head + 1;
+#pragma unroll 1
+    for (int word = at.head; word < end; word += params.warps_in_head) {
+      const u32 bits = screen(key_of(params, at.batch, at.token, word));
+      if (ptx::lane() == 0) words[word] = bits;
+    }
   }
 }
 

@@ -9,6 +9,7 @@ namespace onchip::cuda {
 namespace {
 
 constexpr PrepareMaskConfig kMaskPreparer;
+constexpr int kPagedScreeningWarps = 64;
 
 AlignBiasConfig bias_aligner(const View& bias) { return {bias.dtype == kFloat32}; }
 
@@ -111,6 +112,8 @@ void Masks::screen_keys() const {
   const unsigned uses = plan::mask_function_uses(problem_);
   const bool by_head = given.head_stride != 0 || bias.head_stride != 0 || (uses & function::kUsesHead) != 0;
   const bool by_row = given.token_stride != 0 || bias.token_stride != 0 || (uses & function::kUsesRow) != 0;
+  const int words = spoilt_keys().words_in_head;
+  const int warps_in_head = sequences_.is_paged ? min(words, kPagedScreeningWarps) : words;
   const ScreenKeysParams params{.k = sequences_.is_paged ? View{} : by_origin(problem_.k, problem_),
                                 .v = by_origin(problem_.v, problem_),
                                 .bias = bias,
@@ -123,8 +126,9 @@ void Masks::screen_keys() const {
                                 .head_dim = problem_.head_dim,
                                 .v_dim = problem_.v_head_dim,
                                 .spoilt = spoilt_keys(),
-                                .words = plan::spoilt_words(problem_, sequences_.is_paged)};
-  launch_looping(problem_.device, key_screener(problem_), ceil_div<i64>(params.words, ScreenKeysParams::kWarps), params,
+                                .warps_in_head = warps_in_head,
+                                .warps = plan::spoilt_words(problem_, sequences_.is_paged) / words * warps_in_head};
+  launch_looping(problem_.device, key_screener(problem_), ceil_div<i64>(params.warps, ScreenKeysParams::kWarps), params,
                  queue_.stream, values_of(plan::only_mask(problem_.mask_mod)));
 }
 

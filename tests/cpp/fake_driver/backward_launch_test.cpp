@@ -166,7 +166,7 @@ TEST_F(BackwardLaunches, ABroadcastBiasGetsItsGradientInParts) {
   std::vector<Region> used = regions(first.params, main.params);
   used.insert(used.end(), {{masks.mask.words, masks.mask.layout.bytes()},
                            {masks.lists.words, masks.lists.bytes()},
-                           {masks.spoilt.words, 4 * screen.params.words},
+                           {masks.spoilt.words, 4 * screen.params.warps},
                            {bias.params.result.data, 4 * sum.params.keys.count * 256 * 256}});
   expect_in_workspace(used);
 }
@@ -196,7 +196,7 @@ TEST_F(BackwardLaunches, ACapturedTensorIsSummedInZeroedWorkspace) {
   EXPECT_LE(learn.params.captured.words + 8 * 999, first.params.counters + first.params.counter_count);
   expect_in_workspace({{learn.params.captured.words, 4 * 8 * 999},
                        {lists.words, lists.bytes()},
-                       {main.params.masks.spoilt.words, 4 * screen.params.words},
+                       {main.params.masks.spoilt.words, 4 * screen.params.warps},
                        {summarise.params.tensor.summary, 16 * ceil_div(1000, 32)}});
 }
 

@@ -179,7 +179,7 @@ TEST(MaskPlan, BackwardListsHoldEachKeptKeyOnce) {
     BlockLists lists = plan::block_lists(problem.attention, work);
     ASSERT_LE(plan.masks.lists_at + lists.bytes(), plan.workspace_bytes);
     const std::vector<int> words = make_lists<BackwardTile>(lists, work, problem.mask);
-    const auto tiles = tiles_of<BackwardTile>(ListedBackwardWork{work, lists});
+    const auto tiles = tiles_of<BackwardTile>(ListedBackwardWork<>{work, lists});
     ASSERT_NO_FATAL_FAILURE(check_lists(problem, tiles, counts, [&](const BackwardTile& tile, int block) {
       return MaskPatch{block, shifted({0, work.tile_heads}, tile.first_head),
                        shifted({0, work.block_rows.value()}, work.first_row(tile.sequence.lengths, block)),
