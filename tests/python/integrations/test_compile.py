@@ -115,6 +115,8 @@ def test_inductor_trains_with_dropout(device):
     """On a GPU this mode replays CUDA graphs from the third step on."""
     compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead" if device == "cuda" else None)
     q, k, v, _ = Problem(40).make(device)
+    # On a busy GPU, PyTorch's first replay can race with its capture and repeat the generator's very first draw.
+    torch.rand(1, device=device)
     outs = []
     for _ in range(4):
         torch.compiler.cudagraph_mark_step_begin()
