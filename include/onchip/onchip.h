@@ -37,26 +37,30 @@ typedef enum onchip_dtype {
   ONCHIP_BFLOAT16 = 3,
   ONCHIP_INT32 = 4,
   ONCHIP_INT64 = 5,
-  ONCHIP_FLOAT8_E4M3 = 6, /* for KV caches */
+  ONCHIP_FLOAT8_E4M3 = 6, /* for KV caches, and for q, k and v with descales */
   ONCHIP_BOOL = 7,        /* one byte; any but 0 is true */
   /* A tensor of these two has the shape that it was made from, its strides are ignored, and its data is opaque: valid
    * on its device and for this release only, and aligned to 256 bytes (16 on the CPU). */
-  ONCHIP_QUANTIZED = 8,     /* from onchip_quantize */
+  ONCHIP_QUANTIZED = 8,     /* from onchip_quantize, in FP8 */
   ONCHIP_PREPARED_MASK = 9, /* from onchip_prepare_mask */
 
-  ONCHIP_FLOAT8_E8M0 = 10 /* for block scales; the byte b is 2^(b - 127), and 255 is NaN */
+  ONCHIP_FLOAT8_E8M0 = 10,   /* for block scales; the byte b is 2^(b - 127), and 255 is NaN */
+  ONCHIP_INT8 = 11,          /* for KV caches */
+  ONCHIP_QUANTIZED_INT8 = 12 /* from onchip_quantize, in INT8; opaque, as ONCHIP_QUANTIZED is */
 } onchip_dtype;
 
+/* The last two give what onchip_quantize and then attention on its operands would. */
 typedef enum onchip_precision {
   ONCHIP_PRECISION_OF_INPUTS = 0,
-  ONCHIP_PRECISION_FP8 = 1 /* as onchip_quantize into the workspace, then attention on that */
+  ONCHIP_PRECISION_FP8 = 1, /* both products in E4M3 */
+  ONCHIP_PRECISION_INT8 = 2 /* Q K^T in INT8; P V in E4M3, or in 16 bits on GPUs other than Hopper */
 } onchip_precision;
 
 #define ONCHIP_CPU (-1)  /* a tensor's device; GPUs are CUDA ordinals from 0 */
 #define ONCHIP_OPEN (-1) /* a window side with no bound */
 #define ONCHIP_MAX_RANK 4
 #define ONCHIP_MAX_HEAD_DIM 576
-#define ONCHIP_MAX_FP8_HEAD_DIM 256 /* for FP8 attention; not for E4M3 caches */
+#define ONCHIP_MAX_FP8_HEAD_DIM 256 /* for attention in 8 bits; not for caches */
 #define ONCHIP_MAX_MERGE_PARTS 32
 #define ONCHIP_MAX_FUNCTION_NODES 512
 #define ONCHIP_MAX_FUNCTION_TENSORS 16
@@ -194,12 +198,16 @@ typedef struct onchip_attention_args {
   onchip_tensor bias; /* Q's type or float32; -inf hides a key */
   /* Optional. int32 [batch, q_len, kv_heads, top_k] or [tokens, kv_heads, top_k], where
    * kv_heads may be 1: a query sees only these keys of its own sequence. -1 is none, and a key that is listed twice
-   * counts twice. Not with a mask, a bias, ALiBi, dropout or FP8 attention; on a GPU, not with a deterministic backward
-   * pass. */
+   * counts twice. Not with a mask, a bias, ALiBi, dropout or 8 bits; on a GPU, not with a deterministic backward pass.
+   */
   onchip_tensor indices;
-  /* Optional. Not with indices or FP8 attention. */
+  /* Optional. Not with indices or 8 bits. */
   const onchip_function* score_mod; /* real: replaces the score, after the cap and before the bias */
   const onchip_function* mask_mod;  /* bool: false hides a key; it cannot use the score */
+  /* For q, k and v of E4M3 alone, which need all three: float32 [batch or sequences, kv_heads], where 1 broadcasts. A
+   * value is its stored number times this. P is rounded to E4M3, `out` may have any floating type, and there is no
+   * mask, bias, dropout or backward pass. */
+  onchip_tensor q_descale, k_descale, v_descale;
 } onchip_attention_args;
 
 typedef struct onchip_backward_args {
@@ -230,13 +238,14 @@ typedef struct onchip_classify_args {
   onchip_tensor any_kept, all_kept;
 } onchip_classify_args;
 
-/* Makes the three block-scaled FP8 operands of one attention call. They work only together, with the same cu_seqlens,
- * and not with dropout, a mask, a bias or the backward pass. */
+/* Makes the three 8-bit operands of one attention call. They work only together, with the same cu_seqlens, and not with
+ * dropout, a bias or the backward pass. */
 typedef struct onchip_quantize_args {
   size_t struct_size;
   onchip_tensor q, k, v;                    /* as for onchip_attention */
   onchip_tensor cu_seqlens_q, cu_seqlens_k; /* likewise */
   void *q_out, *k_out, *v_out;              /* as large as onchip_quantize_bytes says */
+  int64_t precision;                        /* ONCHIP_PRECISION_FP8, for which 0 stands too, or ONCHIP_PRECISION_INT8 */
 } onchip_quantize_args;
 
 /* Keys and values in pages. */
@@ -259,6 +268,8 @@ typedef struct onchip_paged_args {
   /* Optional. [pages, page_size, kv_heads, dim], of any floating type, and on a GPU of Q's: the last channels of
    * K, which `k` then lacks and k_scale does not apply to. */
   onchip_tensor k_rope_cache;
+  /* Optional, for a cache of 8 bits; float32 [kv_heads, dim]. A key is what the cache holds plus this. */
+  onchip_tensor k_offset;
 } onchip_paged_args;
 
 /* Rotates new tokens, quantises them if the cache is E4M3, and writes them into their pages. v, v_cache and
@@ -283,6 +294,7 @@ typedef struct onchip_append_args {
   /* In place of page_table, kv_lens and cu_seqlens: int32 or int64, [sequences, new tokens] or [tokens]. Each is
    * page * page_size + offset, or -1 to skip the token. Rotation then needs `positions`. */
   onchip_tensor slots;
+  onchip_tensor k_offset; /* optional; as for onchip_paged_attention; subtracted after the rotary embedding */
 } onchip_append_args;
 
 /* Joins results over disjoint sets of keys. */

@@ -5,11 +5,12 @@
 
 namespace onchip {
 
-// The floating members of onchip_dtype, for code that cannot include the C header.
+// Members of onchip_dtype, for code that cannot include the C header.
 inline constexpr int kFloat32 = 1;
 inline constexpr int kFloat16 = 2;
 inline constexpr int kBFloat16 = 3;
 inline constexpr int kE4M3 = 6;
+inline constexpr int kInt8 = 11;
 
 // Any tensor as [batch, token, head, dim]; strides are in elements. A side that the tensor lacks (the batch of a packed
 // tensor, the dim of an LSE, the tokens of slopes), or has with length 1, has stride 0.

@@ -20,7 +20,7 @@ void add_indices(const onchip_attention_args& args, const Rows& q, Operands& ope
   refuse_beside(is_given(args.bias), "bias");
   refuse_beside(is_given(args.alibi_slopes), "alibi_slopes");
   refuse_beside(problem.dropout != 0, "dropout");
-  refuse_beside(problem.fp8(), "FP8 precision");
+  refuse_beside(problem.eight_bits(), "FP8 precision");
   const int rank = q.packed ? 3 : 4;
   const char* sides = q.packed ? "[tokens, kv_heads or 1, top_k]" : "[batch, q_len, kv_heads or 1, top_k]";
   check_rank({"indices"}, args.indices, rank, sides);

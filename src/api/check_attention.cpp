@@ -47,14 +47,14 @@ void add_forward(const onchip_attention_args& args, const Sizes& sizes, Access r
   add_queries(Inputs(args), sizes, kFloatOrQuantized, operands, problem);
   add_keys(Inputs(args), sizes, operands, problem);
   add_results_and_options(args, sizes, results, operands, problem);
-  if (problem.fp8()) check_fp8(args, operands, problem);
+  if (problem.eight_bits()) check_fp8(args, operands, problem);
   add_mask_and_bias(args, operands, problem);
 }
 
 void add_gradients(const onchip_backward_args& args, const onchip_tensor& bias, const Sizes& sizes, Operands& operands,
                    Backward& problem) {
   const Attention& forward = problem.forward;
-  if (forward.fp8()) {
+  if (forward.eight_bits()) {
     refuse({forward.quantizes ? "precision is FP8" : "q is quantized", "; FP8 attention has no backward pass"});
   }
   if (!forward.lse.present()) refuse({"lse is missing; the backward pass needs the LSE of the forward pass"});

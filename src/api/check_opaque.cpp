@@ -28,6 +28,7 @@ Quantize check(const onchip_quantize_args* given, Purpose purpose) {
   Quantize problem{{}, args->q_out, args->k_out, args->v_out};
   add_queries(inputs, sizes, kAnyFloat, operands, problem.inputs);
   add_keys(inputs, sizes, operands, problem.inputs);
+  problem.inputs.qk_type = kE4M3;
   problem.inputs.max_q_len = problem.inputs.q_tokens;
   problem.inputs.max_kv_len = problem.inputs.kv_tokens;
   const auto bytes = quantized_bytes(problem.inputs);

@@ -72,6 +72,7 @@ void check_options(const onchip_attention_args& args, Attention& problem) {
   problem.deterministic = args.deterministic != 0;
   problem.max_multiprocessors = check_count("max_multiprocessors", args.max_multiprocessors, "for all", INT_MAX);
   problem.quantizes = check_precision(args.precision) && args.q.dtype != ONCHIP_QUANTIZED;
+  if (problem.quantizes || args.q.dtype == ONCHIP_QUANTIZED) problem.qk_type = kE4M3;
 }
 
 void check_no_dropout_or_bias(const onchip_attention_args& args, const char* kind) {

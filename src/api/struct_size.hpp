@@ -19,6 +19,8 @@ inline constexpr size_t kOldestSize<onchip_attention_args> = offsetof(onchip_att
 template <>
 inline constexpr size_t kOldestSize<onchip_backward_args> = offsetof(onchip_backward_args, d_score_tensors);
 template <>
+inline constexpr size_t kOldestSize<onchip_quantize_args> = offsetof(onchip_quantize_args, precision);
+template <>
 inline constexpr size_t kOldestSize<onchip_paged_args> = offsetof(onchip_paged_args, unit_scales);
 template <>
 inline constexpr size_t kOldestSize<onchip_append_args> = offsetof(onchip_append_args, unit_scales);

@@ -14,7 +14,7 @@
 namespace onchip {
 
 static_assert(kFloat32 == ONCHIP_FLOAT32 && kFloat16 == ONCHIP_FLOAT16 && kBFloat16 == ONCHIP_BFLOAT16 &&
-              kE4M3 == ONCHIP_FLOAT8_E4M3);
+              kE4M3 == ONCHIP_FLOAT8_E4M3 && kInt8 == ONCHIP_INT8);
 
 constexpr int element_bytes(int dtype) {
   if (dtype == ONCHIP_INT64) return 8;
@@ -59,12 +59,16 @@ struct Attention {
   uint64_t dropout_seed = 0;
   View dropout_seed_tensor;
   bool deterministic = false;
-  bool quantizes = false;       // ONCHIP_PRECISION_FP8, on inputs that are not quantised yet
   int max_multiprocessors = 0;  // 0: all
+
+  int qk_type = 0;                       // kE4M3 or kInt8, if Q and K are multiplied in 8 bits
+  bool quantizes = false;                // a precision was asked for, on inputs that are not quantised yet
+  View q_descale, k_descale, v_descale;  // of E4M3 inputs; the batch is the sequence, and the heads are KV heads
 
   [[nodiscard]] bool packed() const { return cu_seqlens_q.present(); }
   [[nodiscard]] int tensor_batch() const { return packed() ? 1 : batch; }  // the length of q's batch side
-  [[nodiscard]] bool fp8() const { return quantizes || q.dtype == ONCHIP_QUANTIZED; }
+  [[nodiscard]] bool eight_bits() const { return qk_type != 0; }
+  [[nodiscard]] bool descaled() const { return q.dtype == kE4M3; }
   [[nodiscard]] bool masked() const { return mask.present() || mask_mod.present(); }
   [[nodiscard]] bool has_functions() const { return score_mod.present() || mask_mod.present(); }
 
@@ -85,7 +89,7 @@ struct Backward {
 };
 
 struct Quantize {
-  Attention inputs;  // the sizes, q, k, v and cu_seqlens alone
+  Attention inputs;  // the sizes, q, k, v, cu_seqlens and qk_type alone
   void* q_out = nullptr;
   void* k_out = nullptr;
   void* v_out = nullptr;

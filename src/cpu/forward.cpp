@@ -76,7 +76,7 @@ class ForwardWorker {
         k_(ops, inputs.k),
         v_(ops, inputs.v),
         // Past its dim, a row of a tile must hold zeros up to the next whole vector.
-        shares_tile_(problem.v_in_k && !problem.fp8() && problem.v_head_dim % ops.lanes == 0),
+        shares_tile_(problem.v_in_k && !problem.eight_bits() && problem.v_head_dim % ops.lanes == 0),
         out_(max_rows, problem.v_head_dim),
         scores_(kTileKeys * kPanelRows) {}
 
@@ -169,7 +169,7 @@ void attend(const Attention& problem, const ForwardInputs& inputs, const TileOps
 }
 
 void forward(const Attention& problem, const TileOps& ops) {
-  if (problem.fp8()) return forward_fp8(problem, ops);
+  if (problem.eight_bits()) return forward_fp8(problem, ops);
   attend(problem, {{problem.q, problem.head_dim}, {problem.k, problem.head_dim}, {problem.v, problem.v_head_dim}}, ops);
 }
 

@@ -139,7 +139,7 @@ void forward(const Attention& problem, const Allocate& allocate, void* stream) {
   }
   const auto run = [&](const plan::ForwardLaunch& part, const Kernel& its_kernel) {
     ForwardParams params = hopper_params(part.problem, part.plan, queue);
-    problem.fp8() ? read_quantized(params, problem, part, operands) : read_tensors(params, part.problem);
+    problem.eight_bits() ? read_quantized(params, problem, part, operands) : read_tensors(params, part.problem);
     launch_forward(its_kernel, params, part.problem, part.plan, queue);
   };
   run(call.body, kernel);

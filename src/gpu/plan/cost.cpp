@@ -32,7 +32,9 @@ double hbm_seconds(double bytes, const RatedMachine& gpu) { return bytes / (kHbm
 
 double all_heads(const Attention& problem) { return double(problem.batch) * problem.heads; }
 
-double input_bytes(const Attention& problem, const View& view) { return problem.fp8() ? 1 : element_bytes(view.dtype); }
+double input_bytes(const Attention& problem, const View& view) {
+  return problem.eight_bits() ? 1 : element_bytes(view.dtype);
+}
 
 double key_and_value_bytes(const Attention& problem) {
   return input_bytes(problem, problem.k) * (problem.head_dim + problem.v_head_dim);

@@ -12,7 +12,7 @@ bool rows_are_alike(const Attention& problem) {
 }
 
 Attention only_queries(Attention problem, Range queries) {
-  if (!problem.fp8()) problem.q = from_token(problem.q, queries.begin);
+  if (!problem.eight_bits()) problem.q = from_token(problem.q, queries.begin);
   problem.out = from_token(problem.out, queries.begin);
   problem.lse = from_token(problem.lse, queries.begin);
   problem.q_tokens = problem.max_q_len = queries.size();
@@ -32,7 +32,8 @@ int tail_queries(const Attention& problem, const ForwardCut& cut, const Machine&
   const int tail = problem.q_tokens - static_cast<int>(body);
   const double wave_seconds = cut.seconds / double(waves + 1);
   // The tail reads all of K and V again, and has too little arithmetic to hide that.
-  const double bytes = double(key_rows(problem)) * (problem.head_dim + problem.v_head_dim) * (problem.fp8() ? 1 : 2);
+  const double bytes =
+      double(key_rows(problem)) * (problem.head_dim + problem.v_head_dim) * (problem.eight_bits() ? 1 : 2);
   const double tail_seconds = choose_cut(only_queries(problem, {0, tail}), {}, machine).seconds;
   const double saved = wave_seconds - tail_seconds - bytes / machine.arch->hbm_bytes;
   return saved > kSecondLaunchSeconds + 0.015 * cut.seconds ? tail : 0;

@@ -78,7 +78,7 @@ Estimate estimate(const Attention& problem, const ForwardChoice& choice, int gqa
     blocks = keys / kernel.keys + 0.5;
   }
   const int packs = problem.heads / gqa_heads;
-  const int width = round_up(problem.head_dim, problem.fp8() ? 32 : 16) + round_up(problem.v_head_dim, 16);
+  const int width = round_up(problem.head_dim, problem.eight_bits() ? 32 : 16) + round_up(problem.v_head_dim, 16);
   const double sm_flops = arch.wgmma && !kernel.is_hopper() ? arch.sm_flops * kWarpMmaShare : arch.sm_flops;
   return {choice, gqa_heads, ranks * max(problem.batch, 1) * packs, blocks, sm_flops, width / kernel.halves()};
 }
@@ -147,7 +147,7 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
   const int group = problem.heads / problem.kv_heads;
   const int64_t section_bytes = machine.l2_bytes / 24 / 1024 * 1024;
   const int token_bytes =
-      (problem.head_dim + problem.v_head_dim) * (problem.fp8() || kernel.source.fp8_cache() ? 1 : 2);
+      (problem.head_dim + problem.v_head_dim) * (problem.eight_bits() || kernel.source.fp8_cache() ? 1 : 2);
   const BiasSharers sharers = bias_sharers(problem);
   const int together = sharers.sequences * sharers.kv_heads;
   const WorkGrid grid{.sequences = sequences,
@@ -167,7 +167,7 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
                    .block_keys = Divisor(kernel.keys),
                    .group_heads = Divisor(group),
                    .splits = Divisor(splits),
-                   .key_grain = Divisor(problem.fp8() || from_start ? kernel.keys : grain),
+                   .key_grain = Divisor(problem.eight_bits() || from_start ? kernel.keys : grain),
                    .grain_from_start = from_start || sequences.is_paged,
                    .bias_sharers = Divisor(sharers.sequences)};
   work.set_gqa_heads(gqa_heads);

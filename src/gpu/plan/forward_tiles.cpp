@@ -62,7 +62,8 @@ std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width,
 }  // namespace
 
 ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySource source) {
-  if (problem.fp8() && !arch.wgmma) refuse({arch.name(), " has no kernel for FP8 attention"}, ONCHIP_UNSUPPORTED);
+  if (problem.eight_bits() && !arch.wgmma)
+    refuse({arch.name(), " has no kernel for FP8 attention"}, ONCHIP_UNSUPPORTED);
   source.format = source.either_scales();
   const bool fits = is_usual(problem) || (runs_in_halves(problem) && !source.gathered());
   // Hopper's loaders of pages follow no lists of blocks.
@@ -71,12 +72,12 @@ ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySour
 }
 
 void ForwardFamily::add_hopper(const Attention& problem, const Arch& arch, KeySource source) {
-  if (problem.fp8()) source.format = kBlockScaledFp8;
+  if (problem.eight_bits()) source.format = kBlockScaledFp8;
   if (source.fp8_cache()) source.layout = kPagedKeys;
   const int out_type = problem.out.dtype == kFloat16 ? kFloat16 : kBFloat16;
   const int halves = halves_of(problem);
-  const ForwardConfig config{.dtype = problem.fp8() ? out_type : problem.q.dtype,
-                             .depth = round_up(problem.head_dim / halves, problem.fp8() ? 32 : 16),
+  const ForwardConfig config{.dtype = problem.eight_bits() ? out_type : problem.q.dtype,
+                             .depth = round_up(problem.head_dim / halves, problem.eight_bits() ? 32 : 16),
                              .v_dim = problem.v_head_dim / halves,
                              .aligned_out = has_aligned_rows(problem.out, problem.v_head_dim, 8),
                              .chunked = problem.visibility.chunk > 0,

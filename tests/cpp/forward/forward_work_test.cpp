@@ -118,6 +118,7 @@ void for_random_plans(Offsets offsets, void (*check)(const Walk&), bool only_fp8
     SCOPED_TRACE(seed);
     RandomProblem random(seed, offsets);
     random.attention.quantizes = (only_fp8 || seed % 4 == 0) && random.attention.dropout == 0;
+    random.attention.qk_type = random.attention.quantizes ? kE4M3 : 0;
     if (only_fp8 && !random.attention.quantizes) continue;
     const Walk walk(random.attention, random.machine);
     ASSERT_LE(walk.plan.blocks, random.machine.sms);

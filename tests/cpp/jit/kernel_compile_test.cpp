@@ -173,6 +173,7 @@ class RepresentativeKernels {
     for (const int dim : {64, 128, 256}) {
       Attention problem = dense_problem(1, {1, 1}, 1, 1, dim, dim);
       problem.quantizes = true;
+      problem.qk_type = kE4M3;
       add("FP8 " + std::to_string(dim), cuda::forward_family(problem, kHopper));
       problem.softcap = 30;
       if (dim == 128) add("FP8 128, softcap", cuda::forward_family(problem, kHopper));

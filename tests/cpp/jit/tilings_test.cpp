@@ -98,6 +98,7 @@ Attention attention_of(const Kind& kind, const Shape& shape) {
   if (kind.has("window")) problem.visibility.left = shape.lengths.keys * 3 / 4;
   if (kind.has("chunk")) problem.visibility.chunk = shape.lengths.keys * 3 / 4;
   problem.quantizes = kind.call == "fp8";
+  problem.qk_type = problem.quantizes ? kE4M3 : 0;
   return problem;
 }
 
