@@ -36,6 +36,17 @@ ONCHIP_INLINE float2 unpack(u32 pair) {
   }
 }
 
+// `a` goes to the lowest byte. Rounds to nearest even and saturates to -128 .. 127; NaN becomes 0.
+ONCHIP_INLINE u32 pack_int8(float a, float b, float c, float d) {
+  u32 four;
+  asm("{.reg .s32 a, b, c, d; .reg .b32 high;"
+      " cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;"
+      " cvt.pack.sat.s8.s32.b32 high, d, c, 0; cvt.pack.sat.s8.s32.b32 %0, b, a, high;}"
+      : "=r"(four)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return four;
+}
+
 #if __CUDA_ARCH__ >= 890
 // `a` goes to the lowest byte. What is too large becomes 448, also if infinite; NaN stays NaN.
 ONCHIP_INLINE u32 pack_e4m3(float a, float b, float c, float d) {

@@ -36,13 +36,13 @@ struct Matrix {
   [[nodiscard]] ONCHIP_INLINE Matrix from_row(int64_t index) const { return {row(index), stride}; }
 };
 
-// Rows in a caller's tensor, of any floating type; strides are in elements.
+// Rows in a caller's tensor, of any floating type or INT8; strides are in elements.
 struct TensorRows {
   void* data = nullptr;
   int dtype = 0;
   int64_t row_stride = 0;
   int64_t dim_stride = 0;
-  const float* scales = nullptr;  // optional: what each row of E4M3 numbers is multiplied by as it is loaded
+  const float* scales = nullptr;  // optional: what each row of 8-bit numbers is multiplied by as it is loaded
   int64_t scale_stride = 0;
 };
 

@@ -103,4 +103,26 @@ struct E4M3 {
   }
 };
 
+// What is too large becomes 127 or -127, and NaN becomes 0.
+struct Int8 {
+  using Stored = int8_t;
+
+  ONCHIP_INLINE static float widen(int8_t stored) { return stored; }
+
+  ONCHIP_INLINE static int narrow(float value) {
+    // The last bit of a float near this one is worth 1.
+    constexpr float kRounder = 0x1.8p23F;
+    const int bits = std::bit_cast<int>(value);
+    const int magnitude = bits & 0x7FFFFFFF;
+    const int bounded = magnitude > 0x7F800000 ? 0 : min(magnitude, std::bit_cast<int>(127.0F)) | (bits ^ magnitude);
+    return std::bit_cast<int>(std::bit_cast<float>(bounded) + kRounder) - std::bit_cast<int>(kRounder);
+  }
+
+  ONCHIP_INLINE static Floats load_vector(const int8_t* from) {
+    return stdx::static_simd_cast<Floats>(Ints(from, stdx::element_aligned));
+  }
+
+  ONCHIP_INLINE static void store_vector(Floats values, int8_t* to) { store_lane_by_lane<Int8>(values, to); }
+};
+
 }  // namespace onchip::cpu::ONCHIP_CPU_ISA

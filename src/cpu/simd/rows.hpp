@@ -26,7 +26,7 @@ void load_rows_of(const TensorRows& from, int rows, int dim, Matrix to) {
     const auto* source = static_cast<const typename Element::Stored*>(from.data) + row * from.row_stride;
     float* target = to.row(row);
     prefetch_later_row(source, from.row_stride, vector_end);
-    const bool is_scaled = std::is_same_v<Element, E4M3> && from.scales != nullptr;
+    const bool is_scaled = sizeof(*source) == 1 && from.scales != nullptr;
     const float scale = is_scaled ? from.scales[row * from.scale_stride] : 1;
     for (int at = 0; at < vector_end; at += kLanes) {
       const Floats values = Element::load_vector(source + at);
@@ -45,6 +45,7 @@ inline void load_rows(const TensorRows& from, int rows, int dim, Matrix to) {
   if (from.dtype == ONCHIP_BFLOAT16) return load_rows_of<BFloat16>(from, rows, dim, to);
   if (from.dtype == ONCHIP_FLOAT16) return load_rows_of<Float16>(from, rows, dim, to);
   if (from.dtype == ONCHIP_FLOAT8_E4M3) return load_rows_of<E4M3>(from, rows, dim, to);
+  if (from.dtype == ONCHIP_INT8) return load_rows_of<Int8>(from, rows, dim, to);
   load_rows_of<Float32>(from, rows, dim, to);
 }
 
@@ -62,6 +63,7 @@ inline void store_row(const float* from, float factor, int dim, const TensorRows
   if (to.dtype == ONCHIP_BFLOAT16) return store_row_of<BFloat16>(from, factor, dim, to);
   if (to.dtype == ONCHIP_FLOAT16) return store_row_of<Float16>(from, factor, dim, to);
   if (to.dtype == ONCHIP_FLOAT8_E4M3) return store_row_of<E4M3>(from, factor, dim, to);
+  if (to.dtype == ONCHIP_INT8) return store_row_of<Int8>(from, factor, dim, to);
   if (!accumulate) return store_row_of<Float32>(from, factor, dim, to);
   auto* target = static_cast<float*>(to.data);
   for (int at = 0; at < dim; ++at) target[at * to.dim_stride] += from[at] * factor;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <numeric>
 
 #include "core/error.hpp"
@@ -61,6 +62,24 @@ TEST_P(CpuTileOps, WidensAndScalesEveryE4M3Code) {
     for (int at = 0; at < 256; ++at) {
       const double wanted = scale * decode_e4m3(first[at * stride]);
       ASSERT_TRUE(widened[at] == wanted || (std::isnan(wanted) && std::isnan(widened[at]))) << at;
+    }
+  }
+}
+
+TEST_P(CpuTileOps, NarrowsToTheNearestEvenInt8AndWidensAgain) {
+  std::vector<float> values = {INFINITY, -INFINITY, 3e38F, NAN};
+  for (int quarters = -520; quarters <= 520; ++quarters) values.push_back(static_cast<float>(quarters) / 4);
+  std::vector<int8_t> narrowed(values.size());
+  std::vector<float> widened(values.size() + cpu::kMaxLanes);
+  const float scale = 3;
+  for (const int stride : {1, -1}) {
+    int8_t* first = stride == 1 ? &narrowed.front() : &narrowed.back();
+    ops().store(values.data(), 1, std::ssize(values), {first, ONCHIP_INT8, 0, stride}, false);
+    ops().load({first, ONCHIP_INT8, 0, stride, &scale}, 1, std::ssize(values), {widened.data(), 0});
+    for (int at = 0; at < std::ssize(values); ++at) {
+      const float wanted = std::isnan(values[at]) ? 0 : std::nearbyint(std::clamp(values[at], -127.0F, 127.0F));
+      ASSERT_EQ(first[at * stride], wanted) << values[at];
+      ASSERT_EQ(widened[at], scale * wanted) << values[at];
     }
   }
 }
