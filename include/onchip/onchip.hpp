@@ -156,7 +156,8 @@ inline std::array<onchip_tensor, 3> quantize(const onchip_quantize_args& args, v
   operands[0].data = args.q_out;
   operands[1].data = args.k_out;
   operands[2].data = args.v_out;
-  for (onchip_tensor& operand : operands) operand.dtype = ONCHIP_QUANTIZED;
+  const bool is_int8 = args.precision == ONCHIP_PRECISION_INT8;
+  for (onchip_tensor& operand : operands) operand.dtype = is_int8 ? ONCHIP_QUANTIZED_INT8 : ONCHIP_QUANTIZED;
   return operands;
 }
 

@@ -54,6 +54,8 @@ CallArgs read_call(const CallKind& kind, Inputs inputs, OptionReader& option, nb
   CallArgs args;
   read_options(option, args);
   const nb::handle quantized_shapes = option.object("quantized_shapes"_key);
+  int32_t quantized_to = ONCHIP_PRECISION_FP8;
+  if (quantized_shapes) option.precision("quantized_to"_key, quantized_to);
   const nb::handle prepared_mask_shape = option.object("prepared_mask_shape"_key);
   const nb::handle heads_first = option.object("heads_first"_key);
   if (option.has_unread()) {  // so that a call without functions pays for no lookup
@@ -63,7 +65,8 @@ CallArgs read_call(const CallKind& kind, Inputs inputs, OptionReader& option, nb
 
   const auto operand = [&](nb::handle source, size_t part) {
     if (!quantized_shapes) return read_tensor(source, kind.names[part]);
-    return read_opaque(source, kind.names[part], ONCHIP_QUANTIZED, third_of(quantized_shapes, part));
+    const onchip_dtype dtype = quantized_to == ONCHIP_PRECISION_INT8 ? ONCHIP_QUANTIZED_INT8 : ONCHIP_QUANTIZED;
+    return read_opaque(source, kind.names[part], dtype, third_of(quantized_shapes, part));
   };
   args.q = operand(inputs.get<"q">(), 0);
   args.k = operand(inputs.get<"k">(), 1);
@@ -79,19 +82,13 @@ CallArgs read_call(const CallKind& kind, Inputs inputs, OptionReader& option, nb
                         kind.mask_rank);
   args.bias = with_rank(inputs.tensor<"bias">(), kScoreRank);
   args.indices = inputs.tensor<"indices">();
+  args.q_descale = with_rank(inputs.tensor<"q_descale">(), 2);
+  args.k_descale = with_rank(inputs.tensor<"k_descale">(), 2);
+  args.v_descale = with_rank(inputs.tensor<"v_descale">(), 2);
   args.out = read_result(out, "out");
   args.lse = read_result(lse, "lse");
   if (heads_first) put_length_first({&args.q, &args.k, &args.v, &args.out});
   return args;
-}
-
-// The library's own refusal would name C functions.
-void refuse_plain_fp8(const onchip_tensor& tensor, const char* name) {
-  if (tensor.dtype != ONCHIP_FLOAT8_E4M3) return;
-  fail(PyExc_TypeError,
-       "%s has type float8_e4m3fn; pass unquantised tensors through onchip.quantize, or use onchip.compat.fa3, "
-       "which takes E4M3 tensors with their descales",
-       name);
 }
 
 template <class Args>
@@ -101,6 +98,7 @@ void read_pages(Pages pages, OptionReader& option, Args& args) {
   args.k_scale = with_rank(pages.tensor<"k_scale">(), 1);
   args.v_scale = with_rank(pages.tensor<"v_scale">(), 1);
   args.k_rope_cache = pages.tensor<"k_rope_cache">();
+  args.k_offset = pages.tensor<"k_offset">();
   option.flag("unit_scales"_key, args.unit_scales);
 }
 
@@ -108,11 +106,7 @@ void read_pages(Pages pages, OptionReader& option, Args& args) {
 
 CallArgs read_attention(Inputs inputs, const nb::dict& options, nb::handle out, nb::handle lse) {
   OptionReader option(options);
-  CallArgs args = read_call(kContiguous, inputs, option, out, lse);
-  refuse_plain_fp8(args.q, "q");
-  refuse_plain_fp8(args.k, "k");
-  refuse_plain_fp8(args.v, "v");
-  return args;
+  return read_call(kContiguous, inputs, option, out, lse);
 }
 
 BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, Gradients gradients) {
@@ -129,8 +123,11 @@ BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options
   return args;
 }
 
-QuantizeArgs read_quantize(Inputs inputs) {
+QuantizeArgs read_quantize(Inputs inputs, const nb::dict& options) {
   QuantizeArgs args;
+  OptionReader option(options);
+  option.precision("precision"_key, args.precision);
+  option.finish();
   args.q = inputs.tensor<"q">();
   args.k = inputs.tensor<"k">();
   args.v = inputs.tensor<"v">();

@@ -18,7 +18,7 @@ CallArgs read_attention(Inputs inputs, const nb::dict& options, nb::handle out, 
 BackwardArgs read_backward(const AttentionArgs& forward, const nb::dict& options, Gradients gradients);
 
 // The outputs are left null.
-QuantizeArgs read_quantize(Inputs inputs);
+QuantizeArgs read_quantize(Inputs inputs, const nb::dict& options);
 
 // The k and v of `inputs` are caches. Fills `attention` too, to which the result points.
 PagedArgs read_paged(Inputs inputs, const nb::dict& options, Pages pages, nb::handle out, nb::handle lse,

@@ -103,13 +103,15 @@ class OptionReader {
     if (PyErr_Occurred() != nullptr) refuse(PyExc_TypeError, key.text, value, "an integer");
   }
 
-  void precision(Key key, int32_t& target) {
+  template <typename Integer>
+  void precision(Key key, Integer& target) {
     const nb::handle value = object(key);
     if (!value) return;
-    if (!PyUnicode_Check(value.ptr()) || PyUnicode_CompareWithASCIIString(value.ptr(), "fp8") != 0) {
-      refuse(PyExc_ValueError, key.text, value, "None or 'fp8'");
-    }
-    target = ONCHIP_PRECISION_FP8;
+    const auto is = [&](const char* name) {
+      return PyUnicode_Check(value.ptr()) && PyUnicode_CompareWithASCIIString(value.ptr(), name) == 0;
+    };
+    if (!is("fp8") && !is("int8")) refuse(PyExc_ValueError, key.text, value, "None, 'fp8' or 'int8'");
+    target = is("fp8") ? ONCHIP_PRECISION_FP8 : ONCHIP_PRECISION_INT8;
   }
 
   // Null if absent or None.

@@ -95,7 +95,9 @@ nb::object Memory::new_dense(onchip_tensor& view, nb::handle dtype) {
 
 // `view` has the length before the heads, whatever order the tensor is to have.
 nb::object Memory::new_operand(onchip_tensor& view) {
-  const nb::object dtype = dtype_of(inputs_.get<"q">());
+  const bool widens = view.dtype == ONCHIP_FLOAT8_E4M3;
+  if (widens) view.dtype = ONCHIP_BFLOAT16;
+  const nb::object dtype = widens ? pytorch("bfloat16"_key) : dtype_of(inputs_.get<"q">());
   if (!heads_first_) return new_dense(view, dtype);
   make_dense(view);  // these are the transposed strides
   swap_length_and_heads(view);

@@ -83,15 +83,15 @@ nb::tuple backward(const nb::tuple& inputs, const nb::dict& options, nb::handle 
   return results;
 }
 
-nb::tuple quantized_bytes(const nb::tuple& inputs) {
-  const QuantizeArgs args = read_quantize(inputs);
+nb::tuple quantized_bytes(const nb::tuple& inputs, const nb::dict& options) {
+  const QuantizeArgs args = read_quantize(inputs, options);
   std::array<size_t, 3> bytes{};
   call(onchip_quantize_bytes, &args, bytes.data());
   return nb::make_tuple(bytes[0], bytes[1], bytes[2]);
 }
 
-void quantize(const nb::tuple& inputs, nb::handle q_out, nb::handle k_out, nb::handle v_out) {
-  QuantizeArgs args = read_quantize(inputs);
+void quantize(const nb::tuple& inputs, const nb::dict& options, nb::handle q_out, nb::handle k_out, nb::handle v_out) {
+  QuantizeArgs args = read_quantize(inputs, options);
   args.q_out = address_of(q_out);
   args.k_out = address_of(k_out);
   args.v_out = address_of(v_out);
@@ -295,8 +295,8 @@ NB_MODULE(_core, module) {
   module.def("route", [](const nb::tuple& tensors) { return static_cast<int>(route(tensors)); });
   module.def("attention", attention, "inputs"_a, "options"_a, "out"_a, "lse"_a.none());
   module.def("backward", backward, "inputs"_a, "options"_a, "out"_a, "lse"_a, "gradients"_a, "shard"_a, "accumulate"_a);
-  module.def("quantized_bytes", quantized_bytes, "inputs"_a);
-  module.def("quantize", quantize, "inputs"_a, "q_out"_a, "k_out"_a, "v_out"_a);
+  module.def("quantized_bytes", quantized_bytes, "inputs"_a, "options"_a);
+  module.def("quantize", quantize, "inputs"_a, "options"_a, "q_out"_a, "k_out"_a, "v_out"_a);
   module.def("prepared_mask_bytes", prepared_mask_bytes, "mask"_a);
   module.def("prepare_mask", prepare_mask, "mask"_a, "prepared"_a);
   module.def("classify_tiles", classify_tiles, "form"_a, "q_len"_a, "kv_len"_a, "tile"_a, "any_kept"_a, "all_kept"_a);

@@ -24,15 +24,16 @@ constexpr Dtype kDtypes[]{{ONCHIP_BFLOAT16, "bfloat16", {4, 16, 1}},
                           {ONCHIP_INT64, "int64", {0, 64, 1}},
                           {ONCHIP_BOOL, "bool", {6, 8, 1}},
                           {ONCHIP_FLOAT8_E4M3, "float8_e4m3fn", {10, 8, 1}},
-                          {ONCHIP_FLOAT8_E8M0, "float8_e8m0fnu", {14, 8, 1}}};
+                          {ONCHIP_FLOAT8_E8M0, "float8_e8m0fnu", {14, 8, 1}},
+                          {ONCHIP_INT8, "int8", {0, 8, 1}}};
 
 int32_t dtype_named(std::string_view dtype, const char* name) {
   if (dtype.starts_with("torch.")) dtype.remove_prefix(sizeof "torch");
   const Dtype* found = std::ranges::find(kDtypes, dtype, &Dtype::name);
   if (found != std::end(kDtypes)) return found->code;
   fail(PyExc_TypeError,
-       "%s has type %s; onchip takes bfloat16, float16 and float32, float8_e4m3fn for caches, float8_e8m0fnu for "
-       "their block scales, bool for masks, and int32 or int64 for indices",
+       "%s has type %s; onchip takes bfloat16, float16 and float32, float8_e4m3fn with scales, int8 for caches, "
+       "float8_e8m0fnu for their block scales, bool for masks, and int32 or int64 for indices",
        name, std::string(dtype).c_str());
 }
 

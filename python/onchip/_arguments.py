@@ -24,6 +24,9 @@ class Inputs(NamedTuple):
     mask: Any = None
     bias: Any = None
     indices: Any = None
+    q_descale: Any = None
+    k_descale: Any = None
+    v_descale: Any = None
 
 
 class Options(TypedDict, total=False):
@@ -45,9 +48,14 @@ class Options(TypedDict, total=False):
     # With one of these, the inputs that it describes are arrays of opaque bytes.
     quantized_shapes: tuple[int, ...] | None  # those of q, k and v, end to end
     prepared_mask_shape: tuple[int, ...] | None
+    quantized_to: str | None  # with quantized_shapes: the precision of the operands, "fp8" by default
     # With this, q, k, v, the output and their gradients are [batch, heads, length, dim]. It says how new ones lie in
     # memory: "contiguous", or "transposed" from [batch, length, heads, dim].
     heads_first: str | None
+
+
+class QuantizeOptions(TypedDict, total=False):
+    precision: str | None
 
 
 class Form(NamedTuple):
@@ -93,6 +101,7 @@ class Pages(NamedTuple):
     k_scale: Any = None
     v_scale: Any = None
     k_rope_cache: Any = None
+    k_offset: Any = None
 
 
 class NewTokens(NamedTuple):

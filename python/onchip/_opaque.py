@@ -16,10 +16,11 @@ class Quantized(NamedTuple):
     dtype: Any
     cu_seqlens_q: Any
     cu_seqlens_k: Any
+    precision: str | None
 
 
 class QuantizedOperand(Generic[Bytes]):
-    """One of q, k and v in block-scaled FP8, with the `shape` and `dtype` of what it was made from."""
+    """One of q, k and v in 8 bits, with the `shape` and `dtype` of what it was made from."""
 
     def __init__(self, whole: Quantized, name: str, shape: tuple[int, ...]) -> None:
         self._whole = whole
@@ -28,7 +29,7 @@ class QuantizedOperand(Generic[Bytes]):
         self.dtype = whole.dtype
 
     def __repr__(self) -> str:
-        return f"<quantised {self._name} of shape {self.shape}, from {self.dtype}>"
+        return f"<quantised {self._name} of shape {self.shape}, from {self.dtype} to {self._whole.precision}>"
 
 
 class PreparedMask(Generic[Bytes]):

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_LEAST_SCALE, _MOST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+
 
 def flag(value: Any, name: str) -> bool:
     """Truth alone would take "false" for True."""
@@ -27,3 +29,13 @@ def require_number(value: Any, name: str) -> None:
 def require_integer(value: Any, name: str) -> None:
     if type(value) is not int and (isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__")):
         raise TypeError(f"{name} is {value!r}; expected an integer")
+
+
+def checked_scale(scale: Any, name: str) -> Any:
+    """Checks a plain number here, because its value can no longer be read once it is on a GPU."""
+    if not isinstance(scale, (int, float, np.generic)):
+        return scale
+    require_number(scale, name)
+    if not _LEAST_SCALE <= float(scale) <= _MOST_SCALE:
+        raise ValueError(f"{name} is {scale}; expected a number that is positive and finite in float32")
+    return float(scale)

@@ -20,7 +20,7 @@ void add_indices(const onchip_attention_args& args, const Rows& q, Operands& ope
   refuse_beside(is_given(args.bias), "bias");
   refuse_beside(is_given(args.alibi_slopes), "alibi_slopes");
   refuse_beside(problem.dropout != 0, "dropout");
-  refuse_beside(problem.eight_bits(), "FP8 precision");
+  refuse_beside(problem.eight_bits(), "8-bit precision");
   const int rank = q.packed ? 3 : 4;
   const char* sides = q.packed ? "[tokens, kv_heads or 1, top_k]" : "[batch, q_len, kv_heads or 1, top_k]";
   check_rank({"indices"}, args.indices, rank, sides);
@@ -28,6 +28,24 @@ void add_indices(const onchip_attention_args& args, const Rows& q, Operands& ope
   const int heads = args.indices.shape[rank - 2] == 1 ? 1 : problem.kv_heads;
   const Rows rows{q.packed, q.batch, q.tokens, heads, problem.top_k};
   problem.indices = operands.add({"indices"}, args.indices, kOnlyInt32, rows.shape(sides));
+}
+
+void add_descales(const onchip_attention_args& args, Operands& operands, Attention& problem) {
+  const auto add = [&](Name name, const onchip_tensor& descale) {
+    if (!problem.descaled()) {
+      if (!is_given(descale)) return View{};
+      refuse({name, " is given, but q has dtype ", dtype_name(problem.q.dtype), "; only float8_e4m3 has descales"});
+    }
+    if (!is_given(descale)) {
+      refuse({"q has dtype float8_e4m3 and ", name, " is missing; give q_descale, k_descale and v_descale"});
+    }
+    const Shape shape{
+        2, {problem.batch, problem.kv_heads}, {kBatch, kHead}, "[batch or sequences, kv_heads], where a side may be 1"};
+    return operands.add(name, descale, kOnlyFloat32, broadcast(shape, descale));
+  };
+  problem.q_descale = add({"q_descale"}, args.q_descale);
+  problem.k_descale = add({"k_descale"}, args.k_descale);
+  problem.v_descale = add({"v_descale"}, args.v_descale);
 }
 
 }  // namespace
@@ -72,7 +90,9 @@ void add_keys(const Inputs& inputs, const Sizes& sizes, Operands& operands, Atte
 
 void add_results_and_options(const onchip_attention_args& args, const Sizes& sizes, Access results, Operands& operands,
                              Attention& problem) {
-  const Types out_types = problem.q.dtype == ONCHIP_QUANTIZED ? kAnyFloat : type_of_q_or_float32(problem.q.dtype);
+  add_descales(args, operands, problem);
+  const bool any_type = is_quantized(problem.q.dtype) || problem.descaled();
+  const Types out_types = any_type ? kAnyFloat : type_of_q_or_float32(problem.q.dtype);
   problem.out = operands.add({"out"}, args.out, out_types, sizes.out_shape(), results);
   problem.lse = operands.add_optional({"lse"}, args.lse, kOnlyFloat32, sizes.q.lse_shape(), results);
   problem.alibi_slopes = operands.add_optional({"alibi_slopes"}, args.alibi_slopes, kOnlyFloat32,

@@ -37,8 +37,8 @@ void add_queries(const Inputs& inputs, const Sizes& sizes, Types types, Operands
 // Adds k, v and cu_seqlens_k, for keys that are not in pages.
 void add_keys(const Inputs& inputs, const Sizes& sizes, Operands& operands, Attention& problem);
 
-// Adds out and lse, which the call uses as `results` says, then the slopes, sinks, seed, indices and functions,
-// and checks the options.
+// Adds out and lse, which the call uses as `results` says, and the descales, slopes, sinks, seed, indices and
+// functions, and checks the options.
 void add_results_and_options(const onchip_attention_args& args, const Sizes& sizes, Access results, Operands& operands,
                              Attention& problem);
 

@@ -7,7 +7,8 @@
 namespace onchip::api {
 namespace {
 
-constexpr Types kFloatOrQuantized{kAnyFloat.bits | 1U << ONCHIP_QUANTIZED};
+constexpr Types kInputTypes{kAnyFloat.bits | 1U << ONCHIP_FLOAT8_E4M3 | 1U << ONCHIP_QUANTIZED |
+                            1U << ONCHIP_QUANTIZED_INT8};
 constexpr Types kBoolOrPrepared{kOnlyBool.bits | 1U << ONCHIP_PREPARED_MASK};
 
 // An empty tensor of scores becomes an absent one, because a View cannot tell a side of 0 from a broadcast one.
@@ -32,11 +33,12 @@ void add_mask_and_bias(const onchip_attention_args& args, Operands& operands, At
   }
 }
 
-void check_fp8(const onchip_attention_args& args, Operands& operands, const Attention& problem) {
-  check_no_dropout_or_bias(args, "FP8 attention");
-  if (is_given(args.mask)) refuse({"mask is given; FP8 attention takes no mask"});
+void check_eight_bits(const onchip_attention_args& args, Operands& operands, const Attention& problem) {
+  check_no_dropout_or_bias(args, "8-bit attention");
+  if (problem.descaled() && is_given(args.mask))
+    refuse({"mask is given; attention on float8_e4m3 inputs takes no mask"});
   const auto bytes = quantized_bytes(problem);
-  if (problem.quantizes) return;
+  if (!is_quantized(problem.q.dtype)) return;
   operands.add_block({"q"}, args.q.data, bytes[0], Access::kRead);
   operands.add_block({"k"}, args.k.data, bytes[1], Access::kRead);
   operands.add_block({"v"}, args.v.data, bytes[2], Access::kRead);
@@ -44,10 +46,10 @@ void check_fp8(const onchip_attention_args& args, Operands& operands, const Atte
 
 void add_forward(const onchip_attention_args& args, const Sizes& sizes, Access results, Operands& operands,
                  Attention& problem) {
-  add_queries(Inputs(args), sizes, kFloatOrQuantized, operands, problem);
+  add_queries(Inputs(args), sizes, kInputTypes, operands, problem);
   add_keys(Inputs(args), sizes, operands, problem);
   add_results_and_options(args, sizes, results, operands, problem);
-  if (problem.eight_bits()) check_fp8(args, operands, problem);
+  if (problem.eight_bits()) check_eight_bits(args, operands, problem);
   add_mask_and_bias(args, operands, problem);
 }
 
@@ -55,7 +57,9 @@ void add_gradients(const onchip_backward_args& args, const onchip_tensor& bias, 
                    Backward& problem) {
   const Attention& forward = problem.forward;
   if (forward.eight_bits()) {
-    refuse({forward.quantizes ? "precision is FP8" : "q is quantized", "; FP8 attention has no backward pass"});
+    constexpr const char* kReason = "; 8-bit attention has no backward pass";
+    if (forward.quantizes) refuse({"precision is ", precision_name(forward.qk_type), kReason});
+    refuse({"q has dtype ", dtype_name(forward.q.dtype), kReason});
   }
   if (!forward.lse.present()) refuse({"lse is missing; the backward pass needs the LSE of the forward pass"});
   if (is_given(args.d_sinks) && !forward.sinks.present()) refuse({"d_sinks is given without sinks; give both"});

@@ -8,13 +8,14 @@ namespace onchip::api {
 
 std::array<int64_t, 3> quantized_bytes(const Attention& problem) {
   if (const int dim = max(problem.head_dim, problem.v_head_dim); dim > ONCHIP_MAX_FP8_HEAD_DIM) {
-    refuse({"the head dim is ", dim, "; FP8 attention takes at most ", ONCHIP_MAX_FP8_HEAD_DIM});
+    refuse({"the head dim is ", dim, "; 8-bit attention takes at most ", ONCHIP_MAX_FP8_HEAD_DIM});
   }
   constexpr double kMostPadding = 256;  // the keys that a sequence's first block may add
   const double longest = max(problem.q_tokens, problem.kv_tokens);
   const double tokens = (problem.tensor_batch()) * longest + kMostPadding * (problem.batch + 1);
   if (tokens * problem.heads > 0x1p44) {
-    refuse({"batch, heads and length together make ", tokens * problem.heads, " rows; FP8 takes at most 2^44"});
+    refuse({"batch, heads and length together make ", tokens * problem.heads,
+            " rows; 8-bit attention takes at most 2^44"});
   }
   const QuantizedLayout layout = plan::quantized_layout(problem);
   return {layout.q_bytes(), layout.k_bytes(), layout.v_bytes()};
@@ -28,7 +29,7 @@ Quantize check(const onchip_quantize_args* given, Purpose purpose) {
   Quantize problem{{}, args->q_out, args->k_out, args->v_out};
   add_queries(inputs, sizes, kAnyFloat, operands, problem.inputs);
   add_keys(inputs, sizes, operands, problem.inputs);
-  problem.inputs.qk_type = kE4M3;
+  problem.inputs.qk_type = check_precision(args->precision) == kInt8 ? kInt8 : kE4M3;
   problem.inputs.max_q_len = problem.inputs.q_tokens;
   problem.inputs.max_kv_len = problem.inputs.kv_tokens;
   const auto bytes = quantized_bytes(problem.inputs);

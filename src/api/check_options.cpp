@@ -47,14 +47,35 @@ int check_max_length(const char* name, int64_t hint, int tokens, bool packed) {
   return packed && hint > 0 ? length : tokens;
 }
 
-bool check_precision(int precision) {
-  if (precision != ONCHIP_PRECISION_OF_INPUTS && precision != ONCHIP_PRECISION_FP8) {
-    refuse({"precision is ", precision, "; it must be ONCHIP_PRECISION_OF_INPUTS (0) or ONCHIP_PRECISION_FP8 (1)"});
+void choose_qk_type(const onchip_attention_args& args, Attention& problem) {
+  const int asked = check_precision(args.precision);
+  if (args.q.dtype == ONCHIP_FLOAT8_E4M3) {
+    if (asked != 0) {
+      refuse({"precision is ", precision_name(asked),
+              ", but q has dtype float8_e4m3, which is used as it is; give no precision"});
+    }
+    problem.qk_type = kE4M3;
+  } else if (is_quantized(args.q.dtype)) {
+    problem.qk_type = args.q.dtype == ONCHIP_QUANTIZED_INT8 ? kInt8 : kE4M3;
+    if (asked != 0 && asked != problem.qk_type) {
+      refuse({"precision is ", precision_name(asked), ", but q was quantised to ", precision_name(problem.qk_type),
+              "; give that precision, or none"});
+    }
+  } else {
+    problem.qk_type = asked;
+    problem.quantizes = asked != 0;
   }
-  return precision == ONCHIP_PRECISION_FP8;
 }
 
 }  // namespace
+
+int check_precision(int64_t precision) {
+  if (precision == ONCHIP_PRECISION_OF_INPUTS) return 0;
+  if (precision == ONCHIP_PRECISION_FP8) return kE4M3;
+  if (precision == ONCHIP_PRECISION_INT8) return kInt8;
+  refuse({"precision is ", precision,
+          "; it must be ONCHIP_PRECISION_OF_INPUTS (0), ONCHIP_PRECISION_FP8 (1) or ONCHIP_PRECISION_INT8 (2)"});
+}
 
 void check_options(const onchip_attention_args& args, Attention& problem) {
   problem.max_q_len = check_max_length("max_seqlen_q", args.max_seqlen_q, problem.q_tokens, problem.packed());
@@ -71,8 +92,7 @@ void check_options(const onchip_attention_args& args, Attention& problem) {
   problem.dropout_seed = args.dropout_seed;
   problem.deterministic = args.deterministic != 0;
   problem.max_multiprocessors = check_count("max_multiprocessors", args.max_multiprocessors, "for all", INT_MAX);
-  problem.quantizes = check_precision(args.precision) && args.q.dtype != ONCHIP_QUANTIZED;
-  if (problem.quantizes || args.q.dtype == ONCHIP_QUANTIZED) problem.qk_type = kE4M3;
+  choose_qk_type(args, problem);
 }
 
 void check_no_dropout_or_bias(const onchip_attention_args& args, const char* kind) {

@@ -24,6 +24,10 @@ void check(const onchip_merge_args* given, Merge& problem);
 // Everything of an attention call but its tensors; needs the problem's sizes.
 void check_options(const onchip_attention_args& args, Attention& problem);
 
+// The type in which an onchip_precision multiplies Q and K, or 0 for that of the inputs.
+int check_precision(int64_t precision);
+inline const char* precision_name(int qk_type) { return qk_type == kInt8 ? "INT8" : "FP8"; }
+
 // For the kinds of attention that have neither.
 void check_no_dropout_or_bias(const onchip_attention_args& args, const char* kind);
 

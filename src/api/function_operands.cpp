@@ -140,7 +140,7 @@ Function add_mask_function(const onchip_function* given, Operands& operands) {
 void add_functions(const onchip_attention_args& args, Operands& operands, Attention& problem) {
   const char* name = args.score_mod != nullptr ? "score_mod" : "mask_mod";
   if (is_given(args.indices)) refuse({"indices is given with ", name, "; sparse attention takes no ", name});
-  if (problem.eight_bits()) refuse({name, " is given; FP8 attention takes no ", name});
+  if (problem.eight_bits()) refuse({name, " is given; 8-bit attention takes no ", name});
   if (args.score_mod != nullptr) problem.score_mod = add_score_function(args.score_mod, operands);
   if (args.mask_mod != nullptr) problem.mask_mod = add_mask_function(args.mask_mod, operands);
 }

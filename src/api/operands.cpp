@@ -8,7 +8,7 @@ constexpr int64_t kTmaStrideLimit = int64_t{1} << 40;
 // More than any address space, and small enough that sums of offsets cannot overflow.
 constexpr int64_t kMaxSideElements = int64_t{1} << 54;
 
-bool is_dtype(int dtype) { return dtype >= ONCHIP_FLOAT32 && dtype <= ONCHIP_FLOAT8_E8M0; }
+bool is_dtype(int dtype) { return dtype >= ONCHIP_FLOAT32 && dtype <= ONCHIP_QUANTIZED_INT8; }
 
 std::string device_name(int device) { return device == ONCHIP_CPU ? "the CPU" : joined({"GPU ", device}); }
 
@@ -49,8 +49,8 @@ Extent check_extent(Name name, const onchip_tensor& tensor) {
 }  // namespace
 
 std::string dtype_name(int dtype) {
-  constexpr const char* kNames[] = {"float32",     "float16", "bfloat16",  "int32",         "int64",
-                                    "float8_e4m3", "bool",    "quantized", "prepared_mask", "float8_e8m0"};
+  constexpr const char* kNames[] = {"float32", "float16",   "bfloat16",      "int32",       "int64", "float8_e4m3",
+                                    "bool",    "quantized", "prepared_mask", "float8_e8m0", "int8",  "quantized_int8"};
   return is_dtype(dtype) ? kNames[dtype - ONCHIP_FLOAT32] : std::to_string(dtype);
 }
 

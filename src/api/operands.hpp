@@ -29,7 +29,8 @@ inline constexpr size_t kGpuBlockAlignment = 256;  // of workspaces and of opaqu
 
 std::string dtype_name(int dtype);
 
-inline bool is_opaque(int dtype) { return dtype == ONCHIP_QUANTIZED || dtype == ONCHIP_PREPARED_MASK; }
+inline bool is_quantized(int dtype) { return dtype == ONCHIP_QUANTIZED || dtype == ONCHIP_QUANTIZED_INT8; }
+inline bool is_opaque(int dtype) { return is_quantized(dtype) || dtype == ONCHIP_PREPARED_MASK; }
 
 inline Types type_of_q(int dtype) { return {1U << dtype, ", the dtype of q"}; }
 inline Types type_of_q_or_float32(int dtype) {

@@ -9,7 +9,7 @@ from onchip._api.framework import calls_for, function_calls_for
 from onchip._arguments import Inputs, Options
 from onchip._layout import out_shape
 from onchip._opaque import PreparedMask, QuantizedOperand, TiledMask, opened
-from onchip._scalars import flag
+from onchip._scalars import checked_scale, flag
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     Array = TypeVar("Array", NDArray[Any], Tensor)
 
+    Precision: TypeAlias = Literal["fp8", "int8"]
     ScoreMod: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     MaskMod: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -47,7 +48,10 @@ if TYPE_CHECKING:
         dropout: float
         dropout_seed: int | Array | None
         cu_seqlens_k: Array | None
-        precision: Literal["fp8"] | None
+        precision: Precision | None
+        q_descale: Array | float | None
+        k_descale: Array | float | None
+        v_descale: Array | float | None
 
     Operand: TypeAlias = Array | QuantizedOperand[Array]
 
@@ -98,6 +102,9 @@ def attention(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     precision: str | None = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
     deterministic: bool = False,
     max_multiprocessors: int | None = None,
     return_lse: bool = False,
@@ -105,7 +112,7 @@ def attention(
 ) -> Any:
     """Exact attention, on the device of its inputs: all PyTorch tensors, or all NumPy arrays.
 
-    q, k and v may also be the three results of `quantize`.
+    q, k and v may also be the three results of `quantize`, or float8_e4m3fn with their three descales.
 
     Row i is at position p = i + kv_len - q_len. A row that sees no key gives output 0 and LSE -inf.
 
@@ -132,7 +139,11 @@ def attention(
         cu_seqlens_k: The same for k and v.
         max_seqlen_q: The longest packed sequence of queries, as a hint; a wrong one costs only speed.
         max_seqlen_k: The same for keys.
-        precision: "fp8" quantises q, k and v first, as `quantize` does.
+        precision: "fp8" or "int8" rounds q, k and v to 8 bits first, as `quantize` does.
+        q_descale: What the numbers of a float8_e4m3fn q are multiplied by: a number, or a tensor that broadcasts
+            against [batch or sequences, kv_heads]. The output is then bfloat16, unless `out` is given.
+        k_descale: The same for k.
+        v_descale: The same for v.
         deterministic: Give gradients with identical bits on every run, as the output always has.
         max_multiprocessors: How many SMs the kernels may use, in both passes; all by default.
         return_lse: Also return the natural log of each row's softmax denominator.
@@ -163,16 +174,22 @@ def attention(
     if isinstance(mask, PreparedMask) and not isinstance(mask, TiledMask):
         mask, options["prepared_mask_shape"] = mask._data, mask.shape
     if isinstance(q, QuantizedOperand):
-        parts, dtype, cu_seqlens_q, cu_seqlens_k = opened(q, k, v, cu_seqlens_q, cu_seqlens_k)
+        parts, dtype, cu_seqlens_q, cu_seqlens_k, options["quantized_to"] = opened(q, k, v, cu_seqlens_q, cu_seqlens_k)
         options["quantized_shapes"] = (*q.shape, *k.shape, *v.shape)
         if out is None:
             out = calls_for(parts[0], "q").new_empty(parts[0], out_shape(q.shape, v.shape), dtype)
         q, k, v = parts
     is_alone = sinks is alibi_slopes is cu_seqlens_q is cu_seqlens_k is dropout_seed is mask is bias is indices is None
-    if is_alone and out is None and precision is None and score_mod is None and mask_mod is None and not draw_seed:
+    is_plain = out is precision is score_mod is mask_mod is q_descale is k_descale is v_descale is None
+    if is_alone and is_plain and not draw_seed:
         out, lse = calls_for(q, "q").plain_attention(q, k, v, options, return_lse)
     else:
-        inputs = Inputs(q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, dropout_seed, mask, bias, indices)
+        sides = sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, dropout_seed, mask, bias, indices
+        if not (q_descale is k_descale is v_descale is None):
+            q_descale = checked_scale(q_descale, "q_descale")
+            k_descale = checked_scale(k_descale, "k_descale")
+            v_descale = checked_scale(v_descale, "v_descale")
+        inputs = Inputs(q, k, v, *sides, q_descale, k_descale, v_descale)
         if score_mod is None and mask_mod is None and not isinstance(mask, TiledMask):
             out, lse = calls_for(q, "q").attention(inputs, options, out, return_lse, draw_seed)
         else:

@@ -13,13 +13,19 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch import device as Device
 
-    from onchip._api.attention import Array, MaskMod
+    from onchip._api.attention import Array, MaskMod, Precision
 
 
 def quantize(
-    q: Array, k: Array, v: Array, *, cu_seqlens_q: Array | None = None, cu_seqlens_k: Array | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k: Array | None = None,
+    precision: Precision = "fp8",
 ) -> tuple[QuantizedOperand[Array], QuantizedOperand[Array], QuantizedOperand[Array]]:
-    """Makes block-scaled FP8 operands for `attention(*quantize(q, k, v), ...)`, which has no gradients.
+    """Makes block-scaled 8-bit operands for `attention(*quantize(q, k, v), ...)`, which has no gradients.
 
     The three work only together, on this device and in this release: they are not a storage format.
 
@@ -29,9 +35,12 @@ def quantize(
         v: Likewise.
         cu_seqlens_q: For a packed batch. The operands keep it for `attention`, so leave it unchanged until then.
         cu_seqlens_k: The same for k and v.
+        precision: "fp8" rounds all three to E4M3; "int8" rounds q and k to integers, which halves the error.
     """
+    if precision not in ("fp8", "int8"):
+        raise ValueError(f"precision is {precision!r}; expected 'fp8' or 'int8'")
     inputs = Inputs(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    whole = calls_for(q, "q").quantize(inputs)
+    whole = calls_for(q, "q").quantize(inputs, {"precision": precision})
     return (
         QuantizedOperand(whole, "q", tuple(q.shape)),
         QuantizedOperand(whole, "k", tuple(k.shape)),

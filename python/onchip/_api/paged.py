@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
-from numpy import finfo, float32, generic
-
 from onchip._api.attention import window_sides
 from onchip._api.framework import calls_for, function_calls_for
 from onchip._arguments import AppendOptions, CacheOptions, Inputs, NewTokens, PagedOptions, Pages
-from onchip._scalars import flag, require_number
+from onchip._scalars import checked_scale, flag
 
 if TYPE_CHECKING:
     from typing_extensions import TypedDict, Unpack
@@ -20,6 +18,7 @@ if TYPE_CHECKING:
         k_scale: Array | float | None
         v_scale: Array | float | None
         k_rope_cache: Array | None
+        k_offset: Array | None
         mask: Array | None
         share_prefixes: bool
 
@@ -28,15 +27,13 @@ if TYPE_CHECKING:
         k_scale: Array | float | None
         v_scale: Array | float | None
         k_rope_cache: Array | None
+        k_offset: Array | None
         slots: Array | None
         rotary_cos: Array | None
         rotary_sin: Array | None
         rotary_interleaved: bool
         rotary_offset: int | None
         positions: Array | None
-
-
-_LEAST_SCALE, _MOST_SCALE = float(finfo(float32).tiny), float(finfo(float32).max)
 
 
 @overload
@@ -96,6 +93,7 @@ def paged_attention(
     k_scale: Any = None,
     v_scale: Any = None,
     k_rope_cache: Any = None,
+    k_offset: Any = None,
     share_prefixes: bool = False,
     deterministic: bool = False,
     max_multiprocessors: int | None = None,
@@ -120,6 +118,7 @@ def paged_attention(
             By block: [pages, page_size, kv_heads, blocks], in float32 or float8_e8m0fnu; on a GPU, see docs/mla.md.
         v_scale: The same for v_cache.
         k_rope_cache: As k_cache: the last channels of K, if they are kept apart. On a GPU, of q's type.
+        k_offset: [kv_heads, dim], for a cache of 8 bits: a key is what the cache holds plus this.
         share_prefixes: Look for sequences that begin with the same pages, and read those pages once.
         deterministic: Make each sequence's bits independent of the rest of the batch.
     """
@@ -139,11 +138,11 @@ def paged_attention(
         options["window_left"], options["window_right"] = window_sides(window)
     qkv = q, k_cache, v_cache
     is_alone = sinks is alibi_slopes is cu_seqlens_q is mask is indices is k_scale is v_scale is k_rope_cache is None
-    if is_alone and out is None and score_mod is None and mask_mod is None:
+    if is_alone and k_offset is None and out is None and score_mod is None and mask_mod is None:
         out, lse = calls_for(q, "q").plain_paged_attention(qkv, page_table, kv_lens, options, return_lse)
     else:
         inputs = Inputs(*qkv, sinks, alibi_slopes, cu_seqlens_q, None, None, mask, None, indices)
-        pages = _pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache, options)
+        pages = _pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache, k_offset, options)
         if score_mod is None and mask_mod is None:
             out, lse = calls_for(q, "q").paged_attention(inputs, options, pages, out, return_lse)
         else:
@@ -188,6 +187,7 @@ def append_kv(
     k_scale: Any = None,
     v_scale: Any = None,
     k_rope_cache: Any = None,
+    k_offset: Any = None,
     q: Any = None,
     rotary_cos: Any = None,
     rotary_sin: Any = None,
@@ -210,6 +210,7 @@ def append_kv(
         k_scale: As for `paged_attention`. Static scales are read, and the others written.
         v_scale: Likewise.
         k_rope_cache: As for `paged_attention`; written in place.
+        k_offset: As for `paged_attention`; subtracted from k after the rotary embedding.
         q: The queries of the new tokens, to be rotated as k is.
         rotary_cos: [positions, pairs], of k's type or float32; rotates 2 * pairs channels of k and q.
         rotary_sin: Likewise.
@@ -224,26 +225,16 @@ def append_kv(
     if kv_lens is slots is None:
         raise TypeError("kv_lens and slots are both None; expected one of them, to say where the tokens go")
     tokens = NewTokens(k, v, q, cu_seqlens, positions, rotary_cos, rotary_sin, slots)
-    pages = _pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache, options)
+    pages = _pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache, k_offset, options)
     return calls_for(k, "k").append_kv(tokens, k_cache, v_cache, pages, options)
 
 
 def _pages(
-    page_table: Any, kv_lens: Any, k_scale: Any, v_scale: Any, k_rope_cache: Any, options: CacheOptions
+    page_table: Any, kv_lens: Any, k_scale: Any, v_scale: Any, k_rope_cache: Any, k_offset: Any, options: CacheOptions
 ) -> Pages:
     if k_scale is not None or v_scale is not None:
-        k_scale, v_scale = _checked_scale(k_scale, "k_scale"), _checked_scale(v_scale, "v_scale")
+        k_scale, v_scale = checked_scale(k_scale, "k_scale"), checked_scale(v_scale, "v_scale")
         if isinstance(k_scale, float) and isinstance(v_scale, float) and k_scale == 1 and v_scale == 1:
             # The option saves the two kernels that would fill tensors with 1.
             k_scale, v_scale, options["unit_scales"] = None, None, True
-    return Pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache)
-
-
-def _checked_scale(scale: Any, name: str) -> Any:
-    """Checks a plain number here, because its value can no longer be read once it is on a GPU."""
-    if not isinstance(scale, (int, float, generic)):
-        return scale
-    require_number(scale, name)
-    if not _LEAST_SCALE <= float(scale) <= _MOST_SCALE:
-        raise ValueError(f"{name} is {scale}; expected a number that is positive and finite in float32")
-    return float(scale)
+    return Pages(page_table, kv_lens, k_scale, v_scale, k_rope_cache, k_offset)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onchip import _core
-from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages, QuantizeOptions
 from onchip._layout import lse_shape, out_shape
 from onchip._numpy.conversions import (
     addressable,
@@ -34,12 +34,12 @@ def plain_attention(q: Any, k: Any, v: Any, options: Options, return_lse: bool) 
     return attention(Inputs(q, k, v), options, None, return_lse, False)
 
 
-def quantize(given: Inputs) -> Quantized:
+def quantize(given: Inputs, options: QuantizeOptions) -> Quantized:
     inputs = _prepared(given)
     described = Inputs(*layouts(inputs))
-    q, k, v = (np.empty(size, np.uint8) for size in _core.quantized_bytes(described))
-    _core.quantize(described, layout(q), layout(k), layout(v))
-    return Quantized((q, k, v), inputs.q.dtype, given.cu_seqlens_q, given.cu_seqlens_k)
+    q, k, v = (np.empty(size, np.uint8) for size in _core.quantized_bytes(described, options))
+    _core.quantize(described, options, layout(q), layout(k), layout(v))
+    return Quantized((q, k, v), inputs.q.dtype, given.cu_seqlens_q, given.cu_seqlens_k, options["precision"])
 
 
 def prepare_mask(mask: NDArray[Any]) -> PreparedMask[NDArray[Any]]:
@@ -99,8 +99,6 @@ def _prepared(inputs: Inputs) -> Inputs:
 
 def _prepared_pages(k_cache: Any, v_cache: Any, pages: Pages, *, written: bool) -> Pages:
     def scale(array: Any, name: str) -> Any:
-        if isinstance(array, float):
-            return np.array(array, np.float32)
         dynamic = isinstance(array, np.ndarray) and array.ndim >= 3
         return in_place(array, name, written=written) if dynamic else converted(array, name)
 
@@ -109,12 +107,15 @@ def _prepared_pages(k_cache: Any, v_cache: Any, pages: Pages, *, written: bool) 
         if cache is not None:
             in_place(cache, name, written=written)
     table, lengths = converted(pages.page_table, "page_table"), converted(pages.kv_lens, "kv_lens")
-    return Pages(table, lengths, scale(pages.k_scale, "k_scale"), scale(pages.v_scale, "v_scale"), pages.k_rope_cache)
+    scales = scale(pages.k_scale, "k_scale"), scale(pages.v_scale, "v_scale")
+    return Pages(table, lengths, *scales, pages.k_rope_cache, converted(pages.k_offset, "k_offset"))
 
 
 def _results(inputs: Inputs, out: Any, return_lse: bool) -> tuple[Any, Any]:
     if out is None:
-        out = np.empty(out_shape(inputs.q.shape, inputs.v.shape), inputs.q.dtype)
+        # The package that gave NumPy E4M3 has given it bfloat16 too.
+        dtype = "bfloat16" if inputs.q.dtype.name == "float8_e4m3fn" else inputs.q.dtype
+        out = np.empty(out_shape(inputs.q.shape, inputs.v.shape), dtype)
     else:
         in_place(out, "out", written=True)
     return out, np.empty(lse_shape(out.shape), np.float32) if return_lse else None

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from onchip._layout import CPU, INT32_MAX, Layout, unexpand_index
 
-_FLOAT32 = {"sinks", "alibi_slopes", "k_scale", "v_scale"}
+_FLOAT32 = {"sinks", "alibi_slopes", "k_scale", "v_scale", "k_offset", "q_descale", "k_descale", "v_descale"}
 _INT32 = {"cu_seqlens_q", "cu_seqlens_k", "cu_seqlens", "positions", "page_table", "kv_lens", "indices"}
 
 
@@ -16,6 +16,8 @@ def converted(array: Any, field: str) -> Any:
     """The value of a field of onchip._arguments, in the type that its name calls for."""
     if array is None:
         return None
+    if isinstance(array, float) and field.endswith("scale"):
+        return np.array(array, np.float32)
     array = addressable(array, field.removesuffix("_tensor"))
     if field in _INT32 and array.dtype != np.int32 and array.dtype.kind in "iu":
         # An index that is out of range must stay so, not wrap around into a valid one.

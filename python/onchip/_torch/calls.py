@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, int32
 from torch.autograd.graph import increment_version
 
-from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages, replaced
+from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages, QuantizeOptions, replaced
 from onchip._layout import unexpand_index
 from onchip._opaque import PreparedMask, Quantized
 from onchip._torch import internals, launch, ops, transforms
@@ -35,7 +35,7 @@ def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw
 
 
 def plain_attention(q: Any, k: Any, v: Any, options: Options, return_lse: bool) -> Any:
-    """`attention` with no other tensors, no seed to draw and no FP8. Most calls are such, and need no conversions."""
+    """`attention` with no other tensors, seed to draw or precision. Most calls are such, and need no conversions."""
     qkv = q, k, v
     way = None if k is None or v is None or internals.is_any_autocast_enabled() else route(qkv)
     if way == DIRECT:
@@ -46,14 +46,14 @@ def plain_attention(q: Any, k: Any, v: Any, options: Options, return_lse: bool) 
     return attention(Inputs(q, k, v), options, None, return_lse, False)
 
 
-def quantize(given: Inputs) -> Quantized:
+def quantize(given: Inputs, options: QuantizeOptions) -> Quantized:
     inputs = prepared(given)
     if route(inputs) == DIRECT:
-        parts = launch.quantize(inputs)
+        parts = launch.quantize(inputs, options)
     else:
         refuse_gradients(inputs, "onchip.quantize")
-        parts = ops.quantize(*inputs)
-    return Quantized(parts, inputs.q.dtype, given.cu_seqlens_q, given.cu_seqlens_k)
+        parts = ops.quantize(*inputs, **options)
+    return Quantized(parts, inputs.q.dtype, given.cu_seqlens_q, given.cu_seqlens_k, options["precision"])
 
 
 def prepare_mask(mask: Tensor) -> PreparedMask[Tensor]:
@@ -119,7 +119,9 @@ def append_kv(tokens: NewTokens, k_cache: Any, v_cache: Any, pages: Pages, optio
         launch.append_kv(tokens, k_cache, v_cache, pages, options, q_out)
         return q_out
     refuse_gradients(tensors, "onchip.append_kv")
-    read = Pages(pages.page_table, pages.kv_lens) if dynamic else replaced(pages, k_rope_cache=None)
+    read = replaced(pages, k_rope_cache=None)
+    if dynamic:
+        read = replaced(read, k_scale=None, v_scale=None)
     ops.append_kv(*written, q_out, *read, *tokens, **for_operator(options))
     return q_out
 
@@ -136,8 +138,8 @@ def new_empty(like: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
 
 
 def _through_pytorch(way: int, inputs: Inputs, options: Options, out: Any, return_lse: bool) -> Any:
-    if options.get("precision") == "fp8" or "quantized_shapes" in options:
-        refuse_gradients(inputs, "FP8 attention")
+    if options.get("precision") is not None or "quantized_shapes" in options or inputs.q_descale is not None:
+        refuse_gradients(inputs, "8-bit attention")
     if needs_gradient(inputs.alibi_slopes):
         refuse_gradient_of_slopes()
     if way != AUTOGRAD and any(is_dtensor(tensor) for tensor in inputs):

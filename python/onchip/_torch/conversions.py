@@ -29,32 +29,38 @@ def prepared(inputs: Inputs, draw_seed: bool = False) -> Inputs:
 
 
 def with_side_inputs(inputs: Inputs) -> Inputs:
-    """Converts the sinks, slopes, offsets and indices."""
-    q, k, v, sinks, slopes, of_q, of_k, seed, mask, bias, indices = inputs
+    """Converts the sinks, slopes, offsets, indices and descales."""
+    q, k, v, sinks, slopes, of_q, of_k, seed, mask, bias, indices, q_descale, k_descale, v_descale = inputs
     if mask is not None:
         require_tensor(mask, "mask")
-    if sinks is slopes is of_q is of_k is indices is None:
+    if sinks is slopes is of_q is of_k is indices is q_descale is k_descale is v_descale is None:
         return inputs
     sinks, slopes = as_float32(sinks, "sinks"), as_float32(slopes, "alibi_slopes")
     of_q, of_k = as_int32(of_q, "cu_seqlens_q"), as_int32(of_k, "cu_seqlens_k")
-    return Inputs(q, k, v, sinks, slopes, of_q, of_k, seed, mask, bias, as_int32(indices, "indices"))
+    indices = as_int32(indices, "indices")
+    if not (q_descale is k_descale is v_descale is None):
+        q_descale = _scale(q_descale, "q_descale", q)
+        k_descale = _scale(k_descale, "k_descale", q)
+        v_descale = _scale(v_descale, "v_descale", q)
+    return Inputs(q, k, v, sinks, slopes, of_q, of_k, seed, mask, bias, indices, q_descale, k_descale, v_descale)
 
 
 def prepared_pages(k_cache: Any, pages: Pages) -> Pages:
-    given_table, given_lengths, k_scale, v_scale, rope = pages
+    given_table, given_lengths, k_scale, v_scale, rope, offset = pages
     require_tensor(k_cache, "k_cache")
     table, lengths = as_int32(given_table, "page_table"), as_int32(given_lengths, "kv_lens")
-    if k_scale is v_scale is rope is None:
+    if k_scale is v_scale is rope is offset is None:
         return pages if table is given_table and lengths is given_lengths else Pages(table, lengths)
     if rope is not None:
         require_tensor(rope, "k_rope_cache")
-    return Pages(table, lengths, _scale(k_scale, "k_scale", k_cache), _scale(v_scale, "v_scale", k_cache), rope)
+    k_scale, v_scale = _scale(k_scale, "k_scale", k_cache), _scale(v_scale, "v_scale", k_cache)
+    return Pages(table, lengths, k_scale, v_scale, rope, as_float32(offset, "k_offset"))
 
 
-def _scale(scale: Any, name: str, cache: Tensor) -> Any:
+def _scale(scale: Any, name: str, like: Tensor) -> Any:
     if isinstance(scale, float):
         # A fill, unlike a copy from the host, does not synchronise and can be captured in a CUDA graph.
-        return cache.new_full((), scale, dtype=torch.float32)
+        return like.new_full((), scale, dtype=torch.float32)
     # Dynamic scales are part of the cache, and so are never copied.
     return scale if is_dynamic(scale) else as_float32(scale, name)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onchip import _core
-from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages, QuantizeOptions
 from onchip._layout import CPU, Layout, aligned_row_length, out_shape, without_memory
 from onchip._torch import launch
 
@@ -55,12 +55,14 @@ def new_merged(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
     return outs[0].new_empty(outs[0].shape, dtype=launch.merged_dtype(outs)), launch.new_lse(outs[0])
 
 
-def quantize(*inputs: Any) -> list[Tensor]:
-    return launch.quantize(Inputs(*inputs))
+def quantize(*inputs: Any, **options: Any) -> list[Tensor]:
+    return launch.quantize(Inputs(*inputs), cast(QuantizeOptions, options))
 
 
-def new_quantized(*inputs: Any) -> list[Tensor]:
-    return _new_opaque(3, lambda *layouts: _core.quantized_bytes(Inputs(*layouts)), inputs)
+def new_quantized(*inputs: Any, **options: Any) -> list[Tensor]:
+    return _new_opaque(
+        3, lambda *layouts: _core.quantized_bytes(Inputs(*layouts), cast(QuantizeOptions, options)), inputs
+    )
 
 
 def new_prepared_mask(mask: Tensor) -> Tensor:
@@ -97,10 +99,11 @@ def spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | N
 
 def _new_operand(like: Tensor, size: Sequence[int], heads_first: str | None) -> Tensor:
     """An output, or the gradient of q, k or v, laid out as the extension lays it out."""
+    dtype = torch.bfloat16 if like.dtype == torch.float8_e4m3fn else like.dtype
     if heads_first != "transposed":
-        return launch.new_empty(like, size=size)
+        return launch.new_empty(like, size=size, dtype=dtype)
     _, heads, length, dim = (torch.sym_max(side, 1) for side in size)
-    return like.new_empty_strided(size, (length * heads * dim, dim, heads * dim, 1))
+    return like.new_empty_strided(size, (length * heads * dim, dim, heads * dim, 1), dtype=dtype)
 
 
 def _new_opaque(count: int, sizes_of: Callable[..., Sequence[int]], tensors: Sequence[Any]) -> list[Tensor]:

@@ -20,6 +20,7 @@ from onchip._arguments import (
     Options,
     PagedOptions,
     Pages,
+    QuantizeOptions,
     replaced,
 )
 from onchip._layout import aligned_row_length, lse_shape, out_shape, unexpand_index
@@ -88,11 +89,11 @@ def backward(
     return results
 
 
-def quantize(inputs: Inputs) -> list[Tensor]:
+def quantize(inputs: Inputs, options: QuantizeOptions) -> list[Tensor]:
     try:
-        return _quantize(inputs)
+        return _quantize(inputs, options)
     except _core.UnreadableLayoutError:
-        return _quantize(_with_readable(inputs, *_QKV))
+        return _quantize(_with_readable(inputs, *_QKV), options)
 
 
 def prepare_mask(mask: Tensor) -> Tensor:
@@ -138,9 +139,9 @@ def merge_into(outs: list[Tensor], lses: list[Tensor], out: Tensor, lse: Tensor)
     _core.merge(outs, lses, out, lse)
 
 
-def _quantize(inputs: Inputs) -> list[Tensor]:
-    q, k, v = (new_bytes(inputs.q, size) for size in _core.quantized_bytes(inputs))
-    _core.quantize(inputs, q, k, v)
+def _quantize(inputs: Inputs, options: QuantizeOptions) -> list[Tensor]:
+    q, k, v = (new_bytes(inputs.q, size) for size in _core.quantized_bytes(inputs, options))
+    _core.quantize(inputs, options, q, k, v)
     return [q, k, v]
 
 
@@ -170,4 +171,4 @@ def _readable(tensor: Tensor) -> Tensor:
     if _core.is_readable(tensor):
         return tensor
     *leading, dim = tensor.shape
-    return new_empty(tensor, size=(*leading, aligned_row_length(dim)))[..., :dim].copy_(tensor)
+    return new_empty(tensor, size=(*leading, aligned_row_length(dim, tensor.element_size())))[..., :dim].copy_(tensor)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages
+from onchip._arguments import AppendOptions, Inputs, NewTokens, Options, PagedOptions, Pages, QuantizeOptions
 from onchip._torch import batching, flops, function_kernels, gradients, kernels, launch, schemas
 
 _INPUTS, _PAGES = schemas.tensors(Inputs), schemas.tensors(Pages)
@@ -35,7 +35,9 @@ attention_backward = _define(
     kernels.new_gradients,
 )
 merge = _define(launch.merge, "(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)", kernels.new_merged)
-quantize = _define(kernels.quantize, f"({_INPUTS}) -> Tensor[]", kernels.new_quantized)
+quantize = _define(
+    kernels.quantize, f"({_INPUTS}, {schemas.options(QuantizeOptions)}) -> Tensor[]", kernels.new_quantized
+)
 prepare_mask = _define(launch.prepare_mask, "(Tensor mask) -> Tensor", kernels.new_prepared_mask)
 paged_attention = _define(
     kernels.paged_attention,

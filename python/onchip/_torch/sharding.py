@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from onchip._arguments import Inputs, Options
 from onchip._torch.sides import length, sides_of
 
-_BY_KV_HEAD = ("k", "v", "indices")
+_BY_KV_HEAD = ("k", "v", "indices", "q_descale", "k_descale", "v_descale")
 
 
 def attention(local_attention: Callable[..., Any], inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:

@@ -23,6 +23,9 @@ _FIXED = {
     "mask": Sides(-4, -3, broadcasts=True),
     "bias": Sides(-4, -3, broadcasts=True),
     "indices": Sides(-4, -2),
+    "q_descale": Sides(-2, -1, broadcasts=True),
+    "k_descale": Sides(-2, -1, broadcasts=True),
+    "v_descale": Sides(-2, -1, broadcasts=True),
     "lse": Sides(-3, -2),
     "d_lse": Sides(-3, -2),
 }

@@ -91,7 +91,7 @@ TEST_F(AttentionChecks, RefusesOptions) {
   EXPECT_TRUE(refused(run_with(args_.chunk, -1), "chunk is -1"));
   EXPECT_TRUE(refused(run_with(args_.max_seqlen_k, -1), "max_seqlen_k is -1"));
   EXPECT_TRUE(refused(run_with(args_.max_multiprocessors, -1), "max_multiprocessors is -1"));
-  EXPECT_TRUE(refused(run_with(args_.precision, 2), "precision is 2"));
+  EXPECT_TRUE(refused(run_with(args_.precision, 3), "precision is 3"));
   EXPECT_EQ(run_with(args_.scale, 0.0), ONCHIP_OK);
   EXPECT_EQ(run_with(args_.scale, -1.0), ONCHIP_OK);
 }

@@ -19,7 +19,7 @@ TEST_F(CpuOnlyAttention, WideKeysHaveNoFp8AttentionAnywhere) {
   args_.q = zeros({2, 3, 4, 576});
   args_.k = zeros({2, 5, 2, 576});
   EXPECT_EQ(run(), ONCHIP_OK);
-  EXPECT_TRUE(refused(run_with(args_.precision, ONCHIP_PRECISION_FP8), "FP8 attention takes at most 256"));
+  EXPECT_TRUE(refused(run_with(args_.precision, ONCHIP_PRECISION_FP8), "8-bit attention takes at most 256"));
 }
 
 class CpuOnlyCache : public WithValidCache {

@@ -95,7 +95,7 @@ def test_errors_name_the_operation_and_the_line(function, kind, words):
         ({"score_mod": lambda *_: None}, TypeError, "returns a NoneType"),
         ({"score_mod": causal}, TypeError, "takes 4 positional arguments"),
         ({"mask_mod": lambda b, h, i, j: i - j}, TypeError, "expected a bool"),
-        ({"mask_mod": causal, "precision": "fp8"}, ValueError, "FP8 attention takes no mask_mod"),
+        ({"mask_mod": causal, "precision": "fp8"}, ValueError, "8-bit attention takes no mask_mod"),
         ({"score_mod": identity, "indices": torch.zeros(1, 6, 1, 2).int()}, ValueError, "takes no score_mod"),
         ({"score_mod": lambda s, *_: s * table("cpu"), "out": X.clone()}, ValueError, "out= cannot be differentiated"),
     ],

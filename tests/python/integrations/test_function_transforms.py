@@ -163,5 +163,5 @@ def test_what_has_no_gradient_is_refused():
         grad(lambda slopes: vmap(lambda s: onchip.attention(q, k, v, alibi_slopes=s))(slopes).sum())(torch.ones(2, 4))
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda q: onchip.attention(q, k, v), (q,), (q,))
-    with pytest.raises(ValueError, match="FP8 attention has no backward"):
+    with pytest.raises(ValueError, match="8-bit attention has no backward"):
         grad(lambda q: vmap(lambda q: onchip.attention(q, k, v, precision="fp8"))(q).sum())(q[None])
