@@ -20,26 +20,34 @@ enum CacheFormat : u8 {
   kBlockScaledFp8,    // the operands of quantized.h, Q too
   kLatentFp8Cache,    // E4M3, with a scale for each 128 channels of a token; any rotary channels lie apart
   kMicroscaledCache,  // E4M3, with a scale of either type for each block of a token's channels, as in MXFP8
+  kInt8Cache,         // see int8_cache.h
 };
 
 struct KeySource {
   KeyLayout layout = kContiguousKeys;
   CacheFormat format = kPlainCache;
-  u16 rope_dim = 0;  // the last channels of K, if they have a cache of their own
+  u16 rope_dim = 0;          // the last channels of K, if they have a cache of their own
+  bool offset_keys = false;  // a key is what the cache holds plus a vector for its head
 
   bool operator==(const KeySource&) const = default;
 
   [[nodiscard]] ONCHIP_CONSTEXPR bool paged() const { return layout != kContiguousKeys; }
+  // A byte a number, in E4M3 or INT8.
   [[nodiscard]] ONCHIP_CONSTEXPR bool fp8_cache() const {
     return format == kStaticFp8Cache || format == kDynamicFp8Cache || format == kLatentFp8Cache ||
-           format == kMicroscaledCache;
+           format == kMicroscaledCache || format == kInt8Cache;
+  }
+  [[nodiscard]] ONCHIP_CONSTEXPR bool token_scales() const {
+    return format == kDynamicFp8Cache || format == kInt8Cache;
   }
   // For the kernels that tell static scales from dynamic ones at run time.
   [[nodiscard]] ONCHIP_CONSTEXPR CacheFormat either_scales() const {
     return format == kStaticFp8Cache ? kDynamicFp8Cache : format;
   }
-  // A token has at most one scale, and all its channels lie together.
-  [[nodiscard]] ONCHIP_CONSTEXPR bool is_usual() const { return format != kMicroscaledCache && rope_dim == 0; }
+  // A token has at most one scale, which is all that its numbers need, and all its channels lie together.
+  [[nodiscard]] ONCHIP_CONSTEXPR bool is_usual() const {
+    return format != kMicroscaledCache && format != kInt8Cache && rope_dim == 0 && !offset_keys;
+  }
   // Threads must fetch the keys one by one, to find or to convert them.
   [[nodiscard]] ONCHIP_CONSTEXPR bool gathered() const {
     return layout == kSmallPages || layout == kIndexedKeys || fp8_cache();
@@ -68,17 +76,29 @@ struct Pages {
   [[nodiscard]] ONCHIP_CONSTEXPR int checked(int page) const { return page >= 0 && page < count ? page : -1; }
 };
 
-// What the numbers of an E4M3 cache are multiplied by. Both are absent, and stand for 1, or neither is.
+// What the numbers of an 8-bit cache are multiplied by. Both are absent, and stand for 1, or neither is.
 struct CacheScales {
   View k, v;  // the batch is the page if `dynamic`, and else the sequence
   bool dynamic = false;
 };
 
+// What is added to every key of a cache: float32 [kv_heads, dim], whose rows a GPU reads 16 bytes at a time.
+struct KeyOffset {
+  const float* data = nullptr;
+  i64 head_stride = 0;
+
+  static ONCHIP_INLINE KeyOffset of(const View& view) { return {view.as<const float>(), view.head_stride}; }
+  [[nodiscard]] ONCHIP_CONSTEXPR const float* at(int kv_head, int channel) const {
+    return data + kv_head * head_stride + channel;
+  }
+};
+
 // K or V.
 struct StoredRows {
   View numbers;                  // the batch is the page, or else the origin: see Sequence
-  View scales;                   // of an E4M3 cache
+  View scales;                   // of an 8-bit cache
   int log2_scaled_channels = 0;  // of a block scale
+  KeyOffset offset = {};
 };
 
 }  // namespace onchip

@@ -47,6 +47,13 @@ ONCHIP_INLINE u32 pack_int8(float a, float b, float c, float d) {
   return four;
 }
 
+// Bytes 0 and 2, exactly. The last bit of a float16 near 1024 is worth 1, and 0x6480 is 1024 + 128.
+ONCHIP_INLINE u32 int8_to_halves(u32 bytes) {
+  u32 biased;
+  asm("lop3.b32 %0, %1, 0x00ff00ff, 0x64806480, 0x6a;" : "=r"(biased) : "r"(bytes));  // (a & b) ^ c
+  return subtract_halves<kFloat16>(biased, 0x64806480);
+}
+
 #if __CUDA_ARCH__ >= 890
 // `a` goes to the lowest byte. What is too large becomes 448, also if infinite; NaN stays NaN.
 ONCHIP_INLINE u32 pack_e4m3(float a, float b, float c, float d) {

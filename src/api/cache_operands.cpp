@@ -3,6 +3,8 @@
 #include <bit>
 #include <utility>
 
+#include "common/int8_cache.h"
+
 namespace onchip::api {
 namespace {
 
@@ -35,6 +37,20 @@ CacheBlockScales add_block_scales(Name name, const onchip_tensor& scales, Rows c
   return {operands.add(name, scales, kScaleTypes, cache.shape(kSides), access), channels};
 }
 
+void check_int8_cache(const CacheTensors& tensors, const Rows& k, const Rows& v, Purpose purpose) {
+  if (is_given(tensors.k_rope)) refuse({"k_rope_cache is given, but k_cache has dtype int8, which holds whole keys"});
+  if (max(k.dim, v.dim) > int8_cache::kMostChannels) {
+    refuse({k.dim >= v.dim ? "k_cache" : "v_cache", " has head dim ", max(k.dim, v.dim),
+            "; that of an int8 cache must be at most ", int8_cache::kMostChannels},
+           ONCHIP_UNSUPPORTED);
+  }
+  if (is_given(tensors.k_scale) ? tensors.k_scale.rank != 3 : purpose != Purpose::kPrecompile) {
+    refuse(
+        {"k_cache has dtype int8, which takes only dynamic scales; give k_scale and v_scale as float32 tensors of "
+         "[pages, page_size, kv_heads]"});
+  }
+}
+
 void add_scales(const CacheTensors& tensors, const Rows& k, const Rows& v, int sequences, Access access,
                 Operands& operands, Cache& cache) {
   const bool has_v = cache.v.present();
@@ -49,8 +65,9 @@ void add_scales(const CacheTensors& tensors, const Rows& k, const Rows& v, int s
     return;
   }
   if (tensors.unit_scales) refuse({"unit_scales is set and k_scale is given; give one or the other"});
-  if (tensors.k.dtype != ONCHIP_FLOAT8_E4M3) {
-    refuse({"k_scale is given, but k_cache has dtype ", dtype_name(tensors.k.dtype), "; only float8_e4m3 has scales"});
+  if (element_bytes(tensors.k.dtype) > 1) {
+    refuse({"k_scale is given, but k_cache has dtype ", dtype_name(tensors.k.dtype),
+            "; only float8_e4m3 and int8 have scales"});
   }
   if (tensors.k_scale.rank == 4) {
     cache.format.k_blocks = add_block_scales({"k_scale"}, tensors.k_scale, k, access, operands);
@@ -69,6 +86,19 @@ void add_rope(const onchip_tensor& rope, Rows k, Access access, Operands& operan
   check_cache_rows({"k_rope_cache"}, rope);
   k.dim = format.rope_dim = check_side({"k_rope_cache"}, rope, 3, "number of channels", 1, k.dim - 1);
   format.k_rope = operands.add({"k_rope_cache"}, rope, kAnyFloat, k.shape("the pages and heads of k_cache"), access);
+}
+
+void add_key_offset(const onchip_tensor& offset, const Rows& k, Operands& operands, Cache& cache) {
+  if (element_bytes(cache.k.dtype) > 1) {
+    refuse({"k_offset is given, but k_cache has dtype ", dtype_name(cache.k.dtype),
+            "; only float8_e4m3 and int8 take one"});
+  }
+  if (cache.format.k_blocks.channels > 0 || cache.format.rope_dim > 0) {
+    refuse({"k_offset is given with ", cache.format.rope_dim > 0 ? "k_rope_cache" : "block scales",
+            "; it needs whole keys with static or dynamic scales"});
+  }
+  cache.format.k_offset =
+      operands.add({"k_offset"}, offset, kOnlyFloat32, {2, {k.heads, k.dim}, {kHead, kDim}, "[kv_heads, dim]"});
 }
 
 void check_gpu_row_bytes(Name name, const onchip_tensor& cache) {
@@ -99,14 +129,21 @@ Cache add_cache(const CacheTensors& tensors, const Rows& k, const Rows& v, int s
     stored.dim -= cache.format.rope_dim;
     reason = "with the channels of k_rope_cache, it must fit the new tokens";
   }
-  cache.k =
-      operands.add({"k_cache"}, tensors.k, {1U << dtype | 1U << ONCHIP_FLOAT8_E4M3}, stored.shape(reason), access);
+  const Types types{1U << dtype | 1U << ONCHIP_FLOAT8_E4M3 | 1U << ONCHIP_INT8};
+  cache.k = operands.add({"k_cache"}, tensors.k, types, stored.shape(reason), access);
+  if (cache.k.dtype == kInt8) check_int8_cache(tensors, k, v, operands.purpose());
   if (v.dim > 0) {
     cache.v = operands.add({"v_cache"}, tensors.v, {1U << cache.k.dtype, ", the dtype of k_cache"},
                            v.shape("the shape of k_cache with the head dim of the values"), access);
   }
   add_scales(tensors, stored, v, sequences, access, operands, cache);
+  if (is_given(tensors.k_offset)) add_key_offset(tensors.k_offset, k, operands, cache);
   return cache;
+}
+
+void check_latent_cache(const Cache& cache, const char* why) {
+  if (cache.k.dtype == kInt8) refuse({why, ", but an int8 cache holds rotated keys, which cannot serve as values"});
+  if (cache.format.k_offset.present()) refuse({why, ", but keys without their k_offset cannot serve as values"});
 }
 
 Pages add_pages(const onchip_tensor& page_table, const onchip_tensor& kv_lens, const Rows& cache, int sequences,
@@ -145,6 +182,7 @@ void check_gpu_cache(const CacheTensors& tensors, const Operands& operands) {
   for (const auto& [name, cache] : caches) {
     if (is_given(cache)) operands.check_readable(name, cache);
   }
+  if (is_given(tensors.k_offset)) operands.check_readable({"k_offset"}, tensors.k_offset);
 }
 
 }  // namespace onchip::api

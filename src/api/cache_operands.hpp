@@ -6,7 +6,7 @@
 namespace onchip::api {
 
 struct CacheTensors {
-  const onchip_tensor &k, &v, &k_scale, &v_scale, &k_rope;
+  const onchip_tensor &k, &v, &k_scale, &v_scale, &k_rope, &k_offset;
   bool unit_scales;
 };
 
@@ -14,9 +14,12 @@ struct CacheTensors {
 Rows check_cache_rows(Name name, const onchip_tensor& cache);
 
 // All but the pages. `k` and `v` are the sizes of what the caches must hold, and `dtype` is the type that they have
-// unless it is E4M3. A `v` of dim 0 means that there is none.
+// unless it is E4M3 or INT8. A `v` of dim 0 means that there is none.
 Cache add_cache(const CacheTensors& tensors, const Rows& k, const Rows& v, int sequences, int dtype, Access access,
                 Operands& operands);
+
+// For a call that takes V from K's first channels, which these must then hold as they are.
+void check_latent_cache(const Cache& cache, const char* why);
 
 Pages add_pages(const onchip_tensor& page_table, const onchip_tensor& kv_lens, const Rows& cache, int sequences,
                 Operands& operands);

@@ -94,10 +94,11 @@ Append check(const onchip_append_args* given) {
 
   const Rows pages = check_cache_rows({"k_cache"}, args->k_cache);
   const auto in_pages = [&](int dim) { return Rows{false, pages.batch, pages.tokens, k.heads, dim}; };
-  const CacheTensors tensors{args->k_cache, args->v_cache,      args->k_scale,
-                             args->v_scale, args->k_rope_cache, args->unit_scales != 0};
+  const CacheTensors tensors{args->k_cache,      args->v_cache,  args->k_scale,         args->v_scale,
+                             args->k_rope_cache, args->k_offset, args->unit_scales != 0};
   problem.cache =
       add_cache(tensors, in_pages(k.dim), in_pages(v.dim), problem.batch, problem.k.dtype, Access::kWrite, operands);
+  if (!has_v) check_latent_cache(problem.cache, "v and v_cache are not given");
   if (is_given(args->slots)) {
     add_slots(*args, k, pages, operands, problem);
   } else {

@@ -38,7 +38,7 @@ Paged check(const onchip_paged_args* given, Purpose purpose) {
   const Arguments call("attention", args->attention, "onchip_attention_args_init");
   check_no_dropout_or_bias(*call, "paged attention");
   if (call->precision != ONCHIP_PRECISION_OF_INPUTS) {
-    refuse({"precision is ", call->precision, "; paged attention has none, but its caches may be float8_e4m3"});
+    refuse({"precision is ", call->precision, "; paged attention has none, but its caches may be float8_e4m3 or int8"});
   }
   if (is_given(call->cu_seqlens_k)) refuse({"cu_seqlens_k is given; paged attention takes kv_lens in its place"});
   const Rows q = check_rows({"q"}, call->q, is_given(call->cu_seqlens_q), "cu_seqlens_q");
@@ -54,12 +54,17 @@ Paged check(const onchip_paged_args* given, Purpose purpose) {
   add_queries(Inputs(*call), sizes, kAnyFloat, operands, attention);
 
   const CacheTensors tensors{
-      call->k, call->v, args->k_scale, args->v_scale, args->k_rope_cache, args->unit_scales != 0};
+      call->k, call->v, args->k_scale, args->v_scale, args->k_rope_cache, args->k_offset, args->unit_scales != 0};
   Cache cache = add_cache(tensors, sizes.k, sizes.v, attention.batch, call->q.dtype, Access::kRead, operands);
   cache.pages = add_pages(args->page_table, args->kv_lens, sizes.k, attention.batch, operands);
   attention.k = cache.k;
   attention.v = cache.v;
   attention.v_in_k = is_v_in_k(cache, sizes);
+  if (attention.v_in_k && cache.k.data != nullptr && !is_empty(call->k)) {
+    check_latent_cache(cache, "v_cache is a view of k_cache");
+  }
+  // Without addresses, any two caches start alike.
+  if (cache.k.dtype == kInt8 || cache.format.k_offset.present()) attention.v_in_k = false;
   attention.kv_tokens = cache.pages.capacity;
   problem.pages = cache.pages;
   problem.scales = cache.scales;

@@ -106,6 +106,7 @@ struct TokenFormat {
   CacheBlockScales k_blocks, v_blocks;
   View k_rope;  // the last channels of K
   int rope_dim = 0;
+  View k_offset;  // added to what the cache holds
 };
 
 struct Paged {

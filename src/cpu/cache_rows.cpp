@@ -6,6 +6,7 @@
 #include <span>
 
 #include "common/e4m3.h"
+#include "common/int8_cache.h"
 #include "common/quantize_recipe.h"
 
 namespace onchip::cpu {
@@ -16,6 +17,45 @@ float scale_for(std::span<const float> values) {
   for (const float value : values) most = max(most, std::abs(value));
   // A subnormal scale would be flushed to 0.
   return most > 0 ? max(most / recipe::kLargestE4M3, std::numeric_limits<float>::min()) : 1;
+}
+
+float int8_scale_for(std::span<const float> values) {
+  u32 largest = 0;
+  for (const float value : values) largest = max(largest, int8_cache::magnitude_bits(value));
+  return int8_cache::scale_for(largest);
+}
+
+void apply_signs_and_gain(float* row, int dim) {
+  static constexpr auto kSigns = [] {
+    std::array<float, int8_cache::kMostChannels> signs{};
+    for (int channel = 0; channel < std::ssize(signs); ++channel) signs[channel] = recipe::flips_sign(channel) ? -1 : 1;
+    return signs;
+  }();
+  const float gain = recipe::rotation_gain(dim);
+  for (int channel = 0; channel < dim; ++channel) row[channel] *= kSigns[channel] * gain;
+}
+
+// Each round joins neighbours and rotates the bits of their index by one, so that all rounds are the same SIMD loop.
+void apply_hadamard(float* row, int dim) {
+  const int width = recipe::rotation_width(dim), half = width / 2;
+  std::array<float, int8_cache::kMostChannels> spare;
+  for (float* run = row; run < row + dim; run += width) {
+    float *from = run, *to = spare.data();
+    for (int span = 1; span < width; span *= 2, std::swap(from, to)) {
+      for (int pair = 0; pair < half; ++pair) {
+        const float even = from[2 * pair], odd = from[2 * pair + 1];
+        to[pair] = even + odd;
+        to[half + pair] = even - odd;
+      }
+    }
+    if (from != run) std::copy_n(from, width, run);
+  }
+}
+
+void add_offset(const CacheRows& rows, int head, float sign, float* row) {
+  const float* offset = &float_at(rows.key_offset, {0, 0, head});
+  for (int channel = 0; channel < rows.dim; ++channel)
+    row[channel] += sign * offset[channel * rows.key_offset.dim_stride];
 }
 
 float& token_scale(const CacheRows& rows, int sequence, RowIndex index) {
@@ -43,9 +83,13 @@ void CacheRows::load(const TileOps& ops, int sequence, RowIndex first, int count
   if (scale.present()) rows.scales = &token_scale(*this, sequence, first);
   rows.scale_stride = scale.token_stride;
   ops.load(rows, count, dim, to);
-  if (blocks.channels == 0 && rope_dim == 0) return;
   for (int token = 0; token < count; ++token) {
     const RowIndex index = {first.batch, first.token + token, first.head};
+    if (rotated) {
+      apply_hadamard(to.row(token), dim);
+      apply_signs_and_gain(to.row(token), dim);
+    }
+    if (key_offset.present()) add_offset(*this, index.head, 1, to.row(token));
     if (blocks.channels > 0) {
       for_each_block(*this, index, to.row(token), [&](std::span<float> values, int64_t offset) {
         const float factor = block_scale(blocks.scales, offset);
@@ -65,10 +109,15 @@ void CacheRows::store(const TileOps& ops, int sequence, RowIndex index, float* r
   const auto divide = [](std::span<float> values, float by) {
     for (float& value : values) value /= by;
   };
+  if (key_offset.present()) add_offset(*this, index.head, -1, row);
+  if (rotated) {
+    apply_signs_and_gain(row, dim);
+    apply_hadamard(row, dim);
+  }
   if (scale.present()) {
     const std::span values(row, dim);
     float& kept = token_scale(*this, sequence, index);
-    if (dynamic) kept = scale_for(values);
+    if (dynamic) kept = cache.dtype == kInt8 ? int8_scale_for(values) : scale_for(values);
     divide(values, kept);
   }
   if (blocks.channels > 0) {

@@ -8,10 +8,18 @@ namespace onchip::cpu {
 // Either K or V.
 struct CacheRows {
   static CacheRows of_keys(const View& k, const CacheScales& scales, const TokenFormat& format, int dim) {
-    return {k, dim - format.rope_dim, scales.k, scales.dynamic, format.k_blocks, format.k_rope, format.rope_dim};
+    return {k,
+            dim - format.rope_dim,
+            scales.k,
+            scales.dynamic,
+            format.k_blocks,
+            format.k_rope,
+            format.rope_dim,
+            format.k_offset,
+            k.dtype == kInt8};
   }
   static CacheRows of_values(const View& v, const CacheScales& scales, const TokenFormat& format, int dim) {
-    return {v, dim, scales.v, scales.dynamic, format.v_blocks, {}, 0};
+    return {v, dim, scales.v, scales.dynamic, format.v_blocks, {}, 0, {}, false};
   }
 
   // The rows are all of one page.
@@ -26,6 +34,8 @@ struct CacheRows {
   CacheBlockScales blocks;
   View rope;
   int rope_dim;
+  View key_offset;
+  bool rotated;
 };
 
 }  // namespace onchip::cpu

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "common/cache_slot.cuh"
+#include "common/hadamard.cuh"
+#include "common/int8_cache.h"
 #include "common/quantize_recipe.h"
 #include "portable/append/params.h"
 #include "ptx/convert.cuh"
@@ -219,13 +221,61 @@ class LaneRows {
     }
   }
 
+  ONCHIP_INLINE void subtract(const KeyOffset& offset) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (!exists_[row]) continue;
+      const auto* from =
+          reinterpret_cast<const float4*>(offset.at(first_head_ + row * tensor_.heads_at_once(), channel_));
+      const float4 low = from[0], high = from[1];
+      const float all[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+      for (int i = 0; i < kChannels; ++i) x_[row][i] -= all[i];
+    }
+  }
+
+  ONCHIP_INLINE void apply_hadamard(float gain) {
+    float factors[kChannels];
+    for (float& factor : factors) factor = gain;
+    hadamard::flip_signs(factors, channel_ / kChannels);
+#pragma unroll
+    for (auto& row : x_) {
+      for (int i = 0; i < kChannels; ++i) row[i] = __fmul_rn(row[i], factors[i]);  // not fused, as on the CPU
+      hadamard::across_registers<1, kChannels>(row);
+    }
+#pragma unroll 1
+    for (int distance = 1; distance * kChannels < recipe::rotation_width(tensor_.dim); distance *= 2) {
+#pragma unroll
+      for (auto& row : x_) hadamard::across_lanes(row, distance);
+    }
+  }
+
+  ONCHIP_INLINE void write_int8_scales(CacheSlot slot) {
+    u32 largest[kRows] = {};
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      for (const float x : x_[row]) largest[row] = max(largest[row], int8_cache::magnitude_bits(x));
+    }
+    for (int bit = 0; bit < tensor_.log2_row_lanes; ++bit) {
+      for (u32& x : largest) x = max(x, __shfl_xor_sync(ptx::kAllLanes, x, 1 << bit));
+    }
+    const auto to = rows_of<float>(tensor_.scales, slot.page, slot.token, 0);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      scales_[row] = int8_cache::scale_for(largest[row]);
+      if (exists_[row] && channel_ == 0) *to[row] = scales_[row];
+    }
+  }
+
   // Divides: a reciprocal would break ties the other way now and then.
-  ONCHIP_INLINE void write_e4m3(CacheSlot slot) const {
+  ONCHIP_INLINE void write_bytes(CacheSlot slot) const {
     const auto to = rows_of<u8>(tensor_.to, slot.page, slot.token, channel_);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const auto y = [&](int i) { return x_[row][i] / scales_[row]; };
-      const auto four = [&](int i) { return ptx::pack_e4m3(y(i), y(i + 1), y(i + 2), y(i + 3)); };
+      const auto four = [&](int i) {
+        return kConfig.int8_cache ? ptx::pack_int8(y(i), y(i + 1), y(i + 2), y(i + 3))
+                                  : ptx::pack_e4m3(y(i), y(i + 1), y(i + 2), y(i + 3));
+      };
       if (exists_[row]) *reinterpret_cast<uint2*>(to[row]) = {four(0), four(4)};
     }
   }
@@ -264,8 +314,9 @@ class LaneRows {
 };
 
 extern "C" __global__ void __launch_bounds__(32 * AppendParams::kWarps,
-                                             kConfig.dtype == kBFloat16 && !kConfig.fp8_cache ? 6 : 5)
-    onchip_append(const __grid_constant__ AppendParams params) {
+                                             kConfig.dtype == kBFloat16 && !kConfig.fp8_cache && !kConfig.int8_cache
+                                                 ? 6
+                                                 : 5) onchip_append(const __grid_constant__ AppendParams params) {
   ptx::let_next_kernel_start();
   const int number = blockIdx.x * AppendParams::kWarps + ptx::uniform(threadIdx.x / 32);
   const int token = params.token_warps.floor(number);
@@ -290,9 +341,15 @@ extern "C" __global__ void __launch_bounds__(32 * AppendParams::kWarps,
 
   if (of_queries) return rows.write(at.batch, at.token);
   if (params.pages.checked(slot.page) < 0) return;
+  if (kConfig.offset_keys && !of_values) rows.subtract(params.k_offset);
+  if (kConfig.int8_cache) {
+    if (!of_values) rows.apply_hadamard(params.k_gain);
+    rows.write_int8_scales(slot);
+    return rows.write_bytes(slot);
+  }
   if (kConfig.fp8_cache && params.dynamic_scales) rows.write_dynamic_scales(slot);
   if (rows.lies_apart()) return rows.write_apart(params.rope_cache, slot);
-  kConfig.fp8_cache ? rows.write_e4m3(slot) : rows.write(slot.page, slot.token);
+  kConfig.fp8_cache ? rows.write_bytes(slot) : rows.write(slot.page, slot.token);
 }
 
 }  // namespace onchip

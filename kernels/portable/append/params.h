@@ -12,6 +12,8 @@ struct AppendConfig {
   int dtype = kBFloat16;  // of the new tokens
   bool fp8_cache = false;
   bool exponent_scales = false;  // block scales may be E8M0
+  bool int8_cache = false;
+  bool offset_keys = false;
 
   bool operator==(const AppendConfig&) const = default;
 };
@@ -47,6 +49,8 @@ struct AppendParams {
 
   Tensor q, k, v;
   View rope_cache;
+  KeyOffset k_offset;
+  float k_gain = 1;         // of the rotation in an INT8 cache
   View slots;               // if present, in place of the lengths and the table
   bool wide_slots = false;  // int64
   Rotary rotary;

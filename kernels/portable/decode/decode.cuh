@@ -107,13 +107,11 @@ class HeadWarps {
   // The ring drains between parts; the warps of other heads keep the memory busy meanwhile.
   ONCHIP_INLINE void attend(const Keys& own, CacheSlot slot, int part_slot) const {
     const Range keys = own.range;
-    DecodeRows rows(params_, own.sequence, own.kv_head, member_ * kDecodeWarpRows,
-                    ring_ + kStages * kStepBytes + member_ * kConfig.parked_bytes());
+    DecodeRows rows(params_, own.sequence, own.kv_head, member_ * kDecodeWarpRows);
     Cursor<kStages> filled, used;
     int next = keys.begin;
     // The first rounds fill the whole ring. From then on one stage less is under way, which is fairer to other heads.
-#pragma unroll 1
-    for (int key = keys.begin - kStages * kStepKeys; key < keys.end; key += kStepKeys) {
+    const auto start_round = [&](int key) {
       // After this barrier, this step's keys are in, and the last step's stage is free.
       key <= keys.begin ? ptx::wait_for_copy_groups<kStages - 1>() : ptx::wait_for_copy_groups<kStages - 2>();
       if (params_.lockstep) {
@@ -128,6 +126,16 @@ class HeadWarps {
         filled.advance();
         slot = find(own, next += kStepKeys);
       }
+    };
+    // Queries that take long to prepare do so while the first keys are under way.
+    constexpr bool kPreparesLate = kCache == kInt8Cache || kOffsetKeys;
+    int key = keys.begin - kStages * kStepKeys;
+#pragma unroll 1
+    for (; kPreparesLate && key < keys.begin; key += kStepKeys) start_round(key);
+    rows.prepare(ring_ + kStages * kStepBytes + member_ * kConfig.parked_bytes());
+#pragma unroll 1
+    for (; key < keys.end; key += kStepKeys) {
+      start_round(key);
       if (key < keys.begin || !rows.exist()) continue;
 #pragma unroll 1
       for (int i = 0; i < kStepKeys && key + i < keys.end; i += kBlockKeys) {

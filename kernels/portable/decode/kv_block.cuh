@@ -24,9 +24,11 @@ class KvBlock {
     load_rows<kHeadDim>(address_ + first_key * kSlabRowBytes, slot.in_or_nan<Element>(params.k, params.pages, kv_head));
     load_rows<kValueDim>(values() + first_key * kSlabRowBytes,
                          slot.in_or_nan<Element>(params.v, params.pages, kv_head));
-    if (kCache == kDynamicFp8Cache && ptx::lane() < kWarpKeys) {
+    if (kTokenScales && ptx::lane() < kWarpKeys) {
       const u32 to = scales() + 8 * (first_key + ptx::lane());
-      ptx::copy_word_or_zero(to, slot.in<float>(params.scales.k, params.pages, kv_head));
+      // For a page that does not exist, an INT8 key's scale must say NaN, since its bytes cannot.
+      ptx::copy_word_or_zero(to, kCache == kInt8Cache ? slot.in_or_nan<float>(params.scales.k, params.pages, kv_head)
+                                                      : slot.in<float>(params.scales.k, params.pages, kv_head));
       ptx::copy_word_or_zero(to + 4, slot.in<float>(params.scales.v, params.pages, kv_head));
     }
   }
@@ -44,13 +46,14 @@ class KvBlock {
 
   ONCHIP_INLINE void score(Scores& scores, const DecodeQueries& queries) const {
     const int lane = ptx::lane_here();
+    int high[kBlockKeys / 2] = {}, low[kBlockKeys / 2] = {};  // by the two bytes of a query, with an INT8 cache
 #pragma unroll
     for (int i = 0; i < kBlockKeys / 2; ++i) scores[i] = 0;
 #pragma unroll
     for (int piece = 0; piece < kConfig.row_bytes(kDepth) / 16; piece += 2) {
       u32 left[8];
-      queries.read(left, kFp8Cache ? piece : piece / 2);
-      if constexpr (kFp8Cache) queries.read(left + 4, piece + 1);
+      queries.read(left, kByteCache ? piece : piece / 2);
+      if constexpr (kByteCache) queries.read(left + 4, piece + 1);
 #pragma unroll
       for (int key = 0; key < kBlockKeys; key += 16) {
         u32 keys[4];
@@ -58,7 +61,10 @@ class KvBlock {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           float* sum = scores + key / 2 + i / 2 * 4;
-          if constexpr (kFp8Cache) {
+          if constexpr (kCache == kInt8Cache) {
+            ptx::warp_multiply_add_int8((i % 2 == 0 ? high : low) + key / 2 + i / 2 * 4, left + i % 2 * 4,
+                                        keys[i / 2 * 2], keys[i / 2 * 2 + 1]);
+          } else if constexpr (kByteCache) {
             ptx::warp_multiply_add<kProductType>(sum, left + i % 2 * 4, ptx::e4m3_to_halves(keys[i]),
                                                  ptx::e4m3_to_halves(keys[i] >> 16));
           } else if (i % 2 == 0) {
@@ -67,9 +73,13 @@ class KvBlock {
         }
       }
     }
+    if constexpr (kCache == kInt8Cache) {
+#pragma unroll
+      for (int i = 0; i < kBlockKeys / 2; ++i) scores[i] = static_cast<float>(256 * high[i] + low[i]);
+    }
   }
 
-  // In FP8, each 16 columns of `out` hold the even channels and then the odd ones.
+  // With a cache of bytes, each 16 columns of `out` hold the even channels and then the odd ones.
   ONCHIP_INLINE void add_values(float (&out)[kColumns / 2], const u32 (&p)[kBlockKeys / 4]) const {
     const int lane = ptx::lane_here();
 #pragma unroll
@@ -80,13 +90,11 @@ class KvBlock {
         ptx::load_matrices_transposed(x, at(values(), key, lane % 16, piece, lane / 16));
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
-          if constexpr (kFp8Cache) {
-            const u32 upper = __byte_perm(x[i], 0, 0x3120), lower = __byte_perm(x[i + 1], 0, 0x3120);
+          if constexpr (kByteCache) {
 #pragma unroll
             for (int odd = 0; odd < 2; ++odd) {
-              ptx::warp_multiply_add<kProductType>(out + 8 * piece + 4 * (i + odd), p + key / 4,
-                                                   ptx::e4m3_to_halves(upper >> 16 * odd),
-                                                   ptx::e4m3_to_halves(lower >> 16 * odd));
+              ptx::warp_multiply_add<kProductType>(out + 8 * piece + 4 * (i + odd), p + key / 4, channel_of(x[i], odd),
+                                                   channel_of(x[i + 1], odd));
             }
           } else {
             ptx::warp_multiply_add<kProductType>(out + 4 * piece + 2 * i, p + key / 4, x[i], x[i + 1]);
@@ -109,6 +117,15 @@ class KvBlock {
 
   ONCHIP_INLINE u32 values() const { return address_ + kConfig.slabs(kHeadDim) * kSlabBytes; }
   ONCHIP_INLINE u32 scales() const { return values() + kConfig.slabs(kValueDim) * kSlabBytes; }
+
+  // From two channels of two keys, one channel of both in float16.
+  static ONCHIP_INLINE u32 channel_of(u32 four, int odd) {
+    if constexpr (kCache == kInt8Cache) {
+      return ptx::int8_to_halves(four >> 8 * odd);
+    } else {
+      return ptx::e4m3_to_halves(__byte_perm(four, 0, 0x3120) >> 16 * odd);
+    }
+  }
 
   // `first_row` and `first_piece` are constants, and the rest comes from the lane.
   static ONCHIP_INLINE u32 at(u32 tile, int first_row, int row, int first_piece, int piece) {

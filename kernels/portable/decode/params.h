@@ -38,7 +38,7 @@ struct DecodeConfig {
   [[nodiscard]] ONCHIP_CONSTEXPR int block_keys() const { return head_warps > 1 && v_dim <= 192 ? 32 : warp_keys; }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int bytes_of(int keys) const {
-    return keys * (key_bytes() + (source.format == kDynamicFp8Cache ? 8 : 0));
+    return keys * (key_bytes() + (source.token_scales() ? 8 : 0));
   }
 
   // Columns of Q that stay in shared memory, because the output leaves too few registers.
@@ -74,6 +74,7 @@ struct DecodeParams {
   bool lockstep = false;    // a CTA's KV heads, all of one worker, load each token together
   int prefetch_steps = 0;   // at least 1; for each KV head, under PDL
   TreeMask tree;
+  KeyOffset k_offset;
 };
 
 struct DecodeCombineConfig {

@@ -3,13 +3,16 @@
 
 #include "common/fragment.cuh"
 #include "portable/decode/params.h"
+#include "portable/decode/rotated_queries.cuh"
 #include "ptx/shared.cuh"
 
 namespace onchip {
 
 inline constexpr DecodeConfig kConfig = ONCHIP_CONFIG;
 inline constexpr CacheFormat kCache = kConfig.source.format;
-inline constexpr bool kFp8Cache = kConfig.source.fp8_cache();
+inline constexpr bool kByteCache = kConfig.source.fp8_cache();
+inline constexpr bool kTokenScales = kConfig.source.token_scales();
+inline constexpr bool kOffsetKeys = kConfig.source.offset_keys;
 inline constexpr int kHeadDim = kConfig.head_dim;
 inline constexpr int kValueDim = kConfig.v_dim;
 inline constexpr int kHeadWarps = kConfig.head_warps;
@@ -17,20 +20,44 @@ inline constexpr int kWarps = kConfig.warps;
 inline constexpr int kWarpKeys = kConfig.warp_keys;
 inline constexpr int kStages = kConfig.stages;
 inline constexpr int kDepth = kConfig.padded(kHeadDim);
-// One instruction widens E4M3 to float16, and none to bfloat16.
-inline constexpr int kProductType = kFp8Cache ? kFloat16 : kConfig.dtype;
+// A byte widens to float16 in fewer instructions than to bfloat16.
+inline constexpr int kProductType = kByteCache ? kFloat16 : kConfig.dtype;
 
 class DecodeQueries {
  public:
-  // Returns what the row's scores must be multiplied by. In FP8, a lane's four columns of a step are neighbours, as
-  // they are for the keys.
-  ONCHIP_INLINE float load(int half, const u16* row) {
-    const u32* pairs = reinterpret_cast<const u32*>(row) + ptx::lane() % 4 * (kFp8Cache ? 2 : 1);
+  // With a cache of bytes, a lane's four columns of a step are neighbours, as they are for the keys.
+  ONCHIP_INLINE void load(int half, const u16* row) {
+    const u32* pairs = reinterpret_cast<const u32*>(row) + ptx::lane() % 4 * (kByteCache ? 2 : 1);
 #pragma unroll
     for (int i = 0; i < kDepth / 8; ++i) {
-      held_[2 * i + half] = 8 * i < kHeadDim ? pairs[kFp8Cache ? i / 2 * 8 + i % 2 : 4 * i] : 0;
+      held_[2 * i + half] = 8 * i < kHeadDim ? pairs[kByteCache ? i / 2 * 8 + i % 2 : 4 * i] : 0;
     }
-    return kProductType == kConfig.dtype ? 1 : fit_into_halves(half);
+  }
+
+  // Of the rows as they were loaded, with a vector of kHeadDim floats.
+  ONCHIP_INLINE void dot(float (&sums)[2], const float* vector) const {
+    sums[0] = sums[1] = 0;
+#pragma unroll
+    for (int step = 0; step < kHeadDim / 16; ++step) {
+      const float4 y = reinterpret_cast<const float4*>(vector)[4 * step + ptx::lane() % 4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float2 low = ptx::unpack<kConfig.dtype>(held_[4 * step + half]);
+        const float2 high = ptx::unpack<kConfig.dtype>(held_[4 * step + 2 + half]);
+        sums[half] += low.x * y.x + low.y * y.y + high.x * y.z + high.y * y.w;
+      }
+    }
+    for (float& sum : sums) sum = fragment::quad_sum(sum);
+  }
+
+  // Gives the rows the type of the product, and tells what their scores must then be multiplied by.
+  ONCHIP_INLINE void convert(float (&scales)[2]) {
+    if constexpr (kCache == kInt8Cache) {
+      rotate_into_bytes<kConfig.dtype, kHeadDim>(held_, scales);
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) scales[half] = kProductType == kConfig.dtype ? 1 : fit_into_halves(half);
+    }
   }
 
   // Moves what the registers have no room for to the warp's own place in shared memory.

@@ -10,15 +10,22 @@ namespace onchip {
 
 class DecodeRows {
  public:
-  ONCHIP_INLINE DecodeRows(const DecodeParams& params, const Sequence& sequence, int kv_head, int first_row,
-                           u32 parking)
+  ONCHIP_INLINE DecodeRows(const DecodeParams& params, const Sequence& sequence, int kv_head, int first_row)
       : params_(params), sequence_(sequence), kv_head_(kv_head), first_row_(first_row) {
     unmasked_ = params.work.visibility.keys_of_all({0, sequence.lengths.queries}, sequence.lengths);
     softmax_.reset();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      row_scale_[r] = queries_.load(r, params.q.as<u16>() + params.q.offset(sequence.q_origin, token(r), head(r)));
-      if constexpr (kCache == kStaticFp8Cache) row_scale_[r] *= static_scale(params.scales.k, sequence.index, kv_head);
+      queries_.load(r, params.q.as<u16>() + params.q.offset(sequence.q_origin, token(r), head(r)));
+    }
+  }
+
+  // Once, before attend(). It waits for the queries to arrive.
+  ONCHIP_INLINE void prepare(u32 parking) {
+    if constexpr (kOffsetKeys) queries_.dot(row_offset_, params_.k_offset.at(kv_head_, 0));
+    queries_.convert(row_scale_);
+    if constexpr (kCache == kStaticFp8Cache) {
+      for (float& scale : row_scale_) scale *= static_scale(params_.scales.k, sequence_.index, kv_head_);
     }
     queries_.park(parking);
   }
@@ -29,7 +36,7 @@ class DecodeRows {
     Scores scores;
     block.score(scores, queries_);
     float2 scales[kBlockKeys / 4];
-    if constexpr (kCache == kDynamicFp8Cache) {
+    if constexpr (kTokenScales) {
 #pragma unroll
       for (int n = 0; n < kBlockKeys / 4; n += 2) block.read_scales(scales + n, n);
     }
@@ -40,7 +47,7 @@ class DecodeRows {
       fragment::scale_rows(out_, correction);
       for (int r = 0; r < 2; ++r) unscaled_sum_[r] *= correction[r];
     }
-    if constexpr (kCache == kDynamicFp8Cache) {
+    if constexpr (kTokenScales) {
       for_each_score([&](int i, int r, int n) { unscaled_sum_[r] += scores[i] * ptx::reciprocal(scales[n].y); });
     }
     u32 p[kBlockKeys / 4];
@@ -53,16 +60,18 @@ class DecodeRows {
     const int quad_lane = ptx::lane() % 4;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float total = kCache == kDynamicFp8Cache ? fragment::quad_sum(unscaled_sum_[r]) : softmax_.total(r);
+      float total = kTokenScales ? fragment::quad_sum(unscaled_sum_[r]) : softmax_.total(r);
       if (total == 0) total = 0 * out_[2 * r];  // passes on a bad page's NaN even if this row sees none of the part
       if (row(r) >= rows()) continue;
       const i64 at = params_.work.part_row(slot, kv_head_, row(r));
-      if (quad_lane == 0) params_.parts.softmaxes[at] = {softmax_.offset(r, params_.score.gain), total};
+      float offset = softmax_.offset(r, params_.score.gain);
+      if constexpr (kOffsetsRow) offset = fmaf(row_offset_[r], params_.score.gain, offset);
+      if (quad_lane == 0) params_.parts.softmaxes[at] = {offset, total};
       float* to = params_.parts.sums + at * kColumns;
 #pragma unroll
-      for (int column = 0; column < kColumns; column += kFp8Cache ? 16 : 8) {
+      for (int column = 0; column < kColumns; column += kByteCache ? 16 : 8) {
         const float* x = out_ + column / 2 + 2 * r;
-        if constexpr (kFp8Cache) {
+        if constexpr (kByteCache) {
           reinterpret_cast<float4*>(to + column)[quad_lane] = {x[0] * scale, x[4] * scale, x[1] * scale, x[5] * scale};
         } else {
           reinterpret_cast<float2*>(to + column)[quad_lane] = {x[0], x[1]};
@@ -72,6 +81,10 @@ class DecodeRows {
   }
 
  private:
+  static constexpr float kLeastValueScale = 0x1p-80F;
+  // Where it only shifts a row, k_offset is left out of the scores: huge ones would take softmax's slow path.
+  static constexpr bool kOffsetsRow = kOffsetKeys && !kConfig.score.softcap && !kConfig.score.odd_scale;
+
   ONCHIP_INLINE int rows() const { return sequence_.lengths.queries * params_.work.group_heads.value(); }
   ONCHIP_INLINE int row(int half) const { return first_row_ + fragment::row_in_warp(half); }
 
@@ -100,13 +113,18 @@ class DecodeRows {
     };
     const ScoreMod<kConfig.score> mods[] = {mod_of(0), mod_of(1)};
     for_each_score([&](int i, int r, int n) {
-      if constexpr (kFp8Cache) scores[i] *= kCache == kDynamicFp8Cache ? row_scale_[r] * scales[n].x : row_scale_[r];
+      if constexpr (kByteCache) scores[i] *= kTokenScales ? row_scale_[r] * scales[n].x : row_scale_[r];
+      if constexpr (kOffsetKeys && !kOffsetsRow) scores[i] += row_offset_[r];
       scores[i] = mods[r](scores[i], 0, 0, fragment::column(i)).value;
-      if constexpr (kCache == kDynamicFp8Cache) {
-        scales[n].y = max(scales[n].y, 0x1p-80F);
+      if constexpr (kTokenScales) {
+        if (r == 0) scales[n].y = ptx::max_or_nan(scales[n].y, kLeastValueScale);
         scores[i] = fmaf(ptx::log2(scales[n].y), ptx::reciprocal(score.gain), scores[i]);
       }
     });
+    if constexpr (kCache == kInt8Cache) {
+      // A NaN is in the score by now, where a mask can still hide it.
+      for (float2& scale : scales) scale.y = fmaxf(scale.y, kLeastValueScale);
+    }
     if (kConfig.score.tree && first_key + kBlockKeys > sequence_.lengths.position(0)) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) hide_by_tree(scores, r, params_.tree, sequence_, token(r), first_key);
@@ -126,6 +144,7 @@ class DecodeRows {
 
   DecodeQueries queries_;
   float row_scale_[2];
+  float row_offset_[2];  // q . k_offset
   float out_[kColumns / 2] = {};
   OnlineSoftmax softmax_;
   float unscaled_sum_[2] = {};  // of P without V's dynamic scales

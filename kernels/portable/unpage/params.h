@@ -15,6 +15,7 @@ struct UnpageConfig {
   CacheFormat format = kPlainCache;
   int head_dim = 0;
   int v_dim = 0;
+  bool offset_keys = false;
 
   bool operator==(const UnpageConfig&) const = default;
 };
@@ -54,6 +55,7 @@ struct UnpageParams {
   Pages pages;
   StoredRows k, v;
   bool static_scales = false;
+  bool has_score_function = false;
   Divisor kv_heads;
   UnpagedTables tables;
   u16* k_copy = nullptr;  // [runs, kv_heads, kUnpagedRunKeys, dim]

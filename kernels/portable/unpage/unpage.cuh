@@ -20,11 +20,14 @@ class UnpagedRun {
         kv_head_(kv_head),
         slot_(CacheSlot::of(params.pages, sequence, run * kUnpagedRunKeys + ptx::lane() % kUnpagedRunKeys, wanted)) {}
 
-  // A key that is not wanted, or whose page does not exist, becomes zeros.
-  template <int kDim>
-  ONCHIP_INLINE void copy(const StoredRows& from, u16* to) const {
+  // A key that is not wanted, or whose page does not exist, becomes zeros, or the offset of its head.
+  template <bool kKeys>
+  ONCHIP_INLINE void copy(u16* to) const {
+    const StoredRows& from = kKeys ? params_.k : params_.v;
+    constexpr int kDim = kKeys ? kConfig.head_dim : kConfig.v_dim;
     constexpr int kRowPieces = kDim / 8, kPieces = kUnpagedRunKeys * kRowPieces, kBatch = 4;
-    const u8* const own = slot_.bytes_in(from.numbers, params_.pages, kv_head_, kFp8 ? 1 : 2);
+    const u8* const own = slot_.bytes_in(from.numbers, params_.pages, kv_head_, kBytes ? 1 : 2);
+    const float own_scale = kIsInt8 ? int8_scale(kKeys) : 0;
 #pragma unroll 1
     for (int first = 0; first < kPieces; first += 32 * kBatch) {
       uint4 pieces[kBatch];
@@ -34,10 +37,10 @@ class UnpagedRun {
         const u32 piece = first + 32 * i + ptx::lane(), key = piece / kRowPieces, column = piece % kRowPieces * 8;
         const char* const row = address_from_lane(own, key);
         const bool wanted = row != nullptr && piece < kPieces;
-        if constexpr (kFp8) {
+        if constexpr (kBytes) {
           const uint2 codes = ptx::load_8_bytes(row + column, wanted);
           pieces[i] = {codes.x, codes.y};
-          scales[i] = scale_of(from, key, column, wanted);
+          scales[i] = kIsInt8 ? __shfl_sync(ptx::kAllLanes, own_scale, key) : scale_of(from, key, column, wanted);
         } else {
           pieces[i] = ptx::load_16_bytes(row + 2 * column, wanted);
         }
@@ -45,14 +48,29 @@ class UnpagedRun {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int piece = first + 32 * i + ptx::lane();
-        if constexpr (kFp8) pieces[i] = widened<kConfig.dtype>(pieces[i].x, pieces[i].y, scales[i]);
+        if constexpr (kKeys && (kIsInt8 || kConfig.offset_keys)) {
+          const uint2 codes{pieces[i].x, pieces[i].y};
+          const StoredKey<kConfig.format, kConfig.offset_keys, kDim, 32, 1> key(&codes, scales[i]);
+          pieces[i] = key.template piece<kConfig.dtype>(0, u32(piece) % kRowPieces * 8, from.offset, kv_head_);
+        } else if constexpr (kBytes) {
+          pieces[i] = widened<kConfig.dtype, kConfig.format>(pieces[i].x, pieces[i].y, scales[i]);
+        }
         if (piece < kPieces) reinterpret_cast<uint4*>(to)[piece] = pieces[i];
       }
     }
   }
 
  private:
-  static constexpr bool kFp8 = kConfig.format != kPlainCache;
+  static constexpr bool kBytes = kConfig.format != kPlainCache;
+  static constexpr bool kIsInt8 = kConfig.format == kInt8Cache;
+
+  // Of the lane's own key.
+  ONCHIP_INLINE float int8_scale(bool of_key) const {
+    const float* const v_scale = slot_.in<float>(params_.v.scales, params_.pages, kv_head_);
+    if (v_scale == nullptr) return 0;
+    return of_key ? int8_key_scale(*slot_.in<float>(params_.k.scales, params_.pages, kv_head_), *v_scale)
+                  : int8_value_scale(*v_scale, params_.has_score_function);
+  }
 
   ONCHIP_INLINE float scale_of(const StoredRows& from, int key, int column, bool wanted) const {
     constexpr bool kByBlock = kConfig.format == kMicroscaledCache;
@@ -102,8 +120,8 @@ extern "C" __global__ void __launch_bounds__(UnpageParams::kThreads, UnpageParam
       const UnpagedRun run(params, first + owner, kv_head, page - of_owner(table_row),
                            {of_owner(first_seen), of_owner(lengths.keys)});
       if (kv_head == 0 && ptx::lane() == 0) params.tables.counting[page] = page;
-      run.copy<kConfig.head_dim>(params.k, params.k_copy + i64{job} * (kUnpagedRunKeys * kConfig.head_dim));
-      run.copy<kConfig.v_dim>(params.v, params.v_copy + i64{job} * (kUnpagedRunKeys * kConfig.v_dim));
+      run.copy<true>(params.k_copy + i64{job} * (kUnpagedRunKeys * kConfig.head_dim));
+      run.copy<false>(params.v_copy + i64{job} * (kUnpagedRunKeys * kConfig.v_dim));
     }
   }
 }

@@ -1,7 +1,7 @@
 // Loads a forward tile's blocks of K and V from any KeySource. The whole CTA calls each method.
 //
 // Unless the keys simply follow one another, each warp takes some neighbouring keys of a block, and each lane finds one
-// of them. E4M3 passes through registers: start() issues the loads, and finish() scales and stores what they brought.
+// of them. Bytes pass through registers: start() issues the loads, and finish() scales and stores what they brought.
 #pragma once
 
 #include "common/cache_slot.cuh"
@@ -44,6 +44,7 @@ class KeyLoader {
   template <typename To>
   ONCHIP_INLINE void start_keys(To& to, bool exist = true) {
     start<kConfig.head_dim - kConfig.source.rope_dim, kConfig.source.rope_dim>(to, params_.k, exist);
+    if constexpr (kFormat == kInt8Cache) value_scale_ = has_row() ? *row_in<float>(params_.v.scales) : 0;
   }
 
   template <typename To>
@@ -53,12 +54,19 @@ class KeyLoader {
 
   template <typename To>
   ONCHIP_INLINE void finish_keys(To& to) const {
-    finish<kConfig.head_dim - kConfig.source.rope_dim>(to);
+    if constexpr (kFormat == kInt8Cache) {
+      restore_keys(to, int8_key_scale(row_scale_, value_scale_));
+    } else if constexpr (kConfig.source.offset_keys) {
+      restore_keys(to, row_scale_);
+    } else {
+      finish<kConfig.head_dim - kConfig.source.rope_dim>(to, row_scale_);
+    }
   }
 
   template <typename To>
   ONCHIP_INLINE void finish_values(To& to) const {
-    finish<kConfig.v_dim>(to);
+    finish<kConfig.v_dim>(to,
+                          kFormat == kInt8Cache ? int8_value_scale(row_scale_, kScore.function.scores) : row_scale_);
   }
 
   ONCHIP_INLINE int* listed(int number) const {
@@ -69,8 +77,9 @@ class KeyLoader {
   ONCHIP_INLINE bool has_bad_key() const { return kIndexed && has_bad_key_; }
 
  private:
-  static constexpr bool kFp8 = kConfig.source.fp8_cache();
-  static constexpr bool kBlockScales = kConfig.source.format == kMicroscaledCache;
+  static constexpr bool kBytes = kConfig.source.fp8_cache();
+  static constexpr CacheFormat kFormat = kConfig.source.format;
+  static constexpr bool kBlockScales = kFormat == kMicroscaledCache;
   static constexpr int kWarpKeys = kKeys / kWarps;
   static constexpr int kRounds = kWarpKeys / 4;
   static constexpr int kMostSlabs = ceil_div(max(kConfig.head_dim, kConfig.v_dim), kSlabColumns);
@@ -129,7 +138,7 @@ class KeyLoader {
       const u16* const first = view.as<const u16>() + view.offset(tile_.sequence.kv_origin, first_key_, tile_.kv_head);
       const int first_row = max(tile_.first_seen, 0) - first_key_;
       to.template load<kThreads, kDim>(first, view.token_stride, {exist ? first_row : kKeys, kMaxTokens});
-    } else if constexpr (!kFp8 && kRopeDim == 0) {
+    } else if constexpr (!kBytes && kRopeDim == 0) {
       const u16* const own = row_in<u16>(from.numbers);
       const Rounds rounds;
 #pragma unroll
@@ -146,11 +155,11 @@ class KeyLoader {
   // For a row whose pieces are not all copied alike.
   template <int kDim, int kRopeDim, typename To>
   ONCHIP_INLINE void start_parts(To& to, const StoredRows& from) {
-    const char* const own = row_in<char>(from.numbers, kFp8 ? 1 : 2);
+    const char* const own = row_in<char>(from.numbers, kBytes ? 1 : 2);
     const u16* const own_rope = kRopeDim > 0 ? row_in<u16>(params_.rope) : nullptr;
     const bool exponents = from.scales.dtype != kFloat32;
     const u8* const own_scales = kBlockScales ? row_in<u8>(from.scales, exponents ? 1 : 4) : nullptr;
-    if constexpr (kFp8 && !kBlockScales) {
+    if constexpr (kBytes && !kBlockScales) {
       row_scale_ = !has_row()              ? 0
                    : params_.static_scales ? static_scale(from.scales, table_row(), tile_.kv_head)
                                            : *row_in<float>(from.scales);
@@ -171,10 +180,10 @@ class KeyLoader {
         if (!is_stored) {
           ptx::copy_16_bytes_or_zeros(address, rope + (column - kDim), rope != nullptr && column < kDim + kRopeDim,
                                       ptx::Eviction::kNormal);
-        } else if (!kFp8) {
+        } else if (!kBytes) {
           ptx::copy_16_bytes_or_zeros(address, row + 2 * column, wanted, ptx::Eviction::kNormal);
         }
-        if (!kFp8 || slab * kSlabColumns >= kDim) continue;
+        if (!kBytes || slab * kSlabColumns >= kDim) continue;
         codes_[round][slab] = ptx::load_8_bytes(row + column, wanted);
         if constexpr (kBlockScales)
           scales_[round][slab] = wanted ? block_scale_bits(from, scales, column, exponents) : 0;
@@ -183,20 +192,40 @@ class KeyLoader {
   }
 
   template <int kDim, typename To>
-  ONCHIP_INLINE void finish(To& to) const {
-    if constexpr (kFp8) {
+  ONCHIP_INLINE void finish(To& to, float row_scale) const {
+    if constexpr (kBytes) {
       const Rounds rounds;
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
         const auto piece = rounds.piece(to, round);
-        float scale = kBlockScales ? 0 : __shfl_sync(ptx::kAllLanes, row_scale_, rounds.finder(round));
+        float scale = kBlockScales ? 0 : __shfl_sync(ptx::kAllLanes, row_scale, rounds.finder(round));
 #pragma unroll
         for (int slab = 0; slab < ceil_div(kDim, kSlabColumns); ++slab) {
           if constexpr (kBlockScales) scale = block_scale(scales_[round][slab], has_exponents_);
           const uint2 codes = codes_[round][slab];
           if (slab * kSlabColumns + piece.column >= kDim) continue;
-          store_widened<kDtype>(piece.address + slab * To::kSlabBytes, codes.x, codes.y, scale);
+          store_widened<kDtype, kFormat>(piece.address + slab * To::kSlabBytes, codes.x, codes.y, scale);
         }
+      }
+    }
+  }
+
+  // Like finish(), for keys that were rotated or offset.
+  template <typename To>
+  ONCHIP_INLINE void restore_keys(To& to, float row_scale) const {
+    constexpr int kDim = kConfig.head_dim, kSlabs = ceil_div(kDim, kSlabColumns);
+    const Rounds rounds;
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const auto piece = rounds.piece(to, round);
+      const StoredKey<kFormat, kConfig.source.offset_keys, kDim, 8, kSlabs> key(
+          codes_[round], __shfl_sync(ptx::kAllLanes, row_scale, rounds.finder(round)));
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const int column = slab * kSlabColumns + piece.column;
+        if (column >= kDim) continue;
+        const uint4 x = key.template piece<kDtype>(slab, column, params_.k.offset, tile_.kv_head);
+        ptx::store_shared_16_bytes(piece.address + slab * To::kSlabBytes, {x.x, x.y, x.z, x.w});
       }
     }
   }
@@ -212,6 +241,7 @@ class KeyLoader {
   uint2 codes_[kRounds][kMostSlabs];
   u32 scales_[kRounds][kMostSlabs];
   float row_scale_;
+  float value_scale_;  // beside that of an INT8 key
   bool has_exponents_;
 };
 

@@ -106,16 +106,17 @@ def paged_attention(
 
     Args:
         q: [sequences, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`: each sequence's last tokens.
-        k_cache: [pages, page_size, kv_heads, dim], of q's type or float8_e4m3fn. It is read where it lies.
+        k_cache: [pages, page_size, kv_heads, dim], of q's type, float8_e4m3fn or int8. It is read where it lies.
         v_cache: As k_cache, with a dim of its own.
         page_table: [sequences, most pages]: the pages of each sequence, in order. None gives sequence i page i alone.
         kv_lens: [sequences]: the tokens in the cache, including the new ones.
         mask: Bool [sequences, q_len, q_len]: which new tokens each new token sees; older keys stay visible.
         score_mod: As for `attention`, but its row is the token's position in its sequence, cached tokens included.
         mask_mod: Likewise. `causal` applies too, unless it is False.
-        k_scale: What the numbers of an FP8 cache are multiplied by; such a cache requires it. Static: a number, or a
+        k_scale: What the numbers of an 8-bit cache are multiplied by; it requires them. Static: a number, or a
             tensor of shape [], [kv_heads] or [sequences, kv_heads]. Dynamic: [pages, page_size, kv_heads], in float32.
             By block: [pages, page_size, kv_heads, blocks], in float32 or float8_e8m0fnu; on a GPU, see docs/mla.md.
+            An int8 cache takes only dynamic scales.
         v_scale: The same for v_cache.
         k_rope_cache: As k_cache: the last channels of K, if they are kept apart. On a GPU, of q's type.
         k_offset: [kv_heads, dim], for a cache of 8 bits: a key is what the cache holds plus this.

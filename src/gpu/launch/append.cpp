@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "common/rotation.h"
 #include "gpu/backend.hpp"
 #include "gpu/jit/kernel_table.hpp"
 #include "gpu/plan/common.hpp"
@@ -43,6 +44,8 @@ AppendParams append_params(const Append& problem) {
       .k = tensor(problem.k, cache.k, k_scales, problem.kv_heads, problem.head_dim, cache.format.rope_dim),
       .v = tensor(problem.v, cache.v, v_scales, problem.kv_heads, problem.v_head_dim, 0),
       .rope_cache = cache.format.k_rope,
+      .k_offset = KeyOffset::of(cache.format.k_offset),
+      .k_gain = recipe::rotation_gain(problem.head_dim),
       .slots = problem.slots,
       .wide_slots = problem.slots.dtype == ONCHIP_INT64,
       .rotary = {problem.cos, problem.sin, problem.positions, problem.rotary_positions, problem.rotary_pairs,
@@ -71,7 +74,8 @@ void append(const Append& problem, void* stream) {
   const auto has_exponents = [](const CacheBlockScales& blocks) { return blocks.scales.dtype == ONCHIP_FLOAT8_E8M0; };
   const TokenFormat& format = problem.cache.format;
   const AppendConfig config{problem.k.dtype, problem.cache.k.dtype == kE4M3,
-                            has_exponents(format.k_blocks) || has_exponents(format.v_blocks)};
+                            has_exponents(format.k_blocks) || has_exponents(format.v_blocks),
+                            problem.cache.k.dtype == kInt8, format.k_offset.present()};
   launch(kernel_for(problem.device, config), ceil_div(params.warps, AppendParams::kWarps), 32 * AppendParams::kWarps,
          &params, stream);
 }

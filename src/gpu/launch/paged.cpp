@@ -70,6 +70,7 @@ class PagedLauncher {
                               .k = stored_keys(paged_),
                               .v = stored_values(paged_),
                               .static_scales = !paged_.scales.dynamic,
+                              .has_score_function = problem_.score_mod.present(),
                               .kv_heads = Divisor(problem_.kv_heads),
                               .tables = {at<int>(plan.counting_at), at<int>(plan.table_rows_at),
                                          at<int>(plan.copied_lengths_at), at<int>(plan.other_lengths_at)},
@@ -155,6 +156,7 @@ class PagedLauncher {
         .lockstep = plan.lockstep,
         .prefetch_steps = 2,
         .tree = {problem_.tree_mask, problem_.tree_tokens},
+        .k_offset = KeyOffset::of(paged_.format.k_offset),
     };
     launch(kernel(plan.config), plan.blocks, 32 * plan.config.warps, &params, queue_.stream);
   }

@@ -13,7 +13,9 @@ StoredRows stored_rows(const View& numbers, const View& scales, const CacheBlock
 }  // namespace
 
 StoredRows stored_keys(const Paged& paged) {
-  return stored_rows(paged.attention.k, paged.scales.k, paged.format.k_blocks);
+  StoredRows keys = stored_rows(paged.attention.k, paged.scales.k, paged.format.k_blocks);
+  keys.offset = KeyOffset::of(paged.format.k_offset);
+  return keys;
 }
 
 StoredRows stored_values(const Paged& paged) {

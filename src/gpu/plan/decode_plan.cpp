@@ -66,6 +66,7 @@ void check_counts(const DecodeWork& work, const Attention& problem) {
 }  // namespace
 
 CacheFormat cache_format(const Paged& problem) {
+  if (problem.attention.k.dtype == kInt8) return kInt8Cache;
   if (problem.attention.k.dtype != kE4M3) return kPlainCache;
   if (problem.format.k_blocks.channels > 0) return kMicroscaledCache;
   return problem.scales.dynamic ? kDynamicFp8Cache : kStaticFp8Cache;
@@ -78,8 +79,8 @@ bool is_decodable(const Paged& problem) {
 
 std::optional<DecodeConfig> decode_config(const Paged& problem, int head_warps, const Arch& arch) {
   const Attention& call = problem.attention;
-  DecodeConfig config{
-      call.q.dtype, {kPagedKeys, cache_format(problem)}, score_kind(call), call.head_dim, call.v_head_dim, head_warps};
+  const KeySource source{kPagedKeys, cache_format(problem), 0, problem.format.k_offset.present()};
+  DecodeConfig config{call.q.dtype, source, score_kind(call), call.head_dim, call.v_head_dim, head_warps};
   // Four warps keep up with the memory, unless keys are small or several of them have to see each key.
   config.warps = tuned("warps", config.key_bytes() <= (head_warps > 1 ? 512 : 256) ? 8 : 4);
   const auto fits = [&] { return config.shared_bytes() + kStaticSharedBytes <= arch.shared_bytes; };

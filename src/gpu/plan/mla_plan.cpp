@@ -96,7 +96,7 @@ bool can_decode_tall(const Paged& paged, const Arch& arch) {
   const Attention& problem = paged.attention;
   const bool has_dims = problem.head_dim == kTallHeadDim && problem.v_head_dim == kTallHeadDim;
   const bool suits_tma =
-      problem.k.dtype != kE4M3 && paged.format.rope_dim == 0 && mla_run_keys(paged.pages) >= kLeastRunKeys;
+      element_bytes(problem.k.dtype) > 1 && paged.format.rope_dim == 0 && mla_run_keys(paged.pages) >= kLeastRunKeys;
   return arch.wgmma && is_usual(problem) && has_dims && suits_tma && !problem.deterministic && !problem.has_functions();
 }
 

@@ -153,7 +153,8 @@ Sequences paged_sequences(const Paged& problem) {
 
 KeySource key_source(const Paged& problem) {
   const bool too_many_copies = run_keys(problem.pages).value() < 4;
-  return {too_many_copies ? kSmallPages : kPagedKeys, cache_format(problem), static_cast<u16>(problem.format.rope_dim)};
+  return {too_many_copies ? kSmallPages : kPagedKeys, cache_format(problem), static_cast<u16>(problem.format.rope_dim),
+          problem.format.k_offset.present()};
 }
 
 PagedPlan plan_paged(const Paged& paged, const Machine& machine) {

@@ -7,6 +7,8 @@ namespace {
 
 // The rows that must see a key before its copy repays itself. Widening costs a forward kernel far more than gathering.
 constexpr int kLeastRowsToWiden = 1024, kLeastRowsToGather = 8192;
+// Undoing the rotation of INT8 keys takes about four times the instructions of widening E4M3.
+constexpr int kLeastRowsToRotate = kLeastRowsToWiden / 4;
 
 // The copy may take the larger of these. A prompt without cached tokens then always fits.
 constexpr int64_t kMostCopyBytes = 256 << 20;
@@ -31,7 +33,8 @@ std::optional<UnpageConfig> unpage_config(const Paged& paged, KeySource source, 
   const bool gains = source.fp8_cache() || (source.layout == kSmallPages && arch.wgmma);
   const bool is_whole = source.rope_dim == 0 && !problem.absorbed() && !problem.indices.present();
   if (!gains || !is_whole || problem.deterministic || problem.mask_mod.present()) return std::nullopt;
-  return UnpageConfig{problem.q.dtype, source.either_scales(), problem.head_dim, problem.v_head_dim};
+  return UnpageConfig{problem.q.dtype, source.either_scales(), problem.head_dim, problem.v_head_dim,
+                      source.offset_keys};
 }
 
 Paged on_copy(const Paged& paged, int runs) {
@@ -54,7 +57,8 @@ std::optional<UnpagePlan> plan_unpage(const Paged& paged, KeySource source, cons
                                       const Arch& arch, Arena& arena) {
   const Attention& problem = paged.attention;
   const std::optional<UnpageConfig> config = unpage_config(paged, source, arch);
-  const int least_rows = tuned("unpage_rows", source.fp8_cache() ? kLeastRowsToWiden : kLeastRowsToGather);
+  const int to_convert = source.format == kInt8Cache ? kLeastRowsToRotate : kLeastRowsToWiden;
+  const int least_rows = tuned("unpage_rows", source.fp8_cache() ? to_convert : kLeastRowsToGather);
   const int least_queries = ceil_div(least_rows, problem.heads / problem.kv_heads);
   const int queries = min(problem.q_tokens, problem.packed() ? problem.max_q_len : kMaxTokens);
   const bool only_decodes = problem.packed() && problem.q_tokens <= problem.batch;
