@@ -52,11 +52,11 @@ TEST_F(PagedChecks, RefusesByNameWhatPagesLack) {
   EXPECT_TRUE(refused(run_with(args_.cu_seqlens_k, offsets({0, 7, 12})), "cu_seqlens_k is given"));
 }
 
-TEST_F(PagedChecks, ScalesAreStaticOrDynamicAndForE4M3Alone) {
+TEST_F(PagedChecks, ScalesAreStaticOrDynamicAndFor8BitsAlone) {
   paged_.k_scale = filled({1}, {0.5F});
   EXPECT_TRUE(refused(run(), "v_scale is missing"));
   paged_.v_scale = filled({2, 2}, {1.0F, 2.0F, 3.0F, 4.0F});
-  EXPECT_TRUE(refused(run(), "only float8_e4m3 has scales"));
+  EXPECT_TRUE(refused(run(), "only float8_e4m3 and int8 have scales"));
   args_.k.dtype = args_.v.dtype = ONCHIP_FLOAT8_E4M3;
   EXPECT_EQ(run(), ONCHIP_OK);
   EXPECT_FALSE(checked().scales.dynamic);

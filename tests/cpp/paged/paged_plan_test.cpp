@@ -246,6 +246,33 @@ Paged fp8_prefill(int batch, Lengths lengths) {
   return paged;
 }
 
+Paged int8_step(int batch, Lengths lengths) {
+  Paged paged = paged_problem(dense_problem(batch, lengths, 32, 8), 16, kDynamicFp8Cache);
+  paged.attention.k.dtype = paged.attention.v.dtype = kInt8;
+  return paged;
+}
+
+TEST(PagedPlan, GivesInt8AndOffsetKeysOnlyToKernelsThatRestoreThem) {
+  const auto planned = [](const Paged& paged) { return plan::plan_paged(paged, {}); };
+  const plan::PagedPlan drafts = planned(int8_step(128, {8, 4096}));
+  EXPECT_EQ(drafts.tall_decode.blocks, 0);
+  EXPECT_EQ(drafts.decode.config.source.format, kInt8Cache);
+  EXPECT_FALSE(planned(int8_step(2, {63, 4096})).prefill.kernel.is_hopper());
+  const plan::UnpagePlan copy = planned(int8_step(2, {64, 4096})).unpaged.value();
+  EXPECT_EQ(copy.config.format, kInt8Cache);
+  EXPECT_TRUE(copy.forward.kernel.is_hopper());
+
+  const auto with_offset = [&](int queries) {
+    Paged paged = fp8_prefill(2, {queries, 4096});
+    paged.format.k_offset.dtype = kFloat32;
+    return planned(paged);
+  };
+  EXPECT_TRUE(with_offset(1).decode.config.source.offset_keys);
+  EXPECT_FALSE(with_offset(100).prefill.kernel.is_hopper());
+  EXPECT_TRUE(with_offset(100).prefill.kernel.source.offset_keys);
+  EXPECT_TRUE(with_offset(1000).unpaged.value().config.offset_keys);
+}
+
 TEST(PagedPlan, CopiesAnFp8CacheOnlyWhereThatRepaysItself) {
   const auto copies = [](const Paged& paged) { return plan::plan_paged(paged, {}).unpaged.has_value(); };
   Paged paged = fp8_prefill(2, {256, 4096});

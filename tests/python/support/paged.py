@@ -12,6 +12,15 @@ from checks import HINTS, assert_lse, assert_out
 from problems import describe, offsets, randn
 
 E4M3 = torch.float8_e4m3fn
+SIGNS = 0x932B7FD45111317452FADD7E81081E6A03250C84283761550B7321F1646CF7EB
+
+
+def key_rotation(dim: int) -> torch.Tensor:
+    """The matrix R of an INT8 cache, as docs/serving.md defines it."""
+    width = dim & -dim
+    hadamard = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(width)] for i in range(width)]).double()
+    signs = torch.tensor([(-1.0) ** (SIGNS >> channel & 1) for channel in range(dim)])
+    return torch.block_diag(*[hadamard] * (dim // width)) * signs / width**0.5
 
 
 class Call(NamedTuple):
@@ -32,7 +41,7 @@ class Call(NamedTuple):
 
     def assert_results(self, out, lse, /, **more):
         """Errors are located as in a packed batch, by the token among those of all sequences."""
-        ignored = (*HINTS, "k_scale", "v_scale", "share_prefixes", "out")
+        ignored = (*HINTS, "k_scale", "v_scale", "k_offset", "share_prefixes", "out")
         options = {
             name: value for name, value in ({"causal": True} | self.options | more).items() if name not in ignored
         }
@@ -70,6 +79,10 @@ class Call(NamedTuple):
             values *= scale[pages, places, :, None]
         elif scale is not None:
             values *= scale.expand(len(self.kv_lens), cache.shape[2])[sequences, :, None]
+        if name == "k" and cache.dtype == torch.int8:
+            values = values @ key_rotation(cache.shape[-1]).to(values.device)
+        if name == "k" and "k_offset" in self.options:
+            values += self.options["k_offset"]
         return values.masked_fill_(pages[:, None, None] < 0, 0)
 
 
@@ -87,6 +100,8 @@ class Paged:
     absorbed: bool = False  # V is a view of K
     dtype: torch.dtype = torch.bfloat16
     fp8: str | None = None  # scales by "head", "sequence" or "token", or "unscaled"
+    int8: bool = False
+    k_offset: bool = False
     # For each sequence, None or (an earlier sequence, how many of its first pages this one has too).
     follows: tuple[tuple[int, int] | None, ...] | None = field(default=None, repr=False)
 
@@ -112,6 +127,8 @@ class Paged:
             options["alibi_slopes"] = 0.02 * _float32(sequences, heads, seed=seed + 1, device=device).abs()
         if self.sinks:
             options["sinks"] = 2 + 2 * _float32(heads, seed=seed + 2, device=device)
+        if self.k_offset:
+            options["k_offset"] = 0.5 * _float32(self.kv_heads, self.dim, seed=seed + 7, device=device)
         rows = (sum(self.q_len),) if isinstance(self.q_len, tuple) else (sequences, self.q_len)
         # Sharp scores, so that a fault in a few keys shows among many.
         q = 2 * randn(*rows, heads, self.dim, seed=seed, device=device, dtype=self.dtype)
@@ -150,6 +167,10 @@ class Paged:
         slots, device = (*unused.shape, self.kv_heads), unused.device
         generator = torch.Generator(device).manual_seed(seed)
         values = torch.randn(*slots, dim, generator=generator, device=device)
+        if self.int8:
+            scale = (0.5 + torch.rand(slots, generator=generator, device=device)) / 50
+            scale[unused] = torch.nan
+            return (50 * values).clamp(-128, 127).to(torch.int8), scale
         values[unused] = torch.nan
         if self.fp8 in (None, "unscaled"):
             return values.to(E4M3 if self.fp8 else self.dtype), 1.0 if self.fp8 else None
