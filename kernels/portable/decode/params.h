@@ -43,7 +43,8 @@ struct DecodeConfig {
 
   // Columns of Q that stay in shared memory, because the output leaves too few registers.
   [[nodiscard]] ONCHIP_CONSTEXPR int parked_columns() const {
-    return max(padded(head_dim) - (padded(v_dim) > 192 ? 64 : padded(v_dim) > 128 ? 128 : 192), 0);
+    const int held = padded(v_dim) > 192 ? 64 : padded(v_dim) > 128 ? 128 : 192;
+    return padded(head_dim) <= held ? 0 : padded(head_dim) - held + (source.offset_keys ? 16 : 0);
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR int parked_bytes() const { return 2 * kDecodeWarpRows * parked_columns(); }
