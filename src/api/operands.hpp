@@ -88,7 +88,7 @@ class Operands {
   // Those that occupy memory. The most are in a merge, or in a backward pass with two functions.
   std::array<Operand, max(2 * ONCHIP_MAX_MERGE_PARTS + 2, 3 * ONCHIP_MAX_FUNCTION_TENSORS + 24)> operands_;
   int block_count_ = 0;
-  std::array<onchip_tensor, 3> blocks_;  // as rows of bytes; quantised q, k and v are the most
+  std::array<onchip_tensor, 4> blocks_;  // as rows of bytes; the most are quantised q, k and v with a prepared mask
 };
 
 bool is_readable(const onchip_tensor& tensor);

@@ -10,6 +10,11 @@ class Fp8Checks : public WithValidCall {
     quantize_.q = args_.q;
     quantize_.k = args_.k;
     quantize_.v = args_.v;
+    prepare(ONCHIP_PRECISION_OF_INPUTS);
+  }
+
+  void prepare(onchip_precision precision) {
+    quantize_.precision = precision;
     bytes_ = quantized_sizes(quantize_);
     const auto block = [&](size_t bytes) { return zeros({static_cast<int64_t>(bytes)}).data; };
     quantize_.q_out = block(bytes_[0]);
@@ -37,7 +42,7 @@ TEST_F(Fp8Checks, SizesNeedNoDataButMustFitMemory) {
   for (onchip_tensor* input : {&quantize_.q, &quantize_.k, &quantize_.v}) {
     input->shape[0] = input->shape[1] = kMaxTokens;
   }
-  EXPECT_TRUE(refused(onchip_quantize_bytes(&quantize_, bytes_.data()), "FP8 takes at most 2^44"));
+  EXPECT_TRUE(refused(onchip_quantize_bytes(&quantize_, bytes_.data()), "8-bit attention takes at most 2^44"));
 }
 
 TEST_F(Fp8Checks, OutputsNeedAlignedMemoryOfTheirOwn) {
@@ -88,22 +93,54 @@ TEST_F(Fp8Checks, OperandsComeTogetherAndGiveAnyFloat) {
   EXPECT_TRUE(refused(run_with(args_.v, plain_v), "v has dtype bfloat16; it must be quantized"));
   EXPECT_TRUE(refused(run_with(args_.k.data, nullptr), "k has address 0x0"));
   EXPECT_TRUE(refused(run_with(args_.lse.data, static_cast<char*>(args_.v.data) + bytes_[2] - 4), "overlaps v"));
-  EXPECT_TRUE(refused(run_with(args_.q.dtype, ONCHIP_FLOAT8_E4M3), "q has dtype float8_e4m3"));
+  EXPECT_TRUE(refused(run_with(args_.k.dtype, ONCHIP_QUANTIZED_INT8), "k has dtype quantized_int8"));
 }
 
-TEST_F(Fp8Checks, RefusesByNameWhatFp8Lacks) {
+TEST_F(Fp8Checks, APrecisionMustAgreeWithTheOperands) {
+  args_.precision = ONCHIP_PRECISION_INT8;
+  EXPECT_EQ(api::check(&args_, api::Purpose::kRun).qk_type, kInt8);
+  use_quantized();
+  EXPECT_TRUE(
+      refused(run_with(args_.precision, ONCHIP_PRECISION_INT8), "precision is INT8, but q was quantised to FP8"));
+  prepare(ONCHIP_PRECISION_INT8);
+  use_quantized();
+  EXPECT_EQ(args_.q.dtype, ONCHIP_QUANTIZED_INT8);
+  args_.precision = ONCHIP_PRECISION_OF_INPUTS;
+  EXPECT_EQ(api::check(&args_, api::Purpose::kRun).qk_type, kInt8);
+  EXPECT_TRUE(
+      refused(run_with(args_.precision, ONCHIP_PRECISION_FP8), "precision is FP8, but q was quantised to INT8"));
+  quantize_.precision = 3;
+  EXPECT_TRUE(refused(run_quantize(), "precision is 3"));
+}
+
+TEST_F(Fp8Checks, PlainE4M3NeedsItsThreeDescales) {
+  const onchip_tensor descale = zeros({1, 1}, ONCHIP_FLOAT32);
+  EXPECT_TRUE(refused(run_with(args_.k_descale, descale), "k_descale is given, but q has dtype bfloat16"));
+  args_.q.dtype = args_.k.dtype = args_.v.dtype = ONCHIP_FLOAT8_E4M3;
+  args_.q_descale = args_.k_descale = args_.v_descale = descale;
+  const Attention problem = api::check(&args_, api::Purpose::kRun);
+  EXPECT_TRUE(problem.descaled() && problem.qk_type == kE4M3 && !problem.quantizes);
+  EXPECT_TRUE(refused(run_with(args_.v_descale, onchip_tensor{}), "v_descale is missing"));
+  EXPECT_TRUE(refused(run_with(args_.q_descale, zeros({7, 1}, ONCHIP_FLOAT32)), "[batch or sequences, kv_heads]"));
+  EXPECT_TRUE(refused(run_with(args_.precision, ONCHIP_PRECISION_FP8), "give no precision"));
+  EXPECT_TRUE(refused(run_with(args_.mask, zeros({1, 1, 3, 5}, ONCHIP_BOOL)), "float8_e4m3 inputs takes no mask"));
+}
+
+TEST_F(Fp8Checks, RefusesByNameWhatEightBitsLack) {
   const auto expect_refusals = [&](const std::string& cause) {
-    EXPECT_TRUE(refused(run_with(args_.dropout, 0.5), "FP8 attention has no dropout"));
-    EXPECT_TRUE(refused(run_with(args_.mask, zeros({1, 1, 3, 5}, ONCHIP_BOOL)), "FP8 attention takes no mask"));
-    EXPECT_TRUE(refused(run_with(args_.bias, zeros({1, 1, 3, 5})), "FP8 attention takes no bias"));
+    EXPECT_EQ(run_with(args_.mask, zeros({1, 1, 3, 5}, ONCHIP_BOOL)), ONCHIP_OK) << onchip_last_error();
+    EXPECT_TRUE(refused(run_with(args_.dropout, 0.5), "8-bit attention has no dropout"));
+    EXPECT_TRUE(refused(run_with(args_.bias, zeros({1, 1, 3, 5})), "8-bit attention takes no bias"));
     const BackwardArgs gradients(args_);
-    EXPECT_TRUE(refused(onchip_backward(&gradients, nullptr, 0, nullptr), cause + "; FP8 attention has no backward"));
+    EXPECT_TRUE(refused(onchip_backward(&gradients, nullptr, 0, nullptr), cause + "; 8-bit attention has no backward"));
   };
   args_.precision = ONCHIP_PRECISION_FP8;
   expect_refusals("precision is FP8");
+  args_.precision = ONCHIP_PRECISION_INT8;
+  expect_refusals("precision is INT8");
   args_.precision = ONCHIP_PRECISION_OF_INPUTS;
   use_quantized();
-  expect_refusals("q is quantized");
+  expect_refusals("q has dtype quantized");
 }
 
 }  // namespace

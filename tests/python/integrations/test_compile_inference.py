@@ -40,6 +40,7 @@ def test_opcheck(device):
     opcheck(ops.prepare_mask, (q > 0,))
     if device == "cpu" or info().gpus[0].arch == HOPPER:
         opcheck(ops.quantize, tuple(Inputs(q, k, v)))
+    opcheck(ops.quantize, tuple(Inputs(q, k, v)), {"precision": "int8"})
 
 
 @pytest.mark.usefixtures("data_dependent_values")
@@ -58,12 +59,13 @@ def test_one_graph_quantises_and_prepares_masks_at_every_length(device):
             assert_same_bits(*pair)
 
 
-def test_operands_cross_the_edges_of_graphs(device):
+@pytest.mark.parametrize("precision", ["fp8", "int8"])
+def test_operands_cross_the_edges_of_graphs(precision, device):
     q, k, v, options = Problem((30, 70), causal=True).make(device)
     packing = {name: options[name] for name in ("cu_seqlens_q", "cu_seqlens_k")}
-    operands = compile_for(device, onchip.quantize)(q, k, v, **packing)
+    operands = compile_for(device, onchip.quantize)(q, k, v, precision=precision, **packing)
     actual = compile_for(device, onchip.attention)(*operands, causal=True)
-    assert_same_bits(actual, onchip.attention(q, k, v, precision="fp8", **options))
+    assert_same_bits(actual, onchip.attention(q, k, v, precision=precision, **options))
 
 
 @pytest.mark.parametrize("scales", [pytest.param(None, marks=pytest.mark.gpu), "token"])
