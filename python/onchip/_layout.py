@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 CPU = -1
 LARGEST_HEAD_DIM = 576  # as ONCHIP_MAX_HEAD_DIM
+LARGEST_8_BIT_HEAD_DIM = 256  # as ONCHIP_MAX_FP8_HEAD_DIM
 LATENT_DIMS = ((576, 512), (512, 512), (320, 256))  # of absorbed MLA on a GPU
 SCALED_CHANNELS = 128  # of an FP8 latent, that share a float32 scale, as in DeepSeek V3.2's token
 MOST_TOKENS = 2**29 - 1  # as kMaxTokens

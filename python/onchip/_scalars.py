@@ -39,3 +39,8 @@ def checked_scale(scale: Any, name: str) -> Any:
     if not _LEAST_SCALE <= float(scale) <= _MOST_SCALE:
         raise ValueError(f"{name} is {scale}; expected a number that is positive and finite in float32")
     return float(scale)
+
+
+def require_precision(value: Any) -> None:
+    if value not in ("fp8", "int8"):
+        raise ValueError(f"precision is {value!r}; expected 'fp8' or 'int8'")

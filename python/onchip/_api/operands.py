@@ -8,6 +8,7 @@ from onchip import _torch
 from onchip._api.framework import calls_for
 from onchip._arguments import Inputs
 from onchip._opaque import PreparedMask, QuantizedOperand, TiledMask
+from onchip._scalars import require_precision
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,8 +38,7 @@ def quantize(
         cu_seqlens_k: The same for k and v.
         precision: "fp8" rounds all three to E4M3; "int8" rounds q and k to integers, which halves the error.
     """
-    if precision not in ("fp8", "int8"):
-        raise ValueError(f"precision is {precision!r}; expected 'fp8' or 'int8'")
+    require_precision(precision)
     inputs = Inputs(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     whole = calls_for(q, "q").quantize(inputs, {"precision": precision})
     return (

@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from onchip import _torch
-from onchip._scalars import flag
+from onchip._scalars import flag, require_precision
 
 if TYPE_CHECKING:
     from collections.abc import Callable
     from contextlib import AbstractContextManager
 
     from torch import Tensor
+
+    from onchip._api.attention import Precision
 
 
 def scaled_dot_product_attention(
@@ -24,6 +26,7 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    precision: Precision | None = None,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, computed by onchip.
 
@@ -36,17 +39,22 @@ def scaled_dot_product_attention(
         is_causal: Row i keeps keys j <= i, whatever the lengths are.
         scale: The factor on q.k; dim ** -0.5 by default.
         enable_gqa: Let kv_heads be any divisor of heads.
+        precision: "fp8" or "int8" for the calls that 8 bits suit. Others, such as those that need gradients, keep the
+            type of their inputs; docs/migrating.md lists them.
     """
     attention: Callable[..., Tensor] = _torch.sdpa.attention
-    return attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, precision)
 
 
-def override_sdpa(enabled: bool = True) -> AbstractContextManager[object]:
+def override_sdpa(enabled: bool = True, *, precision: Precision | None = None) -> AbstractContextManager[object]:
     """Makes PyTorch's own scaled_dot_product_attention run onchip's kernels, in all threads, or stops that.
 
     It takes effect at once; as a context manager, it also restores the earlier state on exit. A call that onchip
-    cannot serve stays with PyTorch, with one warning for each reason.
+    cannot serve stays with PyTorch, with one warning for each reason. `precision` is as for
+    `scaled_dot_product_attention`.
     """
     import onchip._torch.sdpa_override as override
 
-    return override.switch(flag(enabled, "enabled"))
+    if precision is not None:
+        require_precision(precision)
+    return override.switch(flag(enabled, "enabled"), precision)

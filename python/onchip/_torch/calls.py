@@ -35,7 +35,7 @@ def attention(inputs: Inputs, options: Options, out: Any, return_lse: bool, draw
 
 
 def plain_attention(q: Any, k: Any, v: Any, options: Options, return_lse: bool) -> Any:
-    """`attention` with no other tensors, seed to draw or precision. Most calls are such, and need no conversions."""
+    """`attention` with no other tensors and no seed to draw, as most calls are. A precision rules out gradients."""
     qkv = q, k, v
     way = None if k is None or v is None or internals.is_any_autocast_enabled() else route(qkv)
     if way == DIRECT:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from onchip._arguments import Inputs, Options
-from onchip._scalars import flag
+from onchip._scalars import flag, require_precision
 from onchip._torch import calls
 from onchip._torch.conversions import require_tensor
+from onchip._torch.precision import suits
 
 
 def attention(
@@ -21,6 +22,7 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    precision: str | None = None,
 ) -> Tensor:
     q_shape, k_shape, v_shape = _shape(q, "query"), _shape(k, "key"), _shape(v, "value")
     is_causal, enable_gqa = flag(is_causal, "is_causal"), flag(enable_gqa, "enable_gqa")
@@ -52,6 +54,11 @@ def attention(
             attn_mask = None if attn_mask is None else attn_mask[..., :q_len]
     if dropout is not False:  # `training and p` gives False
         options["dropout"] = dropout
+    if precision is not None:
+        require_precision(precision)
+        bias = None if attn_mask is None or attn_mask.dtype == torch.bool else attn_mask
+        if suits(precision, (q, k, v), q_len, dropout, bias):
+            options["precision"] = precision
 
     draw_seed = dropout is not None and dropout != 0
     if attn_mask is None and not draw_seed:

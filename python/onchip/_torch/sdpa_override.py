@@ -7,6 +7,7 @@ operators nothing. Replacing the function or entering a TorchFunctionMode would 
 import contextlib
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,46 +22,53 @@ from onchip._torch.routing import is_dtensor
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 
 _installation: contextlib.ExitStack | None = None
+_precision: str | None = None  # of that installation
 _reasons_given: set[str] = set()
 
 
-def switch(enabled: bool) -> contextlib.ExitStack:
+def switch(enabled: bool, precision: str | None) -> contextlib.ExitStack:
     restore = contextlib.ExitStack()
-    restore.callback(_set, _installation is not None)
-    _set(enabled)
+    restore.callback(_set, _installation is not None, _precision)
+    _set(enabled, precision)
     return restore
 
 
-def _set(enabled: bool) -> None:
-    global _installation
-    if enabled and _installation is None:
-        _installation = _install()
-    elif not enabled and _installation is not None:
+def _set(enabled: bool, precision: str | None) -> None:
+    global _installation, _precision
+    if _installation is not None and not (enabled and precision == _precision):
         _installation.close()
         _installation = None
+    if enabled and _installation is None:
+        _installation, _precision = _install(precision), precision
 
 
-def _install() -> contextlib.ExitStack:
+def _install(precision: str | None) -> contextlib.ExitStack:
     dispatch = internals.SdpaDispatch()
+    served_types = {Tensor, torch.nn.Parameter, type(None), *dispatch.tracing_types}
+    attend = sdpa.attention if precision is None else functools.partial(sdpa.attention, precision=precision)
     with contextlib.ExitStack() as undo:
-        dispatch.replace(
-            functools.partial(_kernel, dispatch, {Tensor, torch.nn.Parameter, type(None), *dispatch.tracing_types}),
-            undo,
-        )
+        dispatch.replace(functools.partial(_kernel, dispatch, served_types, attend), undo)
         # The compiler's caches on disk would otherwise mix up graphs traced with and without this.
         config = torch.compiler.config
         undo.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
-        config.cache_key_tag += "onchip"
+        config.cache_key_tag += f"onchip{precision or ''}"
         return undo.pop_all()
 
 
-def _kernel(dispatch: internals.SdpaDispatch, served_types: set[type], /, *arguments: Any, **keywords: Any) -> Any:
+def _kernel(
+    dispatch: internals.SdpaDispatch,
+    served_types: set[type],
+    attend: Callable[..., Tensor],
+    /,
+    *arguments: Any,
+    **keywords: Any,
+) -> Any:
     if _only_math_is_enabled():
         return dispatch.call_original(*arguments, **keywords)
     reason = _obstacle(served_types, *arguments[:5])
     if reason is None:
         try:
-            return sdpa.attention(*arguments, **keywords)
+            return attend(*arguments, **keywords)
         except (TypeError, ValueError, NotImplementedError) as refusal:
             reason = str(refusal)
     # PyTorch goes first, so that arguments that are simply wrong get its error and no warning.

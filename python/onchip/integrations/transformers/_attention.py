@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import onchip
+from onchip._torch.precision import suits
 from onchip.integrations.transformers._keywords import refuse_unknown
 from onchip.integrations.transformers._lazy_mask import LazyMask
 from onchip.integrations.transformers._models import EAGER_ONLY
@@ -33,6 +34,7 @@ def attention(
     max_length_q: int | None = None,
     max_length_k: int | None = None,
     deterministic: bool | None = None,
+    precision: str | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """The callback of AttentionInterface: [batch, heads, seq, dim] in, [batch, seq, heads, dim] and no weights out."""
@@ -67,17 +69,22 @@ def attention(
     elif pattern.mask is None and bias is None and sinks is None:
         options.update({"cu_seqlens_q": cu_seq_lens_q.to(q.device), "cu_seqlens_k": cu_seq_lens_k.to(q.device)})
         options.update({"max_seqlen_q": max_length_q, "max_seqlen_k": max_length_k})
-        out = call(layer, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options)
+        out = call(layer, q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), options, precision)
         return out.unflatten(0, q.shape[:2]), None
     elif k.shape[1] == q.shape[1]:
         options["mask"] = pattern.separated_mask_for(q, cu_seq_lens_q)
     else:
         raise ValueError(_other_keys(layer))
-    result = call(layer, q, k, v, options)
+    result = call(layer, q, k, v, options, precision)
     return (result if sinks is None else _with_sinks_of_each_row(layer, result[0], result[1], sinks)), None
 
 
-def call(layer: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
+def call(layer: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], precision: str | None) -> Any:
+    if precision is not None:
+        offsets = options.get("cu_seqlens_q")
+        q_len = q.shape[1] if offsets is None else q.shape[0] // max(offsets.shape[0] - 1, 1)
+        if suits(precision, (q, k, v, options["sinks"]), q_len, options.get("dropout", 0), options.get("bias")):
+            options["precision"] = precision
     try:
         return onchip.attention(q, k, v, **options)
     except (NotImplementedError, TypeError, ValueError) as error:

@@ -6,14 +6,13 @@ import traceback
 from typing import Any
 
 from torch import Tensor
-from transformers import AttentionInterface
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 from onchip.integrations.transformers._attention import attention, call
 from onchip.integrations.transformers._keywords import refuse_unknown
 
 # With "flash" in the name, transformers passes offsets in place of a dense mask.
-_NAME = "onchip_flash"
+NAME = "onchip_flash"
 _WAY_OUT = "use generate in place of generate_batch"
 _FOR_THE_MANAGER = ("read_index", "write_index", "logits_indices", "logits_processor_args")
 
@@ -21,12 +20,11 @@ _FOR_THE_MANAGER = ("read_index", "write_index", "logits_indices", "logits_proce
 @functools.cache
 def serve_continuous_batching() -> None:
     """transformers would refuse the name "onchip", or switch to FlashAttention, and has no callback for this."""
-    AttentionInterface.register(_NAME, _step)
     switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
 
     @functools.wraps(switch)
     def switched(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        if model.config._attn_implementation not in ("onchip", _NAME):
+        if model.config._attn_implementation not in ("onchip", NAME):
             switch(manager, model, *args, **kwargs)
             return
         if not model._supports_flash_attn:
@@ -34,13 +32,20 @@ def serve_continuous_batching() -> None:
                 f"{type(model).__name__} needs a mask, which onchip does not get here; {_WAY_OUT}"
             )
         # set_attn_implementation would look for a kernel of that name on the Hub.
-        model.config._attn_implementation, manager._original_attn_impl = _NAME, "onchip"
+        model.config._attn_implementation, manager._original_attn_impl = NAME, "onchip"
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switched
 
 
-def _step(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
+def step(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    precision: str | None = None,
+    **keywords: Any,
 ) -> tuple[Tensor, None]:
     layer, take = type(module).__name__, keywords.pop
     if keywords.get("cu_seq_lens_q") is None:
@@ -69,7 +74,7 @@ def _step(
     for name in (*_FOR_THE_MANAGER, "dropout", "is_causal", "position_ids"):
         take(name, None)
     refuse_unknown(layer, keywords | {"attention_mask": attention_mask})
-    return call(layer, query[0].transpose(0, 1).to(v.dtype), k.to(v.dtype), v, options)[None], None
+    return call(layer, query[0].transpose(0, 1).to(v.dtype), k.to(v.dtype), v, options, precision)[None], None
 
 
 def _window_of_cache(config: Any, layer: int) -> int | None:
