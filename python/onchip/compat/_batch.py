@@ -24,6 +24,10 @@ class Batch(NamedTuple):
         trimmed = self.seqused_q is not None or self.seqused_k is not None or self.leftpad_k is not None
         return trimmed or (self.cu_seqlens_q is None) != (self.cu_seqlens_k is None)
 
+    def by_sequence(self, rows: Tensor) -> Tensor:
+        """From a row for each sequence of this batch, one for each that `keywords` describes."""
+        return rows.repeat_interleave(3, dim=0)[:-2] if self.has_gaps() else rows
+
     def keywords(self, q: Tensor, k: Tensor, slopes: Tensor | None) -> Keywords:
         """A gap becomes two more sequences: unused keys that have no queries, then unused queries that have no keys."""
         cu_seqlens_q, cu_seqlens_k = self.cu_seqlens_q, self.cu_seqlens_k
@@ -42,7 +46,7 @@ class Batch(NamedTuple):
             else:
                 cu_seqlens_q = cu_seqlens_k = q_begin.new_zeros(1)
             if slopes is not None and slopes.dim() == 2:
-                slopes = slopes.repeat_interleave(3, dim=0)[:-2]
+                slopes = self.by_sequence(slopes)
         return {
             "cu_seqlens_q": cu_seqlens_q,
             "cu_seqlens_k": cu_seqlens_k,

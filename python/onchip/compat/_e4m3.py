@@ -1,6 +1,6 @@
 """Plain E4M3 tensors with a descale for each sequence and KV head.
 
-bfloat16 holds every E4M3 value exactly, so the 16-bit kernels serve them, without the error of FP8 accumulators.
+They run in FP8 where the library can. bfloat16 holds every E4M3 value exactly, so the 16-bit kernels serve the rest.
 """
 
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from onchip._torch.precision import has_fp8, takes_head_dims
 from onchip._torch.routing import needs_gradient
 from onchip.compat import _forward_only, _passes
 from onchip.compat._batch import Batch, sequence_count, sequence_of_each_token
@@ -38,7 +39,6 @@ def widened(tensor: Tensor) -> Tensor:
 def forward(
     q: Tensor, k: Tensor, v: Tensor, descales: Descales, batch: Batch, options: Keywords, out: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Folds the descales of q and k into q, which adds one rounding to those of the 16-bit kernel."""
     if not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one type")
     tensors = (q, k, v, *descales, options.get("sinks"))
@@ -47,6 +47,24 @@ def forward(
     descales.check(sequence_count(q, batch.cu_seqlens_q), k.shape[-2])
     if q.shape[-2] % k.shape[-2]:
         raise ValueError(f"q has {q.shape[-2]} heads; expected a multiple of k's {k.shape[-2]}")
+    is_native = has_fp8(q) and takes_head_dims(q, v) and "mask" not in options and "indices" not in options
+    return (_in_fp8 if is_native else _in_16_bits)(q, k, v, descales, batch, options, out)
+
+
+def _in_fp8(
+    q: Tensor, k: Tensor, v: Tensor, descales: Descales, batch: Batch, options: Keywords, out: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    options = {**options}
+    one = q.new_ones((), dtype=torch.float32) if any(descale is None for descale in descales) else None
+    for name, descale in zip(("q_descale", "k_descale", "v_descale"), descales, strict=True):
+        options[name] = one if descale is None else batch.by_sequence(descale)
+    return _passes.forward(q, k, v, batch, options, out)
+
+
+def _in_16_bits(
+    q: Tensor, k: Tensor, v: Tensor, descales: Descales, batch: Batch, options: Keywords, out: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Folds the descales of q and k into q, which adds one rounding to those of the 16-bit kernel."""
 
     def descaled(tensor: Tensor, descale: Tensor | None) -> Tensor:
         if descale is not None:

@@ -5,8 +5,10 @@ import math
 import pytest
 import torch
 
+import onchip
 import reference
-from checks import assert_attention
+from checks import assert_attention, assert_same_bits
+from onchip._torch.precision import has_fp8
 from onchip.compat.fa3 import flash_attn_func, flash_attn_varlen_func
 from problems import offsets, randn
 
@@ -27,28 +29,57 @@ def operands(q, k, v):
     return stored, dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True)), values
 
 
+def rounds_p(out):
+    return out.is_cuda and has_fp8(out) and out.shape[-1] <= 256
+
+
 def assert_close(out, values, **options):
+    """In FP8 a GPU rounds each probability by up to 2^-4, half a step of E4M3, and random values do not add that up."""
     exact, _ = reference.attention(*values, **options)
     assert out.dtype == torch.bfloat16
-    assert ((out - exact).norm(dim=(1, 3)) <= 2**-7 * exact.norm(dim=(1, 3))).all()
+    assert ((out - exact).norm(dim=(1, 3)) <= (2**-7 + 2**-4 * rounds_p(out)) * exact.norm(dim=(1, 3))).all()
 
 
-def test_each_sequence_and_kv_head_has_its_descales(device):
+@pytest.mark.parametrize("dim", [128, 272])  # the second is too wide for FP8, and runs in 16 bits
+def test_each_sequence_and_kv_head_has_its_descales(dim, device):
     sizes = torch.tensor([[1e-3, 1.0], [30.0, 0.2]], device=device)[:, None, :, None]
-    q = randn(2, 40, 4, 128, seed=0, device=device) / sizes.repeat_interleave(2, dim=2)
-    k, v = randn(2, 2, 70, 2, 128, seed=1, device=device) * sizes
+    q = randn(2, 40, 4, dim, seed=0, device=device) / sizes.repeat_interleave(2, dim=2)
+    k, v = randn(2, 2, 70, 2, dim, seed=1, device=device) * sizes
     stored, descales, values = operands(q, k, v)
     assert_close(flash_attn_func(*stored, causal=True, **descales), values, causal=True)
     packing = (offsets([40, 40], device), offsets([70, 70], device), 40, 70)
     out = flash_attn_varlen_func(*(tensor.flatten(0, 1) for tensor in stored), *packing, **descales)
     assert_close(out.unflatten(0, (2, 40)), values)
+    used = torch.tensor([50, 50], dtype=torch.int32, device=device)
+    out = flash_attn_varlen_func(*(tensor.flatten(0, 1) for tensor in stored), *packing, seqused_k=used, **descales)
+    assert_close(out.unflatten(0, (2, 40)), (values[0], values[1][:, :50], values[2][:, :50]))
+
+
+@pytest.mark.hopper
+def test_a_call_is_the_librarys_alone(device):
+    stored, descales, _ = operands(*randn(3, 2, 40, 2, 128, seed=0, device=device))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out = flash_attn_func(*stored, **descales)
+    assert [event.name for event in profile.events() if "aten::" in event.name and "empty" not in event.name] == []
+    assert_same_bits(out, onchip.attention(*stored, **descales))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_compiled(device):
+    stored, descales, _ = operands(*randn(3, 2, 40, 2, 128, seed=0, device=device))
+    del descales["q_descale"]
+    compiled = torch.compile(flash_attn_func, fullgraph=True, backend="aot_eager")
+    assert_same_bits(compiled(*stored, **descales), flash_attn_func(*stored, **descales))
 
 
 def test_descales_may_be_absent_or_of_stride_0(device):
     stored = randn(3, 2, 40, 2, 128, seed=0, device=device).to(E4M3)
     half = torch.tensor(0.5, device=device).expand(2, 2)
-    assert_attention(flash_attn_func(*stored), *stored.bfloat16())
-    assert_attention(flash_attn_func(*stored, k_descale=half), *stored.bfloat16(), scale=0.5 / math.sqrt(128))
+    for descale, scale in ((None, 1 / math.sqrt(128)), (half, 0.5 / math.sqrt(128))):
+        out = flash_attn_func(*stored, k_descale=descale)
+        assert_close(out, stored.double(), scale=scale)
+        if not rounds_p(out):
+            assert_attention(out, *stored.bfloat16(), scale=scale)
 
 
 def long_inputs(device):
