@@ -44,7 +44,7 @@ def _set(enabled: bool, precision: str | None) -> None:
 
 def _install(precision: str | None) -> contextlib.ExitStack:
     dispatch = internals.SdpaDispatch()
-    served_types = {Tensor, torch.nn.Parameter, type(None), *dispatch.tracing_types}
+    served_types: set[type] = {Tensor, torch.nn.Parameter, type(None), *dispatch.tracing_types}
     attend = sdpa.attention if precision is None else functools.partial(sdpa.attention, precision=precision)
     with contextlib.ExitStack() as undo:
         dispatch.replace(functools.partial(_kernel, dispatch, served_types, attend), undo)

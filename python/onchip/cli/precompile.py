@@ -29,13 +29,16 @@ FEATURES = {
     "dropout": "for calls with dropout",
     "dense_mask": "for calls with mask=, prepared or not",
     "fp8": "for quantize and attention in FP8",
+    "int8": "for quantize and attention in INT8",
+    "e4m3": "for plain E4M3 inputs with descales",
     "backward": "the backward pass too",
     "deterministic": "for calls with deterministic=True; without --page-size, the backward pass too",
     "indices": "for calls with indices",
+    "int8_cache": "with --page-size: for an INT8 cache",
     "share_prefixes": "with --page-size: for calls with share_prefixes=True",
 }
-CONTIGUOUS_ONLY = ("dropout", "dense_mask", "bias", "fp8", "backward")
-PAGED_ONLY = ("fp8_scales", "share_prefixes")
+CONTIGUOUS_ONLY = ("dropout", "dense_mask", "bias", "fp8", "int8", "e4m3", "backward")
+PAGED_ONLY = ("fp8_scales", "int8_cache", "share_prefixes")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
