@@ -17,7 +17,7 @@ from onchip._tools.bench import results as names
 from onchip._tools.bench import saved
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.plans import predicted_over_measured
-from onchip._tools.bench.ratios import ESTIMATED, RANK_SPREAD, describe_estimates, ratios
+from onchip._tools.bench.ratios import E4M3_LEADS, ESTIMATED, INT8_OVER_16_BITS, RANK_SPREAD, describe_estimates, ratios
 from onchip._tools.bench.results import OURS, Machine, Result
 from onchip._tools.files import OutputFile
 from onchip._tools.text import figure
@@ -83,6 +83,13 @@ def time_column(title: str, entrant: str = OURS, per_second: float = 1e6) -> Col
     return title, lambda row: figure(time * per_second) if (time := row.result.seconds.get(entrant)) else None
 
 
+def speed_column(title: str, entrant: str = OURS) -> Column:
+    return (
+        title,
+        lambda row: figure(row.case.flops / time / 1e12) if (time := row.result.seconds.get(entrant)) else None,
+    )
+
+
 def _share_of_bandwidth(row: Row) -> str | None:
     read = row.machine.read_bandwidth
     return f"{row.case.bytes_moved / row.seconds / read:.0%}" if read else None
@@ -94,7 +101,7 @@ def _lead_over_best(row: Row) -> str | None:
 
 BEST_PEER: Column = "Times the best peer", _lead_over_best
 TIME = time_column("µs")
-TFLOPS: Column = "TFLOP/s", lambda row: figure(row.case.flops / row.seconds / 1e12)
+TFLOPS = speed_column("TFLOP/s")
 GFLOPS: Column = "GFLOP/s", lambda row: figure(row.case.flops / row.seconds / 1e9)
 MEBIBYTES: Column = "MiB", lambda row: f"{row.case.bytes_moved / 2**20:,.0f}"
 BANDWIDTH: Column = "GB/s", lambda row: figure(row.case.bytes_moved / row.seconds / 1e9)
@@ -107,10 +114,15 @@ def markdown(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 
 
 def table(rows: list[Row], *columns: Column, rivals: Iterable[str] = RIVALS) -> str:
-    """A line for each case. A column that would be empty is left out."""
+    """With a column for each rival too."""
     columns += tuple(ratio_column(f"Times {RIVALS[name]}", name) for name in rivals)
     if BEST_PEER not in columns and any(len(row.peers) > 1 for row in rows):
         columns += (BEST_PEER,)
+    return bare_table(rows, *columns)
+
+
+def bare_table(rows: list[Row], *columns: Column) -> str:
+    """A line for each case. A column that would be empty is left out."""
     filled = [(title, cell) for title, cell in columns if any(map(cell, rows))]
     lines = ([f"`{row.case.label}`", *(cell(row) or "-" for _, cell in filled)] for row in rows)
     return markdown(["Case", *(title for title, _ in filled)], lines)
@@ -133,6 +145,29 @@ def means(rows: list[Row], peers: Iterable[str] = PEERS) -> str:
 
 def plain(*columns: Column) -> Callable[[list[Row]], Iterator[str]]:
     return lambda rows: iter((table(rows, *columns), means(rows)))
+
+
+def eight_bits(rows: list[Row]) -> Iterator[str]:
+    with_quantizer = "With the quantiser, times onchip in BF16"
+    quantizer = time_column("Quantiser, µs", names.QUANTIZER)
+    yield from plain(TFLOPS, quantizer, ratio_column(with_quantizer, names.QUANTIZING))(rows)
+    if any(names.INT8 in row.ratios for row in rows):
+        yield "INT8, in the same race:"
+        yield bare_table(
+            rows,
+            speed_column("TFLOP/s", names.INT8),
+            ratio_column("Share of FP8's speed", names.INT8),
+            ratio_column("Times onchip in BF16", INT8_OVER_16_BITS),
+            ratio_column(with_quantizer, names.INT8_QUANTIZING),
+        )
+    if any(names.PLAIN_E4M3 in row.ratios for row in rows):
+        yield "Plain E4M3 inputs through `compat.fa3`, in the same race:"
+        yield bare_table(
+            rows,
+            speed_column("TFLOP/s", names.PLAIN_E4M3),
+            ratio_column("Share of FP8's speed", names.PLAIN_E4M3),
+            *(ratio_column(f"Times {PEERS[peer]}", lead) for peer, lead in E4M3_LEADS.items()),
+        )
 
 
 def survey(rows: list[Row]) -> Iterator[str]:
@@ -249,11 +284,7 @@ PARTS: dict[str, Callable[..., Iterator[str]]] = {
     "lengths-backward": survey,
     "models": models,
     "model-variants": models,
-    "fp8": plain(
-        TFLOPS,
-        time_column("Quantiser, µs", names.QUANTIZER),
-        ratio_column("With the quantiser, times onchip in BF16", names.QUANTIZING),
-    ),
+    **dict.fromkeys(("fp8", "fp8-d64", "int8"), eight_bits),
     "decode": decode,
     "serving": serving,
     "mla": plain(TIME, TFLOPS, BANDWIDTH),

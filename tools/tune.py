@@ -78,7 +78,7 @@ def race_case(case: Case, entrant: str, variants: Sequence[str]) -> dict[str, st
             call = entrants[DETERMINISTIC if is_deterministic else entrant]()
             got = call()
             expected = expected or got
-            same = not got or difference(got, expected) <= (MAX_FP8_DIFFERENCE if case.fp8 else 0.01)
+            same = not got or difference(got, expected) <= (MAX_FP8_DIFFERENCE if case.precision else 0.01)
         except (RuntimeError, ValueError) as error:
             print(f"{case.label}, {variant or 'planned'}: {str(error)[:200]}", file=sys.stderr)
         else:

@@ -17,7 +17,7 @@ from onchip._tools.bench.machine import read_bandwidth
 from onchip._tools.bench.measure import measure
 from onchip._tools.bench.ratios import RECORDED, describe_estimates, ratios, summarise
 from onchip._tools.bench.results import Machine, Report, Result
-from onchip._tools.bench.suites import CPU_SUITES, SUITES, paged
+from onchip._tools.bench.suites import CPU_SUITES, SUITES, in_int8, paged
 from onchip.cli import main
 from onchip.cli.bench import _choose_peers
 
@@ -86,6 +86,7 @@ def test_the_flops_of_a_function_count_only_kept_scores(case):
         ("page16 1x1:65536+63x1:1024", 508),
         ("page16 fp8 static 64x1:4096", 512),
         ("page16 fp8 dynamic 64x1:4096", 528),
+        ("page16 int8 dynamic 64x1:4096", 528),
         ("page16 shared 32768 64x1:33280", 256),
     ],
 )
@@ -166,6 +167,15 @@ def test_fp8_is_compared_with_fa3_through_cudnn_in_bf16():
     assert (found["unquantized"], found["quantizing"], found["best"]) == pytest.approx((1.625, 1.5, 1300 / 700))
 
 
+def test_int8_is_compared_with_fp8_and_plain_e4m3_with_fa3():
+    rates = {"onchip": 1300, "unquantized": 800, "cudnn": 750, "int8": 1200, "int8 quantizing": 1000, "e4m3": 1282}
+    found = ratios("fp8", result_at("fp8", "d256 full 1x16384", **rates), H100)
+    expected = {"int8": 12 / 13, "int8_over_unquantized": 1.5, "int8 quantizing": 1.25, "e4m3_over_estimated_fa3": 1}
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+    live = ratios("fp8", result_at("fp8", "d256 full 1x16384", **rates, fa3=641), H100)
+    assert (live["e4m3_over_fa3"], "e4m3_over_estimated_fa3" in live) == (pytest.approx(2), False)
+
+
 @pytest.mark.parametrize(("gpu", "fa3_over_cudnn"), [(H100.name, 366 / 351), ("NVIDIA H200", 266 / 245)])
 def test_decode_estimates_follow_the_gpu(gpu, fa3_over_cudnn):
     result = Result(case_at("decode", "d128 h32/8 page16 64x1:4096"), {"onchip": 300e-6, "cudnn": 330e-6})
@@ -235,15 +245,18 @@ PEER = "peer"
         *(
             pytest.param(
                 replace(dense(1, 200, 2, 128, causal=True), fp8=True, window=window),
-                ["quantizing", "quantizer", "unquantized"],
+                ["quantizing", "quantizer", "unquantized", "int8", "int8 quantizing", "e4m3"],
                 marks=pytest.mark.hopper,
             )
             for window in (None, 20)
         ),
+        (replace(dense(1, 200, 2, 64, causal=False), int8=True), ["quantizing", "quantizer", "unquantized"]),
         (small((3, 1, 70)), [PEER]),
         (small((1, 1, 90), (2, 1, 20), deterministic=True), []),
         (small((2, 1, 70), cache_scales="static"), ["unquantized"]),
         (small((2, 4, 70), cache_scales="dynamic"), ["unquantized"]),
+        (in_int8(small((2, 1, 70))), ["unquantized"]),
+        (in_int8(small((2, 3, 70), measure="append")), []),
         (small((3, 1, 70), shared_keys=48), ["unshared"]),
         (small((2, 40, 70)), ["contiguous"]),
         (small((3, 1, 50), (1, 40, 70)), ["apart"]),

@@ -81,6 +81,17 @@ def test_functions_are_compared_with_flex_and_apart_from_that_with_the_built_in(
     assert "**2.000 times FlexAttention** (least 1.000; 2 of 3 cases); **0.900 of the built-in's speed**" in page
 
 
+def test_each_8_bit_mode_gets_a_table(docs):
+    (docs / "performance.md").write_text("<!-- results: fp8 -->\n<!-- end -->")
+    case = SUITES["fp8"][0]  # FA3 was recorded at 932 TFLOP/s
+    rates = {"onchip": 1000, "quantizing": 900, "unquantized": 750, "int8": 950, "int8 quantizing": 825, "e4m3": 932}
+    save(docs, fp8=[Result(case, {name: case.flops / rate / 1e12 for name, rate in rates.items()})])
+    lines = [line for line in generate(docs).splitlines() if line.startswith(f"| `{case.label}`")]
+    cells = [line.strip("| ").split(" | ")[1:] for line in lines]
+    assert cells[0][:2] == ["1,000", "1.20"]
+    assert cells[1:] == [["950", "0.95", "1.27", "1.10"], ["932", "0.93", "1.00"]]
+
+
 def test_the_commands_of_the_page_save_every_suite_once():
     saving = re.findall(r"^onchip bench (.*?) --.*--json docs/results/\w+\.json$", PAGE, re.MULTILINE)
     assert sorted(" ".join(saving).split()) == sorted(SUITES)

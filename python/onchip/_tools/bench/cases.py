@@ -38,7 +38,8 @@ LATENT_DECODE_ROWS = 64
 class Case(Sizes):
     packed: tuple[int, ...] = ()  # sequence lengths; batch is then their count, and q_len and kv_len the longest
     measure: Measure = "forward"
-    fp8: bool = False  # whether Q, K and V are quantised first
+    fp8: bool = False  # whether Q, K and V are quantised first; the other 8-bit modes then race too
+    int8: bool = False  # likewise, but to INT8 alone, which every GPU has
     softcap: float | None = None
     pattern: Pattern | None = None
     mask: Mask = "documents"  # if the pattern is a mask
@@ -46,13 +47,18 @@ class Case(Sizes):
     ranks: int = 0  # of ring attention; all of them run on one device
     page_size: int = 0  # of a paged cache, which the remaining fields describe
     mix: tuple[tuple[int, int, int], ...] = ()  # (sequences, queries, keys) of each part of an uneven batch
-    cache_scales: Scales | None = None  # of an FP8 cache
+    cache_scales: Scales | None = None  # of an 8-bit cache
+    int8_cache: bool = False  # in place of FP8
     shared_keys: int = 0  # the length of a prefix that all sequences share
     tree: bool = False  # the queries are a binary tree of drafts
     deterministic: bool = False
     absorbed: bool = False  # MLA: V is the first channels of K
     top_k: int = 0  # the keys that each query of absorbed MLA lists
     model: str = ""  # that has such a layer
+
+    @property
+    def precision(self) -> Literal["fp8", "int8"] | None:
+        return "fp8" if self.fp8 else "int8" if self.int8 else None
 
     @property
     def is_sparse(self) -> bool:
@@ -123,7 +129,7 @@ class Case(Sizes):
             f"{self.function} function": self.function,
             "softcap": self.softcap,
             f"page{self.page_size}": self.page_size,
-            f"fp8 {self.cache_scales}": self.cache_scales,
+            f"{'int8' if self.int8_cache else 'fp8'} {self.cache_scales}": self.cache_scales,
             f"top {self.top_k}": self.top_k,
             f"shared {self.shared_keys}": self.shared_keys,
             "tree": self.tree,

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any, cast
+from types import ModuleType
+from typing import Any, Literal, cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -13,7 +14,18 @@ from torch.nn.functional import scaled_dot_product_attention
 import onchip
 from onchip._tools.bench import flash_attention
 from onchip._tools.bench.cases import Case
-from onchip._tools.bench.results import DEFAULT_SDPA, DETERMINISTIC, OURS, QUANTIZER, QUANTIZING, UNQUANTIZED
+from onchip._tools.bench.results import (
+    DEFAULT_SDPA,
+    DETERMINISTIC,
+    INT8,
+    INT8_QUANTIZING,
+    OURS,
+    PLAIN_E4M3,
+    QUANTIZER,
+    QUANTIZING,
+    UNQUANTIZED,
+)
+from onchip.compat import fa3
 
 BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -61,15 +73,19 @@ def lineup(case: Case, device: str) -> Lineup:
 
     if case.measure == "host":
         return {OURS: entrant(ours), DEFAULT_SDPA: entrant(sdpa, backend=None)}
-    if case.fp8:
-        return {
-            OURS: entrant(_ours_on_quantized),
-            QUANTIZING: entrant(ours, precision="fp8"),
-            QUANTIZER: lambda: partial(_quantize, inputs),
+    if precision := case.precision:
+        found: Lineup = {
+            OURS: entrant(_ours_on_quantized, precision=precision),
+            QUANTIZING: entrant(ours, precision=precision),
+            QUANTIZER: lambda: partial(_quantize, inputs, precision),
             UNQUANTIZED: entrant(ours),
-            "cudnn": entrant(sdpa, backend="cudnn"),
-            "fa3": entrant(_flash_attention, peer="fa3"),
         }
+        if case.fp8:
+            found[INT8] = entrant(_ours_on_quantized, precision="int8")
+            found[INT8_QUANTIZING] = entrant(ours, precision="int8")
+            found[PLAIN_E4M3] = entrant(_ours_on_e4m3)
+            found |= {"cudnn": entrant(sdpa, backend="cudnn"), "fa3": entrant(_flash_attention, peer="fa3")}
+        return found
     found = {OURS: entrant(ours)}
     if case.measure == "backward" and device != "cpu":
         found[DETERMINISTIC] = entrant(ours, deterministic=True)
@@ -134,7 +150,16 @@ def _options(case: Case, inputs: Inputs) -> dict[str, Any]:
 
 
 def _flash_attention(case: Case, inputs: Inputs, peer: str) -> Forward:
-    module, keywords = flash_attention.interface(peer), _options(case, inputs)
+    return _through_interface(flash_attention.interface(peer), case, inputs)
+
+
+def _ours_on_e4m3(case: Case, inputs: Inputs) -> Forward:
+    ones = inputs.q.new_ones((case.batch, case.kv_heads), dtype=torch.float32)
+    return _through_interface(fa3, case, inputs, q_descale=ones, k_descale=ones, v_descale=ones)
+
+
+def _through_interface(module: ModuleType, case: Case, inputs: Inputs, **keywords: Any) -> Forward:
+    keywords |= _options(case, inputs)
     if case.window is not None:
         keywords["window_size"] = (case.window, 0)
     # Unit normal inputs fit E4M3 without scales.
@@ -148,13 +173,14 @@ def _flash_attention(case: Case, inputs: Inputs, peer: str) -> Forward:
     return forward
 
 
-def _ours_on_quantized(case: Case, inputs: Inputs) -> Forward:
+def _ours_on_quantized(case: Case, inputs: Inputs, precision: Literal["fp8", "int8"]) -> Forward:
     window = None if case.window is None else (case.window, 0)
-    return partial(onchip.attention, *onchip.quantize(inputs.q, inputs.k, inputs.v), causal=case.causal, window=window)
+    operands = onchip.quantize(inputs.q, inputs.k, inputs.v, precision=precision)
+    return partial(onchip.attention, *operands, causal=case.causal, window=window)
 
 
-def _quantize(inputs: Inputs) -> Sequence[torch.Tensor]:
-    onchip.quantize(inputs.q, inputs.k, inputs.v)
+def _quantize(inputs: Inputs, precision: Literal["fp8", "int8"]) -> Sequence[torch.Tensor]:
+    onchip.quantize(inputs.q, inputs.k, inputs.v, precision=precision)
     return ()
 
 

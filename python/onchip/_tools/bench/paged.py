@@ -66,7 +66,7 @@ def lineup(case: Case, device: str) -> Lineup:
     elif not case.is_bound_by_memory:
         found |= {APART: rotating(_attend_apart)} if case.mix else {CONTIGUOUS: rotating(_contiguous, unquantized)}
         if case.cache_scales or case.page_size < PLAIN_PAGE_SIZE:
-            plain = replace(case, page_size=PLAIN_PAGE_SIZE, cache_scales=None)
+            plain = replace(case, page_size=PLAIN_PAGE_SIZE, cache_scales=None, int8_cache=False)
             found[PLAIN_PAGES] = rotating(_attend, [_random_step(plain, generator) for _ in steps], compared=False)
     elif case.cache_scales:
         found[UNQUANTIZED] = rotating(_attend, unquantized)
@@ -99,6 +99,8 @@ def _random_step(case: Case, generator: torch.Generator) -> Step:
 
 
 def _quantized(case: Case, step: Step) -> Step:
+    if case.int8_cache:
+        return _in_int8(step)
     sides = (0, 1, 3) if case.cache_scales == "static" else (3,)
 
     def quantize(cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,6 +108,16 @@ def _quantized(case: Case, step: Step) -> Step:
         return (cache / scale[..., None]).to(torch.float8_e4m3fn), scale
 
     (k_cache, k_scale), (v_cache, v_scale) = quantize(step.k_cache), quantize(step.v_cache)
+    return replace(step, k_cache=k_cache, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
+
+
+def _in_int8(step: Step) -> Step:
+    """Only append_kv can fill such a cache, because it rotates K."""
+    k, v = step.k_cache, step.v_cache
+    k_cache, v_cache = (torch.empty_like(x, dtype=torch.int8) for x in (k, v))
+    k_scale, v_scale = (x.new_empty(x.shape[:3], dtype=torch.float32) for x in (k, v))
+    slots = torch.arange(k.shape[0] * k.shape[1], device=k.device)
+    onchip.append_kv(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots=slots, k_scale=k_scale, v_scale=v_scale)
     return replace(step, k_cache=k_cache, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
 
 

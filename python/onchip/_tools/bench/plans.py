@@ -12,7 +12,7 @@ def shape_of(case: Case) -> Shape | None:
     """None if the cost model does not cover the case."""
     if case.packed or case.softcap or case.pattern or case.function:
         return None
-    if case.ranks or case.shared_keys or case.deterministic:
+    if case.ranks or case.shared_keys or case.deterministic or case.int8 or case.int8_cache:
         return None
     if case.absorbed or case.measure not in ("forward", "backward") or (case.mix and not case.is_bound_by_memory):
         return None

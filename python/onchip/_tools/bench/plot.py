@@ -16,6 +16,8 @@ COLOURS = {
     OURS: "#0b63b8",
     names.DETERMINISTIC: "#8fbfe8",
     names.QUANTIZING: "#8fbfe8",
+    names.INT8: "#1b7837",
+    names.INT8_QUANTIZING: "#a6dba0",
     "fa3": "#e08214",
     ESTIMATED["fa3"]: "#f0a13a",
     "fa4": "#a8477a",

@@ -17,6 +17,9 @@ RECORDED = json.loads(resources.files("onchip._tools.bench").joinpath("recorded.
 BEST = "best"
 ESTIMATED = {peer: f"estimated_{peer}" for peer in ("cudnn", "fa3", "fa4")}
 ESTIMATED_BEST = "estimated_best"
+INT8_OVER_16_BITS = "int8_over_unquantized"
+# Plain E4M3 inputs against FA3, by the name of the ratio that quantised operands have to it.
+E4M3_LEADS = {"fa3": "e4m3_over_fa3", ESTIMATED["fa3"]: "e4m3_over_estimated_fa3"}
 RANK_SPREAD = "rank_spread"  # the slowest rank's time over the fastest's
 
 # Ratios between onchip's own calls: the first entrant's time over the second's.
@@ -24,6 +27,10 @@ QUOTIENTS = {
     names.DETERMINISTIC: (OURS, names.DETERMINISTIC),
     names.UNQUANTIZED: (names.UNQUANTIZED, OURS),
     names.QUANTIZING: (names.UNQUANTIZED, names.QUANTIZING),
+    names.INT8: (OURS, names.INT8),
+    INT8_OVER_16_BITS: (names.UNQUANTIZED, names.INT8),
+    names.INT8_QUANTIZING: (names.UNQUANTIZED, names.INT8_QUANTIZING),
+    names.PLAIN_E4M3: (OURS, names.PLAIN_E4M3),
     names.UNSHARED: (names.UNSHARED, OURS),
     names.CONTIGUOUS: (names.CONTIGUOUS, OURS),
     names.CHAIN: (names.CHAIN, OURS),
@@ -78,6 +85,8 @@ def ratios(suite: str, result: Result, machine: Machine) -> dict[str, float]:
         scale = (_calibration(suite, result, machine) or 1) / times[OURS]
         estimates = {ESTIMATED[peer]: time * scale for peer, time in recorded.items()}
         found |= estimates | {ESTIMATED_BEST: min(*estimates.values(), found.get(BEST, math.inf))}
+    if names.PLAIN_E4M3 in found:
+        found |= {lead: found[peer] * found[names.PLAIN_E4M3] for peer, lead in E4M3_LEADS.items() if peer in found}
     return found
 
 

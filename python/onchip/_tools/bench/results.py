@@ -7,8 +7,11 @@ from onchip._tools.bench.cases import Case
 OURS = "onchip"
 # Variants of onchip's call that some cases also time.
 DETERMINISTIC = "deterministic"
-QUANTIZING = "quantizing"  # FP8 attention with the quantiser's time included
-QUANTIZER = "quantizer"  # that time alone
+QUANTIZING = "quantizing"  # one call with `precision`, which quantises too
+QUANTIZER = "quantizer"  # onchip.quantize alone
+INT8 = "int8"  # on quantised operands, beside FP8
+INT8_QUANTIZING = "int8 quantizing"
+PLAIN_E4M3 = "e4m3"  # through onchip.compat.fa3
 UNQUANTIZED = "unquantized"
 UNSHARED = "unshared"  # without share_prefixes
 CONTIGUOUS = "contiguous"  # the same keys, without paging
@@ -28,6 +31,9 @@ TITLES = {
     DETERMINISTIC: "det.",
     QUANTIZING: "with quant.",
     QUANTIZER: "quantiser",
+    INT8: "INT8",
+    INT8_QUANTIZING: "INT8 with quant.",
+    PLAIN_E4M3: "E4M3",
     UNQUANTIZED: "16-bit",
     "cudnn": "cuDNN",
     "fa3": "FA3",
@@ -82,7 +88,7 @@ class Result:
 
     @property
     def disagreeing(self) -> list[str]:
-        limit = MAX_FP8_DIFFERENCE if self.case.fp8 or self.case.cache_scales else MAX_DIFFERENCE
+        limit = MAX_FP8_DIFFERENCE if self.case.precision or self.case.cache_scales else MAX_DIFFERENCE
         return [name for name, difference in self.differences.items() if not difference <= limit]
 
     @property

@@ -67,6 +67,10 @@ def paged(*parts: tuple[int, int, int], heads: tuple[int, int] = (32, 8), head_d
     return replace(whole, q_len=max(q_lens), page_size=page, mix=parts if len(parts) > 1 else ())
 
 
+def in_int8(case: Case) -> Case:
+    return replace(case, cache_scales="dynamic", int8_cache=True)
+
+
 def decode_cases() -> list[Case]:
     short, long, many = paged((1, 1, 4096)), paged((1, 1, 131072)), paged((64, 1, 4096))
     uneven = paged((1, 1, 65536), (63, 1, 1024))
@@ -92,6 +96,7 @@ def decode_cases() -> list[Case]:
         paged((128, 1, 4096), head_dim=64),
         paged((32, 1, 4096), heads=(16, 8), head_dim=256),
         *(replace(many, cache_scales=scales) for scales in SCALES),
+        in_int8(many),
         *(replace(case, deterministic=True) for case in (short, long, many, uneven)),
         replace(paged((64, 1, 32768 + 512)), shared_keys=32768),
     ]
@@ -104,7 +109,7 @@ def serving_cases() -> list[Case]:
         *(replace(prefill, page_size=page) for page in (1, 256)),
         *(replace(prefill, cache_scales=scales) for scales in SCALES),
     ]
-    prefills.append(replace(prefills[2], cache_scales="static"))
+    prefills += [replace(prefills[2], cache_scales="static"), in_int8(prefill)]
     trees = [replace(paged((batch, 16, 4096), heads=(heads, 8)), tree=True) for heads in (32, 64) for batch in (4, 32)]
     mixed = [
         paged((64, 1, 4096), (1, 2048, 8192)),
@@ -113,6 +118,7 @@ def serving_cases() -> list[Case]:
         paged((32, 4, 4096), (2, 1024, 4096)),
     ]
     appends = [replace(case, cache_scales=scales) for scales in (None, "dynamic") for case in (step, prefill)]
+    appends += [in_int8(step), in_int8(prefill)]
     return [*prefills, *trees, *mixed, *measuring("append", appends)]
 
 
@@ -218,6 +224,8 @@ GPU_SUITES = {
     "model-variants": model_variant_cases(),
     "host": measuring("host", [dense(1, 128, 8, 128, causal=True), short_queries(1, 1, 4096)]),
     "fp8": [replace(case, fp8=True) for case in grid((4096, 16384), head_dims=(128, 256))],
+    "fp8-d64": [replace(case, fp8=True) for case in grid((4096, 16384), head_dims=(64,))],
+    "int8": [replace(case, int8=True) for case in grid((4096, 16384), head_dims=(64, 128))],
     "decode": decode_cases(),
     "serving": serving_cases(),
     "mla": mla_cases(),

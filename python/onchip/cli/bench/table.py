@@ -20,6 +20,10 @@ RATIO_TITLES = {
     names.DETERMINISTIC: "det. /\nonchip",
     names.UNQUANTIZED: "vs\n16-bit",
     names.QUANTIZING: "with quant.\nvs 16-bit",
+    names.INT8: "INT8\nvs FP8",
+    names.INT8_QUANTIZING: "INT8 with quant.\nvs 16-bit",
+    ratios.E4M3_LEADS["fa3"]: "E4M3\nvs FA3",
+    ratios.E4M3_LEADS[ratios.ESTIMATED["fa3"]]: "E4M3 est.\nvs FA3",
     names.UNSHARED: "vs\nunshared",
     names.CONTIGUOUS: "vs\ncontiguous",
     names.CHAIN: "vs\nchain",
@@ -130,7 +134,7 @@ def _measured_columns(suite: str, results: list[Result], machine: Machine) -> di
             "of\nread": column(reading, lambda case, time: f"{case.bytes_moved / time / read:.1%}" if read else DASH),
         }
     else:
-        has_peak = of(OURS, lambda case: not case.fp8)
+        has_peak = of(OURS, lambda case: not case.precision)
         shows_bandwidth = any(case.is_sparse or case.q_len < case.kv_len for case in cases)
         raced = {f"{title}\n{machine.unit}": column(times, speed) for title, times in entrants.items()}
         columns = {
