@@ -20,27 +20,32 @@ def test_real_activations(device):
     check_forward(**load_file(SAMPLE, device=device), causal=True)
 
 
-def test_fp8_on_real_activations(device):
-    """Prints the figures of docs/fp8.md."""
+def through_cache(q, k, v, dtype):
+    cache = (*(torch.empty_like(k, dtype=dtype) for _ in "kv"), None, torch.tensor([1_024], device=q.device))
+    scales = {name: torch.empty(k.shape[:3], device=q.device) for name in ("k_scale", "v_scale")}
+    onchip.append_kv(k, v, *cache, **scales)
+    return onchip.paged_attention(q, *cache, **scales)
+
+
+def test_fp8_and_int8_on_real_activations(device):
+    """Prints the figures of docs/low-precision.md."""
     q, k, v = (load_file(SAMPLE, device=device)[name] for name in "qkv")
     exact = onchip.attention(*(x.cpu().float() for x in (q, k, v)), causal=True).to(device)
     a_head = [reference.round_to_e4m3(x.transpose(1, 2).flatten(2)).unflatten(2, (-1, 64)) for x in (q, k, v)]
-    cache = [torch.empty_like(k, dtype=torch.float8_e4m3fn) for _ in "kv"] + [
-        None,
-        torch.tensor([1_024], device=device),
-    ]
-    scales = {name: torch.empty(k.shape[:3], device=device) for name in ("k_scale", "v_scale")}
-    onchip.append_kv(k, v, *cache, **scales)
     outs = {
         "bfloat16": onchip.attention(q, k, v, causal=True),
         "FP8": onchip.attention(q, k, v, causal=True, precision="fp8"),
-        "FP8 cache": onchip.paged_attention(q, *cache, **scales),
+        "INT8": onchip.attention(q, k, v, causal=True, precision="int8"),
+        "FP8 cache": through_cache(q, k, v, torch.float8_e4m3fn),
+        "INT8 cache": through_cache(q, k, v, torch.int8),
         "one scale a head": onchip.attention(*(x.transpose(1, 2).cpu() for x in a_head), causal=True).to(device),
     }
     errors = {name: relative_error(out, exact) for name, out in outs.items()}
     print(f"real activations on {device}:", ", ".join(f"{name} {error:.2%}" for name, error in errors.items()))
     assert errors["bfloat16"] < errors["FP8"] < errors["one scale a head"]
     assert errors["FP8 cache"] < errors["one scale a head"]
+    assert errors["INT8"] <= 0.029
+    assert errors["INT8 cache"] <= 0.012
 
 
 @pytest.mark.gpu
