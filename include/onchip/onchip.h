@@ -251,16 +251,16 @@ typedef struct onchip_quantize_args {
 /* Keys and values in pages. */
 typedef struct onchip_paged_args {
   size_t struct_size;
-  /* Its `k` and `v` are the caches, [pages, page_size, kv_heads, dim], of Q's type or both E4M3. `cu_seqlens_q` stands
+  /* Its `k` and `v` are the caches, [pages, page_size, kv_heads, dim], of Q's type, E4M3 or INT8. `cu_seqlens_q` stands
    * alone, if at all; `max_seqlen_k` is a hint for kv_lens. There is no dropout, bias or precision. With
    * `deterministic`, a sequence's bits do not depend on the rest of the batch. Its `mask` is bool
    * [sequences or 1, q_len, q_len]: which new tokens each new token sees, as in a tree of drafts. */
   const onchip_attention_args* attention;
   onchip_tensor page_table; /* int32 [sequences, most pages]; absent: sequence i has page i alone */
   onchip_tensor kv_lens;    /* int32 [sequences]; the queries are the last of these tokens */
-  /* For E4M3 alone, which needs both or else unit_scales; float32; a value is its stored number times this. Static:
-   * [kv_heads] or [sequences, kv_heads], where 1 broadcasts. Dynamic: [pages, page_size, kv_heads]. By block, also
-   * as E8M0: [pages, page_size, kv_heads, blocks], for blocks of the least power of two that covers the
+  /* For 8 bits alone. INT8 needs dynamic ones, and E4M3 any or else unit_scales. Float32; a value is its stored number
+   * times this. Static: [kv_heads] or [sequences, kv_heads], where 1 broadcasts. Dynamic: [pages, page_size, kv_heads].
+   * By block, also as E8M0: [pages, page_size, kv_heads, blocks], for blocks of the least power of two that covers the
    * dim. */
   onchip_tensor k_scale, v_scale;
   int32_t share_prefixes; /* look for sequences that begin with the same pages, and read those once */
@@ -272,7 +272,7 @@ typedef struct onchip_paged_args {
   onchip_tensor k_offset;
 } onchip_paged_args;
 
-/* Rotates new tokens, quantises them if the cache is E4M3, and writes them into their pages. v, v_cache and
+/* Rotates new tokens, quantises them if the cache has 8 bits, and writes them into their pages. v, v_cache and
  * v_scale may all be absent, as for the latent of MLA. */
 typedef struct onchip_append_args {
   size_t struct_size;
