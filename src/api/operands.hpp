@@ -29,7 +29,8 @@ inline constexpr size_t kGpuBlockAlignment = 256;  // of workspaces and of opaqu
 
 std::string dtype_name(int dtype);
 
-inline bool is_opaque(int dtype) { return dtype == ONCHIP_QUANTIZED || dtype == ONCHIP_PREPARED_MASK; }
+inline bool is_quantized(int dtype) { return dtype == ONCHIP_QUANTIZED || dtype == ONCHIP_QUANTIZED_INT8; }
+inline bool is_opaque(int dtype) { return is_quantized(dtype) || dtype == ONCHIP_PREPARED_MASK; }
 
 inline Types type_of_q(int dtype) { return {1U << dtype, ", the dtype of q"}; }
 inline Types type_of_q_or_float32(int dtype) {
@@ -87,7 +88,7 @@ class Operands {
   // Those that occupy memory. The most are in a merge, or in a backward pass with two functions.
   std::array<Operand, max(2 * ONCHIP_MAX_MERGE_PARTS + 2, 3 * ONCHIP_MAX_FUNCTION_TENSORS + 24)> operands_;
   int block_count_ = 0;
-  std::array<onchip_tensor, 3> blocks_;  // as rows of bytes; quantised q, k and v are the most
+  std::array<onchip_tensor, 4> blocks_;  // as rows of bytes; the most are quantised q, k and v with a prepared mask
 };
 
 bool is_readable(const onchip_tensor& tensor);
