@@ -78,9 +78,10 @@ void set_waves(onchip_explanation& cost, const Schedule& schedule, const Walk& w
 }
 
 [[noreturn]] void refuse_unmodelled() {
-  refuse({"the cost model has no head dims over ", kWidestUsualHead,
-          ", indices, tree masks, block scales or k_rope_cache"},
-         ONCHIP_UNSUPPORTED);
+  refuse(
+      {"the cost model has no head dims over ", kWidestUsualHead,
+       ", indices, tree masks, block scales or k_rope_cache, and no short prefill from an int8 cache or with k_offset"},
+      ONCHIP_UNSUPPORTED);
 }
 
 // The softmax takes as long at any head dim, so the tensor cores wait for it under narrow heads and in FP8.

@@ -181,6 +181,7 @@ class RepresentativeKernels {
     add_paged("pages of BF16 128", 128, kPlainCache, true, 1);
     add_paged("pages of E4M3 128, dynamic scales", 128, kDynamicFp8Cache, true, 2);
     add_paged("pages of BF16 256", 256, kPlainCache, false, 4);
+    add_paged("pages of INT8 128", 128, kInt8Cache, false, 1);
     add_paged("pages of E4M3 256, static scales", 256, kStaticFp8Cache, false, 1);
     add("MLA", {MlaConfig{.source = {kPagedKeys}, .score = {}, .cluster = 2}, MlaCombineConfig{}});
     Attention drafts = dense_problem(1, {1, 1}, 1, 1, 256, 256);
@@ -188,7 +189,8 @@ class RepresentativeKernels {
     add("256, tree", {plan::ForwardFamily(drafts, kHopper, {kPagedKeys}).members().back().kernel.hopper()});
     add_functions();
     add("probe", cuda::probe_family());
-    add("append", {AppendConfig{kBFloat16, true}, AppendConfig{kFloat16, false}});
+    add("append", {AppendConfig{kBFloat16, true}, AppendConfig{kFloat16, false},
+                   AppendConfig{.int8_cache = true, .offset_keys = true}});
   }
 
   void add(const std::string& name, const cuda::KernelFamily& family) {

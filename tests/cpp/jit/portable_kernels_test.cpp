@@ -18,9 +18,11 @@ constexpr ScoreKind kEveryTerm{.softcap = true, .alibi = true};
 // One of each portable kernel, with the options that need the newest instructions.
 constexpr cuda::KernelConfig kPortableKernels[] = {
     DecodeConfig{kBFloat16, {kPagedKeys, kDynamicFp8Cache}, kEveryTerm, 64, 64},
+    DecodeConfig{kBFloat16, {kPagedKeys, kInt8Cache, 0, true}, kEveryTerm, 64, 64},
     DecodeCombineConfig{},
     PrefixConfig{true},
     UnpageConfig{kBFloat16, kMicroscaledCache, 64, 64},
+    UnpageConfig{kFloat16, kInt8Cache, 64, 64, true},
     AppendConfig{kBFloat16, true},
     CombineConfig{true, 4},
     PreprocessConfig{kBFloat16, 8, kEveryTerm},

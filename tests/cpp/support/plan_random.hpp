@@ -97,8 +97,8 @@ inline Paged paged_problem(const Attention& attention, int page_size, CacheForma
   Paged problem;
   problem.attention = attention;
   problem.pages = {.table = &kUnreadTable, .count = 1, .capacity = attention.kv_tokens, .size = Divisor(page_size)};
-  if (cache != kPlainCache) problem.attention.k.dtype = problem.attention.v.dtype = kE4M3;
-  problem.scales.dynamic = cache == kDynamicFp8Cache;
+  if (cache != kPlainCache) problem.attention.k.dtype = problem.attention.v.dtype = cache == kInt8Cache ? kInt8 : kE4M3;
+  problem.scales.dynamic = KeySource{.format = cache}.token_scales();
   return problem;
 }
 
