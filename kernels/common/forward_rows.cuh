@@ -18,10 +18,14 @@ struct ForwardRows {
   const ForwardTile& tile;
   int first;
 
-  ONCHIP_INLINE Row own_row(int half) const {
-    const Row step = params.work.row_from_first(first + fragment::row_in_warp(half));
+  ONCHIP_INLINE Row row(int in_warp) const {
+    const Row step = params.work.row_from_first(first + in_warp);
     return {tile.first_token + step.token, tile.first_head + step.head};
   }
+
+  ONCHIP_INLINE Row own_row(int half) const { return row(fragment::row_in_warp(half)); }
+  // See ptx::lane_here().
+  ONCHIP_INLINE Row own_row_here(int half) const { return row(ptx::lane_here() / 4 + 8 * half); }
 
   ONCHIP_INLINE HeadTerms head_terms(int half) const {
     return ScoreMod<kScore>::read(ScoreInputs::of(params), tile.sequence.index, own_row(half).head);
@@ -45,15 +49,13 @@ struct ForwardRows {
     }
   }
 
-  // Tells whether each row sees any of the block.
-  ONCHIP_INLINE void mask(float (&scores)[kKeys / 2], int first_key, bool (&sees)[2]) const {
+  ONCHIP_INLINE void mask(float (&scores)[kKeys / 2], int first_key) const {
     Visibility visibility = params.work.visibility;
     if constexpr (!kChunked) visibility.chunk = 0;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Range keys = visibility.keys_of(own_row(r).token, tile.sequence.lengths);
       fragment::keep_columns(scores, r, {keys.begin - first_key, keys.end - first_key}, kMinusInfinity);
-      sees[r] = max(keys.begin, first_key) < min(keys.end, first_key + kKeys);
     }
   }
 

@@ -22,21 +22,27 @@ ONCHIP_INLINE float quad_max(float x) {
   return fmaxf(x, __shfl_xor_sync(ptx::kAllLanes, x, 2));
 }
 
+ONCHIP_INLINE float quad_max_or_nan(float x) {
+  x = ptx::max_or_nan(x, __shfl_xor_sync(ptx::kAllLanes, x, 1));
+  return ptx::max_or_nan(x, __shfl_xor_sync(ptx::kAllLanes, x, 2));
+}
+
 ONCHIP_INLINE float quad_sum(float x) {
   x += __shfl_xor_sync(ptx::kAllLanes, x, 1);
   return x + __shfl_xor_sync(ptx::kAllLanes, x, 2);
 }
 
-// The max over the thread's own elements of a row.
-template <int kCount>
+// The max over the thread's own elements of a row. With kOrNan, it is NaN if any of them is.
+template <bool kOrNan = false, int kCount>
 ONCHIP_INLINE float row_max(const float (&x)[kCount], int half) {
+  const auto larger = [](float a, float b) { return kOrNan ? ptx::max_or_nan(a, b) : fmaxf(a, b); };
   float even = x[index(half, 0)], odd = x[index(half, 1)];
 #pragma unroll
   for (int n = 2; n < kCount / 2; n += 2) {
-    even = fmaxf(even, x[index(half, n)]);
-    odd = fmaxf(odd, x[index(half, n + 1)]);
+    even = larger(even, x[index(half, n)]);
+    odd = larger(odd, x[index(half, n + 1)]);
   }
-  return fmaxf(even, odd);
+  return larger(even, odd);
 }
 
 // Positive floats order as their bits do, and integers have a maximum of three in one instruction. Without a
@@ -65,18 +71,6 @@ template <int kDtype, int kCount>
 ONCHIP_INLINE void pack(u32 (&to)[kCount / 2], const float (&from)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount / 2; ++i) to[i] = ptx::pack<kDtype>(from[2 * i], from[2 * i + 1]);
-}
-
-// For E4M3 the layouts differ: the operand wants a thread's four keys of a row side by side. V's keys are permuted to
-// match, so no shuffle is needed.
-template <int kDtype, int kCount>
-ONCHIP_INLINE void pack(u32 (&to)[kCount / 4], const float (&from)[kCount]) {
-  static_assert(kDtype == kE4M3);
-#pragma unroll
-  for (int i = 0; i < kCount / 4; ++i) {
-    const float* x = from + i / 2 * 8 + i % 2 * 2;
-    to[i] = ptx::pack_e4m3(x[0], x[1], x[4], x[5]);
-  }
 }
 
 // How many of the thread's elements in a row lie before `column`; negative when that lies before the row.

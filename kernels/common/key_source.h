@@ -17,7 +17,6 @@ enum CacheFormat : u8 {
   kPlainCache,        // the type of Q
   kStaticFp8Cache,    // E4M3, with a scale for each sequence and head
   kDynamicFp8Cache,   // E4M3, with a scale for each token and head
-  kBlockScaledFp8,    // the operands of quantized.h, Q too
   kLatentFp8Cache,    // E4M3, with a scale for each 128 channels of a token; any rotary channels lie apart
   kMicroscaledCache,  // E4M3, with a scale of either type for each block of a token's channels, as in MXFP8
   kInt8Cache,         // see int8_cache.h

@@ -9,6 +9,8 @@ namespace onchip::recipe {
 
 inline constexpr float kLargestE4M3 = 448;
 
+ONCHIP_CONSTEXPR float largest_of(int type) { return type == kInt8 ? 127 : kLargestE4M3; }
+
 ONCHIP_CONSTEXPR bool is_finite(float x) { return x - x == 0; }
 
 // An exact division would cost a GPU ten instructions and a branch.
@@ -96,12 +98,8 @@ ONCHIP_CONSTEXPR bool mean_stands_out(float to_origin, float to_mean) {
   return to_origin > to_mean * (1 + 2.0F / kKeySamples);
 }
 
-ONCHIP_CONSTEXPR float centre_scale(float magnitude) {
-  return max(magnitude * (1 / kLargestE4M3), float{kLeastQuantizedScale});
-}
-
-// Scales of Q and K. How well a row rounds depends on where its scale puts it between two powers of two. So each row
-// tries a few phases, which take its largest magnitude to 448 or somewhat less, and keeps the one with the least
+// Scales of Q and K. How well a row rounds to E4M3 depends on where its scale puts it between two powers of two. So a
+// key tries a few phases, which take its largest magnitude to 448 or somewhat less, and keeps the one with the least
 // squared error. A block of K takes the phase of the row that holds its largest magnitude, since long keys draw the
 // most weight.
 
@@ -110,7 +108,7 @@ inline constexpr int kPhases = 3;
 ONCHIP_CONSTEXPR float phase(int index) { return index == 0 ? 1.0F : index == 1 ? 0.796875F : 0.625F; }
 
 // A row's largest magnitude with its phase in the lowest bits. A block's peak is the one with the largest `bits`. A row
-// that is not all finite has a peak of 0, and is stored as NaN.
+// that is not all finite has a peak of 0, and is stored as NaN: in its numbers in E4M3, and in its scale in INT8.
 struct Peak {
   u32 bits = 0;
 
@@ -123,17 +121,22 @@ struct Peak {
     return max(__builtin_bit_cast(float, bits & ~3U), 2 * kLargestE4M3 * kLeastQuantizedScale);
   }
 
-  [[nodiscard]] ONCHIP_CONSTEXPR float top() const { return kLargestE4M3 * phase(static_cast<int>(bits & 3)); }
+  [[nodiscard]] ONCHIP_CONSTEXPR float top(int type) const {
+    return largest_of(type) * phase(static_cast<int>(bits & 3));
+  }
 
   // What values are multiplied by before they are rounded.
-  [[nodiscard]] ONCHIP_INLINE float gain() const { return quotient(top(), magnitude()); }
+  [[nodiscard]] ONCHIP_INLINE float gain(int type) const { return quotient(top(type), magnitude()); }
 };
 
-// Whether rows of K with these largest magnitudes need scales of their own, lest the smaller turn subnormal.
-ONCHIP_CONSTEXPR bool keys_are_uneven(Peak least, Peak most) { return most.magnitude() > 1024 * least.magnitude(); }
+// Whether rows of K with these largest magnitudes need scales of their own: lest the smaller turn subnormal in E4M3, or
+// round worse in INT8 than they would in E4M3.
+ONCHIP_CONSTEXPR bool keys_are_uneven(int type, Peak least, Peak most) {
+  return most.magnitude() > (type == kInt8 ? 5.0F : 1024.0F) * least.magnitude();
+}
 
-// The error that lies along a row itself matters most, because a large score comes from a query and a key that point
-// the same way. With x a value times its gain, `drift` sums (stored - x) * x, and `squares` sums x * x.
+// In E4M3, the error that lies along a row itself matters most, because a large score comes from a query and a key that
+// point the same way. With x a value times its gain, `drift` sums (stored - x) * x, and `squares` sums x * x.
 ONCHIP_INLINE float excess(float drift, float squares) {
   return squares > 0 && is_finite(drift) ? clamped(quotient(drift, squares), -0.0625F, 0.0625F) : 0;
 }

@@ -1,149 +1,160 @@
 // Online softmax for a thread's two rows, when P and V are E4M3 and each block of V has a scale.
+//
+// It takes no exponentials. The bits of a float are close to its logarithm, so P's byte is a linear function of the
+// score, rounded. That is off by 3.2% (RMS), where rounding an exact P to E4M3 is off by 2.7%. Rows are divided by the
+// sum of P as it was stored, which the tensor cores find, so a key that dominates its row has no error at all.
 #pragma once
 
 #include "common/online_softmax.cuh"
 
 namespace onchip {
 
-// A score s counts as 2^(gain * s + shift). The block's values are their stored numbers times 2^exponent.
-struct BlockScales {
-  static constexpr float kTop = 5;
-
-  float gain[2];
-  float base[2];  // lift + shift
-  float lift;     // exponent + kTop
-  float unscale;  // 2^-exponent; negated where the running max may fall
+// For each row, log2 of P as it is stored is gain * score + offset.
+struct ScoreLine {
+  float gain[2], offset[2];
 };
 
-// It turns scores into P times V's scale. The running max follows that product, and maps the largest to 2^kTop: high in
-// the range of E4M3, so that small ones survive, but with room for the max to rise lazily, as in OnlineSoftmax. The max
-// can also fall, or one heavy key would flush all that follow it to zero.
+// P is stored times the scale of its block of V, which is 2^exponent. The running max follows that product, and maps
+// the largest to 2^kTop: high in the range of E4M3, so that small ones survive, but with room for the max to rise
+// lazily, as in OnlineSoftmax. The max can also fall, or one heavy key would flush all that follow it to zero.
 //
 // kCentred says that most rows have a positive score in each block, which makes their maximum cheaper to find.
-//
-// If the keys' values have exponents of their own, the scores come lifted by how far those lie above the block's, and
-// `for_each_lift(visit)` calls visit(register, lift). Such a block must let the max fall, and have an unscale near 0.
 template <bool kCentred>
 class ScaledSoftmax {
  public:
-  template <int kCount, typename Lifts>
-  ONCHIP_INLINE void start(float (&scores)[kCount], BlockScales scales, Lifts for_each_lift) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      max_[r] = fmaxf(level(fragment::quad_max(fragment::row_max(scores, r)), scales, r), kMinusInfinity);
-      sum_[r] = 0;
-    }
-    float offset[2];
-    settle(scores, scales, offset);
-    sum_lifted(scores, scales, offset, for_each_lift);
-    exponentiate(scores, scales, offset);
-    set_ceilings(scales);
+  struct Block {
+    ScoreLine line;  // before move(), without the running max
+    float exponent;
+    bool promotes;  // the max falls as far as suits this block
+    bool uneven;    // its keys have exponents of their own, above the block's, which are part of the scores
+  };
+
+  struct Move {
+    bool moved = false, fell = false;
+    float correction[2];  // of the output so far
+  };
+
+  ONCHIP_INLINE void reset() {
+    for (int r = 0; r < 2; ++r) reference_[r] = kMinusInfinity, total_[r] = 0;
+    least_exponent_ = -kMinusInfinity;
   }
 
-  // If it returns true, the output so far must be multiplied by `correction`. It always does where the max may fall.
-  template <int kCount, typename Lifts>
-  ONCHIP_INLINE bool update(float (&scores)[kCount], BlockScales scales, float (&correction)[2], Lifts for_each_lift) {
-    float offset[2], highest[2];
-    bool steady = scales.unscale > 0;
+  // A block with a lower exponent reviews the max: that was set by a row's first block alone, or under far larger
+  // values.
+  ONCHIP_INLINE float least_exponent() const { return least_exponent_; }
+
+  // Moves the max if it must, and puts it into the block's line. A kUsual block neither promotes nor reviews.
+  template <bool kUsual, int kCount>
+  ONCHIP_INLINE Move move(float (&scores)[kCount], Block& block) {
+    float highest[2];  // NaN counts as the largest
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      highest[r] = kCentred ? fragment::row_max_if_positive<true>(scores, r) : fragment::row_max<true>(scores, r);
+    ScoreLine& line = block.line;
+    const bool reviews = !kUsual && block.exponent < least_exponent_;
+    bool steady = kUsual || !(reviews | block.promotes);
+    const ScoreLine unmoved{{line.gain[0], line.gain[1]},
+                            {line.offset[0] - reference_[0], line.offset[1] - reference_[1]}};
+    for (int r = 0; r < 2; ++r) steady &= code(highest[r], unmoved, r) <= kLargestCode;
+    if (__all_sync(ptx::kAllLanes, steady)) return line = unmoved, Move{};
+
+    for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max_or_nan(highest[r]);
+    if (kCentred && __any_sync(ptx::kAllLanes, (highest[0] == 0) | (highest[1] == 0))) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max_or_nan(fragment::row_max<true>(scores, r));
+    }
+    float top[2];
+    bool sees = false, lags = false, begins = false;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      highest[r] = kCentred ? fragment::row_max_if_positive<true>(scores, r) : fragment::row_max(scores, r);
-      offset[r] = scales.base[r] - max_[r];
-      steady &= fmaf(highest[r], scales.gain[r], offset[r]) <= ceiling_[r];
+      // A block must leave no trace in a row that sees none of it, whatever its scales are.
+      if (highest[r] == kMinusInfinity) line.gain[r] = 1, line.offset[r] = 0;
+      top[r] = level(highest[r], line, r);
+      if (!(top[r] < -kMinusInfinity)) total_[r] = kNaN;  // P's bytes cannot carry it
+      sees |= top[r] != kMinusInfinity;
+      lags |= top[r] < reference_[r] - kLag;
+      begins |= top[r] > kMinusInfinity && reference_[r] == kMinusInfinity;
     }
-    const bool moved = !__all_sync(ptx::kAllLanes, steady);
-    if (moved) {
+    sees = kUsual || __any_sync(ptx::kAllLanes, sees);
+    Move result{true, !kUsual && sees && (block.promotes || (reviews && __any_sync(ptx::kAllLanes, lags)))};
+    bool extreme = false;
 #pragma unroll
-      for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max(highest[r]);
-      if (kCentred && __any_sync(ptx::kAllLanes, !(highest[0] > 0) | !(highest[1] > 0))) {
-#pragma unroll
-        for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max(fragment::row_max(scores, r));
-      }
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const float top = level(highest[r], scales, r);
-        const float lowest = fmaxf(top, max_[r] + ptx::log2(total(r)) + scales.lift - kDepth);
-        const float next = fmaxf(scales.unscale < 0 ? fminf(max_[r], lowest) : max_[r], top);
-        correction[r] = next == max_[r] ? 1.F : ptx::exp2(max_[r] - next);
-        sum_[r] *= correction[r];
-        max_[r] = next;
-      }
-      set_ceilings(scales);
-      settle(scores, scales, offset);
-      sum_lifted(scores, scales, offset, for_each_lift);
+    for (int r = 0; r < 2; ++r) {
+      float next = reference_[r];
+      if (result.fell)
+        next = fminf(next, fmaxf(top[r] + kSlack, next + ptx::log2(total_[r]) + block.exponent - kDepth));
+      next = fmaxf(next, top[r]);
+      result.correction[r] = next == reference_[r] ? 1.F : ptx::exp2(reference_[r] - next);
+      total_[r] *= result.correction[r];
+      reference_[r] = next;
+      extreme |= fabsf(finite_reference(r)) >= kExtreme || fabsf(line.offset[r]) >= 256 * kExtreme;
     }
-    exponentiate(scores, scales, offset);
-    return moved;
+    if (sees) least_exponent_ = fmaxf(reviews ? kMinusInfinity : least_exponent_, block.exponent - 2);
+    if (__any_sync(ptx::kAllLanes, begins | extreme | (!kUsual && sees && block.uneven))) {
+      least_exponent_ = -kMinusInfinity;
+      if (__any_sync(ptx::kAllLanes, extreme)) return subtract_max(scores, line), result;
+    }
+    for (int r = 0; r < 2; ++r) line.offset[r] -= finite_reference(r);
+    return result;
   }
 
-  // The row's sum of exponentials is total * 2^offset. A row without keys has total 0.
-  ONCHIP_INLINE float total(int r) const { return fragment::quad_sum(sum_[r]); }
-  ONCHIP_INLINE float offset(int r) const { return max_[r] - kTop; }
+  // As the left operand of P V, which wants a thread's four keys of a row side by side. V's keys are permuted to match,
+  // so no shuffle is needed.
+  template <int kCount>
+  static ONCHIP_INLINE void round(u32 (&p)[kCount / 4], const float (&scores)[kCount], const ScoreLine& line) {
+#pragma unroll
+    for (int word = 0; word < kCount / 4; ++word) {
+      const int r = word % 2, first = word / 2 * 8 + 2 * r;
+      const auto at = [&](int i) { return code(scores[first + i], line, r); };
+      p[word] = ptx::round_to_bytes(at(0), at(1), at(4), at(5));
+    }
+  }
+
+  // `sum` is of the whole row, and without V's scale.
+  ONCHIP_INLINE void add(int r, float sum, float factor = 1) { total_[r] = fmaf(sum, factor, total_[r]); }
+
+  // The row's sum of P is total * 2^offset. A row without keys has total 0.
+  ONCHIP_INLINE float total(int r) const { return total_[r]; }
+  ONCHIP_INLINE float offset(int r) const { return reference_[r]; }
 
  private:
-  static constexpr float kTop = BlockScales::kTop;
-  static constexpr float kCeiling = 8.8F;  // 448, the most that E4M3 holds
-  static constexpr float kDepth = 45;      // bits below the total; lower P no longer counts, and sums could overflow
+#ifndef TOP
+#define TOP 7
+#endif
+  static constexpr float kTop = TOP;
+  // A reviewed max falls if a row's block lies kLag bits below it. It stops kSlack above, or it would soon rise again.
+  static constexpr float kLag = 4, kSlack = 2;
+  static constexpr float kDepth = 38;  // bits below the total; lower P no longer counts, and sums could overflow
 
-  // A key that outweighs all before it must become the max, because only that survives rounding exactly. A ceiling of
-  // NaN sends every block down the slow path.
-  ONCHIP_INLINE void set_ceilings(const BlockScales& scales) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const float ceiling = fminf(fmaxf(ptx::log2(sum_[r]) + (scales.lift + (2 - kTop)), kTop + 0x1p-8F), kCeiling);
-      ceiling_[r] = fabsf(max_[r]) < kExtreme ? ceiling : __int_as_float(0x7fffffff);
-    }
+  // Between two powers of two, E4M3 runs straight and so above the exponential, by 0.46 of a step on average. Taking
+  // off a little less than half a step cancels that, and leaves the powers themselves exact.
+  static constexpr float kCodesInOctave = 8;
+  static constexpr float kCodeOfOne = 7 * kCodesInOctave - 0.45F;
+  static constexpr float kLargestCode = 126.49F;  // the next is NaN
+
+  static ONCHIP_INLINE float code(float score, const ScoreLine& line, int r) {
+    return fmaf(score, kCodesInOctave * line.gain[r], fmaf(line.offset[r], kCodesInOctave, kCodeOfOne));
   }
 
-  static ONCHIP_INLINE float level(float score, const BlockScales& scales, int r) {
-    return __fadd_rn(__fmul_rn(score, scales.gain[r]), scales.base[r] - kTop);
+  // The reference that would map this score to 2^kTop.
+  static ONCHIP_INLINE float level(float score, const ScoreLine& line, int r) {
+    return __fadd_rn(__fmul_rn(score, line.gain[r]), line.offset[r] - kTop);
   }
 
-  // Computes the offsets for a new max. A huge or infinite one is subtracted here, from scores rounded just as it was.
+  ONCHIP_INLINE float finite_reference(int r) const { return reference_[r] == kMinusInfinity ? 0.F : reference_[r]; }
+
+  // A huge max is subtracted from scores that are rounded just as it was.
   template <int kCount>
-  ONCHIP_INLINE void settle(float (&scores)[kCount], BlockScales& scales, float (&offset)[2]) const {
+  ONCHIP_INLINE void subtract_max(float (&scores)[kCount], ScoreLine& line) const {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) offset[r] = scales.base[r] - max_[r];
-    if (__all_sync(ptx::kAllLanes, (fabsf(max_[0]) < kExtreme) & (fabsf(max_[1]) < kExtreme))) return;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const float finite = max_[r] == kMinusInfinity ? 0.F : max_[r];
-#pragma unroll
-      for (int n = 0; n < kCount / 2; ++n) {
-        float& score = scores[fragment::index(r, n)];
-        score = level(score, scales, r) - finite;
-      }
-      scales.gain[r] = 1;
-      offset[r] = kTop;
-    }
+    for (int i = 0; i < kCount; ++i)
+      scores[i] = level(scores[i], line, fragment::half(i)) - finite_reference(fragment::half(i));
+    line = {{1, 1}, {kTop, kTop}};
   }
 
-  // It takes exponentials of its own: a branch after the usual ones would cost every block 3%.
-  template <int kCount, typename Lifts>
-  ONCHIP_INLINE void sum_lifted(const float (&scores)[kCount], const BlockScales& scales, const float (&offset)[2],
-                                Lifts for_each_lift) {
-    for_each_lift([&](int i, float lift) {
-      const int r = fragment::half(i);
-      return sum_[r] += ptx::exp2(fmaf(scores[i], scales.gain[r], offset[r]) - (fmaxf(lift, 0) + scales.lift - kTop));
-    });
-  }
-
-  template <int kCount>
-  ONCHIP_INLINE void exponentiate(float (&scores)[kCount], const BlockScales& scales, const float (&offset)[2]) {
-    float sum[2];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int r = fragment::half(i);
-      scores[i] = ptx::exp2(fmaf(scores[i], scales.gain[r], offset[r]));
-      sum[r] = i == fragment::index(r, 0) ? scores[i] : sum[r] + scores[i];
-    }
-#pragma unroll
-    for (int r = 0; r < 2; ++r) sum_[r] = fmaf(sum[r], fabsf(scales.unscale), sum_[r]);
-  }
-
-  float max_[2];      // log2 of P times V's scale
-  float ceiling_[2];  // log2 of the largest result that needs no new max
-  float sum_[2];      // of P without V's scale, over this thread's columns
+  float reference_[2];  // the running max of log2 of P times V's scale, less kTop
+  float total_[2];
+  float least_exponent_;
 };
 
 }  // namespace onchip

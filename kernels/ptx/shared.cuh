@@ -56,6 +56,10 @@ ONCHIP_INLINE void store_shared_floats(u32 address, const float* x) {
                : "memory");
 }
 
+ONCHIP_INLINE void store_shared_8_bytes(u32 address, uint2 x) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(x.x), "r"(x.y) : "memory");
+}
+
 ONCHIP_INLINE void store_shared_16_bytes(u32 address, const u32 (&x)[4]) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3])
                : "memory");

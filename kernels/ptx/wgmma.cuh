@@ -1,4 +1,4 @@
-// wgmma: D (64 x N, float32) = A (64 x K) B (K x N), plus D when asked. K is 32 bytes: 16 elements, or 32 of E4M3.
+// wgmma: D (64 x N, float32 or int32) = A (64 x K) B (K x N), plus D when asked. K is 32 bytes of elements.
 #pragma once
 
 #include "common/view.h"
@@ -23,6 +23,12 @@ template <int kCount>
 ONCHIP_INLINE void pin(float (&registers)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+template <int kCount>
+ONCHIP_INLINE void pin(int (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 template <int kCount>
@@ -69,14 +75,15 @@ ONCHIP_INLINE u64 wgmma_descriptor(u32 address16, u32 slab_bytes) {
   return kSwizzleAndGroupStride | (address16 + (slab_bytes / 16 << 16));
 }
 
-// Likewise without a swizzle: rows of 16 bytes follow each other, and their next 16 bytes lie `step_bytes` further on.
-ONCHIP_INLINE u64 wgmma_plain_descriptor(u32 address16, u32 step_bytes) {
-  return u64{128 / 16} << 32 | (address16 + (step_bytes / 16 << 16));
+// Likewise without a swizzle, in matrices of 8 rows of 16 bytes. The next 16 bytes of those rows follow, and the next 8
+// rows lie `group_bytes` further on.
+ONCHIP_INLINE u64 wgmma_plain_descriptor(u32 address16, u32 group_bytes) {
+  return u64{group_bytes / 16} << 32 | (address16 + (128 / 16 << 16));
 }
 
 // Wgmma<N>::run takes A from four registers or from a descriptor. An operand is "transposed" when its rows in shared
-// memory run along the summed side, which E4M3 does not allow.
-template <int kN>
+// memory run along the summed side, which 8 bits do not allow.
+template <int kN, bool kIntegers = false>
 struct Wgmma;
 
 // Inline PTX needs every register spelt out and numbered, hence the macros.
@@ -86,11 +93,12 @@ struct Wgmma;
 #define ONCHIP_FIRST_OPERANDS(a, b, c, e) "+f"(d[a]), "+f"(d[b]), "+f"(d[c]), "+f"(d[e])
 #define ONCHIP_MORE_OPERANDS(a, b, c, e) , ONCHIP_FIRST_OPERANDS(a, b, c, e)
 
-#define ONCHIP_ISSUE(N, KIND, ADD, REST, ...)                                                         \
+#define ONCHIP_ISSUE(N, KIND, ADD, REST, ...) ONCHIP_ISSUE_ON(OPERANDS, N, KIND, ADD, REST, __VA_ARGS__)
+#define ONCHIP_ISSUE_ON(D, N, KIND, ADD, REST, ...)                                                   \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                          \
                "wgmma.mma_async.sync.aligned.m64n" #N KIND                                            \
                " {" ONCHIP_D##N(ONCHIP_FIRST_NAMES, ONCHIP_MORE_NAMES) "}, " REST ";}"                \
-               : ONCHIP_D##N(ONCHIP_FIRST_OPERANDS, ONCHIP_MORE_OPERANDS) : __VA_ARGS__)
+               : ONCHIP_D##N(ONCHIP_FIRST_##D, ONCHIP_MORE_##D) : __VA_ARGS__)
 
 #define ONCHIP_ISSUE_TYPED(N, ADD, REST, TRANSPOSES, ...)                                             \
   if constexpr (kDtype == kE4M3) ONCHIP_ISSUE(N, "k32.f32.e4m3.e4m3", ADD, REST, __VA_ARGS__);        \

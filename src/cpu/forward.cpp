@@ -169,7 +169,7 @@ void attend(const Attention& problem, const ForwardInputs& inputs, const TileOps
 }
 
 void forward(const Attention& problem, const TileOps& ops) {
-  if (problem.eight_bits()) return forward_fp8(problem, ops);
+  if (problem.eight_bits()) return forward_in_eight_bits(problem, ops);
   attend(problem, {{problem.q, problem.head_dim}, {problem.k, problem.head_dim}, {problem.v, problem.v_head_dim}}, ops);
 }
 

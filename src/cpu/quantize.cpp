@@ -56,7 +56,7 @@ class Rotation {
 class Quantizer {
  public:
   Quantizer(const Attention& inputs, const QuantizedOperands& out, const TileOps& ops)
-      : inputs_(inputs), ops_(ops), out_(out), depth_(out.layout().depth), rotation_(depth_) {}
+      : inputs_(inputs), ops_(ops), out_(out), type_(inputs.qk_type), depth_(out.layout().depth), rotation_(depth_) {}
 
   void write_value_centres(const Work& head) const {
     if (head.keys.size() > 0)
@@ -69,12 +69,12 @@ class Quantizer {
     RowValues row;
     ops_.load(rows_at(inputs_.q, index), 1, inputs_.head_dim, {row.data(), 0});
     rotation_.apply(row.data(), inputs_.head_dim);
-    const float gain = peak_of(row.data()).gain();
+    const float gain = peak_of(row.data(), 1).gain(type_);
     const RowValues stored = rounded(row.data(), gain);
     Drift drift;
     for (int at = 0; at < depth_; ++at) drift.add(stored[at], row[at] * gain);
     ops_.store(stored.data(), 1, depth_, out_.q_row(index), false);
-    QueryScale& result = out_.q_scale(index) = {recipe::fitted_scale(gain, drift.sum, drift.squares), 0};
+    QueryScale& result = out_.q_scale(index) = {scale_of(row.data(), gain, drift), 0};
 
     const Sequence& sequence = block.sequence;
     if (sequence.lengths.keys == 0 || std::isnan(row[0])) return;
@@ -97,30 +97,32 @@ class Quantizer {
     std::array<recipe::Peak, kQuantizedBlockKeys> peaks;
     recipe::Peak least{~0U};
     recipe::Peak most;
+    bool spoilt = false;
     for (int key = 0; key < count; ++key) {
       float* row = rows.row(key);
       out_.key_scale(place(key)) = centres.chosen_by(row, key == 0, key == count - 1);
       const RowValues centre = out_.centre_of(first.slot, out_.key_scale(place(key)).centre(), ops_);
       rotation_.apply(row, inputs_.head_dim);
       for (int at = 0; at < depth_; ++at) row[at] -= centre[at];
-      peaks[key] = peak_of(row);
+      peaks[key] = peak_of(row, type_ == kE4M3 ? recipe::kPhases : 1);
+      spoilt = spoilt || (type_ == kInt8 && std::isnan(row[0]));
       most.bits = max(most.bits, peaks[key].bits);
       if (peaks[key].bits > 3) least.bits = min(least.bits, peaks[key].bits);
     }
 
-    const bool uneven = centres.mixed() || recipe::keys_are_uneven({min(least.bits, most.bits)}, most);
+    const bool uneven = spoilt || centres.mixed() || recipe::keys_are_uneven(type_, {min(least.bits, most.bits)}, most);
     Drift drift;
     for (int key = 0; key < count; ++key) {
       const float* row = rows.row(key);
-      const float gain = (uneven ? peaks[key] : most).gain();
-      const RowValues stored = rounded(compensated(row, gain).data(), gain);
+      const float gain = (uneven ? peaks[key] : most).gain(type_);
+      const RowValues stored = rounded(type_ == kE4M3 ? compensated(row, gain).data() : row, gain);
       ops_.store(stored.data(), 1, depth_, out_.k_row(place(key)), false);
       if (uneven) drift = {};
       for (int at = 0; at < depth_ && !std::isnan(row[0]); ++at) drift.add(stored[at], row[at] * gain);
       KeyScale& own = out_.key_scale(place(key));
-      if (uneven) own = own.with(recipe::fitted_scale(gain, drift.sum, drift.squares));
+      if (uneven) own = own.with(scale_of(row, gain, drift));
     }
-    out_.key_block(first.slot).scale = uneven ? 0 : recipe::fitted_scale(most.gain(), drift.sum, drift.squares);
+    out_.key_block(first.slot).scale = uneven ? 0 : scale_of(kZeroRow.data(), most.gain(type_), drift);
   }
 
   void write_values(const Work& block, Matrix rows, bool centred) const {
@@ -154,8 +156,12 @@ class Quantizer {
       const int exponent = max(exponents[key], base);
       const float lift = exponent == kSpoilt ? kNaN : static_cast<float>(exponent - base);
       notes.lifts[place_in_block(place.key)] = std::bit_cast<u32>(lift) >> 16;
-      if (exponent != kSpoilt)
-        ops_.store(rows.row(key), recipe::power_of_two(-exponent), dim, out_.v_row(place, centred), false);
+      if (exponent == kSpoilt) continue;
+      std::array<u8, ONCHIP_MAX_FP8_HEAD_DIM> codes;
+      ops_.store(rows.row(key), recipe::power_of_two(-exponent), dim, QuantizedOperands::codes(codes.data(), kE4M3),
+                 false);
+      u8* const spread = out_.v_row(place, centred);
+      for (int at = 0; at < dim; ++at) spread[QuantizedLayout::in_v_block(0, at)] = codes[at];
     }
   }
 
@@ -168,37 +174,43 @@ class Quantizer {
     rotation_.apply(row.data(), inputs_.head_dim);
     float largest = 0;
     for (int at = 0; at < depth_; ++at) largest = max(largest, std::abs(row[at]));
-    const float scale = out_.key_block(slot).centre_scales[centre] = recipe::centre_scale(largest);
+    const float scale = out_.key_block(slot).centre_scales[centre] = 1 / recipe::Peak::of(largest, 0).gain(type_);
     for (int at = 0; at < depth_; ++at) row[at] /= scale;
     for (int term = 0; term < 2; ++term) {
       const RowValues stored = rounded(row.data(), 1);
       ops_.store(stored.data(), 1, depth_, out_.centre_row(slot, centre, term), false);
-      for (int at = 0; at < depth_; ++at) row[at] -= stored[at];
+      for (int at = 0; at < depth_; ++at) row[at] = (row[at] - stored[at]) / rest_unit(type_);
     }
   }
 
-  // The row times `gain`, as E4M3 holds it.
+  // Of a row that peak_of() has seen.
+  [[nodiscard]] float scale_of(const float* row, float gain, Drift drift) const {
+    if (type_ == kE4M3) return recipe::fitted_scale(gain, drift.sum, drift.squares);
+    return std::isnan(row[0]) ? kNaN : 1 / gain;
+  }
+
+  // The row times `gain`, as its 8 bits hold it.
   [[nodiscard]] RowValues rounded(const float* row, float gain) const {
     std::array<u8, ONCHIP_MAX_FP8_HEAD_DIM> codes;
     RowValues stored;
-    ops_.store(row, gain, depth_, QuantizedOperands::codes(codes.data()), false);
-    ops_.load(QuantizedOperands::codes(codes.data()), 1, depth_, {stored.data(), 0});
+    ops_.store(row, gain, depth_, QuantizedOperands::codes(codes.data(), type_), false);
+    ops_.load(QuantizedOperands::codes(codes.data(), type_), 1, depth_, {stored.data(), 0});
     return stored;
   }
 
   // Turns a row that is not all finite into NaN.
-  [[nodiscard]] recipe::Peak peak_of(float* row) const {
+  [[nodiscard]] recipe::Peak peak_of(float* row, int phases) const {
     if (!ops_.all_finite({row, 0}, 1, depth_)) {
       std::fill_n(row, depth_, kNaN);
       return {};
     }
     float largest = 0;
     for (int at = 0; at < depth_; ++at) largest = max(largest, std::abs(row[at]));
-    recipe::Peak best;
+    recipe::Peak best = recipe::Peak::of(largest, 0);
     double least_error = std::numeric_limits<double>::infinity();
-    for (int phase = 0; phase < recipe::kPhases; ++phase) {
+    for (int phase = 0; phase < phases && phases > 1; ++phase) {
       const recipe::Peak peak = recipe::Peak::of(largest, phase);
-      const float gain = peak.gain();
+      const float gain = peak.gain(type_);
       const RowValues stored = rounded(row, gain);
       float squares = 0;
       for (int at = 0; at < depth_; ++at) {
@@ -226,6 +238,7 @@ class Quantizer {
   const Attention& inputs_;
   const TileOps& ops_;
   const QuantizedOperands& out_;
+  int type_;
   int depth_;
   Rotation rotation_;
 };

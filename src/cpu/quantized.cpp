@@ -23,7 +23,8 @@ RowSource row_by_row(int dim, ReadRow read_row) {
 
 void attend_quantized(const Attention& problem, const QuantizedOperands& operands, const TileOps& ops) {
   const int depth = operands.layout().depth;
-  const bool centred = problem.visibility.hides_nothing();
+  const bool centred = plan::centres_values(problem);
+  const bool shifts = !problem.masked();
   const auto load_and_extend = [&](TensorRows codes, float scale, float last_channel, float* row) {
     codes.scales = &scale;
     ops.load(codes, 1, depth, {row, 0});
@@ -32,7 +33,7 @@ void attend_quantized(const Attention& problem, const QuantizedOperands& operand
   };
   const auto read_query = [&](const Sequence& /*sequence*/, RowIndex index, float* row) {
     const QueryScale scale = operands.q_scale(index);
-    load_and_extend(operands.q_row(index), scale.scale, scale.shift, row);
+    load_and_extend(operands.q_row(index), scale.scale, shifts ? scale.shift : 0, row);
   };
   const auto read_key = [&](const Sequence& sequence, RowIndex index, float* row) {
     const auto place = operands.place_of(sequence, index.head, index.token - sequence.first_key);
@@ -45,10 +46,10 @@ void attend_quantized(const Attention& problem, const QuantizedOperands& operand
   const auto read_value = [&](const Sequence& sequence, RowIndex index, float* row) {
     const auto place = operands.place_of(sequence, index.head, index.token - sequence.first_key);
     // Once the E4M3 codes are contiguous, they convert a vector at a time.
-    const TensorRows spread = operands.v_row(place, centred);
+    const u8* const spread = operands.v_row(place, centred);
     std::array<u8, ONCHIP_MAX_FP8_HEAD_DIM> codes;
-    for (int at = 0; at < problem.v_head_dim; ++at) codes[at] = static_cast<u8*>(spread.data)[at * spread.dim_stride];
-    ops.load(QuantizedOperands::codes(codes.data()), 1, problem.v_head_dim, {row, 0});
+    for (int at = 0; at < problem.v_head_dim; ++at) codes[at] = spread[QuantizedLayout::in_v_block(0, at)];
+    ops.load(QuantizedOperands::codes(codes.data(), kE4M3), 1, problem.v_head_dim, {row, 0});
     const ValueBlock& block = operands.value_block(place.slot, centred);
     const float lift = block.uneven != 0 ? std::bit_cast<float>(u32{block.lifts[place_in_block(place.key)]} << 16) : 0;
     const float scale = std::exp2(block.exponent + lift);
@@ -61,6 +62,22 @@ void attend_quantized(const Attention& problem, const QuantizedOperands& operand
       ops);
 }
 
+void attend_descaled(const Attention& problem, const TileOps& ops) {
+  const auto source = [&](const View& numbers, const View& descales, int dim, int group) {
+    const auto reader = [&, dim, group](const Sequence& sequence, RowIndex index, int count, Matrix to) {
+      TensorRows rows = rows_at(numbers, index);
+      rows.scales = descales.as<const float>() + descales.offset(sequence.index, 0, index.head / group);
+      ops.load(rows, count, dim, to);
+    };
+    return RowSource{reader, dim};
+  };
+  attend(problem,
+         {source(problem.q, problem.q_descale, problem.head_dim, problem.heads / problem.kv_heads),
+          source(problem.k, problem.k_descale, problem.head_dim, 1),
+          source(problem.v, problem.v_descale, problem.v_head_dim, 1)},
+         ops);
+}
+
 }  // namespace
 
 RowValues QuantizedOperands::centre_of(i64 slot, int centre, const TileOps& ops) const {
@@ -68,11 +85,12 @@ RowValues QuantizedOperands::centre_of(i64 slot, int centre, const TileOps& ops)
   for (int term = 0; term < 2; ++term)
     ops.load(centre_row(slot, centre, term), 1, layout_.depth, {terms[term].data(), 0});
   const float scale = key_block(slot).centre_scales[centre];
-  for (int at = 0; at < layout_.depth; ++at) terms[0][at] = (terms[0][at] + terms[1][at]) * scale;
+  for (int at = 0; at < layout_.depth; ++at) terms[0][at] = (terms[0][at] + terms[1][at] * rest_unit(type_)) * scale;
   return terms[0];
 }
 
-void forward_fp8(const Attention& problem, const TileOps& ops) {
+void forward_in_eight_bits(const Attention& problem, const TileOps& ops) {
+  if (problem.descaled()) return attend_descaled(problem, ops);
   if (!problem.quantizes)
     return attend_quantized(problem, {problem, problem.q.data, problem.k.data, problem.v.data}, ops);
   const QuantizedLayout layout = plan::quantized_layout(problem);

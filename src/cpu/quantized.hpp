@@ -10,6 +10,7 @@ class QuantizedOperands {
  public:
   QuantizedOperands(const Attention& problem, void* q, void* k, void* v)
       : layout_(plan::quantized_layout(problem)),
+        type_(problem.qk_type),
         packed_(problem.packed()),
         tokens_{problem.q_tokens, problem.kv_tokens},
         q_(static_cast<u8*>(q)),
@@ -19,7 +20,7 @@ class QuantizedOperands {
   [[nodiscard]] const QuantizedLayout& layout() const { return layout_; }
 
   // Of one row.
-  [[nodiscard]] TensorRows q_row(RowIndex index) const { return codes(q_ + q_number(index) * layout_.depth); }
+  [[nodiscard]] TensorRows q_row(RowIndex index) const { return codes(q_ + q_number(index) * layout_.depth, type_); }
   [[nodiscard]] QueryScale& q_scale(RowIndex index) const {
     return reinterpret_cast<QueryScale*>(q_ + layout_.q_scales_at())[q_number(index)];
   }
@@ -38,7 +39,7 @@ class QuantizedOperands {
   }
 
   [[nodiscard]] TensorRows k_row(Place place) const {
-    return codes(k_ + place.slot * layout_.k_block_bytes() + i64{place.key} * layout_.depth);
+    return codes(k_ + place.slot * layout_.k_block_bytes() + i64{place.key} * layout_.depth, type_);
   }
   // `term` is 0 or 1.
   [[nodiscard]] TensorRows centre_row(i64 slot, int centre, int term) const {
@@ -55,17 +56,17 @@ class QuantizedOperands {
   [[nodiscard]] ValueBlock& value_block(i64 slot, bool centred) const {
     return reinterpret_cast<ValueBlock*>(v_ + layout_.value_blocks_at(centred))[slot];
   }
-  [[nodiscard]] TensorRows v_row(Place place, bool centred) const {
-    return codes(
-        v_ + layout_.values_at(centred) + place.slot * layout_.v_block_bytes() + layout_.in_v_block(place.key, 0),
-        layout_.in_v_block(0, 1));
+  // Of its first channel. See in_v_block() for the others.
+  [[nodiscard]] u8* v_row(Place place, bool centred) const {
+    return v_ + layout_.values_at(centred) + place.slot * layout_.v_block_bytes() +
+           QuantizedLayout::in_v_block(place.key, 0);
   }
   [[nodiscard]] float* v_centres(int sequence, int kv_head) const {
     return reinterpret_cast<float*>(v_ + layout_.v_centres_at()) +
            (i64{sequence} * layout_.kv_heads + kv_head) * layout_.v_columns;
   }
 
-  static TensorRows codes(u8* first, int step = 1) { return {first, ONCHIP_FLOAT8_E4M3, 0, step}; }
+  static TensorRows codes(u8* first, int type) { return {first, type, 0, 1}; }
 
  private:
   [[nodiscard]] i64 q_number(RowIndex index) const {
@@ -73,12 +74,13 @@ class QuantizedOperands {
   }
 
   QuantizedLayout layout_;
+  int type_;  // of Q and K
   bool packed_;
   Lengths tokens_;
   u8 *q_, *k_, *v_;
 };
 
-// The forward pass of a problem that is fp8().
-void forward_fp8(const Attention& problem, const TileOps& ops);
+// The forward pass of a problem in 8 bits. It rounds the operands, but not P.
+void forward_in_eight_bits(const Attention& problem, const TileOps& ops);
 
 }  // namespace onchip::cpu

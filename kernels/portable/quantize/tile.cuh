@@ -2,13 +2,16 @@
 #pragma once
 
 #include "portable/quantize/find.cuh"
+#include "ptx/convert.cuh"
 #include "ptx/cp_async.cuh"
+#include "ptx/global.cuh"
 #include "ptx/shared.cuh"
 
 namespace onchip {
 
 inline constexpr QuantizeConfig kConfig = ONCHIP_CONFIG;
-inline constexpr int kDtype = kConfig.dtype;
+inline constexpr int kDtype = kConfig.dtype == kE4M3 ? kFloat16 : kConfig.dtype;  // in shared memory
+inline constexpr int kInputBytes = kConfig.dtype == kE4M3 ? 1 : 2;
 inline constexpr int kDepth = kConfig.depth;
 inline constexpr int kVColumns = kConfig.v_columns;
 inline constexpr int kWarpRows = 32;
@@ -22,14 +25,11 @@ struct alignas(8) Extremes {
 
 struct QuantizeShared {
   alignas(16) u8 tile[kConfig.tile_bytes()];
-  union {
-    float exact[kCentres][kDepth];    // for K
-    u32 pairs[kCentres][kDepth / 2];  // for Q: float16, in units of kCentreUnit times their scale
-  } centres;
+  alignas(16) u16 given_centres[kCentres][kDepth];
+  float stored_centres[kCentres][kDepth];  // rotated and rounded
+  recipe::Distances distances[recipe::kKeySamples];
   u8 chosen[kQuantizedBlockKeys];  // the lowest bits of each row's KeyScale
-  float centre_scales[kCentres];
-  int mixed;
-  float2 sums[kConfig.kWarps];  // of each warp
+  float2 sums[kConfig.kWarps];     // of each warp
   Extremes extremes[2][kConfig.kWarps];
 
   // All warps call this, once for each `round`.
@@ -72,39 +72,65 @@ struct WarpRows {
   ONCHIP_INLINE u32 address(int row, int channel) const { return ptx::shared_address(&at<u8>(row, channel)); }
 
   // Missing rows, and channels past the head's dim, become zeros.
-  ONCHIP_INLINE void start_loading(const QuantizeParams::Tensor& tensor, const QuantizeTile& tile) const {
-    if (tile.missing == 0 && tensor.dim == kWidth) {
-      copy<true>(tensor, tile);
+  ONCHIP_INLINE void start_loading(const View& input, int dim, const QuantizeTile& tile) const {
+    if (tile.missing == 0 && dim == kWidth) {
+      copy<true>(input, dim, tile);
     } else {
-      copy<false>(tensor, tile);
+      copy<false>(input, dim, tile);
     }
   }
 
   ONCHIP_INLINE void finish_loading() const {
     ptx::wait_for_copies();
     __syncwarp();
+    if constexpr (kInputBytes == 1) widen();
   }
 
  private:
-  // A copy whose size is known takes a quarter of the instructions.
+  // Each lane takes its own row from the front, and so overwrites only what it has read.
+  ONCHIP_INLINE void widen() const {
+#pragma unroll
+    for (int channel = 0; channel < kWidth; channel += 16) {
+      const uint4 x = at<uint4>(threadIdx.x, (kWidth + channel) / 2);
+      const auto widened = [](u32 a, u32 b) {
+        return uint4{ptx::e4m3_to_halves(a), ptx::e4m3_to_halves(a >> 16), ptx::e4m3_to_halves(b),
+                     ptx::e4m3_to_halves(b >> 16)};
+      };
+      at<uint4>(threadIdx.x, channel) = widened(x.x, x.y);
+      at<uint4>(threadIdx.x, channel + 8) = widened(x.z, x.w);
+    }
+    __syncwarp();
+  }
+
+  // A copy whose size is known takes a quarter of the instructions. E4M3 goes to the second half of its row.
   template <bool kWhole>
-  ONCHIP_INLINE void copy(const QuantizeParams::Tensor& tensor, const QuantizeTile& tile) const {
-    constexpr int kRowLanes = (kWidth & -kWidth) / 8;
-    const View& input = tensor.input;
-    const int lane_row = first + ptx::lane() / kRowLanes;
-    const int lane_channel = ptx::lane() % kRowLanes * 8;
-    const u16* from =
-        input.as<u16>() + input.offset(tile.origin, tile.first_token + lane_row, tile.head) + lane_channel;
+  ONCHIP_INLINE void copy(const View& input, int dim, const QuantizeTile& tile) const {
+    constexpr int kBytes = kWidth * kInputBytes, kRowLanes = (kBytes & -kBytes) / 16;
+    const int lane_row = first + ptx::lane() / kRowLanes, lane_byte = ptx::lane() % kRowLanes * 16;
+    const u8* from =
+        input.as<u8>() + input.offset(tile.origin, tile.first_token + lane_row, tile.head) * kInputBytes + lane_byte;
+    const u32 to = address(lane_row, 0) + 2 * kWidth - kBytes + lane_byte;
 #pragma unroll kWhole ? kWarpRows : 1
     for (int row = 0; row < kWarpRows; row += 32 / kRowLanes) {
 #pragma unroll
-      for (int channel = 0; channel < kWidth; channel += 8 * kRowLanes) {
-        const int bytes = lane_row + row < tile.missing ? 0 : 2 * clamped(tensor.dim - lane_channel - channel, 0, 8);
-        ptx::copy_up_to_16_bytes(address(lane_row + row, lane_channel + channel), from + channel, kWhole ? 16 : bytes);
+      for (int byte = 0; byte < kBytes; byte += 16 * kRowLanes) {
+        const int bytes = lane_row + row < tile.missing ? 0 : clamped(dim * kInputBytes - lane_byte - byte, 0, 16);
+        ptx::copy_up_to_16_bytes(to + row * kPitch + byte, from + byte, kWhole ? 16 : bytes);
       }
-      from += 32 / kRowLanes * input.token_stride;
+      from += 32 / kRowLanes * kInputBytes * input.token_stride;
     }
   }
 };
+
+// One warp brings a tile into L2.
+ONCHIP_INLINE void prefetch(const View& input, int dim, const QuantizeTile& tile) {
+  for (int row = tile.missing + ptx::lane(); row < kQuantizedBlockKeys; row += 32) {
+    const u8* const from = input.as<u8>() + input.offset(tile.origin, tile.first_token + row, tile.head) * kInputBytes;
+#pragma unroll
+    for (int byte = 0; byte < kConfig.width() * kInputBytes; byte += 128) {
+      if (byte < dim * kInputBytes) ptx::prefetch_line(from + byte);
+    }
+  }
+}
 
 }  // namespace onchip

@@ -10,16 +10,19 @@ namespace onchip {
 
 class ValueQuantizer {
  public:
-  ONCHIP_INLINE ValueQuantizer(QuantizeShared& shared, const QuantizeParams& params, int number)
-      : params_(params), tile_(QuantizeTile::find<false>(params.sequences, params.v, number)), rows_{shared} {}
+  ONCHIP_INLINE ValueQuantizer(QuantizeShared& shared, const QuantizeParams& params, const QuantizeTile& tile)
+      : params_(params), tile_(tile), rows_{shared} {}
 
-  ONCHIP_INLINE void run() {
-    if (tile_.empty() && tile_.slot != 0) return;
-    rows_.start_loading(params_.v, tile_);
+  template <typename Meanwhile>
+  ONCHIP_INLINE void run(Meanwhile meanwhile) {
+    rows_.start_loading(params_.v, params_.v_dim, tile_);
+    meanwhile();
+    if constexpr (kConfig.for_mma_sync) return write_rows();
+    const int first_form = !params_.layout.plain_values;
 #pragma unroll 1
-    for (int centred = !params_.layout.plain_values; centred <= params_.layout.centred_values; ++centred) {
+    for (int centred = first_form; centred <= params_.layout.centred_values; ++centred) {
       if (centred) load_centres();
-      rows_.finish_loading();
+      if (centred == first_form) rows_.finish_loading();
       write_form(centred);
     }
   }
@@ -27,7 +30,7 @@ class ValueQuantizer {
  private:
   static constexpr int kWidth = kConfig.v_width();
   static constexpr int kSteps = kWidth / 32;
-  static constexpr QuantizedLayout kBlockLayout{.v_columns = kVColumns};
+  static constexpr QuantizedLayout kBlockLayout{.v_columns = kVColumns, .for_mma_sync = kConfig.for_mma_sync};
 
   // A lane has one channel of every 32, and answers for one of its warp's keys.
   static ONCHIP_INLINE int channel_of(int step) { return 32 * step + ptx::lane() % 4 * 8 + ptx::lane() / 4; }
@@ -66,14 +69,40 @@ class ValueQuantizer {
     const u32 base = uneven ? least : all.most;
     const int exponent = static_cast<int>(max(own, base)) + kLeastValueExponent;
 
-    const i64 index = tile_.block(params_.layout);
-    ValueBlock& block =
-        reinterpret_cast<ValueBlock*>(params_.v.operand + params_.layout.value_blocks_at(centred))[index];
+    ValueBlock& block = notes(centred);
     if (threadIdx.x == 0) block.exponent = static_cast<int>(base) + kLeastValueExponent, block.uneven = uneven;
     if (uneven)
       block.lifts[place_in_block(threadIdx.x)] = ptx::pack<kBFloat16>(spoilt_ ? kNaN : max(own, base) - base, 0);
-    write_numbers(params_.v.operand + params_.layout.values_at(centred) + index * kBlockLayout.v_block_bytes(),
-                  recipe::power_of_two(-exponent));
+    write_numbers(numbers(centred), recipe::power_of_two(-exponent));
+  }
+
+  // As BF16, and not transposed.
+  ONCHIP_INLINE void write_rows() {
+    rows_.finish_loading();
+    spoilt_ = !recipe::is_finite(own_magnitude<false>());
+    clear_keys(spoilt_);
+    notes(false).lifts[place_in_block(threadIdx.x)] = ptx::pack<kBFloat16>(spoilt_ ? kNaN : 0, 0);
+    const bool uneven = __syncthreads_or(spoilt_);
+    if (threadIdx.x == 0) notes(false).exponent = 0, notes(false).uneven = uneven;
+#pragma unroll 4
+    for (u32 piece = threadIdx.x; piece < kQuantizedBlockKeys * kVColumns / 8; piece += kQuantizedBlockKeys) {
+      uint4 x = rows_.at<uint4>(piece / (kVColumns / 8), piece % (kVColumns / 8) * 8);
+      const auto converted = [](u32 pair) {
+        return ptx::pack<kBFloat16>(ptx::unpack<kDtype>(pair).x, ptx::unpack<kDtype>(pair).y);
+      };
+      if constexpr (kDtype != kBFloat16) x = {converted(x.x), converted(x.y), converted(x.z), converted(x.w)};
+      reinterpret_cast<uint4*>(numbers(false))[piece] = x;
+    }
+  }
+
+  ONCHIP_INLINE ValueBlock& notes(bool centred) const {
+    return reinterpret_cast<ValueBlock*>(params_.values +
+                                         params_.layout.value_blocks_at(centred))[tile_.block(params_.layout)];
+  }
+
+  ONCHIP_INLINE u8* numbers(bool centred) const {
+    return params_.values + params_.layout.values_at(centred) +
+           tile_.block(params_.layout) * kBlockLayout.v_block_bytes();
   }
 
   // Fills the keys of the lanes that ask for it with the centre, so that they come out as zeros.
@@ -103,7 +132,7 @@ class ValueQuantizer {
     return ptx::unpack<kDtype>(max(most & 0xffff, most >> 16)).x;
   }
 
-  ONCHIP_INLINE void write_numbers(u8* numbers, float own_gain) const {
+  ONCHIP_INLINE void write_numbers(u8* block, float own_gain) const {
 #pragma unroll 1
     for (int first = 0; first < kWarpRows; first += 16) {
       float gains[16];
@@ -113,7 +142,7 @@ class ValueQuantizer {
         for (int key = 0; key < 16; ++key) y[kBlockLayout.in_v_block(key, 0)] = x[key] * gains[key];
         const auto word = [&](int i) { return ptx::pack_e4m3(y[i], y[i + 1], y[i + 2], y[i + 3]); };
         if (channel >= kVColumns) return;
-        u8* const to = numbers + kBlockLayout.in_v_block(rows_.first + first, channel);
+        u8* const to = block + kBlockLayout.in_v_block(rows_.first + first, channel);
         *reinterpret_cast<uint4*>(to) = {word(0), word(4), word(8), word(12)};
       });
     }
@@ -146,7 +175,7 @@ class ValueQuantizer {
   static constexpr u32 kSpoilt = 1000;
 
   const QuantizeParams& params_;
-  QuantizeTile tile_;
+  const QuantizeTile tile_;
   WarpRows<kWidth> rows_;
   float centres_[kSteps] = {};
   bool spoilt_ = false;  // this lane's key holds a value that cannot be stored

@@ -74,8 +74,9 @@ ONCHIP_INLINE auto early(Work work) {
 //
 // A product leaves most issue slots free. So meanwhile(progress), which follows each step, costs little if it has
 // no branch.
-template <int kDtype, int kSteps, int kTall, int kCount, typename Left, typename Right, typename Meanwhile = Nothing>
-ONCHIP_INLINE void multiply_add(float (&sum)[kTall][kCount], const Left& left, const Right& right, bool has_last = true,
+template <int kDtype, int kSteps, typename Sum, int kTall, int kCount, typename Left, typename Right,
+          typename Meanwhile = Nothing>
+ONCHIP_INLINE void multiply_add(Sum (&sum)[kTall][kCount], const Left& left, const Right& right, bool has_last = true,
                                 Meanwhile meanwhile = {}) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
@@ -89,8 +90,13 @@ ONCHIP_INLINE void multiply_add(float (&sum)[kTall][kCount], const Left& left, c
       right.read(b, n, step);
 #pragma unroll
       for (int m = 0; m < kTall; ++m) {
-        ptx::warp_multiply_add<kDtype>(sum[m] + 8 * n, a[m], b[0], b[1]);
-        ptx::warp_multiply_add<kDtype>(sum[m] + 8 * n + 4, a[m], b[2], b[3]);
+        for (int i = 0; i < 2; ++i) {
+          if constexpr (kDtype == kInt8) {
+            ptx::warp_multiply_add_int8(sum[m] + 8 * n + 4 * i, a[m], b[2 * i], b[2 * i + 1]);
+          } else {
+            ptx::warp_multiply_add<kDtype>(sum[m] + 8 * n + 4 * i, a[m], b[2 * i], b[2 * i + 1]);
+          }
+        }
       }
     }
     meanwhile(Progress{step, kSteps});

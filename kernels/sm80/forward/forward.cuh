@@ -36,10 +36,12 @@ ONCHIP_INLINE void wait_for_loads() {
   __syncthreads();
 }
 
+using Loader = Either<kQuantized, QuantizedLoader, KeyLoader>::Type;
+
 // One block of a tile, in the order of loads that suits its keys. It begins once the block's K has arrived.
 struct Step {
   ForwardShared& shared;
-  KeyLoader& loader;
+  Loader& loader;
   ForwardWarp& warp;
   ListedBlock block;
   int number;
@@ -51,7 +53,7 @@ struct Step {
     if (has_next) loader.start_keys(next_keys);
     ptx::commit_copy_group();
     loader.find(number + 2);
-    if (warp.exists()) warp.multiply_keys(keys);
+    if (warp.exists()) warp.multiply_keys(block, keys);
     if constexpr (kBiased) ptx::wait_for_copy_groups<1>();
     if constexpr (kBiased || kSharers > 1) __syncthreads();
     if (warp.exists()) warp.attend(block, loader.listed(number), keys);
@@ -62,7 +64,7 @@ struct Step {
   ONCHIP_INLINE void with_contiguous_keys() const {
     const auto start_values = [&] { loader.start_values(shared.v[0]); };
     const auto start_keys = [&] { loader.start_keys(shared.k[0], has_next); };
-    warp.exists() ? warp.multiply_keys(shared.k[0], early(start_values)) : start_values();
+    warp.exists() ? warp.multiply_keys(block, shared.k[0], early(start_values)) : start_values();
     loader.find(number + 1);
     wait_for_loads();
     // With the output of 32 wide rows and their scores, no register is left for addresses.
@@ -77,7 +79,7 @@ struct Step {
   ONCHIP_INLINE void with_found_keys() const {
     loader.start_values(shared.v[0]);
     loader.find(number + 1);
-    if (warp.exists()) warp.multiply_keys(shared.k[0]);
+    if (warp.exists()) warp.multiply_keys(block, shared.k[0]);
     loader.finish_values(shared.v[0]);
     wait_for_loads();
     if (has_next) loader.start_keys(shared.k[0]);
@@ -87,9 +89,12 @@ struct Step {
 };
 
 ONCHIP_INLINE void run_tile(ForwardShared& shared, const ForwardParams& params, const QueryTile& tile) {
-  KeyLoader loader(shared, params, tile);
+  Loader loader(shared, params, tile);
   loader.find(0);
-  shared.q.load<kThreads, kConfig.head_dim - kHeld>([&](int row) { return query_of(params, tile, row, kHeld); });
+  if constexpr (kBits.source != EightBits::kRoundsQueries) {
+    shared.q.load<kThreads, kQuantized ? kConfig.depth() : kConfig.head_dim - kHeld>(
+        [&](int row) { return query_of(params, tile, row, kHeld); });
+  }
   loader.start_keys(shared.k[0]);
   ForwardWarp warp(shared, params, tile);
   loader.finish_keys(shared.k[0]);
@@ -103,7 +108,7 @@ ONCHIP_INLINE void run_tile(ForwardShared& shared, const ForwardParams& params, 
       load_bias<kThreads>(shared.bias[0], params.masks.bias, tile.sequence.index, step.block.id(),
                           [&](int row) { return row_of(params.work, tile, row); });
     }
-    kVInK ? step.with_v_in_k() : KeyLoader::kFindsRows ? step.with_found_keys() : step.with_contiguous_keys();
+    kVInK ? step.with_v_in_k() : Loader::kFindsRows ? step.with_found_keys() : step.with_contiguous_keys();
   }
   ptx::wait_for_copies();  // the rows leave through these buffers
   const bool spoilt = __syncthreads_or(loader.has_bad_key()) || tile.has_bad_bounds;

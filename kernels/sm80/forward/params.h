@@ -4,6 +4,7 @@
 #include "common/forward_work.h"
 #include "common/key_lists.h"
 #include "common/key_source.h"
+#include "common/quantized.h"
 #include "common/score_mod.h"
 #include "common/tile_shape.h"
 #include "sm80/common/mask_params.h"
@@ -19,6 +20,12 @@ struct ForwardTiling {
   bool operator==(const ForwardTiling&) const = default;
 };
 
+// What the quantiser noted for the block of 96 keys that holds the current ones.
+struct alignas(128) BlockNotes {
+  KeyBlock keys;
+  ValueBlock values;
+};
+
 struct ForwardConfig {
   static constexpr KernelId kKernel{"forward_sm80", "sm80/forward/forward.cuh", true};
   static constexpr int kListedBlocks = 4;  // whose keys shared memory remembers, under `indices`
@@ -32,13 +39,19 @@ struct ForwardConfig {
   KeySource source;
   ScoreKind score;
   ForwardTiling tiling;
+  EightBits eight_bits = {};  // INT8 alone; P and V are then BF16
 
   bool operator==(const ForwardConfig&) const = default;
 
   // Wide values do not fit a warp's registers, nor many wide queries the shared memory, so two warps share their rows.
   // Each takes half of the columns of Q and K, and then of V.
   [[nodiscard]] ONCHIP_CONSTEXPR int sharers() const { return v_dim > 256 || head_dim > 384 ? 2 : 1; }
-  [[nodiscard]] ONCHIP_CONSTEXPR int depth() const { return round_up(head_dim, 16 * sharers()); }
+  // In 16-bit columns.
+  [[nodiscard]] ONCHIP_CONSTEXPR int depth() const {
+    return eight_bits.present() ? round_up(head_dim, 32) / 2 : round_up(head_dim, 16 * sharers());
+  }
+  // In INT8, a block's keys are followed by a unit of rows that begins with their centres.
+  [[nodiscard]] ONCHIP_CONSTEXPR int key_rows() const { return tiling.keys + (eight_bits.present() ? 16 : 0); }
   [[nodiscard]] ONCHIP_CONSTEXPR int warp_columns() const {
     return sharers() == 1 ? round_up(v_dim, 16) : round_up(v_dim, 2 * kSlabColumns) / 2;
   }
@@ -51,7 +64,8 @@ struct ForwardConfig {
 
   [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const {
     const int keys = tiling.keys;
-    return tile_bytes(rows(), depth() - tiling.held_columns) + tile_bytes(keys, k_columns()) +
+    return tile_bytes(rows(), depth() - tiling.held_columns) + tile_bytes(key_rows(), k_columns()) +
+           (eight_bits.present() ? static_cast<int>(sizeof(BlockNotes)) : 0) +
            tile_bytes(keys, v_in_k ? k_columns() : v_columns()) + tile_bytes(rows(), keys * bias_width(score.bias)) +
            (sharers() - 1) * tiling.warps * 16 * keys * 4 + (indexed() ? kListedBlocks * keys * 4 : 0) +
            kSchedulerBytes;
@@ -75,6 +89,7 @@ struct ForwardParams {
   DropoutParams dropout;
   MaskParams masks;
   TreeMask tree;
+  QuantizedInputs quantized;
 };
 
 }  // namespace onchip::sm80

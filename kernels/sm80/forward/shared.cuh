@@ -12,6 +12,9 @@ namespace onchip::sm80 {
 
 inline constexpr ForwardConfig kConfig = ONCHIP_CONFIG;
 inline constexpr int kDtype = kConfig.dtype;
+inline constexpr EightBits kBits = kConfig.eight_bits;
+inline constexpr bool kQuantized = kBits.present();
+inline constexpr int kValueType = kQuantized ? kBFloat16 : kDtype;  // also of P
 inline constexpr ScoreKind kScore = kConfig.score;
 inline constexpr int kWarps = kConfig.tiling.warps;
 inline constexpr int kThreads = kConfig.threads();
@@ -37,8 +40,9 @@ struct QueryTile : ForwardTile {
 
 struct ForwardShared {
   Tile<kRows, kConfig.depth() - kHeld> q;
-  Tile<kKeys, kConfig.k_columns()> k[kVInK ? 2 : 1];
+  Tile<kConfig.key_rows(), kConfig.k_columns()> k[kVInK ? 2 : 1];
   [[no_unique_address]] Buffers<Tile<kKeys, kConfig.v_columns()>, kVInK ? 0 : 1> v;
+  [[no_unique_address]] Buffers<BlockNotes, kQuantized ? 1 : 0> notes;
   [[no_unique_address]] Buffers<BiasTile<Tile, kScore.bias, kRows, kKeys>, kBiased ? 1 : 0> bias;
   [[no_unique_address]] Buffers<float4[kKeys / 8][32], (kSharers - 1) * kWarps> half_scores;
   // The keys of the latest blocks under `indices`; negative where there is none.
@@ -60,7 +64,7 @@ ONCHIP_INLINE Row row_of(const ForwardWork& work, const ForwardTile& tile, int r
 
 ONCHIP_INLINE SourceRow query_of(const ForwardParams& params, const ForwardTile& tile, int index, int column) {
   const Row row = row_of(params.work, tile, index);
-  const View& q = params.q;
+  const View& q = kQuantized ? params.quantized.q : params.q;
   return {q.as<const u16>() + q.offset(tile.sequence.q_origin, row.token, row.head) + column, row.token >= 0};
 }
 

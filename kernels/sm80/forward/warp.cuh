@@ -4,7 +4,7 @@
 #include "common/mask_bits.cuh"
 #include "common/normalise.cuh"
 #include "common/online_softmax.cuh"
-#include "sm80/forward/shared.cuh"
+#include "sm80/forward/quantized.cuh"
 
 namespace onchip::sm80 {
 
@@ -20,29 +20,20 @@ class ForwardWarp {
       if constexpr (kScore.dropout) rows(m).start_dropout(dropout_[m]);
     }
     if constexpr (kHeld > 0) load_held();
+    if constexpr (kQuantized) quantized_.begin_tile(shared, [&](int m) { return rows(m); });
   }
 
   // A short sequence leaves some warps without rows. They only help to load.
   ONCHIP_INLINE bool exists() const { return exists_; }
 
   template <typename Keys, typename Meanwhile = Nothing>
-  ONCHIP_INLINE void multiply_keys(const Keys& keys, Meanwhile meanwhile = {}) {
-#pragma unroll
-    for (int i = 0; i < kTall * kKeys / 2; ++i) scores_[i / (kKeys / 2)][i % (kKeys / 2)] = 0;
-    if constexpr (kHeld > 0) {
-      multiply_add<kDtype, kHeld / kUnit>(scores_, held_, keys.template factor<Side::kRight, SumOver::kColumns>(0, 0),
-                                          true, meanwhile);
-    }
-    multiply_add<kDtype, (kConfig.depth() - kHeld) / kUnit / kSharers>(
-        scores_, shared_.q.factor<Side::kLeft, SumOver::kColumns, kSharers>(first_row(), share()),
-        keys.template factor<Side::kRight, SumOver::kColumns, kSharers>(0, kHeld / kUnit + share()), true,
-        [&](Progress at) {
-          if constexpr (kHeld == 0) meanwhile(at);
-        });
-#pragma unroll
-    for (int i = 0; i < kKeys / 2 && kSharers > 1; i += 4) {
-      const float* x = scores_[0] + i;
-      shared_.half_scores[warp_][i / 4][ptx::lane()] = {x[0], x[1], x[2], x[3]};
+  ONCHIP_INLINE void multiply_keys(ListedBlock block, const Keys& keys, Meanwhile meanwhile = {}) {
+    if constexpr (kQuantized) {
+      quantized_.multiply(scores_, shared_.q.factor<Side::kLeft, SumOver::kColumns>(first_row(), 0),
+                          keys.template factor<Side::kRight, SumOver::kColumns>(0, 0), shared_.notes[0],
+                          key_in_block(tile_, block.id()), meanwhile);
+    } else {
+      multiply_plain_keys(keys, meanwhile);
     }
   }
 
@@ -65,9 +56,9 @@ class ForwardWarp {
     for (int m = 0; m < kTall; ++m) {
       softmax_[m].exponentiate(scores_[m], gain, offsets[m]);
       if constexpr (kScore.dropout) rows(m).drop(scores_[m], dropout_[m], block.id());
-      fragment::pack<kDtype>(p.pairs[m], scores_[m]);
+      fragment::pack<kValueType>(p.pairs[m], scores_[m]);
     }
-    multiply_add<kDtype, kKeys / kUnit>(
+    multiply_add<kValueType, kKeys / kUnit>(
         out_, p, values.template factor<Side::kRight, SumOver::kRows>(0, share() * kColumns / kUnit), true, meanwhile);
   }
 
@@ -81,6 +72,7 @@ class ForwardWarp {
       for (int r = 0; r < 2; ++r) {
         sums.total[r] = spoilt ? kNaN : softmax_[m].total(r);
         sums.offset[r] = softmax_[m].offset(r, gain);
+        if constexpr (kQuantized) sums.offset[r] += quantized_.shift(m, r) * params_.score.inner * gain;
       }
       float factors[2];
       normalise(rows(m), sums, out_[m], factors, share() == 0 ? stored : Range{},
@@ -104,6 +96,27 @@ class ForwardWarp {
   ONCHIP_INLINE int share() const { return kSharers > 1 ? warp_ % kSharers : 0; }
   ONCHIP_INLINE int first_row() const { return warp_ / kSharers * kUnit * kTall; }
   ONCHIP_INLINE WarpRows rows(int m) const { return {params_, tile_, first_row() + kUnit * m}; }
+
+  template <typename Keys, typename Meanwhile>
+  ONCHIP_INLINE void multiply_plain_keys(const Keys& keys, Meanwhile meanwhile) {
+#pragma unroll
+    for (int i = 0; i < kTall * kKeys / 2; ++i) scores_[i / (kKeys / 2)][i % (kKeys / 2)] = 0;
+    if constexpr (kHeld > 0) {
+      multiply_add<kDtype, kHeld / kUnit>(scores_, held_, keys.template factor<Side::kRight, SumOver::kColumns>(0, 0),
+                                          true, meanwhile);
+    }
+    multiply_add<kDtype, (kConfig.depth() - kHeld) / kUnit / kSharers>(
+        scores_, shared_.q.factor<Side::kLeft, SumOver::kColumns, kSharers>(first_row(), share()),
+        keys.template factor<Side::kRight, SumOver::kColumns, kSharers>(0, kHeld / kUnit + share()), true,
+        [&](Progress at) {
+          if constexpr (kHeld == 0) meanwhile(at);
+        });
+#pragma unroll
+    for (int i = 0; i < kKeys / 2 && kSharers > 1; i += 4) {
+      const float* x = scores_[0] + i;
+      shared_.half_scores[warp_][i / 4][ptx::lane()] = {x[0], x[1], x[2], x[3]};
+    }
+  }
 
   ONCHIP_INLINE void load_held() {
     const int lane = ptx::lane_here();
@@ -161,9 +174,8 @@ class ForwardWarp {
         for (auto& scores : scores_) scores[i] = has_key ? scores[i] : kMinusInfinity;
       }
     } else if (key < tile_.unmasked.begin || key + kKeys > tile_.unmasked.end) {
-      bool sees[2];
 #pragma unroll
-      for (int m = 0; m < kTall; ++m) rows(m).mask(scores_[m], key, sees);
+      for (int m = 0; m < kTall; ++m) rows(m).mask(scores_[m], key);
     }
     if (kScore.mask && block.partial()) {
 #pragma unroll
@@ -184,6 +196,7 @@ class ForwardWarp {
   bool exists_;
 
   HeldFactor<1, max(kHeld / 4, 1)> held_;
+  QuantizedRows quantized_;
   float scores_[kTall][kKeys / 2];
   float out_[kTall][kColumns / 2] = {};
   OnlineSoftmax softmax_[kTall];

@@ -1,4 +1,4 @@
-// Tiles in shared memory, and the products that read them. Where a tile is of E4M3, its columns count pairs.
+// Tiles in shared memory, and the products that read them. Where a tile is of 8 bits, its columns count pairs.
 #pragma once
 
 #include "common/sequences.h"
@@ -123,45 +123,19 @@ class alignas(1024) SharedTile {
   char bytes_[kSlabs * kSlabBytes];
 };
 
-// E4M3 values as the quantiser laid them out: each 16 keys of a column are a row.
-template <int kKeys, int kColumns>
-class alignas(1024) TransposedTile {
- public:
-  struct Steps {
-    u32 address16;
-
-    ONCHIP_INLINE u64 keys(int step) const {
-      return ptx::wgmma_plain_descriptor(address16 + 2 * kColumns * step, 16 * kColumns);
-    }
-  };
-
-  template <int kCtas>
-  ONCHIP_INLINE Steps operand() const {
-    return {ptx::operand_address<kCtas>(bytes_)};
-  }
-
-  // One thread calls this.
-  ONCHIP_INLINE void load(const char* from, ptx::Barrier& full) {
-    full.arrive_expecting(sizeof bytes_);
-    ptx::load_bytes(ptx::shared_address(bytes_), from, sizeof bytes_, full);
-  }
-
- private:
-  char bytes_[kKeys * kColumns];
-};
-
 // Each of these only issues its product. The caller fences before, and commits and waits after.
 
 // d = a b^T, over kDepth columns of both, plus d if `add`. The first kHeld columns of a come from registers, which
 // spares shared memory.
-template <int kDtype, int kDepth, int kHeld, int kCount, int kA, int kB>
-ONCHIP_INLINE void multiply_by_transpose(float (&d)[kCount], const u32* held, Operand<kA> a, Operand<kB> b, bool add) {
+template <int kDtype, int kDepth, int kHeld, typename Sum, int kCount, int kA, int kB>
+ONCHIP_INLINE void multiply_by_transpose(Sum (&d)[kCount], const u32* held, Operand<kA> a, Operand<kB> b, bool add) {
+  using Product = ptx::Wgmma<2 * kCount, kDtype == kInt8>;
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
     if (step < kHeld / 16) {
-      ptx::Wgmma<2 * kCount>::template run<kDtype, 0>(d, held + 4 * step, b.columns(step), add || step > 0);
+      Product::template run<kDtype, 0>(d, held + 4 * step, b.columns(step), add || step > 0);
     } else {
-      ptx::Wgmma<2 * kCount>::template run<kDtype, 0, 0>(d, a.columns(step), b.columns(step), add || step > 0);
+      Product::template run<kDtype, 0, 0>(d, a.columns(step), b.columns(step), add || step > 0);
     }
   }
 }
@@ -171,11 +145,9 @@ ONCHIP_INLINE void multiply_by_transpose(float (&d)[kCount], const u32* held, Op
 template <int kDtype, int kDepth, bool kInParts = false, int kCount, typename B>
 ONCHIP_INLINE void multiply(float (&d)[kCount], const u32* a, B b, bool add) {
 #pragma unroll
-  for (int step = 0; step < kDepth / (kDtype == kE4M3 ? 32 : 16); ++step) {
+  for (int step = 0; step < kDepth / 16; ++step) {
     const bool adds = add || step > 0;
-    if constexpr (kDtype == kE4M3) {
-      ptx::Wgmma<2 * kCount>::template run<kDtype, 0>(d, a + 4 * step, b.keys(step), adds);
-    } else if constexpr (kInParts && kCount > 64) {
+    if constexpr (kInParts && kCount > 64) {
       ptx::Wgmma<128>::template run<kDtype, 1>(d, a + 4 * step, b.rows(step), adds);
       ptx::Wgmma<2 * kCount - 128>::template run<kDtype, 1>(d + 64, a + 4 * step, b.from_slab(2).rows(step), adds);
     } else {

@@ -10,16 +10,9 @@
 
 namespace onchip {
 
-// The parts of block-scaled operands that the tensor maps of Q and K do not cover.
-struct QuantizedInputs {
-  View q_scales;  // of QueryScale
-  const KeyBlock* key_blocks = nullptr;
-  const char* values = nullptr;
-  const ValueBlock* value_blocks = nullptr;
-  const float* v_centres = nullptr;  // null if the values are not centred
-  int kv_heads = 0;
-  u32 slots = 0;
-  int promotion_blocks = 0;  // between accumulator promotions
+// Of plain E4M3 inputs. The batch is the sequence, and the heads are KV heads.
+struct Descales {
+  View q, k, v;
 };
 
 struct PagedInputs {
@@ -41,6 +34,8 @@ struct ForwardParams {
   ScoreParams score;
   DropoutParams dropout;
   QuantizedInputs quantized;
+  Descales descales;
+  int promotion_blocks = 0;  // between accumulator promotions, in 8 bits
   PagedInputs paged;
   MaskParams masks;
   i64 lse_rest_bytes = 0;  // from a split's LSE to what rounding took from it, under a bias

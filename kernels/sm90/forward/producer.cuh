@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/element.cuh"
-#include "common/scaled_softmax.cuh"
+#include "sm90/forward/eight_bit_loaders.cuh"
 #include "sm90/forward/pages.cuh"
 
 namespace onchip {
@@ -50,52 +50,22 @@ ONCHIP_INLINE void load_queries(ForwardShared& shared, const ForwardParams& para
     const ForwardTile& tile = shared.tiles.wait(place);
     if (tile.blocks == 0) return;
     const ptx::Corner corner{first_channel(), tile.first_head, tile.first_token, tile.sequence.q_origin};
-    // Otherwise the only buffer comes free too late to hide a trip to HBM.
-    if constexpr (kQueryStages == 1) shared.q[0].prefetch(params.q, corner, ptx::Eviction::kFirst);
+    // Otherwise the only buffer comes free too late to hide a trip to HBM. Consumers that round Q load it themselves.
+    if constexpr (kQueryStages == 1 || kRoundsQueries)
+      SharedTile<kRows, kRoundsQueries ? kConfig.depth : kDepth>::prefetch(params.q, corner, ptx::Eviction::kFirst);
     if constexpr (kBiased) load_bias(shared, params, tile, 0, bias_at);
     // The copy goes first, because short tiles wait for it. The stage is full only once this thread arrives.
     ptx::Barrier& full = shared.q_pipeline.acquire(at);
-    shared.q[at.stage()].load_rows(params.q, corner, 0, full, ptx::Eviction::kFirst);
+    if constexpr (!kRoundsQueries) shared.q[at.stage()].load_rows(params.q, corner, 0, full, ptx::Eviction::kFirst);
     shared.destinations[place.stage()] = destination_of(tile, params, rows);
     const Sequences& all = params.work.grid.sequences;
     if (kPacked && all.count > 0 && !all.is_sound(tile.sequence.index)) {
       spoil_rows(shared, params, shared.destinations[place.stage()]);
     }
-    full.arrive_expecting(tile_bytes(rows, kDepth));
+    kRoundsQueries ? full.arrive() : full.arrive_expecting(tile_bytes(rows, kDepth));
 #pragma unroll 1
     for (int block = 1; kBiased && block < tile.blocks; ++block) load_bias(shared, params, tile, block, bias_at);
   }
-}
-
-ONCHIP_INLINE void load_quantized_keys(ForwardShared& shared, const ForwardParams& params) {
-  if (!ptx::elect_one()) return;
-  u32 block;
-  int until_promotion;
-  float last_exponent;
-  const auto begin = [&](const ForwardTile& tile) {
-    block = quantized_block(tile, params, tile.first_key);
-    until_promotion = params.quantized.promotion_blocks;
-    last_exponent = kLeastValueExponent;
-  };
-  for_each_block<true>(shared, begin, [&](Cursor<kStages> at) {
-    const KeyBlock& keys = params.quantized.key_blocks[block];
-    const ValueBlock values{params.quantized.value_blocks[block].exponent, params.quantized.value_blocks[block].uneven};
-    const float gain = kFolded ? params.score.gain : 1;
-    BlockNote note{keys.scale * gain, keys.centre_scales[kMeanKey] * gain, values.exponent + BlockScales::kTop,
-                   ptx::exp2(-values.exponent)};
-    if (keys.scale == 0) note.key_scale = gain, note.centre_scale = 0;
-    if (keys.scale == 0 || values.uneven) note.key_scale = -note.key_scale;
-    // After a block of far larger values, P would be lost beside that one's max and sums, so promote. Only the block
-    // just before may decide this: a row's window can begin far into its tile.
-    if (until_promotion == 0 || values.exponent < last_exponent - 3) note.unscale = -note.unscale;
-    if (values.uneven) note.unscale = BlockNote::kUnevenValues;
-    last_exponent = values.uneven ? 2 * kMostValueExponent : values.exponent;
-    until_promotion = (until_promotion == 0 ? params.quantized.promotion_blocks : until_promotion) - 1;
-
-    ptx::Barrier& full = shared.k_pipeline.acquire(at);
-    shared.notes[at.stage()] = note;
-    shared.k[at.stage()].load(params.k, {0, 0, 0, static_cast<int>(block++)}, full, ptx::Eviction::kNormal);
-  });
 }
 
 template <bool kRequests, bool kPacked, int kWidth>
@@ -136,30 +106,17 @@ ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& param
   });
 }
 
-template <bool kRequests, bool kPacked>
-ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap&,
-                               SharedTile<kQuantizedBlockRows, kDepth> (&)[kStages], Pipeline<kStages>&) {
-  load_quantized_keys(shared, params);
-}
-
-template <bool kRequests, bool kPacked>
-ONCHIP_INLINE void load_blocks(ForwardShared& shared, const ForwardParams& params, const TensorMap&,
-                               TransposedTile<kKeys, kColumns> (&buffers)[kStages], Pipeline<kStages>& pipeline) {
-  if (!ptx::elect_one()) return;
-  u64 block;
-  for_each_block<kRequests>(
-      shared, [&](const ForwardTile& tile) { block = quantized_block(tile, params, tile.first_key); },
-      [&](Cursor<kStages> at) {
-        buffers[at.stage()].load(params.quantized.values + block++ * (kKeys * kColumns), pipeline.acquire(at));
-      });
-}
-
 template <bool kPacked>
-ONCHIP_INLINE void load(ForwardShared& shared, const ForwardParams& params, int warp) {
+ONCHIP_INLINE void load(auto& shared, const ForwardParams& params, int warp) {
   if (warp == 1 && ptx::elect_one()) load_queries<kPacked>(shared, params);
   if constexpr (kConfig.source.gathered()) return;
-  if (warp == 2) load_blocks<true, kPacked>(shared, params, params.k, shared.k, shared.k_pipeline);
-  if (warp == 3) load_blocks<false, kPacked>(shared, params, params.v, shared.v, shared.v_pipeline);
+  if constexpr (kEightBits) {
+    if (warp == 2 && ptx::elect_one()) load_eight_bit_keys<kPacked>(shared, params);
+    if (warp == 3 && ptx::elect_one()) load_eight_bit_values(shared, params);
+  } else {
+    if (warp == 2) load_blocks<true, kPacked>(shared, params, params.k, shared.k, shared.k_pipeline);
+    if (warp == 3) load_blocks<false, kPacked>(shared, params, params.v, shared.v, shared.v_pipeline);
+  }
 }
 
 ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
@@ -174,7 +131,8 @@ ONCHIP_INLINE void produce(ForwardShared& shared, const ForwardParams& params) {
   ptx::wait_for_previous_kernel();
   // A packed batch has loaders of its own, because even jumping over its code costs short tiles up to 5%.
   // Under a mask function they serve both kinds, which is quicker to compile.
-  const bool packed = kMaskFunction || (!kScreened && !kConfig.source.paged() && params.work.grid.sequences.packed());
+  const bool packed =
+      kMaskFunction || (!kMasked && !kBiased && !kConfig.source.paged() && params.work.grid.sequences.packed());
   packed ? load<true>(shared, params, warp) : load<false>(shared, params, warp);
 }
 

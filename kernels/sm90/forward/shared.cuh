@@ -8,14 +8,16 @@
 #include "sm90/common/shared_tile.cuh"
 #include "sm90/forward/config.h"
 #include "sm90/forward/params.h"
+#include "sm90/forward/values.cuh"
 
 namespace onchip {
 
 inline constexpr ForwardConfig kConfig = ONCHIP_CONFIG;
 inline constexpr int kDtype = kConfig.dtype;
 inline constexpr int kHalves = kConfig.halves;
-inline constexpr bool kFp8 = kConfig.fp8();
-inline constexpr int kOperandType = kFp8 ? kE4M3 : kDtype;
+inline constexpr EightBits kBits = kConfig.eight_bits;
+inline constexpr bool kEightBits = kBits.present();
+inline constexpr bool kRoundsQueries = kBits.source == EightBits::kRoundsQueries;
 inline constexpr int kGroups = kConfig.tiling.warpgroups;
 inline constexpr int kRows = kConfig.tiling.rows();
 inline constexpr int kKeys = kConfig.tiling.keys;
@@ -29,10 +31,13 @@ inline constexpr bool kFolded = kScore.folded();
 inline constexpr bool kMasked = kConfig.score.mask;
 inline constexpr bool kMaskFunction = kScore.function.masks;
 inline constexpr bool kBiased = kConfig.score.bias != 0;
-inline constexpr bool kScreened = kMasked || kBiased;
+inline constexpr bool kScreened = (kMasked || kBiased) && !kEightBits;
 
-template <typename Fp8, typename Other>
-using IfFp8 = typename Either<kFp8, Fp8, Other>::Type;
+using Scores = float[kKeys / 2];
+// The scores, and in 8 bits the products with the centres.
+using Products = Either<kBits.type == kInt8, int, float>::Type[kConfig.score_columns() / 2];
+using Output = float[kColumns / 2];
+using Sums = float[kConfig.sum_columns() / 2];  // the output, and in 8 bits the sum of P
 
 // Of Q, K, V and the output, which halves have of one width.
 ONCHIP_INLINE int first_channel() { return own_half<kHalves>() * kDepth; }
@@ -52,21 +57,23 @@ struct Destination {
 
 ONCHIP_INLINE int out_bytes(const ForwardParams& params) { return params.out.dtype == kFloat32 ? 4 : 2; }
 
-// The scales of a block of FP8 keys, which K's loader hands over with it. See BlockScales.
+// The scales of a block of 8-bit keys and values, which K's loader hands over with it.
 struct alignas(16) BlockNote {
-  // Stands for 2^-exponent where the values are uneven. It adds nothing to the sum of P, and its sign forces a
-  // promotion.
+  // Stands for the unscale of uneven values.
   static constexpr float kUnevenValues = -0x1p-126F;
 
   // For folded scores, both include the gain.
-  float key_scale;     // negative if the keys or the values are uneven
+  float key_scale;     // negative if the block is not a usual one
   float centre_scale;  // 0 if the keys are uneven
-  float lift, unscale;
+  float exponent;      // of V
+  float unscale;       // 2^-exponent; negative if the accumulators are to be promoted
 };
 
-// See PromotedSums.
-struct PendingFactors {
-  float2 factors[32];
+// What a consumer warp has no registers for in 8 bits. Each lane has an entry for its two rows.
+struct WarpNotes {
+  float2 pending_factors[32];  // see PromotedSums
+  float2 exact_sums[32];       // of P before its rounding
+  float2 shifts[32];
 };
 
 using ForwardQueue = TileQueue<ForwardTile, kHalves>;
@@ -76,14 +83,14 @@ using BlockBias = BiasTile<SharedTile, kConfig.score.bias, kRows, kKeys>;
 struct ForwardShared {
   SharedTile<kRows, kDepth> q[kQueryStages];
   SharedTile<kConfig.key_rows(), kDepth> k[kStages];
-  IfFp8<TransposedTile<kKeys, kColumns>, SharedTile<kKeys, kColumns>> v[kStages];
+  Either<kEightBits, TransposedTile<kColumns>, SharedTile<kKeys, kColumns>>::Type v[kStages];
   [[no_unique_address]] Buffers<BlockBias, kBiased ? kBiasStages : 0> bias;
   Staging staging[4 * kGroups][kConfig.staging_buffers()];
-  [[no_unique_address]] Buffers<PendingFactors, kFp8 ? 4 * kGroups : 0> pending;
+  [[no_unique_address]] Buffers<WarpNotes, kEightBits ? 4 * kGroups : 0> warp_notes;
   RowOffsets row_offsets[round_up(kRows, 1024 / kRowOffsetBytes)];
   ForwardQueue tiles;
   Destination destinations[ForwardQueue::kSlots];  // handed over with Q
-  [[no_unique_address]] Buffers<BlockNote, kFp8 ? kStages : 0> notes;
+  [[no_unique_address]] Buffers<BlockNote, kEightBits ? kStages : 0> notes;
   [[no_unique_address]] Buffers<ptx::Barrier, kScreened ? 2 : 0> landed;  // for the loaders of K and V alone
   Pipeline<kQueryStages> q_pipeline;
   Pipeline<kStages> k_pipeline;
@@ -115,10 +122,7 @@ class ListReader {
 
 // The number of the block that begins with `key` among all the blocks of quantised operands.
 ONCHIP_INLINE u32 quantized_block(const ForwardTile& tile, const ForwardParams& params, int key) {
-  if (key + kKeys <= 0) return 0;
-  const u32 keys_before = key - QuantizedLayout::first_key(tile.sequence.lengths.keys);
-  return tile.kv_head * params.quantized.slots +
-         QuantizedLayout::first_slot(tile.sequence, params.work.grid.sequences.packed()) + keys_before / kKeys;
+  return params.quantized.block_of(tile.sequence, params.work.grid.sequences.packed(), tile.kv_head, key);
 }
 
 using TilePlace = ForwardQueue::Place;
@@ -146,9 +150,9 @@ ONCHIP_INLINE void for_each_block(ForwardShared& shared, Begin begin, Load load,
   }
 }
 
-static_assert(sizeof(ForwardShared) == kConfig.shared_bytes());
+static_assert(Range{0, kEightBits ? 2 * kControlBytes : 1}.contains(kConfig.shared_bytes() - sizeof(ForwardShared)));
 static_assert(kHalves == 1 || (kGroups == 2 && kStages == 2), "K's stage is the parity of the swap");
-static_assert(!kFp8 || kKeys == kQuantizedBlockKeys);
+static_assert(!kEightBits || kKeys == kQuantizedBlockKeys);
 // Alive at once: the tile being stored, the one running, one for each stage of K, the one loading and the one posted.
 static_assert(kStages + 4 <= ForwardQueue::kSlots);
 

@@ -70,9 +70,11 @@ KernelSource source_of(const KernelConfig& config) {
   return std::visit(
       []<typename Config>(const Config& known) {
         constexpr KernelId kId = Config::kKernel;
+        const char* file = kId.file;
+        if constexpr (requires { known.file(); }) file = known.file();
         KernelSource source{.entry = std::string("onchip_") + kId.name,
                             .text = function_code(known) + "#define ONCHIP_CONFIG " + initialiser(known) +
-                                    "\n#include \"" + kId.file + "\"\n",
+                                    "\n#include \"" + file + "\"\n",
                             .most_shared = kId.most_shared};
         if constexpr (requires { known.shared_bytes(); }) source.shared_bytes = known.shared_bytes();
         if constexpr (requires { known.cluster_ctas(); }) source.cluster = known.cluster_ctas();

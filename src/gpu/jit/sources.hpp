@@ -25,10 +25,11 @@ namespace onchip::cuda {
 
 using KernelConfig =
     std::variant<ForwardConfig, BackwardConfig, BiasGradientConfig, PreprocessConfig, PostprocessConfig, CombineConfig,
-                 DecodeConfig, DecodeCombineConfig, PrefixConfig, UnpageConfig, AppendConfig, CentresConfig,
-                 QuantizeConfig, PrepareMaskConfig, ListBlocksConfig, AlignBiasConfig, ScreenKeysConfig, ProbeConfig,
-                 MlaConfig, MlaCombineConfig, sm80::ForwardConfig, sm80::BackwardConfig, sm80::RoundQueriesConfig,
-                 sm80::BiasGradientConfig, SummariseConfig, ClassifyConfig, FinishCapturedConfig>;
+                 DecodeConfig, DecodeCombineConfig, PrefixConfig, UnpageConfig, AppendConfig, ValueCentresConfig,
+                 QuantizeQueriesConfig, QuantizeConfig, PrepareMaskConfig, ListBlocksConfig, AlignBiasConfig,
+                 ScreenKeysConfig, ProbeConfig, MlaConfig, MlaCombineConfig, sm80::ForwardConfig, sm80::BackwardConfig,
+                 sm80::RoundQueriesConfig, sm80::BiasGradientConfig, SummariseConfig, ClassifyConfig,
+                 FinishCapturedConfig>;
 
 KernelSource source_of(const KernelConfig& config);
 

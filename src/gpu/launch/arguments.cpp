@@ -11,7 +11,7 @@
 namespace onchip::cuda {
 
 Machine machine_of(const Attention& problem) {
-  if (problem.eight_bits()) require_hopper(problem.device, "FP8 attention");
+  if (problem.qk_type == kE4M3) require_hopper(problem.device, "FP8 attention");
   return supported_device(problem.device).machine.limited_to(problem.max_multiprocessors);
 }
 

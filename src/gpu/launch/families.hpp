@@ -10,6 +10,6 @@ namespace onchip::cuda {
 KernelFamily forward_family(const Attention& problem, const Arch& arch, KeySource source = {});
 KernelFamily backward_family(const Backward& problem, const Arch& arch);
 KernelFamily paged_family(const Paged& problem, const Arch& arch);
-KernelFamily quantize_family(const Attention& inputs);
+KernelFamily quantize_family(const Attention& inputs, const Arch& arch);
 
 }  // namespace onchip::cuda

@@ -2,6 +2,7 @@
 #include "gpu/launch/forward.hpp"
 
 #include "gpu/launch/mla.hpp"
+#include "gpu/launch/quantize.hpp"
 #include "gpu/plan/common.hpp"
 #include "gpu/plan/forward_call.hpp"
 #include "gpu/plan/mla_plan.hpp"
@@ -19,30 +20,29 @@ void read_tensors(ForwardParams& params, const Attention& problem) {
   params.v = key_map(problem.v, problem.v_head_dim, problem, params.work.block_keys.value());
 }
 
-void read_quantized(ForwardParams& params, const Attention& problem, const plan::ForwardLaunch& part,
-                    const std::array<void*, 3>& operands) {
+// TMA reads each pair of 8-bit numbers as one 16-bit element.
+View as_pairs(const View& view) {
+  return {view.data, kFloat16, view.batch_stride / 2, view.token_stride / 2, view.head_stride / 2, 1};
+}
+
+void read_eight_bits(ForwardParams& params, const Attention& problem, const plan::ForwardLaunch& part,
+                     const Quantize& operands) {
   const QuantizedLayout layout = plan::quantized_layout(problem);
-  const auto& [q, k, v] = operands;
-  const auto at = [](void* operand, i64 bytes) { return static_cast<char*>(operand) + bytes; };
-  // TMA reads each pair of E4M3 numbers as one 16-bit element.
+  params.quantized = quantized_inputs(operands, layout, part.first_query);
+  params.promotion_blocks = params.work.block_keys.ceil(kPromotionKeys);
+  if (problem.descaled()) {
+    Attention pairs = part.problem;
+    pairs.q = as_pairs(pairs.q);
+    params.q = query_map(pairs.q, problem.head_dim / 2, pairs, params.work);
+    params.k = key_map(as_pairs(problem.k), problem.head_dim / 2, pairs, kQuantizedBlockKeys);
+    params.descales = {problem.q_descale, problem.k_descale, problem.v_descale};
+    return;
+  }
   const int pairs = layout.depth / 2;
-  const View queries = dense_view(q, kFloat16, {problem.q_tokens, problem.heads, pairs});
-  params.q = query_map(plan::from_token(queries, part.first_query), pairs, part.problem, params.work);
+  params.q = query_map(params.quantized.q, problem.quantizes ? problem.head_dim : pairs, part.problem, params.work);
   const Extent block{kQuantizedBlockRows, 1, pairs};
   const int blocks = plan::checked_tracks(layout.slots * layout.kv_heads).value();
-  params.k = slab_map(dense_view(k, kFloat16, block), blocks, block, {kQuantizedBlockRows, 1});
-  const bool centred = problem.visibility.hides_nothing();
-  static_assert(sizeof(QueryScale) == element_bytes(ONCHIP_INT64));
-  const View q_scales = dense_view(at(q, layout.q_scales_at()), ONCHIP_INT64, {problem.q_tokens, problem.heads, 1});
-  const auto* v_centres = reinterpret_cast<const float*>(at(v, layout.v_centres_at()));
-  params.quantized = {.q_scales = by_origin(plan::from_token(q_scales, part.first_query), problem),
-                      .key_blocks = reinterpret_cast<const KeyBlock*>(at(k, layout.key_blocks_at())),
-                      .values = at(v, layout.values_at(centred)),
-                      .value_blocks = reinterpret_cast<const ValueBlock*>(at(v, layout.value_blocks_at(centred))),
-                      .v_centres = centred && layout.sequences > 0 ? v_centres : nullptr,
-                      .kv_heads = layout.kv_heads,
-                      .slots = static_cast<u32>(layout.slots),
-                      .promotion_blocks = params.work.block_keys.ceil(kPromotionKeys)};
+  params.k = slab_map(dense_view(operands.k_out, kFloat16, block), blocks, block, {kQuantizedBlockRows, 1});
 }
 
 template <typename Params>
@@ -58,8 +58,10 @@ Params common_params(const Attention& problem, const plan::ForwardPlan& plan) {
   return params;
 }
 
-void run_sm80(const Kernel& kernel, const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue) {
+void run_sm80(const Kernel& kernel, const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue,
+              const std::optional<Quantize>& operands) {
   sm80::ForwardParams params = sm80_params(problem, plan);
+  if (operands) params.quantized = quantized_inputs(*operands, plan::quantized_layout(problem, true), 0);
   params.k.numbers = by_origin(problem.k, problem);
   params.v.numbers = by_origin(problem.v, problem);
   launch_forward(kernel, params, problem, plan, queue);
@@ -70,7 +72,7 @@ void run_sm80(const Kernel& kernel, const Attention& problem, const plan::Forwar
 KernelFamily forward_family(const Attention& problem, const Arch& arch, KeySource source) {
   if (!source.paged() && plan::has_mla_kernel(problem, arch)) return mla::family(problem);
   const plan::ForwardFamily tiles(problem, arch, source);
-  KernelFamily family = problem.quantizes ? quantize_family(problem) : KernelFamily{};
+  KernelFamily family = problem.quantizes || problem.descaled() ? quantize_family(problem, arch) : KernelFamily{};
   for (const plan::ForwardChoice& choice : tiles.members()) family.push_back(config_of(choice.kernel));
   family.emplace_back(split_combiner(tiles.members().front().kernel));
   Masks::extend(family, problem, Masks::Pass::kForward);
@@ -131,15 +133,17 @@ void forward(const Attention& problem, const Allocate& allocate, void* stream) {
                       [&] { return forward_family(problem, *machine.arch); });
   };
   const Kernel kernel = kernel_of(call.body);  // first, so that the quantiser is compiled beside it
-  if (!call.body.plan.kernel.is_hopper()) return run_sm80(kernel, problem, call.body.plan, queue);
-  std::array<void*, 3> operands{problem.q.data, problem.k.data, problem.v.data};
-  if (problem.quantizes) {
-    for (size_t i = 0; i < operands.size(); ++i) operands[i] = in_workspace<char>(queue, call.quantized_at[i]);
-    quantize({problem, operands[0], operands[1], operands[2]}, queue.stream);
+  std::optional<Quantize> operands;
+  if (problem.quantizes || problem.descaled()) {
+    operands = {problem, nullptr, in_workspace<char>(queue, call.keys_at), in_workspace<char>(queue, call.values_at)};
+    quantize_keys_and_values(*operands, machine, stream);
+  } else if (problem.eight_bits()) {
+    operands = {problem, problem.q.data, problem.k.data, problem.v.data};
   }
+  if (!call.body.plan.kernel.is_hopper()) return run_sm80(kernel, problem, call.body.plan, queue, operands);
   const auto run = [&](const plan::ForwardLaunch& part, const Kernel& its_kernel) {
     ForwardParams params = hopper_params(part.problem, part.plan, queue);
-    problem.eight_bits() ? read_quantized(params, problem, part, operands) : read_tensors(params, part.problem);
+    operands ? read_eight_bits(params, problem, part, *operands) : read_tensors(params, part.problem);
     launch_forward(its_kernel, params, part.problem, part.plan, queue);
   };
   run(call.body, kernel);

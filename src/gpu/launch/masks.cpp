@@ -51,7 +51,7 @@ void Masks::extend(KernelFamily& family, const Attention& problem, Pass pass) {
   if (problem.masked()) family.emplace_back(block_lister(problem, pass));
   if (!problem.mask_mod.tensors.empty()) family.emplace_back(SummariseConfig{});
   if (problem.bias.present()) family.emplace_back(bias_aligner(problem.bias));
-  if (problem.masked() || problem.bias.present()) family.emplace_back(key_screener(problem));
+  if ((problem.masked() || problem.bias.present()) && !problem.eight_bits()) family.emplace_back(key_screener(problem));
 }
 
 PreparedMask Masks::mask() const {

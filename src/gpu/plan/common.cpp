@@ -85,15 +85,36 @@ Sequences sequences_of(const Attention& problem) {
           .kv_starts_stride = problem.cu_seqlens_k.batch_stride};
 }
 
-QuantizedLayout quantized_layout(const Attention& problem) {
-  const bool centres_values = problem.visibility.hides_nothing();
+bool centres_values(const Attention& problem) {
+  return problem.visibility.hides_nothing() && !problem.masked() && !problem.descaled();
+}
+
+bool shifts_rows(const Attention& problem) {
+  const bool shows = problem.lse.present() || problem.sinks.present() || problem.softcap > 0;
+  return shows && !problem.masked() && !problem.descaled();
+}
+
+EightBits eight_bits_of(const Attention& problem) {
+  return {problem.qk_type, problem.descaled()  ? EightBits::kDescaled
+                           : problem.quantizes ? EightBits::kRoundsQueries
+                                               : EightBits::kQuantized};
+}
+
+int forward_dtype(const Attention& problem) {
+  if (!problem.eight_bits() || problem.quantizes) return problem.q.dtype;
+  return problem.out.dtype == kFloat16 ? kFloat16 : kBFloat16;
+}
+
+QuantizedLayout quantized_layout(const Attention& problem, bool for_mma_sync) {
+  const bool knows_call = problem.quantizes || problem.descaled();
   return {.sequences = problem.batch,
           .heads = problem.heads,
           .kv_heads = problem.kv_heads,
           .depth = round_up(problem.head_dim, 32),
           .v_columns = round_up(problem.v_head_dim, 16),
-          .plain_values = !problem.quantizes || !centres_values,
-          .centred_values = !problem.quantizes || centres_values,
+          .plain_values = for_mma_sync || !knows_call || !centres_values(problem),
+          .centred_values = !for_mma_sync && (!knows_call || centres_values(problem)),
+          .for_mma_sync = for_mma_sync,
           .q_rows = query_rows(problem),
           .slots = QuantizedLayout::slots_for(sequences_of(problem))};
 }

@@ -36,7 +36,20 @@ Sequences sequences_of(const Attention& problem);
 
 // Unless the call quantises for itself, this depends on sizes alone, so that the quantiser and any call on its result
 // agree.
-QuantizedLayout quantized_layout(const Attention& problem);
+// Whether V's centre is taken out. It depends on all keys, so every row must see them all.
+bool centres_values(const Attention& problem);
+
+// Whether the rows' shifts count. Mostly they move all scores of a row alike; and under a dense mask, the key at a
+// row's own position may be hidden and hold anything.
+bool shifts_rows(const Attention& problem);
+
+// Operands for mma.sync never take more bytes than the others.
+QuantizedLayout quantized_layout(const Attention& problem, bool for_mma_sync = false);
+
+EightBits eight_bits_of(const Attention& problem);
+
+// Of a forward kernel: that of Q or, where that has 8 bits, of a 16-bit output.
+int forward_dtype(const Attention& problem);
 
 // The lengths of a sequence or, when packed, of an average one.
 Lengths typical_lengths(const Attention& problem);

@@ -86,7 +86,7 @@ void set_waves(onchip_explanation& cost, const Schedule& schedule, const Walk& w
 
 // The softmax takes as long at any head dim, so the tensor cores wait for it under narrow heads and in FP8.
 double forward_score_seconds(const Attention& problem, const ForwardConfig& config, const RatedMachine& gpu) {
-  const double width = (config.depth + config.v_columns()) / (config.fp8() ? 2.0 : 1.0);
+  const double width = (config.depth + config.v_columns()) / (config.eight_bits.present() ? 2.0 : 1.0);
   const double share = std::lerp(kNarrowForwardShare, kWideForwardShare, std::clamp(width / 128 - 1, 0.0, 1.0));
   double speed = 1, best_speed = 1;
   const ForwardFamily family(problem, *gpu.machine.arch, config.source);
@@ -96,7 +96,8 @@ double forward_score_seconds(const Attention& problem, const ForwardConfig& conf
   }
   const KeySource& source = config.source;
   if (source.paged()) speed /= kPagesSlowdown[int{source.gathered()} + int{source.fp8_cache()}];
-  return 2 * std::max(width, 128.0) / (gpu.sm_flops * share) * best_speed / speed * (config.fp8() ? kFp8Slowdown : 1);
+  return 2 * std::max(width, 128.0) / (gpu.sm_flops * share) * best_speed / speed *
+         (config.eight_bits.present() ? kFp8Slowdown : 1);
 }
 
 onchip_explanation explain_forward(const Attention& problem, Lengths lengths, double key_bytes, const ForwardPlan& plan,

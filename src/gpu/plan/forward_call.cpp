@@ -1,5 +1,7 @@
 #include "gpu/plan/forward_call.hpp"
 
+#include "gpu/plan/common.hpp"
+
 namespace onchip::plan {
 namespace {
 
@@ -12,7 +14,8 @@ bool rows_are_alike(const Attention& problem) {
 }
 
 Attention only_queries(Attention problem, Range queries) {
-  if (!problem.eight_bits()) problem.q = from_token(problem.q, queries.begin);
+  if (!problem.eight_bits() || problem.quantizes || problem.descaled())
+    problem.q = from_token(problem.q, queries.begin);
   problem.out = from_token(problem.out, queries.begin);
   problem.lse = from_token(problem.lse, queries.begin);
   problem.q_tokens = problem.max_q_len = queries.size();
@@ -60,9 +63,10 @@ ForwardCall plan_forward_call(const Attention& problem, const Machine& machine) 
     const Attention first = only_queries(problem, {0, tail});
     call.tail = launch(first, 0, choose_cut(first, {}, machine));
   }
-  if (problem.quantizes) {
-    const QuantizedLayout layout = quantized_layout(problem);
-    call.quantized_at = {arena.take(layout.q_bytes()), arena.take(layout.k_bytes()), arena.take(layout.v_bytes())};
+  if (problem.quantizes || problem.descaled()) {
+    const QuantizedLayout layout = quantized_layout(problem, !cut.kernel.is_hopper());
+    call.keys_at = arena.take(problem.quantizes ? layout.k_bytes() : 0);
+    call.values_at = arena.take(layout.v_bytes());
   }
   call.workspace_bytes = arena.size();
   return call;

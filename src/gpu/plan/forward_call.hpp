@@ -1,7 +1,6 @@
 // All launches of one forward call, and their workspace.
 #pragma once
 
-#include <array>
 #include <optional>
 
 #include "gpu/plan/forward_plan.hpp"
@@ -19,7 +18,7 @@ struct ForwardLaunch {
 struct ForwardCall {
   ForwardLaunch body;
   std::optional<ForwardLaunch> tail;
-  std::array<size_t, 3> quantized_at{};  // Q, K and V, if the call quantises them
+  size_t keys_at = 0, values_at = 0;  // if the call quantises them
   size_t workspace_bytes = 0;
 };
 

@@ -12,8 +12,8 @@ namespace {
 // Two warpgroups, with the widest block of keys that fits.
 ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch) {
   // The registers of a consumer that are left for O, S, P and Q. With more than that in use, ptxas spills.
-  const int budget = config.consumer_registers() - (config.fp8() ? 44 : config.score.registers()) -
-                     (config.source.gathered() ? 12 : 0) - (config.halves > 1 ? 8 : 0);
+  const int budget = config.consumer_registers() - config.score.registers() - (config.source.gathered() ? 12 : 0) -
+                     (config.halves > 1 ? 8 : 0);
   const bool narrow = config.depth <= 64 && config.v_dim <= 64;
   ForwardTiling& tiling = config.tiling;
   const auto fits = [&] {
@@ -29,11 +29,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
   // Halves are as fast without ping-pong, and with it ptxas 13.5 spills.
   tiling = {.keys = 32, .kv_stages = holds_a_stage_back ? 3 : 2, .ping_pong = !narrow && config.halves == 1};
   // Narrower blocks waste less at the edges of a window, and suit the few registers of a producer that gathers pages.
-  if (config.fp8()) {
-    tiling.keys = kQuantizedBlockKeys;
-  } else {
-    grow(tiling.keys, 16, config.source.fp8_cache() ? 80 : banded || config.source.gathered() ? 96 : 128);
-  }
+  grow(tiling.keys, 16, config.source.fp8_cache() ? 80 : banded || config.source.gathered() ? 96 : 128);
   if (config.score.bias != 0) {
     // A bias is read in whole slabs.
     const int slab_keys = kSlabColumns / bias_width(config.score.bias);
@@ -42,7 +38,7 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
   }
   if (holds_a_stage_back) grow(tiling.kv_stages, 1, 4);
   grow(tiling.q_stages, 1, 2);
-  if (narrow && !config.fp8()) grow(tiling.kv_stages, 2, 4);  // kControlBytes has room for two stages' FP8 scales
+  if (narrow) grow(tiling.kv_stages, 2, 4);
   grow(tiling.held_columns, 16, narrow || tiling.keys < 128 ? min(config.tile_columns(), 96) : 0);
   return tiling;
 }
@@ -62,8 +58,11 @@ std::optional<ForwardTiling> tall_biased_tiling(ForwardConfig config, int width,
 }  // namespace
 
 ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySource source) {
-  if (problem.eight_bits() && !arch.wgmma)
-    refuse({arch.name(), " has no kernel for FP8 attention"}, ONCHIP_UNSUPPORTED);
+  if (problem.qk_type == kE4M3 && !arch.wgmma)
+    refuse({arch.name(), " has no kernel for FP8 attention; INT8 attention runs on it"}, ONCHIP_UNSUPPORTED);
+  if (problem.descaled() && problem.head_dim % 2 != 0)
+    refuse({"the head dim is ", problem.head_dim, "; on a GPU, that of float8_e4m3 inputs must be even"},
+           ONCHIP_UNSUPPORTED);
   source.format = source.either_scales();
   const bool fits = is_usual(problem) || (runs_in_halves(problem) && !source.gathered());
   // Hopper's loaders of pages follow no lists of blocks.
@@ -72,11 +71,9 @@ ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySour
 }
 
 void ForwardFamily::add_hopper(const Attention& problem, const Arch& arch, KeySource source) {
-  if (problem.eight_bits()) source.format = kBlockScaledFp8;
   if (source.fp8_cache()) source.layout = kPagedKeys;
-  const int out_type = problem.out.dtype == kFloat16 ? kFloat16 : kBFloat16;
   const int halves = halves_of(problem);
-  const ForwardConfig config{.dtype = problem.eight_bits() ? out_type : problem.q.dtype,
+  const ForwardConfig config{.dtype = forward_dtype(problem),
                              .depth = round_up(problem.head_dim / halves, problem.eight_bits() ? 32 : 16),
                              .v_dim = problem.v_head_dim / halves,
                              .aligned_out = has_aligned_rows(problem.out, problem.v_head_dim, 8),
@@ -84,23 +81,37 @@ void ForwardFamily::add_hopper(const Attention& problem, const Arch& arch, KeySo
                              .source = source,
                              .score = score_kind(problem),
                              .tiling = {},
-                             .halves = halves};
+                             .halves = halves,
+                             .eight_bits = eight_bits_of(problem)};
+  if (problem.eight_bits()) return add_eight_bits(config, arch);
   add(config, general_tiling(config, problem.visibility.left < kOpenSide, arch), 1, 0);
 
   // A third warpgroup keeps the exponential unit busier and reads K and V less often, but has only 160 registers.
   const int width = max(config.depth, config.v_columns());
   if (config.score.positional() || config.score.dropout || config.score.tree || width > 128 || source.gathered())
     return;
-  if (((config.fp8() || config.score.mask) && config.score.nonlinear()) || tuned("warpgroups", 0) != 0) return;
+  if ((config.score.mask && config.score.nonlinear()) || tuned("warpgroups", 0) != 0) return;
   if (config.score.bias != 0) {
     if (const auto tiling = tall_biased_tiling(config, width, arch)) add(config, *tiling, 1.2, 384);
-  } else if (width <= 64 && !config.fp8()) {
+  } else if (width <= 64) {
     add(config, {.warpgroups = 3, .keys = 128, .q_stages = 2}, 1.25, 384);
-  } else if (width <= 96 || config.fp8()) {
+  } else if (width <= 96) {
     add(config, {.warpgroups = 3, .keys = 96, .q_stages = 2}, 1.15, 768);
   } else {
     add(config, {.warpgroups = 3, .keys = 80, .q_stages = 2}, 1.06, 1536);
   }
+}
+
+void ForwardFamily::add_eight_bits(ForwardConfig config, const Arch& arch) {
+  const auto add_with = [&](int warpgroups, double speed, int fewest_keys) {
+    ForwardTiling& tiling = config.tiling = {.warpgroups = warpgroups, .keys = kQuantizedBlockKeys, .q_stages = 2};
+    if (config.eight_bits.source == EightBits::kRoundsQueries || config.shared_bytes() > arch.shared_bytes)
+      tiling.q_stages = 1;
+    add(config, tiling, speed, fewest_keys);
+  };
+  add_with(2, 1, 0);
+  const bool is_light = !config.score.positional() && !config.score.nonlinear() && !config.score.mask;
+  if (is_light && max(config.depth, config.v_columns()) <= 128 && tuned("warpgroups", 0) == 0) add_with(3, 1.2, 384);
 }
 
 void ForwardFamily::add(ForwardConfig config, ForwardTiling tiling, double speed, int fewest_keys) {

@@ -44,6 +44,7 @@ class ForwardFamily {
 
  private:
   void add_hopper(const Attention& problem, const Arch& arch, KeySource source);
+  void add_eight_bits(ForwardConfig config, const Arch& arch);
   void add_sm80(const Attention& problem, const Arch& arch, KeySource source);
   void add(ForwardConfig config, ForwardTiling tiling, double speed, int fewest_keys);
 

@@ -107,7 +107,8 @@ SpoiltKeys spoilt_layout(const Attention& problem, bool paged) {
 }
 
 int64_t spoilt_words(const Attention& problem, bool paged) {
-  if (!problem.masked() && !problem.bias.present()) return 0;
+  // The quantiser deals with keys that are not finite.
+  if ((!problem.masked() && !problem.bias.present()) || problem.eight_bits()) return 0;
   const SpoiltKeys layout = spoilt_layout(problem, paged);
   return int64_t{layout.packed ? 1 : problem.batch} * layout.kv_heads * layout.words_in_head;
 }

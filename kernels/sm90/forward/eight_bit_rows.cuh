@@ -1,0 +1,200 @@
+// What a forward consumer does in 8 bits between its products: it undoes the quantiser's scales and centres, takes the
+// softmax, and promotes its accumulators.
+#pragma once
+
+#include "common/key_scales.cuh"
+#include "common/query_rounding.cuh"
+#include "common/scaled_softmax.cuh"
+#include "sm90/forward/epilogue.cuh"
+#include "sm90/forward/promotion.cuh"
+
+namespace onchip {
+
+class EightBitRows {
+ public:
+  using Queries = TileQueries<kDtype, kBits, kConfig.depth>;
+
+  ONCHIP_INLINE EightBitRows(ForwardShared& shared, int warp) : shared_(shared), warp_(warp) { promoted().clear(); }
+
+  static ONCHIP_INLINE void fetch(Queries& queries, const WarpRows& rows, bool has_tile) {
+    if constexpr (!kDescaled) queries.fetch(rows, has_tile);
+  }
+
+  ONCHIP_INLINE void begin_tile(const Queries& queries, const WarpRows& rows, SharedTile<kRows, kDepth>& tile) {
+    softmax_.reset();
+    QueryScale scales[2] = {};
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if constexpr (kDescaled) {
+        // A scale must be positive, or hidden keys would not stay hidden. Zero is as good as tiny.
+        const float both = descale(rows, rows.params.descales.q) * descale(rows, rows.params.descales.k);
+        scales[r].scale = both >= 0 ? fmaxf(both, kLeastQuantizedScale * kLeastQuantizedScale) : kNaN;
+      } else {
+        scales[r] = queries.finish(rows, r, tile);
+      }
+      row_scale_[r] = scales[r].scale;
+    }
+    notes().shifts[ptx::lane_here()] = {scales[0].shift, scales[1].shift};
+    notes().exact_sums[ptx::lane_here()] = {};
+  }
+
+  ONCHIP_INLINE void begin_block(int stage) { note_ = shared_.notes[stage]; }
+
+  // The rare cases ask these questions again in other words, or ptxas would keep the answers, and spill them.
+  ONCHIP_INLINE bool is_usual() const {
+    return __all_sync(ptx::kAllLanes, fminf(note_.key_scale, note_.exponent + 1 - softmax_.least_exponent()) > 0);
+  }
+
+  // Turns products into q.k. Folded scores skip the work: their scales and centre go into the softmax's multiply-add.
+  // The row's shift moves all its scores alike, so unless they are nonlinear it is only added to the LSE.
+  template <bool kUsual>
+  ONCHIP_INLINE void unscale(Products& products, const WarpRows& rows, int key) {
+    Scores& scores = reinterpret_cast<Scores&>(products);
+    float centres[2] = {};
+    if constexpr (kBits.has_centres()) {
+      for (int r = 0; r < 2; ++r) centres[r] = centre_product<kBits.type>(products + fragment::index(r, kKeys / 4));
+      // Or ptxas serialises the next product.
+      ptx::forget<(kConfig.score_columns() - kKeys) / 2>(reinterpret_cast<float*>(products) + kKeys / 2);
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) scores[i] = static_cast<float>(products[i]);
+    if (!kUsual && kBits.has_centres() && __any_sync(ptx::kAllLanes, note_.centre_scale == 0)) {
+      const KeyBlock& block = rows.params.quantized.key_blocks[quantized_block(rows.tile, rows.params, key)];
+      const float scale = block.centre_scales[ptx::lane_here() % 4];
+      restore_keys<true, true>(scores, {centres[0] * scale, centres[1] * scale}, block.own);
+    }
+    const float2 shifts = kScore.nonlinear() ? notes().shifts[ptx::lane_here()] : float2{};
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float gain = row_scale_[r] * fabsf(note_.key_scale), centre = note_.centre_scale * centres[r];
+      line_.gain[r] = kFolded ? gain : rows.params.score.gain;
+      line_.offset[r] = kFolded ? fmaf(centre, row_scale_[r], note_.exponent) : note_.exponent;
+      if constexpr (!kFolded) {
+        const float shift = fmaf(centre, row_scale_[r], r == 0 ? shifts.x : shifts.y);
+#pragma unroll
+        for (int n = 0; n < kKeys / 4; ++n)
+          scores[fragment::index(r, n)] = fmaf(scores[fragment::index(r, n)], gain, shift);
+      }
+    }
+  }
+
+  // Folds each key's own exponent of V into P through its score. Goes between the ScoreMod and the mask.
+  ONCHIP_INLINE void lift(Scores& scores, const WarpRows& rows, int key) const {
+    if (!__any_sync(ptx::kAllLanes, note_.unscale == BlockNote::kUnevenValues)) return;
+    for_each_lift<kKeys / 2>(lifts(rows, key), [&](int i, float lift) {
+      return scores[i] += lift * ptx::reciprocal(line_.gain[fragment::half(i)]);
+    });
+  }
+
+  // Turns scores into P.
+  template <bool kUsual>
+  ONCHIP_INLINE void weigh(u32 (&p)[kConfig.p_registers()], Scores& scores, Sums& sums, const WarpRows& rows, int key) {
+    const bool uneven = !kUsual && __any_sync(ptx::kAllLanes, fabsf(note_.unscale) <= -BlockNote::kUnevenValues);
+    Softmax::Block block{line_, note_.exponent, !kUsual && __any_sync(ptx::kAllLanes, note_.unscale < 0), uneven};
+    const auto move = softmax_.move<kUsual>(scores, block);
+    if (move.moved) {
+      fragment::scale_rows(values_of(sums), move.correction);
+      promoted().scale_rows(move.correction);
+      if (move.fell) promoted().promote(values_of(sums));
+    }
+    if (!kUsual && (uneven || rows.params.lse.present())) sum_exactly(scores, block, move, rows, key);
+    if (uneven) note_.unscale = 0;  // the tensor cores' sum must not count
+    softmax_.round(p, scores, block.line);
+  }
+
+  // Each block's sum starts from zero, because each has a scale of its own.
+  ONCHIP_INLINE void add_sum_of_p(Sums& sums) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float& sum = sums[fragment::index(r, kColumns / 4)];
+      softmax_.add(r, sum, fabsf(note_.unscale));
+      sum = 0;
+    }
+  }
+
+  // Adds back the promoted sums, the row's shift and the centre of V, and writes the results.
+  ONCHIP_INLINE void finish(Sums& sums, const ForwardParams& params, TilePlace place) {
+    const WarpRows rows{params, shared_.tiles.slot(place), 16 * warp_};
+    Output& out = values_of(sums);
+    promoted().add_back(out);
+    RowSums weights{{softmax_.total(0), softmax_.total(1)}, {softmax_.offset(0), softmax_.offset(1)}};
+    if (!kScore.nonlinear() && params.quantized.shifts) {
+      const float2 shifts = notes().shifts[ptx::lane_here()];
+      for (int r = 0; r < 2; ++r)
+        weights.offset[r] += (r == 0 ? shifts.x : shifts.y) * params.score.inner * params.score.gain;
+    }
+    if (params.quantized.v_centres != nullptr) add_centres(out, weights, rows);
+    const Destination to = shared_.destinations[place.stage()];
+    float factors[2];
+    if (params.lse.present()) {
+      const float2 own = notes().exact_sums[ptx::lane_here()];
+      RowSums exact = weights;
+      for (int r = 0; r < 2; ++r) exact.total[r] = fragment::quad_sum(r == 0 ? own.x : own.y) + 0 * weights.total[r];
+      float no_output[4];
+      normalise(rows, exact, no_output, factors, to.rows, lse_address(shared_, to));
+    }
+    normalise(rows, weights, out, factors, {}, lse_address(shared_, to));
+    if constexpr (kDescaled) {
+      for (float& factor : factors) factor *= descale(rows, params.descales.v);
+    }
+    store_output(shared_, rows, to, warp_, out, factors);
+  }
+
+ private:
+  using Softmax = ScaledSoftmax<kFolded && kBits.has_centres()>;
+  static constexpr bool kDescaled = kBits.source == EightBits::kDescaled;
+
+  static ONCHIP_INLINE Output& values_of(Sums& sums) { return reinterpret_cast<Output&>(sums); }
+
+  ONCHIP_INLINE WarpNotes& notes() const { return shared_.warp_notes[warp_]; }
+  ONCHIP_INLINE PromotedSums promoted() const { return {shared_.staging[warp_], notes().pending_factors}; }
+
+  static ONCHIP_INLINE const u16* lifts(const WarpRows& rows, int key) {
+    return rows.params.quantized.value_blocks[quantized_block(rows.tile, rows.params, key)].lifts;
+  }
+
+  static ONCHIP_INLINE float descale(const WarpRows& rows, const View& descales) {
+    return descales.as<const float>()[descales.offset(rows.tile.sequence.index, 0, rows.tile.kv_head)];
+  }
+
+  // The LSE is of P before its rounding. So is the row's sum over uneven values, whose P has no common scale.
+  ONCHIP_INLINE void sum_exactly(const Scores& scores, const Softmax::Block& block, const Softmax::Move& move,
+                                 const WarpRows& rows, int key) {
+    float sums[2] = {};
+    const auto add = [&](int i, float lift) {
+      const int r = fragment::half(i);
+      return sums[r] += ptx::exp2(fmaf(scores[i], block.line.gain[r], block.line.offset[r] - block.exponent) - lift);
+    };
+    if (block.uneven) {
+      for_each_lift<kKeys / 2>(lifts(rows, key), [&](int i, float lift) { return add(i, fmaxf(lift, 0)); });
+      for (int r = 0; r < 2; ++r) softmax_.add(r, fragment::quad_sum(sums[r]));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) add(i, 0);
+    }
+    float2& own = notes().exact_sums[ptx::lane_here()];
+    own = {fmaf(own.x, move.moved ? move.correction[0] : 1, sums[0]),
+           fmaf(own.y, move.moved ? move.correction[1] : 1, sums[1])};
+  }
+
+  static ONCHIP_INLINE void add_centres(Output& out, const RowSums& weights, const WarpRows& rows) {
+    const QuantizedInputs& inputs = rows.params.quantized;
+    const i64 head = i64{rows.tile.sequence.index} * inputs.kv_heads + rows.tile.kv_head;
+    const auto* centres = reinterpret_cast<const float2*>(inputs.v_centres + head * kColumns) + ptx::lane_here() % 4;
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; i += 2) {
+      const float2 centre = centres[i / 4 * 4];
+      out[i] = fmaf(centre.x, weights.total[fragment::half(i)], out[i]);
+      out[i + 1] = fmaf(centre.y, weights.total[fragment::half(i)], out[i + 1]);
+    }
+  }
+
+  ForwardShared& shared_;
+  const int warp_;
+  Softmax softmax_;
+  float row_scale_[2];
+  BlockNote note_;
+  ScoreLine line_;
+};
+
+}  // namespace onchip
