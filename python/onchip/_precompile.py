@@ -47,6 +47,7 @@ def precompile_paged(
     page_size: int = 16,
     fp8_scales: str | None = None,
     int8_cache: bool = False,
+    k_offset: bool = False,
     share_prefixes: bool = False,
     **shared: Any,
 ) -> None:
@@ -59,11 +60,11 @@ def precompile_paged(
     cache_dtype = "int8" if int8_cache else "float8_e4m3fn" if fp8_scales else shared["dtype"]
     for described in [shared] if fp8_scales == "latent" else _readings(shared):
         scales = "dynamic" if int8_cache else fp8_scales
-        _compile_paged(page_size, cache_dtype, scales, share_prefixes, {"causal": True} | described)
+        _compile_paged(page_size, cache_dtype, scales, k_offset, share_prefixes, {"causal": True} | described)
 
 
 def _compile_paged(
-    page_size: int, dtype: str, scales: str | None, share_prefixes: bool, shared: dict[str, Any]
+    page_size: int, dtype: str, scales: str | None, k_offset: bool, share_prefixes: bool, shared: dict[str, Any]
 ) -> None:
     page_count = _TOKENS // page_size
     inputs, options, out, lse = _call(page_count * page_size, **shared)
@@ -74,6 +75,8 @@ def _compile_paged(
     shapes = {"static": (_HEADS,), "dynamic": slots, "latent": (*slots, v_cache.shape[-1] // SCALED_CHANNELS)}
     scale = _on_gpu("float32", shapes[scales]) if scales else None
     pages = Pages(_on_gpu("int32", (_BATCH, page_count)), _on_gpu("int32", (_BATCH,)), scale, scale)
+    if k_offset:
+        pages = pages._replace(k_offset=_on_gpu("float32", (_HEADS, k_cache.shape[-1])))
     if scales == "latent" and (rope_dim := k_cache.shape[-1] - v_cache.shape[-1]):
         k_cache, pages = v_cache, pages._replace(k_rope_cache=_readable(out.dtype, (*slots, rope_dim)))
     paged_options: PagedOptions = {**options, "share_prefixes": share_prefixes, "unit_scales": False}

@@ -35,10 +35,11 @@ FEATURES = {
     "deterministic": "for calls with deterministic=True; without --page-size, the backward pass too",
     "indices": "for calls with indices",
     "int8_cache": "with --page-size: for an INT8 cache",
+    "k_offset": "with an 8-bit cache: for calls with k_offset",
     "share_prefixes": "with --page-size: for calls with share_prefixes=True",
 }
 CONTIGUOUS_ONLY = ("dropout", "dense_mask", "bias", "fp8", "int8", "e4m3", "backward")
-PAGED_ONLY = ("fp8_scales", "int8_cache", "share_prefixes")
+PAGED_ONLY = ("fp8_scales", "int8_cache", "k_offset", "share_prefixes")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -255,7 +255,7 @@ PEER = "peer"
         (small((1, 1, 90), (2, 1, 20), deterministic=True), []),
         (small((2, 1, 70), cache_scales="static"), ["unquantized"]),
         (small((2, 4, 70), cache_scales="dynamic"), ["unquantized"]),
-        (in_int8(small((2, 1, 70))), ["unquantized"]),
+        *((in_int8(small((2, 1, 70), k_offset=offset)), ["unquantized"]) for offset in (False, True)),
         (in_int8(small((2, 3, 70), measure="append")), []),
         (small((3, 1, 70), shared_keys=48), ["unshared"]),
         (small((2, 40, 70)), ["contiguous"]),

@@ -51,7 +51,7 @@ kind = {"dtype": "bfloat16", "head_dim": 64}
 precompile(**kind, fp8=True, int8=True, e4m3=True)
 precompile(**kind, dense_mask=True)
 precompile_paged(**kind, fp8_scales="static")
-precompile_paged(**kind, int8_cache=True)
+precompile_paged(**kind, int8_cache=True, k_offset=True)
 def files():
     return sorted(path.name for path in pathlib.Path(os.environ["ONCHIP_CACHE_DIR"]).rglob("*"))
 before = files()
@@ -67,7 +67,7 @@ int8 = (*torch.zeros(2, 8, 16, 2, 64, dtype=torch.int8, device="cuda"), table, t
 scales = {name: torch.ones(8, 16, 2, device="cuda") for name in ("k_scale", "v_scale")}
 for rows in (q[:1, :1], q.view(1, 128, 2, 64), q.view(1, 128, 2, 64).repeat(1, 1, 8, 1)):
     onchip.paged_attention(rows, k, v, table, table.new_tensor([128]), k_scale=0.5, v_scale=0.5)
-    onchip.paged_attention(rows, *int8, **scales)
+    onchip.paged_attention(rows, *int8, k_offset=q[0, 0], **scales)
 assert files() == before, set(files()) - set(before)
 """
     run_python("-c", script, ONCHIP_CACHE_DIR=str(tmp_path))

@@ -49,6 +49,7 @@ class Case(Sizes):
     mix: tuple[tuple[int, int, int], ...] = ()  # (sequences, queries, keys) of each part of an uneven batch
     cache_scales: Scales | None = None  # of an 8-bit cache
     int8_cache: bool = False  # in place of FP8
+    k_offset: bool = False
     shared_keys: int = 0  # the length of a prefix that all sequences share
     tree: bool = False  # the queries are a binary tree of drafts
     deterministic: bool = False
@@ -130,6 +131,7 @@ class Case(Sizes):
             "softcap": self.softcap,
             f"page{self.page_size}": self.page_size,
             f"{'int8' if self.int8_cache else 'fp8'} {self.cache_scales}": self.cache_scales,
+            "k_offset": self.k_offset,
             f"top {self.top_k}": self.top_k,
             f"shared {self.shared_keys}": self.shared_keys,
             "tree": self.tree,

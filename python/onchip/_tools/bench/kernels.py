@@ -34,7 +34,7 @@ def _compilers_of(case: Case) -> list["partial[None]"]:
     if case.top_k:
         keywords["indices"] = True
     if case.page_size:
-        keywords |= {"page_size": case.page_size, "deterministic": case.deterministic}
+        keywords |= {"page_size": case.page_size, "k_offset": case.k_offset, "deterministic": case.deterministic}
         keywords |= {"int8_cache": True} if case.int8_cache else {"fp8_scales": case.cache_scales}
         return [partial(precompile_paged, share_prefixes=case.shared_keys > 0, **keywords)]
     keywords |= {"backward": case.measure == "backward", "dense_mask": case.is_masked}

@@ -33,6 +33,7 @@ class Step:
     kv_lens: Tensor
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
+    k_offset: Tensor | None = None
 
 
 def lineup(case: Case, device: str) -> Lineup:
@@ -100,7 +101,7 @@ def _random_step(case: Case, generator: torch.Generator) -> Step:
 
 def _quantized(case: Case, step: Step) -> Step:
     if case.int8_cache:
-        return _in_int8(step)
+        return _in_int8(case, step)
     sides = (0, 1, 3) if case.cache_scales == "static" else (3,)
 
     def quantize(cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,14 +112,16 @@ def _quantized(case: Case, step: Step) -> Step:
     return replace(step, k_cache=k_cache, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
 
 
-def _in_int8(step: Step) -> Step:
-    """Only append_kv can fill such a cache, because it rotates K."""
+def _in_int8(case: Case, step: Step) -> Step:
+    """append_kv fills it, because K is stored rotated."""
     k, v = step.k_cache, step.v_cache
     k_cache, v_cache = (torch.empty_like(x, dtype=torch.int8) for x in (k, v))
     k_scale, v_scale = (x.new_empty(x.shape[:3], dtype=torch.float32) for x in (k, v))
     slots = torch.arange(k.shape[0] * k.shape[1], device=k.device)
-    onchip.append_kv(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots=slots, k_scale=k_scale, v_scale=v_scale)
-    return replace(step, k_cache=k_cache, v_cache=v_cache, k_scale=k_scale, v_scale=v_scale)
+    offset = k[0].float().mean(0) if case.k_offset else None
+    cache: dict[str, Any] = {"k_cache": k_cache, "v_cache": v_cache, "k_scale": k_scale, "v_scale": v_scale}
+    onchip.append_kv(k.flatten(0, 1), v.flatten(0, 1), slots=slots, k_offset=offset, **cache)
+    return replace(step, k_offset=offset, **cache)
 
 
 def _binary_tree(drafts: int, device: str) -> Tensor:

@@ -96,7 +96,7 @@ def decode_cases() -> list[Case]:
         paged((128, 1, 4096), head_dim=64),
         paged((32, 1, 4096), heads=(16, 8), head_dim=256),
         *(replace(many, cache_scales=scales) for scales in SCALES),
-        in_int8(many),
+        *(replace(in_int8(many), k_offset=k_offset) for k_offset in (False, True)),
         *(replace(case, deterministic=True) for case in (short, long, many, uneven)),
         replace(paged((64, 1, 32768 + 512)), shared_keys=32768),
     ]
