@@ -54,11 +54,11 @@ CallArgs read_call(const CallKind& kind, Inputs inputs, OptionReader& option, nb
   CallArgs args;
   read_options(option, args);
   const nb::handle quantized_shapes = option.object("quantized_shapes"_key);
-  int32_t quantized_to = ONCHIP_PRECISION_FP8;
-  if (quantized_shapes) option.precision("quantized_to"_key, quantized_to);
   const nb::handle prepared_mask_shape = option.object("prepared_mask_shape"_key);
   const nb::handle heads_first = option.object("heads_first"_key);
-  if (option.has_unread()) {  // so that a call without functions pays for no lookup
+  int32_t quantized_to = ONCHIP_PRECISION_FP8;
+  if (option.has_unread()) {  // so that a call without these pays for no lookup
+    option.precision("quantized_to"_key, quantized_to);
     read_functions(option, args);
     option.finish();
   }

@@ -3,9 +3,11 @@
 All of them can be traced by torch.compile, and take NumPy's scalars and symbolic values.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+
+Precision = Literal["fp8", "int8"]
 
 _LEAST_SCALE, _MOST_SCALE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 

@@ -9,7 +9,7 @@ from onchip._api.framework import calls_for, function_calls_for
 from onchip._arguments import Inputs, Options
 from onchip._layout import out_shape
 from onchip._opaque import PreparedMask, QuantizedOperand, TiledMask, opened
-from onchip._scalars import checked_scale, flag
+from onchip._scalars import Precision, checked_scale, flag
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
     Array = TypeVar("Array", NDArray[Any], Tensor)
 
-    Precision: TypeAlias = Literal["fp8", "int8"]
     ScoreMod: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     MaskMod: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 

@@ -8,13 +8,13 @@ from onchip import _torch
 from onchip._api.framework import calls_for
 from onchip._arguments import Inputs
 from onchip._opaque import PreparedMask, QuantizedOperand, TiledMask
-from onchip._scalars import require_precision
+from onchip._scalars import Precision, require_precision
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch import device as Device
 
-    from onchip._api.attention import Array, MaskMod, Precision
+    from onchip._api.attention import Array, MaskMod
 
 
 def quantize(

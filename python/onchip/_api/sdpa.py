@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from onchip import _torch
-from onchip._scalars import flag, require_precision
+from onchip._scalars import Precision, flag, require_precision
 
 if TYPE_CHECKING:
     from collections.abc import Callable
     from contextlib import AbstractContextManager
 
     from torch import Tensor
-
-    from onchip._api.attention import Precision
 
 
 def scaled_dot_product_attention(

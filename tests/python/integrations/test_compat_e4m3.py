@@ -60,7 +60,8 @@ def test_a_call_is_the_librarys_alone(device):
     stored, descales, _ = operands(*randn(3, 2, 40, 2, 128, seed=0, device=device))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         out = flash_attn_func(*stored, **descales)
-    assert [event.name for event in profile.events() if "aten::" in event.name and "empty" not in event.name] == []
+    operators = {event.name for event in profile.events() if "aten::" in event.name and "empty" not in event.name}
+    assert operators <= {"aten::fill_"}  # the tests fill new memory with NaN
     assert_same_bits(out, onchip.attention(*stored, **descales))
 
 

@@ -17,7 +17,7 @@ def run(*flags):
 
 
 def test_every_mode_has_its_own_figure_near_that_of_16_bits(capsys):
-    run("--windows", "1", "--length", "64")
+    run("--windows", "1", "--length", "256")
     rows = [line.rsplit(maxsplit=2) for line in capsys.readouterr().out.splitlines()[1:]]
     found = {name: float(figure) for name, figure, _ in rows}
     assert list(found) == list(TOOL["modes"]({}))

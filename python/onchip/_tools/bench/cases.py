@@ -6,6 +6,7 @@ from math import prod
 from typing import Literal
 
 from onchip._layout import SCALED_CHANNELS
+from onchip._scalars import Precision
 from onchip._tools.explain.call import Sizes
 from onchip._tools.text import DTYPE_NAMES, head_dims_label
 
@@ -58,7 +59,7 @@ class Case(Sizes):
     model: str = ""  # that has such a layer
 
     @property
-    def precision(self) -> Literal["fp8", "int8"] | None:
+    def precision(self) -> Precision | None:
         return "fp8" if self.fp8 else "int8" if self.int8 else None
 
     @property

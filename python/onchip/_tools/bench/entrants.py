@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from types import ModuleType
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import onchip
+from onchip._scalars import Precision
 from onchip._tools.bench import flash_attention
 from onchip._tools.bench.cases import Case
 from onchip._tools.bench.results import (
@@ -173,7 +174,7 @@ def _through_interface(module: ModuleType, case: Case, inputs: Inputs, **keyword
     return forward
 
 
-def _ours_on_quantized(case: Case, inputs: Inputs, precision: Literal["fp8", "int8"]) -> Forward:
+def _ours_on_quantized(case: Case, inputs: Inputs, precision: Precision) -> Forward:
     window = None if case.window is None else (case.window, 0)
     operands = onchip.quantize(inputs.q, inputs.k, inputs.v, precision=precision)
     return partial(onchip.attention, *operands, causal=case.causal, window=window)

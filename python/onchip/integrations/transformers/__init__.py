@@ -1,11 +1,10 @@
 """onchip as an attention implementation of Hugging Face transformers."""
 
 from functools import partial
-from typing import Literal
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from onchip._scalars import require_precision
+from onchip._scalars import Precision, require_precision
 from onchip.integrations.transformers import _batching
 from onchip.integrations.transformers._attention import attention
 from onchip.integrations.transformers._mask import describe
@@ -14,7 +13,7 @@ from onchip.integrations.transformers._models import check_models
 __all__ = ["register"]
 
 
-def register(*, precision: Literal["fp8", "int8"] | None = None) -> None:
+def register(*, precision: Precision | None = None) -> None:
     """Makes `attn_implementation="onchip"` valid. Call it before a model is built or switched.
 
     Args:
