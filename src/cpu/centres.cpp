@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace onchip::cpu {
 
@@ -50,6 +51,10 @@ KeyCentres::KeyCentres(Matrix keys, int count, int dim) : dim_(dim) {
     to_mean += all[sample].to[kMeanKey];
   }
   for (int sample = 0; sample < recipe::kKeySamples; ++sample) mixed_ = mixed_ || all[sample].is_apart(sample, nearest);
+  for (int key = 0; key < count; ++key) {
+    const float* const row = keys.row(key);
+    mixed_ = mixed_ || recipe::mean_is_too_long(std::inner_product(row, row + dim, row, 0.0F), to_origin, to_mean);
+  }
   if (!mixed_ && !recipe::mean_stands_out(to_origin, to_mean)) centres_[kMeanKey] = {};
 }
 

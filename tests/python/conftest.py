@@ -57,6 +57,11 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["fp8", "int8"])
+def precision(request):
+    return request.param
+
+
 @pytest.fixture
 def data_dependent_values():
     """Lets older compilers trace these, as fullgraph=True does by itself in newer ones."""

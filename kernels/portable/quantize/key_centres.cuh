@@ -19,23 +19,31 @@ class KeyCentres {
   // Returns whether the block is mixed. It writes the centres to their rows of the block, and their scales.
   ONCHIP_INLINE bool find(u8* centre_rows, KeyBlock& block) const {
     const int warp = rows_.first / kWarpRows, lane = ptx::lane();
-    if (warp < recipe::kKeySamples / 8) measure_sample(8 * warp + lane / 4, kNoCentre);
+#pragma unroll 1
+    for (int key = rows_.first + row_of_quad(); key < rows_.end(); key += 8)
+      to_origin(key) = distance(&rows_.at<u16>(key, 0), kNoCentre);
     __syncthreads();
     const int judged = lane % recipe::kKeySamples;
-    const u32 wild = __ballot_sync(ptx::kAllLanes, !recipe::is_finite(shared_.distances[judged].to[kNoCentre]));
+    const float length = to_origin(recipe::sampled_key(judged, missing_));
+    const u32 wild = __ballot_sync(ptx::kAllLanes, !recipe::is_finite(length));
     gather_centres(wild);
     __syncthreads();
 #pragma unroll 1
-    for (int sample = lane / 4; sample < recipe::kKeySamples; sample += 8) measure_sample(sample, warp);
+    for (int sample = lane / 4; sample < recipe::kKeySamples; sample += 8)
+      shared_.distances[sample].to[warp] = distance(sample_row(sample), warp);
     __syncthreads();
 
-    const recipe::Distances own = shared_.distances[judged];
+    recipe::Distances own = shared_.distances[judged];
+    own.to[kNoCentre] = length;
     const float nearest = __uint_as_float(__reduce_min_sync(ptx::kAllLanes, __float_as_uint(own.to[kMeanKey])));
-    const bool mixed = wild != 0 || __any_sync(ptx::kAllLanes, own.is_apart(judged, nearest));
+    const float lengths = sum_over_samples(length), spread = sum_over_samples(own.to[kMeanKey]);
+    float shortest = length;
+    for (int key = missing_ + lane; key < kQuantizedBlockKeys; key += 32) shortest = fminf(shortest, to_origin(key));
+    const bool mixed = wild != 0 || __any_sync(ptx::kAllLanes, own.is_apart(judged, nearest) |
+                                                                   recipe::mean_is_too_long(shortest, lengths, spread));
     if (warp == 0) {
-      const bool has_mean =
-          recipe::mean_stands_out(sum_over_samples(own.to[kNoCentre]), sum_over_samples(own.to[kMeanKey]));
-      write_centres(centre_rows, block, mixed ? lane / 4 % kCentres : has_mean ? kMeanKey : kNoCentre);
+      const int common = recipe::mean_stands_out(lengths, spread) ? kMeanKey : kNoCentre;
+      write_centres(centre_rows, block, mixed ? lane / 4 % kCentres : common);
     }
     mixed ? choose_centres() : void(shared_.chosen[threadIdx.x] = KeyScale::of(kMeanKey, kMeanKey).bits);
     __syncthreads();
@@ -69,10 +77,8 @@ class KeyCentres {
     return fragment::quad_sum(sums[0] + sums[1]);
   }
 
-  ONCHIP_INLINE void measure_sample(int sample, int centre) const {
-    const float found = distance(sample_row(sample), centre);
-    if (ptx::lane() % 4 == 0) shared_.distances[sample].to[centre] = found;
-  }
+  // Kept in the spare bytes of the key's row.
+  ONCHIP_INLINE float& to_origin(int key) const { return rows_.at<float>(key, kDepth); }
 
   // Bit i of `wild` says that sample i counts as zeros. The mean is rounded to K's type, as the keys are.
   ONCHIP_INLINE void gather_centres(u32 wild) const {

@@ -20,7 +20,6 @@ class KeyQuantizer {
     rows_.start_loading(params_.k, params_.head_dim, tile_);
     meanwhile();
     rows_.finish_loading();
-    __syncthreads();
     const bool mixed = KeyCentres(rows_, tile_.missing).find(stored_row(kQuantizedBlockKeys), key_block());
 
     Extremes peaks;

@@ -28,7 +28,8 @@ View as_pairs(const View& view) {
 void read_eight_bits(ForwardParams& params, const Attention& problem, const plan::ForwardLaunch& part,
                      const Quantize& operands) {
   const QuantizedLayout layout = plan::quantized_layout(problem);
-  params.quantized = quantized_inputs(operands, layout, part.first_query);
+  params.quantized =
+      quantized_inputs(operands, layout, part.first_query, plan::shifts_rows(problem, params.work.splits.value()));
   params.promotion_blocks = params.work.block_keys.ceil(kPromotionKeys);
   if (problem.descaled()) {
     Attention pairs = part.problem;
@@ -61,7 +62,9 @@ Params common_params(const Attention& problem, const plan::ForwardPlan& plan) {
 void run_sm80(const Kernel& kernel, const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue,
               const std::optional<Quantize>& operands) {
   sm80::ForwardParams params = sm80_params(problem, plan);
-  if (operands) params.quantized = quantized_inputs(*operands, plan::quantized_layout(problem, true), 0);
+  if (operands)
+    params.quantized = quantized_inputs(*operands, plan::quantized_layout(problem, true), 0,
+                                        plan::shifts_rows(problem, plan.work.splits.value()));
   params.k.numbers = by_origin(problem.k, problem);
   params.v.numbers = by_origin(problem.v, problem);
   launch_forward(kernel, params, problem, plan, queue);

@@ -32,14 +32,14 @@ void quantize_queries(const Quantize& problem, const Machine& machine, void* str
   const Attention& inputs = problem.inputs;
   const QuantizedLayout layout = plan::quantized_layout(inputs, !machine.arch->wgmma);
   const int runs = ceil_div(inputs.q_tokens, QuantizeQueriesConfig::kTokens);
-  QuantizeQueriesParams params{.inputs = quantized_inputs({inputs, nullptr, problem.k_out, problem.v_out}, layout, 0),
-                               .sequences = plan::sequences_of(inputs),
-                               .heads = Divisor(inputs.heads),
-                               .group = Divisor(inputs.heads / inputs.kv_heads),
-                               .runs = Divisor(max(runs, 1)),
-                               .queries = part_of<u8>(problem.q_out, 0),
-                               .scales = part_of<QueryScale>(problem.q_out, layout.q_scales_at())};
-  params.inputs.shifts = true;
+  const QuantizeQueriesParams params{
+      .inputs = quantized_inputs({inputs, nullptr, problem.k_out, problem.v_out}, layout, 0, true),
+      .sequences = plan::sequences_of(inputs),
+      .heads = Divisor(inputs.heads),
+      .group = Divisor(inputs.heads / inputs.kv_heads),
+      .runs = Divisor(max(runs, 1)),
+      .queries = part_of<u8>(problem.q_out, 0),
+      .scales = part_of<QueryScale>(problem.q_out, layout.q_scales_at())};
   run(inputs, machine, queries_config(inputs, layout), i64{inputs.tensor_batch()} * runs * inputs.heads,
       4 * QuantizeQueriesConfig::kTokens, &params, stream);
 }
@@ -55,7 +55,8 @@ KernelFamily quantize_family(const Attention& inputs, const Arch& arch) {
   return family;
 }
 
-QuantizedInputs quantized_inputs(const Quantize& operands, const QuantizedLayout& layout, int first_query) {
+QuantizedInputs quantized_inputs(const Quantize& operands, const QuantizedLayout& layout, int first_query,
+                                 bool shifts) {
   const Attention& problem = operands.inputs;
   const auto rows = [&](const View& view) { return by_origin(plan::from_token(view, first_query), problem); };
   const bool centred = layout.centred_values && plan::centres_values(problem);
@@ -70,7 +71,7 @@ QuantizedInputs quantized_inputs(const Quantize& operands, const QuantizedLayout
       .head_dim = problem.head_dim,
       .kv_heads = layout.kv_heads,
       .slots = static_cast<u32>(layout.slots),
-      .shifts = plan::shifts_rows(problem)};
+      .shifts = shifts};
   if (operands.q_out == nullptr) return inputs;
   static_assert(sizeof(QueryScale) == element_bytes(ONCHIP_INT64));
   inputs.q = rows(dense_view(operands.q_out, kFloat16, {problem.q_tokens, problem.heads, layout.depth / 2}));

@@ -10,6 +10,6 @@ namespace onchip::cuda {
 void quantize_keys_and_values(const Quantize& problem, const Machine& machine, void* stream);
 
 // For a kernel whose queries begin with `first_query`. Without a q_out, Q is that of the inputs.
-QuantizedInputs quantized_inputs(const Quantize& operands, const QuantizedLayout& layout, int first_query);
+QuantizedInputs quantized_inputs(const Quantize& operands, const QuantizedLayout& layout, int first_query, bool shifts);
 
 }  // namespace onchip::cuda

@@ -89,8 +89,8 @@ bool centres_values(const Attention& problem) {
   return problem.visibility.hides_nothing() && !problem.masked() && !problem.descaled();
 }
 
-bool shifts_rows(const Attention& problem) {
-  const bool shows = problem.lse.present() || problem.sinks.present() || problem.softcap > 0;
+bool shifts_rows(const Attention& problem, int splits) {
+  const bool shows = problem.lse.present() || splits > 1 || problem.sinks.present() || problem.softcap > 0;
   return shows && !problem.masked() && !problem.descaled();
 }
 

@@ -17,7 +17,6 @@ DENSE, PACKED = Problem(20, 200, causal=True), Problem((30, 70), (100, 131), cau
 
 E4M3 = torch.float8_e4m3fn
 UNIT = {"q_descale": 1, "k_descale": 1, "v_descale": 1}
-each_precision = pytest.mark.parametrize("precision", ["fp8", "int8"])
 
 
 def in_two_steps(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, precision="fp8", **options):
@@ -25,7 +24,6 @@ def in_two_steps(q, k, v, cu_seqlens_q=None, cu_seqlens_k=None, precision="fp8",
     return onchip.attention(*operands, **options)
 
 
-@each_precision
 @each([DENSE, PACKED])
 def test_precision_does_both_steps(problem, precision, device):
     q, k, v, options = problem.make(device)
@@ -41,7 +39,6 @@ def test_int8_is_closer_than_fp8(device):
     assert int8 < fp8
 
 
-@each_precision
 def test_operands_take_their_own_precision_and_either_form_of_mask(precision, device):
     q, k, v, options = DENSE.make(device)
     mask = scattered((20, 200)).to(device)
@@ -51,7 +48,6 @@ def test_operands_take_their_own_precision_and_either_form_of_mask(precision, de
     assert relative_error(out, onchip.attention(q, k, v, mask=mask, **options).double()) < 0.1
 
 
-@each_precision
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(layout, precision, device):
     *tensors, options = DENSE.make(device)
@@ -81,7 +77,6 @@ def test_autocast_applies_as_in_attention(device):
     assert_same_bits(out, in_two_steps(q, k, v, **options))
 
 
-@each_precision
 @each([DENSE, PACKED])
 def test_numpy(problem, precision):
     *tensors, options = problem.make("cpu")
@@ -190,7 +185,6 @@ def test_no_grad_lets_parameters_through(device):
 
 
 @pytest.mark.gpu
-@each_precision
 def test_a_graph_follows_new_values_and_offsets(precision):
     q, k, v, options = PACKED.make("cuda")
     options["precision"] = precision

@@ -1,4 +1,4 @@
-"""FP8 attention against float64, from inputs that try one part of the computation to inputs that try all.
+"""Attention in 8 bits against float64, from inputs that try one part of the computation to inputs that try all.
 
 Each new mix of head dims, mask kind, softcap, ALiBi and sign of the scale costs a GPU compile.
 """
@@ -9,7 +9,7 @@ import torch
 import onchip
 import reference
 from catalogue import each, each_on_devices
-from checks import assert_close, assert_lse, assert_same_bits, check_fp8
+from checks import assert_close, assert_lse, assert_same_bits, check_eight_bits
 from problems import Problem, randn
 
 HEAD_DIMS = [
@@ -68,84 +68,84 @@ MANY_TILES = [
 ]
 
 
-def fp8_attention(q, k, v, **options):
-    return onchip.attention(*onchip.quantize(q, k, v), return_lse=True, **options)
+def attend(q, k, v, precision, **options):
+    return onchip.attention(*onchip.quantize(q, k, v, precision=precision), return_lse=True, **options)
 
 
 @pytest.mark.small
-def test_a_single_key_is_its_own_centre(device):
+def test_a_single_key_is_its_own_centre(precision, device):
     """So nothing is rounded: the LSE tries the shift of each query, and the output the centre of V."""
     q, k, v, _ = Problem(70, 1).make(device)
-    out, lse = fp8_attention(q, k, v)
+    out, lse = attend(q, k, v, precision)
     exact = reference.attention(q, k, v)
     assert_lse(lse, exact[1], q.dtype)
     assert_close("out", out, exact[0], 0.02)
 
 
 @each_on_devices([Problem(40, 300)], gpu_only=[Problem(200, 411, causal=True), Problem(300, 200, window=(50, 20))])
-def test_equal_scores_count_the_keys(problem, device):
+def test_equal_scores_count_the_keys(problem, precision, device):
     """Rounding would hide one key too many or too few among random scores, but not here."""
     q, k, v, options = problem.make(device)
-    _, lse = check_fp8(torch.zeros_like(q), k, v, **options)
+    _, lse = check_eight_bits(torch.zeros_like(q), k, v, precision, **options)
     assert_lse(lse, reference.attention(torch.zeros_like(q), k, v, **options)[1], q.dtype)
 
 
 @pytest.mark.parametrize("dim", [128, pytest.param(256, marks=pytest.mark.gpu)])
-def test_each_query_fetches_the_value_of_its_own_key(dim, device):
+def test_each_query_fetches_the_value_of_its_own_key(dim, precision, device):
     """A wrong token here is a key out of place in a block of V, and a wrong channel a column."""
     _, k, v, _ = Problem(411, batch=1, heads=2, dim=dim).make(device)
-    out, _ = fp8_attention(4 * k, k, v)
+    out, _ = attend(4 * k, k, v, precision)
     assert_close("out", out, v, v.abs() / 12 + 0.03)
 
 
 @each_on_devices([*HEAD_DIMS, *OPTIONS, *PACKED], gpu_only=EDGES_OF_TILES)
-def test_matches_the_reference(problem, device):
+def test_matches_the_reference(problem, precision, device):
     q, k, v, options = problem.make(device)
-    check_fp8(q, k, v, **options)
+    check_eight_bits(q, k, v, precision, **options)
 
 
 @pytest.mark.parametrize("varied", ["q", "k", "v"])
-def test_scales_follow_rows_and_blocks(varied, device):
+def test_scales_follow_rows_and_blocks(varied, precision, device):
     q, k, v, options = Problem(500 if device == "cuda" else 40, 700, heads=2, causal=True).make(device)
     tensors = {"q": q, "k": k, "v": v}
     tokens = torch.arange(tensors[varied].shape[1], device=device)[:, None, None]
     phases = torch.arange(4, device=device).view(2, 1, 2, 1)
     tensors[varied].mul_(2 ** (1.5 * torch.sin(tokens / (3 if varied == "q" else 90) + 2 * phases) - 1))
-    check_fp8(q, k, v, **options)
+    check_eight_bits(q, k, v, precision, **options)
 
 
 @each([Problem(40, 300, causal=True), Problem((20, 70, 3), (200, 300, 1), causal=True, sinks=True)])
-def test_centres_follow_sequences_and_heads(problem, device):
+def test_centres_follow_sequences_and_heads(problem, precision, device):
     q, k, v, options = problem.make(device)
     bounds = options["cu_seqlens_k"].tolist() if "cu_seqlens_k" in options else None
     for seed, tensor in enumerate((k, v)):
         for index, sequence in enumerate(tensor if bounds is None else tensor.tensor_split(bounds[1:-1])):
             sequence += randn(*tensor.shape[-2:], seed=10 * seed + index, device=device)
-    check_fp8(q, k, v, **options)
+    check_eight_bits(q, k, v, precision, **options)
 
 
 @pytest.mark.parametrize("multiprocessors", [pytest.param(1, marks=pytest.mark.gpu), None])
 @each_on_devices(LONG_KEYS[:1], gpu_only=LONG_KEYS[1:])
-def test_long_keys(problem, multiprocessors, device):
+def test_long_keys(problem, multiprocessors, precision, device):
     q, k, v, options = problem.make(device)
-    check_fp8(q, k, v, max_multiprocessors=multiprocessors, **options)
+    check_eight_bits(q, k, v, precision, max_multiprocessors=multiprocessors, **options)
 
 
 @pytest.mark.parametrize("slope", [1, pytest.param(-1, marks=pytest.mark.gpu)])
-def test_scores_that_climb_or_fall_across_many_blocks(slope, device):
+def test_scores_that_climb_or_fall_across_many_blocks(slope, precision, device):
     """A new maximum must reach the sums that were moved aside too."""
     q, k, v, _ = Problem(20, 5_000, batch=1, heads=1, kv_heads=1).make(device)
     ramp = torch.linspace(-1, 1, 5_000, device=device)[:, None]
     q[..., 0], k[..., 0] = 5 * slope, 5 * ramp
     v += ramp[..., None]
-    check_fp8(q, k, v, max_multiprocessors=1)
+    check_eight_bits(q, k, v, precision, max_multiprocessors=1)
 
 
 @pytest.mark.gpu
 @each(MANY_TILES)
-def test_more_tiles_than_multiprocessors(problem):
+def test_more_tiles_than_multiprocessors(problem, precision):
     q, k, v, options = problem.make("cuda")
-    out, lse = check_fp8(q, k, v, **options)
-    again = onchip.attention(q, k, v, precision="fp8", return_lse=True, **options)
+    out, lse = check_eight_bits(q, k, v, precision, **options)
+    again = onchip.attention(q, k, v, precision=precision, return_lse=True, **options)
     assert_same_bits(again[0], out, "out")
     assert_same_bits(again[1], lse, "lse")

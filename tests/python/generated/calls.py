@@ -3,6 +3,7 @@
 import torch
 
 import onchip
+from checks import assert_same_bits
 from generated import inputs
 from generated.caches import Pages
 from generated.inputs import Source, Tokens, storage
@@ -15,14 +16,13 @@ from reference import rotated
 def check(case, device):
     """Gives each result's largest error as a share of its bound, or raises an AssertionError."""
     verdict = Verdict()
-    {"attention": _attention, "fp8": _attention, "paged": _paged, "append": _append, "merge": _merge}[case.kind.call](
-        case, Tokens(case, case.q_lens, device), verdict
-    )
+    call = {"paged": _paged, "append": _append, "merge": _merge}.get(case.kind.call, _attention)
+    call(case, Tokens(case, case.q_lens, device), verdict)
     return verdict.settle()
 
 
 def _attention(case, queries, verdict):
-    device, fp8 = queries.device, case.kind.call == "fp8"
+    device, precision = queries.device, case.kind.precision
     keys = Tokens(case, case.kv_lens, device)
     q, k, v = (tensor.to(case.kind.dtype) for tensor in inputs.qkv(case, device))
     options, keeps = inputs.score_options(case, device), None
@@ -35,7 +35,7 @@ def _attention(case, queries, verdict):
     seed = case.seed * 0x9E37_79B9_7F4A_7C15 % 2**63
     if case.dropout:
         keeps = inputs.dropout_keeps(seed, (len(q), case.heads, queries.longest, keys.longest), case.dropout, device)
-    rounding = _fp8_rounding(v) if fp8 else Rounding.of(q.dtype)
+    rounding = _fp8_rounding(v) if precision else Rounding.of(q.dtype)
     model = Model(q, k, v, queries, keys, rounding, dropout=case.dropout, keeps=keeps, **options)
 
     if case.poison:
@@ -50,18 +50,21 @@ def _attention(case, queries, verdict):
         options["v"] = options["k"][..., : case.kind.v_dim]
     packing = {"cu_seqlens_q": queries.offsets(), "cu_seqlens_k": keys.offsets()} if case.packed else {}
     if case.two_steps:
-        options |= zip("qkv", onchip.quantize(*(options[name] for name in "qkv"), **packing), strict=True)
+        operands = onchip.quantize(*(options[name] for name in "qkv"), precision=precision, **packing)
+        options |= zip("qkv", operands, strict=True)
     else:
-        options |= packing | {"precision": "fp8" if fp8 else None}
+        options |= packing | {"precision": precision}
     if case.dropout:
         options |= {"dropout": case.dropout, "dropout_seed": inputs.upload([seed], device) if case.int64 else seed}
     if case.mask and case.mask.prepared:
         options["mask"] = onchip.prepare_mask(options["mask"])
-    wanted = () if fp8 or case.out else case.wanted
+    wanted = () if precision or case.out else case.wanted
     leaves = {name: options[name].detach().requires_grad_() for name in wanted if name in options}
 
     results = _forward(onchip.attention, options | leaves, case, queries, model, verdict)
-    if fp8:  # its bounds are so wide that errors of their size everywhere would be a fault too
+    if precision and q.is_cuda and not case.out:  # without an LSE, most blocks take other code
+        assert_same_bits(onchip.attention(**options), results[0])
+    if precision:  # its bounds are so wide that errors of their size everywhere would be a fault too
         verdict.add_mean("out", 0.15 + max(min(queries.longest, keys.longest), 1) ** -0.5)
     if leaves:
         _backward(results, leaves, case, queries, keys, model, verdict)

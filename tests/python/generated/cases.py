@@ -21,7 +21,7 @@ class _Brief:
 class Kind(_Brief):
     """What GPU kernels are specialised on. The cases of one kind share their kernels."""
 
-    call: str  # attention, fp8, paged, append or merge
+    call: str  # attention, fp8, int8, paged, append or merge
     dim: int
     v_dim: int
     options: tuple[str, ...] = ()
@@ -36,6 +36,10 @@ class Kind(_Brief):
     @property
     def dtype(self):
         return torch.float16 if "float16" in self else torch.float32 if "float32" in self else torch.bfloat16
+
+    @property
+    def precision(self):
+        return self.call if self.call in ("fp8", "int8") else None
 
     @property
     def has_fp8_cache(self):
@@ -107,7 +111,7 @@ class Case(_Brief):
     wanted: tuple[str, ...] = ("q", "k", "v", "sinks", "bias")
     d_lse: bool = False
     loss_scale: int = 0  # its logarithm to base 2
-    two_steps: bool = False  # FP8 through onchip.quantize
+    two_steps: bool = False  # 8 bits through onchip.quantize
     cache: Cache | None = None
     rotary: Rotary | None = None
 

@@ -14,7 +14,8 @@ _SCORES |= {("odd_scale",): 0.12}
 _ODD_OUT = {("odd_out",): 0.15}
 _CHANCES = {
     "attention": _SCORES | {("dropout",): 0.25, ("mask",): 0.35, ("bias", "float32_bias"): 0.35},
-    "fp8": _SCORES | _ODD_OUT,
+    "fp8": _SCORES | _ODD_OUT | {("mask",): 0.25},
+    "int8": _SCORES | _ODD_OUT | {("mask",): 0.25},
     "paged": _SCORES | _ODD_OUT | {("small_pages",): 0.3, ("static_fp8", "dynamic_fp8"): 0.55},
 }
 CALLS = (*_CHANCES, "append", "merge")
@@ -23,7 +24,7 @@ CALLS = (*_CHANCES, "append", "merge")
 def gpu_kinds(seed):
     """Every pair of the usual head dims, and others with options. Append and merge are not specialised on dims."""
     pairs = [Kind("attention", dim, v_dim) for dim, v_dim in itertools.product(USUAL_DIMS, repeat=2)]
-    counts = {"attention": 48, "fp8": 16, "paged": 20, "append": 12, "merge": 4}
+    counts = {"attention": 48, "fp8": 16, "int8": 16, "paged": 20, "append": 12, "merge": 4}
     drawn = [kind for call, count in counts.items() for kind in drawn_kinds(call, count, seed, "cuda")]
     return pairs + drawn + latent_kinds(seed) + halved_kinds(seed) + unusual_kinds(10, seed, "cuda")
 

@@ -74,7 +74,7 @@ def cases(draw, kind, device):
     if kind.call == "append" and kind.dim > 1 and not _sometimes(draw, 4):
         pairs = draw(st.one_of(st.just(kind.dim // 2), _between(1, kind.dim // 2)))
         fields["rotary"] = Rotary(pairs, *(draw(st.booleans()) for _ in range(3)))
-    if kind.call in ("attention", "fp8", "paged"):
+    if kind.call in ("attention", "fp8", "int8", "paged"):
         fields |= _scores(draw, kind, max(fields["kv_lens"])) | _running(draw, kind, fields["margins"] is not None)
     if kind.call == "attention" and not fields.get("out"):
         fields |= _gradients(draw)
@@ -167,13 +167,13 @@ def _running(draw, kind, packed):
         "deterministic": _sometimes(draw, 4),
         "max_multiprocessors": draw(_one_of(None, 1, 2, 3, 7, None, 30)),
         "hint": draw(_one_of(None, 100, 20, 300)) if packed or kind.call == "paged" else None,
-        "two_steps": kind.call == "fp8" and draw(st.booleans()),
+        "two_steps": bool(kind.precision) and draw(st.booleans()),
     }
     if "odd_out" in kind or _sometimes(draw, 8 if kind.call == "attention" else 3):
-        # Where rows could be aligned, an output that is not would take other kernels; so would float32 in FP8.
+        # Where rows could be aligned, an output that is not would take other kernels; so would float32 in 8 bits.
         usable = layouts.LAYOUTS if kind.v_dim % 8 else layouts.READABLE_ON_GPU
         fields["out"] = draw(_one_of(*(layouts.UNREADABLE_ON_GPU if "odd_out" in kind else usable)))
-        fields["float32_out"] = not (kind.call == "fp8" and "float16" in kind) and draw(st.booleans())
+        fields["float32_out"] = not (kind.precision and "float16" in kind) and draw(st.booleans())
     return fields
 
 

@@ -76,7 +76,7 @@ def test_a_failure_is_shrunk_and_printed_as_a_case(monkeypatch, tmp_path):
 
 def test_no_seed_leaves_out_a_padded_head_dim():
     for seed in range(3):
-        for call in ("attention", "fp8", "paged"):
+        for call in ("attention", "fp8", "int8", "paged"):
             kinds = [kind for kind in gpu_kinds(seed) if kind.call == call]
             assert {-(-kind.dim // 16) for kind in kinds} & {-(-kind.v_dim // 16) for kind in kinds} >= {*range(1, 17)}
 

@@ -16,7 +16,7 @@ EFFORT = float(os.environ.get("ONCHIP_TEST_EFFORT", "1"))
 SHRINK_SECONDS = float(os.environ.get("ONCHIP_TEST_SHRINK_SECONDS", "10"))
 GIVEN = [line for line in os.environ.get("ONCHIP_TEST_CASE", "").splitlines() if line.strip()]
 
-CPU_CASES = {"attention": 140, "fp8": 40, "paged": 60, "append": 30, "merge": 15}
+CPU_CASES = {"attention": 140, "fp8": 40, "int8": 40, "paged": 60, "append": 30, "merge": 15}
 CPU_UNUSUAL_CASES = 120
 GPU_CASES_OF_A_PLAIN_PAIR, GPU_CASES = 24, 40
 

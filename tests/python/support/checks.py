@@ -31,17 +31,22 @@ def assert_attention(out, q, k, v, **options):
     assert_out(out, exact, unfused, q.dtype)
 
 
-def check_fp8(q, k, v, **options):
-    """Allows about the error of exact attention on inputs that are rounded to E4M3, and as much again for weights."""
+def check_eight_bits(q, k, v, precision, **options):
+    """Allows about the error of exact attention on inputs that are rounded to E4M3, and as much again for weights.
+
+    INT8's LSE may be off by only half as much.
+    """
     described = reference_options(q, k, options)
     exact = reference.attention(q, k, v, **described)
     rounded = reference.attention(*(reference.round_to_e4m3(tensor) for tensor in (q, k, v)), **described)
     packing = {name: options.pop(name, None) for name in ("cu_seqlens_q", "cu_seqlens_k")}
-    out, lse = onchip.attention(*onchip.quantize(q, k, v, **packing), return_lse=True, **options)
+    operands = onchip.quantize(q, k, v, precision=precision, **packing)
+    out, lse = onchip.attention(*operands, return_lse=True, **options)
     assert (out.dtype, out.device, lse.dtype) == (q.dtype, q.device, torch.float32)
 
     # The LSE comes first: if it is right, the fault is in V or in the second product.
     error, rounding, _ = _errors("lse", lse.mT[..., None], exact[1].mT[..., None], rounded[1].mT[..., None])
+    rounding = rounding / 2 if precision == "int8" else rounding
     _assert_within("lse", error, 3 * rounding.max() + 0.02, _sides(out))
     _assert_within("lse (root mean square)", _rms(error), 2 * _rms(rounding) + 0.01)
 
@@ -52,6 +57,9 @@ def check_fp8(q, k, v, **options):
     allowed = 3 * _rms(rounding, rows).maximum(_rms(rounding)) + _rms(size) / 16
     _assert_within("out (root mean square of a channel)", _rms(error, rows), allowed, ("channel",))
     _assert_within("out (root mean square)", _rms(error), 1.3 * _rms(rounding) + _rms(size) / 40)
+    # In one call a GPU rounds Q within its kernel, and without an LSE most blocks take other code.
+    if q.is_cuda and q.dtype == torch.bfloat16:
+        assert_same_bits(onchip.attention(q, k, v, precision=precision, **packing, **options), out)
     return out, lse
 
 
