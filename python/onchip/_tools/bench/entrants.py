@@ -180,7 +180,7 @@ def _ours_on_quantized(case: Case, inputs: Inputs, precision: Precision) -> Forw
     return partial(onchip.attention, *operands, causal=case.causal, window=window)
 
 
-def _quantize(inputs: Inputs, precision: Literal["fp8", "int8"]) -> Sequence[torch.Tensor]:
+def _quantize(inputs: Inputs, precision: Precision) -> Sequence[torch.Tensor]:
     onchip.quantize(inputs.q, inputs.k, inputs.v, precision=precision)
     return ()
 
