@@ -10,9 +10,8 @@ namespace onchip::sm80 {
 
 // Where a block begins within the quantiser's. That of a tile without keys lies before all of them.
 ONCHIP_INLINE int key_in_block(const ForwardTile& tile, int first_key) {
-  if constexpr (kKeys == kQuantizedBlockKeys) return 0;
-  return static_cast<u32>(max(first_key - QuantizedLayout::first_key(tile.sequence.lengths.keys), 0)) /
- kKeys % (kQuantizedBlockKeys / kKeys) * kKeys;
+  const u32 keys_before = max(first_key - QuantizedLayout::first_key(tile.sequence.lengths.keys), 0);
+  return kKeys < kQuantizedBlockKeys && keys_before % kQuantizedBlockKeys >= kKeys ? kKeys : 0;
 }
 
 // Does what KeyLoader does. The whole CTA calls each method.
