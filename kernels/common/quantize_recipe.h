@@ -104,10 +104,10 @@ ONCHIP_CONSTEXPR bool mean_is_too_long(float shortest_to_origin, float to_origin
   return mean_stands_out(to_origin, to_mean) && 4 * kKeySamples * shortest_to_origin < to_origin - to_mean;
 }
 
-// Scales of Q and K. How well a row rounds to E4M3 depends on where its scale puts it between two powers of two. So a
-// key tries a few phases, which take its largest magnitude to 448 or somewhat less, and keeps the one with the least
-// squared error. A block of K takes the phase of the row that holds its largest magnitude, since long keys draw the
-// most weight.
+// Scales of Q and K. How well a row rounds to E4M3 depends on where its scale puts it between two powers of two. So
+// each row tries a few phases, which take its largest magnitude to 448 or somewhat less, and keeps the one with the
+// least squared error. A block of K takes the phase of the row that holds its largest magnitude, since long keys draw
+// the most weight.
 
 inline constexpr int kPhases = 3;
 

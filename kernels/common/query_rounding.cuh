@@ -25,11 +25,7 @@ class RoundedQuery : public RoundedRow<kType, kDepth> {
   ONCHIP_INLINE RoundedQuery(const PackedRow<kDepth>& row, const QuantizedInputs& inputs, Place place) {
     const float magnitude = RotatedRow<kDtype, kDepth>(row).hold(held_, recipe::rotation_gain(kDepth));
     const bool is_finite = recipe::is_finite(magnitude);
-#ifdef QPHASE
     const recipe::Peak peak = recipe::Peak::of(is_finite ? magnitude : 0, kType == kE4M3 ? held_.best_phase() : 0);
-#else
-    const recipe::Peak peak = recipe::Peak::of(is_finite ? magnitude : 0, 0);
-#endif
     const float factor = peak.top(kType) * (1 / held_.kMagnitude);
     this->round(held_, factor);
     const float2 sums = kType == kE4M3 ? quad_sums(this->drift(held_, factor, every)) : float2{};
@@ -86,7 +82,7 @@ class RoundedQuery : public RoundedRow<kType, kDepth> {
 template <int kDtype, EightBits kBits, int kDepth>
 class TileQueries {
  public:
-  // Only issues the loads. Rows that do not exist become zeros.
+  // Only issues the loads. Rows that do not exist are zeros, with any scale.
   template <typename Rows>
   ONCHIP_INLINE void fetch(const Rows& rows, bool has_tile = true) {
     const QuantizedInputs& inputs = rows.params.quantized;
@@ -94,12 +90,14 @@ class TileQueries {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Row own = rows.own_row_here(r);
-      const bool exists = has_tile && own.token >= 0 && own.token < tile.first_token + rows.params.work.tile_tokens();
-      const auto at = [&](const View& view) { return view.offset(tile.sequence.q_origin, own.token, own.head); };
+      const auto at = [&](const View& view, int token) { return view.offset(tile.sequence.q_origin, token, own.head); };
       if constexpr (kRounds) {
-        raw_[r].load(inputs.q.template as<const u16>() + at(inputs.q), inputs.head_dim, exists);
+        const bool exists = has_tile && own.token >= 0 && own.token < tile.first_token + rows.params.work.tile_tokens();
+        raw_[r].load(inputs.q.template as<const u16>() + at(inputs.q, own.token), inputs.head_dim, exists);
       } else {
-        stored_[r] = ptx::load_8_bytes(inputs.q_scales.template as<const QueryScale>() + at(inputs.q_scales), exists);
+        const int token = clamped(own.token, 0, tile.sequence.lengths.queries - 1);
+        stored_[r] =
+            ptx::load_8_bytes(inputs.q_scales.template as<const QueryScale>() + at(inputs.q_scales, token), has_tile);
       }
     }
   }
@@ -116,8 +114,7 @@ class TileQueries {
       rounded.write(tile, rows.first + ptx::lane_here() / 4 + 8 * half);
       return rounded.scale;
     } else {
-      const float scale = __uint_as_float(stored_[half].x);
-      return {scale == 0 ? kLeastQuantizedScale : scale, inputs.shifts ? __uint_as_float(stored_[half].y) : 0};
+      return {__uint_as_float(stored_[half].x), inputs.shifts ? __uint_as_float(stored_[half].y) : 0};
     }
   }
 

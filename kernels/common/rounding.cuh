@@ -23,6 +23,24 @@ ONCHIP_INLINE float2 quad_sums(float2 x) { return {fragment::quad_sum(x.x), frag
 // The first channel of the lane's octet in a run.
 ONCHIP_INLINE int octet_of(int run, int lane) { return 32 * run + (lane & 3) * 8; }
 
+ONCHIP_INLINE void butterfly(float& low, float& high) {
+  const float sum = low + high;
+  high = low - high;
+  low = sum;
+}
+
+// Visits the pairs of runs whose butterflies complete a rotation that has been done within each run.
+template <int kDepth, typename Visit>
+ONCHIP_INLINE void join_runs(Visit visit) {
+#pragma unroll
+  for (int bit = 1; bit < recipe::rotation_width(kDepth) / 32; bit *= 2) {
+#pragma unroll
+    for (int run = 0; run < kDepth / 32; ++run) {
+      if ((run & bit) == 0) visit(run, run + bit);
+    }
+  }
+}
+
 // Of 16-bit numbers.
 template <int kDepth>
 struct PackedRow {
@@ -66,35 +84,41 @@ template <int kDepth>
 struct HeldRow : PackedRow<kDepth> {
   static constexpr float kMagnitude = 7;  // 448 but for a power of two, and sums of squares fit float16
 
-  // 129 y = 128 y + y, so rounding it to the 11 bits of float16 rounds y to the 4 bits of E4M3, with the same error.
+  // The squared error of rounding the row times `phase` to E4M3, relative to that. 129 y = 128 y + y, so rounding it to
+  // the 11 bits of float16 rounds y to the 4 bits of E4M3, with the same error.
+  template <bool kIsOne = false>
+  ONCHIP_INLINE float cost_of(float phase) const {
+    u32 squares = 0;
+#pragma unroll
+    for (int i = 0; i < kDepth / 8; ++i) {
+      const u32 x = this->pairs[i / 4][i % 4], y = kIsOne ? x : ptx::multiply_halves(x, both_halves(phase));
+      const u32 error = ptx::multiply_add_halves(y, both_halves(129), ptx::multiply_halves(y, both_halves(-129)));
+      squares = ptx::multiply_add_halves(error, error, squares);
+    }
+    return recipe::quotient(fragment::quad_sum(sum_of_halves(squares)), phase * phase);
+  }
+
   ONCHIP_INLINE int best_phase() const {
     int best = 0;
-    float least = 0;
+    float least = cost_of<true>(1);
 #pragma unroll
-    for (int phase = 0; phase < recipe::kPhases; ++phase) {
-      u32 squares = 0;
-#pragma unroll
-      for (int i = 0; i < kDepth / 8; ++i) {
-        const u32 x = this->pairs[i / 4][i % 4];
-        const u32 y = phase == 0 ? x : ptx::multiply_halves(x, both_halves(recipe::phase(phase)));
-        const u32 error = ptx::multiply_add_halves(y, both_halves(129), ptx::multiply_halves(y, both_halves(-129)));
-        squares = ptx::multiply_add_halves(error, error, squares);
-      }
-      const float size = recipe::phase(phase) * recipe::phase(phase);
-      const float cost = fragment::quad_sum(sum_of_halves(squares)) * (1 / size);
-      if (phase == 0 || cost < least) {
-        best = phase;
-        least = cost;
-      }
+    for (int phase = 1; phase < recipe::kPhases; ++phase) {
+      const float cost = cost_of(recipe::phase(phase));
+      if (cost < least) best = phase, least = cost;
     }
     return best;
+  }
+
+  // The same if all quads hold one row. They then share the phases.
+  ONCHIP_INLINE int best_phase_of_warp() const {
+    const int phase = min(ptx::lane() / 4, recipe::kPhases - 1);
+    return __reduce_min_sync(ptx::kAllLanes, (__float_as_uint(cost_of(recipe::phase(phase))) & ~3U) | phase) & 3;
   }
 };
 
 template <int kDtype, int kDepth>
 struct RotatedRow {
   static constexpr int kRuns = kDepth / 32;
-  static constexpr int kJoinedRuns = recipe::rotation_width(kDepth) / 32;
 
   float x[round_up(kRuns, 2)][8] = {};
 
@@ -121,18 +145,9 @@ struct RotatedRow {
       }
       for (int i = 0; i < 16; ++i) x[run + i / 8][i % 8] = sums[i % 8 / 2][i / 8 * 2 + i % 2];
     }
-#pragma unroll
-    for (int bit = 1; bit < kJoinedRuns; bit *= 2) {
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        if (run & bit) continue;
-        for (int i = 0; i < 8; ++i) {
-          const float low = x[run][i], high = x[run + bit][i];
-          x[run][i] = low + high;
-          x[run + bit][i] = low - high;
-        }
-      }
-    }
+    join_runs<kDepth>([&](int low, int high) {
+      for (int i = 0; i < 8; ++i) butterfly(x[low][i], x[high][i]);
+    });
   }
 
   // Returns the largest magnitude of `gain` times the row, which is not finite unless the whole row is.

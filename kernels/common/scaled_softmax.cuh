@@ -23,15 +23,9 @@ template <bool kCentred>
 class ScaledSoftmax {
  public:
   struct Block {
-    ScoreLine line;  // before move(), without the running max
     float exponent;
     bool promotes;  // the max falls as far as suits this block
     bool uneven;    // its keys have exponents of their own, above the block's, which are part of the scores
-  };
-
-  struct Move {
-    bool moved = false, fell = false;
-    float correction[2];  // of the output so far
   };
 
   ONCHIP_INLINE void reset() {
@@ -39,63 +33,54 @@ class ScaledSoftmax {
     least_exponent_ = -kMinusInfinity;
   }
 
-  // A block with a lower exponent reviews the max: that was set by a row's first block alone, or under far larger
-  // values.
-  ONCHIP_INLINE float least_exponent() const { return least_exponent_; }
-
-  // Moves the max if it must, and puts it into the block's line. A kUsual block neither promotes nor reviews.
-  template <bool kUsual, int kCount>
-  ONCHIP_INLINE Move move(float (&scores)[kCount], Block& block) {
-    float highest[2];  // NaN counts as the largest
-#pragma unroll
-    for (int r = 0; r < 2; ++r)
-      highest[r] = kCentred ? fragment::row_max_if_positive<true>(scores, r) : fragment::row_max<true>(scores, r);
-    ScoreLine& line = block.line;
-    const bool reviews = !kUsual && block.exponent < least_exponent_;
-    bool steady = kUsual || !(reviews | block.promotes);
+  // Turns scores into P, and takes the running max out of their line. If the max moves, it calls rescale(correction,
+  // fell) for the output so far.
+  template <int kCount, typename Rescale>
+  ONCHIP_INLINE void weigh(u32 (&p)[kCount / 4], float (&scores)[kCount], ScoreLine& line, Block block,
+                           Rescale rescale) {
     const ScoreLine unmoved{{line.gain[0], line.gain[1]},
                             {line.offset[0] - reference_[0], line.offset[1] - reference_[1]}};
-    for (int r = 0; r < 2; ++r) steady &= code(highest[r], unmoved, r) <= kLargestCode;
-    if (__all_sync(ptx::kAllLanes, steady)) return line = unmoved, Move{};
+    bool steady = !block.promotes & (block.exponent >= least_exponent_);
+    float highest[2];  // NaN counts as the largest
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      highest[r] = kCentred ? fragment::row_max_if_positive<true>(scores, r) : fragment::row_max<true>(scores, r);
+      steady &= code(highest[r], unmoved, r) <= kLargestCode;
+    }
+    if (__all_sync(ptx::kAllLanes, steady)) {
+      line = unmoved;
+    } else {
+      move(scores, highest, line, block, rescale);
+    }
+    round(p, scores, line);
+  }
 
-    for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max_or_nan(highest[r]);
-    if (kCentred && __any_sync(ptx::kAllLanes, (highest[0] == 0) | (highest[1] == 0))) {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max_or_nan(fragment::row_max<true>(scores, r));
-    }
-    float top[2];
-    bool sees = false, lags = false, begins = false;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      // A block must leave no trace in a row that sees none of it, whatever its scales are.
-      if (highest[r] == kMinusInfinity) line.gain[r] = 1, line.offset[r] = 0;
-      top[r] = level(highest[r], line, r);
-      if (!(top[r] < -kMinusInfinity)) total_[r] = kNaN;  // P's bytes cannot carry it
-      sees |= top[r] != kMinusInfinity;
-      lags |= top[r] < reference_[r] - kLag;
-      begins |= top[r] > kMinusInfinity && reference_[r] == kMinusInfinity;
-    }
-    sees = kUsual || __any_sync(ptx::kAllLanes, sees);
-    Move result{true, !kUsual && sees && (block.promotes || (reviews && __any_sync(ptx::kAllLanes, lags)))};
-    bool extreme = false;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float next = reference_[r];
-      if (result.fell)
-        next = fminf(next, fmaxf(top[r] + kSlack, next + ptx::log2(total_[r]) + block.exponent - kDepth));
-      next = fmaxf(next, top[r]);
-      result.correction[r] = next == reference_[r] ? 1.F : ptx::exp2(reference_[r] - next);
-      total_[r] *= result.correction[r];
-      reference_[r] = next;
-      extreme |= fabsf(finite_reference(r)) >= kExtreme || fabsf(line.offset[r]) >= 256 * kExtreme;
-    }
-    if (sees) least_exponent_ = fmaxf(reviews ? kMinusInfinity : least_exponent_, block.exponent - 2);
-    if (__any_sync(ptx::kAllLanes, begins | extreme | (!kUsual && sees && block.uneven))) {
-      least_exponent_ = -kMinusInfinity;
-      if (__any_sync(ptx::kAllLanes, extreme)) return subtract_max(scores, line), result;
-    }
-    for (int r = 0; r < 2; ++r) line.offset[r] -= finite_reference(r);
-    return result;
+  // `sum` is of the whole row, and without V's scale.
+  ONCHIP_INLINE void add(int r, float sum, float factor = 1) { total_[r] = fmaf(sum, factor, total_[r]); }
+
+  // The row's sum of P is total * 2^offset. A row without keys has total 0.
+  ONCHIP_INLINE float total(int r) const { return total_[r]; }
+  ONCHIP_INLINE float offset(int r) const { return reference_[r]; }
+
+ private:
+#ifndef TOP
+#define TOP 6
+#endif
+  static constexpr float kTop = TOP;
+  // The max is reviewed in the block after it rose by kLeap bits, and in one whose values are far smaller.
+  static constexpr float kLeap = 7;
+  // A reviewed max falls if a row's block lies kLag bits below it. It stops kSlack above, or it would soon rise again.
+  static constexpr float kLag = 4, kSlack = 2;
+  static constexpr float kDepth = 45 - kTop;  // bits below the total; lower P no longer counts, and sums could overflow
+
+  // Between two powers of two, E4M3 runs straight and so above the exponential, by 0.46 of a step on average. Taking
+  // off a little less than half a step cancels that, and leaves the powers themselves exact.
+  static constexpr float kCodesInOctave = 8;
+  static constexpr float kCodeOfOne = 7 * kCodesInOctave - 0.45F;
+  static constexpr float kLargestCode = 126.49F;  // the next is NaN
+
+  static ONCHIP_INLINE float code(float score, const ScoreLine& line, int r) {
+    return fmaf(score, kCodesInOctave * line.gain[r], fmaf(line.offset[r], kCodesInOctave, kCodeOfOne));
   }
 
   // As the left operand of P V, which wants a thread's four keys of a row side by side. V's keys are permuted to match,
@@ -110,30 +95,46 @@ class ScaledSoftmax {
     }
   }
 
-  // `sum` is of the whole row, and without V's scale.
-  ONCHIP_INLINE void add(int r, float sum, float factor = 1) { total_[r] = fmaf(sum, factor, total_[r]); }
+  template <int kCount, typename Rescale>
+  ONCHIP_INLINE void move(float (&scores)[kCount], float (&highest)[2], ScoreLine& line, Block block, Rescale rescale) {
+    for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max_or_nan(highest[r]);
+    if (kCentred && __any_sync(ptx::kAllLanes, (highest[0] == 0) | (highest[1] == 0))) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max_or_nan(fragment::row_max<true>(scores, r));
+    }
+    enum : u32 { kSees = 1, kLags = 2, kLeaps = 4, kIsExtreme = 8 };
+    float top[2];
+    u32 found = 0;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      // A block must leave no trace in a row that sees none of it, whatever its scales are.
+      if (highest[r] == kMinusInfinity) line.gain[r] = 1, line.offset[r] = 0;
+      top[r] = level(highest[r], line, r);
+      if (!(top[r] < -kMinusInfinity)) total_[r] = kNaN;  // P's bytes cannot carry it
+      const bool is_extreme = top[r] >= kExtreme || fabsf(finite_reference(r)) >= kExtreme ||
+                              (top[r] <= -kExtreme && top[r] > reference_[r]) ||
+                              fabsf(line.offset[r]) >= 256 * kExtreme;
+      found |= (top[r] != kMinusInfinity ? kSees : 0) | (top[r] < reference_[r] - kLag ? kLags : 0) |
+               (top[r] > reference_[r] + kLeap ? kLeaps : 0) | (is_extreme ? kIsExtreme : 0);
+    }
+    found = __reduce_or_sync(ptx::kAllLanes, found);
+    const bool sees = (found & kSees) != 0, reviews = block.exponent < least_exponent_;
+    const bool falls = sees && (block.promotes || __any_sync(ptx::kAllLanes, reviews && (found & kLags) != 0));
+    if (sees) least_exponent_ = fmaxf(reviews ? kMinusInfinity : least_exponent_, block.exponent - 2);
+    if ((found & (kLeaps | kIsExtreme)) != 0 || (sees && block.uneven)) least_exponent_ = -kMinusInfinity;
 
-  // The row's sum of P is total * 2^offset. A row without keys has total 0.
-  ONCHIP_INLINE float total(int r) const { return total_[r]; }
-  ONCHIP_INLINE float offset(int r) const { return reference_[r]; }
-
- private:
-#ifndef TOP
-#define TOP 7
-#endif
-  static constexpr float kTop = TOP;
-  // A reviewed max falls if a row's block lies kLag bits below it. It stops kSlack above, or it would soon rise again.
-  static constexpr float kLag = 4, kSlack = 2;
-  static constexpr float kDepth = 38;  // bits below the total; lower P no longer counts, and sums could overflow
-
-  // Between two powers of two, E4M3 runs straight and so above the exponential, by 0.46 of a step on average. Taking
-  // off a little less than half a step cancels that, and leaves the powers themselves exact.
-  static constexpr float kCodesInOctave = 8;
-  static constexpr float kCodeOfOne = 7 * kCodesInOctave - 0.45F;
-  static constexpr float kLargestCode = 126.49F;  // the next is NaN
-
-  static ONCHIP_INLINE float code(float score, const ScoreLine& line, int r) {
-    return fmaf(score, kCodesInOctave * line.gain[r], fmaf(line.offset[r], kCodesInOctave, kCodeOfOne));
+    float correction[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float lowest = fmaxf(top[r] + kSlack, reference_[r] + ptx::log2(total_[r]) + block.exponent - kDepth);
+      const float next = fmaxf(falls ? fminf(reference_[r], lowest) : reference_[r], top[r]);
+      correction[r] = next == reference_[r] ? 1.F : ptx::exp2(reference_[r] - next);
+      total_[r] *= correction[r];
+      reference_[r] = next;
+    }
+    rescale(correction, falls);
+    if ((found & kIsExtreme) != 0) return subtract_max(scores, line);
+    for (int r = 0; r < 2; ++r) line.offset[r] -= finite_reference(r);
   }
 
   // The reference that would map this score to 2^kTop.
@@ -154,7 +155,7 @@ class ScaledSoftmax {
 
   float reference_[2];  // the running max of log2 of P times V's scale, less kTop
   float total_[2];
-  float least_exponent_;
+  float least_exponent_;  // a block with a lower one reviews the max
 };
 
 }  // namespace onchip

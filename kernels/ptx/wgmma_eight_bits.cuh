@@ -5,6 +5,9 @@
 
 namespace onchip::ptx {
 
+// Leaves a float's bits in the integer's register. With a cast, the compiler would keep both, and spill.
+ONCHIP_INLINE void convert_in_place(int& x) { asm volatile("cvt.rn.f32.s32 %0, %0;" : "+r"(x)); }
+
 // clang-format off
 #define ONCHIP_FIRST_INTEGERS(a, b, c, e) "+r"(d[a]), "+r"(d[b]), "+r"(d[c]), "+r"(d[e])
 #define ONCHIP_MORE_INTEGERS(a, b, c, e) , ONCHIP_FIRST_INTEGERS(a, b, c, e)

@@ -17,20 +17,21 @@ class KeyCentres {
   ONCHIP_INLINE KeyCentres(WarpRows<kDepth> rows, int missing) : rows_(rows), shared_(rows.shared), missing_(missing) {}
 
   // Returns whether the block is mixed. It writes the centres to their rows of the block, and their scales.
-  ONCHIP_INLINE bool find(u8* centre_rows, KeyBlock& block) const {
-    const int warp = rows_.first / kWarpRows, lane = ptx::lane();
+  ONCHIP_INLINE bool find(u8* centre_rows, KeyBlock& block) {
+    const int warp = rows_.first / kWarpRows, lane = ptx::lane(), judged = lane % recipe::kKeySamples;
+    for (int at = threadIdx.x; at < kDepth; at += kQuantizedBlockKeys) shared_.zeros[at] = 0;
 #pragma unroll 1
     for (int key = rows_.first + row_of_quad(); key < rows_.end(); key += 8)
-      to_origin(key) = distance(&rows_.at<u16>(key, 0), kNoCentre);
+      to_origin(key) = distance(row(key), nullptr);
     __syncthreads();
-    const int judged = lane % recipe::kKeySamples;
     const float length = to_origin(recipe::sampled_key(judged, missing_));
-    const u32 wild = __ballot_sync(ptx::kAllLanes, !recipe::is_finite(length));
-    gather_centres(wild);
+    sample_ = recipe::is_finite(length) ? row(recipe::sampled_key(judged, missing_)) : shared_.zeros;
+    find_mean(warp);
     __syncthreads();
+    const u16* const own_centre = centre(warp);
 #pragma unroll 1
     for (int sample = lane / 4; sample < recipe::kKeySamples; sample += 8)
-      shared_.distances[sample].to[warp] = distance(sample_row(sample), warp);
+      shared_.distances[sample].to[warp] = distance(sample_row(sample), own_centre);
     __syncthreads();
 
     recipe::Distances own = shared_.distances[judged];
@@ -38,13 +39,14 @@ class KeyCentres {
     const float nearest = __uint_as_float(__reduce_min_sync(ptx::kAllLanes, __float_as_uint(own.to[kMeanKey])));
     const float lengths = sum_over_samples(length), spread = sum_over_samples(own.to[kMeanKey]);
     float shortest = length;
-    for (int key = missing_ + lane; key < kQuantizedBlockKeys; key += 32) shortest = fminf(shortest, to_origin(key));
-    const bool mixed = wild != 0 || __any_sync(ptx::kAllLanes, own.is_apart(judged, nearest) |
-                                                                   recipe::mean_is_too_long(shortest, lengths, spread));
-    if (warp == 0) {
-      const int common = recipe::mean_stands_out(lengths, spread) ? kMeanKey : kNoCentre;
-      write_centres(centre_rows, block, mixed ? lane / 4 % kCentres : common);
-    }
+    for (int key = lane; key < kQuantizedBlockKeys; key += 32)
+      shortest = fminf(shortest, to_origin(max(key, missing_)));
+    const bool mixed = __any_sync(ptx::kAllLanes, !recipe::is_finite(length) | own.is_apart(judged, nearest) |
+                                                      recipe::mean_is_too_long(shortest, lengths, spread));
+    const u16* const common = recipe::mean_stands_out(lengths, spread) ? shared_.mean : shared_.zeros;
+#pragma unroll 1
+    for (int number = warp; number < (mixed ? kCentres : 1); number += kConfig.kWarps)
+      write_centres({number, mixed ? number + 1 : kCentres}, mixed ? centre(number) : common, centre_rows, block);
     mixed ? choose_centres() : void(shared_.chosen[threadIdx.x] = KeyScale::of(kMeanKey, kMeanKey).bits);
     __syncthreads();
     return mixed;
@@ -58,90 +60,116 @@ class KeyCentres {
     return x;
   }
 
+  ONCHIP_INLINE const u16* row(int key) const { return &rows_.at<u16>(key, 0); }
+
   ONCHIP_INLINE const u16* sample_row(int sample) const {
-    return &rows_.at<u16>(recipe::sampled_key(sample, missing_), 0);
+    return row(0) + __shfl_sync(ptx::kAllLanes, static_cast<int>(sample_ - row(0)), sample);
   }
 
-  // Squared.
-  ONCHIP_INLINE float distance(const u16* row, int centre) const {
-    KeyRow key, other = {};
-    key.read(row);
-    if (centre != kNoCentre) other.read(shared_.given_centres[centre]);
-    float sums[2] = {};
-#pragma unroll
-    for (int i = 0; i < kDepth / 8; ++i) {
-      const float2 a = ptx::unpack<kDtype>(key.pairs[i / 4][i % 4]), b = ptx::unpack<kDtype>(other.pairs[i / 4][i % 4]);
-      sums[0] = fmaf(a.x - b.x, a.x - b.x, sums[0]);
-      sums[1] = fmaf(a.y - b.y, a.y - b.y, sums[1]);
-    }
-    return fragment::quad_sum(sums[0] + sums[1]);
+  ONCHIP_INLINE const u16* centre(int number) const {
+    const u16* const key = sample_row(number == kFirstKey ? 0 : recipe::kKeySamples - 1);
+    return number == kMeanKey ? shared_.mean : number == kNoCentre ? shared_.zeros : key;
   }
 
   // Kept in the spare bytes of the key's row.
   ONCHIP_INLINE float& to_origin(int key) const { return rows_.at<float>(key, kDepth); }
 
-  // Bit i of `wild` says that sample i counts as zeros. The mean is rounded to K's type, as the keys are.
-  ONCHIP_INLINE void gather_centres(u32 wild) const {
-#pragma unroll 1
-    for (int pair = threadIdx.x; pair < kDepth / 2; pair += kQuantizedBlockKeys) {
-      const auto put = [&](int centre, u32 x) { reinterpret_cast<u32*>(shared_.given_centres[centre])[pair] = x; };
-      float2 sum = {};
+  // Squared, for the quad's key. The tensor cores multiply the warp's differences by their own transpose, and this is
+  // the diagonal. A null `other` is the origin.
+  static ONCHIP_INLINE float distance(const u16* key, const u16* other) {
+    KeyRow x, y;
+    x.read(key);
+    if (other != nullptr) y.read(other);
+    float sums[2][4] = {};
 #pragma unroll
-      for (int sample = 0; sample < recipe::kKeySamples; ++sample) {
-        const u32 x = (wild >> sample & 1) != 0 ? 0 : reinterpret_cast<const u32*>(sample_row(sample))[pair];
-        sum = {sum.x + ptx::unpack<kDtype>(x).x, sum.y + ptx::unpack<kDtype>(x).y};
-        if (sample == 0) put(kFirstKey, x);
-        if (sample == recipe::kKeySamples - 1) put(kLastKey, x);
+    for (int i = 0; i < kDepth / 8; i += 2) {
+      u32* const two = x.pairs[i / 4] + i % 4;
+      for (int j = 0; j < 2 && other != nullptr; ++j)
+        two[j] = ptx::subtract_halves<kDtype>(two[j], y.pairs[i / 4][i % 4 + j]);
+      const u32 left[] = {two[0], 0, two[1], 0};
+      ptx::warp_multiply_add<kDtype>(sums[i / 2 % 2], left, two[0], two[1]);
+    }
+    const int quad = ptx::lane() / 4;
+    return __shfl_sync(ptx::kAllLanes, quad % 2 == 0 ? sums[0][0] + sums[1][0] : sums[0][1] + sums[1][1], quad / 2, 4);
+  }
+
+  // On the tensor cores, 16 channels at a time. The mean is rounded to K's type, as the keys are.
+  ONCHIP_INLINE void find_mean(int warp) const {
+    const int lane = ptx::lane();
+    const u32 share = ptx::pack<kDtype>(1.0F / recipe::kKeySamples, 1.0F / recipe::kKeySamples);
+    const u32 left[] = {share, 0, share, 0};
+#pragma unroll 1
+    for (int channel = 16 * warp; channel < kDepth; channel += 16 * kConfig.kWarps) {
+      u32 samples[4];
+      ptx::load_matrices_transposed(samples, ptx::shared_address(sample_ + channel + lane / 16 * 8));
+      for (int half = 0; half < 2; ++half) {
+        float sums[4] = {};
+        ptx::warp_multiply_add<kDtype>(sums, left, samples[2 * half], samples[2 * half + 1]);
+        if (lane < 4)
+          reinterpret_cast<u32*>(shared_.mean + channel + 8 * half)[lane] = ptx::pack<kDtype>(sums[0], sums[1]);
       }
-      put(kMeanKey, ptx::pack<kDtype>(sum.x * (1.0F / recipe::kKeySamples), sum.y * (1.0F / recipe::kKeySamples)));
-      put(kNoCentre, 0);
     }
   }
 
   ONCHIP_INLINE void choose_centres() const {
 #pragma unroll 1
     for (int key = rows_.first + row_of_quad(); key < rows_.end(); key += 8) {
-      float found = 0;  // in each lane, the distance to the centre of its number
+      float found = to_origin(key);  // in each lane, the distance to the centre of its number
 #pragma unroll 1
-      for (int centre = 0; centre < kCentres; ++centre) {
-        const float to_centre = distance(&rows_.at<u16>(key, 0), centre);
-        found = ptx::lane() % 4 == centre ? to_centre : found;
+      for (int number = 0; number < kNoCentre; ++number) {
+        const float to_centre = distance(row(key), centre(number));
+        found = ptx::lane() % 4 == number ? to_centre : found;
       }
       recipe::Distances all;
-      for (int centre = 0; centre < kCentres; ++centre) all.to[centre] = __shfl_sync(ptx::kAllLanes, found, centre, 4);
+      for (int number = 0; number < kCentres; ++number) all.to[number] = __shfl_sync(ptx::kAllLanes, found, number, 4);
       if (ptx::lane() % 4 == 0) shared_.chosen[key] = all.choose(key <= missing_, key == kQuantizedBlockKeys - 1).bits;
     }
   }
 
-  // Each of the warp's first quads rotates the given centre `from`, and stores it as the centre of its own number.
-  ONCHIP_INLINE void write_centres(u8* centre_rows, KeyBlock& block, int from) const {
-    constexpr float kFactor = recipe::largest_of(kConfig.type) / HeldRow<kDepth>::kMagnitude;
-    const int centre = ptx::lane() / 4;
-    HeldRow<kDepth> held;
-    held.read(shared_.given_centres[from]);
-    const float magnitude = RotatedRow<kDtype, kDepth>(held).hold(held, recipe::rotation_gain(kDepth));
-    const float scale = recipe::quotient(1, recipe::Peak::of(magnitude, 0).gain(kConfig.type));
-    RoundedRow<kConfig.type, kDepth> first, rest;
-    first.round(held, kFactor);
+  // Gives the byte, and what it stands for.
+  static ONCHIP_INLINE float round_one(float x, u8& byte) {
+    byte = kConfig.type == kInt8 ? ptx::pack_int8(x, 0, 0, 0) : ptx::pack_e4m3(x, 0, 0, 0);
+    return kConfig.type == kInt8 ? static_cast<signed char>(byte) : ptx::unpack<kFloat16>(ptx::e4m3_to_halves(byte)).x;
+  }
+
+  // A warp rotates a vector, and stores it for each of these centres. A lane holds one of every 32 channels.
+  ONCHIP_INLINE void write_centres(Range centres, const u16* from, u8* centre_rows, KeyBlock& block) const {
+    constexpr int kCount = kDepth / 32;
+    constexpr float kGain = recipe::rotation_gain(kDepth), kRest = rest_unit(kConfig.type);
+    const int lane = ptx::lane();
+    float x[kCount];
 #pragma unroll
-    for (int i = 0; i < kDepth / 8; ++i) held.pairs[i / 4][i % 4] = first.error(held, kFactor, i / 4, i % 4);
-    rest.round(held, -1 / rest_unit(kConfig.type));
-    if (centre >= kCentres) return;
-    first.store(centre_rows + 2 * centre * kDepth);
-    rest.store(centre_rows + (2 * centre + 1) * kDepth);
-    block.centre_scales[centre] = scale;
+    for (int i = 0; i < kCount; ++i) {
+      x[i] = ptx::unpack<kDtype>(from[32 * i + lane]).x * (recipe::flips_sign(32 * i + lane) ? -kGain : kGain);
 #pragma unroll
-    for (int i = 0; i < kDepth / 8; ++i) {
-      const float2 a = ptx::unpack<kFloat16>(first.pair(i / 4, i % 4)),
-                   b = ptx::unpack<kFloat16>(rest.pair(i / 4, i % 4));
-      reinterpret_cast<float2*>(shared_.stored_centres[centre] + octet_of(i / 4, ptx::lane()))[i % 4] = {
-          fmaf(b.x, rest_unit(kConfig.type), a.x) * scale, fmaf(b.y, rest_unit(kConfig.type), a.y) * scale};
+      for (int bit = 1; bit < 32; bit *= 2)
+        x[i] = fmaf(x[i], lane & bit ? -1.F : 1.F, __shfl_xor_sync(ptx::kAllLanes, x[i], bit));
+    }
+    join_runs<kDepth>([&](int low, int high) { butterfly(x[low], x[high]); });
+    float largest = 0;
+    for (const float value : x) largest = fmaxf(largest, fabsf(value));
+    largest = __uint_as_float(__reduce_max_sync(ptx::kAllLanes, __float_as_uint(largest)));
+    const float gain = recipe::Peak::of(largest, 0).gain(kConfig.type), scale = recipe::quotient(1, gain);
+    if (centres.contains(lane)) block.centre_scales[lane] = scale;
+    u8 bytes[kCount][2];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float first = round_one(x[i] * gain, bytes[i][0]),
+                  rest = round_one((x[i] * gain - first) * (1 / kRest), bytes[i][1]);
+      shared_.stored_centres[centres.begin][32 * i + lane] = fmaf(rest, kRest, first) * scale;
+    }
+#pragma unroll 1
+    for (int number = centres.begin; number < centres.end; ++number) {
+#pragma unroll
+      for (int i = 0; i < 2 * kCount; ++i)
+        centre_rows[(2 * number + i % 2) * kDepth + i / 2 * 32 + lane] = bytes[i / 2][i % 2];
     }
   }
 
   const WarpRows<kDepth> rows_;
   QuantizeShared& shared_;
   const int missing_;
+  const u16* sample_;  // the row of sample lane % 16, or zeros if that is not finite
 };
 
 }  // namespace onchip

@@ -11,14 +11,12 @@ class KeyQuantizer {
   ONCHIP_INLINE KeyQuantizer(QuantizeShared& shared, const QuantizeParams& params, const QuantizeTile& tile)
       : params_(params), tile_(tile), rows_{shared} {}
 
-  template <typename Meanwhile>
-  ONCHIP_INLINE void run(Meanwhile meanwhile) const {
+  ONCHIP_INLINE void run() const {
     if (tile_.empty()) {
       if (threadIdx.x == 0) key_block() = {.centre_scales = {1, 1, 1, 1}, .scale = 1};
       return;
     }
     rows_.start_loading(params_.k, params_.head_dim, tile_);
-    meanwhile();
     rows_.finish_loading();
     const bool mixed = KeyCentres(rows_, tile_.missing).find(stored_row(kQuantizedBlockKeys), key_block());
 
@@ -29,7 +27,7 @@ class KeyQuantizer {
     peaks = rows_.shared.extremes_in_cta(peaks);
     const bool uneven =
         kConfig.for_mma_sync || mixed || recipe::keys_are_uneven(kType, {min(peaks.least, peaks.most)}, {peaks.most});
-    const float gain = uneven ? 0 : recipe::Peak{peaks.most}.gain(kType);
+    const float gain = uneven ? 0 : gain_of_block(peaks.most);
     if (!uneven) key_block().own[threadIdx.x] = KeyScale::of(kMeanKey, kMeanKey);
     float2 sums = {};
 #pragma unroll 1
@@ -45,6 +43,7 @@ class KeyQuantizer {
 
  private:
   static constexpr int kType = kConfig.type;
+  static constexpr u32 kRowBits = 127;
   static constexpr u32 kSpoilt = 0x7f800000;  // as a Peak, too far from any other
 
   ONCHIP_INLINE KeyBlock& key_block() const { return params_.key_blocks[tile_.block(params_.layout)]; }
@@ -54,7 +53,7 @@ class KeyQuantizer {
     return params_.keys + (tile_.block(params_.layout) * kQuantizedBlockRows + row) * kDepth;
   }
 
-  // Leaves the row's Peak in its spare bytes, and returns its bits.
+  // Leaves the row's Peak in its spare bytes, and returns its bits. Those of the most end in the row's number.
   ONCHIP_INLINE Extremes prepare(int row) const {
     HeldRow<kDepth> held;
     held.read(&rows_.at<u16>(row, 0));
@@ -70,17 +69,27 @@ class KeyQuantizer {
     const float magnitude = rotated.hold(held, 1);
     held.write(&rows_.at<u16>(row, 0));
     const bool is_finite = recipe::is_finite(magnitude);
-    const recipe::Peak peak = recipe::Peak::of(magnitude, kType == kE4M3 ? held.best_phase() : 0);
+    const recipe::Peak peak = recipe::Peak::of(magnitude, 0);
     if (ptx::lane() % 4 == 0) rows_.at<u32>(row, kDepth) = is_finite ? peak.bits : kType == kInt8 ? kSpoilt : 0;
     if (row < tile_.missing || magnitude == 0) return {};
-    return is_finite ? Extremes{peak.bits, peak.bits} : kType == kInt8 ? Extremes{0, kSpoilt} : Extremes{};
+    return is_finite        ? Extremes{peak.bits, (peak.bits & ~kRowBits) | row}
+           : kType == kInt8 ? Extremes{0, kSpoilt}
+                            : Extremes{};
+  }
+
+  ONCHIP_INLINE float gain_of_block(u32 peak_and_row) const {
+    HeldRow<kDepth> held;
+    held.read(&rows_.at<u16>(peak_and_row & kRowBits, 0));
+    return recipe::Peak::of(__uint_as_float(peak_and_row | kRowBits), kType == kE4M3 ? held.best_phase_of_warp() : 0)
+        .gain(kType);
   }
 
   // A `block_gain` of 0 gives the row a scale of its own. Returns the lane's share of the block's drift and squares.
   ONCHIP_INLINE float2 round(int row, float block_gain) const {
-    const recipe::Peak peak = rows_.at<recipe::Peak>(row, kDepth);
+    recipe::Peak peak = rows_.at<recipe::Peak>(row, kDepth);
     HeldRow<kDepth> held;
     held.read(&rows_.at<u16>(row, 0));
+    if (kType == kE4M3 && block_gain == 0) peak.bits |= held.best_phase();
     const float factor = (block_gain == 0 ? peak.top(kType) : block_gain * peak.magnitude()) * (1 / held.kMagnitude);
     RoundedRow<kType, kDepth> rounded;
     rounded.round(held, factor);

@@ -32,7 +32,7 @@ struct QuantizeConfig {
   [[nodiscard]] ONCHIP_CONSTEXPR int v_width() const { return round_up(v_columns, 32); }
   [[nodiscard]] ONCHIP_CONSTEXPR int width() const { return max(depth, v_width()); }
   [[nodiscard]] ONCHIP_CONSTEXPR int tile_bytes() const { return kQuantizedBlockKeys * (2 * width() + 16); }
-  [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const { return tile_bytes() + 6 * kCentres * depth + 432; }
+  [[nodiscard]] ONCHIP_CONSTEXPR int shared_bytes() const { return tile_bytes() + 4 * (kCentres + 1) * depth + 432; }
   // Several CTAs share an SM, so that some load while others compute.
   [[nodiscard]] ONCHIP_CONSTEXPR int resident_ctas() const { return width() <= 64 ? 10 : width() <= 128 ? 7 : 4; }
 };
@@ -49,8 +49,7 @@ struct QuantizeParams {
   float* v_centres = nullptr;
   Sequences sequences;
   QuantizedLayout layout;
-  int tiles = 0;  // of K, and as many of V
-  int ctas_in_wave = 0;
+  int tiles = 0;                 // of K, and as many of V
   bool follows_centres = false;  // the kernel before is that for V's centres, which has waited for the inputs
 };
 

@@ -4,7 +4,6 @@
 #include "portable/quantize/find.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/cp_async.cuh"
-#include "ptx/global.cuh"
 #include "ptx/shared.cuh"
 
 namespace onchip {
@@ -25,7 +24,7 @@ struct alignas(8) Extremes {
 
 struct QuantizeShared {
   alignas(16) u8 tile[kConfig.tile_bytes()];
-  alignas(16) u16 given_centres[kCentres][kDepth];
+  alignas(16) u16 mean[kDepth], zeros[kDepth];
   float stored_centres[kCentres][kDepth];  // rotated and rounded
   recipe::Distances distances[recipe::kKeySamples];
   u8 chosen[kQuantizedBlockKeys];  // the lowest bits of each row's KeyScale
@@ -121,16 +120,5 @@ struct WarpRows {
     }
   }
 };
-
-// One warp brings a tile into L2.
-ONCHIP_INLINE void prefetch(const View& input, int dim, const QuantizeTile& tile) {
-  for (int row = tile.missing + ptx::lane(); row < kQuantizedBlockKeys; row += 32) {
-    const u8* const from = input.as<u8>() + input.offset(tile.origin, tile.first_token + row, tile.head) * kInputBytes;
-#pragma unroll
-    for (int byte = 0; byte < kConfig.width() * kInputBytes; byte += 128) {
-      if (byte < dim * kInputBytes) ptx::prefetch_line(from + byte);
-    }
-  }
-}
 
 }  // namespace onchip

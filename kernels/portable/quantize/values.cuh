@@ -13,10 +13,8 @@ class ValueQuantizer {
   ONCHIP_INLINE ValueQuantizer(QuantizeShared& shared, const QuantizeParams& params, const QuantizeTile& tile)
       : params_(params), tile_(tile), rows_{shared} {}
 
-  template <typename Meanwhile>
-  ONCHIP_INLINE void run(Meanwhile meanwhile) {
+  ONCHIP_INLINE void run() {
     rows_.start_loading(params_.v, params_.v_dim, tile_);
-    meanwhile();
     if constexpr (kConfig.for_mma_sync) return write_rows();
     const int first_form = !params_.layout.plain_values;
 #pragma unroll 1

@@ -16,7 +16,7 @@ class ForwardConsumer : ForwardProducts {
 
   ONCHIP_INLINE void run() {
     if (!begin_tile()) return;
-    issue_scores([] {});
+    start_scores();
     wait_for_scores<0>();
     first_softmax();
     fragment::pack<kDtype>(p_, scores_);
@@ -30,12 +30,12 @@ class ForwardConsumer : ForwardProducts {
       place_.advance();
       if (!begin_tile()) {
         ptx::keep_alive<kHeld / 4>(queries_);
-        issue_output(has_output);
+        start_output(has_output);
         finish_output();
         return finish_tile(shared_, params_, finished, warp_, sums_, sums);
       }
-      issue_scores([] {});
-      issue_output(has_output);
+      start_scores();
+      start_output(has_output);
       wait_for_scores<1>();
       first_softmax();
       finish_output();
@@ -55,8 +55,8 @@ class ForwardConsumer : ForwardProducts {
 
   ONCHIP_INLINE void step(bool has_output) {
     key_ += kKeys;
-    issue_scores([] {});
-    issue_output(has_output);
+    start_scores();
+    start_output(has_output);
     wait_for_scores<1>();
     float correction[2];
     const bool must_correct = softmax_.update(scores_, params_.score.gain, correction);
@@ -66,14 +66,27 @@ class ForwardConsumer : ForwardProducts {
     if (must_correct) fragment::scale_rows(sums_, correction);
   }
 
+  ONCHIP_INLINE void start_scores() {
+    const auto keys = key_operand();
+    wait_for_keys();
+    issue_scores(query_operand(), keys);
+  }
+
+  ONCHIP_INLINE void start_output(bool add) {
+    const auto values = value_operand();
+    shared_.v_pipeline.wait(v_at_);
+    issue_output(values, add);
+  }
+
   template <int kPending>
   ONCHIP_INLINE void wait_for_scores() {
     pass_turn();
     ptx::wgmma_wait<kPending>();
-    release_keys<true>();
+    release_keys();
+    if (key_ == last_key_) release_queries();
     const int key = masks_.key(key_);
     masks_.modify(scores_, shared_, rows(), key);
-    hide_scores<true>(key);
+    hide_scores(key);
   }
 
   ONCHIP_INLINE void first_softmax() {

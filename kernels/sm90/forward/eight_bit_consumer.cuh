@@ -1,8 +1,7 @@
 // A consumer warpgroup of the forward kernel, in 8 bits. Its softmax is short, and the other warpgroups keep the tensor
-// cores busy, so it waits for each product. P can then take the registers of the scores.
+// cores busy, so it waits for each product. While it does, it gets ready for the next.
 #pragma once
 
-#include "ptx/wgmma_eight_bits.cuh"
 #include "sm90/forward/eight_bit_rows.cuh"
 #include "sm90/forward/products.cuh"
 
@@ -19,10 +18,10 @@ class ForwardConsumer : ForwardProducts {
     rows_.fetch(queries, rows(), true);
     while (true) {
       begin_tile(queries);
-      key_ -= kKeys;
 #pragma unroll 1
-      do step();
-      while (key_ != last_key_);
+      while (step()) {
+      }
+      release_queries();
       ptx::keep_alive<kHeld / 4>(queries_);
 
       const TilePlace finished = place_;
@@ -45,34 +44,51 @@ class ForwardConsumer : ForwardProducts {
     for (float& sum : sums_) sum = 0;
     shared_.q_pipeline.wait(q_at_);
     hold_queries();
+    query_operand_ = query_operand();
+    begin_block();
   }
 
-  ONCHIP_INLINE void step() {
-    key_ += kKeys;
-    issue_scores([&] { rows_.begin_block(k_at_.stage()); });
+  ONCHIP_INLINE void begin_block() {
+    wait_for_keys();
+    key_operand_ = key_operand();
+    rows_.begin_block(k_at_.stage());
+  }
+
+  // Returns whether the tile has another block.
+  ONCHIP_INLINE bool step() {
+    issue_scores(query_operand_, key_operand_);
     pass_turn();
-    // Most blocks get code without branches around the rare cases.
-    const bool usual = rows_.is_usual() & unmasked_.contains(masks_.key(key_)) & (key_ != last_key_);
-    ptx::wgmma_wait<0>();
-    usual ? weigh<true>() : weigh<false>();
-    ptx::forget<kKeys / 2>(scores_);
-    issue_output(true);
-    finish_output();
-    rows_.add_sum_of_p(sums_);
-  }
-
-  template <bool kUsual>
-  ONCHIP_INLINE void weigh() {
-    release_keys<!kUsual>();
+    shared_.v_pipeline.wait(v_at_);
     const int key = masks_.key(key_);
-    rows_.unscale<kUsual>(products_, rows(), key);
-    masks_.modify(scores_, shared_, rows(), key);
-    if constexpr (!kUsual) rows_.lift(scores_, rows(), key);
-    hide_scores<!kUsual>(key);
-    rows_.weigh<kUsual>(p_, scores_, sums_, rows(), key);
+    // Each jump costs, so most blocks pass all the rare cases in one.
+    const bool is_plain = kFolded && (!rows_.has(BlockNote::kUnevenKeys | BlockNote::kUnevenValues) &
+                                      unmasked_.contains(key) & !masks_.is_partial());
+    ptx::wgmma_wait<0>();
+
+    release_keys();
+    rows_.convert(products_, params_);
+    if (!is_plain) {
+      rows_.unscale(scores_, rows(), key);
+      masks_.modify(scores_, shared_, rows(), key);
+      rows_.lift(scores_, rows(), key);
+      hide_scores(key);
+    }
+    rows_.weigh(p_, scores_, sums_);
+
+    issue_output(value_operand(), true);
+    const float unscale = rows_.sum_exactly(scores_, rows(), key);
+    const bool has_more = key_ != last_key_;
+    key_ += kKeys;
+    if (has_more) begin_block();
+    finish_output();
+    ptx::pin(scores_);  // or ptxas puts P among them, and has to move some
+    rows_.add_sum_of_p(sums_, unscale);
+    return has_more;
   }
 
   EightBitRows rows_;
+  Operand<kRows * kSlabRowBytes> query_operand_;
+  Operand<kConfig.key_rows() * kSlabRowBytes> key_operand_;
 };
 
 }  // namespace onchip

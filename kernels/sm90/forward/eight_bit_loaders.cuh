@@ -28,16 +28,14 @@ ONCHIP_INLINE BlockNote note_of(const ForwardParams& params, u32 block, bool pro
   const QuantizedInputs& inputs = params.quantized;
   const ValueBlock values{inputs.value_blocks[block].exponent, inputs.value_blocks[block].uneven};
   const float gain = kFolded ? params.score.gain : 1;
-  BlockNote note{gain, 0, values.exponent, ptx::exp2(-values.exponent)};
-  bool is_usual = !promotes && !values.uneven && !params.lse.present();
+  BlockNote note{gain, 0, values.exponent,
+                 (promotes ? BlockNote::kPromotes : 0) | (params.lse.present() ? BlockNote::kSumsExactly : 0)};
+  if (values.uneven) note.flags |= BlockNote::kUnevenValues | BlockNote::kPromotes | BlockNote::kSumsExactly;
   if constexpr (kBits.has_centres()) {
     const float scale = inputs.key_blocks[block].scale, centre_scale = inputs.key_blocks[block].centre_scales[kMeanKey];
     if (scale != 0) note.key_scale = scale * gain, note.centre_scale = centre_scale * gain;
-    is_usual &= scale != 0;
+    if (scale == 0) note.flags |= BlockNote::kUnevenKeys;
   }
-  if (!is_usual) note.key_scale = -note.key_scale;
-  if (promotes) note.unscale = -note.unscale;
-  if (values.uneven) note.unscale = BlockNote::kUnevenValues;
   return note;
 }
 

@@ -5,6 +5,7 @@
 #include "common/key_scales.cuh"
 #include "common/query_rounding.cuh"
 #include "common/scaled_softmax.cuh"
+#include "ptx/wgmma_eight_bits.cuh"
 #include "sm90/forward/epilogue.cuh"
 #include "sm90/forward/promotion.cuh"
 
@@ -38,76 +39,99 @@ class EightBitRows {
     notes().exact_sums[ptx::lane_here()] = {};
   }
 
-  ONCHIP_INLINE void begin_block(int stage) { note_ = shared_.notes[stage]; }
-
-  // The rare cases ask these questions again in other words, or ptxas would keep the answers, and spill them.
-  ONCHIP_INLINE bool is_usual() const {
-    return __all_sync(ptx::kAllLanes, fminf(note_.key_scale, note_.exponent + 1 - softmax_.least_exponent()) > 0);
+  // Goes before K's stage is released.
+  ONCHIP_INLINE void begin_block(int stage) {
+    note_ = shared_.notes[stage];
+    note_.flags = ptx::uniform(note_.flags);
   }
 
-  // Turns products into q.k. Folded scores skip the work: their scales and centre go into the softmax's multiply-add.
-  // The row's shift moves all its scores alike, so unless they are nonlinear it is only added to the LSE.
-  template <bool kUsual>
-  ONCHIP_INLINE void unscale(Products& products, const WarpRows& rows, int key) {
-    Scores& scores = reinterpret_cast<Scores&>(products);
-    float centres[2] = {};
-    if constexpr (kBits.has_centres()) {
-      for (int r = 0; r < 2; ++r) centres[r] = centre_product<kBits.type>(products + fragment::index(r, kKeys / 4));
-      // Or ptxas serialises the next product.
-      ptx::forget<(kConfig.score_columns() - kKeys) / 2>(reinterpret_cast<float*>(products) + kKeys / 2);
+  // Whether the block has any of these flags, which few do.
+  ONCHIP_INLINE bool has(int flags) const { return (note_.flags & flags) != 0; }
+
+  // Turns the products into floats, and finds the line that takes them to P. Folded scores need no more: their scales
+  // and centre are part of that line.
+  ONCHIP_INLINE void convert(Products& products, const ForwardParams& params) {
+    for (int r = 0; r < 2; ++r) {
+      if constexpr (kBits.has_centres())
+        centres_[r] = centre_product<kBits.type>(products + fragment::index(r, kKeys / 4));
+      line_.gain[r] = kFolded ? row_scale_[r] * note_.key_scale : params.score.gain;
+      line_.offset[r] =
+          kFolded ? fmaf(note_.centre_scale * centres_[r], row_scale_[r], note_.exponent) : note_.exponent;
     }
+    float* const scores = reinterpret_cast<float*>(products);
+    ptx::forget<(kConfig.score_columns() - kKeys) / 2>(scores + kKeys / 2);  // or ptxas serialises the next product
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) scores[i] = static_cast<float>(products[i]);
-    if (!kUsual && kBits.has_centres() && __any_sync(ptx::kAllLanes, note_.centre_scale == 0)) {
+    for (int i = 0; i < kKeys / 2 && kBits.type == kInt8; ++i)
+      ptx::convert_in_place(reinterpret_cast<int*>(products)[i]);
+  }
+
+  // Gives uneven keys their scales and centres, and turns scores that are not folded into q.k. The row's shift moves
+  // all its scores alike, so unless they are nonlinear it is only added to the LSE.
+  ONCHIP_INLINE void unscale(Scores& scores, const WarpRows& rows, int key) const {
+    if (kBits.has_centres() && has(BlockNote::kUnevenKeys)) {
       const KeyBlock& block = rows.params.quantized.key_blocks[quantized_block(rows.tile, rows.params, key)];
       const float scale = block.centre_scales[ptx::lane_here() % 4];
-      restore_keys<true, true>(scores, {centres[0] * scale, centres[1] * scale}, block.own);
+      restore_keys<true, true>(scores, {centres_[0] * scale, centres_[1] * scale}, block.own);
     }
-    const float2 shifts = kScore.nonlinear() ? notes().shifts[ptx::lane_here()] : float2{};
+    if constexpr (!kFolded) {
+      const float2 shifts = kScore.nonlinear() ? notes().shifts[ptx::lane_here()] : float2{};
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const float gain = row_scale_[r] * fabsf(note_.key_scale), centre = note_.centre_scale * centres[r];
-      line_.gain[r] = kFolded ? gain : rows.params.score.gain;
-      line_.offset[r] = kFolded ? fmaf(centre, row_scale_[r], note_.exponent) : note_.exponent;
-      if constexpr (!kFolded) {
-        const float shift = fmaf(centre, row_scale_[r], r == 0 ? shifts.x : shifts.y);
-#pragma unroll
-        for (int n = 0; n < kKeys / 4; ++n)
-          scores[fragment::index(r, n)] = fmaf(scores[fragment::index(r, n)], gain, shift);
+      for (int i = 0; i < kKeys / 2; ++i) {
+        const int r = fragment::half(i);
+        const float shift = fmaf(note_.centre_scale * centres_[r], row_scale_[r], r == 0 ? shifts.x : shifts.y);
+        scores[i] = fmaf(scores[i], row_scale_[r] * note_.key_scale, shift);
       }
     }
   }
 
   // Folds each key's own exponent of V into P through its score. Goes between the ScoreMod and the mask.
   ONCHIP_INLINE void lift(Scores& scores, const WarpRows& rows, int key) const {
-    if (!__any_sync(ptx::kAllLanes, note_.unscale == BlockNote::kUnevenValues)) return;
+    if (!has(BlockNote::kUnevenValues)) return;
     for_each_lift<kKeys / 2>(lifts(rows, key), [&](int i, float lift) {
       return scores[i] += lift * ptx::reciprocal(line_.gain[fragment::half(i)]);
     });
   }
 
   // Turns scores into P.
-  template <bool kUsual>
-  ONCHIP_INLINE void weigh(u32 (&p)[kConfig.p_registers()], Scores& scores, Sums& sums, const WarpRows& rows, int key) {
-    const bool uneven = !kUsual && __any_sync(ptx::kAllLanes, fabsf(note_.unscale) <= -BlockNote::kUnevenValues);
-    Softmax::Block block{line_, note_.exponent, !kUsual && __any_sync(ptx::kAllLanes, note_.unscale < 0), uneven};
-    const auto move = softmax_.move<kUsual>(scores, block);
-    if (move.moved) {
-      fragment::scale_rows(values_of(sums), move.correction);
-      promoted().scale_rows(move.correction);
-      if (move.fell) promoted().promote(values_of(sums));
+  ONCHIP_INLINE void weigh(u32 (&p)[kConfig.p_registers()], Scores& scores, Sums& sums) {
+    const Softmax::Block block{note_.exponent, has(BlockNote::kPromotes), has(BlockNote::kUnevenValues)};
+    softmax_.weigh(p, scores, line_, block, [&](const float(&correction)[2], bool fell) {
+      float2& exact = notes().exact_sums[ptx::lane_here()];
+      exact = {exact.x * correction[0], exact.y * correction[1]};
+      promoted().scale_rows(correction);
+      fragment::scale_rows(values_of(sums), correction);
+      if (fell) promoted().promote(values_of(sums));
+    });
+  }
+
+  // Goes while P V is under way, and returns what its sum of P is to be multiplied by. The LSE is of P before its
+  // rounding. So is the row's sum over uneven values, whose P has no common scale.
+  ONCHIP_INLINE float sum_exactly(const Scores& scores, const WarpRows& rows, int key) {
+    const float unscale = ptx::exp2(-note_.exponent);
+    if (!has(BlockNote::kSumsExactly)) return unscale;
+    float sums[2] = {};
+    const auto add = [&](int i, float lift) {
+      const int r = fragment::half(i);
+      return sums[r] += ptx::exp2(fmaf(scores[i], line_.gain[r], line_.offset[r] - note_.exponent) - lift);
+    };
+    if (has(BlockNote::kUnevenValues)) {
+      for_each_lift<kKeys / 2>(lifts(rows, key), [&](int i, float lift) { return add(i, fmaxf(lift, 0)); });
+      for (int r = 0; r < 2; ++r) softmax_.add(r, fragment::quad_sum(sums[r]));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) add(i, 0);
     }
-    if (!kUsual && (uneven || rows.params.lse.present())) sum_exactly(scores, block, move, rows, key);
-    if (uneven) note_.unscale = 0;  // the tensor cores' sum must not count
-    softmax_.round(p, scores, block.line);
+    float2& exact = notes().exact_sums[ptx::lane_here()];
+    exact = {exact.x + sums[0], exact.y + sums[1]};
+    return has(BlockNote::kUnevenValues) ? 0 : unscale;
   }
 
   // Each block's sum starts from zero, because each has a scale of its own.
-  ONCHIP_INLINE void add_sum_of_p(Sums& sums) {
+  ONCHIP_INLINE void add_sum_of_p(Sums& sums, float unscale) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float& sum = sums[fragment::index(r, kColumns / 4)];
-      softmax_.add(r, sum, fabsf(note_.unscale));
+      softmax_.add(r, sum, unscale);
       sum = 0;
     }
   }
@@ -157,26 +181,6 @@ class EightBitRows {
     return descales.as<const float>()[descales.offset(rows.tile.sequence.index, 0, rows.tile.kv_head)];
   }
 
-  // The LSE is of P before its rounding. So is the row's sum over uneven values, whose P has no common scale.
-  ONCHIP_INLINE void sum_exactly(const Scores& scores, const Softmax::Block& block, const Softmax::Move& move,
-                                 const WarpRows& rows, int key) {
-    float sums[2] = {};
-    const auto add = [&](int i, float lift) {
-      const int r = fragment::half(i);
-      return sums[r] += ptx::exp2(fmaf(scores[i], block.line.gain[r], block.line.offset[r] - block.exponent) - lift);
-    };
-    if (block.uneven) {
-      for_each_lift<kKeys / 2>(lifts(rows, key), [&](int i, float lift) { return add(i, fmaxf(lift, 0)); });
-      for (int r = 0; r < 2; ++r) softmax_.add(r, fragment::quad_sum(sums[r]));
-    } else {
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) add(i, 0);
-    }
-    float2& own = notes().exact_sums[ptx::lane_here()];
-    own = {fmaf(own.x, move.moved ? move.correction[0] : 1, sums[0]),
-           fmaf(own.y, move.moved ? move.correction[1] : 1, sums[1])};
-  }
-
   static ONCHIP_INLINE void add_centres(Output& out, const RowSums& weights, const WarpRows& rows) {
     const QuantizedInputs& inputs = rows.params.quantized;
     const i64 head = i64{rows.tile.sequence.index} * inputs.kv_heads + rows.tile.kv_head;
@@ -194,6 +198,7 @@ class EightBitRows {
   Softmax softmax_;
   float row_scale_[2];
   BlockNote note_;
+  float centres_[2] = {};  // the rows' products with the lane's centre
   ScoreLine line_;
 };
 

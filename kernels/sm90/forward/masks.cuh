@@ -38,6 +38,8 @@ class MaskWalk {
   // The block's first key, given what that would be if no block were skipped.
   ONCHIP_INLINE int key(int in_order) const { return kMasked ? block_.id() : in_order; }
 
+  ONCHIP_INLINE bool is_partial() const { return kMasked && block_.partial(); }
+
   ONCHIP_INLINE void modify(float (&scores)[kKeys / 2], ForwardShared& shared, const WarpRows& rows, int first_key) {
     const ScoreMod<kScore> mods[] = {rows.score_mod(0, first_key, terms_[0]), rows.score_mod(1, first_key, terms_[1])};
     const int lane = kBiased ? ptx::lane_here() : 0;

@@ -34,17 +34,21 @@ class ForwardProducts {
 
   ONCHIP_INLINE void hold_queries() { shared_.q[q_at_.stage()].read_fragment<kHeld>(queries_, 16 * warp_); }
 
-  // landed() is called once the block's K has.
-  template <typename Landed>
-  ONCHIP_INLINE void issue_scores(Landed landed) {
+  ONCHIP_INLINE void wait_for_keys() {
     masks_.run_function(rows());
-    const auto keys = shared_.k[k_at_.stage()].operand<kHalves>();
     if constexpr (kHalves > 1) shared_.swap[0].open();
     shared_.k_pipeline.wait(k_at_);
-    landed();
+  }
+
+  ONCHIP_INLINE auto query_operand() const {
+    return shared_.q[q_at_.stage()].operand<kHalves>().from_row(group_ * kWarpgroupRows);
+  }
+  ONCHIP_INLINE auto key_operand() const { return shared_.k[k_at_.stage()].operand<kHalves>(); }
+  ONCHIP_INLINE auto value_operand() const { return shared_.v[v_at_.stage()].operand<kHalves>(); }
+
+  ONCHIP_INLINE void issue_scores(auto queries, auto keys) {
     ping_pong_.take();
     ptx::wgmma_fence();
-    const auto queries = shared_.q[q_at_.stage()].operand<kHalves>().from_row(group_ * kWarpgroupRows);
     multiply_by_transpose<kEightBits ? kBits.type : kDtype, kDepth, kHeld>(products_, queries_, queries, keys, false);
     ptx::wgmma_commit();
   }
@@ -55,8 +59,7 @@ class ForwardProducts {
     masks_.next_block(shared_, rows());
   }
 
-  // Once the scores are there, frees K, and after the tile's last block Q.
-  template <bool kMayBeLast>
+  // Once the scores are there.
   ONCHIP_INLINE void release_keys() {
     ptx::pin(products_);
     shared_.k_pipeline.release(k_at_);
@@ -65,24 +68,22 @@ class ForwardProducts {
       shared_.swap[0].receive(scores_, shared_.staging, k_at_.stage());
     }
     k_at_.advance();
-    if (kMayBeLast && key_ == last_key_) {
-      shared_.q_pipeline.release(q_at_);
-      q_at_.advance();
-    }
   }
 
-  template <bool kMayBeAtEdge>
+  ONCHIP_INLINE void release_queries() {
+    shared_.q_pipeline.release(q_at_);
+    q_at_.advance();
+  }
+
   ONCHIP_INLINE void hide_scores(int key) {
-    if (kMayBeAtEdge && !unmasked_.contains(key)) {
+    if (!unmasked_.contains(key)) {
       rows().mask(scores_, key);
       rows().mask_drafts(scores_, key);
     }
     masks_.hide(scores_);
   }
 
-  ONCHIP_INLINE void issue_output(bool add) {
-    const auto values = shared_.v[v_at_.stage()].operand<kHalves>();
-    shared_.v_pipeline.wait(v_at_);
+  ONCHIP_INLINE void issue_output(auto values, bool add) {
     ptx::pin(sums_);
     ptx::pin<kPRegisters>(p_);
     ptx::wgmma_fence();

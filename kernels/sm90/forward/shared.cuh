@@ -59,14 +59,16 @@ ONCHIP_INLINE int out_bytes(const ForwardParams& params) { return params.out.dty
 
 // The scales of a block of 8-bit keys and values, which K's loader hands over with it.
 struct alignas(16) BlockNote {
-  // Stands for the unscale of uneven values.
-  static constexpr float kUnevenValues = -0x1p-126F;
+  enum Flag : int {
+    kUnevenKeys = 1,
+    kUnevenValues = 2,
+    kPromotes = 4,     // the accumulators
+    kSumsExactly = 8,  // P before its rounding
+  };
 
-  // For folded scores, both include the gain.
-  float key_scale;     // negative if the block is not a usual one
-  float centre_scale;  // 0 if the keys are uneven
-  float exponent;      // of V
-  float unscale;       // 2^-exponent; negative if the accumulators are to be promoted
+  float key_scale, centre_scale;  // for folded scores, both include the gain
+  float exponent;                 // of V
+  int flags;
 };
 
 // What a consumer warp has no registers for in 8 bits. Each lane has an entry for its two rows.

@@ -100,7 +100,6 @@ void quantize_keys_and_values(const Quantize& problem, const Machine& machine, v
       .sequences = plan::sequences_of(inputs),
       .layout = layout,
       .tiles = plan::checked_tracks(layout.slots * inputs.kv_heads).value(),
-      .ctas_in_wave = machine.sms * config.resident_ctas(),
       .follows_centres = centre_ctas > 0};
   run(inputs, machine, ValueCentresConfig{inputs.q.dtype}, centre_ctas, ValueCentresConfig::kThreads, &params, stream);
   run(inputs, machine, config, i64{params.tiles} * (inputs.descaled() ? 1 : 2), 32 * QuantizeConfig::kWarps, &params,

@@ -104,7 +104,8 @@ void ForwardFamily::add_hopper(const Attention& problem, const Arch& arch, KeySo
 
 void ForwardFamily::add_eight_bits(ForwardConfig config, const Arch& arch) {
   const auto add_with = [&](int warpgroups, double speed, int fewest_keys) {
-    ForwardTiling& tiling = config.tiling = {.warpgroups = warpgroups, .keys = kQuantizedBlockKeys, .q_stages = 2};
+    ForwardTiling& tiling =
+        config.tiling = {.warpgroups = warpgroups, .keys = kQuantizedBlockKeys, .q_stages = 2, .ping_pong = false};
     if (config.eight_bits.source == EightBits::kRoundsQueries || config.shared_bytes() > arch.shared_bytes)
       tiling.q_stages = 1;
     add(config, tiling, speed, fewest_keys);

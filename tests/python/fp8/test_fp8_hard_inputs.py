@@ -191,7 +191,6 @@ def test_a_nan_in_a_long_row_is_not_lost(name, precision, device):
 def test_outliers(precision, device):
     """Single heads range from 8e-3 to 11e-3, so the CPU, with time for part of one, only shows that rotation works."""
     heads, queries, allowed = (32, 8_192, 9.1e-3) if device == "cuda" else (1, 512, 12e-3)
-    allowed *= 6 / 9.1 if precision == "int8" else 1
     shape, drawn = (3, 1, 8_192, heads, 128), {"generator": torch.Generator(device).manual_seed(0), "device": device}
     outliers = 10 * torch.randn(shape, **drawn) * (torch.rand(shape, **drawn) < 0.001)
     q, k, v = (torch.randn(shape, **drawn) + outliers).to(torch.bfloat16)
@@ -200,3 +199,8 @@ def test_outliers(precision, device):
     error = (attend(q, k, v, precision) - exact).square().mean().sqrt().item()
     print(f"outlier test, {precision}: RMSE {error:.2e}")
     assert error <= allowed
+    if precision == "int8":  # nearly all its error is that of V's rounding
+        of_v = onchip.attention(q, k, (8 * v).to(torch.float8_e4m3fn).to(v.dtype) / 8)
+        floor = (of_v - exact).square().mean().sqrt().item()
+        print(f"outlier test, only V in E4M3: RMSE {floor:.2e}")
+        assert error <= 1.1 * floor

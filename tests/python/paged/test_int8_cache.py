@@ -131,7 +131,7 @@ def test_error_with_biased_keys(dtype, biased, bound, device):
     for name in biased:
         {"q": q, "k": k}[name][..., :4] += 200
     prefill, decode = errors_of(q, k, v, dtype, k_offset=k[0, :128].float().mean(0))
-    without = errors_of(q, k, v, dtype, k_offset=torch.zeros(k.shape[2:], device=device))[0]
+    without = errors_of(q, k, v, dtype, k_offset=torch.zeros(k.shape[2:], device=device))[1]
     print(f"bias in {biased} on {device}, {dtype}: prefill {prefill:.2%}, decode {decode:.2%}; no offset {without:.0%}")
     assert max(prefill, decode) < bound < without
 
