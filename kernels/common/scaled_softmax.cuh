@@ -33,11 +33,10 @@ class ScaledSoftmax {
     least_exponent_ = -kMinusInfinity;
   }
 
-  // Turns scores into P, and takes the running max out of their line. If the max moves, it calls rescale(correction,
-  // fell) for the output so far.
+  // Takes the running max out of the scores' line. If the max moves, it calls rescale(correction, fell) for the output
+  // so far.
   template <int kCount, typename Rescale>
-  ONCHIP_INLINE void weigh(u32 (&p)[kCount / 4], float (&scores)[kCount], ScoreLine& line, Block block,
-                           Rescale rescale) {
+  ONCHIP_INLINE void follow(float (&scores)[kCount], ScoreLine& line, Block block, Rescale rescale) {
     const ScoreLine unmoved{{line.gain[0], line.gain[1]},
                             {line.offset[0] - reference_[0], line.offset[1] - reference_[1]}};
     bool steady = !block.promotes & (block.exponent >= least_exponent_);
@@ -52,7 +51,18 @@ class ScaledSoftmax {
     } else {
       move(scores, highest, line, block, rescale);
     }
-    round(p, scores, line);
+  }
+
+  // Gives P as the left operand of P V, which wants a thread's four keys of a row side by side. V's keys are permuted
+  // to match, so no shuffle is needed.
+  template <int kCount>
+  static ONCHIP_INLINE void round(u32 (&p)[kCount / 4], const float (&scores)[kCount], const ScoreLine& line) {
+#pragma unroll
+    for (int word = 0; word < kCount / 4; ++word) {
+      const int r = word % 2, first = word / 2 * 8 + 2 * r;
+      const auto at = [&](int i) { return code(scores[first + i], line, r); };
+      p[word] = ptx::round_to_bytes(at(0), at(1), at(4), at(5));
+    }
   }
 
   // `sum` is of the whole row, and without V's scale.
@@ -63,10 +73,12 @@ class ScaledSoftmax {
   ONCHIP_INLINE float offset(int r) const { return reference_[r]; }
 
  private:
-#ifndef TOP
-#define TOP 6
-#endif
-  static constexpr float kTop = TOP;
+  struct Review {
+    bool falls = false, is_extreme = false;
+  };
+
+  static constexpr float kTop = 6;
+  static constexpr float kExtremeOffset = 0x1p20F;  // from here on, its rounding could take P past the largest code
   // The max is reviewed in the block after it rose by kLeap bits, and in one whose values are far smaller.
   static constexpr float kLeap = 7;
   // A reviewed max falls if a row's block lies kLag bits below it. It stops kSlack above, or it would soon rise again.
@@ -83,18 +95,6 @@ class ScaledSoftmax {
     return fmaf(score, kCodesInOctave * line.gain[r], fmaf(line.offset[r], kCodesInOctave, kCodeOfOne));
   }
 
-  // As the left operand of P V, which wants a thread's four keys of a row side by side. V's keys are permuted to match,
-  // so no shuffle is needed.
-  template <int kCount>
-  static ONCHIP_INLINE void round(u32 (&p)[kCount / 4], const float (&scores)[kCount], const ScoreLine& line) {
-#pragma unroll
-    for (int word = 0; word < kCount / 4; ++word) {
-      const int r = word % 2, first = word / 2 * 8 + 2 * r;
-      const auto at = [&](int i) { return code(scores[first + i], line, r); };
-      p[word] = ptx::round_to_bytes(at(0), at(1), at(4), at(5));
-    }
-  }
-
   template <int kCount, typename Rescale>
   ONCHIP_INLINE void move(float (&scores)[kCount], float (&highest)[2], ScoreLine& line, Block block, Rescale rescale) {
     for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max_or_nan(highest[r]);
@@ -102,39 +102,59 @@ class ScaledSoftmax {
 #pragma unroll
       for (int r = 0; r < 2; ++r) highest[r] = fragment::quad_max_or_nan(fragment::row_max<true>(scores, r));
     }
+    float top[2], next[2];
+    bool is_simple = !block.promotes & (block.exponent >= least_exponent_);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      top[r] = level(highest[r], line, r);
+      next[r] = reference_[r];
+      is_simple &=
+          (fabsf(top[r]) < kExtreme) & (top[r] <= reference_[r] + kLeap) & (fabsf(line.offset[r]) < kExtremeOffset);
+    }
+    Review review;
+    if (__all_sync(ptx::kAllLanes, is_simple)) {
+      least_exponent_ = fmaxf(least_exponent_, block.exponent - 2);
+    } else {
+      review = look_closer(highest, top, next, line, block);
+    }
+    float correction[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      next[r] = fmaxf(next[r], top[r]);
+      correction[r] = next[r] == reference_[r] ? 1.F : ptx::exp2(reference_[r] - next[r]);
+      total_[r] *= correction[r];
+      reference_[r] = next[r];
+    }
+    rescale(correction, review.falls);
+    if (review.is_extreme) return subtract_max(scores, line);
+    for (int r = 0; r < 2; ++r) line.offset[r] -= finite_reference(r);
+  }
+
+  // For all but a small rise of the max. It lowers `next` where that falls.
+  ONCHIP_INLINE Review look_closer(const float (&highest)[2], float (&top)[2], float (&next)[2], ScoreLine& line,
+                                   Block block) {
     enum : u32 { kSees = 1, kLags = 2, kLeaps = 4, kIsExtreme = 8 };
-    float top[2];
+    const bool reviews = block.exponent < least_exponent_;
     u32 found = 0;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       // A block must leave no trace in a row that sees none of it, whatever its scales are.
-      if (highest[r] == kMinusInfinity) line.gain[r] = 1, line.offset[r] = 0;
-      top[r] = level(highest[r], line, r);
+      if (highest[r] == kMinusInfinity) line.gain[r] = 1, line.offset[r] = 0, top[r] = kMinusInfinity;
       if (!(top[r] < -kMinusInfinity)) total_[r] = kNaN;  // P's bytes cannot carry it
-      const bool is_extreme = top[r] >= kExtreme || fabsf(finite_reference(r)) >= kExtreme ||
-                              (top[r] <= -kExtreme && top[r] > reference_[r]) ||
-                              fabsf(line.offset[r]) >= 256 * kExtreme;
-      found |= (top[r] != kMinusInfinity ? kSees : 0) | (top[r] < reference_[r] - kLag ? kLags : 0) |
+      const float most = fmaxf(top[r], reference_[r]);
+      const bool is_extreme =
+          (fabsf(most) >= kExtreme && most != kMinusInfinity) || fabsf(line.offset[r]) >= kExtremeOffset;
+      found |= (top[r] != kMinusInfinity ? kSees : 0) | (reviews && top[r] < reference_[r] - kLag ? kLags : 0) |
                (top[r] > reference_[r] + kLeap ? kLeaps : 0) | (is_extreme ? kIsExtreme : 0);
     }
     found = __reduce_or_sync(ptx::kAllLanes, found);
-    const bool sees = (found & kSees) != 0, reviews = block.exponent < least_exponent_;
-    const bool falls = sees && (block.promotes || __any_sync(ptx::kAllLanes, reviews && (found & kLags) != 0));
+    const bool sees = (found & kSees) != 0, falls = sees && (block.promotes || (found & kLags) != 0);
     if (sees) least_exponent_ = fmaxf(reviews ? kMinusInfinity : least_exponent_, block.exponent - 2);
     if ((found & (kLeaps | kIsExtreme)) != 0 || (sees && block.uneven)) least_exponent_ = -kMinusInfinity;
-
-    float correction[2];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const float lowest = fmaxf(top[r] + kSlack, reference_[r] + ptx::log2(total_[r]) + block.exponent - kDepth);
-      const float next = fmaxf(falls ? fminf(reference_[r], lowest) : reference_[r], top[r]);
-      correction[r] = next == reference_[r] ? 1.F : ptx::exp2(reference_[r] - next);
-      total_[r] *= correction[r];
-      reference_[r] = next;
-    }
-    rescale(correction, falls);
-    if ((found & kIsExtreme) != 0) return subtract_max(scores, line);
-    for (int r = 0; r < 2; ++r) line.offset[r] -= finite_reference(r);
+    for (int r = 0; r < 2 && falls; ++r)
+      next[r] = fminf(next[r], fmaxf(top[r] + kSlack, next[r] + ptx::log2(total_[r]) + block.exponent - kDepth));
+    return {falls, (found & kIsExtreme) != 0};
   }
 
   // The reference that would map this score to 2^kTop.

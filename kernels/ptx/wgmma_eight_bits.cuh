@@ -31,6 +31,20 @@ ONCHIP_INLINE void convert_in_place(int& x) { asm volatile("cvt.rn.f32.s32 %0, %
     }                                                                                                 \
   };
 
+#define ONCHIP_WGMMA_INT8(N, I0, I1, I2, I3, I4, I5)                                                  \
+  template <>                                                                                         \
+  struct Wgmma<N, true> {                                                                             \
+    template <int, int>                                                                               \
+    static ONCHIP_INLINE void run(int* d, const u32* a, u64 b, int add) {                             \
+      ONCHIP_ISSUE_ON(INTEGERS, N, "k32.s32.s8.s8", I0, "{" ONCHIP_FIRST_NAMES(I1, I2, I3, I4) "}, %" #I5 ", p", \
+                      "r"(add), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                  \
+    }                                                                                                 \
+    template <int, int, int>                                                                          \
+    static ONCHIP_INLINE void run(int* d, u64 a, u64 b, int add) {                                    \
+      ONCHIP_ISSUE_ON(INTEGERS, N, "k32.s32.s8.s8", I0, "%" #I1 ", %" #I2 ", p", "r"(add), "l"(a), "l"(b)); \
+    }                                                                                                 \
+  };
+
 ONCHIP_WGMMA_E4M3(24, 12, 13, 14, 15, 16, 17)
 ONCHIP_WGMMA_E4M3(40, 20, 21, 22, 23, 24, 25)
 ONCHIP_WGMMA_E4M3(56, 28, 29, 30, 31, 32, 33)
@@ -39,19 +53,19 @@ ONCHIP_WGMMA_E4M3(88, 44, 45, 46, 47, 48, 49)
 ONCHIP_WGMMA_E4M3(120, 60, 61, 62, 63, 64, 65)
 ONCHIP_WGMMA_E4M3(136, 68, 69, 70, 71, 72, 73)
 
-// Of signed bytes.
+ONCHIP_WGMMA_INT8(24, 12, 13, 14, 15, 16, 17)
+ONCHIP_WGMMA_INT8(80, 40, 41, 42, 43, 44, 45)
+ONCHIP_WGMMA_INT8(112, 56, 57, 58, 59, 60, 61)
+// clang-format on
+
+// Integers have no such shape, so this takes two instructions. B must have the 128-byte swizzle.
 template <>
-struct Wgmma<112, true> {
-  template <int, int>
-  static ONCHIP_INLINE void run(int* d, const u32* a, u64 b, int add) {
-    ONCHIP_ISSUE_ON(INTEGERS, 112, "k32.s32.s8.s8", 56, "{%57, %58, %59, %60}, %61, p",
-                    "r"(add), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
-  }
-  template <int, int, int>
-  static ONCHIP_INLINE void run(int* d, u64 a, u64 b, int add) {
-    ONCHIP_ISSUE_ON(INTEGERS, 112, "k32.s32.s8.s8", 56, "%57, %58, p", "r"(add), "l"(a), "l"(b));
+struct Wgmma<104, true> {
+  template <int... kAsForFloats, typename A>
+  static ONCHIP_INLINE void run(int* d, A a, u64 b, int add) {
+    Wgmma<80, true>::run<kAsForFloats...>(d, a, b, add);
+    Wgmma<24, true>::run<kAsForFloats...>(d + 40, a, b + 80 * 128 / 16, add);
   }
 };
-// clang-format on
 
 }  // namespace onchip::ptx

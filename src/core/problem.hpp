@@ -93,6 +93,7 @@ struct Quantize {
   void* q_out = nullptr;
   void* k_out = nullptr;
   void* v_out = nullptr;
+  bool shifts = true;  // whether any call needs the shifts of the rows of Q
 };
 
 // Scales for blocks of an E4M3 cache's channels. The batch is the page, and the dim is the block.

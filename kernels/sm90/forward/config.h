@@ -52,9 +52,11 @@ struct ForwardConfig {
   [[nodiscard]] ONCHIP_CONSTEXPR int key_rows() const {
     return eight_bits.has_centres() ? kQuantizedBlockRows : tiling.keys;
   }
-  // Products of integers come only in multiples of 16 columns. The spare ones read whatever follows K, and are ignored.
+  // One instruction on integers takes a multiple of 16 columns. The spare ones read whatever follows K, and are
+  // ignored. Where they would not fit the registers, two instructions do the work.
   [[nodiscard]] ONCHIP_CONSTEXPR int score_columns() const {
-    return round_up(key_rows(), eight_bits.type == kInt8 ? 16 : 8);
+    const bool has_room = tiling.warpgroups < 3 || v_columns() < 128;
+    return round_up(key_rows(), eight_bits.type == kInt8 && has_room ? 16 : 8);
   }
   [[nodiscard]] ONCHIP_CONSTEXPR int sum_columns() const {
     return v_columns() + (eight_bits.present() ? kSumColumns : 0);

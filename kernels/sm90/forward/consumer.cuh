@@ -31,14 +31,14 @@ class ForwardConsumer : ForwardProducts {
       if (!begin_tile()) {
         ptx::keep_alive<kHeld / 4>(queries_);
         start_output(has_output);
-        finish_output();
+        finish_output<0>();
         return finish_tile(shared_, params_, finished, warp_, sums_, sums);
       }
       start_scores();
       start_output(has_output);
       wait_for_scores<1>();
       first_softmax();
-      finish_output();
+      finish_output<0>();
       fragment::pack<kDtype>(p_, scores_);
       finish_tile(shared_, params_, finished, warp_, sums_, sums);
       __syncwarp();  // or the compiler takes the whole loop for divergent
@@ -61,7 +61,7 @@ class ForwardConsumer : ForwardProducts {
     float correction[2];
     const bool must_correct = softmax_.update(scores_, params_.score.gain, correction);
     finish_p();
-    finish_output();
+    finish_output<0>();
     fragment::pack<kDtype>(p_, scores_);
     if (must_correct) fragment::scale_rows(sums_, correction);
   }
@@ -69,6 +69,7 @@ class ForwardConsumer : ForwardProducts {
   ONCHIP_INLINE void start_scores() {
     const auto keys = key_operand();
     wait_for_keys();
+    ping_pong_.take();
     issue_scores(query_operand(), keys);
   }
 

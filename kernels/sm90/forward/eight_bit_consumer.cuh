@@ -1,5 +1,5 @@
-// A consumer warpgroup of the forward kernel, in 8 bits. Its softmax is short, and the other warpgroups keep the tensor
-// cores busy, so it waits for each product. While it does, it gets ready for the next.
+// A consumer warpgroup of the forward kernel, in 8 bits. It issues each block's P V together with the next block's
+// Q K^T, and does its bookkeeping while they run. Its softmax is short, and runs under the other warpgroups' products.
 #pragma once
 
 #include "sm90/forward/eight_bit_rows.cuh"
@@ -18,16 +18,33 @@ class ForwardConsumer : ForwardProducts {
     rows_.fetch(queries, rows(), true);
     while (true) {
       begin_tile(queries);
+      float last_unscale;
 #pragma unroll 1
-      while (step()) {
+      while (true) {
+        const float unscale = weigh();
+        if (key_ == last_key_) {
+          release_queries();
+          ptx::keep_alive<kHeld / 4>(queries_);
+          issue_output(value_operand(), true);
+          last_unscale = unscale;
+          break;
+        }
+        key_ += kKeys;
+        ping_pong_.take();
+        issue_output(value_operand(), true);
+        issue_scores(query_operand(), key_operand());
+        begin_block([&] {
+          finish_output<1>();
+          rows_.add_sum_of_p(sums_, unscale);
+        });
       }
-      release_queries();
-      ptx::keep_alive<kHeld / 4>(queries_);
 
       const TilePlace finished = place_;
       place_.advance();
       const bool has_next = find_tile();
       rows_.fetch(queries, rows(), has_next);
+      finish_output<0>();
+      rows_.add_sum_of_p(sums_, last_unscale);
       rows_.finish(sums_, params_, finished);
       if (!has_next) return;
       __syncwarp();  // or the compiler takes the whole loop for divergent
@@ -44,51 +61,47 @@ class ForwardConsumer : ForwardProducts {
     for (float& sum : sums_) sum = 0;
     shared_.q_pipeline.wait(q_at_);
     hold_queries();
-    query_operand_ = query_operand();
-    begin_block();
-  }
-
-  ONCHIP_INLINE void begin_block() {
     wait_for_keys();
-    key_operand_ = key_operand();
-    rows_.begin_block(k_at_.stage());
+    ping_pong_.take();
+    issue_scores(query_operand(), key_operand());
+    begin_block([] {});
   }
 
-  // Returns whether the tile has another block.
-  ONCHIP_INLINE bool step() {
-    issue_scores(query_operand_, key_operand_);
+  // While the block's Q K^T runs, this gets ready for its softmax and for the products after that.
+  template <typename Finish>
+  ONCHIP_INLINE void begin_block(Finish finish_previous) {
     pass_turn();
-    shared_.v_pipeline.wait(v_at_);
-    const int key = masks_.key(key_);
+    rows_.begin_block(k_at_.stage());
     // Each jump costs, so most blocks pass all the rare cases in one.
-    const bool is_plain = kFolded && (!rows_.has(BlockNote::kUnevenKeys | BlockNote::kUnevenValues) &
-                                      unmasked_.contains(key) & !masks_.is_partial());
+    is_plain_ = kFolded && (!rows_.has(BlockNote::kUnevenKeys | BlockNote::kUnevenValues) &
+                            unmasked_.contains(masks_.key(key_)) & !masks_.is_partial());
+    finish_previous();
+    shared_.v_pipeline.wait(v_at_);
+    Cursor<kStages> next = k_at_;
+    next.advance();
+    if (key_ != last_key_) shared_.k_pipeline.wait(next);
     ptx::wgmma_wait<0>();
+  }
 
+  // Returns what the block's sum of P is to be multiplied by.
+  ONCHIP_INLINE float weigh() {
     release_keys();
+    const int key = masks_.key(key_);
     rows_.convert(products_, params_);
-    if (!is_plain) {
+    if (!is_plain_) {
       rows_.unscale(scores_, rows(), key);
       masks_.modify(scores_, shared_, rows(), key);
       rows_.lift(scores_, rows(), key);
       hide_scores(key);
+      ptx::pin(scores_);  // or ptxas spills
     }
-    rows_.weigh(p_, scores_, sums_);
-
-    issue_output(value_operand(), true);
-    const float unscale = rows_.sum_exactly(scores_, rows(), key);
-    const bool has_more = key_ != last_key_;
-    key_ += kKeys;
-    if (has_more) begin_block();
-    finish_output();
-    ptx::pin(scores_);  // or ptxas puts P among them, and has to move some
-    rows_.add_sum_of_p(sums_, unscale);
-    return has_more;
+    const float unscale = rows_.weigh(p_, scores_, sums_, rows(), key);
+    ptx::forget<kKeys / 2>(scores_);
+    return unscale;
   }
 
   EightBitRows rows_;
-  Operand<kRows * kSlabRowBytes> query_operand_;
-  Operand<kConfig.key_rows() * kSlabRowBytes> key_operand_;
+  bool is_plain_;
 };
 
 }  // namespace onchip

@@ -33,7 +33,8 @@ class EightBitRows {
       } else {
         scales[r] = queries.finish(rows, r, tile);
       }
-      row_scale_[r] = scales[r].scale;
+      // Without the shuffle, ptxas would compute it anew for every block.
+      row_scale_[r] = __shfl_sync(ptx::kAllLanes, scales[r].scale, 0, 4);
     }
     notes().shifts[ptx::lane_here()] = {scales[0].shift, scales[1].shift};
     notes().exact_sums[ptx::lane_here()] = {};
@@ -92,38 +93,20 @@ class EightBitRows {
     });
   }
 
-  // Turns scores into P.
-  ONCHIP_INLINE void weigh(u32 (&p)[kConfig.p_registers()], Scores& scores, Sums& sums) {
+  // Turns scores into P, and returns what the tensor cores' sum of that is to be multiplied by.
+  ONCHIP_INLINE float weigh(u32 (&p)[kConfig.p_registers()], Scores& scores, Sums& sums, const WarpRows& rows,
+                            int key) {
     const Softmax::Block block{note_.exponent, has(BlockNote::kPromotes), has(BlockNote::kUnevenValues)};
-    softmax_.weigh(p, scores, line_, block, [&](const float(&correction)[2], bool fell) {
+    softmax_.follow(scores, line_, block, [&](const float(&correction)[2], bool fell) {
       float2& exact = notes().exact_sums[ptx::lane_here()];
       exact = {exact.x * correction[0], exact.y * correction[1]};
       promoted().scale_rows(correction);
       fragment::scale_rows(values_of(sums), correction);
       if (fell) promoted().promote(values_of(sums));
     });
-  }
-
-  // Goes while P V is under way, and returns what its sum of P is to be multiplied by. The LSE is of P before its
-  // rounding. So is the row's sum over uneven values, whose P has no common scale.
-  ONCHIP_INLINE float sum_exactly(const Scores& scores, const WarpRows& rows, int key) {
-    const float unscale = ptx::exp2(-note_.exponent);
-    if (!has(BlockNote::kSumsExactly)) return unscale;
-    float sums[2] = {};
-    const auto add = [&](int i, float lift) {
-      const int r = fragment::half(i);
-      return sums[r] += ptx::exp2(fmaf(scores[i], line_.gain[r], line_.offset[r] - note_.exponent) - lift);
-    };
-    if (has(BlockNote::kUnevenValues)) {
-      for_each_lift<kKeys / 2>(lifts(rows, key), [&](int i, float lift) { return add(i, fmaxf(lift, 0)); });
-      for (int r = 0; r < 2; ++r) softmax_.add(r, fragment::quad_sum(sums[r]));
-    } else {
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) add(i, 0);
-    }
-    float2& exact = notes().exact_sums[ptx::lane_here()];
-    exact = {exact.x + sums[0], exact.y + sums[1]};
-    return has(BlockNote::kUnevenValues) ? 0 : unscale;
+    if (has(BlockNote::kSumsExactly)) sum_exactly(scores, rows, key);
+    softmax_.round(p, scores, line_);
+    return has(BlockNote::kUnevenValues) ? 0 : ptx::exp2(-note_.exponent);
   }
 
   // Each block's sum starts from zero, because each has a scale of its own.
@@ -132,7 +115,7 @@ class EightBitRows {
     for (int r = 0; r < 2; ++r) {
       float& sum = sums[fragment::index(r, kColumns / 4)];
       softmax_.add(r, sum, unscale);
-      sum = 0;
+      sum *= 0;  // for a constant, ptxas would serialise the products
     }
   }
 
@@ -179,6 +162,24 @@ class EightBitRows {
 
   static ONCHIP_INLINE float descale(const WarpRows& rows, const View& descales) {
     return descales.as<const float>()[descales.offset(rows.tile.sequence.index, 0, rows.tile.kv_head)];
+  }
+
+  // The LSE is of P before its rounding. So is the row's sum over uneven values, whose P has no common scale.
+  ONCHIP_INLINE void sum_exactly(const Scores& scores, const WarpRows& rows, int key) {
+    float sums[2] = {};
+    const auto add = [&](int i, float lift) {
+      const int r = fragment::half(i);
+      return sums[r] += ptx::exp2(fmaf(scores[i], line_.gain[r], line_.offset[r] - note_.exponent) - lift);
+    };
+    if (has(BlockNote::kUnevenValues)) {
+      for_each_lift<kKeys / 2>(lifts(rows, key), [&](int i, float lift) { return add(i, fmaxf(lift, 0)); });
+      for (int r = 0; r < 2; ++r) softmax_.add(r, fragment::quad_sum(sums[r]));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) add(i, 0);
+    }
+    float2& exact = notes().exact_sums[ptx::lane_here()];
+    exact = {exact.x + sums[0], exact.y + sums[1]};
   }
 
   static ONCHIP_INLINE void add_centres(Output& out, const RowSums& weights, const WarpRows& rows) {

@@ -47,7 +47,6 @@ class ForwardProducts {
   ONCHIP_INLINE auto value_operand() const { return shared_.v[v_at_.stage()].operand<kHalves>(); }
 
   ONCHIP_INLINE void issue_scores(auto queries, auto keys) {
-    ping_pong_.take();
     ptx::wgmma_fence();
     multiply_by_transpose<kEightBits ? kBits.type : kDtype, kDepth, kHeld>(products_, queries_, queries, keys, false);
     ptx::wgmma_commit();
@@ -91,8 +90,9 @@ class ForwardProducts {
     ptx::wgmma_commit();
   }
 
+  template <int kPending>
   ONCHIP_INLINE void finish_output() {
-    ptx::wgmma_wait<0>();
+    ptx::wgmma_wait<kPending>();
     ptx::pin(sums_);
     ptx::pin<kPRegisters>(p_);
     shared_.v_pipeline.release(v_at_);

@@ -28,8 +28,7 @@ View as_pairs(const View& view) {
 void read_eight_bits(ForwardParams& params, const Attention& problem, const plan::ForwardLaunch& part,
                      const Quantize& operands) {
   const QuantizedLayout layout = plan::quantized_layout(problem);
-  params.quantized =
-      quantized_inputs(operands, layout, part.first_query, plan::shifts_rows(problem, params.work.splits.value()));
+  params.quantized = quantized_inputs(operands, layout, part.first_query);
   params.promotion_blocks = params.work.block_keys.ceil(kPromotionKeys);
   if (problem.descaled()) {
     Attention pairs = part.problem;
@@ -40,10 +39,23 @@ void read_eight_bits(ForwardParams& params, const Attention& problem, const plan
     return;
   }
   const int pairs = layout.depth / 2;
-  params.q = query_map(params.quantized.q, problem.quantizes ? problem.head_dim : pairs, part.problem, params.work);
+  params.q =
+      query_map(params.quantized.q, operands.q_out == nullptr ? problem.head_dim : pairs, part.problem, params.work);
   const Extent block{kQuantizedBlockRows, 1, pairs};
   const int blocks = plan::checked_tracks(layout.slots * layout.kv_heads).value();
   params.k = slab_map(dense_view(operands.k_out, kFloat16, block), blocks, block, {kQuantizedBlockRows, 1});
+}
+
+// Launches the quantiser, unless the call was given its results.
+Quantize quantized_operands(const Attention& problem, const plan::ForwardCall& call, const Queue& queue) {
+  const auto splits = [](const plan::ForwardLaunch& part) { return part.plan.work.splits.value() > 1; };
+  const bool shifts = plan::shifts_rows(problem, splits(call.body) || (call.tail && splits(*call.tail)));
+  if (!problem.quantizes && !problem.descaled())
+    return {problem, problem.q.data, problem.k.data, problem.v.data, shifts};
+  const Quantize operands{problem, call.queries_at ? in_workspace<char>(queue, *call.queries_at) : nullptr,
+                          in_workspace<char>(queue, call.keys_at), in_workspace<char>(queue, call.values_at), shifts};
+  launch_quantizer(operands, queue.machine, queue.stream);
+  return operands;
 }
 
 template <typename Params>
@@ -62,9 +74,7 @@ Params common_params(const Attention& problem, const plan::ForwardPlan& plan) {
 void run_sm80(const Kernel& kernel, const Attention& problem, const plan::ForwardPlan& plan, const Queue& queue,
               const std::optional<Quantize>& operands) {
   sm80::ForwardParams params = sm80_params(problem, plan);
-  if (operands)
-    params.quantized = quantized_inputs(*operands, plan::quantized_layout(problem, true), 0,
-                                        plan::shifts_rows(problem, plan.work.splits.value()));
+  if (operands) params.quantized = quantized_inputs(*operands, plan::quantized_layout(problem, true), 0);
   params.k.numbers = by_origin(problem.k, problem);
   params.v.numbers = by_origin(problem.v, problem);
   launch_forward(kernel, params, problem, plan, queue);
@@ -137,12 +147,7 @@ void forward(const Attention& problem, const Allocate& allocate, void* stream) {
   };
   const Kernel kernel = kernel_of(call.body);  // first, so that the quantiser is compiled beside it
   std::optional<Quantize> operands;
-  if (problem.quantizes || problem.descaled()) {
-    operands = {problem, nullptr, in_workspace<char>(queue, call.keys_at), in_workspace<char>(queue, call.values_at)};
-    quantize_keys_and_values(*operands, machine, stream);
-  } else if (problem.eight_bits()) {
-    operands = {problem, problem.q.data, problem.k.data, problem.v.data};
-  }
+  if (problem.eight_bits()) operands = quantized_operands(problem, call, queue);
   if (!call.body.plan.kernel.is_hopper()) return run_sm80(kernel, problem, call.body.plan, queue, operands);
   const auto run = [&](const plan::ForwardLaunch& part, const Kernel& its_kernel) {
     ForwardParams params = hopper_params(part.problem, part.plan, queue);

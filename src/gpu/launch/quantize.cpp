@@ -28,58 +28,6 @@ void run(const Attention& inputs, const Machine& machine, const KernelConfig& co
   launch(kernel, plan::checked_tracks(ctas).value(), threads, params, stream);
 }
 
-void quantize_queries(const Quantize& problem, const Machine& machine, void* stream) {
-  const Attention& inputs = problem.inputs;
-  const QuantizedLayout layout = plan::quantized_layout(inputs, !machine.arch->wgmma);
-  const int runs = ceil_div(inputs.q_tokens, QuantizeQueriesConfig::kTokens);
-  const QuantizeQueriesParams params{
-      .inputs = quantized_inputs({inputs, nullptr, problem.k_out, problem.v_out}, layout, 0, true),
-      .sequences = plan::sequences_of(inputs),
-      .heads = Divisor(inputs.heads),
-      .group = Divisor(inputs.heads / inputs.kv_heads),
-      .runs = Divisor(max(runs, 1)),
-      .queries = part_of<u8>(problem.q_out, 0),
-      .scales = part_of<QueryScale>(problem.q_out, layout.q_scales_at())};
-  run(inputs, machine, queries_config(inputs, layout), i64{inputs.tensor_batch()} * runs * inputs.heads,
-      4 * QuantizeQueriesConfig::kTokens, &params, stream);
-}
-
-}  // namespace
-
-KernelFamily quantize_family(const Attention& inputs, const Arch& arch) {
-  const QuantizedLayout layout = plan::quantized_layout(inputs, !arch.wgmma);
-  KernelFamily family{quantize_config(inputs, layout)};
-  if (inputs.descaled()) return family;
-  family.emplace_back(queries_config(inputs, layout));
-  if (arch.wgmma) family.emplace_back(ValueCentresConfig{inputs.q.dtype});
-  return family;
-}
-
-QuantizedInputs quantized_inputs(const Quantize& operands, const QuantizedLayout& layout, int first_query,
-                                 bool shifts) {
-  const Attention& problem = operands.inputs;
-  const auto rows = [&](const View& view) { return by_origin(plan::from_token(view, first_query), problem); };
-  const bool centred = layout.centred_values && plan::centres_values(problem);
-  QuantizedInputs inputs{
-      .q = rows(problem.q),
-      .q_scales = {},
-      .keys = part_of<u8>(operands.k_out, 0),
-      .key_blocks = problem.descaled() ? nullptr : part_of<KeyBlock>(operands.k_out, layout.key_blocks_at()),
-      .values = part_of<char>(operands.v_out, layout.values_at(centred)),
-      .value_blocks = part_of<ValueBlock>(operands.v_out, layout.value_blocks_at(centred)),
-      .v_centres = centred && layout.sequences > 0 ? part_of<float>(operands.v_out, layout.v_centres_at()) : nullptr,
-      .head_dim = problem.head_dim,
-      .kv_heads = layout.kv_heads,
-      .slots = static_cast<u32>(layout.slots),
-      .shifts = shifts};
-  if (operands.q_out == nullptr) return inputs;
-  static_assert(sizeof(QueryScale) == element_bytes(ONCHIP_INT64));
-  inputs.q = rows(dense_view(operands.q_out, kFloat16, {problem.q_tokens, problem.heads, layout.depth / 2}));
-  inputs.q_scales = rows(dense_view(part_of<char>(operands.q_out, layout.q_scales_at()), ONCHIP_INT64,
-                                    {problem.q_tokens, problem.heads, 1}));
-  return inputs;
-}
-
 void quantize_keys_and_values(const Quantize& problem, const Machine& machine, void* stream) {
   const Attention& inputs = problem.inputs;
   const QuantizedLayout layout = plan::quantized_layout(inputs, !machine.arch->wgmma);
@@ -106,11 +54,66 @@ void quantize_keys_and_values(const Quantize& problem, const Machine& machine, v
       stream);
 }
 
+void quantize_queries(const Quantize& problem, const Machine& machine, void* stream) {
+  const Attention& inputs = problem.inputs;
+  const QuantizedLayout layout = plan::quantized_layout(inputs, !machine.arch->wgmma);
+  const int runs = ceil_div(inputs.q_tokens, QuantizeQueriesConfig::kTokens);
+  const QuantizeQueriesParams params{
+      .inputs = quantized_inputs({inputs, nullptr, problem.k_out, problem.v_out, problem.shifts}, layout, 0),
+      .sequences = plan::sequences_of(inputs),
+      .heads = Divisor(inputs.heads),
+      .group = Divisor(inputs.heads / inputs.kv_heads),
+      .runs = Divisor(max(runs, 1)),
+      .queries = part_of<u8>(problem.q_out, 0),
+      .scales = part_of<QueryScale>(problem.q_out, layout.q_scales_at())};
+  run(inputs, machine, queries_config(inputs, layout), i64{inputs.tensor_batch()} * runs * inputs.heads,
+      4 * QuantizeQueriesConfig::kTokens, &params, stream);
+}
+
+}  // namespace
+
+KernelFamily quantize_family(const Attention& inputs, const Arch& arch) {
+  const QuantizedLayout layout = plan::quantized_layout(inputs, !arch.wgmma);
+  KernelFamily family{quantize_config(inputs, layout)};
+  if (inputs.descaled()) return family;
+  family.emplace_back(queries_config(inputs, layout));
+  if (arch.wgmma) family.emplace_back(ValueCentresConfig{inputs.q.dtype});
+  return family;
+}
+
+QuantizedInputs quantized_inputs(const Quantize& operands, const QuantizedLayout& layout, int first_query) {
+  const Attention& problem = operands.inputs;
+  const auto rows = [&](const View& view) { return by_origin(plan::from_token(view, first_query), problem); };
+  const bool centred = layout.centred_values && plan::centres_values(problem);
+  QuantizedInputs inputs{
+      .q = rows(problem.q),
+      .q_scales = {},
+      .keys = part_of<u8>(operands.k_out, 0),
+      .key_blocks = problem.descaled() ? nullptr : part_of<KeyBlock>(operands.k_out, layout.key_blocks_at()),
+      .values = part_of<char>(operands.v_out, layout.values_at(centred)),
+      .value_blocks = part_of<ValueBlock>(operands.v_out, layout.value_blocks_at(centred)),
+      .v_centres = centred && layout.sequences > 0 ? part_of<float>(operands.v_out, layout.v_centres_at()) : nullptr,
+      .head_dim = problem.head_dim,
+      .kv_heads = layout.kv_heads,
+      .slots = static_cast<u32>(layout.slots),
+      .shifts = operands.shifts};
+  if (operands.q_out == nullptr) return inputs;
+  static_assert(sizeof(QueryScale) == element_bytes(ONCHIP_INT64));
+  inputs.q = rows(dense_view(operands.q_out, kFloat16, {problem.q_tokens, problem.heads, layout.depth / 2}));
+  inputs.q_scales = rows(dense_view(part_of<char>(operands.q_out, layout.q_scales_at()), ONCHIP_INT64,
+                                    {problem.q_tokens, problem.heads, 1}));
+  return inputs;
+}
+
+void launch_quantizer(const Quantize& problem, const Machine& machine, void* stream) {
+  quantize_keys_and_values(problem, machine, stream);
+  if (problem.q_out != nullptr) quantize_queries(problem, machine, stream);
+}
+
 void quantize(const Quantize& problem, void* stream) {
   const Machine machine = machine_of(problem.inputs);
   const DeviceScope scope(problem.inputs.device);
-  quantize_keys_and_values(problem, machine, stream);
-  quantize_queries(problem, machine, stream);
+  launch_quantizer(problem, machine, stream);
 }
 
 }  // namespace onchip::cuda

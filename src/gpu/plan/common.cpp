@@ -1,5 +1,7 @@
 #include "gpu/plan/common.hpp"
 
+#include "gpu/plan/tuning.hpp"
+
 #include <cstdint>
 
 #include "common/dropout.h"
@@ -89,15 +91,16 @@ bool centres_values(const Attention& problem) {
   return problem.visibility.hides_nothing() && !problem.masked() && !problem.descaled();
 }
 
-bool shifts_rows(const Attention& problem, int splits) {
-  const bool shows = problem.lse.present() || splits > 1 || problem.sinks.present() || problem.softcap > 0;
+bool shifts_rows(const Attention& problem, bool splits_keys) {
+  const bool shows = problem.lse.present() || splits_keys || problem.sinks.present() || problem.softcap > 0;
   return shows && !problem.masked() && !problem.descaled();
 }
 
 EightBits eight_bits_of(const Attention& problem) {
-  return {problem.qk_type, problem.descaled()  ? EightBits::kDescaled
-                           : problem.quantizes ? EightBits::kRoundsQueries
-                                               : EightBits::kQuantized};
+  if (problem.descaled()) return {problem.qk_type, EightBits::kDescaled};
+  // The tensor cores idle while a forward kernel rounds Q. For wide rows of E4M3, a pass of its own costs less.
+  const bool rounds = problem.quantizes && tuned("rounds", problem.qk_type == kInt8 || problem.head_dim <= 128);
+  return {problem.qk_type, rounds ? EightBits::kRoundsQueries : EightBits::kQuantized};
 }
 
 int forward_dtype(const Attention& problem) {

@@ -41,7 +41,7 @@ bool centres_values(const Attention& problem);
 
 // Whether the rows' shifts count. Mostly they move all scores of a row alike; and under a dense mask, the key at a
 // row's own position may be hidden and hold anything.
-bool shifts_rows(const Attention& problem, int splits);
+bool shifts_rows(const Attention& problem, bool splits_keys);
 
 // Operands for mma.sync never take more bytes than the others.
 QuantizedLayout quantized_layout(const Attention& problem, bool for_mma_sync = false);

@@ -14,8 +14,7 @@ bool rows_are_alike(const Attention& problem) {
 }
 
 Attention only_queries(Attention problem, Range queries) {
-  if (!problem.eight_bits() || problem.quantizes || problem.descaled())
-    problem.q = from_token(problem.q, queries.begin);
+  if (!problem.eight_bits() || problem.descaled()) problem.q = from_token(problem.q, queries.begin);
   problem.out = from_token(problem.out, queries.begin);
   problem.lse = from_token(problem.lse, queries.begin);
   problem.q_tokens = problem.max_q_len = queries.size();
@@ -65,6 +64,7 @@ ForwardCall plan_forward_call(const Attention& problem, const Machine& machine) 
   }
   if (problem.quantizes || problem.descaled()) {
     const QuantizedLayout layout = quantized_layout(problem, !cut.kernel.is_hopper());
+    if (eight_bits_of(problem).source == EightBits::kQuantized) call.queries_at = arena.take(layout.q_bytes());
     call.keys_at = arena.take(problem.quantizes ? layout.k_bytes() : 0);
     call.values_at = arena.take(layout.v_bytes());
   }

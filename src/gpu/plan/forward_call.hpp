@@ -18,7 +18,9 @@ struct ForwardLaunch {
 struct ForwardCall {
   ForwardLaunch body;
   std::optional<ForwardLaunch> tail;
-  size_t keys_at = 0, values_at = 0;  // if the call quantises them
+  // Of the operands that the call quantises ahead of its kernel.
+  std::optional<size_t> queries_at;
+  size_t keys_at = 0, values_at = 0;
   size_t workspace_bytes = 0;
 };
 

@@ -108,6 +108,8 @@ void ForwardFamily::add_eight_bits(ForwardConfig config, const Arch& arch) {
         config.tiling = {.warpgroups = warpgroups, .keys = kQuantizedBlockKeys, .q_stages = 2, .ping_pong = false};
     if (config.eight_bits.source == EightBits::kRoundsQueries || config.shared_bytes() > arch.shared_bytes)
       tiling.q_stages = 1;
+    tiling.kv_stages = 4;
+    if (config.shared_bytes() > arch.shared_bytes) tiling.kv_stages = 2;
     add(config, tiling, speed, fewest_keys);
   };
   add_with(2, 1, 0);
