@@ -108,6 +108,10 @@ class HeadWarps {
   ONCHIP_INLINE void attend(const Keys& own, CacheSlot slot, int part_slot) const {
     const Range keys = own.range;
     DecodeRows rows(params_, own.sequence, own.kv_head, member_ * kDecodeWarpRows);
+    // Queries that take long to prepare do so while the first keys are under way.
+    constexpr bool kPreparesLate = kCache == kInt8Cache || kOffsetKeys;
+    const auto prepare = [&] { rows.prepare(ring_ + kStages * kStepBytes + member_ * kConfig.parked_bytes()); };
+    if constexpr (!kPreparesLate) prepare();
     Cursor<kStages> filled, used;
     int next = keys.begin;
     // The first rounds fill the whole ring. From then on one stage less is under way, which is fairer to other heads.
@@ -127,12 +131,12 @@ class HeadWarps {
         slot = find(own, next += kStepKeys);
       }
     };
-    // Queries that take long to prepare do so while the first keys are under way.
-    constexpr bool kPreparesLate = kCache == kInt8Cache || kOffsetKeys;
     int key = keys.begin - kStages * kStepKeys;
+    if constexpr (kPreparesLate) {
 #pragma unroll 1
-    for (; kPreparesLate && key < keys.begin; key += kStepKeys) start_round(key);
-    rows.prepare(ring_ + kStages * kStepBytes + member_ * kConfig.parked_bytes());
+      for (; key < keys.begin; key += kStepKeys) start_round(key);
+      prepare();
+    }
 #pragma unroll 1
     for (; key < keys.end; key += kStepKeys) {
       start_round(key);
@@ -162,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 1)
   if (!StreamK::cta_lists_parts()) ptx::let_next_kernel_start();
   HeadWarps warps(params, ptx::shared_address(decode_shared));
 #pragma unroll 1
-  for (int pass = params.has_inputs; !warps.run(StreamK(params.work, layout), pass == 0); ++pass) __syncthreads();
+  for (bool early = !params.has_inputs; !warps.run(StreamK(params.work, layout), early); early = false) __syncthreads();
   ptx::wait_for_previous_kernel();  // so that what waits for this kernel has waited for that one
 }
 

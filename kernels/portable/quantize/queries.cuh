@@ -8,7 +8,7 @@ namespace onchip {
 
 inline constexpr QuantizeQueriesConfig kConfig = ONCHIP_CONFIG;
 
-extern "C" __global__ void __launch_bounds__(4 * kConfig.kTokens)
+extern "C" __global__ void __launch_bounds__(4 * kConfig.kTokens, kConfig.depth <= 128 ? 7 : 4)
     onchip_quantize_queries(const __grid_constant__ QuantizeQueriesParams params) {
   const Sequences& all = params.sequences;
   const View& q = params.inputs.q;

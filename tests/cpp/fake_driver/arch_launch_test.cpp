@@ -1,6 +1,7 @@
 // Each GPU gets its own kernels, and no launch attribute that it lacks.
 #include "launch_fixture.hpp"
 #include "portable/decode/params.h"
+#include "portable/quantize/params.h"
 #include "sm80/backward/params.h"
 #include "sm80/forward/params.h"
 
@@ -92,6 +93,17 @@ TEST_P(OtherArchs, AMixedBatchOfWideHeadsFitsTheSharedMemory) {
 TEST_P(OtherArchs, Fp8AttentionIsRefusedByTheNameOfTheGpu) {
   args_.precision = ONCHIP_PRECISION_FP8;
   EXPECT_THAT([&] { workspace_for(args_); }, ThrowsMessage<std::exception>(HasSubstr(GetParam().name)));
+}
+
+TEST_P(OtherArchs, Int8AttentionKeepsVInSixteenBits) {
+  set_sizes(4, 2000, 2000, 32, 8);
+  args_.precision = ONCHIP_PRECISION_INT8;
+  const auto [quantize, forward] = launches<QuantizeParams, sm80::ForwardParams>(
+      {"quantize", "forward_sm80"}, [&] { attention(args_, workspace_for(args_), stream_); });
+  const QuantizeParams& made = quantize.params;
+  EXPECT_EQ(made.layout.v_block_bytes(), kQuantizedBlockKeys * 128 * 2);
+  EXPECT_EQ(forward.params.quantized.keys, made.keys);
+  expect_in_workspace({{made.keys, made.layout.k_bytes()}, {made.values, made.layout.v_bytes()}});
 }
 
 using HopperLaunches = WithFakeGpu;

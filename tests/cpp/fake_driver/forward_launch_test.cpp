@@ -113,27 +113,57 @@ TEST_F(ForwardLaunches, AMaskAndAnUnalignedBiasAreStagedFirst) {
                        {masks.spoilt.words, 4 * 4 * 8 * ceil_div(1001, 32)}});
 }
 
-TEST_F(ForwardLaunches, Fp8ReadsWhatTheQuantiserWrote) {
+TEST_F(ForwardLaunches, Int8RoundsQItselfAndReadsWhatTheQuantiserWrote) {
   set_sizes(4, 2000, 2000, 16, 4);
   args_.causal = 1;
-  args_.precision = ONCHIP_PRECISION_FP8;
-  const auto [centres, quantize, forward] =
-      run<QuantizeParams, QuantizeParams, ForwardParams>({"centres", "quantize", "forward"});
+  args_.precision = ONCHIP_PRECISION_INT8;
+  const auto [quantize, forward] = run<QuantizeParams, ForwardParams>({"quantize", "forward"});
   const QuantizeParams& made = quantize.params;
-  EXPECT_EQ(made.q.input.data, args_.q.data);
-  EXPECT_EQ(made.v.input.data, args_.v.data);
-  EXPECT_EQ(centres.params.k.operand, made.k.operand);
+  EXPECT_EQ(made.k.data, args_.k.data);
+  EXPECT_EQ(made.v.data, args_.v.data);
+  EXPECT_FALSE(made.follows_centres);
   EXPECT_GE(made.layout.slots, 4 * ceil_div(2000, kQuantizedBlockKeys));
-  EXPECT_EQ(quantize.blocks, made.layout.slots * (16 + 2 * 4));
-  EXPECT_EQ(decoded(forward.params.q).data, made.q.operand);
-  EXPECT_THAT(decoded(forward.params.q).sizes, testing::ElementsAre(128 / 2, 16, 2000, 4));
-  EXPECT_EQ(decoded(forward.params.k).data, made.k.operand);
-  EXPECT_EQ(forward.params.quantized.q_scales.data, made.q_scales);
+  EXPECT_EQ(quantize.blocks, made.layout.slots * 2 * 4);
+  EXPECT_EQ(forward.params.quantized.q.data, args_.q.data);
+  EXPECT_THAT(decoded(forward.params.q).sizes, testing::ElementsAre(128, 16, 2000, 4));
+  EXPECT_EQ(decoded(forward.params.k).data, made.keys);
   EXPECT_EQ(forward.params.quantized.key_blocks, made.key_blocks);
   expect_in_workspace({{forward.params.tickets.counter, sizeof(Tickets::Counter)},
-                       {made.q.operand, made.layout.q_bytes()},
-                       {made.k.operand, made.layout.k_bytes()},
-                       {made.v.operand, made.layout.v_bytes()}});
+                       {made.keys, made.layout.k_bytes()},
+                       {made.values, made.layout.v_bytes()}});
+}
+
+TEST_F(ForwardLaunches, WideFp8RoundsQAheadAndCentresVWithoutAMask) {
+  set_sizes(4, 2000, 2000, 16, 4, 256);
+  args_.precision = ONCHIP_PRECISION_FP8;
+  args_.max_multiprocessors = 2;  // so that the tiles make whole waves
+  const auto [centres, quantize, queries, forward] =
+      run<QuantizeParams, QuantizeParams, QuantizeQueriesParams, ForwardParams>(
+          {"value_centres", "quantize", "quantize_queries", "forward"});
+  const QuantizeParams& made = quantize.params;
+  EXPECT_TRUE(made.follows_centres);
+  EXPECT_EQ(forward.params.quantized.v_centres, centres.params.v_centres);
+  EXPECT_EQ(queries.params.inputs.q.data, args_.q.data);
+  EXPECT_EQ(decoded(forward.params.q).data, queries.params.queries);
+  EXPECT_EQ(forward.params.quantized.q_scales.data, queries.params.scales);
+  expect_in_workspace({{forward.params.tickets.counter, sizeof(Tickets::Counter)},
+                       {queries.params.queries, made.layout.q_bytes()},
+                       {made.keys, made.layout.k_bytes()},
+                       {made.values, made.layout.v_bytes()}});
+}
+
+TEST_F(ForwardLaunches, E4m3InputsAreReadWhereTheyLieButForV) {
+  set_sizes(4, 2000, 2000, 16, 4);
+  args_.causal = 1;
+  args_.q.dtype = args_.k.dtype = args_.v.dtype = ONCHIP_FLOAT8_E4M3;
+  args_.q_descale = args_.k_descale = args_.v_descale = gpu({4, 4}, ONCHIP_FLOAT32);
+  const auto [quantize, forward] = run<QuantizeParams, ForwardParams>({"quantize", "forward"});
+  EXPECT_EQ(quantize.blocks, quantize.params.layout.slots * 4);
+  EXPECT_EQ(decoded(forward.params.q).data, args_.q.data);
+  EXPECT_EQ(decoded(forward.params.k).data, args_.k.data);
+  EXPECT_THAT(decoded(forward.params.k).sizes, testing::ElementsAre(128 / 2, 4, 2000, 4));
+  EXPECT_EQ(static_cast<const void*>(forward.params.quantized.values), quantize.params.values);
+  expect_in_workspace({{quantize.params.values, quantize.params.layout.v_bytes()}});
 }
 
 TEST_F(ForwardLaunches, AnEmptyCallLaunchesNothing) {

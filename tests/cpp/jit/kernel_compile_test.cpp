@@ -149,6 +149,10 @@ class RepresentativeKernels {
     all.add_paged("pages of BF16 256", 256, kPlainCache, false, 2);
     all.arch_ = arch_of(86).value_or(kHopper);
     all.add_paged("pages of E4M3 128", 128, kDynamicFp8Cache, true, 1);
+    Attention in_int8 = dense_problem(1, {1, 1}, 1, 1, 128, 128);
+    in_int8.quantizes = true;
+    in_int8.qk_type = kInt8;
+    all.add("INT8 128", cuda::forward_family(in_int8, all.arch_));
     return all;
   }
 
@@ -173,11 +177,18 @@ class RepresentativeKernels {
     for (const int dim : {64, 128, 256}) {
       Attention problem = dense_problem(1, {1, 1}, 1, 1, dim, dim);
       problem.quantizes = true;
-      problem.qk_type = kE4M3;
-      add("FP8 " + std::to_string(dim), cuda::forward_family(problem, kHopper));
-      problem.softcap = 30;
-      if (dim == 128) add("FP8 128, softcap", cuda::forward_family(problem, kHopper));
+      for (const int type : {kE4M3, kInt8}) {
+        problem.qk_type = type;
+        add((type == kInt8 ? "INT8 " : "FP8 ") + std::to_string(dim), cuda::forward_family(problem, kHopper));
+      }
     }
+    Attention varied = dense_problem(1, {1, 1}, 1, 1, 128, 128);
+    varied.qk_type = varied.q.dtype = kE4M3;
+    add("E4M3 inputs", cuda::forward_family(varied, kHopper));
+    varied.q.dtype = ONCHIP_QUANTIZED;
+    varied.softcap = 30;
+    varied.mask.dtype = ONCHIP_BOOL;
+    add("FP8 operands, softcap, mask", cuda::forward_family(varied, kHopper));
     add_paged("pages of BF16 128", 128, kPlainCache, true, 1);
     add_paged("pages of E4M3 128, dynamic scales", 128, kDynamicFp8Cache, true, 2);
     add_paged("pages of BF16 256", 256, kPlainCache, false, 4);

@@ -77,15 +77,14 @@ TEST(PortableKernels, CompileForSm80) {
     #include "common/mask_bits.cuh"
     #include "common/scaled_softmax.cuh"
     using namespace onchip;
-    extern "C" __global__ void rest(float (*data)[16], PreparedMask mask, BlockScales scales) {
-      float correction[2];
+    extern "C" __global__ void rest(float (*data)[16], PreparedMask mask, ScoreLine line, u32 (*p)[4]) {
       KeyBits<32> keys;
       ScaledSoftmax<true> softmax;
       keys.fetch<false>(PartialBlock<false>{{mask, {}, {}}, {}}, 0, 0);
       keys.hide(data[1], 0);
-      const auto lifts = [&](auto visit) { visit(0, data[2][0]); };
-      softmax.start(data[0], scales, lifts);
-      softmax.update(data[1], scales, correction, lifts);
+      softmax.reset();
+      softmax.follow(data[1], line, {}, [&](const float (&correction)[2], bool) { data[0][0] = correction[0]; });
+      softmax.round(*p, data[1], line);
     })"});
 }
 

@@ -63,7 +63,9 @@ void add(Tilings& tilings, const Tiling& tiling) {
 // Each source of keys and each width of a bias has loading code of its own, which must meet every size of block too.
 void add(Tilings& tilings, const ForwardConfig& config) {
   const ForwardTiling& tiling = config.tiling;
-  add(tilings, Tiling{"forward", tiling});
+  const int type = config.eight_bits.type;
+  add(tilings, Tiling{type == kE4M3 ? "FP8" : type == kInt8 ? "INT8" : "forward", tiling});
+  if (type != 0) return;
   const std::array<int, 5> block{tiling.rows(), tiling.keys, bias_width(config.score.bias)};
   add(tilings, Tiling{"forward", block, config.source});
 }
@@ -97,8 +99,8 @@ Attention attention_of(const Kind& kind, const Shape& shape) {
   }
   if (kind.has("window")) problem.visibility.left = shape.lengths.keys * 3 / 4;
   if (kind.has("chunk")) problem.visibility.chunk = shape.lengths.keys * 3 / 4;
-  problem.quantizes = kind.call == "fp8";
-  problem.qk_type = problem.quantizes ? kE4M3 : 0;
+  problem.qk_type = kind.call == "fp8" ? kE4M3 : kind.call == "int8" ? kInt8 : 0;
+  problem.quantizes = problem.eight_bits();
   return problem;
 }
 
@@ -151,6 +153,7 @@ std::vector<std::vector<std::string>> option_sets(const std::string& call) {
   std::vector<std::vector<std::string>> groups{{"window"},    {"softcap"}, {"alibi"},
                                                {"odd_scale"}, {"chunk"},   {"float16"}};
   if (call == "attention") groups.insert(groups.end(), {{"mask"}, {"bias", "float32_bias"}, {"dropout"}});
+  if (call == "fp8" || call == "int8") groups.push_back({"mask"});
   if (call == "paged") groups.insert(groups.end(), {{"small_pages"}, {"static_fp8", "dynamic_fp8"}});
   std::vector<std::vector<std::string>> sets(1);
   for (const auto& group : groups) {
@@ -169,7 +172,7 @@ std::vector<std::vector<std::string>> option_sets(const std::string& call) {
 // Tiles hold head dims padded to a multiple of 16.
 template <typename Visit>
 void for_each_kind(const Visit& visit) {
-  for (const std::string call : {"attention", "fp8", "paged"}) {
+  for (const std::string call : {"attention", "fp8", "int8", "paged"}) {
     for (const auto& options : option_sets(call)) {
       Kind kind{call, 0, 0, options};
       for (kind.dim = 16; kind.dim <= ONCHIP_MAX_FP8_HEAD_DIM; kind.dim += 16) {
