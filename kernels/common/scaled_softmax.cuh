@@ -34,9 +34,10 @@ class ScaledSoftmax {
   }
 
   // Takes the running max out of the scores' line. If the max moves, it calls rescale(correction, fell) for the output
-  // so far.
-  template <int kCount, typename Rescale>
-  ONCHIP_INLINE void follow(float (&scores)[kCount], ScoreLine& line, Block block, Rescale rescale) {
+  // so far. Then it calls more(), if `has_more`: as part of this, the usual block skips both in one jump.
+  template <int kCount, typename Rescale, typename More>
+  ONCHIP_INLINE void follow(float (&scores)[kCount], ScoreLine& line, Block block, Rescale rescale, bool has_more,
+                            More more) {
     const ScoreLine unmoved{{line.gain[0], line.gain[1]},
                             {line.offset[0] - reference_[0], line.offset[1] - reference_[1]}};
     bool steady = !block.promotes & (block.exponent >= least_exponent_);
@@ -46,11 +47,9 @@ class ScaledSoftmax {
       highest[r] = kCentred ? fragment::row_max_if_positive<true>(scores, r) : fragment::row_max<true>(scores, r);
       steady &= code(highest[r], unmoved, r) <= kLargestCode;
     }
-    if (__all_sync(ptx::kAllLanes, steady)) {
-      line = unmoved;
-    } else {
-      move(scores, highest, line, block, rescale);
-    }
+    if (__all_sync(ptx::kAllLanes, steady & !has_more)) return void(line = unmoved);
+    __all_sync(ptx::kAllLanes, steady) ? void(line = unmoved) : move(scores, highest, line, block, rescale);
+    if (has_more) more();
   }
 
   // Gives P as the left operand of P V, which wants a thread's four keys of a row side by side. V's keys are permuted

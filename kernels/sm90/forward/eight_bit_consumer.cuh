@@ -18,17 +18,9 @@ class ForwardConsumer : ForwardProducts {
     rows_.fetch(queries, rows(), true);
     while (true) {
       begin_tile(queries);
-      float last_unscale;
+      float unscale;
 #pragma unroll 1
-      while (true) {
-        const float unscale = weigh();
-        if (key_ == last_key_) {
-          release_queries();
-          ptx::keep_alive<kHeld / 4>(queries_);
-          issue_output(value_operand(), true);
-          last_unscale = unscale;
-          break;
-        }
+      while (unscale = weigh(), key_ != last_key_) {
         key_ += kKeys;
         ping_pong_.take();
         issue_output(value_operand(), true);
@@ -38,13 +30,16 @@ class ForwardConsumer : ForwardProducts {
           rows_.add_sum_of_p(sums_, unscale);
         });
       }
+      release_queries();
+      ptx::keep_alive<kHeld / 4>(queries_);
+      issue_output(value_operand(), true);
 
       const TilePlace finished = place_;
       place_.advance();
       const bool has_next = find_tile();
       rows_.fetch(queries, rows(), has_next);
       finish_output<0>();
-      rows_.add_sum_of_p(sums_, last_unscale);
+      rows_.add_sum_of_p(sums_, unscale);
       rows_.finish(sums_, params_, finished);
       if (!has_next) return;
       __syncwarp();  // or the compiler takes the whole loop for divergent

@@ -97,14 +97,15 @@ class EightBitRows {
   ONCHIP_INLINE float weigh(u32 (&p)[kConfig.p_registers()], Scores& scores, Sums& sums, const WarpRows& rows,
                             int key) {
     const Softmax::Block block{note_.exponent, has(BlockNote::kPromotes), has(BlockNote::kUnevenValues)};
-    softmax_.follow(scores, line_, block, [&](const float(&correction)[2], bool fell) {
+    const auto rescale = [&](const float(&correction)[2], bool fell) {
       float2& exact = notes().exact_sums[ptx::lane_here()];
       exact = {exact.x * correction[0], exact.y * correction[1]};
       promoted().scale_rows(correction);
       fragment::scale_rows(values_of(sums), correction);
       if (fell) promoted().promote(values_of(sums));
-    });
-    if (has(BlockNote::kSumsExactly)) sum_exactly(scores, rows, key);
+    };
+    softmax_.follow(scores, line_, block, rescale, has(BlockNote::kSumsExactly),
+                    [&] { sum_exactly(scores, rows, key); });
     softmax_.round(p, scores, line_);
     return has(BlockNote::kUnevenValues) ? 0 : ptx::exp2(-note_.exponent);
   }

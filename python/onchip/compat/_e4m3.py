@@ -3,7 +3,8 @@
 They run in FP8 where the library can. bfloat16 holds every E4M3 value exactly, so the 16-bit kernels serve the rest.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,28 +38,42 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, descales: Descales, batch: Batch, options: Keywords, out: Tensor | None
-) -> tuple[Tensor, Tensor]:
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    descales: Descales,
+    batch: Batch,
+    options: Keywords,
+    out: Tensor | None,
+    return_lse: bool,
+) -> tuple[Tensor, Any]:
+    """Gives the output and the LSE, which may be None without `return_lse`."""
     if not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one type")
     tensors = (q, k, v, *descales, options.get("sinks"))
     if any(needs_gradient(tensor) for tensor in tensors):
-        return _forward_only.run("on E4M3 inputs", lambda: forward(q, k, v, descales, batch, options, out), *tensors)
+        call = partial(forward, q, k, v, descales, batch, options, out, return_lse)
+        return _forward_only.run("on E4M3 inputs", call, *tensors)
     descales.check(sequence_count(q, batch.cu_seqlens_q), k.shape[-2])
     if q.shape[-2] % k.shape[-2]:
         raise ValueError(f"q has {q.shape[-2]} heads; expected a multiple of k's {k.shape[-2]}")
-    is_native = has_fp8(q) and takes_head_dims(q, v) and "mask" not in options and "indices" not in options
-    return (_in_fp8 if is_native else _in_16_bits)(q, k, v, descales, batch, options, out)
+    if not _runs_in_fp8(q, v, options):
+        return _in_16_bits(q, k, v, descales, batch, options, out)
+    options = {**options, **_keywords(q, descales, batch)}
+    if return_lse or out is not None:
+        return _passes.forward(q, k, v, batch, options, out)
+    return _passes.output(q, k, v, batch, options), None
 
 
-def _in_fp8(
-    q: Tensor, k: Tensor, v: Tensor, descales: Descales, batch: Batch, options: Keywords, out: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    options = {**options}
+def _runs_in_fp8(q: Tensor, v: Tensor, options: Keywords) -> bool:
+    has_even_dims = q.shape[-1] % 2 == 0 and v.shape[-1] % 2 == 0
+    return has_fp8(q) and takes_head_dims(q, v) and has_even_dims and "mask" not in options and "indices" not in options
+
+
+def _keywords(q: Tensor, descales: Descales, batch: Batch) -> Keywords:
     one = q.new_ones((), dtype=torch.float32) if any(descale is None for descale in descales) else None
-    for name, descale in zip(("q_descale", "k_descale", "v_descale"), descales, strict=True):
-        options[name] = one if descale is None else batch.by_sequence(descale)
-    return _passes.forward(q, k, v, batch, options, out)
+    named = zip(("q_descale", "k_descale", "v_descale"), descales, strict=True)
+    return {name: one if descale is None else batch.by_sequence(descale) for name, descale in named}
 
 
 def _in_16_bits(

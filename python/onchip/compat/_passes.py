@@ -22,6 +22,14 @@ def forward(
     return written(result, out), lse
 
 
+def output(q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Keywords) -> Tensor:
+    """`forward` without the LSE, which costs time in 8 bits."""
+    options = {**options, **batch.keywords(q, k, options.get("alibi_slopes"))}
+    if not batch.has_gaps():
+        return onchip.attention(q, k, v, **options)
+    return onchip.attention(tokens(q), tokens(k), tokens(v), **options).view(*q.shape[:-1], v.shape[-1])
+
+
 def backward(
     q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Keywords, out: Tensor, lse: Tensor, gradients: Gradients
 ) -> None:

@@ -47,8 +47,9 @@ def flash_attn_func(
 ) -> Any:
     """Attention on [batch, seq, heads, dim]; returns the output, or (output, LSE) with `return_attn_probs`."""
     options = keywords(softmax_scale, causal, window_size, softcap, deterministic, attention_chunk, **sms(q, sm_margin))
-    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options, qv)
-    return (out, lse) if flag(return_attn_probs, "return_attn_probs") else out
+    return_lse = flag(return_attn_probs, "return_attn_probs")
+    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options, qv, return_lse=return_lse)
+    return (out, lse) if return_lse else out
 
 
 def flash_attn_qkvpacked_func(
@@ -80,8 +81,9 @@ def flash_attn_qkvpacked_func(
             "expected [batch, seq, 3, heads, dim] or [batch, seq, num_heads_q + 2 * kv_heads, dim]"
         )
     options = keywords(softmax_scale, causal, window_size, softcap, deterministic, attention_chunk, **sms(q, sm_margin))
-    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options)
-    return (out, lse) if flag(return_attn_probs, "return_attn_probs") else out
+    return_lse = flag(return_attn_probs, "return_attn_probs")
+    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), Batch(), options, return_lse=return_lse)
+    return (out, lse) if return_lse else out
 
 
 def flash_attn_varlen_func(
@@ -112,8 +114,9 @@ def flash_attn_varlen_func(
     """Attention on packed [tokens, heads, dim]; returns the output, or (output, LSE) with `return_attn_probs`."""
     options = keywords(softmax_scale, causal, window_size, softcap, deterministic, attention_chunk, **sms(q, sm_margin))
     batch = Batch(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k)
-    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), batch, options, qv)
-    return (out, lse) if flag(return_attn_probs, "return_attn_probs") else out
+    return_lse = flag(return_attn_probs, "return_attn_probs")
+    out, lse = _forward(q, k, v, Descales(q_descale, k_descale, v_descale), batch, options, qv, return_lse=return_lse)
+    return (out, lse) if return_lse else out
 
 
 def flash_attn_with_kvcache(
@@ -314,11 +317,12 @@ def _forward(
     options: Keywords,
     qv: Tensor | None = None,
     out: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    return_lse: bool = True,
+) -> tuple[Tensor, Any]:
     if qv is not None:
         q, k, v = _qv.absorbed(q, k, v, qv)
     if q.dtype == E4M3:
-        return _e4m3.forward(q, k, v, descales, batch, options, out)
+        return _e4m3.forward(q, k, v, descales, batch, options, out, return_lse)
     return _passes.forward(q, k, v, batch, options, out)
 
 

@@ -129,16 +129,16 @@ def flash_attn_varlen_func(
             raise NotImplementedError("block_sparse_tensors is given with offsets, lengths or pages; expected none")
         options["mask"] = _block_sparse.mask_of(block_sparse_tensors, q.shape[1], k.shape[1])
 
-    descales = _descales(scales, v)
+    descales, return_lse = _descales(scales, v), flag(return_lse, "return_lse")
     if page_table is not None:
         out, lse = _kvcache.attention(q, Cache(k, v, page_table, None, descales), NewTokens(), batch, options, qv=qv)
     elif qv is not None:
         out, lse = _passes.forward(*_qv.absorbed(q, k, v, qv), batch, options)
     elif q.dtype == E4M3:
-        out, lse = _e4m3.forward(q, k, v, descales, batch, options, None)
+        out, lse = _e4m3.forward(q, k, v, descales, batch, options, None, return_lse)
     else:
         out, lse = _passes.forward(q, k, v, batch, options)
-    if not (flag(return_lse, "return_lse") or out.requires_grad):
+    if lse is None or not (return_lse or out.requires_grad):
         return out, None
     return out, lse.mT if heads_last else lse
 

@@ -104,8 +104,10 @@ void ForwardFamily::add_hopper(const Attention& problem, const Arch& arch, KeySo
 
 void ForwardFamily::add_eight_bits(ForwardConfig config, const Arch& arch) {
   const auto add_with = [&](int warpgroups, double speed, int fewest_keys) {
-    ForwardTiling& tiling =
-        config.tiling = {.warpgroups = warpgroups, .keys = kQuantizedBlockKeys, .q_stages = 2, .ping_pong = false};
+    ForwardTiling& tiling = config.tiling = {.warpgroups = warpgroups,
+                                             .keys = kQuantizedBlockKeys,
+                                             .q_stages = 2,
+                                             .ping_pong = config.depth + config.v_columns() > 256};
     if (config.eight_bits.source == EightBits::kRoundsQueries || config.shared_bytes() > arch.shared_bytes)
       tiling.q_stages = 1;
     tiling.kv_stages = 4;

@@ -83,7 +83,8 @@ TEST(PortableKernels, CompileForSm80) {
       keys.fetch<false>(PartialBlock<false>{{mask, {}, {}}, {}}, 0, 0);
       keys.hide(data[1], 0);
       softmax.reset();
-      softmax.follow(data[1], line, {}, [&](const float (&correction)[2], bool) { data[0][0] = correction[0]; });
+      const auto rescale = [&](const float (&correction)[2], bool) { data[0][0] = correction[0]; };
+      softmax.follow(data[1], line, {}, rescale, false, [] {});
       softmax.round(*p, data[1], line);
     })"});
 }

@@ -1,6 +1,7 @@
 """Plain E4M3 tensors with descales, through FlashAttention-3's interface."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -30,7 +31,7 @@ def operands(q, k, v):
 
 
 def rounds_p(out):
-    return out.is_cuda and has_fp8(out) and out.shape[-1] <= 256
+    return out.is_cuda and has_fp8(out) and out.shape[-1] <= 256 and out.shape[-1] % 2 == 0
 
 
 def assert_close(out, values, **options):
@@ -40,7 +41,7 @@ def assert_close(out, values, **options):
     assert ((out - exact).norm(dim=(1, 3)) <= (2**-7 + 2**-4 * rounds_p(out)) * exact.norm(dim=(1, 3))).all()
 
 
-@pytest.mark.parametrize("dim", [128, 272])  # the second is too wide for FP8, and runs in 16 bits
+@pytest.mark.parametrize("dim", [128, 272, 33])  # FP8 takes no wide or odd heads, which run in 16 bits
 def test_each_sequence_and_kv_head_has_its_descales(dim, device):
     sizes = torch.tensor([[1e-3, 1.0], [30.0, 0.2]], device=device)[:, None, :, None]
     q = randn(2, 40, 4, dim, seed=0, device=device) / sizes.repeat_interleave(2, dim=2)
@@ -63,6 +64,15 @@ def test_a_call_is_the_librarys_alone(device):
     operators = {event.name for event in profile.events() if "aten::" in event.name and "empty" not in event.name}
     assert operators <= {"aten::fill_"}  # the tests fill new memory with NaN
     assert_same_bits(out, onchip.attention(*stored, **descales))
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_the_lse_which_costs_time_is_computed_only_where_it_is_wanted(wanted, device, monkeypatch):
+    stored, descales, _ = operands(*randn(3, 2, 40, 2, 128, seed=0, device=device))
+    attention = Mock(wraps=onchip.attention)
+    monkeypatch.setattr(onchip, "attention", attention)
+    flash_attn_func(*stored, **descales, return_attn_probs=wanted)
+    assert attention.call_args.kwargs.get("return_lse", False) == (wanted or not has_fp8(stored[0]))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
