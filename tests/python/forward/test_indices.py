@@ -124,7 +124,7 @@ def test_an_index_may_not_reach_into_the_next_packed_sequence():
         ({"bias": torch.ones(1)}, "takes no bias"),
         ({"alibi_slopes": torch.ones(6)}, "takes no alibi_slopes"),
         ({"dropout": 0.1}, "takes no dropout"),
-        ({"precision": "fp8"}, "takes no FP8"),
+        ({"precision": "fp8"}, "takes no 8-bit precision"),
         ({"indices": torch.zeros(1, 150, 6, 4, dtype=torch.int32)}, "kv_heads or 1, top_k"),
         ({"indices": torch.zeros(150, 2, 4, dtype=torch.int32)}, "must have rank 4"),
         ({"indices": torch.zeros(1, 150, 2, 4)}, "indices has dtype float32"),

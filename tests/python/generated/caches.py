@@ -4,7 +4,7 @@ import torch
 
 import layouts
 from generated.inputs import Source, index_dtype, power_of_two_below, storage, upload
-from paged import E4M3, as_integers
+from paged import as_integers
 from problems import amid_nan
 
 
@@ -14,6 +14,7 @@ class Pages:
     def __init__(self, case, keys):
         self.case, self.device, self._keys = case, keys.device, keys
         self._source = Source(case, "cache", keys.device)
+        self._largest = 127 if "int8_cache" in case.kind else 448
         size = case.cache.page_size
         self.size = size or keys.longest + 9
         table = self._table() if size else torch.arange(len(case.kv_lens))[:, None]
@@ -42,9 +43,9 @@ class Pages:
         """Gives a cache that holds these padded float32 values as well as it can, and its scales or None."""
         kind, scales = self.case.kind, self._scales(values)
         if scales is not None:
-            values = (values / self.each_token(scales)).clamp(-448, 448)
-        numbers = self._scattered(values).to(E4M3 if kind.has_fp8_cache else kind.dtype)
-        return numbers, self._scattered(scales) if "dynamic_fp8" in kind else scales
+            values = (values / self.each_token(scales)).clamp(-self._largest, self._largest)
+        numbers = self._scattered(values.round() if "int8_cache" in kind else values).to(kind.cache_dtype)
+        return numbers, self._scattered(scales) if kind.has_token_scales else scales
 
     def read(self, cache, scales):
         """The padded values that a cache holds, in float64."""
@@ -60,7 +61,8 @@ class Pages:
             values = amid_nan(values, tokens=1, heads=1, channels=16)
         else:
             values = layouts.LAYOUTS[self.case.cache.layout](values)
-        cache = storage(values).to(cache.dtype).as_strided(values.shape, values.stride(), values.storage_offset())
+        numbers = storage(values).nan_to_num(-128) if cache.dtype == torch.int8 else storage(values)
+        cache = numbers.to(cache.dtype).as_strided(values.shape, values.stride(), values.storage_offset())
         dynamic = scales is not None and scales.dim() == 3
         return cache, scales.where(used[..., None], torch.nan) if dynamic else scales
 
@@ -81,10 +83,10 @@ class Pages:
 
     def _scales(self, values):
         case = self.case
-        if not case.kind.has_fp8_cache:
+        if not case.kind.has_scaled_cache:
             return None
-        if "dynamic_fp8" in case.kind:
-            scales = (values.abs().amax(-1) + 0.1) / 448
+        if case.kind.has_token_scales:
+            scales = (values.abs().amax(-1) + 0.1) / self._largest
         else:
             shape = {"one": (), "head": (case.kv_heads,), "sequence": (len(values), case.kv_heads)}[case.cache.scales]
             scales = (1 + self._source.normal(*shape).abs()) * (0.2 if case.hazards else 0.01)

@@ -9,7 +9,7 @@ from generated.caches import Pages
 from generated.inputs import Source, Tokens, storage
 from generated.model import Model, Rounding, roundoff, underflow
 from generated.verdict import Verdict
-from paged import E4M3, as_integers
+from paged import E4M3, as_integers, key_rotation
 from reference import rotated
 
 
@@ -121,6 +121,9 @@ def _paged(case, queries, verdict):
     keys = Tokens(case, case.kv_lens, device)
     pages = Pages(case, keys)
     q, *kv = inputs.qkv(case, device)
+    rotation = key_rotation(case.kind.dim).to(device) if "int8_cache" in case.kind else None
+    if rotation is not None:
+        kv[0] = kv[0] @ rotation.float().T
     q, stored, options = q.to(dtype), [pages.store(values) for values in kv], inputs.score_options(case, device)
     sparsity = {}
     if "indices" in case.kind:
@@ -131,7 +134,8 @@ def _paged(case, queries, verdict):
     if "v_in_k" in case.kind:
         stored[1] = stored[0][0][..., : case.kind.v_dim], stored[0][1]
     rounding = _cache_rounding(case, stored[1][1])
-    model = Model(q, *(pages.read(*pair) for pair in stored), queries, keys, rounding, **options)
+    k, v = (pages.read(*pair) for pair in stored)
+    model = Model(q, k if rotation is None else k @ rotation, v, queries, keys, rounding, **options)
 
     used = pages.slots_of(~model.unseen_keys("all").all(2)[..., 0] if case.poison else keys.exist)
     for name, pair in zip("kv", stored, strict=True):
@@ -150,11 +154,13 @@ def _paged(case, queries, verdict):
 
 
 def _cache_rounding(case, v_scales):
-    """Over an FP8 cache, decode holds weights times V's scales in float16, and prefill widens K and V to Q's type."""
+    """Over 8 bits, decode holds weights times V's scales in float16, and prefill widens K and V to Q's type."""
     dtype = case.kind.dtype
     if v_scales is None:
         return Rounding.of(dtype)
     lost = underflow(torch.float16) * (v_scales.amax() / v_scales.amin()).double()
+    if "int8_cache" in case.kind:  # Q or K is rounded after a rotation
+        return Rounding(roundoff(dtype), lost, operands=roundoff(dtype), quantized=True)
     return Rounding(roundoff(dtype), lost, operands=0.0 if case.cache.exact_scales else roundoff(dtype))
 
 
@@ -207,7 +213,7 @@ def _append(case, new, verdict):
         else:
             scales = options[f"{name}_scale"]
             actual = at_places(pages.read(options[f"{name}_cache"], scales))
-            if kind.has_fp8_cache:
+            if kind.has_scaled_cache:
                 largest = exact.abs().amax(-1, keepdim=True) if scales.dim() == 3 else 448 * pages.each_token(scales)
                 exact = exact.clamp(-largest.double(), largest.double())
                 # Half a step of E4M3, normal or subnormal, for a scale up to twice the tightest.

@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 
 import torch
 
+from paged import E4M3
+
 
 def _short(value):
     repeats = isinstance(value, tuple) and len(value) > 2 and len(set(value)) == 1
@@ -42,8 +44,16 @@ class Kind(_Brief):
         return self.call if self.call in ("fp8", "int8") else None
 
     @property
-    def has_fp8_cache(self):
-        return "static_fp8" in self or "dynamic_fp8" in self
+    def cache_dtype(self):
+        return torch.int8 if "int8_cache" in self else E4M3 if self.has_scaled_cache else self.dtype
+
+    @property
+    def has_scaled_cache(self):
+        return "static_fp8" in self or self.has_token_scales
+
+    @property
+    def has_token_scales(self):
+        return "dynamic_fp8" in self or "int8_cache" in self
 
 
 @dataclass(frozen=True, repr=False)

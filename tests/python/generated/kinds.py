@@ -26,7 +26,17 @@ def gpu_kinds(seed):
     pairs = [Kind("attention", dim, v_dim) for dim, v_dim in itertools.product(USUAL_DIMS, repeat=2)]
     counts = {"attention": 48, "fp8": 16, "int8": 16, "paged": 20, "append": 12, "merge": 4}
     drawn = [kind for call, count in counts.items() for kind in drawn_kinds(call, count, seed, "cuda")]
+    drawn += int8_cache_kinds(8, seed)
     return pairs + drawn + latent_kinds(seed) + halved_kinds(seed) + unusual_kinds(10, seed, "cuda")
+
+
+def int8_cache_kinds(count, seed):
+    rng = random.Random(f"int8 cache {seed}")
+    columns = [_dealt(rng, count, group, chance) for group, chance in (_SCORES | _ODD_OUT).items()]
+    return [
+        Kind("paged", *dims, (*(option for option in dealt if option), "int8_cache"))
+        for dims, *dealt in zip(_padded_dims(rng), *columns, strict=False)
+    ]
 
 
 def latent_kinds(seed):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from generated import calls
 from generated.cases import parse
-from generated.kinds import CALLS, drawn_kinds, gpu_kinds, unusual_kinds
+from generated.kinds import CALLS, drawn_kinds, gpu_kinds, int8_cache_kinds, unusual_kinds
 from generated.strategies import cases
 
 SEED = int(os.environ.get("ONCHIP_TEST_SEED", "0"))
@@ -17,7 +17,7 @@ SHRINK_SECONDS = float(os.environ.get("ONCHIP_TEST_SHRINK_SECONDS", "10"))
 GIVEN = [line for line in os.environ.get("ONCHIP_TEST_CASE", "").splitlines() if line.strip()]
 
 CPU_CASES = {"attention": 140, "fp8": 40, "int8": 40, "paged": 60, "append": 30, "merge": 15}
-CPU_UNUSUAL_CASES = 120
+CPU_UNUSUAL_CASES, CPU_INT8_CACHE_CASES = 120, 30
 GPU_CASES_OF_A_PLAIN_PAIR, GPU_CASES = 24, 40
 
 
@@ -36,6 +36,11 @@ def test_cpu(call, search_on):
 def test_cpu_unusual(search_on):
     kinds = st.sampled_from(unusual_kinds(256, SEED, "cpu"))
     explore(search_on("cpu"), kinds.flatmap(lambda kind: cases(kind, "cpu")), CPU_UNUSUAL_CASES, "unusual")
+
+
+def test_cpu_int8_cache(search_on):
+    kinds = st.sampled_from(int8_cache_kinds(256, SEED))
+    explore(search_on("cpu"), kinds.flatmap(lambda kind: cases(kind, "cpu")), CPU_INT8_CACHE_CASES, "int8 cache")
 
 
 @pytest.mark.gpu
