@@ -75,10 +75,10 @@ ONCHIP_INLINE u64 wgmma_descriptor(u32 address16, u32 slab_bytes) {
   return kSwizzleAndGroupStride | (address16 + (slab_bytes / 16 << 16));
 }
 
-// Likewise without a swizzle, in matrices of 8 rows of 16 bytes. The next 16 bytes of those rows follow, and the next 8
-// rows lie `group_bytes` further on.
-ONCHIP_INLINE u64 wgmma_plain_descriptor(u32 address16, u32 group_bytes) {
-  return u64{group_bytes / 16} << 32 | (address16 + (128 / 16 << 16));
+// Likewise without a swizzle, in matrices of 8 rows of 16 bytes. The next 16 bytes of those rows lie `step_bytes`
+// further on, and the next 8 rows `group_bytes`.
+ONCHIP_INLINE u64 wgmma_plain_descriptor(u32 address16, u32 step_bytes, u32 group_bytes = 128) {
+  return u64{group_bytes / 16} << 32 | (address16 + (step_bytes / 16 << 16));
 }
 
 // Wgmma<N>::run takes A from four registers or from a descriptor. An operand is "transposed" when its rows in shared

@@ -28,7 +28,7 @@ class alignas(1024) TransposedTile {
     u32 address16;
 
     ONCHIP_INLINE u64 at(int key, int column) const {
-      return ptx::wgmma_plain_descriptor(address16 + QuantizedLayout::in_v_block(key, column) / 16,
+      return ptx::wgmma_plain_descriptor(address16 + QuantizedLayout::in_v_block(key, column) / 16, 128,
                                          QuantizedLayout::in_v_block(0, 8));
     }
 
