@@ -49,12 +49,16 @@ struct ForwardRows {
     }
   }
 
-  ONCHIP_INLINE void mask(float (&scores)[kKeys / 2], int first_key) const {
+  ONCHIP_INLINE Range keys_of(int token) const {
     Visibility visibility = params.work.visibility;
     if constexpr (!kChunked) visibility.chunk = 0;
+    return visibility.keys_of(token, tile.sequence.lengths);
+  }
+
+  ONCHIP_INLINE void mask(float (&scores)[kKeys / 2], int first_key) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Range keys = visibility.keys_of(own_row(r).token, tile.sequence.lengths);
+      const Range keys = keys_of(own_row(r).token);
       fragment::keep_columns(scores, r, {keys.begin - first_key, keys.end - first_key}, kMinusInfinity);
     }
   }

@@ -84,11 +84,11 @@ class TileQueries {
  public:
   // Only issues the loads. Rows that do not exist are zeros, with any scale.
   template <typename Rows>
-  ONCHIP_INLINE void fetch(const Rows& rows, bool has_tile = true) {
+  ONCHIP_INLINE void fetch(const Rows& rows, bool has_tile = true, Range halves = {0, 2}) {
     const QuantizedInputs& inputs = rows.params.quantized;
     const ForwardTile& tile = rows.tile;
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
+    for (int r = halves.begin; r < halves.end; ++r) {
       const Row own = rows.own_row_here(r);
       const auto at = [&](const View& view, int token) { return view.offset(tile.sequence.q_origin, token, own.head); };
       if constexpr (kRounds) {

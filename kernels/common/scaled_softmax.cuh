@@ -34,22 +34,18 @@ class ScaledSoftmax {
   }
 
   // Takes the running max out of the scores' line. If the max moves, it calls rescale(correction, fell) for the output
-  // so far. Then it calls more(), if `has_more`: as part of this, the usual block skips both in one jump.
-  template <int kCount, typename Rescale, typename More>
-  ONCHIP_INLINE void follow(float (&scores)[kCount], ScoreLine& line, Block block, Rescale rescale, bool has_more,
-                            More more) {
-    const ScoreLine unmoved{{line.gain[0], line.gain[1]},
-                            {line.offset[0] - reference_[0], line.offset[1] - reference_[1]}};
-    bool steady = !block.promotes & (block.exponent >= least_exponent_);
-    float highest[2];  // NaN counts as the largest
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      highest[r] = kCentred ? fragment::row_max_if_positive<true>(scores, r) : fragment::row_max<true>(scores, r);
-      steady &= code(highest[r], unmoved, r) <= kLargestCode;
-    }
-    if (__all_sync(ptx::kAllLanes, steady & !has_more)) return void(line = unmoved);
-    __all_sync(ptx::kAllLanes, steady) ? void(line = unmoved) : move(scores, highest, line, block, rescale);
-    if (has_more) more();
+  // so far.
+  template <int kCount, typename Rescale>
+  ONCHIP_INLINE void follow(float (&scores)[kCount], ScoreLine& line, Block block, Rescale rescale) {
+    float highest[2];
+    if (!stays(scores, line, block.exponent, !block.promotes, highest)) move(scores, highest, line, block, rescale);
+  }
+
+  // The same if the max need not move, and `may` holds in all lanes. Otherwise it changes nothing, and returns false.
+  template <int kCount>
+  ONCHIP_INLINE bool stays(const float (&scores)[kCount], ScoreLine& line, float exponent, bool may) const {
+    float highest[2];
+    return stays(scores, line, exponent, may, highest);
   }
 
   // Gives P as the left operand of P V, which wants a thread's four keys of a row side by side. V's keys are permuted
@@ -92,6 +88,23 @@ class ScaledSoftmax {
 
   static ONCHIP_INLINE float code(float score, const ScoreLine& line, int r) {
     return fmaf(score, kCodesInOctave * line.gain[r], fmaf(line.offset[r], kCodesInOctave, kCodeOfOne));
+  }
+
+  // In `highest`, NaN counts as the largest.
+  template <int kCount>
+  ONCHIP_INLINE bool stays(const float (&scores)[kCount], ScoreLine& line, float exponent, bool may,
+                           float (&highest)[2]) const {
+    const ScoreLine unmoved{{line.gain[0], line.gain[1]},
+                            {line.offset[0] - reference_[0], line.offset[1] - reference_[1]}};
+    bool steady = may & (exponent >= least_exponent_);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      highest[r] = kCentred ? fragment::row_max_if_positive<true>(scores, r) : fragment::row_max<true>(scores, r);
+      steady &= code(highest[r], unmoved, r) <= kLargestCode;
+    }
+    if (!__all_sync(ptx::kAllLanes, steady)) return false;
+    line = unmoved;
+    return true;
   }
 
   template <int kCount, typename Rescale>

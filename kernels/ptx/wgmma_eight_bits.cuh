@@ -5,8 +5,17 @@
 
 namespace onchip::ptx {
 
-// Leaves a float's bits in the integer's register. With a cast, the compiler would keep both, and spill.
-ONCHIP_INLINE void convert_in_place(int& x) { asm volatile("cvt.rn.f32.s32 %0, %0;" : "+r"(x)); }
+// These set accumulators. They are volatile, so that they stay where they are: under the product before.
+template <int kBits>
+ONCHIP_INLINE void preset(int& x) {
+  asm volatile("mov.b32 %0, %1;" : "=r"(x) : "n"(kBits));
+}
+
+ONCHIP_INLINE void preset_four(int* x, u32 shared_address) {
+  asm volatile("ld.volatile.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+               : "r"(shared_address));
+}
 
 // clang-format off
 #define ONCHIP_FIRST_INTEGERS(a, b, c, e) "+r"(d[a]), "+r"(d[b]), "+r"(d[c]), "+r"(d[e])

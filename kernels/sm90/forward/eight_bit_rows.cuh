@@ -18,10 +18,11 @@ class EightBitRows {
   ONCHIP_INLINE EightBitRows(ForwardShared& shared, int warp) : shared_(shared), warp_(warp) { promoted().clear(); }
 
   static ONCHIP_INLINE void fetch(Queries& queries, const WarpRows& rows, bool has_tile) {
-    if constexpr (!kDescaled) queries.fetch(rows, has_tile);
+    if constexpr (!kDescaled) queries.fetch(rows, has_tile, {0, kEarlyHalves});
   }
 
-  ONCHIP_INLINE void begin_tile(const Queries& queries, const WarpRows& rows, SharedTile<kRows, kDepth>& tile) {
+  ONCHIP_INLINE void begin_tile(Queries& queries, const WarpRows& rows, SharedTile<kRows, kDepth>& tile) {
+    queries.fetch(rows, true, {kEarlyHalves, 2});
     softmax_.reset();
     QueryScale scales[2] = {};
 #pragma unroll
@@ -49,21 +50,42 @@ class EightBitRows {
   // Whether the block has any of these flags, which few do.
   ONCHIP_INLINE bool has(int flags) const { return (note_.flags & flags) != 0; }
 
-  // Turns the products into floats, and finds the line that takes them to P. Folded scores need no more: their scales
-  // and centre are part of that line.
-  ONCHIP_INLINE void convert(Products& products, const ForwardParams& params) {
-    for (int r = 0; r < 2; ++r) {
-      if constexpr (kBits.has_centres())
-        centres_[r] = centre_product<kBits.type>(products + fragment::index(r, kKeys / 4));
-      line_.gain[r] = kFolded ? row_scale_[r] * note_.key_scale : params.score.gain;
-      line_.offset[r] =
-          kFolded ? fmaf(note_.centre_scale * centres_[r], row_scale_[r], note_.exponent) : note_.exponent;
-    }
-    float* const scores = reinterpret_cast<float*>(products);
-    ptx::forget<(kConfig.score_columns() - kKeys) / 2>(scores + kKeys / 2);  // or ptxas serialises the next product
+  // Goes before Q K^T. Narrow heads load the origin, since they lack issue slots more than shared memory's bandwidth.
+  ONCHIP_INLINE void preset(auto& products) const {
+    if constexpr (kBits.type == kInt8) {
 #pragma unroll
-    for (int i = 0; i < kKeys / 2 && kBits.type == kInt8; ++i)
-      ptx::convert_in_place(reinterpret_cast<int*>(products)[i]);
+      for (int i = 0; i < kConfig.key_rows() / 2; ++i) {
+        if constexpr (kConfig.depth > 64)
+          ptx::preset<__builtin_bit_cast(int, kProductOrigin)>(products[i]);
+        else if (i % 4 == 0)
+          ptx::preset_four(products + i, ptx::shared_address(&shared_.product_origins[0]));
+      }
+      ptx::pin(products);
+    } else {
+      ptx::forget<kConfig.score_columns() / 2>(products);
+    }
+  }
+
+  // All that a usual block needs. Returns false, and leaves the scores as they are, unless the running max can stay.
+  ONCHIP_INLINE bool weigh_if_steady(u32 (&p)[kConfig.p_registers()], Scores& scores, const ForwardParams& params,
+                                     float& unscale) {
+    find_line(scores, params);
+    if (!softmax_.stays(scores, line_, note_.exponent, !is_coarse())) return false;
+    unscale = ptx::exp2(-note_.exponent);
+    softmax_.round(p, scores, line_);
+    return true;
+  }
+
+  // The first step for any other block. Scores that only get masked keep their origin, and so their bits.
+  ONCHIP_INLINE void prepare(Scores& scores, const ForwardParams& params) {
+    find_line(scores, params);
+    if constexpr (kProductOrigin != 0) {
+      if (kFolded && !__any_sync(ptx::kAllLanes, has(BlockNote::kUnevenKeys | BlockNote::kUnevenValues) | is_coarse()))
+        return;
+#pragma unroll
+      for (float& score : scores) score -= kProductOrigin;
+      set_offsets(0);
+    }
   }
 
   // Gives uneven keys their scales and centres, and turns scores that are not folded into q.k. The row's shift moves
@@ -97,16 +119,17 @@ class EightBitRows {
   ONCHIP_INLINE float weigh(u32 (&p)[kConfig.p_registers()], Scores& scores, Sums& sums, const WarpRows& rows,
                             int key) {
     const Softmax::Block block{note_.exponent, has(BlockNote::kPromotes), has(BlockNote::kUnevenValues)};
-    const auto rescale = [&](const float(&correction)[2], bool fell) {
+    bool promotes = false;
+    softmax_.follow(scores, line_, block, [&](const float(&correction)[2], bool fell) {
       float2& exact = notes().exact_sums[ptx::lane_here()];
       exact = {exact.x * correction[0], exact.y * correction[1]};
       promoted().scale_rows(correction);
       fragment::scale_rows(values_of(sums), correction);
-      if (fell) promoted().promote(values_of(sums));
-    };
-    softmax_.follow(scores, line_, block, rescale, has(BlockNote::kSumsExactly),
-                    [&] { sum_exactly(scores, rows, key); });
+      promotes = fell;
+    });
+    if (has(BlockNote::kSumsExactly)) sum_exactly(scores, rows, key);
     softmax_.round(p, scores, line_);
+    if (promotes) promoted().promote(values_of(sums));  // only now are there registers for it
     return has(BlockNote::kUnevenValues) ? 0 : ptx::exp2(-note_.exponent);
   }
 
@@ -151,11 +174,38 @@ class EightBitRows {
  private:
   using Softmax = ScaledSoftmax<kFolded && kBits.has_centres()>;
   static constexpr bool kDescaled = kBits.source == EightBits::kDescaled;
+  // Of a thread's two rows of Q, those fetched before the last tile is written. Two wide ones would not fit beside it.
+  static constexpr int kEarlyHalves = kRoundsQueries && kConfig.depth > 128 ? 1 : 2;
 
   static ONCHIP_INLINE Output& values_of(Sums& sums) { return reinterpret_cast<Output&>(sums); }
 
   ONCHIP_INLINE WarpNotes& notes() const { return shared_.warp_notes[warp_]; }
   ONCHIP_INLINE PromotedSums promoted() const { return {shared_.staging[warp_], notes().pending_factors}; }
+
+  // The line that takes the scores to P. Folded scores need no more: their scales and centre are part of it. The
+  // products with the centres follow the scores.
+  ONCHIP_INLINE void find_line(const float* products, const ForwardParams& params) {
+    for (int r = 0; r < 2; ++r) {
+      if constexpr (kBits.has_centres()) {
+        const float* const own = products + fragment::index(r, kKeys / 4);
+        const float two[] = {own[0] - kProductOrigin, own[1] - kProductOrigin};
+        centres_[r] = centre_product<kBits.type>(two);
+      }
+      line_.gain[r] = kFolded ? row_scale_[r] * note_.key_scale : params.score.gain;
+    }
+    set_offsets(kProductOrigin);
+  }
+
+  ONCHIP_INLINE void set_offsets(float origin) {
+    for (int r = 0; r < 2; ++r) {
+      line_.offset[r] =
+          kFolded ? fmaf(note_.centre_scale * centres_[r], row_scale_[r], note_.exponent) : note_.exponent;
+      if (kFolded && origin != 0) line_.offset[r] = fmaf(line_.gain[r], -origin, line_.offset[r]);
+    }
+  }
+
+  // With the origin in the line, its offset is off by a few times its gain, and may overflow where no score does.
+  ONCHIP_INLINE bool is_coarse() const { return kProductOrigin != 0 && fmaxf(line_.gain[0], line_.gain[1]) > 0x1p-6F; }
 
   static ONCHIP_INLINE const u16* lifts(const WarpRows& rows, int key) {
     return rows.params.quantized.value_blocks[quantized_block(rows.tile, rows.params, key)].lifts;

@@ -15,6 +15,8 @@ ONCHIP_INLINE void prepare(ForwardShared& shared, const ForwardParams& params) {
     shared.v_pipeline.init(4 * kGroups, kConfig.source.gathered() ? 4 : 1);
     if constexpr (kBiased) shared.bias_pipeline.init(4 * kGroups);
     if constexpr (kScreened) shared.landed[0].init(1), shared.landed[1].init(1);
+    if constexpr (kBits.type == kInt8)
+      shared.product_origins[0] = {kProductOrigin, kProductOrigin, kProductOrigin, kProductOrigin};
     if constexpr (kHalves > 1) shared.swap[0].init();
     ptx::publish_barriers();
   } else if (threadIdx.x == 32) {

@@ -48,7 +48,8 @@ class ForwardProducts {
 
   ONCHIP_INLINE void issue_scores(auto queries, auto keys) {
     ptx::wgmma_fence();
-    multiply_by_transpose<kEightBits ? kBits.type : kDtype, kDepth, kHeld>(products_, queries_, queries, keys, false);
+    multiply_by_transpose<kEightBits ? kBits.type : kDtype, kDepth, kHeld>(products_, queries_, queries, keys,
+                                                                           kBits.type == kInt8);
     ptx::wgmma_commit();
   }
 

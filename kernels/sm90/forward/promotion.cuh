@@ -23,17 +23,14 @@ struct PromotedSums {
 
   template <int kCount>
   ONCHIP_INLINE void promote(float (&sums)[kCount]) const {
+    add_back(sums);
     const u32 own = address();
-    const float factors[2] = {own_factors().x, own_factors().y};
-    const bool any = holds_any();
 #pragma unroll
     for (int first = 0; first < kCount; first += 8) {
       u32 pairs[4];
-      read(pairs, own + first * kBytesPerSum);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         float* pair = sums + first + 2 * i;
-        if (any) add(pair, pairs[i], factors[i % 2]);
         pairs[i] = ptx::pack<kBFloat16>(pair[0], pair[1]);
         add(pair, pairs[i], -1);
       }

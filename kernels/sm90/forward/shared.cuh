@@ -36,6 +36,9 @@ inline constexpr bool kScreened = (kMasked || kBiased) && !kEightBits;
 using Scores = float[kKeys / 2];
 // The scores, and in 8 bits the products with the centres.
 using Products = Either<kBits.type == kInt8, int, float>::Type[kConfig.score_columns() / 2];
+// INT8 products start from the bits of this float, whose last one is worth 1. So they need no conversion: read as a
+// float, each is this plus the product.
+inline constexpr float kProductOrigin = kBits.type == kInt8 ? 0x1.8p23F : 0;
 using Output = float[kColumns / 2];
 using Sums = float[kConfig.sum_columns() / 2];  // the output, and in 8 bits the sum of P
 
@@ -64,6 +67,7 @@ struct alignas(16) BlockNote {
     kUnevenValues = 2,
     kPromotes = 4,     // the accumulators
     kSumsExactly = 8,  // P before its rounding
+    kAny = 15,
   };
 
   float key_scale, centre_scale;  // for folded scores, both include the gain
@@ -93,6 +97,7 @@ struct ForwardShared {
   ForwardQueue tiles;
   Destination destinations[ForwardQueue::kSlots];  // handed over with Q
   [[no_unique_address]] Buffers<BlockNote, kEightBits ? kStages : 0> notes;
+  [[no_unique_address]] Buffers<float4, kBits.type == kInt8> product_origins;
   [[no_unique_address]] Buffers<ptx::Barrier, kScreened ? 2 : 0> landed;  // for the loaders of K and V alone
   Pipeline<kQueryStages> q_pipeline;
   Pipeline<kStages> k_pipeline;

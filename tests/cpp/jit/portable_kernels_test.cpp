@@ -84,7 +84,7 @@ TEST(PortableKernels, CompileForSm80) {
       keys.hide(data[1], 0);
       softmax.reset();
       const auto rescale = [&](const float (&correction)[2], bool) { data[0][0] = correction[0]; };
-      softmax.follow(data[1], line, {}, rescale, false, [] {});
+      softmax.follow(data[1], line, {}, rescale);
       softmax.round(*p, data[1], line);
     })"});
 }
