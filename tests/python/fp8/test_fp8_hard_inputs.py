@@ -67,6 +67,14 @@ def test_one_huge_value_in_k(precision, device):
     assert relative_error(out[:, 1::2], exact[:, 1::2]) < 0.12
 
 
+@pytest.mark.parametrize("exponent", [2, 4, 8, 30, 60])
+def test_huge_scores_pick_their_key(exponent, precision, device):
+    """Each query is one of the keys. The last exponent takes its score close to the end of float32."""
+    _, k, v, _ = Problem(600, batch=1, heads=2, kv_heads=2).make(device)
+    k *= 2.0**exponent
+    assert relative_error(attend(k[:, ::5], k, v, precision), v[:, ::5].double()) < 0.04
+
+
 def test_one_huge_value_in_v(precision, device):
     q, k, v, _ = Problem(100, 600, batch=1).make(device)
     v[:, 300, :, 0] = 1e4
