@@ -141,6 +141,13 @@ int cheapest_splits(const Attention& problem, const Estimate& tiling, const Mach
   return tuned("splits", best);
 }
 
+// Bands leave some SMs idle at the end. In 8 bits the last section mostly fits L2, and can do without.
+void narrow_bands(WorkOrder& order, const Attention& problem, const Machine& machine) {
+  const double head_bytes = double(problem.kv_tokens) * (problem.head_dim + problem.v_head_dim);
+  if (3 * head_bytes * order.last_section / order.sharing > 2 * double(machine.l2_bytes)) return;
+  order.band = min(order.band, tuned("band", 1));
+}
+
 ForwardWork divide_work(const Attention& problem, const Sequences& sequences, const ForwardCut& cut,
                         const Machine& machine) {
   const auto& [kernel, gqa_heads, splits, seconds] = cut;
@@ -197,6 +204,7 @@ ForwardPlan lay_out(const Attention& problem, const Sequences& sequences, const 
   // Hopper's CTAs are persistent. The others are many, and the GPU shares them out as they finish.
   const bool persistent = cut.kernel.is_hopper() || problem.max_multiprocessors > 0;
   plan.blocks = order_work(plan.work.grid, workers.sms * (persistent ? 1 : kMostCtasPerSm));
+  if (problem.eight_bits() && cut.kernel.is_hopper()) narrow_bands(plan.work.grid.order, problem, machine);
   if (cut.kernel.is_hopper()) plan.counter_at = arena.take(sizeof(Tickets::Counter));
   if (cut.splits > 1) {
     plan.outs_at = arena.take(sizeof(float) * cut.splits * query_rows(problem) * problem.v_head_dim);

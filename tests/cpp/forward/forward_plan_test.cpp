@@ -62,6 +62,18 @@ TEST(ForwardPlan, DoesNotSplitAFullGridOrAFewKeys) {
   EXPECT_EQ(splits_of(windowed), 1);
 }
 
+TEST(ForwardPlan, TakesTheLastHeadsRankByRankWhereTheirEightBitsFitL2) {
+  const auto band_of = [](int kv_len, int qk_type) {
+    Attention problem = dense_problem(1, {8192, kv_len}, 32, 32);
+    problem.visibility.right = 0;
+    problem.qk_type = qk_type;
+    return one_launch(problem, {}).work.grid.order.band;
+  };
+  EXPECT_EQ(band_of(8192, kInt8), 1);
+  EXPECT_GT(band_of(131'072, kInt8), 1);
+  EXPECT_GT(band_of(8192, 0), 1);
+}
+
 TEST(ForwardPlan, LaunchesNothingWithoutRows) {
   EXPECT_EQ(plan::plan_forward_call(dense_problem(0, {5, 5}, 2, 2), {}).body.plan.blocks, 0);
   EXPECT_EQ(plan::plan_forward_call(dense_problem(2, {0, 5}, 2, 2), {}).body.plan.blocks, 0);
