@@ -111,6 +111,9 @@ ONCHIP_CONSTEXPR bool mean_is_too_long(float shortest_to_origin, float to_origin
 
 inline constexpr int kPhases = 3;
 
+// The widest rows gain least, since their errors average out, and the tensor cores would wait for them longest.
+ONCHIP_CONSTEXPR bool queries_try_phases(int type, int depth) { return type == kE4M3 && depth <= 128; }
+
 ONCHIP_CONSTEXPR float phase(int index) { return index == 0 ? 1.0F : index == 1 ? 0.796875F : 0.625F; }
 
 // A row's largest magnitude with its phase in the lowest bits. A block's peak is the one with the largest `bits`. A row

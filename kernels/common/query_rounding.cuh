@@ -25,7 +25,8 @@ class RoundedQuery : public RoundedRow<kType, kDepth> {
   ONCHIP_INLINE RoundedQuery(const PackedRow<kDepth>& row, const QuantizedInputs& inputs, Place place) {
     const float magnitude = RotatedRow<kDtype, kDepth>(row).hold(held_, recipe::rotation_gain(kDepth));
     const bool is_finite = recipe::is_finite(magnitude);
-    const recipe::Peak peak = recipe::Peak::of(is_finite ? magnitude : 0, kType == kE4M3 ? held_.best_phase() : 0);
+    const int phase = recipe::queries_try_phases(kType, kDepth) ? held_.best_phase() : 0;
+    const recipe::Peak peak = recipe::Peak::of(is_finite ? magnitude : 0, phase);
     const float factor = peak.top(kType) * (1 / held_.kMagnitude);
     this->round(held_, factor);
     const float2 sums = kType == kE4M3 ? quad_sums(this->drift(held_, factor, every)) : float2{};

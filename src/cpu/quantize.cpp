@@ -69,7 +69,7 @@ class Quantizer {
     RowValues row;
     ops_.load(rows_at(inputs_.q, index), 1, inputs_.head_dim, {row.data(), 0});
     rotation_.apply(row.data(), inputs_.head_dim);
-    const float gain = peak_of(row.data()).gain(type_);
+    const float gain = peak_of(row.data(), recipe::queries_try_phases(type_, depth_)).gain(type_);
     const RowValues stored = rounded(row.data(), gain);
     Drift drift;
     for (int at = 0; at < depth_; ++at) drift.add(stored[at], row[at] * gain);
@@ -104,7 +104,7 @@ class Quantizer {
       const RowValues centre = out_.centre_of(first.slot, out_.key_scale(place(key)).centre(), ops_);
       rotation_.apply(row, inputs_.head_dim);
       for (int at = 0; at < depth_; ++at) row[at] -= centre[at];
-      peaks[key] = peak_of(row);
+      peaks[key] = peak_of(row, type_ == kE4M3);
       spoilt = spoilt || (type_ == kInt8 && std::isnan(row[0]));
       most.bits = max(most.bits, peaks[key].bits);
       if (peaks[key].bits > 3) least.bits = min(least.bits, peaks[key].bits);
@@ -199,7 +199,7 @@ class Quantizer {
   }
 
   // Turns a row that is not all finite into NaN.
-  [[nodiscard]] recipe::Peak peak_of(float* row) const {
+  [[nodiscard]] recipe::Peak peak_of(float* row, bool tries_phases) const {
     if (!ops_.all_finite({row, 0}, 1, depth_)) {
       std::fill_n(row, depth_, kNaN);
       return {};
@@ -208,7 +208,7 @@ class Quantizer {
     for (int at = 0; at < depth_; ++at) largest = max(largest, std::abs(row[at]));
     recipe::Peak best = recipe::Peak::of(largest, 0);
     double least_error = std::numeric_limits<double>::infinity();
-    for (int phase = 0; phase < recipe::kPhases && type_ == kE4M3; ++phase) {
+    for (int phase = 0; phase < recipe::kPhases && tries_phases; ++phase) {
       const recipe::Peak peak = recipe::Peak::of(largest, phase);
       const float gain = peak.gain(type_);
       const RowValues stored = rounded(row, gain);

@@ -11,8 +11,8 @@ extern "C" __global__ void __launch_bounds__(32 * kConfig.kWarps, kConfig.reside
     onchip_quantize(const __grid_constant__ QuantizeParams params) {
   extern __shared__ QuantizeShared quantize_shared[];
   QuantizeShared& shared = quantize_shared[0];
+  ptx::let_next_kernel_start();
   if (!params.follows_centres) ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();  // after the wait, because the quantiser of Q reads its input without one
   if (params.sequences.packed()) ptx::forget_loads();  // of the offsets, in place of the wait
   // K goes first, since V may wait for its centres. Mixing the two would overflow the instruction cache.
   const bool of_keys = kInputBytes == 2 && blockIdx.x < params.tiles;

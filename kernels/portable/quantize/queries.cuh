@@ -1,5 +1,4 @@
-// Rounds Q ahead of attention, where the forward kernel does not. It follows the quantiser of K, whose centres the
-// shifts need.
+// Rounds Q ahead of attention, for onchip_quantize. It follows the quantiser of K, whose centres it reads.
 #pragma once
 
 #include "common/query_rounding.cuh"
@@ -16,9 +15,8 @@ extern "C" __global__ void __launch_bounds__(4 * kConfig.kTokens, kConfig.depth 
   const int head = params.heads.remainder(blockIdx.x), run = params.heads.floor(blockIdx.x);
   const int batch = params.runs.floor(run), token = params.runs.remainder(run) * kConfig.kTokens + threadIdx.x / 4;
   const bool exists = token < all.tokens.queries;
+  ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  // Without keys that quantiser does not run, and has not waited on this one's behalf.
-  if (params.inputs.shifts || all.packed() || params.inputs.slots == 0) ptx::wait_for_previous_kernel();
   PackedRow<kConfig.depth> row;
   row.load(q.as<const u16>() + q.offset(batch, token, head), params.inputs.head_dim, exists);
   const int index = all.packed() ? all.holder_of(token) : batch;
@@ -26,8 +24,6 @@ extern "C" __global__ void __launch_bounds__(4 * kConfig.kTokens, kConfig.depth 
   const RoundedQuery<kConfig.dtype, kConfig.type, kConfig.depth> rounded(row, params.inputs, [&] {
     return QueryPlace{sequence, all.packed(), params.group.floor(head), token - (all.packed() ? sequence.q_origin : 0)};
   });
-  // Whatever waits for this kernel must also find K and V done.
-  if (blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
   if (!exists) return;
   const i64 number = (i64{batch} * all.tokens.queries + token) * params.heads.value() + head;
   rounded.store(params.queries + number * kConfig.depth);

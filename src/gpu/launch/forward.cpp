@@ -52,9 +52,9 @@ Quantize quantized_operands(const Attention& problem, const plan::ForwardCall& c
   const bool shifts = plan::shifts_rows(problem, splits(call.body) || (call.tail && splits(*call.tail)));
   if (!problem.quantizes && !problem.descaled())
     return {problem, problem.q.data, problem.k.data, problem.v.data, shifts};
-  const Quantize operands{problem, call.queries_at ? in_workspace<char>(queue, *call.queries_at) : nullptr,
-                          in_workspace<char>(queue, call.keys_at), in_workspace<char>(queue, call.values_at), shifts};
-  launch_quantizer(operands, queue.machine, queue.stream);
+  const Quantize operands{problem, nullptr, in_workspace<char>(queue, call.keys_at),
+                          in_workspace<char>(queue, call.values_at), shifts};
+  quantize_keys_and_values(operands, queue.machine, queue.stream);
   return operands;
 }
 

@@ -28,32 +28,6 @@ void run(const Attention& inputs, const Machine& machine, const KernelConfig& co
   launch(kernel, plan::checked_tracks(ctas).value(), threads, params, stream);
 }
 
-void quantize_keys_and_values(const Quantize& problem, const Machine& machine, void* stream) {
-  const Attention& inputs = problem.inputs;
-  const QuantizedLayout layout = plan::quantized_layout(inputs, !machine.arch->wgmma);
-  const QuantizeConfig config = quantize_config(inputs, layout);
-  const i64 centre_ctas =
-      layout.centred_values ? i64{inputs.batch} * inputs.kv_heads * ceil_div(layout.v_columns, 32) : 0;
-  const QuantizeParams params{
-      .k = by_origin(inputs.k, inputs),
-      .v = by_origin(inputs.v, inputs),
-      .head_dim = inputs.head_dim,
-      .v_dim = inputs.v_head_dim,
-      .kv_heads = Divisor(inputs.kv_heads),
-      .blocks = Divisor(max(QuantizedLayout::blocks(inputs.kv_tokens), 1)),
-      .keys = part_of<u8>(problem.k_out, 0),
-      .values = part_of<u8>(problem.v_out, 0),
-      .key_blocks = inputs.descaled() ? nullptr : part_of<KeyBlock>(problem.k_out, layout.key_blocks_at()),
-      .v_centres = part_of<float>(problem.v_out, layout.v_centres_at()),
-      .sequences = plan::sequences_of(inputs),
-      .layout = layout,
-      .tiles = plan::checked_tracks(layout.slots * inputs.kv_heads).value(),
-      .follows_centres = centre_ctas > 0};
-  run(inputs, machine, ValueCentresConfig{inputs.q.dtype}, centre_ctas, ValueCentresConfig::kThreads, &params, stream);
-  run(inputs, machine, config, i64{params.tiles} * (inputs.descaled() ? 1 : 2), 32 * QuantizeConfig::kWarps, &params,
-      stream);
-}
-
 void quantize_queries(const Quantize& problem, const Machine& machine, void* stream) {
   const Attention& inputs = problem.inputs;
   const QuantizedLayout layout = plan::quantized_layout(inputs, !machine.arch->wgmma);
@@ -105,15 +79,37 @@ QuantizedInputs quantized_inputs(const Quantize& operands, const QuantizedLayout
   return inputs;
 }
 
-void launch_quantizer(const Quantize& problem, const Machine& machine, void* stream) {
-  quantize_keys_and_values(problem, machine, stream);
-  if (problem.q_out != nullptr) quantize_queries(problem, machine, stream);
+void quantize_keys_and_values(const Quantize& problem, const Machine& machine, void* stream) {
+  const Attention& inputs = problem.inputs;
+  const QuantizedLayout layout = plan::quantized_layout(inputs, !machine.arch->wgmma);
+  const QuantizeConfig config = quantize_config(inputs, layout);
+  const i64 centre_ctas =
+      layout.centred_values ? i64{inputs.batch} * inputs.kv_heads * ceil_div(layout.v_columns, 32) : 0;
+  const QuantizeParams params{
+      .k = by_origin(inputs.k, inputs),
+      .v = by_origin(inputs.v, inputs),
+      .head_dim = inputs.head_dim,
+      .v_dim = inputs.v_head_dim,
+      .kv_heads = Divisor(inputs.kv_heads),
+      .blocks = Divisor(max(QuantizedLayout::blocks(inputs.kv_tokens), 1)),
+      .keys = part_of<u8>(problem.k_out, 0),
+      .values = part_of<u8>(problem.v_out, 0),
+      .key_blocks = inputs.descaled() ? nullptr : part_of<KeyBlock>(problem.k_out, layout.key_blocks_at()),
+      .v_centres = part_of<float>(problem.v_out, layout.v_centres_at()),
+      .sequences = plan::sequences_of(inputs),
+      .layout = layout,
+      .tiles = plan::checked_tracks(layout.slots * inputs.kv_heads).value(),
+      .follows_centres = centre_ctas > 0};
+  run(inputs, machine, ValueCentresConfig{inputs.q.dtype}, centre_ctas, ValueCentresConfig::kThreads, &params, stream);
+  run(inputs, machine, config, i64{params.tiles} * (inputs.descaled() ? 1 : 2), 32 * QuantizeConfig::kWarps, &params,
+      stream);
 }
 
 void quantize(const Quantize& problem, void* stream) {
   const Machine machine = machine_of(problem.inputs);
   const DeviceScope scope(problem.inputs.device);
-  launch_quantizer(problem, machine, stream);
+  quantize_keys_and_values(problem, machine, stream);
+  quantize_queries(problem, machine, stream);
 }
 
 }  // namespace onchip::cuda

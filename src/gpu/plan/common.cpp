@@ -1,7 +1,5 @@
 #include "gpu/plan/common.hpp"
 
-#include "gpu/plan/tuning.hpp"
-
 #include <cstdint>
 
 #include "common/dropout.h"
@@ -98,9 +96,7 @@ bool shifts_rows(const Attention& problem, bool splits_keys) {
 
 EightBits eight_bits_of(const Attention& problem) {
   if (problem.descaled()) return {problem.qk_type, EightBits::kDescaled};
-  // The tensor cores idle while a forward kernel rounds Q. For wide rows of E4M3, a pass of its own costs less.
-  const bool rounds = problem.quantizes && tuned("rounds", problem.qk_type == kInt8 || problem.head_dim <= 128);
-  return {problem.qk_type, rounds ? EightBits::kRoundsQueries : EightBits::kQuantized};
+  return {problem.qk_type, problem.quantizes ? EightBits::kRoundsQueries : EightBits::kQuantized};
 }
 
 int forward_dtype(const Attention& problem) {

@@ -64,7 +64,6 @@ ForwardCall plan_forward_call(const Attention& problem, const Machine& machine) 
   }
   if (problem.quantizes || problem.descaled()) {
     const QuantizedLayout layout = quantized_layout(problem, !cut.kernel.is_hopper());
-    if (eight_bits_of(problem).source == EightBits::kQuantized) call.queries_at = arena.take(layout.q_bytes());
     call.keys_at = arena.take(problem.quantizes ? layout.k_bytes() : 0);
     call.values_at = arena.take(layout.v_bytes());
   }

@@ -19,7 +19,6 @@ struct ForwardCall {
   ForwardLaunch body;
   std::optional<ForwardLaunch> tail;
   // Of the operands that the call quantises ahead of its kernel.
-  std::optional<size_t> queries_at;
   size_t keys_at = 0, values_at = 0;
   size_t workspace_bytes = 0;
 };

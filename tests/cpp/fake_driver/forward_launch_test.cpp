@@ -133,21 +133,17 @@ TEST_F(ForwardLaunches, Int8RoundsQItselfAndReadsWhatTheQuantiserWrote) {
                        {made.values, made.layout.v_bytes()}});
 }
 
-TEST_F(ForwardLaunches, WideFp8RoundsQAheadAndCentresVWithoutAMask) {
+TEST_F(ForwardLaunches, Fp8CentresVWithoutAMask) {
   set_sizes(4, 2000, 2000, 16, 4, 256);
   args_.precision = ONCHIP_PRECISION_FP8;
   args_.max_multiprocessors = 2;  // so that the tiles make whole waves
-  const auto [centres, quantize, queries, forward] =
-      run<QuantizeParams, QuantizeParams, QuantizeQueriesParams, ForwardParams>(
-          {"value_centres", "quantize", "quantize_queries", "forward"});
+  const auto [centres, quantize, forward] =
+      run<QuantizeParams, QuantizeParams, ForwardParams>({"value_centres", "quantize", "forward"});
   const QuantizeParams& made = quantize.params;
   EXPECT_TRUE(made.follows_centres);
   EXPECT_EQ(forward.params.quantized.v_centres, centres.params.v_centres);
-  EXPECT_EQ(queries.params.inputs.q.data, args_.q.data);
-  EXPECT_EQ(decoded(forward.params.q).data, queries.params.queries);
-  EXPECT_EQ(forward.params.quantized.q_scales.data, queries.params.scales);
+  EXPECT_EQ(forward.params.quantized.q.data, args_.q.data);
   expect_in_workspace({{forward.params.tickets.counter, sizeof(Tickets::Counter)},
-                       {queries.params.queries, made.layout.q_bytes()},
                        {made.keys, made.layout.k_bytes()},
                        {made.values, made.layout.v_bytes()}});
 }

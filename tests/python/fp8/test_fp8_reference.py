@@ -131,7 +131,7 @@ def test_long_keys(problem, multiprocessors, precision, device):
     check_eight_bits(q, k, v, precision, max_multiprocessors=multiprocessors, **options)
 
 
-@pytest.mark.parametrize("slope", [1, pytest.param(-1, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("slope", [1, -1])
 def test_scores_that_climb_or_fall_across_many_blocks(slope, precision, device):
     """A new maximum must reach the sums that were moved aside too."""
     q, k, v, _ = Problem(20, 5_000, batch=1, heads=1, kv_heads=1).make(device)

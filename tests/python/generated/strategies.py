@@ -187,7 +187,9 @@ def _gradients(draw):
 def _cache(draw, kind):
     """The GPU gathers the rows of pages whose size is no multiple of 4, with other kernels."""
     small, large = (1, 2, 3, 7, 30), (16, 4, 8, 24, 64, 100, 256, None)
-    sizes = small + large if kind.call == "append" or kind.has_scaled_cache else small if "small_pages" in kind else large
+    sizes = (
+        small + large if kind.call == "append" or kind.has_scaled_cache else small if "small_pages" in kind else large
+    )
     fields = {"page_size": draw(_one_of(*sizes)), "layout": draw(_one_of(*layouts.READABLE_ON_GPU))}
     if kind.has_scaled_cache:
         fields |= {"scales": draw(_one_of("head", "one", "sequence")), "exact_scales": not _sometimes(draw, 3)}
