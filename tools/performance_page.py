@@ -272,7 +272,7 @@ def predictions(*suites: list[Row]) -> Iterator[str]:
     yield markdown(["Suite", "Cases", "Least", "Most"], lines)
 
 
-PREDICTED = ("forward", "backward", "fp8", "decode")
+PREDICTED = ("forward", "backward", "fp8", "fp8-d64", "decode")
 # What writes each part, from the rows of the suite of that name.
 PARTS: dict[str, Callable[..., Iterator[str]]] = {
     "forward": plain(TFLOPS),

@@ -18,7 +18,7 @@ constexpr double kHbmShare = 0.91;
 constexpr double kLaunchSeconds = 3.5e-6;              // of each kernel: to start, fill its pipeline and drain it
 constexpr double kNarrowForwardShare = 0.66;           // at head dim 64
 constexpr double kWideForwardShare = 0.87;             // from head dim 128
-constexpr double kFp8Slowdown = 1.17;                  // its scales and its rounding lengthen the softmax
+constexpr double kWideEightBitShare = 0.75;            // at head dim 256
 constexpr double kPagesSlowdown[] = {1.08, 1.6, 2.2};  // by TMA; gathered; gathered and converted from FP8
 constexpr double kBackwardShare = 0.66;
 constexpr double kDecodeShare = 0.5;
@@ -84,10 +84,13 @@ void set_waves(onchip_explanation& cost, const Schedule& schedule, const Walk& w
       ONCHIP_UNSUPPORTED);
 }
 
-// The softmax takes as long at any head dim, so the tensor cores wait for it under narrow heads and in FP8.
+// The softmax takes as long at any head dim, so the tensor cores wait for it under narrow heads and in 8 bits.
 double forward_score_seconds(const Attention& problem, const ForwardConfig& config, const RatedMachine& gpu) {
-  const double width = (config.depth + config.v_columns()) / (config.eight_bits.present() ? 2.0 : 1.0);
-  const double share = std::lerp(kNarrowForwardShare, kWideForwardShare, std::clamp(width / 128 - 1, 0.0, 1.0));
+  const bool eight_bits = config.eight_bits.present();
+  const double width = (config.depth + config.v_columns()) / (eight_bits ? 2.0 : 1.0);
+  const double least_width = eight_bits ? 92 : 128;  // 8 bits take no exponential
+  const double wide_share = eight_bits ? kWideEightBitShare : kWideForwardShare;
+  const double share = std::lerp(kNarrowForwardShare, wide_share, std::clamp(width / 128 - 1, 0.0, 1.0));
   double speed = 1, best_speed = 1;
   const ForwardFamily family(problem, *gpu.machine.arch, config.source);
   for (const ForwardChoice& choice : family.members()) {
@@ -96,8 +99,7 @@ double forward_score_seconds(const Attention& problem, const ForwardConfig& conf
   }
   const KeySource& source = config.source;
   if (source.paged()) speed /= kPagesSlowdown[int{source.gathered()} + int{source.fp8_cache()}];
-  return 2 * std::max(width, 128.0) / (gpu.sm_flops * share) * best_speed / speed *
-         (config.eight_bits.present() ? kFp8Slowdown : 1);
+  return 2 * std::max(width, least_width) / (gpu.sm_flops * share) * best_speed / speed;
 }
 
 onchip_explanation explain_forward(const Attention& problem, Lengths lengths, double key_bytes, const ForwardPlan& plan,
