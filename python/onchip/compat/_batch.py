@@ -60,11 +60,13 @@ def tokens(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, 1) if tensor.dim() == 4 else tensor
 
 
-def shaped_as(q: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+def shaped_as(q: Tensor, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Reshapes the results of a call on `tokens(q)` to match q."""
     if out.dim() == q.dim():
         return out, lse
-    return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
+    if lse is not None:
+        lse = lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
+    return out.unflatten(0, q.shape[:2]), lse
 
 
 def sequence_count(tensor: Tensor, cu_seqlens: Tensor | None) -> int:

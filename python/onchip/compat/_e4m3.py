@@ -59,10 +59,7 @@ def forward(
         raise ValueError(f"q has {q.shape[-2]} heads; expected a multiple of k's {k.shape[-2]}")
     if not _runs_in_fp8(q, v, options):
         return _in_16_bits(q, k, v, descales, batch, options, out)
-    options = {**options, **_keywords(q, descales, batch)}
-    if return_lse or out is not None:
-        return _passes.forward(q, k, v, batch, options, out)
-    return _passes.output(q, k, v, batch, options), None
+    return _passes.forward(q, k, v, batch, {**options, **_keywords(q, descales, batch)}, out, return_lse)
 
 
 def _runs_in_fp8(q: Tensor, v: Tensor, options: Keywords) -> bool:

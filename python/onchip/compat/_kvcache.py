@@ -140,7 +140,6 @@ def _attention(
         lengths = interleaved(lengths, torch.zeros_like(lengths))[:-1]
         table = _table(cache).repeat_interleave(2, dim=0)[:-1]
         k_scale, v_scale = (None if of is None else of.repeat_interleave(2, dim=0)[:-1] for of in (k_scale, v_scale))
-        return_lse = True  # `shaped_as` takes both results
     results: Any = onchip.paged_attention(
         rows,
         cache.k,
@@ -155,7 +154,7 @@ def _attention(
         return_lse=return_lse,
         **options,
     )
-    return shaped_as(q, *results) if return_lse else (results, None)
+    return shaped_as(q, *results) if return_lse else shaped_as(q, results, None)
 
 
 def _check(sequences: int, cache: Cache, new: NewTokens, batch: Batch) -> None:

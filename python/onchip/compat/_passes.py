@@ -1,6 +1,6 @@
 """The forward and backward passes behind both interfaces, for keys that are not in a cache."""
 
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -13,21 +13,19 @@ from onchip.compat._options import Keywords
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Keywords, out: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Keywords, out: Tensor | None = None, return_lse: bool = True
+) -> tuple[Tensor, Any]:
+    """Gives the output and the LSE, or None without `return_lse`. The LSE costs time in 8 bits."""
     options = {**options, **batch.keywords(q, k, options.get("alibi_slopes"))}
+
+    def attend(*qkv: Tensor, out: Tensor | None = None) -> tuple[Tensor, Any]:
+        results: Any = onchip.attention(*qkv, return_lse=return_lse, out=out, **options)
+        return results if return_lse else (results, None)
+
     if not batch.has_gaps():
-        return onchip.attention(q, k, v, return_lse=True, out=out, **options)
-    result, lse = shaped_as(q, *onchip.attention(tokens(q), tokens(k), tokens(v), return_lse=True, **options))
+        return attend(q, k, v, out=out)
+    result, lse = shaped_as(q, *attend(tokens(q), tokens(k), tokens(v)))
     return written(result, out), lse
-
-
-def output(q: Tensor, k: Tensor, v: Tensor, batch: Batch, options: Keywords) -> Tensor:
-    """`forward` without the LSE, which costs time in 8 bits."""
-    options = {**options, **batch.keywords(q, k, options.get("alibi_slopes"))}
-    if not batch.has_gaps():
-        return onchip.attention(q, k, v, **options)
-    return onchip.attention(tokens(q), tokens(k), tokens(v), **options).view(*q.shape[:-1], v.shape[-1])
 
 
 def backward(
