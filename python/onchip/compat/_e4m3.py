@@ -3,6 +3,8 @@
 They run in FP8 where the library can. bfloat16 holds every E4M3 value exactly, so the 16-bit kernels serve the rest.
 """
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any, NamedTuple
 

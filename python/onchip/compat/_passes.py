@@ -1,5 +1,7 @@
 """The forward and backward passes behind both interfaces, for keys that are not in a cache."""
 
+from __future__ import annotations
+
 from typing import Any, cast
 
 from torch import Tensor

@@ -76,8 +76,9 @@ def test_the_lse_which_costs_time_is_computed_only_where_it_is_wanted(wanted, de
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_compiled(device):
-    stored, descales, _ = operands(*randn(3, 2, 40, 2, 128, seed=0, device=device))
+@pytest.mark.parametrize("dim", [128, 288], ids=["in FP8", "in 16 bits"])
+def test_compiled(dim, device):
+    stored, descales, _ = operands(*randn(3, 2, 40, 2, dim, seed=0, device=device))
     del descales["q_descale"]
     compiled = torch.compile(flash_attn_func, fullgraph=True, backend="aot_eager")
     assert_same_bits(compiled(*stored, **descales), flash_attn_func(*stored, **descales))

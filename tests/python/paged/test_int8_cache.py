@@ -206,8 +206,9 @@ def test_a_cuda_graph_replays_at_other_lengths(q_len):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_step_compiles(device):
     def step(call, k, v):
-        onchip.append_kv(k, v, *call[1:5], **call.options)
-        return onchip.paged_attention(*call[:5], **call.options)
+        q, *cache, options = call
+        onchip.append_kv(k, v, *cache, **options)
+        return onchip.paged_attention(q, *cache, **options)
 
     q, k, v = tokens(1, 20, device)
     eager, traced = (filled(q, v, k, k_offset=offset_for(k)) for _ in range(2))
