@@ -45,7 +45,7 @@ def backward(wanted):
 
 
 def autograd():
-    q = repeated(1, 8192, 1, 128).requires_grad_()
+    q = repeated(1, 16_384, 1, 128).requires_grad_()
     loss = onchip.attention(q, q, q).sum()
     return loss.backward
 
@@ -61,7 +61,7 @@ def forward(**options):
 
 
 def merge():
-    outs, lses = repeated(32, 1, LONG * 8, 1, 8), torch.zeros(()).expand(32, 1, 1, LONG * 8)
+    outs, lses = repeated(32, 1, LONG * 32, 1, 8), torch.zeros(()).expand(32, 1, 1, LONG * 32)
     return lambda: onchip.merge(outs, lses)
 
 
@@ -76,10 +76,12 @@ def quantize():
 
 
 def append():
-    new, caches = repeated(1, LONG * 4, 1, 64), torch.empty(2, 1, LONG * 4, 1, 64, dtype=torch.float8_e4m3fn)
-    return lambda: onchip.append_kv(new, new, *caches, None, torch.tensor([LONG * 4]), k_scale=2.0, v_scale=2.0)
+    tokens = LONG * 64
+    new, caches = repeated(1, tokens, 1, 16), torch.empty(2, 1, tokens, 1, 16, dtype=torch.float8_e4m3fn)
+    return lambda: onchip.append_kv(new, new, *caches, None, torch.tensor([tokens]), k_scale=2.0, v_scale=2.0)
 
 
+# Left alone, each takes about a second or more. The second signal can take 0.1 s to be seen, on any machine.
 CALLS = {
     "forward": forward,
     "fp8": lambda: forward(precision="fp8"),
@@ -119,7 +121,7 @@ def test_ctrl_c_stops_the_call(name, alarm):
 
 
 def test_a_handler_that_returns_may_call_onchip_and_the_call_goes_on(alarm):
-    outs, lses = repeated(32, 1, LONG * 2, 1, 8), torch.zeros(()).expand(32, 1, 1, LONG * 2)
+    outs, lses = repeated(32, 1, LONG * 4, 1, 8), torch.zeros(()).expand(32, 1, 1, LONG * 4)
     inner = []
     alarm(lambda *_: inner.append(onchip.merge(3 * outs[:2, :, :5], lses[:2, ..., :5])[0]))
     assert (onchip.merge(outs, lses)[0] == 1).all()
