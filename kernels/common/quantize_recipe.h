@@ -173,4 +173,21 @@ ONCHIP_CONSTEXPR int value_exponent(float magnitude) {
 // Likewise, from the least and the most exponent of a block's keys. Keys of zeros do not count.
 ONCHIP_CONSTEXPR bool values_are_uneven(int least, int most) { return most - least > 9; }
 
+// A key that is far from its centre can take all of a row's weight, and then no other key averages out the error of its
+// value. So an even block of V tries many phases on the values of its long keys, and keeps the one with the least
+// weighted squared error. Their error falls by about a tenth, and that of the others stays as it was on average.
+inline constexpr int kValuePhases = 32;
+
+// What it adds to the block's exponent.
+ONCHIP_CONSTEXPR float value_phase(int index) { return static_cast<float>(index) / kValuePhases; }
+
+// From the lengths of a group's keys. It grows from where the longest exceeds their mean by a quarter.
+ONCHIP_INLINE u8 weight_of_long_key(float longest, float sum) {
+  const float weight = 16 * (quotient(longest, sum) * kKeysInGroup - 1.1875F);
+  return weight > 0 ? static_cast<u8>(min(weight, 255.0F)) : 0;
+}
+
+// A sequence's first key stands for its group. It is the usual sink, and being a centre itself it has no length.
+ONCHIP_CONSTEXPR LongKey first_key_of_sequence(int missing) { return {static_cast<u8>(missing % kKeysInGroup), 64}; }
+
 }  // namespace onchip::recipe

@@ -72,17 +72,25 @@ struct KeyScale {
   [[nodiscard]] ONCHIP_CONSTEXPR int query_centre() const { return static_cast<int>(bits >> 2 & 3); }
 };
 
+// The longest key of a group, which V's scale is fitted to. One that does not stand out has a weight of 0.
+inline constexpr int kKeysInGroup = 32;
+inline constexpr int kKeyGroups = kQuantizedBlockKeys / kKeysInGroup;
+struct LongKey {
+  u8 key, weight;
+};
+
 // The keys of most blocks share one scale and one centre. In an uneven block each has its own, or keys that a row does
 // not see could spoil those that it does. Attention takes longer over such a block.
 struct alignas(16) KeyBlock {
   float centre_scales[kCentres];
-  float scale;  // 0 if uneven
-  int mixed;    // whether its centres differ, which makes it uneven
+  float scale;                        // 0 if uneven
+  int mixed;                          // whether its centres differ, which makes it uneven
+  LongKey long_keys[kKeyGroups + 1];  // the last is padding
   alignas(16) KeyScale own[kQuantizedBlockKeys];
 };
 
 struct alignas(16) ValueBlock {
-  float exponent;  // a whole number
+  float exponent;  // a whole number, plus the phase if the values are fitted
   int uneven;
   // BF16: how far each key's exponent lies above that. NaN for a value that is not finite, whose numbers are zeros.
   alignas(16) u16 lifts[kQuantizedBlockKeys];
@@ -104,8 +112,9 @@ struct QuantizedLayout {
   bool centred_values = false;
   // For mma.sync, which multiplies P and V in 16 bits: V has one form, of BF16 rows, and every key has its own scale.
   bool for_mma_sync = false;
-  i64 q_rows = 0;  // tokens of the whole batch, times heads
-  i64 slots = 0;   // of one KV head
+  bool fits_values = false;  // to the long keys
+  i64 q_rows = 0;            // tokens of the whole batch, times heads
+  i64 slots = 0;             // of one KV head
 
   // Q: 8 bits [tokens, heads, depth], then QueryScale [tokens, heads]. Rows outside every sequence are written too.
   [[nodiscard]] ONCHIP_CONSTEXPR i64 q_scales_at() const { return aligned(q_rows * depth); }

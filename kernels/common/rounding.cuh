@@ -85,7 +85,8 @@ struct HeldRow : PackedRow<kDepth> {
   static constexpr float kMagnitude = 7;  // 448 but for a power of two, and sums of squares fit float16
 
   // The squared error of rounding the row times `phase` to E4M3, relative to that. 129 y = 128 y + y, so rounding it to
-  // the 11 bits of float16 rounds y to the 4 bits of E4M3, with the same error.
+  // the 11 bits of float16 rounds y to the 4 bits of E4M3, with the same error. For the 1% of numbers just below a
+  // power of two, the error comes out too large.
   template <bool kIsOne = false>
   ONCHIP_INLINE float cost_of(float phase) const {
     u32 squares = 0;

@@ -6,6 +6,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/buffer.hpp"
 #include "cpu/centres.hpp"
+#include "cpu/long_keys.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/quantized.hpp"
 
@@ -109,6 +110,8 @@ class Quantizer {
       most.bits = max(most.bits, peaks[key].bits);
       if (peaks[key].bits > 3) least.bits = min(least.bits, peaks[key].bits);
     }
+    if (out_.layout().fits_values)
+      find_long_keys({rows, first.key, depth_}, block.keys.begin == 0, out_.key_block(first.slot).long_keys);
 
     const bool uneven = spoilt || centres.mixed() || recipe::keys_are_uneven(type_, {min(least.bits, most.bits)}, most);
     Drift drift;
@@ -125,6 +128,7 @@ class Quantizer {
     out_.key_block(first.slot).scale = uneven ? 0 : scale_of(kZeroRow.data(), most.gain(type_), drift);
   }
 
+  // Needs the keys.
   void write_values(const Work& block, Matrix rows, bool centred) const {
     constexpr int kSpoilt = 1000;  // as an exponent, too far from any other
     const int count = block.keys.size();
@@ -151,15 +155,21 @@ class Quantizer {
     ValueBlock& notes = out_.value_block(place.slot, centred);
     notes.uneven = recipe::values_are_uneven(least, most);
     const int base = notes.uneven != 0 ? least : most;
-    notes.exponent = static_cast<float>(base);
+    float phase = 0;
+    if (out_.layout().fits_values && notes.uneven == 0) {
+      const auto& long_keys = out_.key_block(place.slot).long_keys;
+      phase =
+          recipe::value_phase(best_value_phase({rows, place.key, dim}, long_keys, recipe::power_of_two(-base), ops_));
+    }
+    notes.exponent = static_cast<float>(base) + phase;
     for (int key = 0; key < count; ++key, ++place.key) {
       const int exponent = max(exponents[key], base);
       const float lift = exponent == kSpoilt ? kNaN : static_cast<float>(exponent - base);
       notes.lifts[place_in_block(place.key)] = std::bit_cast<u32>(lift) >> 16;
       if (exponent == kSpoilt) continue;
       std::array<u8, ONCHIP_MAX_FP8_HEAD_DIM> codes;
-      ops_.store(rows.row(key), recipe::power_of_two(-exponent), dim, QuantizedOperands::codes(codes.data(), kE4M3),
-                 false);
+      ops_.store(rows.row(key), recipe::power_of_two(-exponent) * std::exp2(-phase), dim,
+                 QuantizedOperands::codes(codes.data(), kE4M3), false);
       u8* const spread = out_.v_row(place, centred);
       for (int at = 0; at < dim; ++at) spread[QuantizedLayout::in_v_block(0, at)] = codes[at];
     }
@@ -189,13 +199,8 @@ class Quantizer {
     return std::isnan(row[0]) ? kNaN : 1 / gain;
   }
 
-  // The row times `gain`, as its 8 bits hold it.
   [[nodiscard]] RowValues rounded(const float* row, float gain) const {
-    std::array<u8, ONCHIP_MAX_FP8_HEAD_DIM> codes;
-    RowValues stored;
-    ops_.store(row, gain, depth_, QuantizedOperands::codes(codes.data(), type_), false);
-    ops_.load(QuantizedOperands::codes(codes.data(), type_), 1, depth_, {stored.data(), 0});
-    return stored;
+    return rounded_row(row, depth_, gain, type_, ops_);
   }
 
   // Turns a row that is not all finite into NaN.

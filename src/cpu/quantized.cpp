@@ -89,6 +89,14 @@ RowValues QuantizedOperands::centre_of(i64 slot, int centre, const TileOps& ops)
   return terms[0];
 }
 
+RowValues rounded_row(const float* row, int dim, float gain, int type, const TileOps& ops) {
+  std::array<u8, ONCHIP_MAX_FP8_HEAD_DIM> codes;
+  RowValues stored;
+  ops.store(row, gain, dim, QuantizedOperands::codes(codes.data(), type), false);
+  ops.load(QuantizedOperands::codes(codes.data(), type), 1, dim, {stored.data(), 0});
+  return stored;
+}
+
 void forward_in_eight_bits(const Attention& problem, const TileOps& ops) {
   if (problem.descaled()) return attend_descaled(problem, ops);
   if (!problem.quantizes)

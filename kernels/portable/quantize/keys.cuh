@@ -3,6 +3,7 @@
 #pragma once
 
 #include "portable/quantize/key_centres.cuh"
+#include "portable/quantize/long_keys.cuh"
 
 namespace onchip {
 
@@ -21,9 +22,14 @@ class KeyQuantizer {
     const bool mixed = KeyCentres(rows_, tile_.missing).find(stored_row(kQuantizedBlockKeys), key_block());
 
     Extremes peaks;
+    LongKeyFinder long_keys;
     const int first = max(rows_.first, tile_.missing / 8 * 8);
 #pragma unroll 1
-    for (int row = first; row < rows_.end(); row += 8) peaks.add(prepare(row + row_of_quad()));
+    for (int row = first; row < rows_.end(); row += 8) peaks.add(prepare(row + row_of_quad(), long_keys));
+    if constexpr (kConfig.fits_values) {
+      const LongKey found = long_keys.of_warp(tile_);
+      if (ptx::lane() == 0) key_block().long_keys[threadIdx.x / 32] = found;
+    }
     peaks = rows_.shared.extremes_in_cta(peaks);
     const bool uneven =
         kConfig.for_mma_sync || mixed || recipe::keys_are_uneven(kType, {min(peaks.least, peaks.most)}, {peaks.most});
@@ -54,7 +60,7 @@ class KeyQuantizer {
   }
 
   // Leaves the row's Peak in its spare bytes, and returns its bits. Those of the most end in the row's number.
-  ONCHIP_INLINE Extremes prepare(int row) const {
+  ONCHIP_INLINE Extremes prepare(int row, LongKeyFinder& long_keys) const {
     HeldRow<kDepth> held;
     held.read(&rows_.at<u16>(row, 0));
     RotatedRow<kDtype, kDepth> rotated(held);
@@ -68,6 +74,7 @@ class KeyQuantizer {
     }
     const float magnitude = rotated.hold(held, 1);
     held.write(&rows_.at<u16>(row, 0));
+    if constexpr (kConfig.fits_values) long_keys.add(held, magnitude, row, row >= tile_.missing);
     const bool is_finite = recipe::is_finite(magnitude);
     const recipe::Peak peak = recipe::Peak::of(magnitude, 0);
     if (ptx::lane() % 4 == 0) rows_.at<u32>(row, kDepth) = is_finite ? peak.bits : kType == kInt8 ? kSpoilt : 0;

@@ -26,6 +26,7 @@ struct QuantizeConfig {
   int depth = 0;
   int v_columns = 0;
   bool for_mma_sync = false;
+  bool fits_values = false;  // V then needs K's results, and has a launch of its own
 
   bool operator==(const QuantizeConfig&) const = default;
 
@@ -51,6 +52,7 @@ struct QuantizeParams {
   QuantizedLayout layout;
   int tiles = 0;                 // of K, and as many of V
   bool follows_centres = false;  // the kernel before is that for V's centres, which has waited for the inputs
+  bool follows_keys = false;     // this launch is V's own
 };
 
 struct QuantizeQueriesConfig {

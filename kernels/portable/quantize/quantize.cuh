@@ -7,15 +7,26 @@
 
 namespace onchip {
 
+// V's own launch waits for K's alone, and loads its tiles before that. So K's lets it start only once the inputs are
+// ready, and ends only after the centres.
+ONCHIP_INLINE void follow_previous_kernel(const QuantizeParams& params) {
+  if constexpr (kConfig.fits_values) {
+    if (!params.follows_keys && (!params.follows_centres || blockIdx.x == 0)) ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
+  } else {
+    ptx::let_next_kernel_start();
+    if (!params.follows_centres) ptx::wait_for_previous_kernel();
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(32 * kConfig.kWarps, kConfig.resident_ctas())
     onchip_quantize(const __grid_constant__ QuantizeParams params) {
   extern __shared__ QuantizeShared quantize_shared[];
   QuantizeShared& shared = quantize_shared[0];
-  ptx::let_next_kernel_start();
-  if (!params.follows_centres) ptx::wait_for_previous_kernel();
+  follow_previous_kernel(params);
   if (params.sequences.packed()) ptx::forget_loads();  // of the offsets, in place of the wait
   // K goes first, since V may wait for its centres. Mixing the two would overflow the instruction cache.
-  const bool of_keys = kInputBytes == 2 && blockIdx.x < params.tiles;
+  const bool of_keys = kConfig.fits_values ? !params.follows_keys : kInputBytes == 2 && blockIdx.x < params.tiles;
   const QuantizeTile tile =
       QuantizeTile::find(params, blockIdx.x < params.tiles ? blockIdx.x : blockIdx.x - params.tiles);
   if (tile.empty() && tile.slot != 0) return;

@@ -25,7 +25,10 @@ struct alignas(8) Extremes {
 struct QuantizeShared {
   alignas(16) u8 tile[kConfig.tile_bytes()];
   alignas(16) u16 mean[kDepth], zeros[kDepth];
-  float stored_centres[kCentres][kDepth];  // rotated and rounded
+  union {
+    float stored_centres[kCentres][kDepth];                   // of K, rotated and rounded
+    float phase_costs[kConfig.kWarps][recipe::kValuePhases];  // of V
+  };
   recipe::Distances distances[recipe::kKeySamples];
   u8 chosen[kQuantizedBlockKeys];  // the lowest bits of each row's KeyScale
   float2 sums[kConfig.kWarps];     // of each warp
@@ -69,6 +72,9 @@ struct WarpRows {
   }
 
   ONCHIP_INLINE u32 address(int row, int channel) const { return ptx::shared_address(&at<u8>(row, channel)); }
+
+  // Those of V lie in the spare bytes, eight to a row.
+  ONCHIP_INLINE uint4& centres_from(int channel) const { return at<uint4>(first + channel / 8, kWidth); }
 
   // Missing rows, and channels past the head's dim, become zeros.
   ONCHIP_INLINE void start_loading(const View& input, int dim, const QuantizeTile& tile) const {

@@ -1,7 +1,7 @@
 // Quantises a tile of V and transposes it, in two passes over shared memory: the first finds the keys' exponents.
 #pragma once
 
-#include "portable/quantize/tile.cuh"
+#include "portable/quantize/long_keys.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/halves.cuh"
 #include "ptx/shared.cuh"
@@ -16,6 +16,10 @@ class ValueQuantizer {
   ONCHIP_INLINE void run() {
     rows_.start_loading(params_.v, params_.v_dim, tile_);
     if constexpr (kConfig.for_mma_sync) return write_rows();
+    if constexpr (kConfig.fits_values) {
+      ptx::wait_for_previous_kernel();
+      phases_.load(params_.key_blocks[tile_.block(params_.layout)]);
+    }
     const int first_form = !params_.layout.plain_values;
 #pragma unroll 1
     for (int centred = first_form; centred <= params_.layout.centred_values; ++centred) {
@@ -71,7 +75,13 @@ class ValueQuantizer {
     if (threadIdx.x == 0) block.exponent = static_cast<int>(base) + kLeastValueExponent, block.uneven = uneven;
     if (uneven)
       block.lifts[place_in_block(threadIdx.x)] = ptx::pack<kBFloat16>(spoilt_ ? kNaN : max(own, base) - base, 0);
-    write_numbers(numbers(centred), recipe::power_of_two(-exponent));
+    float gain = recipe::power_of_two(-exponent);
+    if (kConfig.fits_values && !uneven) {
+      const float phase = recipe::value_phase(phases_.best(rows_, gain, centred));
+      if (threadIdx.x == 0) block.exponent = exponent + phase;
+      gain *= ptx::exp2(-phase);
+    }
+    write_numbers(numbers(centred), gain);
   }
 
   // As BF16, and not transposed.
@@ -122,7 +132,7 @@ class ValueQuantizer {
 #pragma unroll 8
     for (int channel = 0; channel < kWidth; channel += 8) {
       const uint4 x = rows_.at<uint4>(threadIdx.x, channel);
-      const uint4 centre = kCentred ? rows_.at<uint4>(rows_.first + channel / 8, kWidth) : uint4{};
+      const uint4 centre = kCentred ? rows_.centres_from(channel) : uint4{};
       const auto size = [](u32 a, u32 b) { return (kCentred ? ptx::subtract_halves<kDtype>(a, b) : a) & 0x7fff7fff; };
       most = __vimax3_u16x2(most, size(x.x, centre.x), size(x.y, centre.y));
       most = __vimax3_u16x2(most, size(x.z, centre.z), size(x.w, centre.w));
@@ -175,6 +185,7 @@ class ValueQuantizer {
   const QuantizeParams& params_;
   const QuantizeTile tile_;
   WarpRows<kWidth> rows_;
+  PhaseFinder<kWidth> phases_;
   float centres_[kSteps] = {};
   bool spoilt_ = false;  // this lane's key holds a value that cannot be stored
 };

@@ -14,7 +14,8 @@ T* part_of(void* operand, i64 bytes) {
 }
 
 QuantizeConfig quantize_config(const Attention& inputs, const QuantizedLayout& layout) {
-  return {inputs.q.dtype, inputs.qk_type, inputs.descaled() ? 32 : layout.depth, layout.v_columns, layout.for_mma_sync};
+  return {inputs.q.dtype,   inputs.qk_type,      inputs.descaled() ? 32 : layout.depth,
+          layout.v_columns, layout.for_mma_sync, layout.fits_values};
 }
 
 QuantizeQueriesConfig queries_config(const Attention& inputs, const QuantizedLayout& layout) {
@@ -85,7 +86,7 @@ void quantize_keys_and_values(const Quantize& problem, const Machine& machine, v
   const QuantizeConfig config = quantize_config(inputs, layout);
   const i64 centre_ctas =
       layout.centred_values ? i64{inputs.batch} * inputs.kv_heads * ceil_div(layout.v_columns, 32) : 0;
-  const QuantizeParams params{
+  QuantizeParams params{
       .k = by_origin(inputs.k, inputs),
       .v = by_origin(inputs.v, inputs),
       .head_dim = inputs.head_dim,
@@ -101,8 +102,13 @@ void quantize_keys_and_values(const Quantize& problem, const Machine& machine, v
       .tiles = plan::checked_tracks(layout.slots * inputs.kv_heads).value(),
       .follows_centres = centre_ctas > 0};
   run(inputs, machine, ValueCentresConfig{inputs.q.dtype}, centre_ctas, ValueCentresConfig::kThreads, &params, stream);
-  run(inputs, machine, config, i64{params.tiles} * (inputs.descaled() ? 1 : 2), 32 * QuantizeConfig::kWarps, &params,
-      stream);
+  const auto run_tiles = [&](i64 tiles) {
+    run(inputs, machine, config, tiles, 32 * QuantizeConfig::kWarps, &params, stream);
+  };
+  if (!config.fits_values) return run_tiles(i64{params.tiles} * (inputs.descaled() ? 1 : 2));
+  run_tiles(params.tiles);
+  params.follows_keys = true;
+  run_tiles(params.tiles);
 }
 
 void quantize(const Quantize& problem, void* stream) {
