@@ -510,7 +510,8 @@ ONCHIP_API onchip_status onchip_prepare_mask(const onchip_tensor* mask, void* pr
 ONCHIP_API onchip_status onchip_classify_tiles(const onchip_classify_args* args, void* stream);
 
 /* Compile into the disk cache every GPU kernel that such a call can need, at any batch size, length and head count.
- * They need NVRTC but no GPU; data pointers may be null. */
+ * They need NVRTC but no GPU; data pointers may be null. The last also serves onchip_append_kv into such a cache, of
+ * tokens with q's dtype. */
 ONCHIP_API onchip_status onchip_attention_precompile(const onchip_attention_args* args);
 ONCHIP_API onchip_status onchip_backward_precompile(const onchip_backward_args* args);
 ONCHIP_API onchip_status onchip_paged_attention_precompile(const onchip_paged_args* args);

@@ -3,6 +3,7 @@
 #include "common/rotation.h"
 #include "gpu/backend.hpp"
 #include "gpu/jit/kernel_table.hpp"
+#include "gpu/launch/families.hpp"
 #include "gpu/plan/common.hpp"
 #include "portable/append/params.h"
 
@@ -66,16 +67,18 @@ AppendParams append_params(const Append& problem) {
 
 }  // namespace
 
+AppendConfig append_config(int dtype, int cache_dtype, const TokenFormat& format) {
+  const auto has_exponents = [](const CacheBlockScales& blocks) { return blocks.scales.dtype == ONCHIP_FLOAT8_E8M0; };
+  return {dtype, cache_dtype == kE4M3, has_exponents(format.k_blocks) || has_exponents(format.v_blocks),
+          cache_dtype == kInt8, format.k_offset.present()};
+}
+
 void append(const Append& problem, void* stream) {
   supported_device(problem.device);  // even an empty call is refused on other GPUs
   const AppendParams params = append_params(problem);
   if (params.warps == 0) return;
   const DeviceScope scope(problem.device);
-  const auto has_exponents = [](const CacheBlockScales& blocks) { return blocks.scales.dtype == ONCHIP_FLOAT8_E8M0; };
-  const TokenFormat& format = problem.cache.format;
-  const AppendConfig config{problem.k.dtype, problem.cache.k.dtype == kE4M3,
-                            has_exponents(format.k_blocks) || has_exponents(format.v_blocks),
-                            problem.cache.k.dtype == kInt8, format.k_offset.present()};
+  const AppendConfig config = append_config(problem.k.dtype, problem.cache.k.dtype, problem.cache.format);
   launch(kernel_for(problem.device, config), ceil_div(params.warps, AppendParams::kWarps), 32 * AppendParams::kWarps,
          &params, stream);
 }

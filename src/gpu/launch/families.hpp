@@ -12,4 +12,7 @@ KernelFamily backward_family(const Backward& problem, const Arch& arch);
 KernelFamily paged_family(const Paged& problem, const Arch& arch);
 KernelFamily quantize_family(const Attention& inputs, const Arch& arch);
 
+// An append needs only this. `dtype` is that of the new tokens.
+AppendConfig append_config(int dtype, int cache_dtype, const TokenFormat& format);
+
 }  // namespace onchip::cuda

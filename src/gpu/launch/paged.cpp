@@ -237,6 +237,10 @@ void paged(const Paged& problem, const Allocate& allocate, void* stream) {
   PagedLauncher(problem, plan, queue).run();
 }
 
-void precompile(const Paged& problem, const Arch& arch) { precompile_family(paged_family(problem, arch), arch); }
+void precompile(const Paged& problem, const Arch& arch) {
+  KernelFamily family = paged_family(problem, arch);
+  family.emplace_back(append_config(problem.attention.q.dtype, problem.attention.k.dtype, problem.format));
+  precompile_family(family, arch);
+}
 
 }  // namespace onchip::cuda

@@ -27,6 +27,21 @@ class PagedLaunches : public WithFakeGpu {
     return launches<Params...>(names, [&] { paged_attention(paged_, workspace_for(paged_), stream_); });
   }
 
+  // Three for each sequence.
+  AppendArgs new_tokens() {
+    AppendArgs tokens;
+    tokens.k = gpu({16, 3, 8, 128});
+    tokens.v = gpu({16, 3, 8, 128});
+    tokens.k_cache = args_.k;
+    tokens.v_cache = args_.v;
+    tokens.page_table = paged_.page_table;
+    tokens.kv_lens = paged_.kv_lens;
+    tokens.k_scale = paged_.k_scale;
+    tokens.v_scale = paged_.v_scale;
+    tokens.k_offset = paged_.k_offset;
+    return tokens;
+  }
+
   static std::vector<Region> regions(const DecodeParams& decode) {
     const DecodeWork& work = decode.work;
     const i64 rows = work.slots() * work.worker_heads.value() * work.head_rows();
@@ -153,13 +168,7 @@ TEST_F(PagedLaunches, SharedPrefixesAreFoundAndReadBeforeDecode) {
 }
 
 TEST_F(PagedLaunches, AppendHasAWarpForEveryFewHeadsOfEachToken) {
-  AppendArgs tokens;
-  tokens.k = gpu({16, 3, 8, 128});
-  tokens.v = gpu({16, 3, 8, 128});
-  tokens.k_cache = args_.k;
-  tokens.v_cache = args_.v;
-  tokens.page_table = paged_.page_table;
-  tokens.kv_lens = paged_.kv_lens;
+  const AppendArgs tokens = new_tokens();
   const auto [append] = launches<AppendParams>({"append"}, [&] { append_kv(tokens, stream_); });
   EXPECT_EQ(append.params.warps * append.params.k.heads_per_warp(), 16 * 3 * (8 + 8));
   EXPECT_EQ(append.blocks * append.threads, 32 * append.params.warps);
@@ -168,6 +177,22 @@ TEST_F(PagedLaunches, AppendHasAWarpForEveryFewHeadsOfEachToken) {
   EXPECT_EQ(append.params.v.from.data, tokens.v.data);
   EXPECT_EQ(append.params.v.to.data, args_.v.data);
   EXPECT_EQ(append.params.pages.capacity, 256 * 16);
+}
+
+TEST_F(PagedLaunches, PrecompilingServesAppendToo) {
+  const auto entries = [&] { return std::distance(std::filesystem::recursive_directory_iterator(cache_), {}); };
+  for (const onchip_dtype dtype : {ONCHIP_BFLOAT16, ONCHIP_FLOAT8_E4M3, ONCHIP_INT8}) {
+    args_.k.dtype = args_.v.dtype = dtype;
+    if (dtype != ONCHIP_BFLOAT16) {
+      paged_.k_scale = gpu({5000, 16, 8}, ONCHIP_FLOAT32);
+      paged_.v_scale = gpu({5000, 16, 8}, ONCHIP_FLOAT32);
+    }
+    if (dtype == ONCHIP_INT8) paged_.k_offset = gpu({8, 128}, ONCHIP_FLOAT32);
+    precompile(paged_);
+    const auto before = entries();
+    launches<AppendParams>({"append"}, [&] { append_kv(new_tokens(), stream_); });
+    EXPECT_EQ(entries(), before) << "dtype " << dtype;
+  }
 }
 
 }  // namespace
