@@ -32,7 +32,7 @@ struct KeySource {
 
   [[nodiscard]] ONCHIP_CONSTEXPR bool paged() const { return layout != kContiguousKeys; }
   // A byte a number, in E4M3 or INT8.
-  [[nodiscard]] ONCHIP_CONSTEXPR bool fp8_cache() const {
+  [[nodiscard]] ONCHIP_CONSTEXPR bool eight_bit_cache() const {
     return format == kStaticFp8Cache || format == kDynamicFp8Cache || format == kLatentFp8Cache ||
            format == kMicroscaledCache || format == kInt8Cache;
   }
@@ -49,7 +49,7 @@ struct KeySource {
   }
   // Threads must fetch the keys one by one, to find or to convert them.
   [[nodiscard]] ONCHIP_CONSTEXPR bool gathered() const {
-    return layout == kSmallPages || layout == kIndexedKeys || fp8_cache();
+    return layout == kSmallPages || layout == kIndexedKeys || eight_bit_cache();
   }
 };
 

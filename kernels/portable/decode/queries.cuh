@@ -10,7 +10,7 @@ namespace onchip {
 
 inline constexpr DecodeConfig kConfig = ONCHIP_CONFIG;
 inline constexpr CacheFormat kCache = kConfig.source.format;
-inline constexpr bool kByteCache = kConfig.source.fp8_cache();
+inline constexpr bool kByteCache = kConfig.source.eight_bit_cache();
 inline constexpr bool kTokenScales = kConfig.source.token_scales();
 inline constexpr bool kOffsetKeys = kConfig.source.offset_keys;
 inline constexpr int kHeadDim = kConfig.head_dim;

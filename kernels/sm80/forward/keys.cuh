@@ -77,7 +77,7 @@ class KeyLoader {
   ONCHIP_INLINE bool has_bad_key() const { return kIndexed && has_bad_key_; }
 
  private:
-  static constexpr bool kBytes = kConfig.source.fp8_cache();
+  static constexpr bool kBytes = kConfig.source.eight_bit_cache();
   static constexpr CacheFormat kFormat = kConfig.source.format;
   static constexpr bool kBlockScales = kFormat == kMicroscaledCache;
   static constexpr int kWarpKeys = kKeys / kWarps;

@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(kConfig.threads(), 1)
     produce(shared, params);
   } else if (kConfig.source.gathered() && warpgroup == 1) {
     ptx::shrink_registers<64>();
-    using Loader = Either<kConfig.source.fp8_cache(), Widener, Gatherer>::Type;
+    using Loader = Either<kConfig.source.eight_bit_cache(), Widener, Gatherer>::Type;
     if constexpr (kConfig.source.gathered()) Loader(shared, params).run(shared.k, shared.v);
   } else {
     ptx::grow_registers<kConfig.consumer_registers()>();

@@ -39,7 +39,7 @@ class MlaLoader {
   }
 
  private:
-  static constexpr bool kScaled = kConfig.source.fp8_cache();
+  static constexpr bool kScaled = kConfig.source.eight_bit_cache();
   // Lanes that look up a block: one for each gathered row, or for each 8 rows, which is the smallest TMA box.
   static constexpr int kBlockLanes = kGathered ? 8 : 2;
   static constexpr int kBatchKeys = 32 / kBlockLanes * kMlaKeys;

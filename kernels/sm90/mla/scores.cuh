@@ -40,10 +40,10 @@ class ScoreGroup {
   static constexpr int kSteps = kConfig.head_dim / 16, kLatentSteps = kValueDim / 16;
   static constexpr int kHeldSteps = kVInK ? kLatentSteps - 1 : kSteps;
 
-  static constexpr bool kPingPong = !kConfig.source.fp8_cache();  // there, widening bounds the time
+  static constexpr bool kPingPong = !kConfig.source.eight_bit_cache();  // there, widening bounds the time
   // The proxy fence is slow, so one a step serves both P and gathered keys. Without those it waits until Q K^T is
   // issued.
-  static constexpr bool kFencesKeys = kGathered && !kConfig.source.fp8_cache();
+  static constexpr bool kFencesKeys = kGathered && !kConfig.source.eight_bit_cache();
 
   ONCHIP_INLINE Stage& wait_for_stage() const {
     shared_.full[at_.stage()].wait(at_.parity());

@@ -21,7 +21,7 @@ inline constexpr int kKeySlabs = kConfig.k_dim() / kSlabColumns;
 inline constexpr bool kHasRope = kVInK && kKeySlabs > 0;
 inline constexpr bool kIndexed = kConfig.source.layout == kIndexedKeys;
 inline constexpr bool kGathered = kConfig.source.gathered();
-inline constexpr int kValueElementBytes = kConfig.source.fp8_cache() ? 1 : 2;
+inline constexpr int kValueElementBytes = kConfig.source.eight_bit_cache() ? 1 : 2;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kHalfColumns = kValueDim / 2;  // of a value warpgroup
 inline constexpr int kHalfSlabs = kHalfColumns / kSlabColumns;

@@ -98,7 +98,7 @@ double forward_score_seconds(const Attention& problem, const ForwardConfig& conf
     best_speed = std::max(best_speed, choice.speed);
   }
   const KeySource& source = config.source;
-  if (source.paged()) speed /= kPagesSlowdown[int{source.gathered()} + int{source.fp8_cache()}];
+  if (source.paged()) speed /= kPagesSlowdown[int{source.gathered()} + int{source.eight_bit_cache()}];
   return 2 * std::max(width, least_width) / (gpu.sm_flops * share) * best_speed / speed;
 }
 

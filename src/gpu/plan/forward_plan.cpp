@@ -154,7 +154,7 @@ ForwardWork divide_work(const Attention& problem, const Sequences& sequences, co
   const int group = problem.heads / problem.kv_heads;
   const int64_t section_bytes = machine.l2_bytes / 24 / 1024 * 1024;
   const int token_bytes =
-      (problem.head_dim + problem.v_head_dim) * (problem.eight_bits() || kernel.source.fp8_cache() ? 1 : 2);
+      (problem.head_dim + problem.v_head_dim) * (problem.eight_bits() || kernel.source.eight_bit_cache() ? 1 : 2);
   const BiasSharers sharers = bias_sharers(problem);
   const int together = sharers.sequences * sharers.kv_heads;
   const WorkGrid grid{.sequences = sequences,

@@ -25,11 +25,11 @@ ForwardTiling general_tiling(ForwardConfig config, bool banded, const Arch& arch
     amount = most;
     while (amount > least && !fits()) amount -= step;
   };
-  const bool holds_a_stage_back = config.source.gathered() && !config.source.fp8_cache();
+  const bool holds_a_stage_back = config.source.gathered() && !config.source.eight_bit_cache();
   // Halves are as fast without ping-pong, and with it ptxas 13.5 spills.
   tiling = {.keys = 32, .kv_stages = holds_a_stage_back ? 3 : 2, .ping_pong = !narrow && config.halves == 1};
   // Narrower blocks waste less at the edges of a window, and suit the few registers of a producer that gathers pages.
-  grow(tiling.keys, 16, config.source.fp8_cache() ? 80 : banded || config.source.gathered() ? 96 : 128);
+  grow(tiling.keys, 16, config.source.eight_bit_cache() ? 80 : banded || config.source.gathered() ? 96 : 128);
   if (config.score.bias != 0) {
     // A bias is read in whole slabs.
     const int slab_keys = kSlabColumns / bias_width(config.score.bias);
@@ -71,7 +71,7 @@ ForwardFamily::ForwardFamily(const Attention& problem, const Arch& arch, KeySour
 }
 
 void ForwardFamily::add_hopper(const Attention& problem, const Arch& arch, KeySource source) {
-  if (source.fp8_cache()) source.layout = kPagedKeys;
+  if (source.eight_bit_cache()) source.layout = kPagedKeys;
   const int halves = halves_of(problem);
   const ForwardConfig config{.dtype = forward_dtype(problem),
                              .depth = round_up(problem.head_dim / halves, problem.eight_bits() ? 32 : 16),

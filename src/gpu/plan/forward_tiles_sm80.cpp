@@ -18,7 +18,7 @@ int held_registers(const sm80::ForwardConfig& config) {
   const auto [warps, warp_rows, keys, held_columns] = config.tiling;
   const int pieces = keys / warps / 4 * ceil_div(max(config.head_dim, config.v_dim), kSlabColumns);
   return warp_rows * (config.warp_columns() + keys + (config.eight_bits.present() ? 8 : 0)) / 32 + held_columns / 4 +
-         (config.source.fp8_cache() ? 5 * pieces : 0);
+         (config.source.eight_bit_cache() ? 5 * pieces : 0);
 }
 
 int ctas_per_sm(const sm80::ForwardConfig& config, const Arch& arch) {
@@ -32,7 +32,7 @@ std::optional<sm80::ForwardConfig> fitted(sm80::ForwardConfig config, int warp_r
                                           int registers, const Arch& arch) {
   // A head whose warps cannot take 32 rows saves reads of shared memory, and room in it, by holding a part of Q.
   const bool may_hold = warp_rows == 16 && config.sharers() == 1 && config.head_dim > kHeldColumns &&
-                        config.score.folded() && !config.score.dropout && !config.source.fp8_cache() &&
+                        config.score.folded() && !config.score.dropout && !config.source.eight_bit_cache() &&
                         !config.eight_bits.present();
   const int held = may_hold ? kHeldColumns : 0;
   for (int block = keys.end; block >= keys.begin; block /= 2) {
@@ -67,7 +67,7 @@ void ForwardFamily::add_sm80(const Attention& problem, const Arch& arch, KeySour
     members_.at(size_++) = {kernel, speed, 0};
   };
   const ScoreKind& score = untiled.score;
-  const bool needs_many = source.fp8_cache() || score.bias != 0 || score.dropout || score.positional();
+  const bool needs_many = source.eight_bit_cache() || score.bias != 0 || score.dropout || score.positional();
   const int registers = needs_many ? 176 : 192;  // with more in use, ptxas spills
   // In INT8, a block is one of the quantiser's or half of one.
   const int widest = tuned("keys", problem.eight_bits() ? kQuantizedBlockKeys : 64);
@@ -82,7 +82,7 @@ void ForwardFamily::add_sm80(const Attention& problem, const Arch& arch, KeySour
   }
   add_member(*general, 1);
 
-  if (!is_usual(problem) || source.fp8_cache() || score.dropout || score.positional() || score.tree) return;
+  if (!is_usual(problem) || source.eight_bit_cache() || score.dropout || score.positional() || score.tree) return;
   const bool plain = score == ScoreKind{} && !source.paged() && !problem.eight_bits();
   if (const auto tall = fitted(untiled, 32, {32, plain ? tuned("keys", 128) : widest}, kWarpsPerSm, registers, arch))
     add_member(*tall, tuned("tall_percent", 115) / 100.0);

@@ -30,7 +30,7 @@ int64_t runs_for(const Attention& problem, int queries, int keys) {
 std::optional<UnpageConfig> unpage_config(const Paged& paged, KeySource source, const Arch& arch) {
   const Attention& problem = paged.attention;
   // Only wgmma outruns a gather. A copy is tiled otherwise, and whether it fits depends on the batch.
-  const bool gains = source.fp8_cache() || (source.layout == kSmallPages && arch.wgmma);
+  const bool gains = source.eight_bit_cache() || (source.layout == kSmallPages && arch.wgmma);
   const bool is_whole = source.rope_dim == 0 && !problem.absorbed() && !problem.indices.present();
   if (!gains || !is_whole || problem.deterministic || problem.mask_mod.present()) return std::nullopt;
   return UnpageConfig{problem.q.dtype, source.either_scales(), problem.head_dim, problem.v_head_dim,
@@ -58,7 +58,7 @@ std::optional<UnpagePlan> plan_unpage(const Paged& paged, KeySource source, cons
   const Attention& problem = paged.attention;
   const std::optional<UnpageConfig> config = unpage_config(paged, source, arch);
   const int to_convert = source.format == kInt8Cache ? kLeastRowsToRotate : kLeastRowsToWiden;
-  const int least_rows = tuned("unpage_rows", source.fp8_cache() ? to_convert : kLeastRowsToGather);
+  const int least_rows = tuned("unpage_rows", source.eight_bit_cache() ? to_convert : kLeastRowsToGather);
   const int least_queries = ceil_div(least_rows, problem.heads / problem.kv_heads);
   const int queries = min(problem.q_tokens, problem.packed() ? problem.max_q_len : kMaxTokens);
   const bool only_decodes = problem.packed() && problem.q_tokens <= problem.batch;
