@@ -18,18 +18,6 @@ float length_of(const float* row, int dim) {
   return std::isfinite(length) ? length : 0;
 }
 
-// In units of the stored numbers at phase 0.
-float squared_error(const float* row, int dim, float gain, int phase, const TileOps& ops) {
-  const float factor = std::exp2(-recipe::value_phase(phase));
-  const RowValues stored = rounded_row(row, dim, gain * factor, kE4M3, ops);
-  float squares = 0;
-  for (int at = 0; at < dim; ++at) {
-    const float error = stored[at] - row[at] * (gain * factor);
-    squares += error * error;
-  }
-  return squares / (factor * factor);
-}
-
 }  // namespace
 
 void find_long_keys(const BlockRows& keys, bool begins_sequence, std::span<LongKey> found) {
@@ -45,12 +33,13 @@ void find_long_keys(const BlockRows& keys, bool begins_sequence, std::span<LongK
 }
 
 int best_value_phase(const BlockRows& values, std::span<const LongKey> long_keys, float gain, const TileOps& ops) {
-  std::array<float, recipe::kValuePhases> costs = {};
+  std::array<double, recipe::kValuePhases> costs = {};
   for (int group = 0; group < kKeyGroups; ++group) {
     const auto [key, weight] = long_keys[group];
     for (int phase = 0; phase < recipe::kValuePhases && weight != 0; ++phase) {
       const float* const row = values.of_key(group * kKeysInGroup + key);
-      costs[phase] += static_cast<float>(weight) * squared_error(row, values.dim, gain, phase, ops);
+      costs[phase] +=
+          weight * rounding_error(row, values.dim, gain * std::exp2(-recipe::value_phase(phase)), kE4M3, ops);
     }
   }
   return static_cast<int>(std::ranges::min_element(costs) - costs.begin());

@@ -162,13 +162,14 @@ class Quantizer {
           recipe::value_phase(best_value_phase({rows, place.key, dim}, long_keys, recipe::power_of_two(-base), ops_));
     }
     notes.exponent = static_cast<float>(base) + phase;
+    const float gain_of_phase = std::exp2(-phase);
     for (int key = 0; key < count; ++key, ++place.key) {
       const int exponent = max(exponents[key], base);
       const float lift = exponent == kSpoilt ? kNaN : static_cast<float>(exponent - base);
       notes.lifts[place_in_block(place.key)] = std::bit_cast<u32>(lift) >> 16;
       if (exponent == kSpoilt) continue;
       std::array<u8, ONCHIP_MAX_FP8_HEAD_DIM> codes;
-      ops_.store(rows.row(key), recipe::power_of_two(-exponent) * std::exp2(-phase), dim,
+      ops_.store(rows.row(key), recipe::power_of_two(-exponent) * gain_of_phase, dim,
                  QuantizedOperands::codes(codes.data(), kE4M3), false);
       u8* const spread = out_.v_row(place, centred);
       for (int at = 0; at < dim; ++at) spread[QuantizedLayout::in_v_block(0, at)] = codes[at];
@@ -215,14 +216,7 @@ class Quantizer {
     double least_error = std::numeric_limits<double>::infinity();
     for (int phase = 0; phase < recipe::kPhases && tries_phases; ++phase) {
       const recipe::Peak peak = recipe::Peak::of(largest, phase);
-      const float gain = peak.gain(type_);
-      const RowValues stored = rounded(row, gain);
-      float squares = 0;
-      for (int at = 0; at < depth_; ++at) {
-        const float difference = stored[at] - row[at] * gain;
-        squares += difference * difference;
-      }
-      const double error = squares / (double{gain} * gain);
+      const double error = rounding_error(row, depth_, peak.gain(type_), type_, ops_);
       if (error >= least_error) continue;
       least_error = error;
       best = peak;

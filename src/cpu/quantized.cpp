@@ -97,6 +97,16 @@ RowValues rounded_row(const float* row, int dim, float gain, int type, const Til
   return stored;
 }
 
+double rounding_error(const float* row, int dim, float gain, int type, const TileOps& ops) {
+  const RowValues stored = rounded_row(row, dim, gain, type, ops);
+  float squares = 0;
+  for (int at = 0; at < dim; ++at) {
+    const float difference = stored[at] - row[at] * gain;
+    squares += difference * difference;
+  }
+  return squares / (double{gain} * gain);
+}
+
 void forward_in_eight_bits(const Attention& problem, const TileOps& ops) {
   if (problem.descaled()) return attend_descaled(problem, ops);
   if (!problem.quantizes)

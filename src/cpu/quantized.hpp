@@ -82,6 +82,8 @@ class QuantizedOperands {
 
 // The row times `gain`, as 8 bits of that type hold it.
 RowValues rounded_row(const float* row, int dim, float gain, int type, const TileOps& ops);
+// The squared error of that, in the units of the row.
+double rounding_error(const float* row, int dim, float gain, int type, const TileOps& ops);
 
 // The forward pass of a problem in 8 bits. It rounds the operands, but not P.
 void forward_in_eight_bits(const Attention& problem, const TileOps& ops);
