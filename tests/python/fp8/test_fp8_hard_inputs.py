@@ -105,6 +105,23 @@ def test_magnitudes_do_not_matter(exponent, precision, device):
     check_eight_bits(q * 2.0**exponent, k * 2.0**-exponent, v * 2.0**exponent, precision)
 
 
+@pytest.mark.parametrize(("k_exponent", "v_exponent"), [(-32, -44), (32, 66)])
+def test_the_ends_of_the_scales_range_cost_no_accuracy(k_exponent, v_exponent, precision, device):
+    q, k, v, _ = Problem(100, 300, batch=1).make(device)
+    exact = reference.attention(q, k, v)[0]
+    out = attend(q * 2.0**-k_exponent, k * 2.0**k_exponent, v * 2.0**v_exponent, precision)
+    usual = relative_error(attend(q, k, v, precision), exact)
+    assert relative_error(out * 2.0**-v_exponent, exact) < 1.1 * usual
+
+
+def test_a_value_past_that_range_spoils_only_the_rows_that_see_it(precision):
+    q, k, v, _ = Problem(300, batch=1).make("cpu")
+    v[:, 200, :, 0] = 6e20
+    out = attend(q, k, v, precision, causal=True)
+    assert out[:, :200].isfinite().all()
+    assert out[:, 200:, :, 0].isnan().all()
+
+
 @pytest.mark.small
 @pytest.mark.parametrize("spoilt", [0, 1])
 def test_nan_stays_in_its_sequence(spoilt, precision, device):
