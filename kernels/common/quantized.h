@@ -85,7 +85,7 @@ struct alignas(16) KeyBlock {
   float centre_scales[kCentres];
   float scale;                        // 0 if uneven
   int mixed;                          // whether its centres differ, which makes it uneven
-  LongKey long_keys[kKeyGroups + 1];  // the last is padding
+  LongKey long_keys[kKeyGroups];
   alignas(16) KeyScale own[kQuantizedBlockKeys];
 };
 

@@ -84,16 +84,15 @@ template <int kDepth>
 struct HeldRow : PackedRow<kDepth> {
   static constexpr float kMagnitude = 7;  // 448 but for a power of two, and sums of squares fit float16
 
-  // The squared error of rounding the row times `phase` to E4M3, relative to that. 129 y = 128 y + y, so rounding it to
-  // the 11 bits of float16 rounds y to the 4 bits of E4M3, with the same error. For the 1% of numbers just below a
-  // power of two, the error comes out too large.
+  // The squared error of rounding the row times `phase` to E4M3, relative to that. 127 y = 128 y - y, so rounding it to
+  // the 11 bits of float16 rounds y to the 4 bits of E4M3, with the same error.
   template <bool kIsOne = false>
   ONCHIP_INLINE float cost_of(float phase) const {
     u32 squares = 0;
 #pragma unroll
     for (int i = 0; i < kDepth / 8; ++i) {
       const u32 x = this->pairs[i / 4][i % 4], y = kIsOne ? x : ptx::multiply_halves(x, both_halves(phase));
-      const u32 error = ptx::multiply_add_halves(y, both_halves(129), ptx::multiply_halves(y, both_halves(-129)));
+      const u32 error = ptx::multiply_add_halves(y, both_halves(127), ptx::multiply_halves(y, both_halves(-127)));
       squares = ptx::multiply_add_halves(error, error, squares);
     }
     return recipe::quotient(fragment::quad_sum(sum_of_halves(squares)), phase * phase);

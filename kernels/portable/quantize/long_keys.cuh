@@ -62,7 +62,7 @@ class PhaseFinder {
   }
 
  private:
-  // Every quad takes the whole row. Even 129 times 448, as cost_of() needs it, fits float16.
+  // Every quad takes the whole row. Even 127 times 448, as cost_of() needs it, fits float16.
   ONCHIP_INLINE HeldRow<kWidth> scaled(const WarpRows<kWidth>& rows, float gain, bool centred) const {
     HeldRow<kWidth> row;
     row.read(&rows.template at<u16>(rows.first + own_.key, 0));

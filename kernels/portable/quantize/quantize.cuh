@@ -10,13 +10,8 @@ namespace onchip {
 // V's own launch waits for K's alone, and loads its tiles before that. So K's lets it start only once the inputs are
 // ready, and ends only after the centres.
 ONCHIP_INLINE void follow_previous_kernel(const QuantizeParams& params) {
-  if constexpr (kConfig.fits_values) {
-    if (!params.follows_keys && (!params.follows_centres || blockIdx.x == 0)) ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
-  } else {
-    ptx::let_next_kernel_start();
-    if (!params.follows_centres) ptx::wait_for_previous_kernel();
-  }
+  if (!params.follows_keys && (!params.follows_centres || blockIdx.x == 0)) ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
 }
 
 extern "C" __global__ void __launch_bounds__(32 * kConfig.kWarps, kConfig.resident_ctas())

@@ -5,7 +5,6 @@
 #include "common/dropout.h"
 #include "common/tile_shape.h"
 #include "core/error.hpp"
-#include "gpu/plan/tuning.hpp"
 
 namespace onchip::plan {
 namespace {
@@ -115,8 +114,8 @@ QuantizedLayout quantized_layout(const Attention& problem, bool for_mma_sync) {
           .plain_values = for_mma_sync || !knows_call || !centres_values(problem),
           .centred_values = !for_mma_sync && (!knows_call || centres_values(problem)),
           .for_mma_sync = for_mma_sync,
-          // Off until its kernel has run on a GPU. In FP8, the error of Q and K would hide the gain.
-          .fits_values = problem.qk_type == kInt8 && !for_mma_sync && tuned("fit_values", false),
+          // In FP8, the error of Q and K would hide what fitting gains.
+          .fits_values = problem.qk_type == kInt8 && !for_mma_sync,
           .q_rows = query_rows(problem),
           .slots = QuantizedLayout::slots_for(sequences_of(problem))};
 }

@@ -117,13 +117,18 @@ TEST_F(ForwardLaunches, Int8RoundsQItselfAndReadsWhatTheQuantiserWrote) {
   set_sizes(4, 2000, 2000, 16, 4);
   args_.causal = 1;
   args_.precision = ONCHIP_PRECISION_INT8;
-  const auto [quantize, forward] = run<QuantizeParams, ForwardParams>({"quantize", "forward"});
-  const QuantizeParams& made = quantize.params;
+  const auto [keys, values, forward] =
+      run<QuantizeParams, QuantizeParams, ForwardParams>({"quantize", "quantize", "forward"});
+  const QuantizeParams& made = keys.params;
   EXPECT_EQ(made.k.data, args_.k.data);
   EXPECT_EQ(made.v.data, args_.v.data);
   EXPECT_FALSE(made.follows_centres);
   EXPECT_GE(made.layout.slots, 4 * ceil_div(2000, kQuantizedBlockKeys));
-  EXPECT_EQ(quantize.blocks, made.layout.slots * 2 * 4);
+  EXPECT_FALSE(made.follows_keys);
+  EXPECT_TRUE(values.params.follows_keys);
+  EXPECT_EQ(values.params.key_blocks, made.key_blocks);
+  EXPECT_EQ(keys.blocks, made.layout.slots * 4);
+  EXPECT_EQ(values.blocks, keys.blocks);
   EXPECT_EQ(forward.params.quantized.q.data, args_.q.data);
   EXPECT_THAT(decoded(forward.params.q).sizes, testing::ElementsAre(128, 16, 2000, 4));
   EXPECT_EQ(decoded(forward.params.k).data, made.keys);
@@ -141,6 +146,7 @@ TEST_F(ForwardLaunches, Fp8CentresVWithoutAMask) {
       run<QuantizeParams, QuantizeParams, ForwardParams>({"value_centres", "quantize", "forward"});
   const QuantizeParams& made = quantize.params;
   EXPECT_TRUE(made.follows_centres);
+  EXPECT_EQ(quantize.blocks, made.layout.slots * 2 * 4);
   EXPECT_EQ(forward.params.quantized.v_centres, centres.params.v_centres);
   EXPECT_EQ(forward.params.quantized.q.data, args_.q.data);
   expect_in_workspace({{forward.params.tickets.counter, sizeof(Tickets::Counter)},

@@ -182,7 +182,6 @@ class RepresentativeKernels {
         add((type == kInt8 ? "INT8 " : "FP8 ") + std::to_string(dim), cuda::forward_family(problem, kHopper));
       }
     }
-    add("values fitted to long keys", {QuantizeConfig{kBFloat16, kInt8, 128, 128, false, true}});
     Attention varied = dense_problem(1, {1, 1}, 1, 1, 128, 128);
     varied.qk_type = varied.q.dtype = kE4M3;
     add("E4M3 inputs", cuda::forward_family(varied, kHopper));

@@ -9,10 +9,12 @@ import onchip
 import reference
 from catalogue import BAD_OFFSETS
 from checks import assert_close, assert_same_bits, check_eight_bits, relative_error
+from onchip._torch.precision import has_fp8
 from problems import Problem
 
 MANY_KEYS = 131_072
 CPU_DIM = 64  # the CPU has no accumulator that a head dim could strain, so it saves the time
+OUTLIER_RMSE = {"fp8": 9.1e-3, "int8": 6e-3}
 
 
 def attend(q, k, v, precision, **options):
@@ -114,12 +116,15 @@ def test_the_ends_of_the_scales_range_cost_no_accuracy(k_exponent, v_exponent, p
     assert relative_error(out * 2.0**-v_exponent, exact) < 1.1 * usual
 
 
-def test_a_value_past_that_range_spoils_only_the_rows_that_see_it(precision):
-    q, k, v, _ = Problem(300, batch=1).make("cpu")
+def test_a_value_past_that_range_spoils_only_the_rows_that_see_it(precision, device):
+    q, k, v, _ = Problem(300, batch=1).make(device)
     v[:, 200, :, 0] = 6e20
     out = attend(q, k, v, precision, causal=True)
     assert out[:, :200].isfinite().all()
-    assert out[:, 200:, :, 0].isnan().all()
+    if has_fp8(v):
+        assert out[:, 200:, :, 0].isnan().all()
+    else:  # V stays in BF16
+        assert relative_error(out[:, 200:], reference.attention(q, k, v, causal=True)[0][:, 200:]) < 0.03
 
 
 @pytest.mark.small
@@ -215,7 +220,7 @@ def test_a_nan_in_a_long_row_is_not_lost(name, precision, device):
 
 def test_outliers(precision, device):
     """Single heads range from 8e-3 to 11e-3, so the CPU, with time for part of one, only shows that rotation works."""
-    heads, queries, allowed = (32, 8_192, 9.1e-3) if device == "cuda" else (1, 512, 12e-3)
+    heads, queries, allowed = (32, 8_192, OUTLIER_RMSE[precision]) if device == "cuda" else (1, 512, 12e-3)
     shape, drawn = (3, 1, 8_192, heads, 128), {"generator": torch.Generator(device).manual_seed(0), "device": device}
     outliers = 10 * torch.randn(shape, **drawn) * (torch.rand(shape, **drawn) < 0.001)
     q, k, v = (torch.randn(shape, **drawn) + outliers).to(torch.bfloat16)
