@@ -83,8 +83,8 @@ struct LongKey {
 // not see could spoil those that it does. Attention takes longer over such a block.
 struct alignas(16) KeyBlock {
   float centre_scales[kCentres];
-  float scale;                        // 0 if uneven
-  int mixed;                          // whether its centres differ, which makes it uneven
+  float scale;  // 0 if uneven
+  int mixed;    // whether its centres differ, which makes it uneven
   LongKey long_keys[kKeyGroups];
   alignas(16) KeyScale own[kQuantizedBlockKeys];
 };

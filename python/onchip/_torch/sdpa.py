@@ -10,7 +10,7 @@ from onchip._arguments import Inputs, Options
 from onchip._scalars import flag, require_precision
 from onchip._torch import calls
 from onchip._torch.conversions import require_tensor
-from onchip._torch.precision import suits
+from onchip._torch.precision import Work, suits
 
 
 def attention(
@@ -57,7 +57,8 @@ def attention(
     if precision is not None:
         require_precision(precision)
         bias = None if attn_mask is None or attn_mask.dtype == torch.bool else attn_mask
-        if suits(precision, (q, k, v), q_len, dropout, bias):
+        work = Work(q_len, k.shape[2], q.shape[1], k.shape[1], is_causal or options.get("causal", False))
+        if suits(precision, (q, k, v), work, dropout, bias):
             options["precision"] = precision
 
     draw_seed = dropout is not None and dropout != 0

@@ -12,7 +12,7 @@ from checks import assert_same_bits, relative_error
 from masks import scattered
 from onchip import _core
 from onchip._info import HOPPER, info
-from onchip._torch.precision import FEWEST_QUERIES
+from onchip._torch.precision import FEWEST_QUERIES, Work
 from onchip.integrations.transformers import register
 from problems import randn
 from small_models import build, class_of, small_config
@@ -36,12 +36,18 @@ def precisions(monkeypatch):
     register()
 
 
+@pytest.fixture
+def small_calls_repay(monkeypatch):
+    monkeypatch.setattr("onchip._torch.precision.SCORES_PER_ROW", 1)
+
+
 def inputs(device="cpu", q_len=FEWEST_QUERIES, dim=64):
     return [randn(2, 2, length, dim, seed=seed, device=device) for seed, length in enumerate((q_len, 300, 300))]
 
 
 @each_precision
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.usefixtures("small_calls_repay")
 def test_the_function_and_the_override_give_what_attention_does(precision, masked, device):
     tensors = inputs(device)
     mask = scattered((FEWEST_QUERIES, 300)).to(device) if masked else None
@@ -70,6 +76,49 @@ def test_calls_that_8_bits_do_not_suit_stay_in_16(reason, precisions):
     assert out.requires_grad == (reason == "gradients")
 
 
+@pytest.mark.parametrize(
+    ("slower", "faster"),
+    [
+        (Work(1024, 1024, 32, 32), Work(2048, 2048, 32, 32)),
+        (Work(2048, 2048, 32, 32, causal=True), Work(4096, 4096, 32, 32, causal=True)),
+        (Work(1024, 8192, 32, 32, causal=True), Work(1024, 8192, 32, 8, causal=True)),
+        (Work(4096, 512, 32, 32), Work(4096, 2048, 32, 32)),
+        (Work(16384, 16384, 32, 8, True, (511, None)), Work(16384, 16384, 32, 8, True, (4095, None))),
+        (Work(16384, 16384, 32, 8, False, (511, 0)), Work(16384, 16384, 32, 8, False, (511, None))),
+        (Work(16384, 16384, 32, 8, True, chunk=2048), Work(16384, 16384, 32, 8, False, chunk=2048)),
+    ],
+)
+def test_which_calls_repay_quantizing(slower, faster):
+    assert not slower.repays_quantizing()
+    assert faster.repays_quantizing()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_only_a_gpu_keeps_16_bits_where_they_are_faster(compiles, device, precisions):
+    attend = functools.partial(onchip.scaled_dot_product_attention, precision="int8")
+    if compiles:
+        attend = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    x = randn(1, 2, 2048, 32, seed=0, device=device)
+    attend(x, x, x)
+    attend(x, x, x, is_causal=True)
+    assert precisions == ["int8", None if device == "cuda" else "int8"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("length", "window", "expected"), [(4096, None, "int8"), (2048, None, None), (4096, 512, None)]
+)
+def test_transformers_on_a_gpu_counts_the_keys_that_a_query_sees(length, window, expected, packed, precisions):
+    config = small_config("mistral", max_position_embeddings=length, sliding_window=window)
+    model = build(class_of("mistral"), config, "onchip").to("cuda", torch.bfloat16)
+    register(precision="int8")
+    positions = torch.arange(length, device="cuda").repeat(1, 2 if packed else 1)
+    with torch.no_grad():
+        model(positions % 200, position_ids=positions, use_cache=False)
+    assert set(precisions) == {expected}
+
+
 def test_a_transform_gets_its_gradient():
     q, k, v = inputs()
 
@@ -81,6 +130,7 @@ def test_a_transform_gets_its_gradient():
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("small_calls_repay")
 def test_fp8_stays_in_16_bits_on_a_gpu_that_lacks_it(precisions):
     onchip.scaled_dot_product_attention(*inputs("cuda"), precision="fp8")
     assert precisions == ["fp8" if info().gpus[0].arch == HOPPER else None]
@@ -99,6 +149,7 @@ def test_blocks_restore_the_earlier_precision(precisions):
 
 @each_precision
 @pytest.mark.parametrize("overrides", [False, True])
+@pytest.mark.usefixtures("small_calls_repay")
 def test_compiled_code_chooses_as_eager_code_does(precision, overrides, device, precisions):
     direct = functools.partial(onchip.scaled_dot_product_attention, precision=precision)
     attend = pytorchs if overrides else direct

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import onchip
-from onchip._torch.precision import suits
+from onchip._torch.precision import Work, suits
 from onchip.integrations.transformers._keywords import refuse_unknown
 from onchip.integrations.transformers._lazy_mask import LazyMask
 from onchip.integrations.transformers._models import EAGER_ONLY
@@ -82,8 +82,10 @@ def attention(
 def call(layer: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], precision: str | None) -> Any:
     if precision is not None:
         offsets = options.get("cu_seqlens_q")
-        q_len = q.shape[1] if offsets is None else q.shape[0] // max(offsets.shape[0] - 1, 1)
-        if suits(precision, (q, k, v, options["sinks"]), q_len, options.get("dropout", 0), options.get("bias")):
+        count = 1 if offsets is None else max(offsets.shape[0] - 1, 1)
+        sizes = (q.shape[-3] // count, k.shape[-3] // count, q.shape[-2], k.shape[-2])
+        work = Work(*sizes, options["causal"], options["window"], options.get("chunk"))
+        if suits(precision, (q, k, v, options["sinks"]), work, options.get("dropout", 0), options.get("bias")):
             options["precision"] = precision
     try:
         return onchip.attention(q, k, v, **options)
