@@ -20,18 +20,14 @@ class RoundedQuery : public RoundedRow<kType, kDepth> {
  public:
   QueryScale scale{};
 
-  // place() gives a QueryPlace. It is called only if the shift counts.
-  template <typename Place>
-  ONCHIP_INLINE RoundedQuery(const PackedRow<kDepth>& row, const QuantizedInputs& inputs, Place place) {
+  ONCHIP_INLINE explicit RoundedQuery(const PackedRow<kDepth>& row) {
     const float magnitude = RotatedRow<kDtype, kDepth>(row).hold(held_, recipe::rotation_gain(kDepth));
     const bool is_finite = recipe::is_finite(magnitude);
     const int phase = recipe::queries_try_phases(kType, kDepth) ? held_.best_phase() : 0;
-    const recipe::Peak peak = recipe::Peak::of(is_finite ? magnitude : 0, phase);
-    const float factor = peak.top(kType) * (1 / held_.kMagnitude);
-    this->round(held_, factor);
-    const float2 sums = kType == kE4M3 ? quad_sums(this->drift(held_, factor, every)) : float2{};
-    scale.scale = recipe::fitted_scale(peak.gain(kType), sums.x, sums.y);
-    if (inputs.shifts) scale.shift = shift(inputs, place(), factor, recipe::quotient(1, peak.gain(kType)));
+    peak_ = recipe::Peak::of(is_finite ? magnitude : 0, phase);
+    this->round(held_, factor());
+    const float2 sums = kType == kE4M3 ? quad_sums(this->drift(held_, factor(), every)) : float2{};
+    scale.scale = recipe::fitted_scale(peak_.gain(kType), sums.x, sums.y);
     if (kType == kInt8 && !is_finite) scale.scale = kNaN;
   }
 
@@ -45,15 +41,9 @@ class RoundedQuery : public RoundedRow<kType, kDepth> {
       ptx::store_shared_8_bytes((first ^ run % 4 * 32) + run / 4 * Tile::kSlabBytes, this->octets[run]);
   }
 
- private:
-  static constexpr int kRuns = kDepth / 32;
-  static constexpr float kCentreUnit = 256;  // keeps sums of products with a centre within float16
-
-  static ONCHIP_INLINE bool every(int) { return true; }
-
   // What the rounding takes from the row's product with the centre of the key at its position, which windows and
   // causal masks let it see. A row that stands before all keys takes the first key's.
-  ONCHIP_INLINE float shift(const QuantizedInputs& inputs, QueryPlace place, float factor, float unfitted_scale) const {
+  ONCHIP_INLINE void find_shift(const QuantizedInputs& inputs, QueryPlace place) {
     const Lengths lengths = place.sequence.lengths;
     const int key = max(min(lengths.position(place.token), lengths.keys - 1), 0);
     const u32 block = lengths.keys > 0 ? inputs.block_of(place.sequence, place.packed, place.kv_head, key) : 0;
@@ -71,12 +61,21 @@ class RoundedQuery : public RoundedRow<kType, kDepth> {
           ptx::multiply_add_halves(rest.pair(i / 4, i % 4), both_halves(rest_unit(kType)), first.pair(i / 4, i % 4));
       centre.pairs[i / 4][i % 4] = ptx::multiply_halves(sum, both_halves(1 / kCentreUnit));
     }
-    const float2 products = this->project(held_, factor, centre, every);
+    const float2 products = this->project(held_, factor(), centre, every);
+    const float unfitted_scale = recipe::quotient(1, peak_.gain(kType));
     const float lost = fragment::quad_sum(products.y * (unfitted_scale - scale.scale) - products.x * scale.scale);
-    return recipe::is_finite(lost) && lengths.keys > 0 ? lost * kCentreUnit * notes.centre_scales[chosen] : 0;
+    scale.shift = recipe::is_finite(lost) && lengths.keys > 0 ? lost * kCentreUnit * notes.centre_scales[chosen] : 0;
   }
 
+ private:
+  static constexpr int kRuns = kDepth / 32;
+  static constexpr float kCentreUnit = 256;  // keeps sums of products with a centre within float16
+
+  static ONCHIP_INLINE bool every(int) { return true; }
+  ONCHIP_INLINE float factor() const { return peak_.top(kType) * (1 / held_.kMagnitude); }
+
   HeldRow<kDepth> held_;
+  recipe::Peak peak_;
 };
 
 // A thread's two rows of a forward tile, from their loads to their scales. `Rows` are ForwardRows.
@@ -103,19 +102,25 @@ class TileQueries {
     }
   }
 
-  // If the kernel rounds Q, this leaves the row in the tile.
+  // If the kernel rounds Q, this leaves the rows in the tile. No branch lies between them, so their latencies overlap.
   template <typename Rows, typename Tile>
-  ONCHIP_INLINE QueryScale finish(const Rows& rows, int half, Tile& tile) const {
+  ONCHIP_INLINE void finish(const Rows& rows, Tile& tile, QueryScale (&scales)[2]) const {
     const QuantizedInputs& inputs = rows.params.quantized;
     if constexpr (kRounds) {
-      const RoundedQuery<kDtype, kBits.type, kDepth> rounded(raw_[half], inputs, [&] {
+      using Rounded = RoundedQuery<kDtype, kBits.type, kDepth>;
+      Rounded rounded[] = {Rounded(raw_[0]), Rounded(raw_[1])};
+#pragma unroll
+      for (int r = 0; r < 2; ++r) rounded[r].write(tile, rows.first + ptx::lane_here() / 4 + 8 * r);
+      if (inputs.shifts) {
         const bool packed = rows.params.work.grid.sequences.packed();
-        return QueryPlace{rows.tile.sequence, packed, rows.tile.kv_head, rows.own_row_here(half).token};
-      });
-      rounded.write(tile, rows.first + ptx::lane_here() / 4 + 8 * half);
-      return rounded.scale;
+#pragma unroll
+        for (int r = 0; r < 2; ++r)
+          rounded[r].find_shift(inputs, {rows.tile.sequence, packed, rows.tile.kv_head, rows.own_row_here(r).token});
+      }
+      for (int r = 0; r < 2; ++r) scales[r] = rounded[r].scale;
     } else {
-      return {__uint_as_float(stored_[half].x), inputs.shifts ? __uint_as_float(stored_[half].y) : 0};
+      for (int r = 0; r < 2; ++r)
+        scales[r] = {__uint_as_float(stored_[r].x), inputs.shifts ? __uint_as_float(stored_[r].y) : 0};
     }
   }
 

@@ -21,9 +21,11 @@ extern "C" __global__ void __launch_bounds__(4 * kConfig.kTokens, kConfig.depth 
   row.load(q.as<const u16>() + q.offset(batch, token, head), params.inputs.head_dim, exists);
   const int index = all.packed() ? all.holder_of(token) : batch;
   const Sequence sequence = index < 0 ? Sequence{} : all.at(index);
-  const RoundedQuery<kConfig.dtype, kConfig.type, kConfig.depth> rounded(row, params.inputs, [&] {
-    return QueryPlace{sequence, all.packed(), params.group.floor(head), token - (all.packed() ? sequence.q_origin : 0)};
-  });
+  RoundedQuery<kConfig.dtype, kConfig.type, kConfig.depth> rounded(row);
+  if (params.inputs.shifts) {
+    const int in_sequence = token - (all.packed() ? sequence.q_origin : 0);
+    rounded.find_shift(params.inputs, {sequence, all.packed(), params.group.floor(head), in_sequence});
+  }
   if (!exists) return;
   const i64 number = (i64{batch} * all.tokens.queries + token) * params.heads.value() + head;
   rounded.store(params.queries + number * kConfig.depth);

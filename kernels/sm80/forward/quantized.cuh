@@ -79,7 +79,7 @@ class QuantizedRows {
 #pragma unroll
     for (int m = 0; m < kTall; ++m) queries[m].fetch(rows(m));
 #pragma unroll
-    for (int i = 0; i < 2 * kTall; ++i) scales_[i / 2][i % 2] = queries[i / 2].finish(rows(i / 2), i % 2, shared.q);
+    for (int m = 0; m < kTall; ++m) queries[m].finish(rows(m), shared.q, scales_[m]);
   }
 
   // A key whose value is not finite gets a score of NaN. The next K may overwrite the notes, so they are read here.

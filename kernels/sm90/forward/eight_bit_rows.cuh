@@ -25,14 +25,13 @@ class EightBitRows {
     queries.fetch(rows, true, {kEarlyHalves, 2});
     softmax_.reset();
     QueryScale scales[2] = {};
+    if constexpr (!kDescaled) queries.finish(rows, tile, scales);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if constexpr (kDescaled) {
         // A scale must be positive, or hidden keys would not stay hidden. Zero is as good as tiny.
         const float both = descale(rows, rows.params.descales.q) * descale(rows, rows.params.descales.k);
         scales[r].scale = both >= 0 ? fmaxf(both, kLeastQuantizedScale * kLeastQuantizedScale) : kNaN;
-      } else {
-        scales[r] = queries.finish(rows, r, tile);
       }
       // Without the shuffle, ptxas would compute it anew for every block.
       row_scale_[r] = __shfl_sync(ptx::kAllLanes, scales[r].scale, 0, 4);
