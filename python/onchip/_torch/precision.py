@@ -16,13 +16,16 @@ from onchip._torch.routing import needs_gradient
 FEWEST_QUERIES = 256
 # On an H100, quantising a row of Q, or one of K with its V, takes as long as 8 bits save on this many scores.
 SCORES_PER_ROW = 1024
+# The call's further launches, and the SMs that its taller tiles leave idle, cost as much as this many rows.
+ROWS_PER_CALL = 2**17
 
 _RUNS_OWN_KERNELS = os.environ.get("ONCHIP_ARCH", "") in ("", HOPPER)
 
 
 class Work(NamedTuple):
-    """That of one sequence, on average if the batch is packed."""
+    """That of a call. The lengths of a packed batch are averages."""
 
+    batch: int
     q_len: int
     kv_len: int
     heads: int
@@ -30,6 +33,7 @@ class Work(NamedTuple):
     causal: bool = False
     window: tuple[int | None, int | None] | None = None
     chunk: int | None = None
+    leaves_fast_loop: bool = False  # for a softcap or the LSE, which take back what 8 bits save
 
     def keys_seen(self) -> int:
         """By a query, roughly and on average."""
@@ -41,8 +45,9 @@ class Work(NamedTuple):
         return min(seen, self.chunk // 2 if self.causal else self.chunk) if self.chunk else seen
 
     def repays_quantizing(self) -> bool:
-        q_rows = self.heads * self.q_len
-        return q_rows * self.keys_seen() >= SCORES_PER_ROW * (q_rows + self.kv_heads * self.kv_len)
+        q_rows, kv_rows = self.batch * self.heads * self.q_len, self.batch * self.kv_heads * self.kv_len
+        cost = SCORES_PER_ROW * (q_rows + kv_rows + ROWS_PER_CALL)
+        return not self.leaves_fast_loop and q_rows * self.keys_seen() >= cost
 
 
 def has_fp8(tensor: Tensor) -> bool:

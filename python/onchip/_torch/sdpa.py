@@ -57,7 +57,7 @@ def attention(
     if precision is not None:
         require_precision(precision)
         bias = None if attn_mask is None or attn_mask.dtype == torch.bool else attn_mask
-        work = Work(q_len, k.shape[2], q.shape[1], k.shape[1], is_causal or options.get("causal", False))
+        work = Work(q.shape[0], q_len, k.shape[2], q.shape[1], k.shape[1], is_causal or options.get("causal", False))
         if suits(precision, (q, k, v), work, dropout, bias):
             options["precision"] = precision
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import onchip.compat
-from onchip._torch.precision import SCORES_PER_ROW
+from onchip._torch.precision import FEWEST_QUERIES
 from processes import run_python
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("diffusers") is None, reason="needs diffusers")
@@ -48,7 +48,7 @@ def errors_of_backends(device):
 
 
 def errors_of_precisions(device):
-    model, inputs = small_flux(device, 2 * SCORES_PER_ROW)
+    model, inputs = small_flux(device, 8192 if device == "cuda" else FEWEST_QUERIES)
     outs = {}
     for precision in (None, "fp8", "int8"):
         autocast = torch.autocast(device, torch.float16, enabled=device == "cuda")

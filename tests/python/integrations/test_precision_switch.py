@@ -38,7 +38,7 @@ def precisions(monkeypatch):
 
 @pytest.fixture
 def small_calls_repay(monkeypatch):
-    monkeypatch.setattr("onchip._torch.precision.SCORES_PER_ROW", 1)
+    monkeypatch.setattr("onchip._torch.precision.SCORES_PER_ROW", 0)
 
 
 def inputs(device="cpu", q_len=FEWEST_QUERIES, dim=64):
@@ -77,42 +77,54 @@ def test_calls_that_8_bits_do_not_suit_stay_in_16(reason, precisions):
 
 
 @pytest.mark.parametrize(
-    ("slower", "faster"),
+    ("slower", "change"),
     [
-        (Work(1024, 1024, 32, 32), Work(2048, 2048, 32, 32)),
-        (Work(2048, 2048, 32, 32, causal=True), Work(4096, 4096, 32, 32, causal=True)),
-        (Work(1024, 8192, 32, 32, causal=True), Work(1024, 8192, 32, 8, causal=True)),
-        (Work(4096, 512, 32, 32), Work(4096, 2048, 32, 32)),
-        (Work(16384, 16384, 32, 8, True, (511, None)), Work(16384, 16384, 32, 8, True, (4095, None))),
-        (Work(16384, 16384, 32, 8, False, (511, 0)), Work(16384, 16384, 32, 8, False, (511, None))),
-        (Work(16384, 16384, 32, 8, True, chunk=2048), Work(16384, 16384, 32, 8, False, chunk=2048)),
+        (Work(8, 1024, 1024, 16, 16), {"q_len": 4096, "kv_len": 4096}),
+        (Work(8, 3072, 3072, 32, 32, causal=True), {"kv_heads": 8}),
+        (Work(1, 2048, 2048, 32, 8), {"batch": 8}),
+        (Work(8, 256, 8192, 32, 8, causal=True), {"q_len": 1024}),
+        (Work(4, 4096, 512, 32, 32), {"kv_len": 2048}),
+        (Work(1, 16384, 16384, 32, 8, causal=True, window=(511, None)), {"window": (4095, None)}),
+        (Work(1, 16384, 16384, 32, 8, window=(511, 0)), {"window": (511, None)}),
+        (Work(1, 16384, 16384, 32, 8, causal=True, chunk=2048), {"chunk": 8192}),
+        (Work(1, 16384, 16384, 32, 8, leaves_fast_loop=True), {"leaves_fast_loop": False}),
     ],
 )
-def test_which_calls_repay_quantizing(slower, faster):
+def test_which_calls_repay_quantizing(slower, change):
     assert not slower.repays_quantizing()
-    assert faster.repays_quantizing()
+    assert slower._replace(**change).repays_quantizing()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("compiles", [False, True])
-def test_only_a_gpu_keeps_16_bits_where_they_are_faster(compiles, device, precisions):
+def test_a_gpu_keeps_16_bits_where_they_are_faster(compiles, precisions):
     attend = functools.partial(onchip.scaled_dot_product_attention, precision="int8")
     if compiles:
         attend = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
-    x = randn(1, 2, 2048, 32, seed=0, device=device)
+    x = randn(4, 16, 3072, 128, seed=0, device="cuda")
     attend(x, x, x)
     attend(x, x, x, is_causal=True)
-    assert precisions == ["int8", None if device == "cuda" else "int8"]
+    attend(x[:, :2], x[:, :2], x[:, :2])
+    assert precisions == ["int8", None, None]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
-    ("length", "window", "expected"), [(4096, None, "int8"), (2048, None, None), (4096, 512, None)]
+    ("model_type", "length", "window", "expected"),
+    [
+        ("mistral", 16384, None, "int8"),
+        ("mistral", 4096, None, None),
+        ("mistral", 16384, 512, None),
+        ("gemma2", 16384, 16384, None),  # for its softcap
+    ],
 )
-def test_transformers_on_a_gpu_counts_the_keys_that_a_query_sees(length, window, expected, packed, precisions):
-    config = small_config("mistral", max_position_embeddings=length, sliding_window=window)
-    model = build(class_of("mistral"), config, "onchip").to("cuda", torch.bfloat16)
+def test_transformers_on_a_gpu_keeps_16_bits_where_they_are_faster(
+    model_type, length, window, expected, packed, precisions
+):
     register(precision="int8")
+    config = small_config(model_type, max_position_embeddings=length, sliding_window=window)
+    model = build(class_of(model_type), config, "onchip").to("cuda", torch.bfloat16)
     positions = torch.arange(length, device="cuda").repeat(1, 2 if packed else 1)
     with torch.no_grad():
         model(positions % 200, position_ids=positions, use_cache=False)

@@ -81,16 +81,24 @@ def attention(
 
 def call(layer: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], precision: str | None) -> Any:
     if precision is not None:
-        offsets = options.get("cu_seqlens_q")
-        count = 1 if offsets is None else max(offsets.shape[0] - 1, 1)
-        sizes = (q.shape[-3] // count, k.shape[-3] // count, q.shape[-2], k.shape[-2])
-        work = Work(*sizes, options["causal"], options["window"], options.get("chunk"))
+        work = _work_of(q, k, options)
         if suits(precision, (q, k, v, options["sinks"]), work, options.get("dropout", 0), options.get("bias")):
             options["precision"] = precision
     try:
         return onchip.attention(q, k, v, **options)
     except (NotImplementedError, TypeError, ValueError) as error:
         raise type(error)(f'onchip cannot run {layer}: {error}. attn_implementation="eager" is a way out') from error
+
+
+def _work_of(q: Tensor, k: Tensor, options: dict[str, Any]) -> Work:
+    if (offsets := options.get("cu_seqlens_q")) is None:
+        batch, q_len, kv_len = q.shape[0], q.shape[1], k.shape[1]
+    else:
+        batch = max(offsets.shape[0] - 1, 1)
+        q_len, kv_len = q.shape[0] // batch, k.shape[0] // batch
+    pattern = (options["causal"], options["window"], options.get("chunk"))
+    leaves_fast_loop = bool(options["softcap"]) or options.get("return_lse", False)
+    return Work(batch, q_len, kv_len, q.shape[-2], k.shape[-2], *pattern, leaves_fast_loop)
 
 
 def _pattern_of_layer(module: torch.nn.Module, is_causal: bool | None, sliding_window: int | None) -> Pattern:
