@@ -125,9 +125,9 @@ struct Peak {
     return {(__builtin_bit_cast(u32, magnitude) & ~3U) | static_cast<u32>(phase_index)};
   }
 
-  // Never so small that a scale could fall below its bound.
+  // Never so small that a scale could fall below its bound, even after fitted_scale() has taken a sixteenth off.
   [[nodiscard]] ONCHIP_CONSTEXPR float magnitude() const {
-    return max(__builtin_bit_cast(float, bits & ~3U), 2 * kLargestE4M3 * kLeastQuantizedScale);
+    return max(__builtin_bit_cast(float, bits & ~3U), 1.125F * kLargestE4M3 * kLeastQuantizedScale);
   }
 
   [[nodiscard]] ONCHIP_CONSTEXPR float top(int type) const {
